@@ -1,0 +1,1 @@
+"""Entry points: what users call on a whole model."""

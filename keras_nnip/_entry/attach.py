@@ -1,0 +1,93 @@
+"""`attach`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+
+from keras_nnip import _private
+from keras_nnip._entry.models import require_model
+from keras_nnip._entry.reader import HEAD_SUFFIX
+from keras_nnip._layer.head import SparseGPHead
+from keras_nnip._layer.likelihood import LossKind
+from keras_nnip._layer.wiring import is_linear_readout
+
+
+def _graph_of(model: keras.Model) -> keras.Model:
+    graph = _private.functional_of(model)
+    if graph is None:
+        raise ValueError(
+            f"attach needs a Functional or a built Sequential model, and {model.name!r} "
+            f"({type(model).__name__}) has no graph to read. Build a Sequential model first. In a "
+            "subclassed one, replace the last Dense with SparseGPHead(hidden=that_layer)."
+        )
+    for layer in _private.all_layers(model):
+        if isinstance(layer, SparseGPHead):
+            raise ValueError(f"This model already has a head, {layer.name!r}. Calibrate it.")
+    return graph
+
+
+def _by_position(given: Any, names: Sequence[str]) -> Any:
+    """A `compile` argument that names output layers, whose place the heads now take."""
+    return [given.get(name) for name in names] if isinstance(given, Mapping) else given
+
+
+def _compile_like(new: keras.Model, model: keras.Model, names: Sequence[str]) -> None:
+    arguments = {"loss": model.loss, **_private.compiled_metrics(model)}
+    if not isinstance(new.output, Mapping):
+        arguments = {key: _by_position(value, names) for key, value in arguments.items()}
+    optimizer = model.optimizer and type(model.optimizer).from_config(model.optimizer.get_config())
+    new.compile(
+        optimizer, **arguments, jit_compile=model.jit_compile, run_eagerly=model.run_eagerly
+    )
+
+
+def attach(
+    model: keras.Model, *, outputs: str | Sequence[str] | None = None, **head_args: Any
+) -> keras.Model:
+    """A new model with a `SparseGPHead` on each output of a trained one. Calibrate it next.
+
+    It shares the weights, predicts the same, and is compiled alike with a fresh optimiser.
+
+    Args:
+        model: A Functional or Sequential model. It does not change.
+        outputs: The outputs that get a head, by layer name or dict key. With None, all do.
+        **head_args: For `SparseGPHead`, other than `units` and `hidden`.
+
+    >>> plain = keras.Sequential([keras.Input((3,)), keras.layers.Dense(8, "relu"), keras.layers.Dense(1)])
+    >>> uncertain = attach(plain)
+    >>> _ = calibrate(uncertain, x, y)
+    >>> np.array_equal(uncertain(x).mean(), plain(x))
+    True
+    """
+    require_model(model)
+    graph = _graph_of(model)
+    if head_args.get("units") is not None or head_args.get("hidden") is not None:
+        raise ValueError("attach adopts the model's own read-out. Leave out `units` and `hidden`.")
+    structure = _private.output_structure(graph)
+    paths, tensors = zip(*keras.tree.flatten_with_path(structure), strict=True)
+    names = list(graph.output_names)
+    labels = [
+        {name, *(key for key in path if isinstance(key, str))}
+        for name, path in zip(names, paths, strict=True)
+    ]
+    known = set().union(*labels)
+    wanted = known if outputs is None else {outputs} if isinstance(outputs, str) else set(outputs)
+    if not wanted or wanted - known:
+        raise ValueError(f"`outputs` must name some of {sorted(known)}. Got {outputs!r}.")
+    results = list(tensors)
+    for place in (place for place, label in enumerate(labels) if label & wanted):
+        arguments = {"name": names[place] + HEAD_SUFFIX, **head_args}
+        if len(tensors) == 1 and not arguments.get("likelihood") and is_linear_readout(tensors[0]):
+            arguments["likelihood"] = LossKind.of(getattr(model, "loss", None)).likelihood
+        head = SparseGPHead(**arguments)
+        head._adopt = True
+        results[place] = head(tensors[place])
+    new_outputs = keras.tree.pack_sequence_as(structure, results)
+    new = keras.Model(_private.input_structure(graph), new_outputs, name=model.name + HEAD_SUFFIX)
+    if len(names) > 1:
+        # Targets keyed by the old names still find their outputs.
+        new.output_names = names
+    if getattr(model, "compiled", False):
+        _compile_like(new, model, names)
+    return new

@@ -1,0 +1,77 @@
+"""Finds a model's heads, and calls the model in compiled form."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_nnip import _private
+from keras_nnip._layer import freshness
+from keras_nnip._layer.checks import require_keras3_on_tensorflow
+from keras_nnip._layer.head import SparseGPHead
+
+_TABLE_BATCH = 2048
+_BATCH = 32
+
+
+def require_model(model: Any) -> None:
+    require_keras3_on_tensorflow(model)
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"`model` must be a keras.Model. Got {type(model).__name__}.")
+
+
+def heads_of(model: keras.Model) -> list[SparseGPHead]:
+    require_model(model)
+    heads = [layer for layer in _private.all_layers(model) if isinstance(layer, SparseGPHead)]
+    if not heads:
+        raise ValueError(
+            "This model has no SparseGPHead. Add one as its last layer, or use the model that "
+            "keras_nnip.attach(model) returns."
+        )
+    return heads
+
+
+def ready_heads(model: keras.Model) -> list[SparseGPHead]:
+    heads = heads_of(model)
+    for head in heads:
+        built = head._engine is not None
+        freshness.require_ready(
+            head._engine.present_status([model]) if built else freshness.Status.UNCALIBRATED
+        )
+    return heads
+
+
+def batch_size_for(model: keras.Model, given: int | None, at_least: bool = False) -> int:
+    """A dense network on a table takes large batches. Others might run out of memory."""
+    inputs = getattr(model, "inputs", None) or []
+    if inputs and inputs[0].shape[0] is not None:
+        return inputs[0].shape[0]
+    engines = [head._engine for head in heads_of(model)]
+    table = inputs and all(len(t.shape) <= 2 for t in inputs) and all(e.wiring.raw for e in engines)
+    if given is not None and given < 1:
+        raise ValueError(f"`batch_size` must be positive. Got {given}.")
+    if table and (given is None or at_least):
+        return max(given or 0, _TABLE_BATCH)
+    return given or _BATCH
+
+
+def _any_batch_size(leaf: Any) -> Any:
+    if not isinstance(leaf, tf.Tensor) or not leaf.shape.rank:
+        return leaf
+    return tf.TensorSpec([None, *leaf.shape[1:]], leaf.dtype)
+
+
+class Compiled:
+    """A `tf.function` whose first trace already fits the last, shorter batch."""
+
+    def __init__(self, function: Callable[..., Any], model: keras.Model) -> None:
+        self._function = tf.function(function, autograph=False, reduce_retracing=True)
+        inputs = getattr(model, "inputs", None) or []
+        self._traced = bool(inputs) and inputs[0].shape[0] is not None
+
+    def __call__(self, *args: Any) -> Any:
+        if not self._traced:
+            self._function.get_concrete_function(*tf.nest.map_structure(_any_batch_size, args))
+            self._traced = True
+        return self._function(*args)

@@ -1,0 +1,1 @@
+"""The GP mathematics: tensors in, tensors out. Nothing here imports Keras."""

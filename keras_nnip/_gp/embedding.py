@@ -1,0 +1,83 @@
+"""The space in which the base kernel measures distance.
+
+It stretches the directions that the network's output depends on, by the mean outer product of the
+network's gradient. That hands the GP what the network learnt about which inputs matter, at the
+price of a few numbers fitted to the targets where a hidden layer has thousands. An isotropic part
+keeps the GP aware of the directions that the network ignores.
+"""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from keras_nnip._gp.linalg import Product, add_diagonal, squared_norm
+
+MAX_AXES = 128
+
+
+def embedded_width(inputs: int) -> int:
+    return inputs if inputs <= MAX_AXES else MAX_AXES + 1
+
+
+class Embedding(NamedTuple):
+    """Wide inputs keep `MAX_AXES` directions, and the length of the rest as one more coordinate."""
+
+    centre: tf.Tensor  # [d]
+    scale: tf.Tensor  # [d]
+    axes: tf.Tensor  # [d, R], orthonormal
+    stretch: tf.Tensor  # [E]
+
+    def __call__(self, inputs: tf.Tensor, product: Product = tf.matmul) -> tf.Tensor:
+        standard = (inputs - self.centre) * self.scale
+        along = product(standard, self.axes)
+        if self.stretch.shape[0] > self.axes.shape[1]:
+            rest = tf.maximum(squared_norm(standard) - squared_norm(along), 1e-30)
+            along = tf.concat([along, tf.sqrt(rest)], 1)
+        return along * self.stretch
+
+
+def _column_scale(centred: tf.Tensor, own_units: bool) -> tf.Tensor:
+    sd = tf.math.reduce_std(centred, 0)
+    common = tf.sqrt(tf.reduce_mean(tf.square(sd))) + tf.zeros_like(sd)
+    if own_units:
+        # By its sd alone, a rare one-hot column would put its rows far from all others.
+        sd = tf.maximum(sd, tf.reduce_max(tf.abs(centred), 0) / 8)
+        common = tf.where(tf.reduce_max(centred, 0) > tf.reduce_min(centred, 0), sd, common)
+    return 1 / tf.where(common > 0, common, tf.ones_like(common))
+
+
+def _leading_axes(rows: tf.Tensor, count: int) -> tf.Tensor:
+    """About the top `count` right singular vectors, by two steps of subspace iteration."""
+    axes = tf.random.stateless_normal([rows.shape[1], count], (0, 0), dtype=rows.dtype)
+    for _ in range(2):
+        axes = tf.linalg.qr(tf.matmul(rows, rows @ axes, transpose_a=True)).q
+    return axes
+
+
+def _second_moment(rows: tf.Tensor) -> tf.Tensor:
+    return tf.matmul(rows, rows, transpose_a=True) / len(rows)
+
+
+def fit_embedding(inputs: tf.Tensor, gradients: tf.Tensor, isotropy: float, raw: bool) -> Embedding:
+    """An embedding of mean squared norm 1, of which the isotropic part has the share `isotropy`.
+
+    `raw` inputs are the user's columns, each in its own units, rather than a layer's outputs.
+    """
+    width, centre = inputs.shape[1], tf.reduce_mean(inputs, 0)
+    narrow = width <= MAX_AXES
+    scale = _column_scale(inputs - centre, raw and narrow)
+    standard, gradients = (inputs - centre) * scale, gradients / scale
+    if narrow:
+        span = tf.eye(width, dtype=inputs.dtype)
+    else:
+        leading = [_leading_axes(rows, MAX_AXES // 2) for rows in (gradients, standard)]
+        span = tf.linalg.qr(tf.concat(leading, 1)).q
+    sensitivity = _second_moment(gradients @ span)
+    size = tf.reduce_sum(sensitivity * _second_moment(standard @ span))
+    if size <= 0:
+        isotropy = 1.0
+    even = isotropy / tf.maximum(tf.reduce_mean(squared_norm(standard)), 1e-2)
+    metric = add_diagonal((1 - isotropy) * tf.math.divide_no_nan(sensitivity, size), even)
+    squares, directions = tf.linalg.eigh(metric)
+    squares = tf.maximum(squares if narrow else tf.concat([squares, [even]], 0), even)
+    return Embedding(centre, scale, span @ directions, tf.sqrt(squares))

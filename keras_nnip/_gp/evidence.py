@@ -1,0 +1,45 @@
+"""The prior's scale and the noise, by the evidence of the targets (DTC, no trace term)."""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip._gp.statistics import Spectrum
+
+# Candidates for σ²/s². Below the least, float32's rounding of k - Q would show in the variance.
+RIDGES = np.logspace(-4.5, 4, 86)[:, None]
+# The least variance of a standardised target: float32 resolves no less.
+MIN_VARIANCE = 1e-12
+# A weak prior, worth one row, that keeps a handful of rows from claiming to be noiseless.
+_PRIOR_ROWS = 1.0
+
+
+class Hyperparameters(NamedTuple):
+    signal: tf.Tensor  # [K], s²
+    ridge: tf.Tensor  # [K], σ²/s²
+
+
+def maximise_evidence(
+    spectrum: Spectrum, known_noise: tf.Tensor | None = None
+) -> tuple[Hyperparameters, tf.Tensor]:
+    """The best hyperparameters of each output, and twice its negative log evidence there.
+
+    For a given ridge the best σ² is the penalised residual over the rows, unless it is known.
+    """
+    ridges, values, rows = tf.constant(RIDGES), tf.transpose(spectrum.values), spectrum.rows
+    residual = spectrum.squares - (1 / (values + ridges)) @ tf.square(spectrum.cross)  # [R, K]
+    # The prior's row says that s² is about the target's variance, which is 1.
+    residual = tf.maximum(residual, 0) + _PRIOR_ROWS * tf.minimum(ridges, 1)
+    if known_noise is None:
+        noise = residual / rows
+    else:
+        noise = tf.maximum(known_noise, MIN_VARIANCE) + tf.zeros_like(residual)
+        # Targets far cleaner than their spread would otherwise leave s² too small to hold them.
+        noise = tf.concat([tf.maximum(noise[:1], residual[:1] / rows), noise[1:]], 0)
+    complexity = tf.reduce_sum(tf.math.log1p(values / ridges), 1, keepdims=True)
+    cost = rows * tf.math.log(noise) + residual / noise + complexity
+    best = tf.argmin(cost, 0)
+    ridge = tf.gather(ridges[:, 0], best)
+    noise = tf.gather(tf.transpose(noise), best, batch_dims=1)
+    return Hyperparameters(noise / ridge, ridge), tf.reduce_min(cost, 0)

@@ -1,0 +1,141 @@
+"""From a sample of rows to the `Features` of each method."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from keras_nnip._gp import inducing
+from keras_nnip._gp.embedding import fit_embedding
+from keras_nnip._gp.evidence import maximise_evidence
+from keras_nnip._gp.kernels import KernelFamily
+from keras_nnip._gp.linalg import squared_norm
+from keras_nnip._gp.model import Features
+from keras_nnip._gp.points import choose_points
+from keras_nnip._gp.rows import Rows, weighted_mean
+from keras_nnip._gp.statistics import Spectrum, Statistics
+
+# The units' part of the prior variance, relative to the base kernel's.
+UNIT_SHARE = 0.1
+_GRADIENT_ROWS = 1024
+_LENGTH_ROWS = 2048
+_LENGTH_POINTS = 256
+
+
+class Network(NamedTuple):
+    """What the GP needs to know of the network between its `inputs` and its output."""
+
+    run: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]  # inputs -> units, mean
+    raw_inputs: bool
+    parameters: int  # all that may have been fitted to the targets
+    relu: tuple[tf.Tensor, float] | None  # weights [H, d + 1] and slope, if the units are ReLUs
+
+
+def _unscaled(rows: Rows, variables: inducing.Inducing, outputs: int) -> Features:
+    nothing, ones = tf.zeros([0], tf.float64), tf.ones([outputs], tf.float64)
+    weight_scale = 1 / tf.reduce_mean(rows.weight)
+    return Features(None, variables, nothing, nothing, 0 * ones, ones, weight_scale)
+
+
+def _target_moments(rows: Rows) -> tuple[tf.Tensor, tf.Tensor]:
+    """The prior has zero mean and about unit scale, so the targets must too."""
+    centre = weighted_mean(rows.target, rows.weight)
+    spread = tf.sqrt(weighted_mean(tf.square(rows.target - centre), rows.weight))
+    # A constant target has no spread, but its size and the network's error have its units.
+    size = tf.sqrt(tf.square(centre) + weighted_mean(tf.square(rows.mean - centre), rows.weight))
+    size = tf.where(size > 0, size, tf.ones_like(size))
+    return centre, tf.where(spread > 1e-9 * tf.abs(centre), spread, size)
+
+
+def _gradients(network: Network, rows: Rows, output_scale: tf.Tensor) -> tf.Tensor:
+    """Each row's gradient of a random signed sum of the outputs."""
+    inputs, keys = rows.inputs[:_GRADIENT_ROWS], rows.key[:_GRADIENT_ROWS]
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(inputs)
+        mean = network.run(inputs)[1]
+    draws = tf.random.stateless_normal([_GRADIENT_ROWS, mean.shape[1]], (0, 2), dtype=mean.dtype)
+    signs = tf.sign(tf.gather(draws, keys % _GRADIENT_ROWS))
+    # Scaled to at most 1, since a network in float16 has little range.
+    signs *= tf.reduce_min(output_scale) / output_scale
+    gradients = tape.gradient(mean, inputs, signs, unconnected_gradients="zero")
+    return tf.where(tf.math.is_finite(gradients), gradients, tf.zeros_like(gradients))
+
+
+def _best_length(family: KernelFamily, points: tf.Tensor, embedded: tf.Tensor, rows: Rows) -> float:
+    """Climbs the evidence from the usual length, through its neighbours."""
+    rows, embedded = rows.part(0, _LENGTH_ROWS), embedded[:_LENGTH_ROWS]
+    costs: dict[int, float] = {}
+
+    def cost(index: int) -> float:
+        if index not in costs:
+            variables = inducing.at_points(family, family.lengths[index], points[:_LENGTH_POINTS])
+            features = variables.features(family, embedded)
+            statistics = Statistics.of(features, rows.target, rows.weight)
+            spectrum = Spectrum.of(statistics, features.shape[1])
+            costs[index] = float(tf.reduce_sum(maximise_evidence(spectrum)[1]))
+        return costs[index]
+
+    best = family.lengths.index(family.usual_length)
+    for step in (1, -1):
+        while 0 <= best + step < len(family.lengths) and cost(best + step) < cost(best):
+            best += step
+    return family.lengths[best]
+
+
+def _with_units(features: Features, rows: Rows, share: float) -> Features:
+    """Gives the units, and a constant beside them, `share` of the base kernel's mean of 2."""
+    centre = tf.reduce_mean(rows.units, 0)
+    spread = tf.sqrt(tf.reduce_mean(squared_norm(rows.units - centre)))
+    varies = spread > 1e-6 * tf.norm(centre)
+    each = tf.where(varies, 1 / spread, tf.zeros_like(centre))
+    scale = tf.concat([1.9**0.5 * each, [0.1**0.5]], 0) * share**0.5
+    return features._replace(unit_centre=centre, unit_scale=scale)
+
+
+def regression_features(
+    family: KernelFamily, network: Network, rows: Rows, count: int, unit_share: float
+) -> Features:
+    """The units, and `count` points for what they cannot express."""
+    centre, scale = _target_moments(rows)
+    gradients = _gradients(network, rows, scale)
+    embedding = fit_embedding(rows.inputs, gradients, isotropy=0.05, raw=network.raw_inputs)
+    embedded = embedding(rows.inputs)
+    points = choose_points(family, embedded, count)
+    weight = rows.weight / tf.reduce_mean(rows.weight)
+    standard = rows._replace(target=(rows.target - centre) / scale, weight=weight)
+    length = _best_length(family, points, embedded, standard)
+    features = _unscaled(rows, inducing.at_points(family, length, points).padded(count), len(scale))
+    features = features._replace(embedding=embedding, target_centre=centre, target_scale=scale)
+    return _with_units(features, rows, unit_share)
+
+
+def classification_features(
+    family: KernelFamily, network: Network, rows: Rows, count: int, unit_share: float
+) -> Features:
+    """As for regression, but blind to the labels, and more alert to what the network ignores."""
+    gradients = _gradients(network, rows, tf.ones([1], tf.float64))
+    embedding = fit_embedding(rows.inputs, gradients, isotropy=0.5, raw=network.raw_inputs)
+    points = choose_points(family, embedding(rows.inputs), count)
+    length = min(family.lengths, key=lambda length: abs(length - 2))
+    features = _unscaled(rows, inducing.at_points(family, length, points).padded(count), 1)
+    return _with_units(features._replace(embedding=embedding), rows, unit_share)
+
+
+def unit_features(family: KernelFamily, network: Network, rows: Rows, count: int) -> Features:
+    """The units alone, as in the paper: by the spectral route, or else on `count` nodes."""
+    length = family.usual_length
+    if network.relu is not None and family.profile is not None:
+        variables = inducing.spectral_units(family, length, *network.relu)
+    else:
+        # Nodes on the data alone would say nothing of the units between and around it.
+        noise = tf.random.stateless_normal(rows.inputs.shape, (0, 3), dtype=tf.float64)
+        around = rows.inputs + noise * tf.math.reduce_std(rows.inputs, 0) / 2
+        candidates = tf.reshape(tf.stack([rows.inputs, around], 1), [2 * rows.size, -1])
+        nodes = inducing.at_points(family, length, choose_points(family, candidates, count))
+        nodes = nodes.padded(count)
+        variables = inducing.node_units(nodes, network.run(nodes.points)[0])
+    features = _unscaled(rows, variables, 1)
+    if not rows.target.shape[1]:
+        return features
+    centre, scale = _target_moments(rows)
+    return features._replace(target_centre=centre, target_scale=scale)

@@ -1,0 +1,121 @@
+"""Calibration in order: features from a sample, then the posterior, then noise and scale."""
+
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from keras_nnip._gp import features as build
+from keras_nnip._gp import scaling
+from keras_nnip._gp.evidence import Hyperparameters, maximise_evidence
+from keras_nnip._gp.kernels import KernelFamily
+from keras_nnip._gp.model import Features, Model
+from keras_nnip._gp.noise import NoiseShape
+from keras_nnip._gp.posterior import condition
+from keras_nnip._gp.rows import Rows
+from keras_nnip._gp.statistics import Spectrum, Statistics
+
+# A classifier's σ²/s². The labels' evidence gave about this, and novelty hardly depends on it.
+_CLASSIFIER_RIDGE = 0.01
+_STAND_IN_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Recipe:
+    method: str
+    likelihood: str
+    family: KernelFamily
+    num_points: int
+    noise: str | float
+    unit_share: float = build.UNIT_SHARE
+
+    @property
+    def regression(self) -> bool:
+        return self.likelihood == "gaussian"
+
+    def fitted_targets(self, rows: Rows) -> Rows:
+        """A classifier's variance does not depend on its labels."""
+        return rows if self.regression else rows._replace(target=rows.target[:, :0])
+
+
+def choose_features(recipe: Recipe, network: build.Network, sample: Rows) -> Features:
+    rows = recipe.fitted_targets(sample).in_float64()
+    if recipe.method != "full":
+        return build.unit_features(recipe.family, network, rows, recipe.num_points)
+    choose = build.regression_features if recipe.regression else build.classification_features
+    return choose(recipe.family, network, rows, recipe.num_points, recipe.unit_share)
+
+
+def _unscaled_model(recipe: Recipe, features: Features, statistics: Statistics, fit: bool) -> Model:
+    spectrum = Spectrum.of(statistics, features.inducing.whitening.shape[1])
+    outputs = len(features.target_scale)
+    if fit:
+        noise = recipe.noise
+        known = None if isinstance(noise, str) else tf.square(noise / features.target_scale)
+        hyperparameters = maximise_evidence(spectrum, known)[0]
+    else:
+        ones = tf.ones([outputs], tf.float64)
+        hyperparameters = Hyperparameters(ones, _CLASSIFIER_RIDGE * ones)
+    posterior = condition(features.inducing.whitening, statistics, spectrum, hyperparameters.ridge)
+    shape = NoiseShape.constant(len(posterior.rotation), len(features.unit_scale), outputs)
+    return Model(features, hyperparameters, posterior, shape, scaling.plain_scaling(outputs))
+
+
+def _as_method(recipe: Recipe, model: Model) -> Model:
+    """The paper's approximation leaves out the posterior's own term."""
+    if recipe.method != "weights":
+        return model
+    remaining = tf.zeros_like(model.posterior.remaining)
+    return model._replace(posterior=model.posterior._replace(remaining=remaining))
+
+
+def fit_model(
+    recipe: Recipe,
+    network: build.Network,
+    features: Features,
+    statistics: Statistics,
+    sample: Rows,
+    validation: Rows | None,
+) -> Model:
+    model = _unscaled_model(recipe, features, statistics, fit=recipe.regression)
+    trust = scaling.trust_in_training_residuals(network.parameters, float(statistics.rows))
+    rows, held_out = sample.in_float64(), None if validation is None else validation.in_float64()
+    family, full = recipe.family, recipe.method == "full"
+    if not recipe.regression:
+        model = _as_method(recipe, model)
+        return scaling.fit_classifier_scaling(
+            model, family, rows, held_out, trust, recipe.likelihood
+        )
+    model = scaling.fit_regression_scaling(model, family, rows, trust, recipe.noise, full)
+    model = _as_method(recipe, model)
+    if held_out is None:
+        return model
+    return scaling.fit_validation_scale(model, family, held_out, not isinstance(recipe.noise, str))
+
+
+def recondition(recipe: Recipe, model: Model, statistics: Statistics) -> Model:
+    """The posterior under new statistics, with all else kept."""
+    whitening = model.features.inducing.whitening
+    spectrum = Spectrum.of(statistics, whitening.shape[1])
+    posterior = condition(whitening, statistics, spectrum, model.hyperparameters.ridge)
+    return _as_method(recipe, model._replace(posterior=posterior))
+
+
+def stand_in_rows(recipe: Recipe, network: build.Network, width: int) -> Rows:
+    """Standard normal inputs with the network's own outputs as targets, for want of data."""
+    inputs = tf.random.stateless_normal([_STAND_IN_ROWS, width], (0, 4), dtype=tf.float64)
+    units, mean = network.run(inputs)
+    keys = tf.range(_STAND_IN_ROWS, dtype=tf.int64)
+    return Rows(inputs, units, mean, mean, tf.ones_like(inputs[:, :1]), keys)
+
+
+def fit_from_weights(
+    recipe: Recipe, network: build.Network, rows: Rows
+) -> tuple[Model, Statistics]:
+    """The paper's variance with no data: `s²` is the spread of the outputs on `stand_in_rows`."""
+    features = choose_features(recipe, network, rows)
+    nothing = features.statistics(recipe.family, recipe.fitted_targets(rows).part(0, 0))
+    model = _as_method(recipe, _unscaled_model(recipe, features, nothing, fit=False))
+    if recipe.regression and not isinstance(recipe.noise, str):
+        noise = tf.square(recipe.noise / features.target_scale)
+        model = model._replace(scaling=model.scaling._replace(noise=noise))
+    return model, nothing

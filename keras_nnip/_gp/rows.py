@@ -1,0 +1,70 @@
+"""Rows as the GP sees them, and a bounded sample of a stream of them."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+SAMPLE_SIZE = 4096
+
+
+class Rows(NamedTuple):
+    inputs: tf.Tensor  # [N, d], what the base kernel reads
+    units: tf.Tensor  # [N, H]
+    mean: tf.Tensor  # [N, K], the network's output, or its logits
+    target: tf.Tensor  # [N, K], or [N, 1] for class numbers, or [N, 0] for none
+    weight: tf.Tensor  # [N, 1]
+    key: tf.Tensor  # [N], a hash of the row's raw data
+
+    @property
+    def size(self) -> int:
+        return int(self.key.shape[0])
+
+    @classmethod
+    def concat(cls, parts: Sequence["Rows"]) -> "Rows":
+        return cls(*(tf.concat(columns, 0) for columns in zip(*parts, strict=True)))
+
+    def take(self, index: tf.Tensor) -> "Rows":
+        return Rows(*(tf.gather(column, index) for column in self))
+
+    def part(self, start: int, stop: int) -> "Rows":
+        return Rows(*(column[start:stop] for column in self))
+
+    def in_float64(self) -> "Rows":
+        return Rows._make([*(tf.cast(column, tf.float64) for column in self[:-1]), self.key])
+
+
+class Sample(NamedTuple):
+    """The rows with the least keys, in key order.
+
+    That is a uniform sample which depends on neither order, batching nor sharding. Exact copies
+    merge into one heavier row: as separate rows they would pass for proof that there is no noise.
+    """
+
+    rows: Rows
+    seen: int
+
+    @property
+    def is_whole(self) -> bool:
+        return self.rows.size < SAMPLE_SIZE
+
+    @classmethod
+    def of(cls, parts: Iterable[Rows], seen: int) -> "Sample":
+        rows = Rows.concat(list(parts))
+        keys, group = tf.unique(rows.key)
+        first = tf.math.unsorted_segment_min(tf.range(rows.size), group, len(keys))
+        weight = tf.math.unsorted_segment_sum(rows.weight, group, len(keys))
+        least = tf.argsort(keys)[:SAMPLE_SIZE]
+        return cls(
+            rows.take(tf.gather(first, least))._replace(weight=tf.gather(weight, least)), seen
+        )
+
+    def plus(self, rows: Rows) -> "Sample":
+        seen = self.seen + rows.size
+        if not self.is_whole:
+            rows = rows.take(tf.where(rows.key <= self.rows.key[-1])[:, 0])
+        return Sample.of([self.rows, rows], seen)
+
+
+def weighted_mean(values: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(values * weight, 0) / tf.reduce_sum(weight)

@@ -1,0 +1,75 @@
+"""The figures that tell a user how a calibration went."""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip._gp.fit import Recipe
+from keras_nnip._gp.model import Model
+from keras_nnip._gp.posterior import unexplained
+from keras_nnip._gp.rows import Rows, Sample, weighted_mean
+from keras_nnip._gp.temperature import negative_log_likelihood, temper
+
+_Z95_SQUARED = 1.959964**2
+_ROWS = 1024
+
+
+class Summary(NamedTuple):
+    """Validation figures are 0 where there are no such rows: a NaN would upset weight checks."""
+
+    noise_sd: tf.Tensor  # [K]
+    rows: tf.Tensor
+    validation_rows: tf.Tensor
+    unchecked_parameters: tf.Tensor  # fitted to the targets in ways the GP cannot see past
+    explained: tf.Tensor
+    usual_novelty: tf.Tensor
+    nll: tf.Tensor
+    coverage: tf.Tensor
+    baseline_nll: tf.Tensor
+    baseline_coverage: tf.Tensor
+
+
+def _average(values: tf.Tensor, rows: Rows) -> tf.Tensor:
+    return tf.reduce_mean(weighted_mean(tf.cast(values, tf.float64), rows.weight))
+
+
+def _gaussian_scores(rows: Rows, variance: tf.Tensor) -> list[tf.Tensor]:
+    ratio = tf.square(rows.target - rows.mean) / variance
+    nll = (tf.math.log(2 * np.pi * variance) + ratio) / 2
+    return [_average(nll, rows), _average(ratio <= _Z95_SQUARED, rows)]
+
+
+def _scores(recipe: Recipe, model: Model, rows: Rows) -> list[tf.Tensor]:
+    """NLL and coverage: ours, then a constant variance's or the plain probabilities'."""
+    moments = model.moments_of(recipe.family, rows)
+    if recipe.regression:
+        constant = weighted_mean(tf.square(rows.target - rows.mean), rows.weight) + 1e-100
+        ours = _gaussian_scores(rows, moments.epistemic + moments.noise)
+        return ours + _gaussian_scores(rows, constant)
+    tempered = temper(rows.mean, moments.epistemic, model.scaling.temperature)
+    categorical = recipe.likelihood == "categorical"
+    ours, plain = (
+        _average(negative_log_likelihood(logits, rows.target, categorical), rows)
+        for logits in (tempered, rows.mean)
+    )
+    return [ours, 0.0, plain, 0.0]
+
+
+def summarise(
+    recipe: Recipe, model: Model, sample: Sample, validation: Sample | None, unchecked: int
+) -> Summary:
+    # The sample's last rows are the least likely to have been chosen as points.
+    rows = sample.rows.part(-_ROWS, sample.rows.size).in_float64()
+    at, _ = model.locate(recipe.family, rows.inputs, rows.units)
+    held_out = rows if validation is None else validation.rows.in_float64()
+    figures = [
+        tf.sqrt(tf.reduce_mean(model.moments_of(recipe.family, rows).noise, 0)),
+        sample.seen,
+        0 if validation is None else validation.seen,
+        unchecked,
+        1 - tf.reduce_mean(unexplained(at) / at.prior),
+        np.quantile(model.moments_of(recipe.family, held_out).novelty, 0.95),
+        *([0.0] * 4 if validation is None else _scores(recipe, model, held_out)),
+    ]
+    return Summary(*(tf.convert_to_tensor(figure, tf.float64) for figure in figures))

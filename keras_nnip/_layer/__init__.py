@@ -1,0 +1,1 @@
+"""The layer, its state and its distribution."""

@@ -1,0 +1,200 @@
+"""The GP side of a built head: it links the wiring and the state to the mathematics."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip import _private
+from keras_nnip._gp import fit
+from keras_nnip._gp.features import UNIT_SHARE, Network
+from keras_nnip._gp.layout import Calibration
+from keras_nnip._gp.linalg import product_for_this_machine
+from keras_nnip._gp.rows import Sample
+from keras_nnip._gp.summary import summarise
+from keras_nnip._layer import freshness, options
+from keras_nnip._layer.choices import Choices
+from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip._layer.freshness import Status
+from keras_nnip._layer.likelihood import LossKind
+from keras_nnip._layer.report import grave_warnings
+from keras_nnip._layer.state import State
+from keras_nnip._layer.wiring import Wiring
+
+_REFRESHING = threading.RLock()
+
+
+class Reading(NamedTuple):
+    """One call of a head. Positions in time or space are rows of `inputs` and `units`."""
+
+    output: tf.Tensor  # [..., K], what the network returns
+    mean: tf.Tensor  # [..., K], the same or its logits, in float32 at least
+    inputs: tf.Tensor  # [N, d]
+    units: tf.Tensor  # [N, H]
+
+
+def _widened(tensor: Any) -> tf.Tensor:
+    tensor = keras.ops.convert_to_tensor(tensor, sparse=False)
+    return (
+        tf.convert_to_tensor(tensor) if tensor.dtype == tf.float64 else tf.cast(tensor, tf.float32)
+    )
+
+
+def _size(weights: Sequence[keras.Variable]) -> int:
+    return sum({id(w): int(np.prod(w.shape)) for w in weights}.values())
+
+
+class Engine:
+    def __init__(self, choices: Choices, wiring: Wiring, state: State, readout: Any) -> None:
+        self.choices, self.wiring, self.state, self.readout = choices, wiring, state, readout
+        self.outputs: int = readout.units if readout else wiring.output.shape[-1]
+        self.unit_share = UNIT_SHARE
+        # Compiled functions of the models around this head, which should die with it.
+        self.compiled: dict[Any, Any] = {}
+
+    def recipe(self, likelihood: str) -> fit.Recipe:
+        choices = self.choices
+        assert choices.kernel is not None and choices.num_points is not None
+        family, points = choices.kernel._family(), choices.num_points
+        return fit.Recipe(
+            choices.method, likelihood, family, points, choices.noise, self.unit_share
+        )
+
+    def likelihood(self, models: Sequence[keras.Model] = ()) -> str:
+        known = self.choices.likelihood or self.state.likelihood
+        losses = [getattr(model, "loss", None) for model in models if not known]
+        return known or next(
+            filter(None, (LossKind.of(loss).likelihood for loss in losses)), "gaussian"
+        )
+
+    def output(self, taps: Sequence[tf.Tensor]) -> tf.Tensor:
+        return self.readout(taps[0]) if self.readout else taps[0]
+
+    def read(self, taps: Sequence[tf.Tensor]) -> Reading:
+        _, units, logits, *sources = taps
+        mean = output = self.output(taps)
+        if self.wiring.squash and self.choices.likelihood != "gaussian":
+            mean = self.wiring.fused_logits(units) if self.wiring.fused else logits
+        leading, mean = len(self.wiring.output.shape) - 1, _widened(mean)
+        columns = [
+            tf.reshape(
+                tf.cast(_widened(value), mean.dtype), [-1, int(np.prod(source.shape[leading:]))]
+            )
+            for value, source in zip(sources, self.wiring.graph.sources, strict=True)
+        ]
+        units = tf.reshape(_widened(units), [-1, self.state.layout.units])
+        return Reading(output, mean, tf.concat(columns, 1), units)
+
+    def network(self, model: keras.Layer) -> Network:
+        def run(inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            reading = self.read(self.wiring.run(inputs))
+            mean = tf.reshape(reading.mean, [-1, self.outputs])
+            return tf.cast(reading.units, tf.float64), tf.cast(mean, tf.float64)
+
+        slope = self.wiring.relu_slope
+        relu = None if slope is None else (self.wiring.relu_weights(), slope)
+        parameters = _size([*model.trainable_weights, *self._visible_weights()])
+        return Network(run, self.wiring.raw, parameters, relu)
+
+    def _visible_weights(self) -> list[keras.Variable]:
+        return [*self.wiring.graph.weights, *(self.readout.weights if self.readout else [])]
+
+    def unchecked_parameters(self, model: keras.Layer, likelihood: str) -> int:
+        """How many trained weights shape the features that the GP takes on trust."""
+        if likelihood != "gaussian" or (self.wiring.raw and self.choices.method == "full"):
+            return 0
+        visible = set(map(id, self._visible_weights())) if self.choices.method == "full" else set()
+        return _size([w for w in model.trainable_weights if id(w) not in visible])
+
+    def status(self, models: Sequence[keras.Layer]) -> tf.Tensor:
+        calibrated = self.state.value("likelihood") > 0
+        return freshness.status_of(calibrated, self.state.value("checksum"), models)
+
+    def present_status(self, models: Sequence[keras.Layer]) -> int:
+        """The status now, even while tracing. A "weights" head with no data keeps itself ready."""
+        with tf.init_scope():
+            status = int(self.status(models))
+            needs_no_data = self.choices.method == "weights" and not self.state.value(
+                "summary.rows"
+            )
+            if status == Status.READY or not needs_no_data:
+                return status
+            with _REFRESHING:
+                if int(self.status(models)) != Status.READY:
+                    self.calibrate_from_weights(models[-1], self.likelihood(models))
+            return Status.READY
+
+    def calibrate_from_weights(self, model: keras.Layer, likelihood: str) -> None:
+        recipe, network = self.recipe(likelihood), self.network(model)
+        rows = fit.stand_in_rows(recipe, network, self.state.layout.inputs)
+        fitted, statistics = fit.fit_from_weights(recipe, network, rows)
+        summary = summarise(recipe, fitted, Sample(rows, 0), None, 0)
+        checksum = freshness.checksum(freshness.network_weights(model))
+        calibration = Calibration(fitted, statistics, summary)
+        self.state.assign(self.state.values_for(calibration, likelihood, checksum))
+        for message in grave_warnings(summary, "weights"):
+            freshness.warn(message)
+
+    def _spread(self, reading: Reading, likelihood: str) -> list[tf.Tensor]:
+        """Epistemic variance, noise variance, novelty and temperature."""
+        chosen, family = options.current(), self.recipe(likelihood).family
+        # Float32 has been shown to be enough only for "full" with a built-in kernel.
+        proven = self.choices.method == "full" and family.profile is not None
+        dtype = chosen.dtype or (reading.mean.dtype if proven else tf.float64)
+        product = (
+            (chosen.product or product_for_this_machine()) if dtype == tf.float32 else tf.matmul
+        )
+        if chosen.frozen:
+            with tf.init_scope():
+                model = self.state.model(likelihood, dtype)
+            model = tf.nest.map_structure(
+                lambda t: t if t is None else tf.constant(t.numpy()), model
+            )
+        else:
+            model = self.state.model(likelihood, dtype)
+        mean = tf.reshape(reading.mean, [-1, self.outputs])[:, : model.scaling.cap.shape[0]]
+        rows = (tf.cast(tensor, dtype) for tensor in (reading.inputs, reading.units, mean))
+        moments = model.moments(family, *rows, product)
+        flat = [moments.epistemic, moments.noise, moments.novelty, model.scaling.temperature]
+        zeros, shape = (
+            tf.zeros_like(tf.reshape(reading.mean, [-1, self.outputs])),
+            tf.shape(reading.mean),
+        )
+        return [tf.reshape(tf.cast(part, zeros.dtype) + zeros, shape) for part in flat]
+
+    def distribution(
+        self, reading: Reading, training: bool, models: Sequence[keras.Model], methods: set[str]
+    ) -> PredictiveNormal:
+        likelihood, zeros = self.likelihood(models), tf.zeros_like(reading.mean)
+        constant = [zeros, zeros + 1, zeros, zeros + 1]
+        learning = bool(methods & {"train_step", "_symbolic_build"})
+        testing = "test_step" in methods
+        status: Any
+        if learning or training or options.current().reading:
+            status = Status.IN_FIT if learning else Status.TRAINING
+        elif options.current().frozen:
+            status = Status.READY
+        else:
+            status = self.present_status(models) if tf.executing_eagerly() else self.status(models)
+        known = isinstance(status, int)
+        if known and status not in (Status.READY, Status.STALE):
+            spread = constant
+        else:
+            spread = self._spread(reading, likelihood)
+        if not known or testing:
+            # One graph serves `fit`'s validation, and `evaluate` before and after calibration.
+            usable = status == Status.READY if testing else status != Status.UNCALIBRATED
+            spread = [tf.where(usable, a, b) for a, b in zip(spread, constant, strict=True)]
+        output = tf.cast(reading.output, zeros.dtype)
+        dist = PredictiveNormal(
+            reading.mean, output, *spread, tf.convert_to_tensor(status + 0), likelihood
+        )
+        if testing and ("fit" in methods or "evaluate" not in methods):
+            dist._status_now = lambda: Status.IN_FIT
+        else:
+            dist._status_now = (lambda: status) if known else (lambda: self.present_status(models))
+        _private.copy_annotations(reading.output, dist, logits=reading.output.dtype == zeros.dtype)
+        return dist

@@ -1,0 +1,73 @@
+"""Walks and replays part of a Keras graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from keras_nnip import _private
+from keras_nnip._private import Node
+
+
+def inputs_of(node: Node) -> list[keras.KerasTensor]:
+    leaves = keras.tree.flatten(_private.arguments(node))
+    return [leaf for leaf in leaves if isinstance(leaf, keras.KerasTensor)]
+
+
+@dataclass(frozen=True, eq=False)
+class Subgraph:
+    """Layers held without Keras tracking them, so that their weights are not counted twice."""
+
+    sources: list[keras.KerasTensor]
+    nodes: list[Node]  # in an order that can be run
+
+    @classmethod
+    def behind(cls, output: keras.KerasTensor, crosses: Callable[[Node], bool]) -> "Subgraph":
+        """All that leads to `output`, as far back as `crosses` allows."""
+        sources, nodes, seen = [], [], set()
+        pending: list[Any] = [output]
+        while pending:
+            item = pending.pop()
+            if not isinstance(item, keras.KerasTensor):
+                nodes.append(item)
+                continue
+            node = _private.producer(item)
+            crossed = node is not None and crosses(node)
+            if id(node if crossed else item) not in seen:
+                seen.add(id(node if crossed else item))
+                if crossed:
+                    pending += [node, *reversed(inputs_of(node))]
+                else:
+                    sources.append(item)
+        return cls(sources, nodes)
+
+    @property
+    def weights(self) -> list[keras.Variable]:
+        return [w for node in self.nodes for w in getattr(node.operation, "weights", [])]
+
+    def run(self, values: Sequence[Any], wanted: Sequence[keras.KerasTensor]) -> list[Any]:
+        """The `wanted` tensors' values, given those of the sources."""
+        known = {id(source): value for source, value in zip(self.sources, values, strict=True)}
+
+        def fill(leaf: Any) -> Any:
+            return known[id(leaf)] if isinstance(leaf, keras.KerasTensor) else leaf
+
+        for node in self.nodes:
+            args, kwargs = keras.tree.map_structure(fill, _private.arguments(node))
+            results = keras.tree.flatten(node.operation(*args, **kwargs))
+            known.update(zip(map(id, node.outputs), results, strict=True))
+        return [known[id(tensor)] for tensor in wanted]
+
+
+def unnest(tensor: keras.KerasTensor) -> keras.KerasTensor:
+    """The same tensor as the output of a plain layer, if a nested model with a graph made it."""
+    node = _private.producer(tensor)
+    if node is None or not isinstance(node.operation, keras.Function | keras.Sequential):
+        return tensor
+    args, kwargs = _private.arguments(node)
+    if kwargs.get("training") is not None:
+        # Spelt out layer by layer, the model would lose this setting.
+        return tensor
+    position = [id(output) for output in node.outputs].index(id(tensor))
+    return unnest(keras.tree.flatten(node.operation.call(*args))[position])

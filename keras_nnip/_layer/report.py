@@ -1,0 +1,106 @@
+"""A calibration's figures, and what they mean in plain words."""
+
+import math
+from dataclasses import dataclass
+
+from keras_nnip._gp.summary import Summary
+
+_USEFUL_SHARE = 0.5
+_FEW_ROWS = 50
+
+
+@dataclass(frozen=True)
+class Report:
+    """How a calibration went. Print it.
+
+    Validation figures are None without validation rows, and coverage is None for a classifier.
+    The baseline is the best constant variance, or a classifier's own probabilities.
+
+    >>> summary = report(calibrated_model)
+    >>> summary.rows, summary.warnings
+    (200, ())
+    """
+
+    rows: int
+    validation_rows: int
+    noise_sd: tuple[float, ...]
+    explained: float
+    usual_novelty: float
+    nll: float | None
+    coverage: float | None
+    baseline_nll: float | None
+    baseline_coverage: float | None
+    warnings: tuple[str, ...]
+
+    def __str__(self) -> str:
+        checked = (
+            f"{self.validation_rows:,} validation rows"
+            if self.validation_rows
+            else "no validation rows"
+        )
+        lines = [
+            f"Calibrated on {self.rows:,} rows, with {checked}."
+            if self.rows
+            else "From the weights alone."
+        ]
+        if self.noise_sd:
+            shown = ", ".join(f"{sd:.3g}" for sd in self.noise_sd[:5])
+            lines += [f"Noise sd: {shown}{', ...' * (len(self.noise_sd) > 5)}"]
+        lines += [f"Share of the prior explained: {self.explained:.1%}"]
+        lines += [f"Novelty of ordinary rows: 95% are below {self.usual_novelty:.3g}"]
+        if self.nll is not None:
+            baseline = "constant variance" if self.noise_sd else "the network alone"
+            lines += [f"Validation NLL: {self.nll:.3f} ({baseline}: {self.baseline_nll:.3f})"]
+        if self.coverage is not None:
+            constant = f"constant variance: {self.baseline_coverage:.1%}"
+            lines += [f"Validation rows in the 95% interval: {self.coverage:.1%} ({constant})"]
+        return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
+
+
+def grave_warnings(summary: Summary, method: str) -> list[str]:
+    """Those that calibration raises as Python warnings, since nobody may read the report."""
+    found = []
+    if method != "full" and summary.explained < _USEFUL_SHARE:
+        found += [
+            f"The units explain only {float(summary.explained):.1%} of the prior variance, so "
+            f'method="{method}" is no better than a constant variance here. Use method="full".'
+        ]
+    if summary.unchecked_parameters > summary.rows > 0 and not summary.validation_rows:
+        found += [
+            f"The error bars may be too narrow: {int(summary.unchecked_parameters):,} weights "
+            f"that the head cannot see past could have memorised the {int(summary.rows):,} "
+            "training rows. Pass validation_data (or validation_split to fit)."
+        ]
+    return found
+
+
+def _other_warnings(summary: Summary, regression: bool) -> list[str]:
+    found, held_out = [], float(summary.validation_rows)
+    if not summary.rows:
+        found += ["With no data the error bars have only a rough scale, and no fitted noise."]
+    elif summary.rows < _FEW_ROWS:
+        found += [f"{int(summary.rows)} rows are too few for error bars that can be trusted."]
+    if held_out and summary.nll > summary.baseline_nll + 0.03 + 1 / math.sqrt(held_out):
+        found += [
+            "On the validation rows the error bars score worse than the baseline. Look for "
+            "outliers, or for a difference between those rows and the training rows."
+        ]
+    if held_out and regression and summary.coverage < 0.93 - 2 * math.sqrt(0.05 / held_out):
+        found += ["The 95% intervals miss too many validation rows: they are too narrow."]
+    return found
+
+
+def make_report(summary: Summary, method: str, likelihood: str) -> Report:
+    regression, validated = likelihood == "gaussian", bool(summary.validation_rows)
+    return Report(
+        rows=int(summary.rows),
+        validation_rows=int(summary.validation_rows),
+        noise_sd=tuple(summary.noise_sd.numpy().tolist()) if regression else (),
+        explained=float(summary.explained),
+        usual_novelty=float(summary.usual_novelty),
+        nll=float(summary.nll) if validated else None,
+        coverage=float(summary.coverage) if validated and regression else None,
+        baseline_nll=float(summary.baseline_nll) if validated else None,
+        baseline_coverage=float(summary.baseline_coverage) if validated and regression else None,
+        warnings=(*grave_warnings(summary, method), *_other_warnings(summary, regression)),
+    )

@@ -1,0 +1,89 @@
+"""Chooses the tensors that the base kernel reads.
+
+Hidden layers were trained on the targets, so a GP on their outputs takes the network's memory of
+the training rows for skill. The kernel therefore reads from as far back as distances make sense.
+"""
+
+import math
+
+import keras
+from keras import layers
+
+from keras_nnip import _private
+from keras_nnip._layer.graph import Subgraph, inputs_of
+from keras_nnip._private import Node
+
+# Up to this many numbers a row, even a sequence or an image is read whole.
+_SMALL = 256
+_WIDEST = 8192
+# Their inputs are names, however they are stored, and distances between names mean nothing.
+_LOOKUPS = (
+    layers.CategoryEncoding,
+    layers.Discretization,
+    layers.Embedding,
+    layers.HashedCrossing,
+    layers.Hashing,
+    layers.IntegerLookup,
+    layers.StringLookup,
+    layers.TextVectorization,
+)
+ACTIVATIONS = (
+    layers.Activation,
+    layers.ELU,
+    layers.LeakyReLU,
+    layers.PReLU,
+    layers.ReLU,
+    layers.Softmax,
+)
+AFFINE = (
+    layers.AlphaDropout,
+    layers.ActivityRegularization,
+    layers.BatchNormalization,
+    layers.Dropout,
+    layers.GaussianDropout,
+    layers.GaussianNoise,
+    layers.Identity,
+    layers.Normalization,
+    layers.Rescaling,
+)
+NORMALISATIONS = (layers.GroupNormalization, layers.LayerNormalization, layers.UnitNormalization)
+_PER_POSITION = (*ACTIVATIONS, *AFFINE, layers.LayerNormalization, layers.Add, layers.Dense)
+
+
+def _is_numeric(node: Node) -> bool:
+    inside = _private.all_layers(node.operation)
+    return not any(isinstance(layer, _LOOKUPS) for layer in inside) and all(
+        "float" in tensor.dtype and len(tensor.shape) > 1 for tensor in inputs_of(node)
+    )
+
+
+def _is_rowwise(node: Node) -> bool:
+    leading = node.outputs[0].shape[:-1]
+    if not _is_numeric(node) or any(t.shape[:-1] != leading for t in inputs_of(node)):
+        return False
+    return len(leading) == 1 or isinstance(node.operation, _PER_POSITION)
+
+
+def width_of(tensors: list[keras.KerasTensor], leading: int) -> float:
+    """How many numbers a row has in all; infinite if that varies."""
+    return sum(math.prod(size or math.inf for size in t.shape[leading:]) for t in tensors)
+
+
+def reach_back(output: keras.KerasTensor, units: keras.KerasTensor) -> Subgraph:
+    """The subgraph from the kernel's inputs to `output`, of which `units` is a part."""
+    leading = len(output.shape) - 1
+    last = Subgraph.behind(output, lambda node: all(t is not units for t in node.outputs))
+    required = {id(node) for node in last.nodes}
+    options = [(_is_rowwise, _WIDEST)]
+    if leading == 1 and output.shape[0] is None:
+        options.insert(0, (_is_numeric, _SMALL))
+    for crosses, limit in options:
+        graph = Subgraph.behind(output, lambda node, c=crosses: id(node) in required or c(node))  # type: ignore[misc]
+        if width_of(graph.sources, leading) <= limit:
+            return graph
+    return last
+
+
+def are_raw(sources: list[keras.KerasTensor]) -> bool:
+    """Whether no layer with weights has had a hand in them."""
+    return not any(Subgraph.behind(source, lambda node: True).weights for source in sources)

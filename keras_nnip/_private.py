@@ -1,0 +1,163 @@
+"""Every use of a private Keras name. `tests/test_private.py` names the one an upgrade breaks."""
+
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import keras
+from keras.src.trainers.data_adapters import get_data_adapter
+
+Node = Any
+
+
+def producer(tensor: keras.KerasTensor) -> Node | None:
+    """The call that made a symbolic tensor; None for a model's input."""
+    history = getattr(tensor, "_keras_history", None)
+    if history is None or isinstance(history.operation, keras.layers.InputLayer):
+        return None
+    return history.operation._inbound_nodes[history.node_index]
+
+
+def arguments(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """What a node was called with, less the masks, which Keras works out again on a new call."""
+    kwargs = node.arguments.kwargs.items()
+    return node.arguments.args, {
+        name: value for name, value in kwargs if not name.endswith("mask") or value is True
+    }
+
+
+def all_layers(operation: Any) -> list[keras.Layer]:
+    """The operation itself, if it is a layer, and all layers inside it."""
+    return operation._flatten_layers() if isinstance(operation, keras.Layer) else []
+
+
+def functional_of(model: keras.Model) -> keras.Model | None:
+    """The model that holds the graph, if there is one."""
+    graph = model._functional if isinstance(model, keras.Sequential) else model
+    return graph if isinstance(graph, keras.Function) else None
+
+
+def input_structure(graph: keras.Model) -> Any:
+    return graph._inputs_struct
+
+
+def output_structure(graph: keras.Model) -> Any:
+    return graph._outputs_struct
+
+
+def mask_of(tensor: Any) -> Any:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def copy_annotations(source: Any, target: Any, logits: bool) -> None:
+    """Keras' losses find the mask, and the logits behind a softmax, on the prediction itself."""
+    for name in ("_keras_mask", "_keras_logits") if logits else ("_keras_mask",):
+        if getattr(source, name, None) is not None:
+            setattr(target, name, getattr(source, name))
+
+
+def replace_weights(layer: keras.Layer, old: list[Any], add: Callable[[], Any]) -> Any:
+    """Swaps weights on a layer that is already built."""
+    for variable in old:
+        layer._untrack_variable(variable)
+    layer._tracker.unlock()
+    try:
+        return add()
+    finally:
+        layer._tracker.lock()
+
+
+def compiled_metrics(model: keras.Model) -> dict[str, Any]:
+    """The `compile` arguments that a model has no public attribute for."""
+    metrics = model._compile_metrics
+    return {
+        "loss_weights": getattr(model._compile_loss, "_user_loss_weights", None),
+        "metrics": getattr(metrics, "_user_metrics", None),
+        "weighted_metrics": getattr(metrics, "_user_weighted_metrics", None),
+    }
+
+
+def numpy_batches(x: Any, y: Any, sample_weight: Any, batch_size: int) -> Iterator[Any]:
+    """Batches of arrays, data frames and the like, converted just as `fit` converts them."""
+    adapter = get_data_adapter(x, y, sample_weight, batch_size=batch_size, shuffle=False)
+    return adapter.get_numpy_iterator()
+
+
+def _methods_running() -> Iterator[tuple[keras.Model, FrameType]]:
+    """The models whose methods are on this thread's stack, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, keras.Model):
+                yield owner, frame
+        frame = frame.f_back
+
+
+class Callers(NamedTuple):
+    """Keras tells a layer neither which model it is in nor what that model is doing."""
+
+    models: list[keras.Model]
+    methods: set[str]
+    only_predicts: bool  # inside Keras' own `predict` or `export`, which want a plain tensor
+
+
+def callers() -> Callers:
+    running = [(model, frame.f_code) for model, frame in _methods_running()]
+    calling = {id(model): model for model, code in running if code.co_name in ("__call__", "call")}
+    return Callers(
+        list(calling.values()),
+        {code.co_name for _, code in running},
+        any(
+            code is keras.Model.predict_step.__code__ or code.co_name == "export"
+            for _, code in running
+        ),
+    )
+
+
+class RunningFit(NamedTuple):
+    """The arguments of a `fit` in progress, after any `validation_split`."""
+
+    training: tuple[Any, Any, Any]
+    validation: tuple[Any, Any, Any] | None
+    batch_size: int | None
+    steps: int | None
+    validation_steps: int | None
+    callbacks: list[keras.callbacks.Callback]
+    epoch_iterator: Any
+
+
+def running_fit(model: keras.Model) -> RunningFit | None:
+    for owner, frame in _methods_running():
+        if owner is model and frame.f_code.co_name == "fit" and "epoch_iterator" in frame.f_locals:
+            scope = frame.f_locals
+            validates = scope["validation_data"] is not None
+            return RunningFit(
+                (scope["x"], scope["y"], scope["sample_weight"]),
+                (scope["val_x"], scope["val_y"], scope["val_sample_weight"]) if validates else None,
+                scope["batch_size"],
+                scope["steps_per_epoch"],
+                scope["validation_steps"],
+                scope["callbacks"].callbacks,
+                scope["epoch_iterator"],
+            )
+    return None
+
+
+def validation_iterator(model: keras.Model) -> Any:
+    return model._eval_epoch_iterator
+
+
+def watch_generator(epoch_iterator: Any, record: Callable[[Any], Any]) -> None:
+    """Shows `record` each batch, once, that Keras takes from a generator.
+
+    Keras has already peeked at the first batches, and replays them whenever it starts again.
+    """
+    adapter = epoch_iterator.data_adapter
+    peeked = adapter._first_batches
+    rest = itertools.islice(adapter.generator(), len(peeked), None)
+    for batch in peeked:
+        record(batch)
+    adapter.generator = lambda: itertools.chain(peeked, map(record, rest))

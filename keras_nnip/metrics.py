@@ -1,0 +1,167 @@
+"""Keras metrics of a regression head's error bars, for `compile` or to call directly.
+
+Inside `fit` the variance is the constant 1. They mean something in `evaluate`, once the head is
+calibrated.
+"""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from scipy import special
+
+from keras_nnip import _private
+from keras_nnip._layer import freshness
+from keras_nnip._layer.distribution import align
+
+__all__ = ["CRPS", "NLL", "CalibrationError", "Coverage", "IntervalWidth"]
+
+_register = keras.saving.register_keras_serializable("keras_nnip")
+_LEVELS = np.arange(0.05, 1, 0.05)
+
+
+def _half_width(level: Any) -> Any:
+    return special.ndtri((1 + level) / 2)
+
+
+class _Average(keras.metrics.Metric):
+    """The weighted mean of a score of the standardised error `z` and the sd."""
+
+    _scores = 1
+    _default_name: str
+
+    def __init__(self, name: str | None = None, dtype: Any = None) -> None:
+        super().__init__(name=name or self._default_name, dtype=dtype)
+        self._total, self._count, self._unready = (
+            self.add_variable(shape, "zeros", name=name)
+            for name, shape in [("total", (self._scores,)), ("count", ()), ("unready", ())]
+        )
+
+    def _score(self, z: tf.Tensor, sd: tf.Tensor) -> tf.Tensor:
+        raise NotImplementedError
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        if not hasattr(y_pred, "stddev"):
+            if "_symbolic_build" in _private.callers().methods:
+                return
+            raise TypeError(
+                f"{type(self).__name__} needs a distribution, such as model(x) or "
+                "keras_nnip.predict(model, x) returns. model.predict gives only the mean."
+            )
+        mean, sd = y_pred.mean(), y_pred.stddev()
+        weight = tf.ones_like(mean)
+        for factor in (sample_weight, _private.mask_of(y_pred)):
+            if factor is not None:
+                factor = tf.cast(factor, mean.dtype)
+                weight *= factor[(..., *(mean.shape.rank - factor.shape.rank) * [None])]
+        scores = self._score(((align(y_true, mean) - mean) / sd)[..., None], sd[..., None])
+        weighted = tf.math.multiply_no_nan(tf.cast(scores, mean.dtype), weight[..., None])
+        total = tf.reduce_sum(tf.reshape(weighted, [-1, self._scores]), 0)
+        self._total.assign_add(tf.cast(total, self.dtype))
+        self._count.assign_add(tf.cast(tf.reduce_sum(weight), self.dtype))
+        unready = getattr(y_pred, "_status", 0) != freshness.Status.READY
+        self._unready.assign_add(tf.cast(unready, self.dtype))
+
+    def _means(self) -> tf.Tensor:
+        # `evaluate` reuses the graph that `fit` traced, so only here can it still be told.
+        if (
+            tf.executing_eagerly()
+            and self._unready.numpy()
+            and "fit" not in _private.callers().methods
+        ):
+            freshness.warn(
+                f"The metric {self.name!r} means nothing here: the head is uncalibrated or stale. "
+                "Call keras_nnip.calibrate(model, x, y)."
+            )
+        return keras.ops.divide_no_nan(self._total, self._count)
+
+    def result(self) -> tf.Tensor:
+        return self._means()[0]
+
+
+@_register
+class NLL(_Average):
+    """Negative log-likelihood, in nats for each target value. Lower is better.
+
+    >>> round(float(metrics.NLL()([0.0], tfp.distributions.Normal([[0.0]], 1.0))), 3)
+    0.919
+    """
+
+    _default_name = "nll"
+
+    def _score(self, z: tf.Tensor, sd: tf.Tensor) -> tf.Tensor:
+        return tf.math.log(sd) + (tf.square(z) + math.log(2 * math.pi)) / 2
+
+
+@_register
+class CRPS(_Average):
+    """Continuous ranked probability score, in the target's units. Lower is better.
+
+    >>> round(float(metrics.CRPS()([0.0], tfp.distributions.Normal([[0.0]], 1.0))), 3)
+    0.234
+    """
+
+    _default_name = "crps"
+
+    def _score(self, z: tf.Tensor, sd: tf.Tensor) -> tf.Tensor:
+        density = tf.exp(-tf.square(z) / 2) / math.sqrt(2 * math.pi)
+        return sd * (z * tf.math.erf(z / math.sqrt(2)) + 2 * density - 1 / math.sqrt(math.pi))
+
+
+class _Interval(_Average):
+    def __init__(self, level: float = 0.95, name: str | None = None, dtype: Any = None) -> None:
+        if not 0 < level < 1:
+            raise ValueError(f"`level` must be between 0 and 1, such as 0.95. Got {level}.")
+        super().__init__(name, dtype)
+        self._level = float(level)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "level": self._level}
+
+
+@_register
+class Coverage(_Interval):
+    """The share of targets inside the central interval of probability `level`.
+
+    >>> float(metrics.Coverage(0.95)([0.0, 3.0], tfp.distributions.Normal([[0.0], [0.0]], 1.0)))
+    0.5
+    """
+
+    _default_name = "coverage"
+
+    def _score(self, z: tf.Tensor, sd: tf.Tensor) -> tf.Tensor:
+        return tf.abs(z) <= _half_width(self._level)
+
+
+@_register
+class IntervalWidth(_Interval):
+    """The mean width of the central interval of probability `level`.
+
+    >>> round(float(metrics.IntervalWidth(0.95)([0.0], tfp.distributions.Normal([[0.0]], 1.0))), 2)
+    3.92
+    """
+
+    _default_name = "interval_width"
+
+    def _score(self, z: tf.Tensor, sd: tf.Tensor) -> tf.Tensor:
+        return 2 * float(_half_width(self._level)) * sd
+
+
+@_register
+class CalibrationError(_Average):
+    """The mean distance between coverage and level, over the central 5%, 10% ... 95% intervals.
+
+    >>> round(float(metrics.CalibrationError()([0.0], tfp.distributions.Normal([[0.0]], 1.0))), 2)
+    0.5
+    """
+
+    _default_name = "calibration_error"
+    _scores = len(_LEVELS)
+
+    def _score(self, z: tf.Tensor, sd: tf.Tensor) -> tf.Tensor:
+        return tf.abs(z) <= tf.constant(_half_width(_LEVELS), z.dtype)
+
+    def result(self) -> tf.Tensor:
+        return tf.reduce_mean(tf.abs(self._means() - _LEVELS))
