@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from keras_nnip._gp.statistics import Spectrum
 
-# Candidates for σ²/s². Below the least, float32's rounding of k - Q would show in the variance.
-RIDGES = np.logspace(-4.5, 4, 86)[:, None]
+# Candidates for σ²/s². Much below the least, the points' jitter would pass for noise.
+RIDGES = np.logspace(-5, 4, 91)[:, None]
 # The least variance of a standardised target: float32 resolves no less.
 MIN_VARIANCE = 1e-12
 # A weak prior, worth one row, that keeps a handful of rows from claiming to be noiseless.
@@ -21,13 +21,14 @@ class Hyperparameters(NamedTuple):
 
 
 def maximise_evidence(
-    spectrum: Spectrum, known_noise: tf.Tensor | None = None
+    spectrum: Spectrum, known_noise: tf.Tensor | None = None, least_ridge: float = 0.0
 ) -> tuple[Hyperparameters, tf.Tensor]:
     """The best hyperparameters of each output, and twice its negative log evidence there.
 
     For a given ridge the best σ² is the penalised residual over the rows, unless it is known.
     """
-    ridges, values, rows = tf.constant(RIDGES), tf.transpose(spectrum.values), spectrum.rows
+    ridges = tf.constant(np.maximum(RIDGES, least_ridge))
+    values, rows = tf.transpose(spectrum.values), spectrum.rows
     residual = spectrum.squares - (1 / (values + ridges)) @ tf.square(spectrum.cross)  # [R, K]
     # The prior's row says that s² is about the target's variance, which is 1.
     residual = tf.maximum(residual, 0) + _PRIOR_ROWS * tf.minimum(ridges, 1)

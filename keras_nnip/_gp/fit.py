@@ -7,7 +7,8 @@ import tensorflow as tf
 from keras_nnip._gp import features as build
 from keras_nnip._gp import scaling
 from keras_nnip._gp.evidence import Hyperparameters, maximise_evidence
-from keras_nnip._gp.kernels import KernelFamily
+from keras_nnip._gp.kernels import KernelFamily, diagonal
+from keras_nnip._gp.linalg import squared_norm
 from keras_nnip._gp.model import Features, Model
 from keras_nnip._gp.noise import NoiseShape
 from keras_nnip._gp.posterior import condition
@@ -45,13 +46,24 @@ def choose_features(recipe: Recipe, network: build.Network, sample: Rows) -> Fea
     return choose(recipe.family, network, rows, recipe.num_points, recipe.unit_share)
 
 
-def _unscaled_model(recipe: Recipe, features: Features, statistics: Statistics, fit: bool) -> Model:
+def _least_ridge(recipe: Recipe, features: Features, rows: Rows) -> float:
+    """Units that explain little would get a huge s², as this evidence is blind to `k - Q`."""
+    if recipe.method == "full":
+        return 0.0
+    prior = diagonal(recipe.family.at(features.inducing.length), rows.inputs)
+    explained = squared_norm(features.inducing.features(recipe.family, rows.inputs))
+    return float(tf.reduce_mean(prior - explained))
+
+
+def _unscaled_model(
+    recipe: Recipe, features: Features, statistics: Statistics, rows: Rows | None
+) -> Model:
     spectrum = Spectrum.of(statistics, features.inducing.whitening.shape[1])
     outputs = len(features.target_scale)
-    if fit:
+    if rows is not None and recipe.regression:
         noise = recipe.noise
         known = None if isinstance(noise, str) else tf.square(noise / features.target_scale)
-        hyperparameters = maximise_evidence(spectrum, known)[0]
+        hyperparameters, _ = maximise_evidence(spectrum, known, _least_ridge(recipe, features, rows))
     else:
         ones = tf.ones([outputs], tf.float64)
         hyperparameters = Hyperparameters(ones, _CLASSIFIER_RIDGE * ones)
@@ -76,9 +88,9 @@ def fit_model(
     sample: Rows,
     validation: Rows | None,
 ) -> Model:
-    model = _unscaled_model(recipe, features, statistics, fit=recipe.regression)
     trust = scaling.trust_in_training_residuals(network.parameters, float(statistics.rows))
     rows, held_out = sample.in_float64(), None if validation is None else validation.in_float64()
+    model = _unscaled_model(recipe, features, statistics, rows)
     family, full = recipe.family, recipe.method == "full"
     if not recipe.regression:
         model = _as_method(recipe, model)
@@ -114,7 +126,7 @@ def fit_from_weights(
     """The paper's variance with no data: `s²` is the spread of the outputs on `stand_in_rows`."""
     features = choose_features(recipe, network, rows)
     nothing = features.statistics(recipe.family, recipe.fitted_targets(rows).part(0, 0))
-    model = _as_method(recipe, _unscaled_model(recipe, features, nothing, fit=False))
+    model = _as_method(recipe, _unscaled_model(recipe, features, nothing, None))
     if recipe.regression and not isinstance(recipe.noise, str):
         noise = tf.square(recipe.noise / features.target_scale)
         model = model._replace(scaling=model.scaling._replace(noise=noise))

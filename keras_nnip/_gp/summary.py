@@ -6,7 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._gp.fit import Recipe
-from keras_nnip._gp.model import Model
+from keras_nnip._gp.linalg import product_for_this_machine
+from keras_nnip._gp.model import Model, Moments
 from keras_nnip._gp.posterior import unexplained
 from keras_nnip._gp.rows import Rows, Sample, weighted_mean
 from keras_nnip._gp.temperature import negative_log_likelihood, temper
@@ -24,6 +25,7 @@ class Summary(NamedTuple):
     unchecked_parameters: tf.Tensor  # fitted to the targets in ways the GP cannot see past
     explained: tf.Tensor
     usual_novelty: tf.Tensor
+    float32_error: tf.Tensor  # the largest relative one in the GP's sd
     nll: tf.Tensor
     coverage: tf.Tensor
     baseline_nll: tf.Tensor
@@ -40,9 +42,8 @@ def _gaussian_scores(rows: Rows, variance: tf.Tensor) -> list[tf.Tensor]:
     return [_average(nll, rows), _average(ratio <= _Z95_SQUARED, rows)]
 
 
-def _scores(recipe: Recipe, model: Model, rows: Rows) -> list[tf.Tensor]:
+def _scores(recipe: Recipe, model: Model, rows: Rows, moments: Moments) -> list[tf.Tensor]:
     """NLL and coverage: ours, then a constant variance's or the plain probabilities'."""
-    moments = model.moments_of(recipe.family, rows)
     if recipe.regression:
         constant = weighted_mean(tf.square(rows.target - rows.mean), rows.weight) + 1e-100
         ours = _gaussian_scores(rows, moments.epistemic + moments.noise)
@@ -56,6 +57,17 @@ def _scores(recipe: Recipe, model: Model, rows: Rows) -> list[tf.Tensor]:
     return [ours, 0.0, plain, 0.0]
 
 
+def _float32_error(recipe: Recipe, model: Model, rows: Rows, exact: Moments) -> float:
+    """`k - Q` cancels: by little on noisy data, and by much where the GP is very sure."""
+    model, rows = tf.nest.map_structure(
+        lambda t: t if t is None else tf.cast(t, tf.float32), (model, rows)
+    )
+    product = product_for_this_machine()
+    rough = model.moments(recipe.family, rows.inputs, rows.units, rows.mean[:, :1], product)
+    ratio = tf.math.divide_no_nan(tf.cast(rough.function, tf.float64), exact.function)
+    return float(np.nan_to_num(np.max(np.abs(np.sqrt(ratio) - 1)), nan=1, posinf=1))
+
+
 def summarise(
     recipe: Recipe, model: Model, sample: Sample, validation: Sample | None, unchecked: int
 ) -> Summary:
@@ -63,13 +75,16 @@ def summarise(
     rows = sample.rows.part(-_ROWS, sample.rows.size).in_float64()
     at, _ = model.locate(recipe.family, rows.inputs, rows.units)
     held_out = rows if validation is None else validation.rows.in_float64()
+    moments = model.moments_of(recipe.family, rows)
+    unseen = moments if validation is None else model.moments_of(recipe.family, held_out)
     figures = [
-        tf.sqrt(tf.reduce_mean(model.moments_of(recipe.family, rows).noise, 0)),
+        tf.sqrt(tf.reduce_mean(moments.noise, 0)),
         sample.seen,
         0 if validation is None else validation.seen,
         unchecked,
         1 - tf.reduce_mean(unexplained(at) / at.prior),
-        np.quantile(model.moments_of(recipe.family, held_out).novelty, 0.95),
-        *([0.0] * 4 if validation is None else _scores(recipe, model, held_out)),
+        np.quantile(unseen.novelty, 0.95),
+        _float32_error(recipe, model, rows, moments),
+        *([0.0] * 4 if validation is None else _scores(recipe, model, held_out, unseen)),
     ]
     return Summary(*(tf.convert_to_tensor(figure, tf.float64) for figure in figures))

@@ -24,6 +24,7 @@ from keras_nnip._layer.report import grave_warnings
 from keras_nnip._layer.state import State
 from keras_nnip._layer.wiring import Wiring
 
+_FLOAT32_TOLERANCE = 1e-3
 _REFRESHING = threading.RLock()
 
 
@@ -138,12 +139,18 @@ class Engine:
         for message in grave_warnings(summary, "weights"):
             freshness.warn(message)
 
+    @property
+    def float32_suffices(self) -> bool:
+        """Whether calibration showed that it does. A user's kernel has no guard against TF32."""
+        with tf.init_scope():
+            error = float(self.state.value("summary.float32_error"))
+        built_in = self.recipe("gaussian").family.profile is not None
+        return built_in and 0 < error < _FLOAT32_TOLERANCE
+
     def _spread(self, reading: Reading, likelihood: str) -> list[tf.Tensor]:
         """Epistemic variance, noise variance, novelty and temperature."""
         chosen, family = options.current(), self.recipe(likelihood).family
-        # Float32 has been shown to be enough only for "full" with a built-in kernel.
-        proven = self.choices.method == "full" and family.profile is not None
-        dtype = chosen.dtype or (reading.mean.dtype if proven else tf.float64)
+        dtype = chosen.dtype or (reading.mean.dtype if self.float32_suffices else tf.float64)
         product = (
             (chosen.product or product_for_this_machine()) if dtype == tf.float32 else tf.matmul
         )

@@ -65,6 +65,11 @@ def grave_warnings(summary: Summary, method: str) -> list[str]:
             f"The units explain only {float(summary.explained):.1%} of the prior variance, so "
             f'method="{method}" is no better than a constant variance here. Use method="full".'
         ]
+    if not summary.rows:
+        found += [
+            "With no data, the error bars show only where the units leave gaps: their size is a "
+            "guess, and they have no fitted noise. Call keras_nnip.calibrate(model, x, y)."
+        ]
     if summary.unchecked_parameters > summary.rows > 0 and not summary.validation_rows:
         found += [
             f"The error bars may be too narrow: {int(summary.unchecked_parameters):,} weights "
@@ -76,9 +81,7 @@ def grave_warnings(summary: Summary, method: str) -> list[str]:
 
 def _other_warnings(summary: Summary, regression: bool) -> list[str]:
     found, held_out = [], float(summary.validation_rows)
-    if not summary.rows:
-        found += ["With no data the error bars have only a rough scale, and no fitted noise."]
-    elif summary.rows < _FEW_ROWS:
+    if 0 < summary.rows < _FEW_ROWS:
         found += [f"{int(summary.rows)} rows are too few for error bars that can be trusted."]
     if held_out and summary.nll > summary.baseline_nll + 0.03 + 1 / math.sqrt(held_out):
         found += [
