@@ -19,9 +19,10 @@ Profile = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 
 def _angle_terms(cosine: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    cosine = tf.clip_by_value(cosine, -1.0, 1.0)
-    order_zero = 1 - tf.acos(cosine) / np.pi
-    return order_zero, cosine * order_zero + tf.sqrt(1 - tf.square(cosine)) / np.pi
+    sine = tf.sqrt(tf.maximum(1 - tf.square(cosine), 1e-30))
+    # LiteRT has no `acos`.
+    order_zero = 1 - tf.atan2(sine, cosine) / np.pi
+    return order_zero, cosine * order_zero + sine / np.pi
 
 
 def arc_cosine(cosine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:

@@ -133,7 +133,7 @@ class SparseGPHead(keras.layers.Layer):
         taps = (
             self._hidden_graph.run([inputs], engine.wiring.taps) if self._hidden_graph else inputs
         )
-        if callers.only_predicts:
+        if callers.only_predicts and not options.current().frozen:
             return engine.output(taps)
         reading = engine.read(taps)
         dist = engine.distribution(

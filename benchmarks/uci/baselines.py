@@ -1,0 +1,62 @@
+"""The peers. Each gives a mean and a variance for the test rows, tuned on the validation rows."""
+
+import numpy as np
+
+from benchmarks.uci.data import Split
+from benchmarks.uci.networks import Weights
+from benchmarks.uci.training import MIN_VARIANCE
+
+Prediction = tuple[np.ndarray, np.ndarray]
+
+
+def last_layer(weights: Weights, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The last hidden layer with a 1 appended, and the outputs."""
+    for kernel, bias in zip(weights[:-2:2], weights[1:-2:2], strict=True):
+        x = np.maximum(x @ kernel + bias, 0)
+    return np.c_[x, np.ones(len(x))], x @ weights[-2] + weights[-1]
+
+
+def constant(weights: Weights, split: Split) -> Prediction:
+    x, y = split.validation
+    mean = last_layer(weights, split.test[0])[1]
+    return mean, np.full_like(mean, np.mean((y - last_layer(weights, x)[1]) ** 2))
+
+
+def laplace(weights: Weights, split: Split, by_evidence: bool) -> Prediction:
+    """Last-layer Laplace with a full Hessian. The noise is fitted to the validation rows.
+
+    The prior precision comes from the evidence, or else from the validation rows too.
+    """
+    (train, fitted), (valid, valid_mean), (test, mean) = (
+        last_layer(weights, x) for x, _ in (split.train, split.validation, split.test)
+    )
+    values, vectors = np.linalg.eigh(train.T @ train)
+    values, ridges = np.maximum(values, 0), np.logspace(-6, 4, 41)
+
+    def relative(features: np.ndarray) -> np.ndarray:
+        return 1 + (features @ vectors) ** 2 @ (1 / (values[:, None] + ridges))
+
+    noise = np.mean((split.validation[1] - valid_mean) ** 2 / relative(valid), 0)
+    if by_evidence:
+        norm = np.sum(weights[-2] ** 2) + np.sum(weights[-1] ** 2)
+        residual = np.sum((split.train[1] - fitted) ** 2) + ridges * norm
+        cost = len(train) * np.log(residual) + np.log1p(values[:, None] / ridges).sum(0)
+    else:
+        cost = np.log(noise * relative(valid)).mean(0)
+    best = np.argmin(cost)
+    return mean, noise[best] * relative(test)[:, [best]]
+
+
+def ensemble(members: list[Weights], split: Split, rescale: bool, one_mean: bool) -> Prediction:
+    """The mixture's moments. `one_mean` keeps its variance but takes the first member's mean."""
+
+    def moments(x: np.ndarray) -> Prediction:
+        outputs = np.stack([last_layer(weights, x)[1] for weights in members]).astype(float)
+        means, noises = outputs[..., :1], np.logaddexp(0, outputs[..., 1:]) + MIN_VARIANCE
+        return means[0] if one_mean else means.mean(0), noises.mean(0) + means.var(0)
+
+    (valid_mean, valid_variance), (mean, variance) = map(
+        moments, (split.validation[0], split.test[0])
+    )
+    factor = np.mean((split.validation[1] - valid_mean) ** 2 / valid_variance) if rescale else 1
+    return mean, factor * variance

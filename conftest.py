@@ -1,0 +1,22 @@
+"""Seeds every test, and gives the docstring examples their names."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+import keras_nnip
+from tests import support
+
+
+@pytest.fixture(autouse=True)
+def _seed_and_example_names(request, tmp_path):
+    keras.utils.set_random_seed(0)
+    if isinstance(request.node, pytest.DoctestItem):
+        names = request.getfixturevalue("doctest_namespace")
+        x, y = support.table()
+        names.update({name: getattr(keras_nnip, name) for name in keras_nnip.__all__})
+        names.update(keras=keras, np=np, tf=tf, tfp=tfp, x=x, y=y, tmp_path=tmp_path)
+        if "calibrated_model" in request.node.dtest.docstring:
+            names["calibrated_model"] = support.calibrated()

@@ -1,0 +1,53 @@
+"""Run by `test_distribute.py`, since a strategy must be set up before TensorFlow starts."""
+
+import sys
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip import UncertaintyCallback, calibrate, losses, metrics, report
+from tests import support
+
+X, Y = support.table(5000)
+VALID = support.table(200, seed=1)
+
+
+def build():
+    model = support.mlp(support.head())
+    for index, variable in enumerate(model.trainable_weights):
+        variable.assign(np.random.default_rng(index).normal(size=variable.shape) / 3)
+    return model
+
+
+def save(model, path):
+    gram = model.layers[-1]._engine.state.calibration().statistics.gram
+    np.savez(path, gram=gram, sd=support.sd(model, X[:50]), rows=report(model).rows)
+
+
+def mirrored(path):
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, 2 * [tf.config.LogicalDeviceConfiguration()])
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        model = build()
+        model.compile(keras.optimizers.SGD(0.0), losses.GaussianNLL(), metrics=[metrics.NLL()])
+    model.fit(X, Y, 500, validation_data=VALID, callbacks=[UncertaintyCallback()], verbose=0)
+    save(model, path)
+
+
+def worker(path):
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    first = strategy.cluster_resolver.task_id == 0
+    with strategy.scope():
+        model = build()
+    shard, held = (slice(0, 1200), slice(0, 50)) if first else (slice(1200, None), slice(50, None))
+    try:
+        calibrate(model, X[shard], Y[shard] * (1 if first else np.nan))
+    except (ValueError, RuntimeError) as error:
+        print(error)
+    calibrate(model, X[shard], Y[shard], validation_data=[part[held] for part in VALID])
+    save(model, path)
+
+
+if __name__ == "__main__":
+    {"mirrored": mirrored, "worker": worker}[sys.argv[1]](sys.argv[2])

@@ -1,0 +1,158 @@
+"""`attach`, on the kinds of model that people have."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+from keras_nnip import attach, calibrate, joint, metrics, predict, report
+from tests import support
+
+RNG = np.random.default_rng(0)
+X, Y = support.table(60)
+IMAGES = RNG.uniform(size=(60, 18, 18, 1)).astype("float32")
+TOKENS = np.where(np.arange(6) < RNG.integers(2, 7, (60, 1)), RNG.integers(1, 20, (60, 6)), 0)
+CLASSES = RNG.integers(3, size=60)
+
+
+def _stack(shape, *body, dtype=None):
+    return keras.Sequential([keras.Input(shape, dtype=dtype), *body])
+
+
+def _cnn():
+    base = _stack((18, 18, 1), layers.Conv2D(4, 3), layers.BatchNormalization(), layers.ReLU(), layers.GlobalAveragePooling2D())
+    inputs = keras.Input((18, 18, 1))
+    return keras.Model(inputs, layers.Dense(3, "softmax")(base(inputs, training=False))), IMAGES, CLASSES
+
+
+def _lstm():
+    series = RNG.normal(size=(60, 5, 2)).astype("float32")
+    return _stack((5, 2), layers.LSTM(4), layers.Dense(1), layers.Rescaling(10, 5)), series, Y
+
+
+def _transformer():
+    inputs = keras.Input((6,), dtype="int32")
+    x = layers.Embedding(20, 8, mask_zero=True)(inputs)
+    x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 4)(x, x))
+    x = layers.GlobalAveragePooling1D()(layers.Dense(8, "gelu")(x))
+    return keras.Model(inputs, layers.Activation("softmax")(layers.Dense(3)(x))), TOKENS, CLASSES
+
+
+def _nested_top():
+    return _stack((3,), layers.Dense(3), support.mlp(layers.Dense(1, "softplus"))), X, Y
+
+
+def _strings():
+    words, size = keras.Input((1,), dtype="string", name="word"), keras.Input((3,), name="size")
+    lookup = layers.StringLookup(vocabulary=["a", "b"], output_mode="one_hot")
+    joined = layers.Concatenate()([keras.ops.cast(lookup(words), "float32"), layers.Normalization(mean=1, variance=4)(size)])
+    model = keras.Model({"word": words, "size": size}, layers.Dense(1)(layers.Dense(8, "relu")(joined)))
+    return model, {"word": tf.constant(np.c_[["a", "b", "c"] * 20]), "size": tf.constant(X)}, Y
+
+
+def _pixels():
+    model = _stack((None, None, 1), layers.Conv2D(4, 3, padding="same", activation="relu"), layers.Conv2D(2, 1, activation="softmax"))
+    return model, IMAGES[:8], IMAGES[:8, ..., 0] > 0.5
+
+
+def _steps():
+    body = [layers.Embedding(20, 4, mask_zero=True), layers.GRU(4, return_sequences=True)]
+    return _stack((6,), *body, layers.TimeDistributed(layers.Dense(3, "softmax")), dtype="int32"), TOKENS, TOKENS % 3
+
+
+@pytest.mark.parametrize("build", [_cnn, _lstm, _transformer, _nested_top, _strings, _pixels, _steps])
+def test_attach_calibrate_save_and_load(build, tmp_path):
+    plain, x, y = build()
+    config, weights, expected = plain.to_json(), plain.get_weights(), plain(x)
+    model = attach(plain, num_points=16)
+    calibrate(model, x, y, validation_data=(x, y))
+    np.testing.assert_array_equal(model(x), expected)
+    support.assert_usable(model(x))
+    assert plain.to_json() == config
+    support.assert_same_weights(plain, weights)
+    assert {id(w) for w in plain.weights} < {id(w) for w in model.weights}
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    np.testing.assert_array_equal(loaded(x), expected)
+    np.testing.assert_allclose(predict(loaded, x).stddev(), support.sd(model, x), rtol=3e-3)
+
+
+def test_a_keras_application_with_a_new_top():
+    base = keras.applications.MobileNet((32, 32, 3), alpha=0.25, include_top=False, weights=None)
+    plain = keras.Sequential([base, layers.GlobalAveragePooling2D(), layers.Dense(3, "softmax")])
+    model, images = attach(plain, num_points=16), RNG.uniform(size=(20, 32, 32, 3))
+    calibrate(model, images)
+    np.testing.assert_array_equal(model(images), plain(images))
+    support.assert_usable(model(images))
+
+
+def _two_outputs():
+    inputs = keras.Input((3,))
+    hidden = layers.Dense(8, "relu")(inputs)
+    model = keras.Model(inputs, [layers.Dense(1, name="price")(hidden), layers.Dense(3, name="kind")(hidden)])
+    loss = {"kind": keras.losses.SparseCategoricalCrossentropy(from_logits=True), "price": "mse"}
+    model.compile("adam", loss, metrics={"kind": ["accuracy"]})
+    return model, {"kind": CLASSES, "price": Y}
+
+
+def test_several_outputs_each_get_a_head_and_keep_their_losses(tmp_path):
+    plain, y = _two_outputs()
+    model = attach(plain, num_points=16)
+    assert set(calibrate(model, X, y)) == set(joint(model, X[:3])) == {"price_gp", "kind_gp"}
+    price, kind = predict(model, X)
+    assert kind.probs().shape == (60, 3) and np.all(price.noise_variance() > 0)
+    assert model.evaluate(X, y, verbose=0, return_dict=True) == plain.evaluate(X, y, verbose=0, return_dict=True)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    calibrate(loaded, X, y)
+    np.testing.assert_allclose(loaded(X)[1].probs(), kind.probs(), rtol=1e-4)
+
+
+def test_only_the_named_outputs_get_one():
+    plain, y = _two_outputs()
+    model = attach(plain, outputs="price", num_points=16)
+    calibrate(model, X, [y["price"], y["kind"]])
+    price, kind = predict(model, X)
+    assert isinstance(kind, tf.Tensor) and price.stddev().shape == (60, 1)
+    with pytest.raises(ValueError, match=r"\['kind', 'price'\]"):
+        attach(plain, outputs=["cost"])
+
+
+def test_padding_never_enters_the_statistics_or_the_metrics():
+    body = [layers.Masking(), layers.SimpleRNN(4, return_sequences=True), layers.Dense(1)]
+    model, real = attach(_stack((None, 2), *body), num_points=16), TOKENS[..., None] > 0
+    model.compile("adam", "mse", metrics=[metrics.NLL()])
+    x, y = RNG.normal(size=(60, 6, 2)) * real, RNG.normal(size=(60, 6, 1))
+    calibrate(model, x, y)
+    expected, padding = support.sd(model, x), [(0, 0), (0, 3), (0, 0)]
+    calibrate(model, np.pad(x, padding), np.pad(np.where(real, y, np.nan), padding))
+    assert report(model).rows == real.sum()
+    np.testing.assert_allclose(support.sd(model, x), expected, rtol=1e-3)
+    nll = -np.mean(model(x).log_prob(y)[real])
+    assert model.evaluate(x, y, verbose=0)[1] == pytest.approx(nll, rel=1e-3)
+
+
+class Subclassed(keras.Model):
+    def call(self, x):
+        return x
+
+
+@pytest.mark.parametrize(
+    ("build", "arguments", "message"),
+    [
+        (lambda: support.mlp(layers.Reshape((4, 4), name="grid")), {}, "'grid'.*End the model in a Dense"),
+        (lambda: _lstm()[0], {"method": "units"}, 'LSTM.*Use method="full"'),
+        (Subclassed, {}, "Subclassed.*hidden="),
+        (support.compiled, {}, "already has a head"),
+        (lambda: _lstm()[0], {"units": 2}, "Leave out `units`"),
+    ],
+)
+def test_a_model_that_cannot_be_handled(build, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        attach(build(), **arguments)
+
+
+def test_a_head_that_is_not_the_last_layer_is_refused():
+    with pytest.raises(ValueError, match="Move the head to the end"):
+        calibrate(support.mlp(support.head(), layers.Rescaling(2.0)), X, Y)

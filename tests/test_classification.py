@@ -1,0 +1,103 @@
+"""Categorical and Bernoulli heads."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+from scipy import special
+
+from keras_nnip import UncertaintyCallback, attach, calibrate, joint, predict, update
+from tests import support
+from tests.support import head, mlp
+
+X = support.table()[0]
+LABELS = X.argmax(1)
+FLAGS = (X > 0).astype("float32")
+SPARSE_LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+FORMS = {
+    "softmax": (lambda: [layers.Dense(3, "softmax")], "sparse_categorical_crossentropy", LABELS),
+    "Softmax layer": (lambda: [layers.Dense(3), layers.Softmax()], "categorical_crossentropy", np.eye(3)[LABELS]),
+    "logits": (lambda: [layers.Dense(3)], SPARSE_LOGITS, LABELS),
+    "sigmoid": (lambda: [layers.Dense(1, "sigmoid")], "binary_crossentropy", FLAGS[:, 0]),
+    "multi-label logits": (lambda: [layers.Dense(3)], keras.losses.BinaryCrossentropy(from_logits=True), FLAGS),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_fit_is_unchanged_and_probs_keep_the_decision(form):
+    last, loss, y = FORMS[form]
+    class_weight = None if "multi" in form else {0: 3.0, 1: 1.0, 2: 0.5}
+    results = []
+    for extra, callbacks in (([], []), ([head()], [UncertaintyCallback()])):
+        keras.utils.set_random_seed(0)
+        model = mlp(*last(), *extra)
+        model.compile(keras.optimizers.SGD(0.5), loss, metrics=["accuracy"])
+        fitted = model.fit(X, y, shuffle=False, class_weight=class_weight, validation_split=0.3, callbacks=callbacks, verbose=0)
+        scores = [fitted.history[key] for key in ("loss", "accuracy", "val_loss")]
+        results.append((scores, model.predict(30 * X, verbose=0), np.asarray(model(X))))
+    np.testing.assert_equal(*results)
+    dist = predict(model, X)
+    support.assert_usable(dist)
+    logits, probs = dist.mean().numpy(), dist.probs().numpy()
+    if "binary" in str(loss).lower():
+        np.testing.assert_array_equal(probs > 0.5, logits > 0)
+    else:
+        np.testing.assert_array_equal(probs.argmax(1), results[0][2].argmax(1))
+        np.testing.assert_allclose(probs.sum(1), 1, rtol=1e-5)
+    np.testing.assert_allclose(joint(model, X[:4]).variance(), np.squeeze(np.transpose(dist.variance()[:4])), rtol=3e-3)
+
+
+@pytest.fixture(scope="module")
+def overconfident():
+    """Its logits are four times those that made the labels."""
+    plain = keras.Sequential([keras.Input((3,)), layers.Dense(3, "softmax")])
+    plain.set_weights([4 * np.eye(3), np.zeros(3)])
+    x = support.table(3000)[0]
+    return plain, x, np.argmax(x + np.random.default_rng(1).gumbel(size=x.shape), 1)
+
+
+def test_validation_rows_recover_the_true_probabilities(overconfident):
+    plain, x, labels = overconfident
+    model = attach(plain, num_points=32)
+    summary = calibrate(model, x[:500], validation_data=(x[500:], labels[500:]))
+    assert np.abs(model(x).probs() - special.softmax(x, 1)).mean() < 0.02
+    assert summary.nll < summary.baseline_nll - 0.3
+
+
+def test_without_validation_rows_probabilities_only_soften(overconfident):
+    plain, x, labels = overconfident
+    model = attach(plain, num_points=32)
+    calibrate(model, x[:500], labels[:500])
+    np.testing.assert_allclose(model(x).mean(), 4 * x, atol=1e-5)
+    assert np.all(np.max(model(x).probs(), 1) <= np.max(plain(x), 1) + 1e-6)
+    far = 100 * x[:50]
+    before = model(far)
+    assert np.min(before.novelty()) > np.quantile(model(x).novelty(), 0.95)
+    assert np.mean(np.max(before.probs(), 1)) < np.mean(np.max(plain(far), 1)) - 0.1
+    update(model, far)
+    assert np.all(model(far).novelty() < before.novelty())
+    with pytest.raises(ValueError, match="regression head"):
+        joint(model, far, mean="gp")
+
+
+@pytest.mark.parametrize(
+    ("last", "loss", "y", "message"),
+    [
+        (lambda: [layers.Dense(1, "sigmoid"), head()], "mse", FLAGS[:, 0], "likelihood='gaussian'"),
+        (lambda: [layers.Dense(3), head(likelihood="gaussian")], SPARSE_LOGITS, LABELS, "compiled loss"),
+        (lambda: [layers.Dense(3), head()], "sparse_categorical_crossentropy", LABELS, "from_logits=True"),
+        (lambda: [layers.Dense(3, "softmax"), head()], None, LABELS + 1, "from 0 to 2"),
+        (lambda: [layers.Dense(3, "softmax"), head()], None, FLAGS, "one-hot"),
+        (lambda: [layers.Dense(1, "sigmoid"), head()], None, X[:, 0], "from 0 to 1"),
+    ],
+)
+def test_a_likelihood_that_contradicts_the_loss_or_the_targets(last, loss, y, message):
+    model = mlp(*last())
+    model.compile("adam", loss)
+    with pytest.raises(ValueError, match=message):
+        calibrate(model, X, y)
+
+
+def test_the_state_hardly_grows_with_the_classes():
+    few, many = (mlp(layers.Dense(classes, "softmax"), head()).layers[-1] for classes in (3, 3000))
+    assert few.count_params() == many.count_params()

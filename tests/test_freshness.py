@@ -1,0 +1,90 @@
+"""An error bar that does not belong to the present weights is never handed out quietly."""
+
+import warnings
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import keras_nnip
+from keras_nnip import calibrate, metrics
+from tests import support
+
+X, Y = support.table()
+REQUESTS = ["stddev", "variance", "epistemic_variance", "noise_variance", "novelty", "sample", "entropy"]
+
+
+def _assert_entry_points_refuse(model, message, path):
+    for call in (keras_nnip.predict, keras_nnip.joint, lambda m, x: keras_nnip.update(m, x, Y)):
+        with pytest.raises(RuntimeError, match=message):
+            call(model, X)
+    with pytest.raises(RuntimeError, match=message):
+        keras_nnip.export(model, path / "served")
+
+
+def test_an_uncalibrated_head_gives_its_mean_and_nothing_else(tmp_path):
+    model = support.compiled()
+    for dist in (model(X), model(X)[:3], tf.function(model)(X)):
+        assert np.isfinite(dist.mean()).all() and "batch_shape" in repr(dist)
+        for request in REQUESTS:
+            with pytest.raises(RuntimeError, match=r"not calibrated.*keras_nnip\.calibrate"):
+                getattr(dist, request)()
+    with pytest.warns(UserWarning, match="not calibrated"):
+        tf.function(lambda x: model(x).stddev(), jit_compile=True)(X)
+    _assert_entry_points_refuse(model, "not calibrated", tmp_path)
+
+
+def test_training_on_makes_the_head_stale_until_it_is_calibrated(tmp_path):
+    model = support.calibrated()
+    keras_nnip.predict(model, X)
+    model.fit(X, Y, verbose=0)
+    for request in REQUESTS:
+        with pytest.warns(UserWarning, match=r"stale.*keras_nnip\.calibrate") as caught:
+            getattr(model(X), request)()
+        assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="stale"):
+        tf.function(lambda x: model(x).stddev())(X)
+    _assert_entry_points_refuse(model, "stale", tmp_path)
+    calibrate(model, X, Y)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        support.assert_usable(model(X))
+
+
+def test_any_change_upstream_counts_and_undoing_it_too():
+    base = keras.Sequential([keras.Input((3,)), layers.Dense(400), layers.BatchNormalization()])
+    top = support.mlp(support.head(), columns=400, width=4)
+    model = keras.Sequential([keras.Input((3,)), base, top])
+    calibrate(model, X, Y, validation_data=(X, Y))
+    last_bit = lambda w: np.append(w.ravel()[:-1], np.nextafter(w.ravel()[-1], np.float32(9))).reshape(w.shape)  # noqa: E731
+    kernel, moving_mean = base.weights[0], base.weights[4]
+    for variable, change in [(kernel, np.negative), (kernel, np.flipud), (kernel, last_bit), (moving_mean, np.exp)]:
+        old = variable.numpy()
+        variable.assign(change(old))
+        with pytest.raises(RuntimeError, match="stale"):
+            keras_nnip.predict(model, X)
+        variable.assign(old)
+        support.assert_usable(keras_nnip.predict(model, X))
+
+
+def test_a_calibrated_model_stays_ready_inside_another():
+    model = support.calibrated()
+    outer = keras.Sequential([keras.Input((3,)), layers.Dense(3), model])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        support.assert_usable(outer(X))
+
+
+def test_the_constant_of_training_mode_is_flagged():
+    with pytest.warns(UserWarning, match="training=True"):
+        np.testing.assert_array_equal(support.compiled()(X, training=True).variance(), 1)
+
+
+def test_evaluate_warns_even_with_the_graph_that_fit_traced():
+    model = support.compiled()
+    model.compile("adam", "mse", metrics=[metrics.Coverage()])
+    model.fit(X, Y, validation_split=0.2, verbose=0)
+    with pytest.warns(UserWarning, match="calibrate"):
+        model.evaluate(X[:40], Y[:40], verbose=0)

@@ -1,0 +1,92 @@
+"""What can be checked of a GPU without one, and the tests that need one."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorflow.python.framework import kernels as registry
+from tensorflow.python.ops import gen_math_ops
+
+from keras_nnip import UncertaintyCallback, calibrate, predict
+from keras_nnip._gp.linalg import split_product
+from keras_nnip._gp.rows import Rows
+from keras_nnip._layer import options
+from tests import support
+
+X, Y = support.table(1000, 8)
+pytestmark = pytest.mark.filterwarnings("ignore:The units explain")
+
+
+def _model(method="full"):
+    model = support.mlp(support.head(method=method, num_points=128), columns=8)
+    calibrate(model, X, Y)
+    return model
+
+
+def _functions(model):
+    engine = model.layers[-1]._engine
+    features, family = engine.state.calibration().model.features, engine.recipe("gaussian").family
+
+    def statistics(x):
+        rows = Rows(x, model.layers[0](x), x[:, :1], x[:, :1], tf.ones_like(x[:, :1]), x[:, 0])
+        return features.statistics(family, rows).gram
+
+    def prediction(dtype):
+        def sd(x):
+            with options.using(dtype=dtype, product=split_product):
+                return model(x).stddev()
+
+        return sd
+
+    return statistics, prediction(tf.float32), prediction(tf.float64)
+
+
+def _has_gpu_kernel(node):
+    def fits(kernel):
+        return kernel.device_type in ("GPU", "DEFAULT") and all(
+            node.attr[rule.name].type in rule.allowed_values.list.type for rule in kernel.constraint
+        )
+
+    return any(map(fits, registry.get_registered_kernels_for_op(node.op).kernel))
+
+
+@pytest.mark.parametrize("method", ["full", "units"])
+def test_statistics_and_prediction_compile_and_have_gpu_kernels(method):
+    for function in _functions(_model(method)):
+        np.testing.assert_allclose(tf.function(function, jit_compile=True)(X), function(X), rtol=2e-3, atol=1e-4)
+        graph = tf.function(function).get_concrete_function(tf.TensorSpec([None, 8])).graph.as_graph_def()
+        nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+        assert not [node.op for node in nodes if "PyFunc" in node.op]
+        if tf.test.is_built_with_gpu_support():
+            assert not {(n.op, n.attr["T"].type) for n in nodes if not _has_gpu_kernel(n)}
+
+
+def test_the_sd_holds_under_tf32_products(monkeypatch):
+    model, matmul = _model(), tf.raw_ops.MatMul
+    assert model.layers[-1]._engine.float32_suffices
+    with options.using(dtype=tf.float64):
+        exact = support.sd(model, X)
+
+    def rounded(tensor):
+        bits = tf.bitcast(tensor, tf.int32) + 2**12
+        return tf.bitcast(tf.bitwise.bitwise_and(bits, -(2**13)), tf.float32)
+
+    def tf32(a, b, transpose_a, transpose_b, **_):
+        return matmul(a=rounded(a), b=rounded(b), transpose_a=transpose_a, transpose_b=transpose_b)
+
+    monkeypatch.setattr(gen_math_ops, "mat_mul", tf32)
+    unguarded = support.sd(model, X)
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: [kind])
+    assert np.abs(support.sd(model, X) / exact - 1).max() < 0.02 < np.abs(unguarded / exact - 1).max()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not tf.config.list_physical_devices("GPU"), reason="There is no GPU.")
+def test_a_gpu_agrees_with_the_cpu():
+    with tf.device("GPU"):
+        model = support.mlp(support.head(num_points=128), columns=8)
+        model.compile("adam", "mse")
+        model.fit(X, Y, callbacks=[UncertaintyCallback()], verbose=0)
+        found = predict(model, X).stddev()
+    assert "GPU" in found.device
+    with tf.device("CPU"), options.using(dtype=tf.float64):
+        np.testing.assert_allclose(found, support.sd(model, X), rtol=0.02)

@@ -1,0 +1,92 @@
+"""One test for each private name that we rely on, so that an upgrade's break has a name."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+import tensorflow_probability as tfp
+from keras import layers
+
+from keras_nnip import _private
+from tests import support
+
+X, Y = support.table(8)
+
+
+def _plain():
+    model = support.mlp(layers.Dense(1))
+    model.compile("sgd", "mse", loss_weights=[2.0], metrics=["mae"])
+    return model
+
+
+def test_keras_history_inbound_nodes_and_node_arguments():
+    inputs, dense = keras.Input((3,)), layers.Dense(2)
+    dense(keras.Input((3,)))
+    node = _private.producer(dense(inputs))
+    assert node.operation is dense and _private.arguments(node)[0][0] is inputs
+    assert _private.producer(inputs) is None
+
+
+def test_flatten_layers():
+    inner = _plain()
+    assert inner.layers[0] in _private.all_layers(keras.Sequential([inner]))
+
+
+def test_functional_inputs_struct_and_outputs_struct():
+    graph = _private.functional_of(_plain())
+    assert _private.input_structure(graph).shape == (None, 3)
+    assert _private.output_structure(graph).shape == (None, 1)
+
+
+def test_keras_mask_and_keras_logits():
+    source, target = layers.Softmax()(layers.Masking()(np.ones((2, 3, 4)))), tf.zeros([1])
+    _private.copy_annotations(source, target, logits=True)
+    assert _private.mask_of(target).shape == (2, 3) and target._keras_logits.shape == (2, 3, 4)
+
+
+def test_tracker_and_untrack_variable():
+    layer = _plain().layers[0]
+    new = _private.replace_weights(layer, [layer.bias], lambda: layer.add_weight(shape=(2,)))
+    assert [id(w) for w in layer.weights] == [id(layer.kernel), id(new)]
+
+
+def test_compile_metrics_and_compile_loss():
+    expected = {"loss_weights": [2.0], "metrics": ["mae"], "weighted_metrics": None}
+    assert _private.compiled_metrics(_plain()) == expected
+
+
+def test_get_data_adapter():
+    assert [len(x) for x, _ in _private.numpy_batches(X, Y, None, 5)] == [5, 3]
+
+
+def test_the_names_of_a_models_methods_on_the_stack():
+    seen = []
+    model = support.mlp(layers.Lambda(lambda t: seen.append(_private.callers()) or t, lambda s: s))
+    model.compile("sgd", "mse")
+    model.fit(X, Y[:, None], validation_split=0.5, verbose=0)
+    model.predict(X, verbose=0)
+    assert {"fit", "train_step", "evaluate", "test_step"} <= set().union(*(s.methods for s in seen))
+    assert seen[-1].only_predicts and not seen[0].only_predicts and seen[-1].models[-1] is model
+
+
+def test_the_locals_of_fit_the_generator_adapter_and_eval_epoch_iterator():
+    model, seen, recorded = _plain(), [], []
+
+    class Spy(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            seen.append(_private.running_fit(model))
+            _private.watch_generator(seen[0].epoch_iterator, lambda b: recorded.append(b) or b)
+
+        def on_test_begin(self, logs=None):
+            seen.append(_private.validation_iterator(model))
+
+    batches, spy = ((X[i : i + 2], Y[i : i + 2]) for i in range(0, 8, 2)), Spy()
+    model.fit(batches, steps_per_epoch=4, validation_data=(X, Y), shuffle=False, callbacks=[spy], verbose=0)
+    assert seen[0].training[0] is batches and seen[0].validation[0] is X and seen[0].steps == 4
+    assert spy in seen[0].callbacks and hasattr(seen[1], "data_adapter")
+    np.testing.assert_array_equal(np.concatenate([x for x, _ in recorded]), X)
+
+
+def test_tfps_normal_keeps_scale_and_parameters_and_standardises_in_z():
+    """`PredictiveNormal` overrides and reads these as a subclass."""
+    normal = tfp.distributions.Normal(1.0, 2.0)
+    assert normal._scale == normal._parameters["scale"] == normal._z(5.0) == 2

@@ -1,0 +1,68 @@
+"""The rules that keep the package readable."""
+
+import ast
+import inspect
+import os
+import re
+
+import pytest
+
+import keras_nnip
+from tests import support
+
+PACKAGE = support.ROOT / "keras_nnip"
+# A module may import from its own tier and from those before it.
+TIERS = ["_gp", "_private", "kernels", "_layer", "losses", "metrics", "_entry", "plots", "__init__"]
+
+
+def _imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    for path in PACKAGE.rglob("*.py"):
+        tier = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for top, second, *_ in (f"{name}.".split(".") for name in _imports(path)):
+            assert top != "keras_nnip" or TIERS.index(second) <= TIERS.index(tier), (path, second)
+            assert (top, tier) != ("keras", "_gp"), path
+            assert (top, second) != ("keras", "src") or tier == "_private", path
+
+
+def test_every_public_name_has_an_example():
+    public = [getattr(keras_nnip, name) for name in keras_nnip.__all__]
+    public += [getattr(m, name) for m in public if inspect.ismodule(m) for name in m.__all__]
+    assert not [item for item in public if not inspect.ismodule(item) and ">>>" not in item.__doc__]
+
+
+def test_importing_changes_nothing_and_warns_of_nothing():
+    script = """
+import logging, sys, warnings, keras, numpy as np, tensorflow_probability as tfp
+tfp.distributions.Normal
+def state():
+    handlers = list(logging.root.handlers)
+    return dict(vars(keras.Model)), keras.config.floatx(), handlers, np.random.get_state()[1].tolist()
+before, modules = state(), set(sys.modules)
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    import keras_nnip
+assert not [w for w in caught if "keras_nnip" in w.filename] and state() == before
+assert "matplotlib" not in set(sys.modules) - modules
+print("clean")
+"""
+    assert "clean" in support.run_python("-c", script)
+
+
+def test_the_quick_start_runs(tmp_path):
+    environment = {**os.environ, "MPLBACKEND": "agg"}
+    printed = support.run_python("examples/quickstart.py", tmp_path / "plot.png", env=environment)
+    assert "NLL" in printed and (tmp_path / "plot.png").stat().st_size > 1000
+
+
+@pytest.mark.parametrize("path", [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
+def test_links_in_the_docs_lead_somewhere(path):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", path.read_text(encoding="utf-8")):
+        assert (path.parent / target).exists(), target
