@@ -125,7 +125,9 @@ def print_tables(curves: dict[str, np.ndarray]) -> None:
 
 def main() -> None:
     parser = common.parser(__doc__)
-    parser.add_argument("--rules", nargs="+", choices=RULES, default=["total variance", "top variance"])
+    parser.add_argument(
+        "--rules", nargs="+", choices=RULES, default=["total variance", "top variance"]
+    )
     parser.add_argument("--development", action="store_true")
     arguments = parser.parse_args()
     seeds, stage = (DEVELOPMENT_SEEDS, "development") if arguments.development else (SEEDS, "test")

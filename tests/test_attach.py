@@ -21,9 +21,19 @@ def _stack(shape, *body, dtype=None):
 
 
 def _cnn():
-    base = _stack((18, 18, 1), layers.Conv2D(4, 3), layers.BatchNormalization(), layers.ReLU(), layers.GlobalAveragePooling2D())
+    base = _stack(
+        (18, 18, 1),
+        layers.Conv2D(4, 3),
+        layers.BatchNormalization(),
+        layers.ReLU(),
+        layers.GlobalAveragePooling2D(),
+    )
     inputs = keras.Input((18, 18, 1))
-    return keras.Model(inputs, layers.Dense(3, "softmax")(base(inputs, training=False))), IMAGES, CLASSES
+    return (
+        keras.Model(inputs, layers.Dense(3, "softmax")(base(inputs, training=False))),
+        IMAGES,
+        CLASSES,
+    )
 
 
 def _lstm():
@@ -46,22 +56,36 @@ def _nested_top():
 def _strings():
     words, size = keras.Input((1,), dtype="string", name="word"), keras.Input((3,), name="size")
     lookup = layers.StringLookup(vocabulary=["a", "b"], output_mode="one_hot")
-    joined = layers.Concatenate()([keras.ops.cast(lookup(words), "float32"), layers.Normalization(mean=1, variance=4)(size)])
-    model = keras.Model({"word": words, "size": size}, layers.Dense(1)(layers.Dense(8, "relu")(joined)))
+    joined = layers.Concatenate()(
+        [keras.ops.cast(lookup(words), "float32"), layers.Normalization(mean=1, variance=4)(size)]
+    )
+    model = keras.Model(
+        {"word": words, "size": size}, layers.Dense(1)(layers.Dense(8, "relu")(joined))
+    )
     return model, {"word": tf.constant(np.c_[["a", "b", "c"] * 20]), "size": tf.constant(X)}, Y
 
 
 def _pixels():
-    model = _stack((None, None, 1), layers.Conv2D(4, 3, padding="same", activation="relu"), layers.Conv2D(2, 1, activation="softmax"))
+    model = _stack(
+        (None, None, 1),
+        layers.Conv2D(4, 3, padding="same", activation="relu"),
+        layers.Conv2D(2, 1, activation="softmax"),
+    )
     return model, IMAGES[:8], IMAGES[:8, ..., 0] > 0.5
 
 
 def _steps():
     body = [layers.Embedding(20, 4, mask_zero=True), layers.GRU(4, return_sequences=True)]
-    return _stack((6,), *body, layers.TimeDistributed(layers.Dense(3, "softmax")), dtype="int32"), TOKENS, TOKENS % 3
+    return (
+        _stack((6,), *body, layers.TimeDistributed(layers.Dense(3, "softmax")), dtype="int32"),
+        TOKENS,
+        TOKENS % 3,
+    )
 
 
-@pytest.mark.parametrize("build", [_cnn, _lstm, _transformer, _nested_top, _strings, _pixels, _steps])
+@pytest.mark.parametrize(
+    "build", [_cnn, _lstm, _transformer, _nested_top, _strings, _pixels, _steps]
+)
 def test_attach_calibrate_save_and_load(build, tmp_path):
     plain, x, y = build()
     config, weights, expected = plain.to_json(), plain.get_weights(), plain(x)
@@ -90,7 +114,9 @@ def test_a_keras_application_with_a_new_top():
 def _two_outputs():
     inputs = keras.Input((3,))
     hidden = layers.Dense(8, "relu")(inputs)
-    model = keras.Model(inputs, [layers.Dense(1, name="price")(hidden), layers.Dense(3, name="kind")(hidden)])
+    model = keras.Model(
+        inputs, [layers.Dense(1, name="price")(hidden), layers.Dense(3, name="kind")(hidden)]
+    )
     loss = {"kind": keras.losses.SparseCategoricalCrossentropy(from_logits=True), "price": "mse"}
     model.compile("adam", loss, metrics={"kind": ["accuracy"]})
     return model, {"kind": CLASSES, "price": Y}
@@ -102,7 +128,9 @@ def test_several_outputs_each_get_a_head_and_keep_their_losses(tmp_path):
     assert set(calibrate(model, X, y)) == set(joint(model, X[:3])) == {"price_gp", "kind_gp"}
     price, kind = predict(model, X)
     assert kind.probs().shape == (60, 3) and np.all(price.noise_variance() > 0)
-    assert model.evaluate(X, y, verbose=0, return_dict=True) == plain.evaluate(X, y, verbose=0, return_dict=True)
+    assert model.evaluate(X, y, verbose=0, return_dict=True) == plain.evaluate(
+        X, y, verbose=0, return_dict=True
+    )
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     calibrate(loaded, X, y)
@@ -141,7 +169,11 @@ class Subclassed(keras.Model):
 @pytest.mark.parametrize(
     ("build", "arguments", "message"),
     [
-        (lambda: support.mlp(layers.Reshape((4, 4), name="grid")), {}, "'grid'.*End the model in a Dense"),
+        (
+            lambda: support.mlp(layers.Reshape((4, 4), name="grid")),
+            {},
+            "'grid'.*End the model in a Dense",
+        ),
         (lambda: _lstm()[0], {"method": "units"}, 'LSTM.*Use method="full"'),
         (Subclassed, {}, "Subclassed.*hidden="),
         (support.compiled, {}, "already has a head"),

@@ -83,7 +83,9 @@ def test_sorted_rows_give_what_shuffled_rows_give(model):
 def test_the_sample_stays_bounded_and_spans_the_stream():
     def rows(start):
         values = tf.range(start, start + 3000, dtype=tf.float32)[:, None]
-        return Rows(*4 * [values], tf.ones_like(values), tf.bitcast(tf.fingerprint(values), tf.int64))
+        return Rows(
+            *4 * [values], tf.ones_like(values), tf.bitcast(tf.fingerprint(values), tf.int64)
+        )
 
     sample = Sample.of([rows(0)], 3000)
     for start in range(3000, 60_000, 3000):

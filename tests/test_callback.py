@@ -52,9 +52,17 @@ FORMS = {
         "validation_data": VALID,
     },
     "tf.data": lambda: {"x": _dataset(X, Y).shuffle(5), "validation_data": _dataset(*VALID)},
-    "endless": lambda: {"x": _dataset(X, Y).repeat(), "validation_data": _dataset(*VALID).repeat(), **STEPS},
+    "endless": lambda: {
+        "x": _dataset(X, Y).repeat(),
+        "validation_data": _dataset(*VALID).repeat(),
+        **STEPS,
+    },
     "PyDataset": lambda: {"x": Rows(X, Y), "validation_data": Rows(*VALID)},
-    "generator": lambda: {"x": _generator(X, Y, 2), "validation_data": _generator(*VALID, 9), **STEPS},
+    "generator": lambda: {
+        "x": _generator(X, Y, 2),
+        "validation_data": _generator(*VALID, 9),
+        **STEPS,
+    },
     "one pass": lambda: {"x": _generator(X, Y, 1), "validation_data": _generator(*VALID, 1)},
 }
 
@@ -74,7 +82,11 @@ def test_calibrate_takes_streams_too():
     model = support.compiled()
     calibrate(model, X, Y)
     expected = support.sd(model, X)
-    for data, steps in [(_generator(X, Y, 1), None), (_dataset(X, Y).repeat(), 5), (Rows(X, Y), None)]:
+    for data, steps in [
+        (_generator(X, Y, 1), None),
+        (_dataset(X, Y).repeat(), 5),
+        (Rows(X, Y), None),
+    ]:
         assert calibrate(model, data, steps=steps).rows == 160
         np.testing.assert_allclose(support.sd(model, X), expected, rtol=1e-3)
     with pytest.raises(ValueError, match="never ends.*steps"):
@@ -94,8 +106,12 @@ def test_dict_inputs():
 def test_early_stopping_in_either_order(order):
     model = support.compiled()
     # Maximising the loss makes the first epoch the best, so the weights are sure to be restored.
-    stopping = keras.callbacks.EarlyStopping("loss", mode="max", patience=1, restore_best_weights=True)
-    history = model.fit(X, Y, epochs=9, callbacks=[UncertaintyCallback(every=1), stopping][::order], verbose=0)
+    stopping = keras.callbacks.EarlyStopping(
+        "loss", mode="max", patience=1, restore_best_weights=True
+    )
+    history = model.fit(
+        X, Y, epochs=9, callbacks=[UncertaintyCallback(every=1), stopping][::order], verbose=0
+    )
     assert len(history.epoch) < 9 and stopping.best_epoch == 0
     support.assert_usable(predict(model, X))
 
@@ -146,7 +162,13 @@ def test_an_interrupted_fit_leaves_nothing_behind():
     model, callback = support.compiled(), UncertaintyCallback()
     stopper = keras.callbacks.LambdaCallback(on_epoch_end=interrupt)
     with pytest.raises(KeyboardInterrupt):
-        model.fit(_generator(X, Y, 2), steps_per_epoch=5, shuffle=False, callbacks=[callback, stopper], verbose=0)
+        model.fit(
+            _generator(X, Y, 2),
+            steps_per_epoch=5,
+            shuffle=False,
+            callbacks=[callback, stopper],
+            verbose=0,
+        )
     with pytest.raises(RuntimeError, match="not calibrated"):
         model(X).stddev()
     model.fit(*VALID, callbacks=[callback], verbose=0)

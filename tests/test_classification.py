@@ -16,10 +16,18 @@ FLAGS = (X > 0).astype("float32")
 SPARSE_LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 FORMS = {
     "softmax": (lambda: [layers.Dense(3, "softmax")], "sparse_categorical_crossentropy", LABELS),
-    "Softmax layer": (lambda: [layers.Dense(3), layers.Softmax()], "categorical_crossentropy", np.eye(3)[LABELS]),
+    "Softmax layer": (
+        lambda: [layers.Dense(3), layers.Softmax()],
+        "categorical_crossentropy",
+        np.eye(3)[LABELS],
+    ),
     "logits": (lambda: [layers.Dense(3)], SPARSE_LOGITS, LABELS),
     "sigmoid": (lambda: [layers.Dense(1, "sigmoid")], "binary_crossentropy", FLAGS[:, 0]),
-    "multi-label logits": (lambda: [layers.Dense(3)], keras.losses.BinaryCrossentropy(from_logits=True), FLAGS),
+    "multi-label logits": (
+        lambda: [layers.Dense(3)],
+        keras.losses.BinaryCrossentropy(from_logits=True),
+        FLAGS,
+    ),
 }
 
 
@@ -32,7 +40,15 @@ def test_fit_is_unchanged_and_probs_keep_the_decision(form):
         keras.utils.set_random_seed(0)
         model = mlp(*last(), *extra)
         model.compile(keras.optimizers.SGD(0.5), loss, metrics=["accuracy"])
-        fitted = model.fit(X, y, shuffle=False, class_weight=class_weight, validation_split=0.3, callbacks=callbacks, verbose=0)
+        fitted = model.fit(
+            X,
+            y,
+            shuffle=False,
+            class_weight=class_weight,
+            validation_split=0.3,
+            callbacks=callbacks,
+            verbose=0,
+        )
         scores = [fitted.history[key] for key in ("loss", "accuracy", "val_loss")]
         results.append((scores, model.predict(30 * X, verbose=0), np.asarray(model(X))))
     np.testing.assert_equal(*results)
@@ -44,7 +60,9 @@ def test_fit_is_unchanged_and_probs_keep_the_decision(form):
     else:
         np.testing.assert_array_equal(probs.argmax(1), results[0][2].argmax(1))
         np.testing.assert_allclose(probs.sum(1), 1, rtol=1e-5)
-    np.testing.assert_allclose(joint(model, X[:4]).variance(), np.squeeze(np.transpose(dist.variance()[:4])), rtol=3e-3)
+    np.testing.assert_allclose(
+        joint(model, X[:4]).variance(), np.squeeze(np.transpose(dist.variance()[:4])), rtol=3e-3
+    )
 
 
 @pytest.fixture(scope="module")
@@ -84,8 +102,18 @@ def test_without_validation_rows_probabilities_only_soften(overconfident):
     ("last", "loss", "y", "message"),
     [
         (lambda: [layers.Dense(1, "sigmoid"), head()], "mse", FLAGS[:, 0], "likelihood='gaussian'"),
-        (lambda: [layers.Dense(3), head(likelihood="gaussian")], SPARSE_LOGITS, LABELS, "compiled loss"),
-        (lambda: [layers.Dense(3), head()], "sparse_categorical_crossentropy", LABELS, "from_logits=True"),
+        (
+            lambda: [layers.Dense(3), head(likelihood="gaussian")],
+            SPARSE_LOGITS,
+            LABELS,
+            "compiled loss",
+        ),
+        (
+            lambda: [layers.Dense(3), head()],
+            "sparse_categorical_crossentropy",
+            LABELS,
+            "from_logits=True",
+        ),
         (lambda: [layers.Dense(3, "softmax"), head()], None, LABELS + 1, "from 0 to 2"),
         (lambda: [layers.Dense(3, "softmax"), head()], None, FLAGS, "one-hot"),
         (lambda: [layers.Dense(1, "sigmoid"), head()], None, X[:, 0], "from 0 to 1"),

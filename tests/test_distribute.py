@@ -38,7 +38,9 @@ def test_two_workers_with_their_own_shards_fail_together_and_agree(expected, tmp
     def run(index):
         config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
         environment = {**os.environ, "TF_CONFIG": config}
-        return support.run_python("-m", job.__name__, "worker", tmp_path / f"{index}.npz", env=environment)
+        return support.run_python(
+            "-m", job.__name__, "worker", tmp_path / f"{index}.npz", env=environment
+        )
 
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(run, range(2))

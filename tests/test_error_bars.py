@@ -104,7 +104,9 @@ def test_the_papers_methods_say_when_they_are_of_no_use(method):
 
 @pytest.mark.parametrize("activation", ["relu", "leaky_relu", "tanh"])
 def test_weights_needs_no_data_and_follows_the_weights(activation):
-    model = keras.Sequential([keras.Input((1,)), layers.Dense(4, activation, bias_initializer="random_normal")])
+    model = keras.Sequential(
+        [keras.Input((1,)), layers.Dense(4, activation, bias_initializer="random_normal")]
+    )
     model.add(support.head(method="weights", noise=0.1))
     x = np.linspace(-3, 3, 20)[:, None]
     with pytest.warns(UserWarning, match="With no data"):
@@ -132,7 +134,9 @@ def test_joint_has_the_epistemic_variance_on_its_diagonal(outputs):
     query = np.r_[x[:5], x[:1], 5 * x[5:8]]
     together, apart = joint(model, query), model(query)
     assert together.event_shape == [9] and together.batch_shape == ([] if outputs == 1 else [2])
-    np.testing.assert_allclose(together.variance(), np.squeeze(np.transpose(apart.epistemic_variance())), rtol=3e-3)
+    np.testing.assert_allclose(
+        together.variance(), np.squeeze(np.transpose(apart.epistemic_variance())), rtol=3e-3
+    )
     np.testing.assert_array_equal(together.mean(), np.squeeze(np.transpose(apart.mean())))
     samples = together.sample(5, seed=(0, 1))
     np.testing.assert_allclose(samples[..., 0], samples[..., 5], atol=1e-3)

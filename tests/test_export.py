@@ -61,9 +61,14 @@ def test_an_artifact_returns_named_tensors_for_any_batch_size(models, kind, tmp_
 
 def test_string_inputs_and_several_outputs(tmp_path):
     words = keras.Input((1,), dtype="string", name="word")
-    hidden = layers.Dense(4, "relu")(layers.StringLookup(vocabulary=["a", "b"], output_mode="one_hot")(words))
+    hidden = layers.Dense(4, "relu")(
+        layers.StringLookup(vocabulary=["a", "b"], output_mode="one_hot")(words)
+    )
     plain = keras.Model({"word": words}, [layers.Dense(1, name=name)(hidden) for name in "pq"])
-    model, x = attach(plain, outputs="p", num_points=4), {"word": tf.constant(np.c_[["a", "b"] * 100])}
+    model, x = (
+        attach(plain, outputs="p", num_points=4),
+        {"word": tf.constant(np.c_[["a", "b"] * 100])},
+    )
     calibrate(model, x, [Y, Y])
     export(model, tmp_path)
     served = tf.saved_model.load(str(tmp_path)).serve(x)

@@ -13,7 +13,15 @@ from keras_nnip import calibrate, metrics
 from tests import support
 
 X, Y = support.table()
-REQUESTS = ["stddev", "variance", "epistemic_variance", "noise_variance", "novelty", "sample", "entropy"]
+REQUESTS = [
+    "stddev",
+    "variance",
+    "epistemic_variance",
+    "noise_variance",
+    "novelty",
+    "sample",
+    "entropy",
+]
 
 
 def _assert_entry_points_refuse(model, message, path):
@@ -58,9 +66,16 @@ def test_any_change_upstream_counts_and_undoing_it_too():
     top = support.mlp(support.head(), columns=400, width=4)
     model = keras.Sequential([keras.Input((3,)), base, top])
     calibrate(model, X, Y, validation_data=(X, Y))
-    last_bit = lambda w: np.append(w.ravel()[:-1], np.nextafter(w.ravel()[-1], np.float32(9))).reshape(w.shape)  # noqa: E731
+    last_bit = lambda w: np.append(
+        w.ravel()[:-1], np.nextafter(w.ravel()[-1], np.float32(9))
+    ).reshape(w.shape)  # noqa: E731
     kernel, moving_mean = base.weights[0], base.weights[4]
-    for variable, change in [(kernel, np.negative), (kernel, np.flipud), (kernel, last_bit), (moving_mean, np.exp)]:
+    for variable, change in [
+        (kernel, np.negative),
+        (kernel, np.flipud),
+        (kernel, last_bit),
+        (moving_mean, np.exp),
+    ]:
         old = variable.numpy()
         variable.assign(change(old))
         with pytest.raises(RuntimeError, match="stale"):

@@ -52,8 +52,14 @@ def _has_gpu_kernel(node):
 @pytest.mark.parametrize("method", ["full", "units"])
 def test_statistics_and_prediction_compile_and_have_gpu_kernels(method):
     for function in _functions(_model(method)):
-        np.testing.assert_allclose(tf.function(function, jit_compile=True)(X), function(X), rtol=2e-3, atol=1e-4)
-        graph = tf.function(function).get_concrete_function(tf.TensorSpec([None, 8])).graph.as_graph_def()
+        np.testing.assert_allclose(
+            tf.function(function, jit_compile=True)(X), function(X), rtol=2e-3, atol=1e-4
+        )
+        graph = (
+            tf.function(function)
+            .get_concrete_function(tf.TensorSpec([None, 8]))
+            .graph.as_graph_def()
+        )
         nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
         assert not [node.op for node in nodes if "PyFunc" in node.op]
         if tf.test.is_built_with_gpu_support():
@@ -76,7 +82,9 @@ def test_the_sd_holds_under_tf32_products(monkeypatch):
     monkeypatch.setattr(gen_math_ops, "mat_mul", tf32)
     unguarded = support.sd(model, X)
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: [kind])
-    assert np.abs(support.sd(model, X) / exact - 1).max() < 0.02 < np.abs(unguarded / exact - 1).max()
+    assert (
+        np.abs(support.sd(model, X) / exact - 1).max() < 0.02 < np.abs(unguarded / exact - 1).max()
+    )
 
 
 @pytest.mark.gpu

@@ -74,7 +74,9 @@ def test_batch_normalisation_is_folded_into_the_relu_units():
     model.add(head(method="units"))
     norm.set_weights(list(np.random.default_rng(0).uniform(0.5, 2, (4, 5))))
     weights = model.layers[-1]._engine.wiring.relu_weights().numpy()
-    np.testing.assert_allclose(np.c_[X, np.ones(200)] @ weights.T, norm(model.layers[0](X)), atol=1e-5)
+    np.testing.assert_allclose(
+        np.c_[X, np.ones(200)] @ weights.T, norm(model.layers[0](X)), atol=1e-5
+    )
 
 
 def test_a_shared_layer_is_read_where_the_head_is():
@@ -109,7 +111,10 @@ def test_a_subclassed_model_passes_its_hidden_layers(deep):
 @pytest.mark.parametrize(
     ("loss", "arguments"),
     [
-        ("mse", {"metrics": ["mae", keras.metrics.R2Score(), keras.metrics.RootMeanSquaredError()]}),
+        (
+            "mse",
+            {"metrics": ["mae", keras.metrics.R2Score(), keras.metrics.RootMeanSquaredError()]},
+        ),
         ("huber", {"jit_compile": True}),
         (lambda y, p: tf.abs(y[:, None] - p), {"run_eagerly": True}),
     ],
@@ -131,16 +136,22 @@ def test_a_log_prob_loss_is_half_the_squared_error_in_fit_and_real_afterwards(lo
     model.compile("adam", loss, metrics=["mse"], jit_compile=True)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        history = model.fit(X, Y, validation_split=0.2, callbacks=[UncertaintyCallback()], verbose=0).history
+        history = model.fit(
+            X, Y, validation_split=0.2, callbacks=[UncertaintyCallback()], verbose=0
+        ).history
     for prefix in ("", "val_"):
         expected = (history[prefix + "mse"][0] + np.log(2 * np.pi)) / 2
         assert history[prefix + "loss"][0] == pytest.approx(expected, rel=1e-5)
-    assert model.evaluate(X, Y, verbose=0)[0] == pytest.approx(-np.mean(model(X).log_prob(Y)), rel=1e-3)
+    assert model.evaluate(X, Y, verbose=0)[0] == pytest.approx(
+        -np.mean(model(X).log_prob(Y)), rel=1e-3
+    )
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float64"])
 def test_other_precisions(policy):
-    plain = keras.Sequential([keras.Input((3,)), layers.Dense(8, "relu", dtype=policy), layers.Dense(1, dtype=policy)])
+    plain = keras.Sequential(
+        [keras.Input((3,)), layers.Dense(8, "relu", dtype=policy), layers.Dense(1, dtype=policy)]
+    )
     model = keras.Sequential([keras.Input((3,)), *plain.layers, head(dtype=policy)])
     model.compile("adam", "mse", metrics=["mae"])
     model.fit(X, Y, callbacks=[UncertaintyCallback()], verbose=0)
@@ -166,7 +177,14 @@ def test_the_output_is_a_normal_whose_parts_add_up(model):
 
 def test_the_output_acts_as_a_tensor(model):
     dist, mean = model(X), model(X).mean()
-    for use in (np.asarray, tf.square, keras.ops.tanh, lambda t: 1 - 2 * t / 3, lambda t: -t > 0, len):
+    for use in (
+        np.asarray,
+        tf.square,
+        keras.ops.tanh,
+        lambda t: 1 - 2 * t / 3,
+        lambda t: -t > 0,
+        len,
+    ):
         np.testing.assert_array_equal(use(dist), use(mean))
 
 

@@ -31,8 +31,14 @@ def _coverage(level):
         (metrics.NLL, lambda: np.average(-ORACLE.logpdf(Y), weights=WEIGHT)),
         (metrics.CRPS, lambda: np.average(list(map(_crps, Y, MEAN, SD)), weights=WEIGHT)),
         (lambda: metrics.Coverage(0.8), lambda: _coverage(0.8)),
-        (lambda: metrics.IntervalWidth(0.8), lambda: np.average(np.ptp(ORACLE.interval(0.8), 0), weights=WEIGHT)),
-        (metrics.CalibrationError, lambda: np.mean([abs(_coverage(p / 20) - p / 20) for p in range(1, 20)])),
+        (
+            lambda: metrics.IntervalWidth(0.8),
+            lambda: np.average(np.ptp(ORACLE.interval(0.8), 0), weights=WEIGHT),
+        ),
+        (
+            metrics.CalibrationError,
+            lambda: np.mean([abs(_coverage(p / 20) - p / 20) for p in range(1, 20)]),
+        ),
     ],
 )
 def test_metrics_add_up_over_weighted_batches(metric, expected):
@@ -48,7 +54,9 @@ def test_they_work_in_compile_and_survive_saving(tmp_path):
     kinds = [getattr(metrics, name) for name in metrics.__all__]
     model.compile("adam", losses.GaussianNLL(), metrics=[kind() for kind in kinds])
     model.save(tmp_path / "m.keras")
-    found = keras.saving.load_model(tmp_path / "m.keras").evaluate(x, y, verbose=0, return_dict=True)
+    found = keras.saving.load_model(tmp_path / "m.keras").evaluate(
+        x, y, verbose=0, return_dict=True
+    )
     expected = {kind().name: float(kind()(y, model(x))) for kind in kinds}
     assert found == pytest.approx(expected | {"loss": expected["nll"]}, rel=1e-3)
 

@@ -29,7 +29,9 @@ def _statistics(variables, x, y, family=FAMILY):
 
 
 def _predict(variables, x, y, ridge, query, family=FAMILY):
-    posterior = condition(variables.whitening, *_statistics(variables, x, y, family), tf.constant(ridge, tf.float64))
+    posterior = condition(
+        variables.whitening, *_statistics(variables, x, y, family), tf.constant(ridge, tf.float64)
+    )
     prior = diagonal(family.at(variables.length), query)
     at = posterior.locate(variables.basis(family, query), query[:, :0], prior)
     return posterior.mean(at, 0.0), posterior.variance(at)
@@ -114,16 +116,24 @@ def test_points_are_the_greedy_pivots():
 @pytest.mark.parametrize("method", ["full", "units"])
 @pytest.mark.filterwarnings("ignore:The units explain")
 def test_update_gives_the_statistics_of_all_rows_and_never_raises_novelty(method):
-    model, (x, y), (more_x, more_y) = support.calibrated(method=method), support.table(), support.table(70, seed=1)
+    model, (x, y), (more_x, more_y) = (
+        support.calibrated(method=method),
+        support.table(),
+        support.table(70, seed=1),
+    )
     query, engine = 3 * support.table(50, seed=2)[0], model.layers[-1]._engine
     before, old = model(query), engine.state.calibration().model
     update(model, more_x, more_y)
     new, statistics, summary = engine.state.calibration()
     rows, targets = np.r_[x, more_x].astype(float), np.r_[y, more_y][:, None].astype(float)
-    points = old.features.inducing.features(engine.recipe("gaussian").family, old.features.embed(rows))
+    points = old.features.inducing.features(
+        engine.recipe("gaussian").family, old.features.embed(rows)
+    )
     features = np.c_[points, old.features.units(tf.cast(model.layers[0](rows), tf.float64))]
     np.testing.assert_allclose(statistics.gram, features.T @ features, atol=1e-5)
-    np.testing.assert_allclose(statistics.cross, features.T @ old.features.standardise(targets), atol=1e-5)
+    np.testing.assert_allclose(
+        statistics.cross, features.T @ old.features.standardise(targets), atol=1e-5
+    )
     assert summary.rows == 270
     np.testing.assert_array_equal(new.hyperparameters, old.hyperparameters)
     np.testing.assert_allclose(model(query).noise_variance(), before.noise_variance(), rtol=1e-5)

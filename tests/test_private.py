@@ -80,7 +80,14 @@ def test_the_locals_of_fit_the_generator_adapter_and_eval_epoch_iterator():
             seen.append(_private.validation_iterator(model))
 
     batches, spy = ((X[i : i + 2], Y[i : i + 2]) for i in range(0, 8, 2)), Spy()
-    model.fit(batches, steps_per_epoch=4, validation_data=(X, Y), shuffle=False, callbacks=[spy], verbose=0)
+    model.fit(
+        batches,
+        steps_per_epoch=4,
+        validation_data=(X, Y),
+        shuffle=False,
+        callbacks=[spy],
+        verbose=0,
+    )
     assert seen[0].training[0] is batches and seen[0].validation[0] is X and seen[0].steps == 4
     assert spy in seen[0].callbacks and hasattr(seen[1], "data_adapter")
     np.testing.assert_array_equal(np.concatenate([x for x, _ in recorded]), X)

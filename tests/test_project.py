@@ -62,7 +62,11 @@ def test_the_quick_start_runs(tmp_path):
     assert "NLL" in printed and (tmp_path / "plot.png").stat().st_size > 1000
 
 
-@pytest.mark.parametrize("path", [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "path",
+    [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/*.md"))],
+    ids=lambda p: p.name,
+)
 def test_links_in_the_docs_lead_somewhere(path):
     for target in re.findall(r"\]\((?!http)([^)#]+)", path.read_text(encoding="utf-8")):
         assert (path.parent / target).exists(), target

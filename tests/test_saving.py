@@ -110,15 +110,22 @@ def test_a_newer_format_is_refused(model, tmp_path):
     with pytest.raises(ValueError, match="format 99.*Upgrade keras_nnip"):
         support.compiled().load_weights(tmp_path / "m.weights.h5")
     model.save(tmp_path / "m.keras")
-    with zipfile.ZipFile(tmp_path / "m.keras") as old, zipfile.ZipFile(tmp_path / "n.keras", "w") as new:
+    with (
+        zipfile.ZipFile(tmp_path / "m.keras") as old,
+        zipfile.ZipFile(tmp_path / "n.keras", "w") as new,
+    ):
         for name in old.namelist():
             text = old.read(name)
-            new.writestr(name, text.replace(b'"format": 1', b'"format": 99') if "config" in name else text)
+            new.writestr(
+                name, text.replace(b'"format": 1', b'"format": 99') if "config" in name else text
+            )
     with pytest.raises((ValueError, TypeError), match="format 99.*Upgrade keras_nnip"):
         keras.saving.load_model(tmp_path / "n.keras")
 
 
-@pytest.mark.parametrize("path", sorted(released.FOLDER.glob("*/*.npz")), ids=lambda p: f"{p.parent.name}-{p.stem}")
+@pytest.mark.parametrize(
+    "path", sorted(released.FOLDER.glob("*/*.npz")), ids=lambda p: f"{p.parent.name}-{p.stem}"
+)
 def test_released_files_open_whole(path):
     expected, rebuilt = np.load(path), released.MODELS[path.stem]()
     rebuilt.load_weights(path.with_suffix(".weights.h5"))

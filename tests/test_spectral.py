@@ -10,7 +10,13 @@ from keras_nnip import kernels
 from keras_nnip._gp import inducing, spectral
 from keras_nnip._gp.kernels import arc_cosine, polar
 
-BUILT_IN = [kernels.ArcCosine(), kernels.NTK(), kernels.Matern(1.5), kernels.Matern(), kernels.RBF()]
+BUILT_IN = [
+    kernels.ArcCosine(),
+    kernels.NTK(),
+    kernels.Matern(1.5),
+    kernels.Matern(),
+    kernels.RBF(),
+]
 
 
 def test_coefficients_are_the_published_ones():
@@ -71,7 +77,9 @@ def test_spectral_and_node_routes_agree(slope):
     gram, terms = inducing.spectral_gram(family, 1.0, directions, slope)
     values = spectral.series(terms, tf.constant(np.cos(nodes[:, None] - angles)), 2).numpy()
     between = profile(tf.constant(np.cos(nodes[:, None] - nodes)), np.float64(1)).numpy()
-    np.testing.assert_allclose(gram, values.T @ np.linalg.solve(between, values), rtol=2e-3, atol=1e-4)
+    np.testing.assert_allclose(
+        gram, values.T @ np.linalg.solve(between, values), rtol=2e-3, atol=1e-4
+    )
     raw = np.cos(nodes[:, None] - angles)
     np.testing.assert_allclose(values, np.maximum(raw, slope * raw), atol=0.035)
 

@@ -138,7 +138,9 @@ def score_all(root: Path, cache: Path, kind: str, classes: int) -> dict[str, lis
         "Head": partial(score_head, task, members),
         "Head, no validation rows": partial(score_head, task, members, validate=False),
         **{
-            f"Head, {count} points, first network": partial(score_head, task, members[:1], True, count)
+            f"Head, {count} points, first network": partial(
+                score_head, task, members[:1], True, count
+            )
             for count in POINTS
         },
     }
@@ -170,7 +172,9 @@ def main() -> None:
         common.print_table(title, ["Method", *columns], rows)
         pairs = zip(ten["Head"], ten["Temperature scaling"], strict=True)
         gaps = [{"NLL": head["NLL"] - peer["NLL"]} for head, peer in pairs]
-        print(f"\nThe head's NLL less temperature scaling's, network by network: {cell(gaps, 'NLL')}.")
+        print(
+            f"\nThe head's NLL less temperature scaling's, network by network: {cell(gaps, 'NLL')}."
+        )
 
 
 if __name__ == "__main__":

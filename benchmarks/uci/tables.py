@@ -80,7 +80,9 @@ def print_all(results: pd.DataFrame, ablation_splits: int) -> None:
         ]
         _by_set("RMSE and CRPS", results, case, columns)
     errors = results[results.method.isin(COMPARED[:2])].groupby("name").max(numeric_only=True)
-    rows = [[name, *errors[f"{name} error"].map("{:.2%}".format)] for name in ("default", "float32")]
+    rows = [
+        [name, *errors[f"{name} error"].map("{:.2%}".format)] for name in ("default", "float32")
+    ]
     print_table("Largest error of the sd against float64", ["Precision", *errors.index], rows)
     shares = results[results.method == "units"].groupby("name").explained.mean()
     print_table(

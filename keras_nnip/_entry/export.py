@@ -41,7 +41,11 @@ class _Serving(keras.Model):
         layer_names, named = getattr(self.model, "output_names", None), {}
         for place, (path, output) in enumerate(outputs):
             by_layer = layer_names and not isinstance(path[0], str)
-            prefix = layer_names[place].removesuffix(HEAD_SUFFIX) if by_layer else "_".join(map(str, path))  # type: ignore[index]
+            prefix = (
+                layer_names[place].removesuffix(HEAD_SUFFIX)
+                if by_layer
+                else "_".join(map(str, path))
+            )  # type: ignore[index]
             named |= {f"{prefix}_{name}": tensor for name, tensor in _tensors(output).items()}
         return named
 

@@ -63,7 +63,9 @@ def _unscaled_model(
     if rows is not None and recipe.regression:
         noise = recipe.noise
         known = None if isinstance(noise, str) else tf.square(noise / features.target_scale)
-        hyperparameters, _ = maximise_evidence(spectrum, known, _least_ridge(recipe, features, rows))
+        hyperparameters, _ = maximise_evidence(
+            spectrum, known, _least_ridge(recipe, features, rows)
+        )
     else:
         ones = tf.ones([outputs], tf.float64)
         hyperparameters = Hyperparameters(ones, _CLASSIFIER_RIDGE * ones)

@@ -24,15 +24,21 @@ def _stack(*body):
 MODELS = {
     "full": lambda: _stack(layers.Dense(4, "relu"), SparseGPHead(num_points=8)),
     "spectral": lambda: _stack(layers.Dense(4, "relu"), SparseGPHead(method="units")),
-    "nodes": lambda: _stack(SparseGPHead(method="weights", num_points=8, hidden=layers.Dense(4, "tanh"))),
-    "classifier": lambda: attach(_stack(layers.Dense(4, "relu"), layers.Dense(3, "softmax")), num_points=8),
+    "nodes": lambda: _stack(
+        SparseGPHead(method="weights", num_points=8, hidden=layers.Dense(4, "tanh"))
+    ),
+    "classifier": lambda: attach(
+        _stack(layers.Dense(4, "relu"), layers.Dense(3, "softmax")), num_points=8
+    ),
 }
 
 
 def outputs(model, x):
     dist = predict(model, x)
     found = {"mean": dist.mean(), "noise": dist.noise_variance(), "stddev": dist.stddev()}
-    return found | {"novelty": dist.novelty()} | ({"probs": dist.probs()} if dist.shape[1] > 1 else {})
+    return (
+        found | {"novelty": dist.novelty()} | ({"probs": dist.probs()} if dist.shape[1] > 1 else {})
+    )
 
 
 def write():
