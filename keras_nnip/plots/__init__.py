@@ -1,0 +1,10 @@
+"""Pictures of a calibrated model's error bars. They need Matplotlib, from the extra `plots`.
+
+Each function draws on `ax`, or on a new figure, and returns the Axes.
+"""
+
+from keras_nnip.plots._band import band
+from keras_nnip.plots._curves import rejection, reliability
+from keras_nnip.plots._surface import surface
+
+__all__ = ["band", "rejection", "reliability", "surface"]

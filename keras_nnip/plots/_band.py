@@ -1,0 +1,73 @@
+"""`band`."""
+
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+
+from keras_nnip.plots._arguments import columns, plot_ranges, shaped
+from keras_nnip.plots._drawing import INK, axes_or_new, column_names, name_axes
+from keras_nnip.plots._predictions import checked_predict, classifies, half_width, to_numpy
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_BAND_STEPS = 400
+_BLUE, _ORANGE = "#1f5fa8", "#f0a04b"
+
+
+def band(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    *,
+    limits: tuple[float, float] | None = None,
+    level: float = 0.95,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """The mean and two intervals of a regression with one input and one output.
+
+    The inner interval is for the function (the epistemic part), and the outer adds the noise.
+
+    Args:
+        model: A calibrated model.
+        x: Rows, `[N]` or `[N, 1]`.
+        y: Their targets, to draw the rows as points.
+        limits: The range to draw. With None it is that of `x`, with a margin.
+        level: The probability that each interval holds.
+        ax: Where to draw.
+
+    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(8, "relu")])
+    >>> model.add(SparseGPHead(num_points=16))
+    >>> _ = calibrate(model, x[:, :1], y)
+    >>> plots.band(model, x[:, :1], y, limits=(-4, 4)).get_xlim() == (-4, 4)
+    True
+    """
+    if not 0 < level < 1:
+        raise ValueError(f"`level` must be between 0 and 1, such as 0.95. Got {level!r}.")
+    rows = columns(model, x, 1, "band")
+    targets = None if y is None else shaped(y, (len(rows), 1))
+    grid = np.linspace(*plot_ranges(rows, limits)[0], _BAND_STEPS)
+    dist = checked_predict(model, grid[:, None].astype("float32"))
+    if classifies(dist) or dist.shape[1:] != (1,):
+        raise ValueError("band needs a regression with one output. Try plots.reliability.")
+    ax, mean = axes_or_new(ax), to_numpy(dist.mean())[:, 0]
+    for variance, colour, label in [
+        (dist.variance(), _ORANGE, "with noise"),
+        (dist.epistemic_variance(), _BLUE, "epistemic"),
+    ]:
+        half = half_width(level) * np.sqrt(to_numpy(variance)[:, 0])
+        style: dict[str, Any] = {"color": _tint(colour), "linewidth": 0}
+        ax.fill_between(grid, mean - half, mean + half, label=f"{100 * level:g}% {label}", **style)
+    ax.plot(grid, mean, color=_BLUE, label="mean")
+    if targets is not None:
+        ax.scatter(rows, targets, s=7, color=INK, linewidths=0, zorder=3, label="data")
+    ax.set_xlim(grid[0], grid[-1])
+    name_axes(ax, *column_names(x, 1), *column_names(y, 1))
+    ax.legend(frameon=False)
+    return ax
+
+
+def _tint(colour: str) -> tuple[float, ...]:
+    """Paler but opaque, so that one band over another keeps its own colour."""
+    return tuple(0.6 + 0.4 * channel / 255 for channel in bytes.fromhex(colour[1:]))

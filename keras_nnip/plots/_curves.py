@@ -1,0 +1,125 @@
+"""`reliability` and `rejection`, which score the error bars on held-out rows."""
+
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+
+from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip.plots._arguments import check_choice, class_labels, shaped
+from keras_nnip.plots._drawing import axes_or_new
+from keras_nnip.plots._predictions import checked_predict, classifies, half_width, to_numpy
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_LEVELS = np.linspace(0, 1, 21)
+_BINS = 10
+# The last few rows kept give an error that is mostly chance.
+_MOST_REJECTED = 0.9
+_REFERENCE: dict[str, Any] = {"color": "0.6", "linestyle": "--", "linewidth": 1}
+
+
+def reliability(model: keras.Model, x: Any, y: Any, *, ax: "Axes | None" = None) -> "Axes":
+    """What the model promised against what happened. On the diagonal the two agree.
+
+    For regression that is each central interval's level against the share of targets inside. For
+    a classifier it is the probability of the likeliest class (of a 1, if Bernoulli) against how
+    often it came true, in up to ten bins with equally many rows.
+
+    Args:
+        model: A calibrated model.
+        x: Rows that it was not trained on, in any form that `predict` takes.
+        y: Their targets, or their labels, sparse or one-hot.
+        ax: Where to draw.
+
+    >>> plots.reliability(calibrated_model, x, y).get_xlabel()
+    'Level of the interval'
+    """
+    dist = checked_predict(model, x)
+    if classifies(dist):
+        promised, happened = _binned(*_forecasts(dist, y))
+        labels = "Predicted probability", "Observed frequency"
+    else:
+        z = np.abs(_residuals(dist, y)) / to_numpy(dist.stddev())
+        promised, happened = _LEVELS, np.array([np.mean(z <= half_width(p)) for p in _LEVELS])
+        labels = "Level of the interval", "Share of targets inside"
+    ax = axes_or_new(ax)
+    ax.plot([0, 1], [0, 1], **_REFERENCE)
+    ax.plot(promised, happened, marker="o", markersize=4)
+    ax.set(xlabel=labels[0], ylabel=labels[1])
+    return ax
+
+
+def rejection(
+    model: keras.Model, x: Any, y: Any, *, by: str = "uncertainty", ax: "Axes | None" = None
+) -> "Axes":
+    """The error on the rows kept, as up to 90% are rejected, the most doubtful first.
+
+    The error is the RMSE or the error rate. Rejecting at random would follow the dashed line.
+
+    Args:
+        model: A calibrated model.
+        x: Rows that it was not trained on, in any form that `predict` takes.
+        y: Their targets, or their labels, sparse or one-hot.
+        by: "uncertainty" (the variance, or a classifier's chance of being wrong) or "novelty".
+        ax: Where to draw.
+
+    >>> plots.rejection(calibrated_model, x, y, by="novelty").get_ylabel()
+    'RMSE of the rows kept'
+    """
+    check_choice("by", by, ("uncertainty", "novelty"))
+    dist = checked_predict(model, x)
+    loss, doubt = _loss_and_doubt(dist, y)
+    if by == "novelty":
+        doubt = to_numpy(dist.novelty()).mean(-1)
+    rejected, error = _mean_of_kept(loss.ravel(), doubt.ravel())
+    error, name = (error, "Error rate") if classifies(dist) else (np.sqrt(error), "RMSE")
+    ax = axes_or_new(ax)
+    ax.axhline(error[0], **_REFERENCE)
+    ax.plot(rejected, error, label=f"by {by}")
+    ax.set(xlabel="Share of rows rejected", ylabel=f"{name} of the rows kept")
+    ax.legend(frameon=False)
+    return ax
+
+
+def _residuals(dist: PredictiveNormal, y: Any) -> np.ndarray:
+    return shaped(y, tuple(dist.shape)) - to_numpy(dist.mean())
+
+
+def _forecasts(dist: PredictiveNormal, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The probabilities of some events, and whether each happened, both `[..., events]`."""
+    probs = to_numpy(dist.probs())
+    if dist._likelihood == "categorical":
+        right = probs.argmax(-1) == class_labels(y, probs.shape[:-1], probs.shape[-1])
+        return probs.max(-1, keepdims=True), right[..., None]
+    shape = probs.shape[:-1] if probs.shape[-1] == 1 else probs.shape
+    return probs, class_labels(y, shape, 2).reshape(probs.shape) == 1
+
+
+def _binned(probs: np.ndarray, happened: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    # Equal probabilities share a bin, or the rows' order would show in the picture.
+    edges = np.quantile(probs, np.arange(1, _BINS) / _BINS)
+    bins = np.unique(np.searchsorted(edges, probs.ravel()), return_inverse=True)[1]
+    counts = np.bincount(bins)
+    return np.bincount(bins, probs.ravel()) / counts, np.bincount(bins, happened.ravel()) / counts
+
+
+def _loss_and_doubt(dist: PredictiveNormal, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's squared error or share of wrong labels, and what the model expects it to be."""
+    if not classifies(dist):
+        return np.square(_residuals(dist, y)).mean(-1), to_numpy(dist.variance()).mean(-1)
+    probs, happened = _forecasts(dist, y)
+    guess = (probs > 0.5) | (dist._likelihood == "categorical")
+    return (guess != happened).mean(-1), np.where(guess, 1 - probs, probs).mean(-1)
+
+
+def _mean_of_kept(loss: np.ndarray, doubt: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The shares rejected, rising from 0, and the mean loss of the rest at each."""
+    # Rows of equal doubt share their loss, as if they were rejected in a random order.
+    _, group, counts = np.unique(doubt, return_inverse=True, return_counts=True)
+    ordered = np.repeat(np.bincount(group, loss) / counts, counts)
+    means = (np.cumsum(ordered) / np.arange(1, len(loss) + 1))[::-1]
+    rejected = np.arange(len(loss)) / len(loss)
+    shown = rejected <= _MOST_REJECTED
+    return rejected[shown], means[shown]
