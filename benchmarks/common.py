@@ -1,7 +1,8 @@
-"""What the benchmark scripts share: arguments, resumable results and Markdown tables."""
+"""What the benchmark scripts share: arguments, resumable results, timing and Markdown tables."""
 
 import argparse
 import json
+import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -34,3 +35,15 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]
 
 def mean_and_error(values: Any) -> tuple[float, float]:
     return float(np.mean(values)), float(np.std(values, ddof=1) / np.sqrt(len(values)))
+
+
+def seconds(job: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    job()
+    return time.perf_counter() - start
+
+
+def median_seconds(jobs: Sequence[Callable[[], Any]], repeats: int) -> list[float]:
+    """The jobs take turns, after a warm-up, so that a drift in the machine's speed hits all."""
+    rounds = [[seconds(job) for job in jobs] for _ in range(repeats + 2)]
+    return np.median(rounds[2:], 0).tolist()
