@@ -47,7 +47,8 @@ def band(
         raise ValueError(f"`level` must be between 0 and 1, such as 0.95. Got {level!r}.")
     rows = columns(model, x, 1, "band")
     targets = None if y is None else shaped(y, (len(rows), 1))
-    grid = np.linspace(*plot_ranges(rows, limits)[0], _BAND_STEPS)
+    low, high = plot_ranges(rows, limits)[0]
+    grid = np.linspace(low, high, _BAND_STEPS)
     dist = checked_predict(model, grid[:, None].astype("float32"))
     if classifies(dist) or dist.shape[1:] != (1,):
         raise ValueError("band needs a regression with one output. Try plots.reliability.")
@@ -62,7 +63,7 @@ def band(
     ax.plot(grid, mean, color=_BLUE, label="mean")
     if targets is not None:
         ax.scatter(rows, targets, s=7, color=INK, linewidths=0, zorder=3, label="data")
-    ax.set_xlim(grid[0], grid[-1])
+    ax.set_xlim(low, high)
     name_axes(ax, *column_names(x, 1), *column_names(y, 1))
     ax.legend(frameon=False)
     return ax

@@ -59,7 +59,7 @@ def surface(
     else:
         ax = _draw_novelty(axes_or_new(ax), ranges, mesh, dist, report(model).usual_novelty)
     fill: dict[str, Any] = {"color": INK} if y is None else {"c": colours, "cmap": "coolwarm"}
-    ax.scatter(*rows.T, s=14, edgecolors="white", linewidths=0.4, zorder=3, **fill)
+    ax.scatter(rows[:, 0], rows[:, 1], s=14, edgecolors="white", linewidths=0.4, zorder=3, **fill)
     ax.set(xlim=ranges[0], ylim=ranges[1])
     name_axes(ax, *column_names(x, 2))
     return ax
