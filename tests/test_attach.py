@@ -147,16 +147,23 @@ def test_only_the_named_outputs_get_one():
         attach(plain, outputs=["cost"])
 
 
-def test_padding_never_enters_the_statistics_or_the_metrics():
-    body = [layers.Masking(), layers.SimpleRNN(4, return_sequences=True), layers.Dense(1)]
+def test_padding_never_enters_the_statistics():
+    body = [layers.Masking(), layers.LSTM(4, return_sequences=True), layers.Dense(1)]
     model, real = attach(_stack((None, 2), *body), num_points=16), TOKENS[..., None] > 0
-    model.compile("adam", "mse", metrics=[metrics.NLL()])
     x, y = RNG.normal(size=(60, 6, 2)) * real, RNG.normal(size=(60, 6, 1))
     calibrate(model, x, y)
     expected, padding = support.sd(model, x), [(0, 0), (0, 3), (0, 0)]
     calibrate(model, np.pad(x, padding), np.pad(np.where(real, y, np.nan), padding))
     assert report(model).rows == real.sum()
     np.testing.assert_allclose(support.sd(model, x), expected, rtol=1e-3)
+
+
+def test_padding_never_enters_the_metrics():
+    model = attach(_stack((6, 2), layers.Masking(), layers.Dense(4, "relu"), layers.Dense(1)))
+    model.compile("adam", "mse", metrics=[metrics.NLL()])
+    real = TOKENS[..., None] > 0
+    x, y = RNG.normal(size=(60, 6, 2)) * real, RNG.normal(size=(60, 6, 1))
+    assert calibrate(model, x, y).rows == real.sum()
     nll = -np.mean(model(x).log_prob(y)[real])
     assert model.evaluate(x, y, verbose=0)[1] == pytest.approx(nll, rel=1e-3)
 

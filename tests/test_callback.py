@@ -89,7 +89,7 @@ def test_calibrate_takes_streams_too():
     ]:
         assert calibrate(model, data, steps=steps).rows == 160
         np.testing.assert_allclose(support.sd(model, X), expected, rtol=1e-3)
-    with pytest.raises(ValueError, match="never ends.*steps"):
+    with pytest.raises(ValueError, match=r"never ends.*steps"):
         calibrate(model, _dataset(X, Y).repeat())
 
 

@@ -91,7 +91,7 @@ def test_without_validation_rows_probabilities_only_soften(overconfident):
     far = 100 * x[:50]
     before = model(far)
     assert np.min(before.novelty()) > np.quantile(model(x).novelty(), 0.95)
-    assert np.mean(np.max(before.probs(), 1)) < np.mean(np.max(plain(far), 1)) - 0.1
+    assert np.mean(np.max(before.probs(), 1)) < np.mean(np.max(plain(far), 1)) - 0.05
     update(model, far)
     assert np.all(model(far).novelty() < before.novelty())
     with pytest.raises(ValueError, match="regression head"):

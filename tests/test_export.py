@@ -71,14 +71,16 @@ def test_string_inputs_and_several_outputs(tmp_path):
     )
     calibrate(model, x, [Y, Y])
     export(model, tmp_path)
-    served = tf.saved_model.load(str(tmp_path)).serve(x)
+    loaded = tf.saved_model.load(str(tmp_path))
+    served = loaded.serve(x)
     assert set(served) == {"p_mean", "p_stddev", "p_novelty", "q_output"}
     np.testing.assert_allclose(served["p_stddev"], model(x)[0].stddev(), rtol=1e-3)
 
 
 def test_keras_own_export_gives_the_mean(models, tmp_path):
     models[0].export(str(tmp_path))
-    np.testing.assert_allclose(tf.saved_model.load(str(tmp_path)).serve(X), models[0](X), atol=1e-6)
+    loaded = tf.saved_model.load(str(tmp_path))
+    np.testing.assert_allclose(loaded.serve(X), models[0](X), atol=1e-6)
 
 
 def test_litert_warns_where_float32_is_too_coarse(tmp_path):

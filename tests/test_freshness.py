@@ -66,9 +66,12 @@ def test_any_change_upstream_counts_and_undoing_it_too():
     top = support.mlp(support.head(), columns=400, width=4)
     model = keras.Sequential([keras.Input((3,)), base, top])
     calibrate(model, X, Y, validation_data=(X, Y))
-    last_bit = lambda w: np.append(
-        w.ravel()[:-1], np.nextafter(w.ravel()[-1], np.float32(9))
-    ).reshape(w.shape)  # noqa: E731
+
+    def last_bit(w):
+        w = w.copy()
+        w[-1, -1] = np.nextafter(w[-1, -1], np.float32(9))
+        return w
+
     kernel, moving_mean = base.weights[0], base.weights[4]
     for variable, change in [
         (kernel, np.negative),

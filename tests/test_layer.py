@@ -1,5 +1,6 @@
 """The head inside Keras models."""
 
+import copy
 import warnings
 
 import keras
@@ -124,7 +125,7 @@ def test_training_goes_exactly_as_without_the_head(loss, arguments):
     for last in ([], [head()]):
         keras.utils.set_random_seed(0)
         model = mlp(layers.Dense(1), *last)
-        model.compile("sgd", loss, **arguments)
+        model.compile("sgd", loss, **copy.deepcopy(arguments))
         fitted = model.fit(X, Y, epochs=2, shuffle=False, validation_split=0.2, verbose=0)
         histories.append(fitted.history)
     assert histories[0] == histories[1]
@@ -236,7 +237,7 @@ def test_bad_arguments(arguments, message):
 
 
 def test_no_dense_to_be_found():
-    with pytest.raises(ValueError, match="no Dense layer.*Flatten"):
+    with pytest.raises(ValueError, match=r"no Dense layer.*Flatten"):
         keras.Sequential([keras.Input((3, 2)), layers.Flatten(), head()])
     with pytest.raises(ValueError, match="hidden=Dense"):
         head()(X)

@@ -37,6 +37,26 @@ def _predict(variables, x, y, ridge, query, family=FAMILY):
     return posterior.mean(at, 0.0), posterior.variance(at)
 
 
+class WithUnits(psd.PositiveSemidefiniteKernel):
+    """TFP's Matérn kernel made zonal on three columns, and a linear kernel on the rest."""
+
+    def __init__(self, length):
+        self.matern = psd.MaternFiveHalves(length_scale=length)
+        super().__init__(1, dtype=tf.float64, parameters={})
+
+    def _batch_shape(self):
+        return tf.TensorShape([])
+
+    def _batch_shape_tensor(self):
+        return tf.zeros([0], tf.int32)
+
+    def _apply(self, x1, x2, example_ndims=0):
+        a, b = (tf.concat([t[..., :3], tf.ones_like(t[..., :1])], -1) for t in (x1, x2))
+        (u, r), (v, s) = (tf.linalg.normalize(t, axis=-1) for t in (a, b))
+        linear = tf.reduce_sum(x1[..., 3:] * x2[..., 3:], -1)
+        return (r * s)[..., 0] * self.matern.apply(u, v, example_ndims) + linear
+
+
 def test_full_is_the_exact_gp_when_every_row_is_a_point():
     (x, y), query = support.table(40), support.table(10, seed=1)[0]
     model = support.compiled(num_points=40)
@@ -48,8 +68,7 @@ def test_full_is_the_exact_gp_when_every_row_is_a_point():
         rows, units = (tf.cast(t, tf.float64) for t in (rows, model.layers[0](rows)))
         return tf.concat([gp.features.embed(rows), gp.features.units(units)], 1)
 
-    base = psd.FeatureTransformed(FAMILY.at(gp.features.inducing.length), lambda t, *_: t[..., :3])
-    prior = base + psd.FeatureTransformed(psd.Linear(dtype=tf.float64), lambda t, *_: t[..., 3:])
+    prior = WithUnits(gp.features.inducing.length)
     targets = gp.features.standardise(y[:, None].astype(float))[:, 0]
     exact = tfd.GaussianProcessRegressionModel(
         prior, features(query), features(x), targets, ridge, np.float64(0), jitter=1e-12
@@ -70,10 +89,14 @@ def test_each_output_gets_tfps_optimal_variational_posterior():
     mean, variance = _predict(variables, x, tf.concat([y, y], 1), ridges, query)
     kernel = FAMILY.at(variables.length)
     for column, ridge in enumerate(np.array(ridges)):
-        optimal = tfd.VariationalGaussianProcess.optimal_variational_posterior(
+        loc, scale = tfd.VariationalGaussianProcess.optimal_variational_posterior(
             kernel, x[:8], x, y[:, 0], ridge, jitter=1e-12
         )
-        oracle = tfd.VariationalGaussianProcess(kernel, query, x[:8], *optimal, jitter=1e-12)
+        # TFP's optimum is `S = scaleᵀ scale`, but its GP reads `scale scaleᵀ`.
+        optimal = loc, tf.transpose(scale)
+        oracle = tfd.VariationalGaussianProcess(
+            kernel, query, x[:8], *optimal, predictive_noise_variance=np.float64(0), jitter=1e-12
+        )
         np.testing.assert_allclose(mean[:, column], oracle.mean(), atol=1e-3)
         np.testing.assert_allclose(variance[:, column], oracle.variance(), rtol=1e-3)
 

@@ -43,8 +43,8 @@ def test_importing_changes_nothing_and_warns_of_nothing():
 import logging, sys, warnings, keras, numpy as np, tensorflow_probability as tfp
 tfp.distributions.Normal
 def state():
-    handlers = list(logging.root.handlers)
-    return dict(vars(keras.Model)), keras.config.floatx(), handlers, np.random.get_state()[1].tolist()
+    handlers, seed = list(logging.root.handlers), np.random.get_state()[1].tolist()
+    return dict(vars(keras.Model)), keras.config.floatx(), handlers, seed
 before, modules = state(), set(sys.modules)
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")

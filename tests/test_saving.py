@@ -97,7 +97,7 @@ def test_a_later_default_does_not_break_an_older_file(tmp_path, monkeypatch):
     new.load_weights(tmp_path / "m.weights.h5")
     np.testing.assert_array_equal(support.sd(new, X), support.sd(old, X))
     assert new.count_params() == old.count_params()
-    with pytest.raises(ValueError, match="num_points=8.*num_points=16"):
+    with pytest.raises(ValueError, match=r"num_points=8.*num_points=16"):
         support.compiled().load_weights(tmp_path / "m.weights.h5")
 
 
@@ -107,7 +107,7 @@ def test_a_newer_format_is_refused(model, tmp_path):
         group = file["layers/sparse_gp_head/vars"]
         header = json.loads(group.pop("header")[()].tobytes()) | {"format": 99}
         group["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
-    with pytest.raises(ValueError, match="format 99.*Upgrade keras_nnip"):
+    with pytest.raises(ValueError, match=r"format 99.*Upgrade keras_nnip"):
         support.compiled().load_weights(tmp_path / "m.weights.h5")
     model.save(tmp_path / "m.keras")
     with (
@@ -119,7 +119,7 @@ def test_a_newer_format_is_refused(model, tmp_path):
             new.writestr(
                 name, text.replace(b'"format": 1', b'"format": 99') if "config" in name else text
             )
-    with pytest.raises((ValueError, TypeError), match="format 99.*Upgrade keras_nnip"):
+    with pytest.raises((ValueError, TypeError), match=r"format 99.*Upgrade keras_nnip"):
         keras.saving.load_model(tmp_path / "n.keras")
 
 

@@ -54,7 +54,8 @@ def attach(
         outputs: The outputs that get a head, by layer name or dict key. With None, all do.
         **head_args: For `SparseGPHead`, other than `units` and `hidden`.
 
-    >>> plain = keras.Sequential([keras.Input((3,)), keras.layers.Dense(8, "relu"), keras.layers.Dense(1)])
+    >>> dense = keras.layers.Dense
+    >>> plain = keras.Sequential([keras.Input((3,)), dense(8, "relu"), dense(1)])
     >>> uncertain = attach(plain)
     >>> _ = calibrate(uncertain, x, y)
     >>> np.array_equal(uncertain(x).mean(), plain(x))

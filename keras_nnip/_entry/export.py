@@ -29,7 +29,7 @@ class _Serving(keras.Model):
     """The model with plain tensors out, which need neither this package nor TFP to load."""
 
     def __init__(self, model: keras.Model, **arithmetic: Any) -> None:
-        super().__init__(autocast=False)
+        super().__init__(autocast=False, name="serving")
         self.model, self.arithmetic, self.built = model, arithmetic, True
 
     @tf.autograph.experimental.do_not_convert
@@ -118,7 +118,8 @@ def export(
 
     >>> folder = str(tmp_path / "served")
     >>> export(calibrated_model, folder)
-    >>> sorted(tf.saved_model.load(folder).serve(x))
+    >>> served = tf.saved_model.load(folder)
+    >>> sorted(served.serve(x))
     ['mean', 'novelty', 'stddev']
     """
     if format not in _WRITERS:

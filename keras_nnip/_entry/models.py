@@ -66,12 +66,17 @@ class Compiled:
     """A `tf.function` whose first trace already fits the last, shorter batch."""
 
     def __init__(self, function: Callable[..., Any], model: keras.Model) -> None:
-        self._function = tf.function(function, autograph=False, reduce_retracing=True)
+        self._function = function
         inputs = getattr(model, "inputs", None) or []
-        self._traced = bool(inputs) and inputs[0].shape[0] is not None
+        self._fixed_batch = bool(inputs) and inputs[0].shape[0] is not None
+        # TensorFlow would meet two ranks with a trace that knows no rank.
+        self._by_ranks: dict[tuple[int, ...], Any] = {}
 
     def __call__(self, *args: Any) -> Any:
-        if not self._traced:
-            self._function.get_concrete_function(*tf.nest.map_structure(_any_batch_size, args))
-            self._traced = True
-        return self._function(*args)
+        ranks = tuple(len(getattr(leaf, "shape", ())) for leaf in tf.nest.flatten(args))
+        if ranks not in self._by_ranks:
+            compiled = tf.function(self._function, autograph=False, reduce_retracing=True)
+            if not self._fixed_batch:
+                compiled.get_concrete_function(*tf.nest.map_structure(_any_batch_size, args))
+            self._by_ranks[ranks] = compiled
+        return self._by_ranks[ranks](*args)

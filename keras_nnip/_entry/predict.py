@@ -29,7 +29,8 @@ def predict(
     TensorShape([200, 1])
     """
     heads = ready_heads(model)
-    cache, key = heads[0]._engine.compiled, (id(model), *(h._engine.likelihood() for h in heads))
+    cache = heads[0]._engine.compiled
+    key = (id(model), *((h._engine.likelihood(), h._engine.float32_suffices) for h in heads))
     if key not in cache:
         cache[key] = Compiled(lambda x: model(x), model)
     batches = Batches((x, None, None), batch_size_for(model, batch_size), steps, once=True)

@@ -6,7 +6,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_nnip import _private
 from keras_nnip._entry.batches import Batch
 from keras_nnip._entry.models import Compiled, heads_of
 from keras_nnip._gp.rows import Rows
@@ -108,7 +107,7 @@ class Reader:
             target = _for_output(model, outputs, place, y, shared=len(found) == 1)
             weights = _weights(
                 _for_output(model, outputs, place, weight, True),
-                _private.mask_of(reading.output),
+                reading.mask,
                 reading.mean,
             )
             rows.append(self._rows(head, likelihood, reading, target, weights, loss))

@@ -13,6 +13,8 @@ RIDGES = np.logspace(-5, 4, 91)[:, None]
 MIN_VARIANCE = 1e-12
 # A weak prior, worth one row, that keeps a handful of rows from claiming to be noiseless.
 _PRIOR_ROWS = 1.0
+# Few rows cannot tell noise from a rough function. A prior `ρ^a` on `log ρ` then says noise.
+_RIDGE_PRIOR_POWER = 1.0
 
 
 class Hyperparameters(NamedTuple):
@@ -40,6 +42,7 @@ def maximise_evidence(
         noise = tf.concat([tf.maximum(noise[:1], residual[:1] / rows), noise[1:]], 0)
     complexity = tf.reduce_sum(tf.math.log1p(values / ridges), 1, keepdims=True)
     cost = rows * tf.math.log(noise) + residual / noise + complexity
+    cost -= 2 * _RIDGE_PRIOR_POWER * tf.math.log(tf.minimum(ridges, 1))
     best = tf.argmin(cost, 0)
     ridge = tf.gather(ridges[:, 0], best)
     noise = tf.gather(tf.transpose(noise), best, batch_dims=1)

@@ -34,7 +34,7 @@ class Network(NamedTuple):
 def _unscaled(rows: Rows, variables: inducing.Inducing, outputs: int) -> Features:
     nothing, ones = tf.zeros([0], tf.float64), tf.ones([outputs], tf.float64)
     weight_scale = 1 / tf.reduce_mean(rows.weight)
-    return Features(None, variables, nothing, nothing, 0 * ones, ones, weight_scale)
+    return Features(None, variables, nothing, 0 * ones[:1], 0 * ones, ones, weight_scale)
 
 
 def _target_moments(rows: Rows) -> tuple[tf.Tensor, tf.Tensor]:

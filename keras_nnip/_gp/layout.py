@@ -32,7 +32,7 @@ class Layout(NamedTuple):
         """A `Calibration` with a `TensorShape` in place of each tensor."""
         d, k, full = self.inputs, self.outputs, self.route == "points"
         basis = self.units if self.route == "spectral" else self.points
-        m, h = (self.points, self.units + 1) if full else (self.units, 0)
+        m, h = (self.points, self.units + 1) if full else (self.units, 1)
         width = embedded_width(d) if full else d + (self.route == "spectral")
         terms = spectral.DEGREES if self.route == "spectral" else 0
 

@@ -10,7 +10,7 @@ from keras_nnip._gp.inducing import Inducing
 from keras_nnip._gp.kernels import KernelFamily, diagonal
 from keras_nnip._gp.linalg import Product, squared_norm
 from keras_nnip._gp.noise import NoiseShape
-from keras_nnip._gp.posterior import Coordinates, Posterior
+from keras_nnip._gp.posterior import Coordinates, Posterior, shared_ridge, unexplained
 from keras_nnip._gp.rows import Rows
 from keras_nnip._gp.statistics import Statistics
 
@@ -21,7 +21,7 @@ class Features(NamedTuple):
     embedding: Embedding | None  # None reads the inputs as they are
     inducing: Inducing
     unit_centre: tf.Tensor  # [H], or [0] where the units are already in `inducing`
-    unit_scale: tf.Tensor  # [H + 1], or [0]; the last is the constant feature
+    unit_scale: tf.Tensor  # [H + 1]; the last is the constant feature
     target_centre: tf.Tensor  # [K]
     target_scale: tf.Tensor  # [K]
     weight_scale: tf.Tensor  # []
@@ -31,8 +31,9 @@ class Features(NamedTuple):
 
     def units(self, units: tf.Tensor) -> tf.Tensor:
         """`u`, with `u·u'` the units' term of the prior."""
-        if not self.unit_scale.shape[0]:
-            return units[:, :0]
+        if not self.unit_centre.shape[0]:
+            # Not an empty matrix: oneDNN aborts the process on a fused product with one.
+            return tf.zeros_like(units[:, :1])
         return (
             tf.concat([units - self.unit_centre, tf.ones_like(units[:, :1])], 1) * self.unit_scale
         )
@@ -121,6 +122,16 @@ class Model(NamedTuple):
             noise=self.scaling.noise * shape * tf.square(scale),
             novelty=tf.minimum(variance[:, -1:] / (at.prior + squared_norm(units)), 1),
         )
+
+    def left_out(self, family: KernelFamily, rows: Rows) -> tuple[tf.Tensor, tf.Tensor]:
+        """For each training row: its unscaled variance and its novelty, had it not been seen."""
+        at, units = self.locate(family, rows.inputs, rows.units)
+        spread = self.posterior.variance(at)[:, -1:] - unexplained(at)
+        ridge = shared_ridge(self.hyperparameters.ridge)
+        leverage = rows.weight * self.features.weight_scale * spread / ridge
+        prior = at.prior + squared_norm(units)
+        variance = tf.minimum(unexplained(at) + spread / tf.maximum(1 - leverage, 1e-9), prior)
+        return variance, variance / prior
 
     def moments_of(self, family: KernelFamily, rows: Rows) -> Moments:
         return self.moments(family, rows.inputs, rows.units, rows.mean[:, : len(self.scaling.cap)])

@@ -127,7 +127,7 @@ def fit_classifier_scaling(
 ) -> Model:
     """Without validation rows the probabilities are only ever softened, and by little."""
     if validation is None:
-        typical = np.median(model.moments_of(family, rows).function)
+        typical = np.median(model.left_out(family, rows)[0])
         alpha, beta = 1.0, (0.02 + 0.2 * (1 - trust)) / typical
     else:
         validation = validation._replace(

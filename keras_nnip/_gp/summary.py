@@ -77,13 +77,14 @@ def summarise(
     held_out = rows if validation is None else validation.rows.in_float64()
     moments = model.moments_of(recipe.family, rows)
     unseen = moments if validation is None else model.moments_of(recipe.family, held_out)
+    novelty = model.left_out(recipe.family, rows)[1] if validation is None else unseen.novelty
     figures = [
         tf.sqrt(tf.reduce_mean(moments.noise, 0)),
         sample.seen,
         0 if validation is None else validation.seen,
         unchecked,
         1 - tf.reduce_mean(unexplained(at) / at.prior),
-        np.quantile(unseen.novelty, 0.95),
+        np.quantile(novelty, 0.95),
         _float32_error(recipe, model, rows, moments),
         *([0.0] * 4 if validation is None else _scores(recipe, model, held_out, unseen)),
     ]

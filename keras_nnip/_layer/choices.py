@@ -42,7 +42,7 @@ def _check_kernel(kernel: Any) -> None:
     if kernel is not None and not isinstance(kernel, kernels.Kernel):
         raise TypeError(
             f"`kernel` must come from keras_nnip.kernels, as in kernels.Matern(). Got {kernel!r}. "
-            "A TFP kernel cannot be saved as it is: wrap it in a registered kernels.Kernel subclass."
+            "A TFP kernel cannot be saved, so wrap it in a registered kernels.Kernel subclass."
         )
     if kernel is not None and ">" not in keras.saving.get_registered_name(type(kernel)):
         raise TypeError(
@@ -98,7 +98,7 @@ class Choices:
         )
         require_memory(
             layout.bytes_needed(),
-            f"A head on {layout.units:,} units, with {layout.points:,} points and {outputs:,} outputs,",
+            f"A head with {layout.units:,} units, {layout.points:,} points and {outputs:,} outputs",
             "Put a narrower Dense or a pooling layer before the read-out, or use fewer points.",
         )
         return layout

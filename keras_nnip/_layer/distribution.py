@@ -73,7 +73,7 @@ class PredictiveNormal(tfp.distributions.Normal):
         return int(self._status) if hasattr(self._status, "numpy") else Status.READY
 
     def _checked(self, value: tf.Tensor) -> tf.Tensor:
-        # A graph cannot raise for certain, since XLA drops asserts, and it may run after calibration.
+        # A graph only warns: XLA drops asserts, and the graph may run after calibration.
         complain(self._current_status(), [Status.UNCALIBRATED] if tf.executing_eagerly() else [])
         return value
 
@@ -98,8 +98,8 @@ class PredictiveNormal(tfp.distributions.Normal):
         """A classifier's calibrated probabilities. They keep the network's arg-max."""
         if self._likelihood == "gaussian":
             raise ValueError(
-                "probs() is for classifiers, and this head's likelihood is 'gaussian'. Compile with "
-                "a cross-entropy loss or pass `likelihood` to the head, and then calibrate."
+                "probs() is for classifiers, and this head's likelihood is 'gaussian'. Compile "
+                "with a cross-entropy loss or pass `likelihood` to the head, and then calibrate."
             )
         logits = temper(self.loc, self.epistemic_variance(), self._temperature)
         return tf.nn.softmax(logits) if self._likelihood == "categorical" else tf.sigmoid(logits)

@@ -35,6 +35,7 @@ class Reading(NamedTuple):
     mean: tf.Tensor  # [..., K], the same or its logits, in float32 at least
     inputs: tf.Tensor  # [N, d]
     units: tf.Tensor  # [N, H]
+    mask: tf.Tensor | None  # [...], False at padding
 
 
 def _widened(tensor: Any) -> tf.Tensor:
@@ -42,6 +43,14 @@ def _widened(tensor: Any) -> tf.Tensor:
     return (
         tf.convert_to_tensor(tensor) if tensor.dtype == tf.float64 else tf.cast(tensor, tf.float32)
     )
+
+
+def _spread_like(part: tf.Tensor, mean: tf.Tensor) -> tf.Tensor:
+    """A scalar, or `[N, 1]` or `[N, K]`, in the shape and dtype of `mean`."""
+    if part.shape.rank and mean.shape.rank != 2:
+        part = tf.reshape(part, tf.concat([tf.shape(mean)[:-1], [part.shape[-1]]], 0))
+    part = tf.cast(part, mean.dtype)
+    return part if part.shape[-1:] == mean.shape[-1:] else part + tf.zeros_like(mean)
 
 
 def _size(weights: Sequence[keras.Variable]) -> int:
@@ -75,7 +84,8 @@ class Engine:
         return self.readout(taps[0]) if self.readout else taps[0]
 
     def read(self, taps: Sequence[tf.Tensor]) -> Reading:
-        _, units, logits, *sources = taps
+        _, units, logits, *sources = taps[: len(self.wiring.taps)]
+        mask = _private.mask_of(taps[-1 if len(taps) > len(self.wiring.taps) else 0])
         mean = output = self.output(taps)
         if self.wiring.squash and self.choices.likelihood != "gaussian":
             mean = self.wiring.fused_logits(units) if self.wiring.fused else logits
@@ -87,7 +97,7 @@ class Engine:
             for value, source in zip(sources, self.wiring.graph.sources, strict=True)
         ]
         units = tf.reshape(_widened(units), [-1, self.state.layout.units])
-        return Reading(output, mean, tf.concat(columns, 1), units)
+        return Reading(output, mean, tf.concat(columns, 1), units, mask)
 
     def network(self, model: keras.Layer) -> Network:
         def run(inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -154,23 +164,12 @@ class Engine:
         product = (
             (chosen.product or product_for_this_machine()) if dtype == tf.float32 else tf.matmul
         )
-        if chosen.frozen:
-            with tf.init_scope():
-                model = self.state.model(likelihood, dtype)
-            model = tf.nest.map_structure(
-                lambda t: t if t is None else tf.constant(t.numpy()), model
-            )
-        else:
-            model = self.state.model(likelihood, dtype)
+        model = (self.state.frozen_model if chosen.frozen else self.state.model)(likelihood, dtype)
         mean = tf.reshape(reading.mean, [-1, self.outputs])[:, : model.scaling.cap.shape[0]]
         rows = (tf.cast(tensor, dtype) for tensor in (reading.inputs, reading.units, mean))
         moments = model.moments(family, *rows, product)
         flat = [moments.epistemic, moments.noise, moments.novelty, model.scaling.temperature]
-        zeros, shape = (
-            tf.zeros_like(tf.reshape(reading.mean, [-1, self.outputs])),
-            tf.shape(reading.mean),
-        )
-        return [tf.reshape(tf.cast(part, zeros.dtype) + zeros, shape) for part in flat]
+        return [_spread_like(part, reading.mean) for part in flat]
 
     def distribution(
         self, reading: Reading, training: bool, models: Sequence[keras.Model], methods: set[str]

@@ -13,6 +13,7 @@ from keras_nnip._layer.checks import require_keras3_on_tensorflow
 from keras_nnip._layer.choices import Choices, check_count
 from keras_nnip._layer.engine import Engine
 from keras_nnip._layer.graph import Subgraph
+from keras_nnip._layer.sources import lost_mask_carrier
 from keras_nnip._layer.state import FORMAT_VERSION, State, check_format, read_header
 from keras_nnip._layer.wiring import Wiring, wire
 from keras_nnip.kernels import Kernel
@@ -74,7 +75,7 @@ class SparseGPHead(keras.layers.Layer):
         first = inputs[0] if isinstance(inputs, list | tuple) else inputs
         if self._hidden is None and isinstance(first, keras.KerasTensor):
             # Calling on all the taps makes them real edges of the graph, which Keras then saves.
-            inputs = self._wire(first).taps
+            inputs = [*self._wire(first).taps, *lost_mask_carrier(first)]
         elif self._hidden is None and (self._wiring is None or first is inputs):
             require_keras3_on_tensorflow(first)
             raise ValueError(

@@ -22,9 +22,8 @@ class LossKind(NamedTuple):
         name = getattr(loss, "__name__", type(loss).__name__).lower().replace("_", "")
         if "crossentropy" in name and ("binary" in name or "categorical" in name):
             kind = "bernoulli" if "binary" in name else "categorical"
-            return cls(
-                kind, getattr(loss, "from_logits", False), getattr(loss, "ignore_class", None)
-            )
+            config = loss.get_config() if isinstance(loss, keras.losses.Loss) else {}
+            return cls(kind, config.get("from_logits", False), config.get("ignore_class"))
         return cls("gaussian" if name.startswith(_REGRESSION_LOSSES) else None)
 
 

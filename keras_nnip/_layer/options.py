@@ -1,4 +1,4 @@
-"""How heads compute in the present context. The entry points set this around a call of the model."""
+"""How heads compute in the present context. Entry points set this around a model's call."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

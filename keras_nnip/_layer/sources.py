@@ -48,6 +48,7 @@ AFFINE = (
 )
 NORMALISATIONS = (layers.GroupNormalization, layers.LayerNormalization, layers.UnitNormalization)
 _PER_POSITION = (*ACTIVATIONS, *AFFINE, layers.LayerNormalization, layers.Add, layers.Dense)
+_PER_STEP = (*_PER_POSITION, layers.Bidirectional, layers.RNN, layers.TimeDistributed)
 
 
 def _is_numeric(node: Node) -> bool:
@@ -82,6 +83,22 @@ def reach_back(output: keras.KerasTensor, units: keras.KerasTensor) -> Subgraph:
         if width_of(graph.sources, leading) <= limit:
             return graph
     return last
+
+
+def lost_mask_carrier(output: keras.KerasTensor) -> list[keras.KerasTensor]:
+    """The earlier tensor that has `output`'s mask, if a layer between them has dropped it.
+
+    Keras 3.16's recurrent layers do, and the padding would then count as rows.
+    """
+    tensor = output
+    while _private.mask_of(tensor) is None:
+        node = _private.producer(tensor)
+        keeps_steps = node is not None and isinstance(node.operation, _PER_STEP)
+        if not keeps_steps or getattr(node.operation, "go_backwards", False):
+            return []
+        tensor = inputs_of(node)[0]
+    fits = tuple(_private.mask_of(tensor).shape) == output.shape[:-1]
+    return [tensor] if fits and tensor is not output else []
 
 
 def are_raw(sources: list[keras.KerasTensor]) -> bool:

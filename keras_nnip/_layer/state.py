@@ -88,6 +88,18 @@ class State:
     def model(self, likelihood: str, dtype: tf.DType) -> Model:
         return self._read("model", likelihood, dtype)
 
+    def frozen_model(self, likelihood: str, dtype: tf.DType) -> Model:
+        """As constants. None is all zeros, whose products LiteRT's converter folds wrongly."""
+        with tf.init_scope():
+            model = self.model(likelihood, dtype)
+
+        def constant(value: tf.Tensor | None) -> tf.Tensor | None:
+            if value is None:
+                return None
+            return tf.constant(value.numpy() + (0 if value.numpy().any() else 1e-30), dtype)
+
+        return tf.nest.map_structure(constant, model)
+
     def summary(self) -> Summary:
         return self._read("summary", self.likelihood or "gaussian", tf.float64)
 
