@@ -38,7 +38,10 @@ def test_functional_inputs_struct_and_outputs_struct():
 
 
 def test_keras_mask_and_keras_logits():
-    source, target = layers.Activation("softmax")(layers.Masking()(np.ones((2, 3, 4)))), tf.zeros([1])
+    source, target = (
+        layers.Activation("softmax")(layers.Masking()(np.ones((2, 3, 4)))),
+        tf.zeros([1]),
+    )
     _private.copy_annotations(source, target, logits=True)
     assert _private.mask_of(target).shape == (2, 3) and target._keras_logits.shape == (2, 3, 4)
 

@@ -34,7 +34,7 @@ def training_step() -> list[Row]:
         steps = []
         for model in (keras_nnip.attach(mlp()), mlp()):
             model.compile("adam", "mse", jit_compile=xla)
-            model.fit(data, steps_per_epoch=1, verbose=0)
+            model.fit(data, steps_per_epoch=1, shuffle=False, verbose=0)
             steps.append(partial(model.train_function, iter(data)))
         rows.append(_timed(f"Training step{', XLA' * xla} / no head", *steps, 3000))
     return rows
@@ -73,19 +73,22 @@ def mlp_prediction() -> list[Row]:
     shapes = [(COLUMNS, COLUMNS), (COLUMNS, 256), (256, 256), (128, 129), (256, 129)]
     axes, points, rotation, factor, overlap = map(tf.random.normal, shapes)
 
-    @tf.function
     def bare(x: tf.Tensor) -> list[tf.Tensor]:
         """The network and the head's five large products, with no kernel function or sums."""
         units = plain.layers[1](plain.layers[0](x))
         features = x @ axes @ points @ rotation
         return [plain.layers[2](units), units @ factor, features @ overlap]
 
-    ours = partial(tf.function(partial(_moments, model)), x)
+    def graph(function, xla: bool = False):
+        return partial(tf.function(function, jit_compile=xla), x)
+
+    ours = partial(_moments, model)
     name, many = "Mean and variance, MLP, 1,024 rows", table(10_240)[0]
     means = (partial(m.predict, many, batch_size=1024, verbose=0) for m in (model, plain))
     return [
-        _timed(f"{name} / bare products", ours, partial(bare, x), 500),
-        _timed(f"{name} / forward pass", ours, partial(tf.function(lambda x: plain(x)), x), 500),
+        _timed(f"{name} / bare products", graph(ours), graph(bare), 500),
+        _timed(f"{name} / bare products, XLA", graph(ours, True), graph(bare, True), 500),
+        _timed(f"{name} / forward pass", graph(ours), graph(lambda x: plain(x)), 500),
         _timed("`model.predict` / no head", *means, 60),
     ]
 

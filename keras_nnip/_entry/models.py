@@ -65,8 +65,8 @@ def _any_batch_size(leaf: Any) -> Any:
 class Compiled:
     """A `tf.function` whose first trace already fits the last, shorter batch."""
 
-    def __init__(self, function: Callable[..., Any], model: keras.Model) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], model: keras.Model, xla: bool = False) -> None:
+        self._function, self._xla = function, xla
         inputs = getattr(model, "inputs", None) or []
         self._fixed_batch = bool(inputs) and inputs[0].shape[0] is not None
         # TensorFlow would meet two ranks with a trace that knows no rank.
@@ -75,7 +75,9 @@ class Compiled:
     def __call__(self, *args: Any) -> Any:
         ranks = tuple(len(getattr(leaf, "shape", ())) for leaf in tf.nest.flatten(args))
         if ranks not in self._by_ranks:
-            compiled = tf.function(self._function, autograph=False, reduce_retracing=True)
+            compiled = tf.function(
+                self._function, autograph=False, reduce_retracing=True, jit_compile=self._xla
+            )
             if not self._fixed_batch:
                 compiled.get_concrete_function(*tf.nest.map_structure(_any_batch_size, args))
             self._by_ranks[ranks] = compiled

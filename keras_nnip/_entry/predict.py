@@ -23,16 +23,17 @@ def predict(
 ) -> Any:
     """`model(x)` in compiled batches, for `x` in any form that `fit` takes.
 
-    It raises if a head is uncalibrated, or if the weights have changed since calibration.
+    It uses XLA if the model was compiled with it. It raises if a head is uncalibrated, or if the weights have changed since calibration.
 
     >>> predict(calibrated_model, x).stddev().shape
     TensorShape([200, 1])
     """
     heads = ready_heads(model)
     cache = heads[0]._engine.compiled
-    key = (id(model), *((h._engine.likelihood(), h._engine.float32_suffices) for h in heads))
+    xla = bool(model.jit_compile)
+    key = (id(model), xla, *((h._engine.likelihood(), h._engine.float32_suffices) for h in heads))
     if key not in cache:
-        cache[key] = Compiled(lambda x: model(x), model)
+        cache[key] = Compiled(lambda x: model(x), model, xla)
     batches = Batches((x, None, None), batch_size_for(model, batch_size), steps, once=True)
     parts = [cache[key](inputs) for inputs, _, _ in batches]
     if not parts:

@@ -42,8 +42,10 @@ class Posterior(NamedTuple):
 
     def variance(self, at: Coordinates, product: Product = tf.matmul) -> tf.Tensor:
         """`[N, K + 1]`: for each output, then for the shared ridge."""
-        squares = tf.square(at.points)
-        return unexplained(at) + product(squares, self.remaining) + squared_norm(at.units)
+        # A column of ones gets `Q` from the same pass over the features.
+        columns = tf.concat([tf.ones_like(self.remaining[:, :1]), self.remaining], 1)
+        sums = product(tf.square(at.points), columns)
+        return tf.nn.relu(at.prior - sums[:, :1]) + sums[:, 1:] + squared_norm(at.units)
 
     def mean(self, at: Coordinates, trust: tf.Tensor, product: Product = tf.matmul) -> tf.Tensor:
         """From the mean without the units at `trust` 0 to that with them at 1."""

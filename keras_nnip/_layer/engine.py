@@ -192,7 +192,7 @@ class Engine:
             spread = self._spread(reading, likelihood)
         if not known or testing:
             # One graph serves `fit`'s validation, and `evaluate` before and after calibration.
-            usable = status == Status.READY if testing else status != Status.UNCALIBRATED
+            usable = status == Status.READY if testing else self.state.value("likelihood") > 0
             spread = [tf.where(usable, a, b) for a, b in zip(spread, constant, strict=True)]
         output = tf.cast(reading.output, zeros.dtype)
         dist = PredictiveNormal(
