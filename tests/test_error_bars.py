@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
+from sklearn.datasets import load_diabetes
 
 from keras_nnip import attach, calibrate, joint, metrics, report, update
 from tests import support
@@ -54,6 +55,17 @@ def test_a_deep_network_that_has_memorised_its_rows_still_covers_new_ones():
     plain = support.trained(x, y, (64, 64, 64))
     assert np.std(plain(x)[:, 0] - y) < 0.05
     assert 0.91 < metrics.Coverage()(test_y, _calibrated(plain, x, y)(test_x)) < 0.99
+
+
+def test_few_rows_pass_neither_for_noiseless_nor_for_all_that_is_ordinary():
+    x, y = (a / a.std(0) for a in load_diabetes(return_X_y=True))
+    model, novel = support.mlp(support.head(num_points=64), columns=10), []
+    for start in range(0, 400, 40):
+        seen = slice(start, start + 60)
+        summary = calibrate(model, x[seen], y[seen])
+        assert summary.noise_sd[0] > 0.3
+        novel += [np.mean(model(np.delete(x, seen, 0)).novelty() > summary.usual_novelty)]
+    assert np.mean(novel) == pytest.approx(0.05, abs=0.04)
 
 
 def test_repeated_rows_are_no_proof_of_low_noise():

@@ -201,6 +201,12 @@ def test_predict_and_compiled_calls_agree_with_the_eager_one(model):
         np.testing.assert_allclose(result.stddev(), model(X).stddev(), rtol=1e-3)
 
 
+def test_predict_follows_jit_compile():
+    model = support.calibrated()
+    model.compile("adam", "mse", jit_compile=True)
+    np.testing.assert_allclose(predict(model, X).stddev(), model(X).stddev(), rtol=1e-3)
+
+
 def test_the_sd_has_a_gradient(model):
     x = tf.constant(X[:20])
     with tf.GradientTape() as tape:

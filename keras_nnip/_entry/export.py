@@ -38,16 +38,17 @@ class _Serving(keras.Model):
             outputs = keras.tree.flatten_with_path(self.model(inputs))
         if len(outputs) == 1:
             return _tensors(outputs[0][1])
-        layer_names, named = getattr(self.model, "output_names", None), {}
-        for place, (path, output) in enumerate(outputs):
-            by_layer = layer_names and not isinstance(path[0], str)
-            prefix = (
-                layer_names[place].removesuffix(HEAD_SUFFIX)
-                if by_layer
-                else "_".join(map(str, path))
-            )  # type: ignore[index]
-            named |= {f"{prefix}_{name}": tensor for name, tensor in _tensors(output).items()}
-        return named
+        return {
+            f"{self._prefix(place, path)}_{name}": tensor
+            for place, (path, output) in enumerate(outputs)
+            for name, tensor in _tensors(output).items()
+        }
+
+    def _prefix(self, place: int, path: tuple[Any, ...]) -> str:
+        layer_names = getattr(self.model, "output_names", None)
+        if layer_names and not isinstance(path[0], str):
+            return layer_names[place].removesuffix(HEAD_SUFFIX)
+        return "_".join(map(str, path))
 
 
 def _signature(model: keras.Model) -> Any:

@@ -23,7 +23,8 @@ def predict(
 ) -> Any:
     """`model(x)` in compiled batches, for `x` in any form that `fit` takes.
 
-    It uses XLA if the model was compiled with it. It raises if a head is uncalibrated, or if the weights have changed since calibration.
+    It uses XLA if the model was compiled with it. It raises if a head is uncalibrated, or if the
+    weights have changed since calibration.
 
     >>> predict(calibrated_model, x).stddev().shape
     TensorShape([200, 1])

@@ -25,7 +25,7 @@ def read_outputs(model: keras.Model, x: Any) -> tuple[Any, list[tuple[int, Spars
     with options.using(reading=True):
         outputs = model(x)
     origins = [getattr(output, "_origin", None) for output in keras.tree.flatten(outputs)]
-    found = [(place, *origin()) for place, origin in enumerate(origins) if origin]
+    found: list[Any] = [(place, *origin()) for place, origin in enumerate(origins) if origin]
     for head in heads_of(model):
         if sum(head is other for _, other, _ in found) != 1:
             raise ValueError(

@@ -113,12 +113,10 @@ class Choices:
 
     def check_allows(self, saved: "Choices") -> None:
         """A file's choices replace ours, but never the user's."""
-        for name, value in self.config().items():
-            theirs = saved.config()[name]
-            if name == "kernel" and self.kernel is not None:
-                value, theirs = (
-                    (type(k).__name__, k.get_config()) for k in (self.kernel, saved.kernel)
-                )  # type: ignore[union-attr]
+        for name, value in vars(self).items():
+            theirs = getattr(saved, name)
+            if name == "kernel" and value is not None:
+                value, theirs = ((type(k).__name__, k.get_config()) for k in (value, theirs))
             if value is not None and theirs is not None and value != theirs:
                 raise ValueError(
                     f"The file holds a SparseGPHead with {name}={theirs!r}, and this one has "

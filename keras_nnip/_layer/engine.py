@@ -166,37 +166,40 @@ class Engine:
         )
         model = (self.state.frozen_model if chosen.frozen else self.state.model)(likelihood, dtype)
         mean = tf.reshape(reading.mean, [-1, self.outputs])[:, : model.scaling.cap.shape[0]]
-        rows = (tf.cast(tensor, dtype) for tensor in (reading.inputs, reading.units, mean))
-        moments = model.moments(family, *rows, product)
+        inputs, units, mean = (tf.cast(t, dtype) for t in (reading.inputs, reading.units, mean))
+        moments = model.moments(family, inputs, units, mean, product)
         flat = [moments.epistemic, moments.noise, moments.novelty, model.scaling.temperature]
         return [_spread_like(part, reading.mean) for part in flat]
+
+    def _status_of_call(
+        self, training: bool, models: Sequence[keras.Model], methods: set[str]
+    ) -> Any:
+        """A number if it is known by now, else a tensor that the graph works out as it runs."""
+        if methods & {"train_step", "_symbolic_build"}:
+            return Status.IN_FIT
+        if training or options.current().reading:
+            return Status.TRAINING
+        if options.current().frozen:
+            return Status.READY
+        return self.present_status(models) if tf.executing_eagerly() else self.status(models)
 
     def distribution(
         self, reading: Reading, training: bool, models: Sequence[keras.Model], methods: set[str]
     ) -> PredictiveNormal:
         likelihood, zeros = self.likelihood(models), tf.zeros_like(reading.mean)
-        constant = [zeros, zeros + 1, zeros, zeros + 1]
-        learning = bool(methods & {"train_step", "_symbolic_build"})
-        testing = "test_step" in methods
-        status: Any
-        if learning or training or options.current().reading:
-            status = Status.IN_FIT if learning else Status.TRAINING
-        elif options.current().frozen:
-            status = Status.READY
-        else:
-            status = self.present_status(models) if tf.executing_eagerly() else self.status(models)
-        known = isinstance(status, int)
-        if known and status not in (Status.READY, Status.STALE):
-            spread = constant
-        else:
+        status = self._status_of_call(training, models, methods)
+        known, testing = isinstance(status, int), "test_step" in methods
+        spread = constant = [zeros, zeros + 1, zeros, zeros + 1]
+        if not known or status in (Status.READY, Status.STALE):
             spread = self._spread(reading, likelihood)
         if not known or testing:
             # One graph serves `fit`'s validation, and `evaluate` before and after calibration.
             usable = status == Status.READY if testing else self.state.value("likelihood") > 0
             spread = [tf.where(usable, a, b) for a, b in zip(spread, constant, strict=True)]
-        output = tf.cast(reading.output, zeros.dtype)
+        epistemic, noise, novelty, temperature = spread
+        output, code = tf.cast(reading.output, zeros.dtype), tf.convert_to_tensor(status + 0)
         dist = PredictiveNormal(
-            reading.mean, output, *spread, tf.convert_to_tensor(status + 0), likelihood
+            reading.mean, output, epistemic, noise, novelty, temperature, code, likelihood
         )
         if testing and ("fit" in methods or "evaluate" not in methods):
             dist._status_now = lambda: Status.IN_FIT

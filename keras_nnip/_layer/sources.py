@@ -93,8 +93,8 @@ def lost_mask_carrier(output: keras.KerasTensor) -> list[keras.KerasTensor]:
     tensor = output
     while _private.mask_of(tensor) is None:
         node = _private.producer(tensor)
-        keeps_steps = node is not None and isinstance(node.operation, _PER_STEP)
-        if not keeps_steps or getattr(node.operation, "go_backwards", False):
+        layer = getattr(node, "operation", None)
+        if not isinstance(layer, _PER_STEP) or getattr(layer, "go_backwards", False):
             return []
         tensor = inputs_of(node)[0]
     fits = tuple(_private.mask_of(tensor).shape) == output.shape[:-1]

@@ -138,7 +138,7 @@ def _float(tensor: keras.KerasTensor) -> str:
 
 def _relu_slope(stage: Stage) -> float | None:
     """The negative slope, if the stage is affine layers and then one (leaky) ReLU."""
-    if len(stage.activated) != 1 or stage.layer is not stage.node.operation:  # type: ignore[union-attr]
+    if stage.node is None or len(stage.activated) != 1 or stage.layer is not stage.node.operation:
         return None
     nodes = [stage.node, *stage.after]
     if not all(
