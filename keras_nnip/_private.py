@@ -47,6 +47,14 @@ def output_structure(graph: keras.Model) -> Any:
     return graph._outputs_struct
 
 
+def fills_nan(operation: Any) -> bool:
+    return type(operation).__name__ == "NanToNum"
+
+
+def is_recurrent_state(variable: keras.Variable) -> bool:
+    return variable.name.startswith("rnn_state")
+
+
 def mask_of(tensor: Any) -> Any:
     return getattr(tensor, "_keras_mask", None)
 
@@ -101,6 +109,8 @@ class Callers(NamedTuple):
 
     models: list[keras.Model]
     methods: set[str]
+    own_methods: set[str]  # those of `models`, which leaves out a student that asks its teacher
+    building: bool  # Keras is trying the loss and the metrics on placeholders
     only_predicts: bool  # inside Keras' own `predict` or `export`, which want a plain tensor
 
 
@@ -110,6 +120,8 @@ def callers() -> Callers:
     return Callers(
         list(calling.values()),
         {code.co_name for _, code in running},
+        {code.co_name for model, code in running if id(model) in calling},
+        any(code.co_name == "_symbolic_build" for _, code in running),
         any(
             code is keras.Model.predict_step.__code__ or code.co_name == "export"
             for _, code in running

@@ -98,7 +98,8 @@ class NTK(_Zonal):
 class Matern(_Zonal):
     """Matérn in the distance between directions, with `nu` 0.5, 1.5 or 2.5.
 
-    With no `length_scale`, regression under "full" fits one, and all else uses 1.
+    With no `length_scale`, "full" fits one for regression and uses 2 for a classifier. The other
+    methods use 1.
 
     >>> head = SparseGPHead(kernel=kernels.Matern(nu=1.5))
     """

@@ -44,7 +44,7 @@ class _Average(keras.metrics.Metric):
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         if not hasattr(y_pred, "stddev"):
-            if "_symbolic_build" in _private.callers().methods:
+            if _private.callers().building:
                 return
             raise TypeError(
                 f"{type(self).__name__} needs a distribution, such as model(x) or "

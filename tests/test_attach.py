@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from keras_nnip import attach, calibrate, joint, metrics, predict, report
+from keras_nnip import attach, calibrate, export, joint, metrics, predict, report
 from tests import support
 
 RNG = np.random.default_rng(0)
@@ -86,11 +86,12 @@ def _steps():
 @pytest.mark.parametrize(
     "build", [_cnn, _lstm, _transformer, _nested_top, _strings, _pixels, _steps]
 )
+@pytest.mark.filterwarnings("ignore:The error bars may be too narrow")
 def test_attach_calibrate_save_and_load(build, tmp_path):
     plain, x, y = build()
     config, weights, expected = plain.to_json(), plain.get_weights(), plain(x)
     model = attach(plain, num_points=16)
-    calibrate(model, x, y, validation_data=(x, y))
+    calibrate(model, x, y)
     np.testing.assert_array_equal(model(x), expected)
     support.assert_usable(model(x))
     assert plain.to_json() == config
@@ -195,3 +196,64 @@ def test_a_model_that_cannot_be_handled(build, arguments, message):
 def test_a_head_that_is_not_the_last_layer_is_refused():
     with pytest.raises(ValueError, match="Move the head to the end"):
         calibrate(support.mlp(support.head(), layers.Rescaling(2.0)), X, Y)
+
+
+@pytest.mark.parametrize("size", [6, 18])
+def test_augmentation_is_off_as_in_keras_own_predict(size, tmp_path):
+    x, top = IMAGES[:, :size, :size], [layers.Flatten(), layers.Dense(4, "relu"), layers.Dense(1)]
+    plain, augmented = (
+        attach(_stack(x.shape[1:], *first, *top), num_points=16)
+        for first in ([layers.Identity()], [layers.RandomFlip()])
+    )
+    for model in (plain, augmented):
+        calibrate(model, x, Y)
+    expected = predict(plain, x)
+    export(augmented, tmp_path)
+    served = tf.saved_model.load(str(tmp_path))
+    np.testing.assert_allclose(served.serve(x)["stddev"], expected.stddev(), rtol=3e-3)
+    np.testing.assert_allclose(predict(augmented, x).stddev(), expected.stddev(), rtol=3e-3)
+    np.testing.assert_allclose(joint(augmented, x).mean(), expected.mean()[:, 0], atol=1e-5)
+
+
+def test_mc_dropout_is_turned_off_or_else_refused():
+    inputs = keras.Input((3,))
+    hidden = layers.Dropout(0.5, name="mc")(layers.Dense(8, "relu")(inputs), training=True)
+    plain = keras.Model(inputs, layers.Dense(1)(hidden))
+    model = attach(plain, num_points=16)
+    # Keras 3.6 lets `training=False` override the layer's own setting, and 3.16 does not.
+    if np.array_equal(plain(X, training=False), plain(X, training=False)):
+        calibrate(model, X, Y)
+        assert np.ptp(predict(model, X).stddev()) > 0
+    else:
+        with pytest.raises(ValueError, match="'mc' with training=True"):
+            calibrate(model, X, Y)
+
+
+def test_a_model_that_fills_in_nan_is_read_after_that():
+    inputs, x = keras.Input((3,)), np.where(X > 1, np.nan, X)
+    hidden = layers.Dense(8, "relu")(keras.ops.nan_to_num(inputs))
+    model = attach(keras.Model(inputs, layers.Dense(1)(hidden)), num_points=16)
+    calibrate(model, x, Y)
+    np.testing.assert_array_equal(support.sd(model, x), support.sd(model, np.nan_to_num(x)))
+
+
+def test_ragged_inputs_and_a_signature_of_ones_own(tmp_path):
+    class Bag(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.head = support.head(hidden=layers.Dense(8, "relu"))
+
+        def call(self, bags):
+            return self.head(tf.reduce_mean(bags, 1))
+
+    model, bags = Bag(), np.stack([X - 1, X + 1], 1)
+    model(bags)
+    calibrate(model, bags, Y, validation_data=(bags + 0.1, Y))
+    expected = support.sd(model, bags)
+    ragged = tf.RaggedTensor.from_tensor(
+        np.concatenate([X[:, None], bags], 1), 1 + 2 * (CLASSES > 0)
+    )
+    np.testing.assert_allclose(predict(model, ragged).stddev(), expected, rtol=3e-3)
+    export(model, tmp_path, input_signature=tf.TensorSpec([None, None, 3]))
+    served = tf.saved_model.load(str(tmp_path))
+    np.testing.assert_allclose(served.serve(X[:, None])["stddev"], expected, rtol=3e-3)

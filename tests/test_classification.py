@@ -129,3 +129,26 @@ def test_a_likelihood_that_contradicts_the_loss_or_the_targets(last, loss, y, me
 def test_the_state_hardly_grows_with_the_classes():
     few, many = (mlp(layers.Dense(classes, "softmax"), head()).layers[-1] for classes in (3, 3000))
     assert few.count_params() == many.count_params()
+
+
+class Sharpened(layers.Dense):
+    def call(self, inputs):
+        return super().call(3 * inputs)
+
+
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("quantised", [False, True])
+def test_the_logits_of_a_readout_that_is_no_plain_product(activation, quantised):
+    plain = mlp((layers.Dense if quantised else Sharpened)(3, activation))
+    if quantised:
+        plain.quantize("int8")
+    model = attach(plain, num_points=16)
+    calibrate(model, X)
+    squash = keras.activations.get(activation)
+    np.testing.assert_allclose(squash(model(X).mean()), plain(X), atol=1e-5)
+
+
+def test_rows_of_the_ignored_class_are_left_out():
+    model = mlp(layers.Dense(3, "softmax"), head())
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(ignore_class=-1))
+    assert calibrate(model, X, np.where(LABELS == 2, -1, LABELS)).rows == np.sum(LABELS != 2)

@@ -33,9 +33,10 @@ def test_the_epistemic_sd_opens_in_a_gap(method, activation):
 
 def test_noise_follows_the_input_unless_told_otherwise():
     x, y = _wave(600, lambda x: 0.1 * np.exp(0.7 * x))
+    validation = _wave(50, lambda x: 0.1 * np.exp(0.7 * x), seed=1)
     plain, query = support.trained(x, y), np.c_[[-1.2, 0, 1.2]]
     auto, constant, known = (
-        np.sqrt(_calibrated(plain, x, y, (x[:50], y[:50]), noise=noise)(query).noise_variance())
+        np.sqrt(_calibrated(plain, x, y, validation, noise=noise)(query).noise_variance())
         for noise in ("auto", "constant", 0.15)
     )
     np.testing.assert_allclose(auto, 0.1 * np.exp(0.7 * query), rtol=0.3)
@@ -130,15 +131,6 @@ def test_weights_needs_no_data_and_follows_the_weights(activation):
         assert not np.allclose(model(x).novelty(), first.novelty())
 
 
-def test_features_that_may_have_memorised_the_rows_ask_for_validation_rows():
-    ids, y = np.random.default_rng(0).integers(100, size=(80, 4)), support.table(80)[1]
-    model = keras.Sequential([keras.Input((4,)), layers.Embedding(100, 4), layers.Flatten()])
-    model.add(support.head(1))
-    with pytest.warns(UserWarning, match="may be too narrow.*validation_data"):
-        calibrate(model, ids, y)
-    assert calibrate(model, ids[:60], y[:60], validation_data=(ids[60:], y[60:])).warnings == ()
-
-
 @pytest.mark.parametrize("outputs", [1, 2])
 def test_joint_has_the_epistemic_variance_on_its_diagonal(outputs):
     (x, y), model = support.table(), support.mlp(support.head(outputs))
@@ -160,3 +152,37 @@ def test_the_gps_mean_learns_from_update():
     update(model, new, np.full(3, 3.0))
     np.testing.assert_allclose(joint(model, new, mean="gp").mean(), 3, atol=0.3)
     assert np.all(np.abs(joint(model, new).mean()) < 2)
+
+
+@pytest.mark.parametrize("method", ["full", "units"])
+def test_update_does_not_close_the_error_bars_around_a_wrong_mean(method):
+    x, y = _wave(200, lambda x: 0.1)
+    model = _calibrated(
+        support.trained(x, y / 3 + x, (32,), steps=300), x, y / 3 + x, method=method
+    )
+    far = np.linspace(5, 7, 100, dtype="float32")[:, None]
+    target = np.asarray(model(far)) - 3
+    update(model, far, target)
+    assert metrics.Coverage()(target, model(far)) > 0.9
+
+
+def test_only_the_ratios_of_the_weights_count_in_update_too():
+    (x, y), (new_x, new_y) = support.table(), support.table(20, seed=1)
+    model, novelties = support.compiled(), []
+    for old, new in [(None, None), (1e-3, None), (1e3, 1e3)]:
+        calibrate(model, x, y, sample_weight=old and np.full(200, old))
+        update(model, new_x, new_y, sample_weight=new and np.full(20, new))
+        novelties.append(model(new_x).novelty())
+    np.testing.assert_allclose(novelties[1:], 2 * novelties[:1], rtol=3e-3)
+
+
+def test_a_weight_of_two_is_the_row_twice_in_training_and_in_validation():
+    model, parts = support.compiled(), [support.table(100, seed=seed) for seed in (0, 1)]
+    counts = np.random.default_rng(0).integers(1, 4, 100)
+    calibrate(model, *parts[0], sample_weight=counts, validation_data=(*parts[1], counts))
+    weighted = support.sd(model, parts[0][0])
+    training, validation = ([np.repeat(a, counts, 0) for a in part] for part in parts)
+    calibrate(model, *training, validation_data=validation)
+    np.testing.assert_allclose(support.sd(model, parts[0][0]), weighted, rtol=3e-3)
+    calibrate(model, *parts[0], validation_data=parts[1])
+    assert not np.allclose(support.sd(model, parts[0][0]), weighted, rtol=3e-2)

@@ -65,7 +65,7 @@ def test_any_change_upstream_counts_and_undoing_it_too():
     base = keras.Sequential([keras.Input((3,)), layers.Dense(400), layers.BatchNormalization()])
     top = support.mlp(support.head(), columns=400, width=4)
     model = keras.Sequential([keras.Input((3,)), base, top])
-    calibrate(model, X, Y, validation_data=(X, Y))
+    calibrate(model, X, Y, validation_data=support.table(seed=1))
 
     def last_bit(w):
         w = w.copy()
@@ -77,6 +77,7 @@ def test_any_change_upstream_counts_and_undoing_it_too():
         (kernel, np.negative),
         (kernel, np.flipud),
         (kernel, last_bit),
+        (top.weights[0], lambda w: np.r_[w[:-2], w[:-3:-1]]),
         (moving_mean, np.exp),
     ]:
         old = variable.numpy()
@@ -106,3 +107,25 @@ def test_evaluate_warns_even_with_the_graph_that_fit_traced():
     model.fit(X, Y, validation_split=0.2, verbose=0)
     with pytest.warns(UserWarning, match="calibrate"):
         model.evaluate(X[:40], Y[:40], verbose=0)
+
+
+@pytest.mark.parametrize("owned", [False, True])
+def test_a_teacher_keeps_its_error_bars_while_a_student_trains(owned):
+    teacher = support.calibrated()
+
+    class Student(keras.Sequential):
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+            return tf.reduce_mean(teacher(x, training=False).stddev() + 0 * y_pred)
+
+    student = Student([keras.Input((3,)), layers.Dense(1)])
+    student.teacher = teacher if owned else None
+    student.compile(keras.optimizers.SGD(0.0))
+    loss = student.fit(X, Y, len(X), verbose=0).history["loss"]
+    np.testing.assert_allclose(loss, support.sd(teacher, X).mean(), rtol=3e-3)
+
+
+def test_a_head_serves_one_network():
+    head = support.head()
+    support.mlp(head)
+    with pytest.raises(ValueError, match="built for another network"):
+        support.mlp(head)

@@ -262,3 +262,15 @@ def test_other_backends_and_keras_2_are_refused(monkeypatch):
     monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
     with pytest.raises(RuntimeError, match="KERAS_BACKEND=tensorflow"):
         SparseGPHead()
+
+
+@pytest.mark.parametrize("by_callback", [False, True])
+def test_a_sequential_with_no_input(by_callback):
+    model = keras.Sequential([layers.Dense(8, "relu")])
+    model.add(head())
+    model.compile("adam", "mse")
+    if by_callback:
+        model.fit(X, Y, callbacks=[UncertaintyCallback()], verbose=0)
+    else:
+        calibrate(model, X, Y)
+    support.assert_usable(model(X))

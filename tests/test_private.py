@@ -46,6 +46,20 @@ def test_keras_mask_and_keras_logits():
     assert _private.mask_of(target).shape == (2, 3) and target._keras_logits.shape == (2, 3, 4)
 
 
+def test_the_names_of_nan_to_num_and_of_a_recurrent_layers_state():
+    assert _private.fills_nan(_private.producer(keras.ops.nan_to_num(keras.Input((1,)))).operation)
+    layer = layers.GRU(2, stateful=True)
+    layer(np.ones((1, 2, 3)))
+    assert _private.is_recurrent_state(layer.states[0])
+
+
+def test_symbolic_build():
+    model, building = _plain(), []
+    model.compile("sgd", lambda y, p: building.append(_private.callers().building) or p)
+    model._symbolic_build(data_batch=(X, Y))
+    assert building == [True]
+
+
 def test_tracker_and_untrack_variable():
     layer = _plain().layers[0]
     new = _private.replace_weights(layer, [layer.bias], lambda: layer.add_weight(shape=(2,)))
@@ -68,6 +82,7 @@ def test_the_names_of_a_models_methods_on_the_stack():
     model.fit(X, Y[:, None], validation_split=0.5, verbose=0)
     model.predict(X, verbose=0)
     assert {"fit", "train_step", "evaluate", "test_step"} <= set().union(*(s.methods for s in seen))
+    assert not seen[-1].building and "predict_step" in seen[-1].own_methods
     assert seen[-1].only_predicts and not seen[0].only_predicts and seen[-1].models[-1] is model
 
 

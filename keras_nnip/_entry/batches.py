@@ -66,6 +66,7 @@ class Batches:
                 "With a data set or a generator, targets and weights come in its batches."
             )
         self._data, self._batch_size, self._steps = data, batch_size, steps
+        self.weighted = False  # known once the batches have been gone through
         self.rows = None if _is_stream(x) else self._rows()
         self.count = self._count(x)
         if is_generator(x) and not once:
@@ -112,4 +113,6 @@ class Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         for batch in itertools.islice(self._raw(), self.count):
-            yield keras.tree.map_structure(_as_tensor, keras.utils.unpack_x_y_sample_weight(batch))
+            batch = keras.utils.unpack_x_y_sample_weight(batch)
+            self.weighted |= batch[2] is not None
+            yield keras.tree.map_structure(_as_tensor, batch)

@@ -80,7 +80,8 @@ def update(
     """Folds new rows into a calibrated model's statistics, without the old rows.
 
     The network, the inducing points, the hyperparameters and the noise stay. Arguments are as
-    for `calibrate`.
+    for `calibrate`. Weights are in the units of its weights; with none, each row counts as an
+    average one.
 
     >>> far = x[:1] + 3
     >>> before = calibrated_model(far).novelty()
@@ -98,9 +99,13 @@ def update(
         likelihood, (fitted, statistics, summary) = head._engine.likelihood(), old[head]
         if not summary.rows:
             raise ValueError("This head has seen no rows to add to. Call keras_nnip.calibrate.")
+        if not batches.weighted:
+            added = added.times(statistics.rows / summary.rows / fitted.features.weight_scale)
+        # The surer the GP, the more of its variance is rounding error.
+        error = summary.float32_error * (1 + added.rows / statistics.rows)
+        summary = summary._replace(rows=summary.rows + count, float32_error=error)
         statistics = statistics.plus(added)
         fitted = fit.recondition(head._engine.recipe(likelihood), fitted, statistics)
-        summary = summary._replace(rows=summary.rows + count)
         results.append((head, likelihood, Calibration(fitted, statistics, summary)))
     calibration.commit(model, results, workers)
 

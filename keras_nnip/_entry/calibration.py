@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from keras_nnip._entry.batches import Batch, Batches
-from keras_nnip._entry.reader import Reader
+from keras_nnip._entry.reader import Reader, row_keys
 from keras_nnip._entry.workers import Workers
 from keras_nnip._gp import fit
 from keras_nnip._gp.layout import Calibration
@@ -67,6 +67,14 @@ def _without_classes(rows: Rows, likelihood: str) -> Rows:
     if likelihood == "gaussian":
         return rows
     return rows._replace(mean=rows.mean[:, :1], target=rows.target[:, :0])
+
+
+def _are_training_rows(validation: Sample, training: Sample, raw: bool) -> bool:
+    """Whether most of them are, in data that has too few repeats of its own to explain that."""
+    rows = validation.rows
+    # A classifier's training rows may have come without labels.
+    keys = (rows.key, row_keys(rows.inputs, rows.target[:, :0], raw))
+    return max(map(training.share_seen, keys)) > 0.5 and training.distinct > 0.85 * training.seen
 
 
 def sum_statistics(
@@ -140,12 +148,15 @@ def run(model: keras.Model, training: Batches, validation: Batches | None, verbo
         )
     results = []
     for i, (head, likelihood) in enumerate(zip(heads, likelihoods, strict=True)):
-        rows = None if held_out[i] is None else held_out[i].rows
+        unseen, raw = held_out[i], head._engine.wiring.raw
+        refused = unseen is not None and _are_training_rows(unseen, samples[i], raw)
+        unseen = None if refused else unseen
+        rows = None if unseen is None else unseen.rows
         fitted = fit.fit_model(
             recipes[i], networks[i], features[i], statistics[i], samples[i].rows, rows
         )
         unchecked = head._engine.unchecked_parameters(model, likelihood)
-        summary = summarise(recipes[i], fitted, samples[i], held_out[i], unchecked)
+        summary = summarise(recipes[i], fitted, samples[i], unseen, unchecked, refused)
         results.append((head, likelihood, Calibration(fitted, statistics[i], summary)))
     for head, _, calibration in results:
         for message in grave_warnings(calibration.summary, head._engine.choices.method):

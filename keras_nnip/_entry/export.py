@@ -35,7 +35,7 @@ class _Serving(keras.Model):
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Any) -> dict[str, tf.Tensor]:
         with options.using(frozen=True, **self.arithmetic):
-            outputs = keras.tree.flatten_with_path(self.model(inputs))
+            outputs = keras.tree.flatten_with_path(self.model(inputs, training=False))
         if len(outputs) == 1:
             return _tensors(outputs[0][1])
         return {

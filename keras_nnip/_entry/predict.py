@@ -21,7 +21,7 @@ def _joined(*parts: Any) -> Any:
 def predict(
     model: keras.Model, x: Any, *, batch_size: int | None = None, steps: int | None = None
 ) -> Any:
-    """`model(x)` in compiled batches, for `x` in any form that `fit` takes.
+    """`model(x, training=False)` in compiled batches, for `x` in any form that `fit` takes.
 
     It uses XLA if the model was compiled with it. It raises if a head is uncalibrated, or if the
     weights have changed since calibration.
@@ -34,11 +34,11 @@ def predict(
     xla = bool(model.jit_compile)
     key = (id(model), xla, *((h._engine.likelihood(), h._engine.float32_suffices) for h in heads))
     if key not in cache:
-        cache[key] = Compiled(lambda x: model(x), model, xla)
+        cache[key] = Compiled(lambda x: model(x, training=False), model, xla)
     batches = Batches((x, None, None), batch_size_for(model, batch_size), steps, once=True)
     parts = [cache[key](inputs) for inputs, _, _ in batches]
     if not parts:
         if not hasattr(keras.tree.flatten(x)[0], "shape"):
             raise ValueError("There are no rows to predict: the data is empty or used up.")
-        return model(keras.tree.map_structure(np.asarray, x))
+        return model(keras.tree.map_structure(np.asarray, x), training=False)
     return keras.tree.map_structure(_joined, *parts)

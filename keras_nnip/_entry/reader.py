@@ -23,7 +23,7 @@ HEAD_SUFFIX = "_gp"
 def read_outputs(model: keras.Model, x: Any) -> tuple[Any, list[tuple[int, SparseGPHead, Reading]]]:
     """The model's outputs, and for each head its place among them and its reading."""
     with options.using(reading=True):
-        outputs = model(x)
+        outputs = model(x, training=False)
     origins = [getattr(output, "_origin", None) for output in keras.tree.flatten(outputs)]
     found: list[Any] = [(place, *origin()) for place, origin in enumerate(origins) if origin]
     for head in heads_of(model):
@@ -75,7 +75,7 @@ def _weights(weight: Any, mask: Any, mean: tf.Tensor) -> tf.Tensor:
     return tf.reshape(result, [-1, 1])
 
 
-def _keys(inputs: tf.Tensor, target: tf.Tensor, raw: bool) -> tf.Tensor:
+def row_keys(inputs: tf.Tensor, target: tf.Tensor, raw: bool) -> tf.Tensor:
     if not raw and inputs.shape[1] > _NARROW:
         # A layer's last bits change with the batch size, and a row's key should not.
         inputs = tf.cast(tf.cast(inputs, tf.bfloat16), inputs.dtype)
@@ -137,7 +137,7 @@ class Reader:
             )
         else:
             target = weights[:, :0]
-        keys = _keys(reading.inputs, target, head._engine.wiring.raw)
+        keys = row_keys(reading.inputs, target, head._engine.wiring.raw)
         return Rows(
             reading.inputs,
             reading.units,

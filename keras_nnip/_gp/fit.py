@@ -107,7 +107,10 @@ def fit_model(
 
 
 def recondition(recipe: Recipe, model: Model, statistics: Statistics) -> Model:
-    """The posterior under new statistics, with all else kept."""
+    """The posterior under new statistics, which the GP learns from and the network does not."""
+    if recipe.regression and recipe.method == "units":
+        disagreement = tf.ones([], tf.float64)
+        model = model._replace(scaling=model.scaling._replace(disagreement=disagreement))
     whitening = model.features.inducing.whitening
     spectrum = Spectrum.of(statistics, whitening.shape[1])
     posterior = condition(whitening, statistics, spectrum, model.hyperparameters.ridge)

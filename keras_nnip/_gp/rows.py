@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 SAMPLE_SIZE = 4096
@@ -47,6 +48,18 @@ class Sample(NamedTuple):
     @property
     def is_whole(self) -> bool:
         return self.rows.size < SAMPLE_SIZE
+
+    @property
+    def distinct(self) -> int:
+        """How many different rows were seen. Keys are uniform, so the sample's span tells."""
+        if self.is_whole:
+            return min(self.rows.size, self.seen)
+        return min(round(self.rows.size / (int(self.rows.key[-1]) / 2**64 + 0.5)), self.seen)
+
+    def share_seen(self, keys: tf.Tensor) -> float:
+        """The share of `keys` that were among the rows, as far as the sample can tell."""
+        comparable = keys if self.is_whole else keys[keys <= self.rows.key[-1]]
+        return np.isin(comparable, self.rows.key).sum() / max(len(comparable), 1)
 
     @classmethod
     def of(cls, parts: Iterable[Rows], seen: int) -> "Sample":

@@ -27,6 +27,9 @@ class Statistics(NamedTuple):
     def plus(self, other: "Statistics") -> "Statistics":
         return Statistics(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
 
+    def times(self, factor: tf.Tensor) -> "Statistics":
+        return Statistics(*(factor * total for total in self))
+
 
 class Spectrum(NamedTuple):
     """The points' block of the statistics in its eigenbasis, where every ridge is diagonal."""

@@ -21,7 +21,9 @@ class Summary(NamedTuple):
 
     noise_sd: tf.Tensor  # [K]
     rows: tf.Tensor
+    distinct_rows: tf.Tensor  # at calibration; estimated, if there are more than the sample holds
     validation_rows: tf.Tensor
+    validation_refused: tf.Tensor  # 1 if those that were given were training rows
     unchecked_parameters: tf.Tensor  # fitted to the targets in ways the GP cannot see past
     explained: tf.Tensor
     usual_novelty: tf.Tensor
@@ -69,7 +71,12 @@ def _float32_error(recipe: Recipe, model: Model, rows: Rows, exact: Moments) -> 
 
 
 def summarise(
-    recipe: Recipe, model: Model, sample: Sample, validation: Sample | None, unchecked: int
+    recipe: Recipe,
+    model: Model,
+    sample: Sample,
+    validation: Sample | None,
+    unchecked: int = 0,
+    refused: bool = False,
 ) -> Summary:
     # The sample's last rows are the least likely to have been chosen as points.
     rows = sample.rows.part(-_ROWS, sample.rows.size).in_float64()
@@ -81,7 +88,9 @@ def summarise(
     figures = [
         tf.sqrt(tf.reduce_mean(moments.noise, 0)),
         sample.seen,
+        sample.distinct,
         0 if validation is None else validation.seen,
+        float(refused),
         unchecked,
         1 - tf.reduce_mean(unexplained(at) / at.prior),
         np.quantile(novelty, 0.95),

@@ -19,6 +19,7 @@ from keras_nnip._layer import freshness, options
 from keras_nnip._layer.choices import Choices
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.freshness import Status
+from keras_nnip._layer.graph import always_training
 from keras_nnip._layer.likelihood import LossKind
 from keras_nnip._layer.report import grave_warnings
 from keras_nnip._layer.state import State
@@ -51,6 +52,11 @@ def _spread_like(part: tf.Tensor, mean: tf.Tensor) -> tf.Tensor:
         part = tf.reshape(part, tf.concat([tf.shape(mean)[:-1], [part.shape[-1]]], 0))
     part = tf.cast(part, mean.dtype)
     return part if part.shape[-1:] == mean.shape[-1:] else part + tf.zeros_like(mean)
+
+
+def _trained_weights(model: keras.Layer) -> list[keras.Variable]:
+    """A frozen base was trained elsewhere, but a model frozen whole was trained on these rows."""
+    return model.trainable_weights or freshness.network_weights(model)
 
 
 def _size(weights: Sequence[keras.Variable]) -> int:
@@ -88,7 +94,7 @@ class Engine:
         mask = _private.mask_of(taps[-1 if len(taps) > len(self.wiring.taps) else 0])
         mean = output = self.output(taps)
         if self.wiring.squash and self.choices.likelihood != "gaussian":
-            mean = self.wiring.fused_logits(units) if self.wiring.fused else logits
+            mean = self.wiring.fused_logits(units, output) if self.wiring.fused else logits
         leading, mean = len(self.wiring.output.shape) - 1, _widened(mean)
         columns = [
             tf.reshape(
@@ -107,7 +113,7 @@ class Engine:
 
         slope = self.wiring.relu_slope
         relu = None if slope is None else (self.wiring.relu_weights(), slope)
-        parameters = _size([*model.trainable_weights, *self._visible_weights()])
+        parameters = _size([*_trained_weights(model), *self._visible_weights()])
         return Network(run, self.wiring.raw, parameters, relu)
 
     def _visible_weights(self) -> list[keras.Variable]:
@@ -118,7 +124,7 @@ class Engine:
         if likelihood != "gaussian" or (self.wiring.raw and self.choices.method == "full"):
             return 0
         visible = set(map(id, self._visible_weights())) if self.choices.method == "full" else set()
-        return _size([w for w in model.trainable_weights if id(w) not in visible])
+        return _size([w for w in _trained_weights(model) if id(w) not in visible])
 
     def status(self, models: Sequence[keras.Layer]) -> tf.Tensor:
         calibrated = self.state.value("likelihood") > 0
@@ -142,7 +148,7 @@ class Engine:
         recipe, network = self.recipe(likelihood), self.network(model)
         rows = fit.stand_in_rows(recipe, network, self.state.layout.inputs)
         fitted, statistics = fit.fit_from_weights(recipe, network, rows)
-        summary = summarise(recipe, fitted, Sample(rows, 0), None, 0)
+        summary = summarise(recipe, fitted, Sample(rows, 0), None)
         checksum = freshness.checksum(freshness.network_weights(model))
         calibration = Calibration(fitted, statistics, summary)
         self.state.assign(self.state.values_for(calibration, likelihood, checksum))
@@ -171,12 +177,17 @@ class Engine:
         flat = [moments.epistemic, moments.noise, moments.novelty, model.scaling.temperature]
         return [_spread_like(part, reading.mean) for part in flat]
 
-    def _status_of_call(
-        self, training: bool, models: Sequence[keras.Model], methods: set[str]
-    ) -> Any:
+    def _status_of_call(self, training: bool, callers: _private.Callers) -> Any:
         """A number if it is known by now, else a tensor that the graph works out as it runs."""
-        if methods & {"train_step", "_symbolic_build"}:
+        models, methods = callers.models, callers.methods if training else callers.own_methods
+        if callers.building or ("train_step" in methods and models[0].trainable_weights):
             return Status.IN_FIT
+        if training and options.current().reading:
+            names = ", ".join(map(repr, always_training(self.wiring.output))) or "a layer"
+            raise ValueError(
+                f"The model calls {names} with training=True, as for MC dropout, so it has no one "
+                "prediction to put error bars on. Build it without that, and load the weights."
+            )
         if training or options.current().reading:
             return Status.TRAINING
         if options.current().frozen:
@@ -184,10 +195,11 @@ class Engine:
         return self.present_status(models) if tf.executing_eagerly() else self.status(models)
 
     def distribution(
-        self, reading: Reading, training: bool, models: Sequence[keras.Model], methods: set[str]
+        self, reading: Reading, training: bool, callers: _private.Callers
     ) -> PredictiveNormal:
+        models, methods = callers.models, callers.methods
         likelihood, zeros = self.likelihood(models), tf.zeros_like(reading.mean)
-        status = self._status_of_call(training, models, methods)
+        status = self._status_of_call(training, callers)
         known, testing = isinstance(status, int), "test_step" in methods
         spread = constant = [zeros, zeros + 1, zeros, zeros + 1]
         if not known or status in (Status.READY, Status.STALE):

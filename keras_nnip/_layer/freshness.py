@@ -8,6 +8,8 @@ from enum import IntEnum
 import keras
 import tensorflow as tf
 
+from keras_nnip import _private
+
 STATE_PREFIX = "nnip_"
 _ORDERED_ENTRIES = 1024
 _REMEDY = (
@@ -54,15 +56,16 @@ def require_ready(status: int) -> None:
 
 def _checksum(variable: keras.Variable) -> tf.Tensor:
     """Integer sums are exact, so the result is the same on every device."""
-    bits = tf.bitcast(tf.reshape(tf.cast(variable.value, tf.float32), [-1]), tf.int32)
-    # A plain sum misses swapped entries, and pairs of flipped signs.
-    first = tf.cast(bits[:_ORDERED_ENTRIES], tf.int64)
-    ordered = tf.reduce_sum(first * tf.range(1, first.shape[0] + 1, dtype=tf.int64))
-    return ordered + tf.cast(tf.reduce_sum(bits), tf.int64)
+    bits = tf.bitcast(tf.cast(variable.value, tf.float32), tf.int32)
+    # A plain sum misses swapped rows and columns, and pairs of flipped signs.
+    row_sums = tf.reshape(tf.reduce_sum(bits, list(range(1, variable.ndim))), [-1])
+    entries = tf.cast(tf.concat([tf.reshape(bits, [-1])[:_ORDERED_ENTRIES], row_sums], 0), tf.int64)
+    return tf.reduce_sum(entries * tf.range(1, entries.shape[0] + 1, dtype=tf.int64))
 
 
 def network_weights(model: keras.Layer) -> list[keras.Variable]:
-    return [w for w in model.weights if not w.name.startswith((STATE_PREFIX, "rnn_state"))]
+    weights = (w for w in model.weights if not w.name.startswith(STATE_PREFIX))
+    return [w for w in weights if not _private.is_recurrent_state(w)]
 
 
 def checksum(weights: Sequence[keras.Variable]) -> tf.Tensor:

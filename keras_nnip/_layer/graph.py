@@ -1,5 +1,6 @@
 """Walks and replays part of a Keras graph."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,8 +47,13 @@ class Subgraph:
     def weights(self) -> list[keras.Variable]:
         return [w for node in self.nodes for w in getattr(node.operation, "weights", [])]
 
-    def run(self, values: Sequence[Any], wanted: Sequence[keras.KerasTensor]) -> list[Any]:
-        """The `wanted` tensors' values, given those of the sources."""
+    def run(
+        self, values: Sequence[Any], wanted: Sequence[keras.KerasTensor], inference: bool = False
+    ) -> list[Any]:
+        """The `wanted` tensors' values, given those of the sources.
+
+        Augmentation layers are active by default, unless `inference` turns them off.
+        """
         known = {id(source): value for source, value in zip(self.sources, values, strict=True)}
 
         def fill(leaf: Any) -> Any:
@@ -55,9 +61,17 @@ class Subgraph:
 
         for node in self.nodes:
             args, kwargs = keras.tree.map_structure(fill, _private.arguments(node))
+            if inference and "training" in inspect.signature(node.operation.call).parameters:
+                kwargs["training"] = False
             results = keras.tree.flatten(node.operation(*args, **kwargs))
             known.update(zip(map(id, node.outputs), results, strict=True))
         return [known[id(tensor)] for tensor in wanted]
+
+
+def always_training(output: keras.KerasTensor) -> list[str]:
+    """The names of the layers behind `output` that were called with `training=True`."""
+    nodes = Subgraph.behind(output, lambda node: True).nodes
+    return [node.operation.name for node in nodes if _private.arguments(node)[1].get("training")]
 
 
 def unnest(tensor: keras.KerasTensor) -> keras.KerasTensor:

@@ -88,11 +88,7 @@ class SparseGPHead(keras.layers.Layer):
     def _wire(self, tensor: keras.KerasTensor) -> Wiring:
         wiring = wire(tensor, self._given.method, self._given.likelihood, self._adopt)
         if self._engine is not None:
-            known = self._engine.wiring
-            if (wiring.input_width, wiring.units.shape[-1]) != (
-                known.input_width,
-                known.units.shape[-1],
-            ):
+            if wiring.identity != self._engine.wiring.identity:
                 raise ValueError(f"{self.name!r} was built for another network. Make a new head.")
             self._engine.wiring = wiring
         self._wiring = wiring
@@ -137,9 +133,8 @@ class SparseGPHead(keras.layers.Layer):
         if callers.only_predicts and not options.current().frozen:
             return engine.output(taps)
         reading = engine.read(taps)
-        dist = engine.distribution(
-            reading, bool(training), callers.models or [self], callers.methods
-        )
+        callers = callers._replace(models=callers.models or [self])
+        dist = engine.distribution(reading, bool(training), callers)
         if options.current().reading:
             dist._origin = lambda: (self, reading)
         return dist

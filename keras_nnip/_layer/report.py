@@ -7,6 +7,9 @@ from keras_nnip._gp.summary import Summary
 
 _USEFUL_SHARE = 0.5
 _FEW_ROWS = 50
+_FEW_VALIDATION_ROWS = 30
+# Weights can hide about their number's share of the noise. At this share, coverage nears 90%.
+_SAFE_WEIGHTS_A_ROW = 0.25
 
 
 @dataclass(frozen=True)
@@ -70,26 +73,38 @@ def grave_warnings(summary: Summary, method: str) -> list[str]:
             "With no data, the error bars show only where the units leave gaps: their size is a "
             "guess, and they have no fitted noise. Call keras_nnip.calibrate(model, x, y)."
         ]
-    if summary.unchecked_parameters > summary.rows > 0 and not summary.validation_rows:
+    if summary.validation_refused:
+        found += [
+            "Most of the validation rows are training rows, which would make the error bars too "
+            "narrow, so none was used. Pass rows that the network was not trained on."
+        ]
+    held_out, rows = float(summary.validation_rows), int(summary.distinct_rows)
+    can_memorise = summary.unchecked_parameters > _SAFE_WEIGHTS_A_ROW * rows > 0
+    if can_memorise and held_out < _FEW_VALIDATION_ROWS:
         found += [
             f"The error bars may be too narrow: {int(summary.unchecked_parameters):,} weights "
-            f"that the head cannot see past could have memorised the {int(summary.rows):,} "
-            "training rows. Pass validation_data (or validation_split to fit)."
+            f"that the head cannot see past could have memorised much of the {rows:,} training "
+            f"rows. Pass at least {_FEW_VALIDATION_ROWS} other rows as validation_data (or use "
+            "validation_split in fit)."
+        ]
+    # A classifier has neither figure.
+    if summary.baseline_coverage and summary.coverage < 0.93 - 2 * math.sqrt(0.05 / held_out):
+        found += [
+            f"The 95% intervals hold only {float(summary.coverage):.0%} of the validation rows: "
+            "they are too narrow. Pass more validation rows, or look for outliers."
         ]
     return found
 
 
-def _other_warnings(summary: Summary, regression: bool) -> list[str]:
+def _other_warnings(summary: Summary) -> list[str]:
     found, held_out = [], float(summary.validation_rows)
-    if 0 < summary.rows < _FEW_ROWS:
-        found += [f"{int(summary.rows)} rows are too few for error bars that can be trusted."]
+    if 0 < summary.distinct_rows < _FEW_ROWS:
+        found += [f"{int(summary.distinct_rows)} different rows are too few to calibrate well on."]
     if held_out and summary.nll > summary.baseline_nll + 0.03 + 1 / math.sqrt(held_out):
         found += [
             "On the validation rows the error bars score worse than the baseline. Look for "
             "outliers, or for a difference between those rows and the training rows."
         ]
-    if held_out and regression and summary.coverage < 0.93 - 2 * math.sqrt(0.05 / held_out):
-        found += ["The 95% intervals miss too many validation rows: they are too narrow."]
     return found
 
 
@@ -105,5 +120,5 @@ def make_report(summary: Summary, method: str, likelihood: str) -> Report:
         coverage=float(summary.coverage) if validated and regression else None,
         baseline_nll=float(summary.baseline_nll) if validated else None,
         baseline_coverage=float(summary.baseline_coverage) if validated and regression else None,
-        warnings=(*grave_warnings(summary, method), *_other_warnings(summary, regression)),
+        warnings=(*grave_warnings(summary, method), *_other_warnings(summary)),
     )

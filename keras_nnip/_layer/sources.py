@@ -53,9 +53,9 @@ _PER_STEP = (*_PER_POSITION, layers.Bidirectional, layers.RNN, layers.TimeDistri
 
 def _is_numeric(node: Node) -> bool:
     inside = _private.all_layers(node.operation)
-    return not any(isinstance(layer, _LOOKUPS) for layer in inside) and all(
-        "float" in tensor.dtype and len(tensor.shape) > 1 for tensor in inputs_of(node)
-    )
+    if _private.fills_nan(node.operation) or any(isinstance(layer, _LOOKUPS) for layer in inside):
+        return False
+    return all("float" in tensor.dtype and len(tensor.shape) > 1 for tensor in inputs_of(node))
 
 
 def _is_rowwise(node: Node) -> bool:

@@ -51,18 +51,20 @@ class State:
         shapes = {name: tuple(shape) for name, shape in _named(layout.shapes()).items()}
         # The likelihood's number from 1, or 0 while uncalibrated; the network's checksum.
         shapes |= {"likelihood": (), "checksum": ()}
-        self.variables = {
-            name: layer.add_weight(
-                shape=shape,
-                initializer="zeros",
-                dtype="float64",
-                trainable=False,
-                autocast=False,
-                name=STATE_PREFIX + name.replace(".", "_"),
-            )
-            for name, shape in shapes.items()
-            if 0 not in shape
-        }
+        # A Sequential with no Input builds while it is traced, and these are read at once.
+        with tf.init_scope():
+            self.variables = {
+                name: layer.add_weight(
+                    shape=shape,
+                    initializer="zeros",
+                    dtype="float64",
+                    trainable=False,
+                    autocast=False,
+                    name=STATE_PREFIX + name.replace(".", "_"),
+                )
+                for name, shape in shapes.items()
+                if 0 not in shape
+            }
 
     def value(self, name: str) -> tf.Tensor:
         return tf.convert_to_tensor(self.variables[name].value)

@@ -97,6 +97,11 @@ class Wiring:
     def input_width(self) -> int:
         return int(sources.width_of(self.graph.sources, len(self.output.shape) - 1))
 
+    @property
+    def identity(self) -> tuple[int, int, set[int]]:
+        """The same for two walks of one network, as when a Sequential is rebuilt."""
+        return self.input_width, self.units.shape[-1], set(map(id, self.graph.weights))
+
     def run(self, inputs: tf.Tensor) -> list[tf.Tensor]:
         """The values of `taps` for the kernel's inputs `[N, d]`."""
         leading = len(self.output.shape) - 1
@@ -106,10 +111,18 @@ class Wiring:
             tf.reshape(tf.cast(part, _float(source)), [-1, *(leading - 1) * [1], *shape])
             for part, source, shape in zip(parts, self.graph.sources, shapes, strict=True)
         ]
-        return self.graph.run(values, self.taps)
+        return self.graph.run(values, self.taps, inference=True)
 
-    def fused_logits(self, units: tf.Tensor) -> tf.Tensor:
-        layer, units = self.fused, tf.cast(units, self.fused.variable_dtype)
+    def fused_logits(self, units: tf.Tensor, probs: tf.Tensor) -> tf.Tensor:
+        """Worked out again where the read-out is a plain product, since `probs` saturate."""
+        layer = self.fused
+        if type(layer) not in (layers.Dense, *_CONVOLUTIONS) or layer.quantization_mode:
+            probs = tf.cast(probs, tf.float32)
+            log = tf.math.log(tf.maximum(probs, 1e-37))
+            if self.squash == "categorical":
+                return log
+            return log - tf.math.log(tf.maximum(1 - probs, 1e-8))
+        units = tf.cast(units, layer.variable_dtype)
         kernel = tf.convert_to_tensor(layer.kernel)
         if isinstance(layer, _CONVOLUTIONS):
             logits = layer.convolution_op(units, kernel)
