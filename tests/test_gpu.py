@@ -67,8 +67,7 @@ def test_statistics_and_prediction_compile_and_have_gpu_kernels(method):
 
 
 def test_the_sd_holds_under_tf32_products(monkeypatch):
-    model, matmul = support.mlp(support.head(num_points=128), columns=8), tf.raw_ops.MatMul
-    calibrate(model, X, np.sin(X).sum(1) + Y)
+    model, matmul = _model(), tf.raw_ops.MatMul
     assert model.layers[-1]._engine.float32_suffices
     with options.using(dtype=tf.float64):
         exact = support.sd(model, X)
