@@ -32,21 +32,17 @@ def top_variance(model: keras.Model, x: np.ndarray) -> np.ndarray:
     return np.argsort(keras_nnip.predict(model, x).epistemic_variance().numpy()[:, 0])[-BATCH:]
 
 
-def top_novelty(model: keras.Model, x: np.ndarray) -> np.ndarray:
-    return np.argsort(keras_nnip.predict(model, x).novelty().numpy()[:, 0])[-BATCH:]
+def total_variance(model: keras.Model, x: np.ndarray) -> np.ndarray:
+    """Picks, one at a time, the row that most reduces the variance summed over all candidates.
 
-
-def greedy(model: keras.Model, x: np.ndarray, total: bool, mean: str = "gp") -> np.ndarray:
-    """Picks one row at a time, and conditions the covariance on it, which needs no label.
-
-    The pick has the largest variance or, with `total`, most reduces the sum over all candidates.
+    Conditioning the covariance on a pick needs no label.
     """
-    covariance = keras_nnip.joint(model, x, mean=mean).covariance().numpy().astype("float64")
+    covariance = keras_nnip.joint(model, x, mean="gp").covariance().numpy().astype("float64")
     noise = keras_nnip.predict(model, x).noise_variance().numpy()[:, 0]
     picks: list[int] = []
     for _ in range(BATCH):
         variance = covariance.diagonal() + noise
-        gain = np.square(covariance).sum(0) / variance if total else variance - noise
+        gain = np.square(covariance).sum(0) / variance
         gain[picks] = -np.inf
         pick = int(gain.argmax())
         covariance -= np.outer(covariance[pick], covariance[pick] / variance[pick])
@@ -54,12 +50,7 @@ def greedy(model: keras.Model, x: np.ndarray, total: bool, mean: str = "gp") -> 
     return np.array(picks)
 
 
-RULES: dict[str, Rule] = {
-    "total variance": partial(greedy, total=True),
-    "greedy variance": partial(greedy, total=False),
-    "top variance": top_variance,
-    "top novelty": top_novelty,
-}
+RULES: dict[str, Rule] = {"total variance": total_variance, "top variance": top_variance}
 
 
 def take(rows: Rows, index: np.ndarray) -> Rows:
@@ -125,9 +116,6 @@ def print_tables(curves: dict[str, np.ndarray]) -> None:
 
 def main() -> None:
     parser = common.parser(__doc__)
-    parser.add_argument(
-        "--rules", nargs="+", choices=RULES, default=["total variance", "top variance"]
-    )
     parser.add_argument("--development", action="store_true")
     arguments = parser.parse_args()
     seeds, stage = (DEVELOPMENT_SEEDS, "development") if arguments.development else (SEEDS, "test")
@@ -135,7 +123,7 @@ def main() -> None:
     if arguments.development:
         splits = [replace(split, test=split.validation) for split in splits]
     curves = {}
-    for rule in ["random", *arguments.rules]:
+    for rule in ["random", *RULES]:
         job = partial(learning_curves, splits, len(SETS) * list(seeds), RULES.get(rule))
         found = common.cached(arguments.cache / "active_learning" / f"{stage} {rule}.json", job)
         curves[rule] = np.reshape(found, (len(SETS), len(seeds), len(LABELS)))
