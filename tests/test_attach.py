@@ -257,3 +257,17 @@ def test_ragged_inputs_and_a_signature_of_ones_own(tmp_path):
     export(model, tmp_path, input_signature=tf.TensorSpec([None, None, 3]))
     served = tf.saved_model.load(str(tmp_path))
     np.testing.assert_allclose(served.serve(X[:, None])["stddev"], expected, rtol=3e-3)
+
+
+def test_a_window_of_another_length_is_refused():
+    model = attach(_stack((6, 3), layers.GlobalAveragePooling1D(), layers.Dense(1)), num_points=8)
+    calibrate(model, X.reshape(10, 6, 3), Y[:10])
+    with pytest.raises(ValueError, match="shape"):
+        predict(model, X[:6].reshape(2, 3, 3))
+
+
+def test_a_trained_model_with_a_head_loads_without_a_warning(tmp_path, recwarn):
+    plain = support.trained(X, Y, steps=1)
+    attach(plain, num_points=8).save(tmp_path / "model.keras")
+    keras.saving.load_model(tmp_path / "model.keras")
+    assert not [w for w in recwarn if "optimizer" in str(w.message)]

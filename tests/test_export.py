@@ -94,3 +94,5 @@ def test_litert_warns_where_float32_is_too_coarse(tmp_path):
 def test_an_unknown_format(models, tmp_path):
     with pytest.raises(ValueError, match="must be one of"):
         export(models[0], tmp_path, format="pickle")
+    with pytest.raises(ValueError, match="Pass format='litert'"):
+        export(models[0], tmp_path / "model.tflite")

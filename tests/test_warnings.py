@@ -56,3 +56,8 @@ def test_intervals_that_miss_the_validation_rows_are_called_too_narrow():
     (x, y), (new_x, new_y) = support.table(), support.table(seed=1)
     with pytest.warns(UserWarning, match=r"hold only \d+% of the validation rows"):
         calibrate(support.compiled(), x, y, validation_data=(new_x[:4], new_y[:4] + 1e4))
+
+
+def test_targets_in_other_units_than_the_networks():
+    x, y = support.table()
+    assert "units that it was trained on" in str(calibrate(support.compiled(), x, y / 1000))

@@ -40,6 +40,9 @@ def _compile_like(new: keras.Model, model: keras.Model, names: Sequence[str]) ->
     new.compile(
         optimizer, **arguments, jit_compile=model.jit_compile, run_eagerly=model.run_eagerly
     )
+    if optimizer and model.optimizer.built:
+        # Keras warns on loading a model that was saved with an unbuilt optimiser.
+        new.optimizer.build(new.trainable_variables)
 
 
 def attach(

@@ -125,5 +125,8 @@ def export(
     """
     if format not in _WRITERS:
         raise ValueError(f"`format` must be one of {list(_WRITERS)}. Got {format!r}.")
+    meant = {".tflite": "litert", ".onnx": "onnx"}.get(Path(path).suffix, format)
+    if meant != format:
+        raise ValueError(f"The path {str(path)!r} does not suit {format!r}. Pass format={meant!r}.")
     ready_heads(model)
     _WRITERS[format](model, os.fspath(path), input_signature or _signature(model))

@@ -1,12 +1,13 @@
 """From a sample of rows to the `Features` of each method."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from keras_nnip._gp import inducing
-from keras_nnip._gp.embedding import fit_embedding
+from keras_nnip._gp.categories import Slot
+from keras_nnip._gp.embedding import Embedding, fit_embedding
 from keras_nnip._gp.evidence import maximise_evidence
 from keras_nnip._gp.kernels import KernelFamily
 from keras_nnip._gp.linalg import squared_norm
@@ -29,6 +30,7 @@ class Network(NamedTuple):
     raw_inputs: bool
     parameters: int  # all that may have been fitted to the targets
     relu: tuple[tf.Tensor, float] | None  # weights [H, d + 1] and slope, if the units are ReLUs
+    slots: Sequence[Slot] = ()  # the inputs start with one id for each
 
 
 def _unscaled(rows: Rows, variables: inducing.Inducing, outputs: int) -> Features:
@@ -59,6 +61,16 @@ def _gradients(network: Network, rows: Rows, output_scale: tf.Tensor) -> tf.Tens
     signs *= tf.reduce_min(output_scale) / output_scale
     gradients = tape.gradient(mean, inputs, signs, unconnected_gradients="zero")
     return tf.where(tf.math.is_finite(gradients), gradients, tf.zeros_like(gradients))
+
+
+def _embedded(
+    network: Network, rows: Rows, output_scale: tf.Tensor, isotropy: float
+) -> tuple[Embedding, tf.Tensor]:
+    """The embedding, and the rows in it. Ids are names, and stay out."""
+    gradients, ids = _gradients(network, rows, output_scale), len(network.slots)
+    inputs = rows.inputs[:, ids:]
+    embedding = fit_embedding(inputs, gradients[:, ids:], isotropy, network.raw_inputs)
+    return embedding, embedding(inputs)
 
 
 def _best_length(family: KernelFamily, points: tf.Tensor, embedded: tf.Tensor, rows: Rows) -> float:
@@ -97,9 +109,7 @@ def regression_features(
 ) -> Features:
     """The units, and `count` points for what they cannot express."""
     centre, scale = _target_moments(rows)
-    gradients = _gradients(network, rows, scale)
-    embedding = fit_embedding(rows.inputs, gradients, isotropy=0.05, raw=network.raw_inputs)
-    embedded = embedding(rows.inputs)
+    embedding, embedded = _embedded(network, rows, scale, isotropy=0.05)
     points = choose_points(family, embedded, count)
     weight = rows.weight / tf.reduce_mean(rows.weight)
     standard = rows._replace(target=(rows.target - centre) / scale, weight=weight)
@@ -113,9 +123,8 @@ def classification_features(
     family: KernelFamily, network: Network, rows: Rows, count: int, unit_share: float
 ) -> Features:
     """As for regression, but blind to the labels, and more alert to what the network ignores."""
-    gradients = _gradients(network, rows, tf.ones([1], tf.float64))
-    embedding = fit_embedding(rows.inputs, gradients, isotropy=0.5, raw=network.raw_inputs)
-    points = choose_points(family, embedding(rows.inputs), count)
+    embedding, embedded = _embedded(network, rows, tf.ones([1], tf.float64), isotropy=0.5)
+    points = choose_points(family, embedded, count)
     length = min(family.lengths, key=lambda length: abs(length - 2))
     features = _unscaled(rows, inducing.at_points(family, length, points).padded(count), 1)
     return _with_units(features._replace(embedding=embedding), rows, unit_share)

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from keras_nnip._gp import features as build
 from keras_nnip._gp import scaling
+from keras_nnip._gp.categories import fit_categories
 from keras_nnip._gp.evidence import Hyperparameters, maximise_evidence
 from keras_nnip._gp.kernels import KernelFamily, diagonal
 from keras_nnip._gp.linalg import squared_norm
@@ -43,7 +44,9 @@ def choose_features(recipe: Recipe, network: build.Network, sample: Rows) -> Fea
     if recipe.method != "full":
         return build.unit_features(recipe.family, network, rows, recipe.num_points)
     choose = build.regression_features if recipe.regression else build.classification_features
-    return choose(recipe.family, network, rows, recipe.num_points, recipe.unit_share)
+    categories = fit_categories(network.slots, rows.inputs, lambda x: network.run(x)[1])
+    features = choose(recipe.family, network, rows, recipe.num_points, recipe.unit_share)
+    return features._replace(categories=categories)
 
 
 def _least_ridge(recipe: Recipe, features: Features, rows: Rows) -> float:
@@ -71,6 +74,7 @@ def _unscaled_model(
         hyperparameters = Hyperparameters(ones, _CLASSIFIER_RIDGE * ones)
     posterior = condition(features.inducing.whitening, statistics, spectrum, hyperparameters.ridge)
     shape = NoiseShape.constant(len(posterior.rotation), len(features.unit_scale), outputs)
+    features = features.having_seen(statistics)
     return Model(features, hyperparameters, posterior, shape, scaling.plain_scaling(outputs))
 
 
@@ -114,7 +118,8 @@ def recondition(recipe: Recipe, model: Model, statistics: Statistics) -> Model:
     whitening = model.features.inducing.whitening
     spectrum = Spectrum.of(statistics, whitening.shape[1])
     posterior = condition(whitening, statistics, spectrum, model.hyperparameters.ridge)
-    return _as_method(recipe, model._replace(posterior=posterior))
+    features = model.features.having_seen(statistics)
+    return _as_method(recipe, model._replace(features=features, posterior=posterior))
 
 
 def stand_in_rows(recipe: Recipe, network: build.Network, width: int) -> Rows:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_nnip._gp import spectral
+from keras_nnip._gp.categories import Categories
 from keras_nnip._gp.embedding import MAX_AXES, Embedding, embedded_width
 from keras_nnip._gp.evidence import Hyperparameters
 from keras_nnip._gp.inducing import Inducing
@@ -27,10 +28,12 @@ class Layout(NamedTuple):
     units: int
     points: int
     outputs: int  # 1 for a classifier, whose classes share a variance
+    ids: int = 0  # how many of the inputs are
+    vocabulary: int = 0
 
     def shapes(self) -> Calibration:
         """A `Calibration` with a `TensorShape` in place of each tensor."""
-        d, k, full = self.inputs, self.outputs, self.route == "points"
+        d, k, full = self.inputs - self.ids, self.outputs, self.route == "points"
         basis = self.units if self.route == "spectral" else self.points
         m, h = (self.points, self.units + 1) if full else (self.units, 1)
         width = embedded_width(d) if full else d + (self.route == "spectral")
@@ -39,11 +42,12 @@ class Layout(NamedTuple):
         def of(*shapes: tuple[int, ...]) -> list[tf.TensorShape]:
             return [tf.TensorShape(shape) for shape in shapes]
 
+        categories = Categories(*of((self.ids,), (self.ids, 1), (self.vocabulary,)))
         features = Features(
             Embedding(*of((d,), (d,), (d, min(d, MAX_AXES)), (width,))) if full else None,
             Inducing(*of((basis, width), (basis, m), (), (terms,))),
             *of((self.units if full else 0,), (h,), (k,), (k,), ()),
-        )
+        )._replace(categories=categories if self.ids else None)
         model = Model(
             features,
             Hyperparameters(*of((k,), (k,))),
@@ -51,7 +55,7 @@ class Layout(NamedTuple):
             NoiseShape(*of((basis, k), (h, k), (k,), (k,), (k,))),
             Scaling(*of((k,), (k,), (k,), (k,), (), (), ())),
         )
-        statistics = Statistics(*of((m + h, m + h), (m + h, k), (k,), ()))
+        statistics = Statistics(*of((m + h, m + h), (m + h, k), (k,), (), (self.vocabulary,)))
         summary = Summary(*of((k,), *(len(Summary._fields) - 1) * [()]))
         return Calibration(model, statistics, summary)
 

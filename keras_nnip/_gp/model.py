@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from keras_nnip._gp.categories import Categories
 from keras_nnip._gp.embedding import Embedding
 from keras_nnip._gp.evidence import Hyperparameters
 from keras_nnip._gp.inducing import Inducing
@@ -25,8 +26,11 @@ class Features(NamedTuple):
     target_centre: tf.Tensor  # [K]
     target_scale: tf.Tensor  # [K]
     weight_scale: tf.Tensor  # []
+    categories: Categories | None = None
 
     def embed(self, inputs: tf.Tensor, product: Product = tf.matmul) -> tf.Tensor:
+        if self.categories is not None:
+            inputs = inputs[:, self.categories.offsets.shape[0] :]
         return inputs if self.embedding is None else self.embedding(inputs, product)
 
     def units(self, units: tf.Tensor) -> tf.Tensor:
@@ -46,7 +50,16 @@ class Features(NamedTuple):
         points = self.inducing.features(family, self.embed(rows.inputs))
         features = tf.concat([points, self.units(rows.units)], 1)
         targets = self.standardise(rows.target) if rows.target.shape[1] else 0 * rows.weight
-        return Statistics.of(features, targets, rows.weight * self.weight_scale)
+        sums = Statistics.of(features, targets, rows.weight * self.weight_scale)
+        if self.categories is None:
+            return sums
+        return sums._replace(categories=self.categories.counts(rows.inputs))
+
+    def having_seen(self, statistics: Statistics) -> "Features":
+        if self.categories is None:
+            return self
+        unseen = tf.cast(statistics.categories == 0, tf.float64)
+        return self._replace(categories=self.categories._replace(unseen=unseen))
 
 
 class Scaling(NamedTuple):
@@ -111,8 +124,12 @@ class Model(NamedTuple):
         variance = self.posterior.variance(at, product)
         shape = self.noise_shape.factor(at, units, product)
         scale = self.features.target_scale
-        function = self.scaling.apply(self.hyperparameters.signal * variance[:, :-1], shape)
-        function *= tf.square(scale)
+        function = self.hyperparameters.signal * variance[:, :-1]
+        novelty = variance[:, -1:] / (at.prior + squared_norm(units))
+        if self.features.categories is not None:
+            unknown = self.features.categories.unknown_share(inputs)
+            function, novelty = function + unknown, novelty + unknown
+        function = self.scaling.apply(function, shape) * tf.square(scale)
         gp_mean = self.posterior.mean(at, self.scaling.trust, product)
         offset = gp_mean * scale - (mean - self.features.target_centre)
         return Moments(
@@ -120,7 +137,7 @@ class Model(NamedTuple):
             offset=offset,
             epistemic=function + tf.square(self.scaling.disagreement * offset),
             noise=self.scaling.noise * shape * tf.square(scale),
-            novelty=tf.minimum(variance[:, -1:] / (at.prior + squared_norm(units)), 1),
+            novelty=tf.minimum(novelty, 1),
         )
 
     def left_out(self, family: KernelFamily, rows: Rows) -> tuple[tf.Tensor, tf.Tensor]:

@@ -12,6 +12,7 @@ class Statistics(NamedTuple):
     cross: tf.Tensor  # [P, K], Σ w φy
     squares: tf.Tensor  # [K], Σ w y²
     rows: tf.Tensor  # [], Σ w
+    categories: tf.Tensor  # [V], positive for those that some row had
 
     @classmethod
     def of(cls, features: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor) -> "Statistics":
@@ -22,6 +23,7 @@ class Statistics(NamedTuple):
             cross=tf.matmul(features, targets, transpose_a=True),
             squares=tf.reduce_sum(tf.square(targets), 0),
             rows=tf.reduce_sum(weights),
+            categories=tf.zeros([0], features.dtype),
         )
 
     def plus(self, other: "Statistics") -> "Statistics":

@@ -25,6 +25,7 @@ class Summary(NamedTuple):
     validation_rows: tf.Tensor
     validation_refused: tf.Tensor  # 1 if those that were given were training rows
     unchecked_parameters: tf.Tensor  # fitted to the targets in ways the GP cannot see past
+    misfit: tf.Tensor  # the network's squared error over the target's variance; the worst output's
     explained: tf.Tensor
     usual_novelty: tf.Tensor
     float32_error: tf.Tensor  # the largest relative one in the GP's sd
@@ -57,6 +58,11 @@ def _scores(recipe: Recipe, model: Model, rows: Rows, moments: Moments) -> list[
         for logits in (tempered, rows.mean)
     )
     return [ours, 0.0, plain, 0.0]
+
+
+def _misfit(model: Model, rows: Rows) -> tf.Tensor:
+    errors = (rows.target - rows.mean) / model.features.target_scale
+    return tf.reduce_max(weighted_mean(tf.square(errors), rows.weight))
 
 
 def _float32_error(recipe: Recipe, model: Model, rows: Rows, exact: Moments) -> float:
@@ -92,6 +98,7 @@ def summarise(
         0 if validation is None else validation.seen,
         float(refused),
         unchecked,
+        _misfit(model, rows) if recipe.regression else 0,
         1 - tf.reduce_mean(unexplained(at) / at.prior),
         np.quantile(novelty, 0.95),
         _float32_error(recipe, model, rows, moments),

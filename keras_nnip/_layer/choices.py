@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from keras_nnip import kernels
+from keras_nnip._gp.categories import vocabulary_size
 from keras_nnip._gp.layout import Layout
 from keras_nnip._layer import likelihood as likelihoods
 from keras_nnip._layer.checks import require_memory
@@ -95,6 +96,8 @@ class Choices:
             units=wiring.units.shape[-1],
             points=self.num_points,
             outputs=outputs if self.likelihood in (None, "gaussian") else 1,
+            ids=len(wiring.slots),
+            vocabulary=vocabulary_size(wiring.slots),
         )
         require_memory(
             layout.bytes_needed(),

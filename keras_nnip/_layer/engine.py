@@ -46,6 +46,16 @@ def _widened(tensor: Any) -> tf.Tensor:
     )
 
 
+def _flattened(value: tf.Tensor, row_shape: tuple[int, ...]) -> tf.Tensor:
+    # A recurrent or pooling network takes any length, which the kernel does not.
+    if row_shape and not value.shape[-len(row_shape) :].is_compatible_with(row_shape):
+        raise ValueError(
+            f"The head was built for rows of shape {row_shape}, and got a batch of shape "
+            f"{value.shape}. Pass that size, or put None in keras.Input for a size that varies."
+        )
+    return tf.reshape(value, [-1, int(np.prod(row_shape))])
+
+
 def _spread_like(part: tf.Tensor, mean: tf.Tensor) -> tf.Tensor:
     """A scalar, or `[N, 1]` or `[N, K]`, in the shape and dtype of `mean`."""
     if part.shape.rank and mean.shape.rank != 2:
@@ -97,9 +107,7 @@ class Engine:
             mean = self.wiring.fused_logits(units, output) if self.wiring.fused else logits
         leading, mean = len(self.wiring.output.shape) - 1, _widened(mean)
         columns = [
-            tf.reshape(
-                tf.cast(_widened(value), mean.dtype), [-1, int(np.prod(source.shape[leading:]))]
-            )
+            _flattened(tf.cast(_widened(value), mean.dtype), source.shape[leading:])
             for value, source in zip(sources, self.wiring.graph.sources, strict=True)
         ]
         units = tf.reshape(_widened(units), [-1, self.state.layout.units])
@@ -114,7 +122,7 @@ class Engine:
         slope = self.wiring.relu_slope
         relu = None if slope is None else (self.wiring.relu_weights(), slope)
         parameters = _size([*_trained_weights(model), *self._visible_weights()])
-        return Network(run, self.wiring.raw, parameters, relu)
+        return Network(run, self.wiring.raw, parameters, relu, self.wiring.slots)
 
     def _visible_weights(self) -> list[keras.Variable]:
         return [*self.wiring.graph.weights, *(self.readout.weights if self.readout else [])]

@@ -62,6 +62,8 @@ def check_target_width(likelihood: str, width: int, outputs: int) -> None:
         raise ValueError(
             f"The target has {width} values a row, but the head has {outputs} outputs. Reshape y, "
             f"or give the model a read-out that is {width} wide, as in SparseGPHead({width})."
+            + (width == 1)
+            * ' For class numbers and logits, pass likelihood="categorical".'
         )
 
 

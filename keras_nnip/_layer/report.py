@@ -100,6 +100,11 @@ def _other_warnings(summary: Summary) -> list[str]:
     found, held_out = [], float(summary.validation_rows)
     if 0 < summary.distinct_rows < _FEW_ROWS:
         found += [f"{int(summary.distinct_rows)} different rows are too few to calibrate well on."]
+    if summary.misfit > 10:
+        found += [
+            "The network predicts these targets far worse than their mean would. Check that they "
+            "are in the units that it was trained on."
+        ]
     if held_out and summary.nll > summary.baseline_nll + 0.03 + 1 / math.sqrt(held_out):
         found += [
             "On the validation rows the error bars score worse than the baseline. Look for "

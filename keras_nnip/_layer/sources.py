@@ -10,6 +10,7 @@ import keras
 from keras import layers
 
 from keras_nnip import _private
+from keras_nnip._gp.categories import Slot, vocabulary_size
 from keras_nnip._layer.graph import Subgraph, inputs_of
 from keras_nnip._private import Node
 
@@ -83,6 +84,28 @@ def reach_back(output: keras.KerasTensor, units: keras.KerasTensor) -> Subgraph:
         if width_of(graph.sources, leading) <= limit:
             return graph
     return last
+
+
+def _embedding_behind(source: keras.KerasTensor) -> Node | None:
+    node = _private.producer(source)
+    while node is not None and isinstance(node.operation, layers.Flatten | layers.Reshape):
+        node = _private.producer(inputs_of(node)[0])
+    return node if node is not None and isinstance(node.operation, layers.Embedding) else None
+
+
+def with_ids(graph: Subgraph) -> tuple[Subgraph, list[Slot]]:
+    """Puts the ids of the sources that an Embedding made before all the sources."""
+    found = [(i, node) for i, s in enumerate(graph.sources) if (node := _embedding_behind(s))]
+    ids = [inputs_of(node)[0] for _, node in found]
+    slots: list[Slot] = []
+    for place, node in found:
+        layer, first = node.operation, vocabulary_size(slots)
+        start, stop = (int(width_of([*ids, *graph.sources[:i]], 1)) for i in (place, place + 1))
+        slots += [
+            Slot(range(first, first + layer.input_dim), slice(column, column + layer.output_dim))
+            for column in range(start, stop, layer.output_dim)
+        ]
+    return Subgraph([*ids, *graph.sources], graph.nodes), slots
 
 
 def lost_mask_carrier(output: keras.KerasTensor) -> list[keras.KerasTensor]:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras import activations, layers
 
 from keras_nnip import _private
+from keras_nnip._gp.categories import Slot
 from keras_nnip._layer import sources
 from keras_nnip._layer.graph import Subgraph, inputs_of, unnest
 from keras_nnip._private import Node
@@ -82,6 +83,7 @@ class Wiring:
     units: keras.KerasTensor
     logits: keras.KerasTensor  # the input of a closing Activation layer, else `output`
     graph: Subgraph  # from the kernel's inputs to `output`
+    slots: list[Slot]
     raw: bool
     adopts: bool
     linear: bool  # whether the output could be logits
@@ -210,8 +212,11 @@ def wire(
     squash = stage.squash if adopts else None
     separate = squash is not None and stage.activated[-1] is not stage.node
     hidden = Stage.ending_at(units, open_nested=False)
+    slots: list[Slot] = []
     if method == "full":
         graph = sources.reach_back(output, units)
+        if len(output.shape) == 2:
+            graph, slots = sources.with_ids(graph)
     elif isinstance(hidden.layer, layers.Dense):
         start = inputs_of(hidden.node)[0]
         graph = Subgraph.behind(output, lambda node: all(t is not start for t in node.outputs))
@@ -225,6 +230,7 @@ def wire(
         units=units,
         logits=inputs_of(stage.activated[-1])[0] if separate else output,
         graph=graph,
+        slots=slots,
         raw=sources.are_raw(graph.sources),
         adopts=adopts,
         linear=not (adopts and stage.activated),

@@ -1,0 +1,61 @@
+"""Categories that no training row had.
+
+An Embedding leaves their vectors as initialised, amid the trained ones, where no kernel could tell
+them apart. So their ids come along, as the first columns of the inputs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+_ROWS = 512
+
+
+class Slot(NamedTuple):
+    """One id of a row."""
+
+    vocabulary: range  # its ids' places among those of all Embedding layers
+    columns: slice  # its vector's place in the inputs
+
+
+def vocabulary_size(slots: Sequence[Slot]) -> int:
+    return max((slot.vocabulary.stop for slot in slots), default=0)
+
+
+class Categories(NamedTuple):
+    offsets: tf.Tensor  # [C], where each slot's vocabulary starts
+    shares: tf.Tensor  # [C, 1], of the output's variance that each slot accounts for
+    unseen: tf.Tensor  # [V], 1 or 0
+
+    def _places(self, inputs: tf.Tensor) -> tf.Tensor:
+        places = tf.cast(inputs[:, : self.offsets.shape[0]] + self.offsets, tf.int32)
+        return tf.clip_by_value(places, 0, self.unseen.shape[0] - 1)
+
+    def counts(self, inputs: tf.Tensor) -> tf.Tensor:
+        places = self._places(inputs)
+        ones = tf.ones_like(places, inputs.dtype)
+        return tf.math.unsorted_segment_sum(ones, places, self.unseen.shape[0])
+
+    def unknown_share(self, inputs: tf.Tensor) -> tf.Tensor:
+        """`[N, 1]`: the share of the output's variance that hangs on unseen categories."""
+        return tf.gather(self.unseen, self._places(inputs)) @ self.shares
+
+
+def fit_categories(
+    slots: Sequence[Slot], inputs: tf.Tensor, output: Callable[[tf.Tensor], tf.Tensor]
+) -> Categories | None:
+    """A slot's share is half the mean squared change when rows swap its vectors."""
+    if not slots:
+        return None
+    inputs, shares = inputs[:_ROWS], []
+    usual = output(inputs)
+    variance = tf.math.reduce_variance(usual, 0)
+    for _, columns in slots:
+        others = tf.roll(inputs[:, columns], 1, 0)
+        swapped = tf.concat([inputs[:, : columns.start], others, inputs[:, columns.stop :]], 1)
+        change = tf.reduce_mean(tf.square(output(swapped) - usual), 0)
+        shares.append(tf.reduce_mean(tf.math.divide_no_nan(change, 2 * variance)))
+    offsets = tf.constant([slot.vocabulary.start for slot in slots], tf.float64)
+    unseen = tf.ones([vocabulary_size(slots)], tf.float64)
+    return Categories(offsets, tf.stack(shares)[:, None], unseen)
