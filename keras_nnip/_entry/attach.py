@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_nnip import _private
-from keras_nnip._entry.models import require_model
+from keras_nnip._entry.models import paths_of, require_model
 from keras_nnip._entry.reader import HEAD_SUFFIX
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.likelihood import LossKind
@@ -69,7 +69,7 @@ def attach(
     if head_args.get("units") is not None or head_args.get("hidden") is not None:
         raise ValueError("attach adopts the model's own read-out. Leave out `units` and `hidden`.")
     structure = _private.output_structure(graph)
-    paths, tensors = zip(*keras.tree.flatten_with_path(structure), strict=True)
+    paths, tensors = paths_of(structure), keras.tree.flatten(structure)
     names = list(graph.output_names)
     labels = [
         {name, *(key for key in path if isinstance(key, str))}

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from keras_nnip import _private
-from keras_nnip._entry.models import ready_heads
+from keras_nnip._entry.models import paths_of, ready_heads
 from keras_nnip._entry.reader import HEAD_SUFFIX
 from keras_nnip._gp.linalg import split_product
 from keras_nnip._layer import freshness, options
@@ -35,12 +35,13 @@ class _Serving(keras.Model):
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Any) -> dict[str, tf.Tensor]:
         with options.using(frozen=True, **self.arithmetic):
-            outputs = keras.tree.flatten_with_path(self.model(inputs, training=False))
+            structure = self.model(inputs, training=False)
+        outputs = keras.tree.flatten(structure)
         if len(outputs) == 1:
-            return _tensors(outputs[0][1])
+            return _tensors(outputs[0])
         return {
             f"{self._prefix(place, path)}_{name}": tensor
-            for place, (path, output) in enumerate(outputs)
+            for place, (path, output) in enumerate(zip(paths_of(structure), outputs, strict=True))
             for name, tensor in _tensors(output).items()
         }
 

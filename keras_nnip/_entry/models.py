@@ -1,6 +1,6 @@
 """Finds a model's heads, and calls the model in compiled form."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -40,6 +40,20 @@ def ready_heads(model: keras.Model) -> list[SparseGPHead]:
             head._engine.present_status([model]) if built else freshness.Status.UNCALIBRATED
         )
     return heads
+
+
+def paths_of(outputs: Any) -> list[tuple[Any, ...]]:
+    """Each output's keys and positions, in Keras' order. Keras 3.6 lacks `flatten_with_path`."""
+
+    def walk(node: Any, path: tuple[Any, ...]) -> Iterator[tuple[int, tuple[Any, ...]]]:
+        if isinstance(node, int):
+            yield node, path
+            return
+        for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+            yield from walk(child, (*path, key))
+
+    places = keras.tree.pack_sequence_as(outputs, list(range(len(keras.tree.flatten(outputs)))))
+    return [path for _, path in sorted(walk(places, ()))]
 
 
 def batch_size_for(model: keras.Model, given: int | None, at_least: bool = False) -> int:

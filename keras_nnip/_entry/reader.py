@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from keras_nnip._entry.batches import Batch
-from keras_nnip._entry.models import Compiled, heads_of
+from keras_nnip._entry.models import Compiled, heads_of, paths_of
 from keras_nnip._gp.rows import Rows
 from keras_nnip._layer import likelihood as likelihoods
 from keras_nnip._layer import options
@@ -37,7 +37,7 @@ def read_outputs(model: keras.Model, x: Any) -> tuple[Any, list[tuple[int, Spars
 
 def _for_output(model: keras.Model, outputs: Any, place: int, given: Any, shared: bool) -> Any:
     """One output's share of targets, weights or losses, in any form that Keras takes them."""
-    path = keras.tree.flatten_with_path(outputs)[place][0]
+    path = paths_of(outputs)[place]
     names = list(getattr(model, "output_names", None) or [])[place : place + 1]
     leaves, count = keras.tree.flatten(given), len(keras.tree.flatten(outputs))
     if isinstance(given, Mapping):
