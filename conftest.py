@@ -14,6 +14,9 @@ from tests import support
 def _seed_and_example_names(request, tmp_path):
     keras.utils.set_random_seed(0)
     if isinstance(request.node, pytest.DoctestItem):
+        # Keras 3.6 prints on export whatever it is told.
+        keras.config.disable_interactive_logging()
+        request.addfinalizer(keras.config.enable_interactive_logging)
         names = request.getfixturevalue("doctest_namespace")
         x, y = support.table()
         names.update({name: getattr(keras_nnip, name) for name in keras_nnip.__all__})

@@ -1,5 +1,6 @@
 """Every use of a private Keras name. `tests/test_private.py` names the one an upgrade breaks."""
 
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator
@@ -165,11 +166,15 @@ def validation_iterator(model: keras.Model) -> Any:
 def watch_generator(epoch_iterator: Any, record: Callable[[Any], Any]) -> None:
     """Shows `record` each batch, once, that Keras takes from a generator.
 
-    Keras has already peeked at the first batches, and replays them whenever it starts again.
+    Keras has already peeked at the first batches. Keras 3.6 holds an iterator that starts with
+    them, and later ones a function that replays them on each call.
     """
     adapter = epoch_iterator.data_adapter
-    peeked = adapter._first_batches
-    rest = itertools.islice(adapter.generator(), len(peeked), None)
+    peeked, replays = adapter._first_batches, callable(adapter.generator)
+    rest = itertools.islice(
+        adapter.generator() if replays else adapter.generator, len(peeked), None
+    )
     for batch in peeked:
         record(batch)
-    adapter.generator = lambda: itertools.chain(peeked, map(record, rest))
+    watched = functools.partial(itertools.chain, peeked, map(record, rest))
+    adapter.generator = watched if replays else watched()

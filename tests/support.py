@@ -6,6 +6,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import layers
 
 from keras_nnip import SparseGPHead, calibrate
@@ -46,9 +47,7 @@ def trained(x, y, hidden=(32, 32), activation="relu", steps=600, rate=0.01):
     outputs = y.reshape(len(y), -1).shape[1]
     model = keras.Sequential([keras.Input(x.shape[1:]), *body, layers.Dense(outputs)])
     model.compile(keras.optimizers.Adam(rate), "mse")
-    model.make_train_function()
-    for _ in range(steps):
-        model.train_function(iter([(x, y)]))
+    model.fit(tf.data.Dataset.from_tensors((x, y)).repeat(steps), shuffle=False, verbose=0)
     return model
 
 

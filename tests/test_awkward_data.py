@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -144,7 +143,8 @@ def test_bad_data_is_refused_and_changes_nothing(model, arguments, message):
 
 def test_an_interrupt_changes_nothing_even_while_the_weights_are_written(model, monkeypatch):
     calibrate(model, X, Y)
-    before, assign, calls = model.get_weights(), keras.Variable.assign, iter(range(1000))
+    variable_type = type(model.weights[0])
+    before, assign, calls = model.get_weights(), variable_type.assign, iter(range(1000))
     with pytest.raises(KeyboardInterrupt):
         update(model, _interrupted())
 
@@ -153,7 +153,7 @@ def test_an_interrupt_changes_nothing_even_while_the_weights_are_written(model, 
             raise KeyboardInterrupt
         return assign(variable, value)
 
-    monkeypatch.setattr(keras.Variable, "assign", failing)
+    monkeypatch.setattr(variable_type, "assign", failing)
     with pytest.raises(KeyboardInterrupt):
         calibrate(model, X[:100], Y[:100])
     support.assert_same_weights(model, before)

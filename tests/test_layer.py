@@ -274,3 +274,9 @@ def test_a_sequential_with_no_input(by_callback):
     else:
         calibrate(model, X, Y)
     support.assert_usable(model(X))
+
+
+def test_dropout_inside_hidden_follows_training():
+    layer = head(hidden=keras.Sequential([layers.Dense(8, "relu"), layers.Dropout(0.5)]))
+    np.testing.assert_array_equal(layer(X), layer(X, training=False))
+    assert not np.allclose(layer(X), layer(X, training=True))

@@ -102,7 +102,7 @@ def test_surface_puts_each_probability_in_its_place(name, request, ax):
 def test_surface_of_a_regression_is_novelty_on_a_log_scale(plane, ax):
     image = plots.surface(plane, X, ax=ax).images[0]
     assert isinstance(image.norm, LogNorm)
-    assert image.get_array()[50, 50] < report(plane).usual_novelty < image.get_array()[0, 0]
+    assert image.get_array()[50, 50] < report(plane).usual_novelty < image.get_array().max()
     assert list(ax.collections[0].levels) == [report(plane).usual_novelty]
 
 

@@ -12,8 +12,9 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 from keras import layers
 
-from keras_nnip import SparseGPHead, calibrate, kernels, predict, report, update
+from keras_nnip import SparseGPHead, calibrate, kernels, predict, report
 from keras_nnip._layer import choices
+from keras_nnip._layer.state import FORMAT_VERSION
 from tests import released, support
 
 X, Y = support.table()
@@ -132,5 +133,10 @@ def test_released_files_open_whole(path):
     for model in (rebuilt, keras.saving.load_model(path.with_suffix(".keras"))):
         for name, value in released.outputs(model, expected["x"]).items():
             np.testing.assert_allclose(value, expected[name], rtol=3e-3, atol=1e-6)
-    update(model, expected["x"], expected["y"])
-    np.testing.assert_allclose(model(expected["x"]).novelty(), expected["updated"], rtol=3e-3)
+    novelty = released.updated(model, expected["x"], expected["y"])
+    np.testing.assert_allclose(novelty, expected["updated"], rtol=3e-3)
+
+
+def test_the_current_format_has_released_files():
+    saved = {path.stem for path in (released.FOLDER / f"format_{FORMAT_VERSION}").glob("*.npz")}
+    assert saved == set(released.MODELS)

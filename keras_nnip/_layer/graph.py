@@ -48,11 +48,14 @@ class Subgraph:
         return [w for node in self.nodes for w in getattr(node.operation, "weights", [])]
 
     def run(
-        self, values: Sequence[Any], wanted: Sequence[keras.KerasTensor], inference: bool = False
+        self,
+        values: Sequence[Any],
+        wanted: Sequence[keras.KerasTensor],
+        training: bool | None = None,
     ) -> list[Any]:
         """The `wanted` tensors' values, given those of the sources.
 
-        Augmentation layers are active by default, unless `inference` turns them off.
+        With no `training` each layer takes its default, which for augmentation is True.
         """
         known = {id(source): value for source, value in zip(self.sources, values, strict=True)}
 
@@ -61,8 +64,9 @@ class Subgraph:
 
         for node in self.nodes:
             args, kwargs = keras.tree.map_structure(fill, _private.arguments(node))
-            if inference and "training" in inspect.signature(node.operation.call).parameters:
-                kwargs["training"] = False
+            parameters = inspect.signature(node.operation.call).parameters
+            if training is not None and "training" in parameters:
+                kwargs["training"] = training
             results = keras.tree.flatten(node.operation(*args, **kwargs))
             known.update(zip(map(id, node.outputs), results, strict=True))
         return [known[id(tensor)] for tensor in wanted]
@@ -77,11 +81,13 @@ def always_training(output: keras.KerasTensor) -> list[str]:
 def unnest(tensor: keras.KerasTensor) -> keras.KerasTensor:
     """The same tensor as the output of a plain layer, if a nested model with a graph made it."""
     node = _private.producer(tensor)
-    if node is None or not isinstance(node.operation, keras.Function | keras.Sequential):
+    graph = node and _private.functional_of(node.operation)
+    # Spelt out layer by layer, the model would lose its `training`, or the reshaping of its inputs.
+    if node is None or graph is None or _private.arguments(node)[1].get("training") is not None:
         return tensor
-    args, kwargs = _private.arguments(node)
-    if kwargs.get("training") is not None:
-        # Spelt out layer by layer, the model would lose this setting.
+    given = inputs_of(node)
+    if [len(t.shape) for t in given] != [len(t.shape) for t in graph.inputs]:
         return tensor
-    position = [id(output) for output in node.outputs].index(id(tensor))
-    return unnest(keras.tree.flatten(node.operation.call(*args))[position])
+    output = graph.outputs[[id(output) for output in node.outputs].index(id(tensor))]
+    inside = Subgraph(graph.inputs, Subgraph.behind(output, lambda node: True).nodes)
+    return unnest(inside.run(given, [output])[0])

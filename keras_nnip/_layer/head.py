@@ -127,9 +127,8 @@ class SparseGPHead(keras.layers.Layer):
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         engine, callers = self._engine, _private.callers()
-        taps = (
-            self._hidden_graph.run([inputs], engine.wiring.taps) if self._hidden_graph else inputs
-        )
+        hidden = self._hidden_graph
+        taps = hidden.run([inputs], engine.wiring.taps, bool(training)) if hidden else inputs
         if callers.only_predicts and not options.current().frozen:
             return engine.output(taps)
         reading = engine.read(taps)

@@ -113,7 +113,7 @@ class Wiring:
             tf.reshape(tf.cast(part, _float(source)), [-1, *(leading - 1) * [1], *shape])
             for part, source, shape in zip(parts, self.graph.sources, shapes, strict=True)
         ]
-        return self.graph.run(values, self.taps, inference=True)
+        return self.graph.run(values, self.taps, training=False)
 
     def fused_logits(self, units: tf.Tensor, probs: tf.Tensor) -> tf.Tensor:
         """Worked out again where the read-out is a plain product, since `probs` saturate."""

@@ -17,8 +17,22 @@ from tests import support
 FOLDER = Path(__file__).parent
 
 
-def _stack(*body):
-    return keras.Sequential([keras.Input((3,)), *body])
+def _stack(*body, shape=(3,)):
+    return keras.Sequential([keras.Input(shape), *body])
+
+
+def _attached(*body, shape=(3,)):
+    return attach(_stack(*body, shape=shape), num_points=8)
+
+
+def _two_outputs():
+    ids = keras.Input((3,))
+    hidden = _stack(layers.Dense(4, "relu"), shape=(6,))(layers.Flatten()(_embedding()(ids)))
+    return attach(keras.Model(ids, [layers.Dense(1)(hidden) for _ in range(2)]), num_points=8)
+
+
+def _embedding(**arguments):
+    return layers.Embedding(9, 2, **arguments)
 
 
 MODELS = {
@@ -27,32 +41,59 @@ MODELS = {
     "nodes": lambda: _stack(
         SparseGPHead(method="weights", num_points=8, hidden=layers.Dense(4, "tanh"))
     ),
-    "classifier": lambda: attach(
-        _stack(layers.Dense(4, "relu"), layers.Dense(3, "softmax")), num_points=8
+    "image": lambda: _attached(
+        layers.Conv2D(4, 3, strides=3),
+        layers.Flatten(),
+        layers.Dense(8, "relu"),
+        layers.Dense(3, "softmax"),
+        shape=(18, 18, 1),
     ),
+    "steps": lambda: _attached(
+        _embedding(mask_zero=True), layers.GRU(3, return_sequences=True), layers.Dense(1)
+    ),
+    "two_outputs": _two_outputs,
 }
 
 
 def outputs(model, x):
-    dist = predict(model, x)
-    found = {"mean": dist.mean(), "noise": dist.noise_variance(), "stddev": dist.stddev()}
-    return (
-        found | {"novelty": dist.novelty()} | ({"probs": dist.probs()} if dist.shape[1] > 1 else {})
-    )
+    found = {}
+    for place, dist in enumerate(keras.tree.flatten(predict(model, x))):
+        names = ["mean", "noise_variance", "stddev", "novelty"] + (dist.shape[-1] > 1) * ["probs"]
+        found |= {f"{name}_{place}": getattr(dist, name)() for name in names}
+    return found
+
+
+def updated(model, x, y):
+    update(model, x, list(y) if len(model.outputs) > 1 else y)
+    return keras.tree.flatten(model(x))[0].novelty()
+
+
+def _data(name):
+    """Inputs, targets and queries. The queries' ids go up to one that the inputs lack."""
+    rng, (x, y) = np.random.default_rng(1), support.table(400, noise=0)
+    y += np.exp(x[:, 1]) * rng.normal(size=400) / 3
+    if name == "image":
+        images = rng.normal(size=(400, 18, 18, 1)).astype("float32")
+        return images, x.argmax(1), images[:10] + 1
+    ids = rng.integers(8, size=(400, 3))
+    if name == "steps":
+        return ids, x, ids[:10] + 1
+    return (ids, np.stack([y, -y]), ids[:10] + 1) if name == "two_outputs" else (x, y, 2 * x[:10])
 
 
 def write():
     folder = FOLDER / f"format_{FORMAT_VERSION}"
     folder.mkdir()
-    x, y = support.table(400, noise=0)
-    y += np.exp(x[:, 1]) * np.random.default_rng(1).normal(size=400) / 3
     for name, build in MODELS.items():
         keras.utils.set_random_seed(0)
-        model, target = build(), x.argmax(1) if name == "classifier" else y
-        calibrate(model, x[:300], target[:300], validation_data=(x[300:], target[300:]))
+        model, (x, y, query) = build(), _data(name)
+
+        def targets(rows, y=y, several=name == "two_outputs"):
+            return list(y[:, rows]) if several else y[rows]
+
+        validation = x[300:], targets(slice(300, None))
+        calibrate(model, x[:300], targets(slice(300)), validation_data=validation)
         model.save(folder / f"{name}.keras")
         model.save_weights(folder / f"{name}.weights.h5")
-        query = {"x": 2 * x[:10], "y": target[:10]}
-        expected = outputs(model, query["x"])
-        update(model, **query)
-        np.savez(folder / name, **query, **expected, updated=model(query["x"]).novelty())
+        expected, new = outputs(model, query), targets(slice(10))
+        np.savez(folder / name, x=query, y=new, **expected, updated=updated(model, query, new))
