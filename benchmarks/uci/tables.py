@@ -93,22 +93,25 @@ def print_all(results: pd.DataFrame, ablation_splits: int) -> None:
 
 
 def chart(results: pd.DataFrame, path: Path) -> None:
-    """Each set's NLL less that of the constant variance."""
-    methods = {"full": "o", "full, no validation": ".", "Laplace, evidence": "s", "ensemble": "^"}
+    """Each set's NLL less the ensemble's."""
+    methods = {"full": "o", "full, no validation": ".", "Laplace, evidence": "s", "constant": "x"}
     names = list(results.name.unique())
     figure, axes = plt.subplots(1, 4, figsize=(12, 3.8), sharey=True, layout="constrained")
     for ax, case in zip(axes, CASES, strict=False):
         nll = {
             m: _select(results, *case, m).groupby("name").nll.mean()[names]
-            for m in [*methods, "constant"]
+            for m in [*methods, "ensemble"]
         }
         for offset, (method, marker) in enumerate(methods.items()):
             places = np.arange(len(names)) + 0.15 * (offset - 1.5)
-            ax.plot(nll[method] - nll["constant"], places, marker, label=method)
+            ax.plot(nll[method] - nll["ensemble"], places, marker, label=method)
         ax.axvline(0, color="grey", linewidth=0.8)
-        ax.set(title=" ".join(case), xscale="symlog" if case[1] == "gap" else "linear")
+        ax.set_xscale("symlog", linthresh=0.1)
+        ticks = [-10, -1, 0, 1, 10, 1000] if case[1] == "gap" else [-1, -0.1, 0, 0.1, 1]
+        ax.set_xticks(ticks, map(str, ticks))
+        ax.set(title=" ".join(case), xlim=(3 * ticks[0], 6 * ticks[-1]))
     axes[0].set_yticks(range(len(names)), names)
     axes[0].invert_yaxis()
-    figure.supxlabel("Test NLL less that of a constant variance (nats; left is better)")
+    figure.supxlabel("Test NLL less the ensemble's (nats, logarithmic beyond ±0.1; left is better)")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
     figure.savefig(path, dpi=90)
