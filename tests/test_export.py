@@ -96,3 +96,19 @@ def test_an_unknown_format(models, tmp_path):
         export(models[0], tmp_path, format="pickle")
     with pytest.raises(ValueError, match="Pass format='litert'"):
         export(models[0], tmp_path / "model.tflite")
+
+
+def test_litert_takes_a_recurrent_layer_only_unrolled(tmp_path):
+    x, path = X.reshape(50, 4, 3), tmp_path / "model.tflite"
+    looped, unrolled = (
+        keras.Sequential([keras.Input((4, 3)), layers.LSTM(4, unroll=unroll), support.head(1)])
+        for unroll in (False, True)
+    )
+    for model in (looped, unrolled):
+        calibrate(model, x, Y[:50])
+    with pytest.raises(ValueError, match="unroll=True"):
+        export(looped, path, format="litert")
+    export(unrolled, path, format="litert")
+    runner = tf.lite.Interpreter(str(path)).get_signature_runner()
+    served = runner(**dict.fromkeys(runner.get_input_details(), x))
+    np.testing.assert_allclose(served["stddev"], support.sd(unrolled, x), rtol=1e-2)

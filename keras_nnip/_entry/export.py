@@ -78,6 +78,12 @@ def _saved_model(model: keras.Model, path: str, signature: Any) -> None:
 
 
 def _litert(model: keras.Model, path: str, signature: Any) -> None:
+    for layer in _private.all_layers(model):
+        if isinstance(layer, keras.layers.RNN) and not layer.unroll:
+            raise ValueError(
+                f"LiteRT cannot run the loop of {layer.name!r} at any batch size. Build that layer "
+                "with unroll=True, or export another format."
+            )
     with tempfile.TemporaryDirectory() as folder:
         _write_saved_model(_Serving(model, dtype=tf.float32, product=tf.matmul), folder, signature)
         converter = tf.lite.TFLiteConverter.from_saved_model(folder, ["serving_default"])
