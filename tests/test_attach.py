@@ -277,3 +277,16 @@ def test_a_trained_model_with_a_head_loads_without_a_warning(tmp_path, recwarn):
     attach(plain, num_points=8).save(tmp_path / "model.keras")
     keras.saving.load_model(tmp_path / "model.keras")
     assert not [w for w in recwarn if "optimizer" in str(w.message)]
+
+
+@pytest.mark.parametrize("names", [("a", "b"), ("b", "a")])
+def test_a_nested_top_never_has_its_inputs_swapped(names):
+    inner = [keras.Input((3,), name=name) for name in names]
+    top = keras.Model(inner, layers.Dense(1)(layers.Concatenate()(inner)))
+    outer = {name: keras.Input((3,), name=name) for name in names}
+    plain, x = keras.Model(outer, top(outer)), {"a": X, "b": X[::-1]}
+    if names == ("a", "b"):
+        np.testing.assert_array_equal(attach(plain)(x), plain(x))
+    else:
+        with pytest.raises(ValueError, match="in the form that it was built with"):
+            attach(plain)

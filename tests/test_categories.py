@@ -45,7 +45,7 @@ def model():
     return result
 
 
-def test_an_unseen_category_is_covered_and_flagged_until_update_brings_it(model):
+def test_an_unseen_category_is_covered_and_flagged_even_after_update(model):
     (known, _), (new, new_y) = _rows(500, range(30), 1), _rows(500, range(30, 60), 2)
     assert np.median(model(known).stddev()) == pytest.approx(0.1, rel=0.2)
     assert metrics.Coverage()(new_y, model(new)) > 0.93
@@ -55,8 +55,8 @@ def test_an_unseen_category_is_covered_and_flagged_until_update_brings_it(model)
     np.testing.assert_allclose(
         joint(model, new).variance(), before.epistemic_variance()[:, 0], 3e-3
     )
-    update(model, new, new_y)
-    assert np.max(model(new).novelty()) < np.min(before.novelty()) / 10
+    update(model, *_rows(30, range(30, 60), 3))
+    assert metrics.Coverage()(new_y, model(new)) > 0.93
 
 
 def test_one_that_the_network_ignores_changes_little(model):
@@ -70,3 +70,66 @@ def test_it_survives_export(model, tmp_path):
     export(model, tmp_path / "model.tflite", format="litert")
     served = tf.lite.Interpreter(str(tmp_path / "model.tflite")).get_signature_runner()(**x)
     np.testing.assert_allclose(served["stddev"], model(x).stddev(), rtol=1e-2)
+
+
+def test_a_frozen_embedding_knows_ids_that_these_rows_lack():
+    plain = _network()
+    for layer in plain.layers:
+        layer.trainable = not isinstance(layer, layers.Embedding)
+    model = attach(plain, num_points=32)
+    calibrate(model, *_rows(600, range(25), 0))
+    assert np.median(model(_rows(100, range(25, 30), 1)[0]).stddev()) < 0.15
+
+
+def _lookup(**arguments):
+    return layers.IntegerLookup(vocabulary=list(range(30)), **arguments)
+
+
+ENCODERS = {
+    "lookup": lambda: [_lookup(), layers.Embedding(31, 1), layers.Flatten()],
+    "nested": lambda: [keras.Sequential(ENCODERS["lookup"]())],
+    "wide": lambda: [
+        _lookup(),
+        layers.Embedding(31, 300),
+        layers.SpatialDropout1D(0.1),
+        layers.Flatten(),
+    ],
+    "one-hot": lambda: [_lookup(output_mode="multi_hot")],
+}
+
+
+@pytest.mark.filterwarnings("ignore:The error bars may be too narrow")
+@pytest.mark.parametrize("encoder", ENCODERS)
+def test_values_out_of_the_vocabulary_are_covered(encoder, tmp_path):
+    """Only the first of two outputs depends on the town. One stray has trained the Embedding."""
+    inputs = {
+        "size": keras.Input((1,), name="size"),
+        "town": keras.Input((1,), None, "int32", name="town"),
+    }
+    code, total, values = inputs["town"], layers.Dense(2), np.r_[0, EFFECTS[:30]]
+    for layer in ENCODERS[encoder]():
+        code = layer(code)
+    plain = keras.Model(inputs, total(layers.Concatenate()([inputs["size"], code])))
+    kernel = np.zeros(total.kernel.shape)
+    kernel[0], kernel[1:, 0] = 1, values if encoder == "one-hot" else 1 / code.shape[1]
+    total.set_weights([kernel, np.zeros(2)])
+    if encoder != "one-hot":
+        plain.weights[0].assign(np.outer(values, np.ones(code.shape[1])))
+
+    def rows(*arguments):
+        x, y = _rows(*arguments)
+        x = {"size": x["size"], "town": x["town"][:, None]}
+        return x, np.c_[y, y - EFFECTS[x["town"][:, 0]]]
+
+    model, (x, y), (new, new_y) = (
+        attach(plain, num_points=64),
+        rows(600, range(30), 0),
+        rows(500, range(30, 60), 1),
+    )
+    if encoder != "one-hot":
+        x["town"][0], y[0] = 99, x["size"][0]
+    calibrate(model, x, y)
+    model.save(tmp_path / "model.keras")
+    dist = predict(keras.saving.load_model(tmp_path / "model.keras"), new)
+    assert metrics.Coverage()(new_y[:, 0], dist[:, 0]) > 0.9
+    assert encoder == "one-hot" or np.median(dist.stddev()[:, 1]) < 0.2

@@ -16,7 +16,9 @@ class Slot(NamedTuple):
     """One id of a row."""
 
     vocabulary: range  # its ids' places among those of all Embedding layers
+    strays: range  # its ids that stand for any value out of the vocabulary
     columns: slice  # its vector's place in the inputs
+    learnt: bool = True  # from these rows, rather than trained elsewhere and frozen
 
 
 def vocabulary_size(slots: Sequence[Slot]) -> int:
@@ -25,7 +27,7 @@ def vocabulary_size(slots: Sequence[Slot]) -> int:
 
 class Categories(NamedTuple):
     offsets: tf.Tensor  # [C], where each slot's vocabulary starts
-    shares: tf.Tensor  # [C, 1], of the output's variance that each slot accounts for
+    shares: tf.Tensor  # [C, K], of each output's variance that each slot accounts for
     unseen: tf.Tensor  # [V], 1 or 0
 
     def _places(self, inputs: tf.Tensor) -> tf.Tensor:
@@ -37,25 +39,38 @@ class Categories(NamedTuple):
         ones = tf.ones_like(places, inputs.dtype)
         return tf.math.unsorted_segment_sum(ones, places, self.unseen.shape[0])
 
+    def given(self, slots: Sequence[Slot], counts: tf.Tensor) -> "Categories":
+        """One stray value tells nothing of the next, so their ids never count as seen."""
+        unseen = counts.numpy() == 0
+        for slot in slots:
+            own = unseen[slot.vocabulary.start : slot.vocabulary.stop]
+            own &= slot.learnt
+            own[slot.strays.start : slot.strays.stop] = True
+        return self._replace(unseen=tf.constant(unseen.astype("float64")))
+
     def unknown_share(self, inputs: tf.Tensor) -> tf.Tensor:
-        """`[N, 1]`: the share of the output's variance that hangs on unseen categories."""
+        """`[N, K]`: the share of each output's variance that hangs on unseen categories."""
         return tf.gather(self.unseen, self._places(inputs)) @ self.shares
 
 
 def fit_categories(
-    slots: Sequence[Slot], inputs: tf.Tensor, output: Callable[[tf.Tensor], tf.Tensor]
+    slots: Sequence[Slot], inputs: tf.Tensor, output: Callable[[tf.Tensor], tf.Tensor], pooled: bool
 ) -> Categories | None:
-    """A slot's share is half the mean squared change when rows swap its vectors."""
+    """A slot's share is half the mean squared change when rows swap its vectors.
+
+    `pooled` averages it over the outputs, for classes that share a variance.
+    """
     if not slots:
         return None
     inputs, shares = inputs[:_ROWS], []
     usual = output(inputs)
     variance = tf.math.reduce_variance(usual, 0)
-    for _, columns in slots:
+    for columns in (slot.columns for slot in slots):
         others = tf.roll(inputs[:, columns], 1, 0)
         swapped = tf.concat([inputs[:, : columns.start], others, inputs[:, columns.stop :]], 1)
         change = tf.reduce_mean(tf.square(output(swapped) - usual), 0)
-        shares.append(tf.reduce_mean(tf.math.divide_no_nan(change, 2 * variance)))
+        share = tf.math.divide_no_nan(change, 2 * variance)
+        shares.append(tf.reduce_mean(share, keepdims=True) if pooled else share)
     offsets = tf.constant([slot.vocabulary.start for slot in slots], tf.float64)
     unseen = tf.ones([vocabulary_size(slots)], tf.float64)
-    return Categories(offsets, tf.stack(shares)[:, None], unseen)
+    return Categories(offsets, tf.stack(shares), unseen)

@@ -13,6 +13,8 @@ import tensorflow as tf
 from keras_nnip._gp.linalg import Product, add_diagonal, squared_norm
 
 MAX_AXES = 128
+# A unit's change in a column that never changed is this many times a typical row's distance.
+_CONSTANT_STRETCH = 2.0
 
 
 def embedded_width(inputs: int) -> int:
@@ -36,13 +38,18 @@ class Embedding(NamedTuple):
         return along * self.stretch
 
 
-def _column_scale(centred: tf.Tensor, own_units: bool) -> tf.Tensor:
+def _varies(inputs: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_max(inputs, 0) > tf.reduce_min(inputs, 0)
+
+
+def _column_scale(inputs: tf.Tensor, own_units: bool) -> tf.Tensor:
+    centred = inputs - tf.reduce_mean(inputs, 0)
     sd = tf.math.reduce_std(centred, 0)
     common = tf.sqrt(tf.reduce_mean(tf.square(sd))) + tf.zeros_like(sd)
     if own_units:
         # By its sd alone, a rare one-hot column would put its rows far from all others.
         sd = tf.maximum(sd, tf.reduce_max(tf.abs(centred), 0) / 8)
-        common = tf.where(tf.reduce_max(centred, 0) > tf.reduce_min(centred, 0), sd, common)
+        common = tf.where(_varies(inputs), sd, tf.maximum(tf.abs(inputs[0]), 1))
     return 1 / tf.where(common > 0, common, tf.ones_like(common))
 
 
@@ -65,7 +72,7 @@ def fit_embedding(inputs: tf.Tensor, gradients: tf.Tensor, isotropy: float, raw:
     """
     width, centre = inputs.shape[1], tf.reduce_mean(inputs, 0)
     narrow = width <= MAX_AXES
-    scale = _column_scale(inputs - centre, raw and narrow)
+    scale = _column_scale(inputs, raw and narrow)
     standard, gradients = (inputs - centre) * scale, gradients / scale
     if narrow:
         span = tf.eye(width, dtype=inputs.dtype)
@@ -78,6 +85,11 @@ def fit_embedding(inputs: tf.Tensor, gradients: tf.Tensor, isotropy: float, raw:
         isotropy = 1.0
     even = isotropy / tf.maximum(tf.reduce_mean(squared_norm(standard)), 1e-2)
     metric = add_diagonal((1 - isotropy) * tf.math.divide_no_nan(sensitivity, size), even)
+    if narrow:
+        # The network learnt nothing of a constant column, such as an unseen category's one-hot.
+        metric = add_diagonal(
+            metric, _CONSTANT_STRETCH**2 * tf.cast(~_varies(inputs), metric.dtype)
+        )
     squares, directions = tf.linalg.eigh(metric)
     squares = tf.maximum(squares if narrow else tf.concat([squares, [even]], 0), even)
     return Embedding(centre, scale, span @ directions, tf.sqrt(squares))

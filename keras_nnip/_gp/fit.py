@@ -44,7 +44,9 @@ def choose_features(recipe: Recipe, network: build.Network, sample: Rows) -> Fea
     if recipe.method != "full":
         return build.unit_features(recipe.family, network, rows, recipe.num_points)
     choose = build.regression_features if recipe.regression else build.classification_features
-    categories = fit_categories(network.slots, rows.inputs, lambda x: network.run(x)[1])
+    categories = fit_categories(
+        network.slots, rows.inputs, lambda x: network.run(x)[1], not recipe.regression
+    )
     features = choose(recipe.family, network, rows, recipe.num_points, recipe.unit_share)
     return features._replace(categories=categories)
 
@@ -74,7 +76,6 @@ def _unscaled_model(
         hyperparameters = Hyperparameters(ones, _CLASSIFIER_RIDGE * ones)
     posterior = condition(features.inducing.whitening, statistics, spectrum, hyperparameters.ridge)
     shape = NoiseShape.constant(len(posterior.rotation), len(features.unit_scale), outputs)
-    features = features.having_seen(statistics)
     return Model(features, hyperparameters, posterior, shape, scaling.plain_scaling(outputs))
 
 
@@ -96,6 +97,9 @@ def fit_model(
 ) -> Model:
     trust = scaling.trust_in_training_residuals(network.parameters, float(statistics.rows))
     rows, held_out = sample.in_float64(), None if validation is None else validation.in_float64()
+    if features.categories is not None:
+        categories = features.categories.given(network.slots, statistics.categories)
+        features = features._replace(categories=categories)
     model = _unscaled_model(recipe, features, statistics, rows)
     family, full = recipe.family, recipe.method == "full"
     if not recipe.regression:
@@ -118,8 +122,7 @@ def recondition(recipe: Recipe, model: Model, statistics: Statistics) -> Model:
     whitening = model.features.inducing.whitening
     spectrum = Spectrum.of(statistics, whitening.shape[1])
     posterior = condition(whitening, statistics, spectrum, model.hyperparameters.ridge)
-    features = model.features.having_seen(statistics)
-    return _as_method(recipe, model._replace(features=features, posterior=posterior))
+    return _as_method(recipe, model._replace(posterior=posterior))
 
 
 def stand_in_rows(recipe: Recipe, network: build.Network, width: int) -> Rows:

@@ -42,7 +42,7 @@ class Layout(NamedTuple):
         def of(*shapes: tuple[int, ...]) -> list[tf.TensorShape]:
             return [tf.TensorShape(shape) for shape in shapes]
 
-        categories = Categories(*of((self.ids,), (self.ids, 1), (self.vocabulary,)))
+        categories = Categories(*of((self.ids,), (self.ids, k), (self.vocabulary,)))
         features = Features(
             Embedding(*of((d,), (d,), (d, min(d, MAX_AXES)), (width,))) if full else None,
             Inducing(*of((basis, width), (basis, m), (), (terms,))),
@@ -53,7 +53,7 @@ class Layout(NamedTuple):
             Hyperparameters(*of((k,), (k,))),
             Posterior(*of((basis, m), (h, h), (m, h), (m, k + 1), (m, k), (h, k))),
             NoiseShape(*of((basis, k), (h, k), (k,), (k,), (k,))),
-            Scaling(*of((k,), (k,), (k,), (k,), (), (), ())),
+            Scaling(*of((k,), (k,), (k,), (k,), (), (), (), ())),
         )
         statistics = Statistics(*of((m + h, m + h), (m + h, k), (k,), (), (self.vocabulary,)))
         summary = Summary(*of((k,), *(len(Summary._fields) - 1) * [()]))

@@ -55,12 +55,6 @@ class Features(NamedTuple):
             return sums
         return sums._replace(categories=self.categories.counts(rows.inputs))
 
-    def having_seen(self, statistics: Statistics) -> "Features":
-        if self.categories is None:
-            return self
-        unseen = tf.cast(statistics.categories == 0, tf.float64)
-        return self._replace(categories=self.categories._replace(unseen=unseen))
-
 
 class Scaling(NamedTuple):
     """How the posterior variance `v` becomes error bars, in standardised units.
@@ -73,6 +67,7 @@ class Scaling(NamedTuple):
     near: tf.Tensor  # [K]
     far: tf.Tensor  # [K]
     cap: tf.Tensor  # [K]
+    unknown: tf.Tensor  # [], the factor on the share that hangs on unseen categories
     trust: tf.Tensor  # [], how far the GP's mean relies on the units
     disagreement: tf.Tensor  # [], 1 to add (GP mean - network mean)², else 0
     temperature: tf.Tensor  # [], a classifier's α
@@ -124,12 +119,13 @@ class Model(NamedTuple):
         variance = self.posterior.variance(at, product)
         shape = self.noise_shape.factor(at, units, product)
         scale = self.features.target_scale
-        function = self.hyperparameters.signal * variance[:, :-1]
+        function = self.scaling.apply(self.hyperparameters.signal * variance[:, :-1], shape)
         novelty = variance[:, -1:] / (at.prior + squared_norm(units))
         if self.features.categories is not None:
             unknown = self.features.categories.unknown_share(inputs)
-            function, novelty = function + unknown, novelty + unknown
-        function = self.scaling.apply(function, shape) * tf.square(scale)
+            function += self.scaling.unknown * unknown
+            novelty += tf.reduce_max(unknown, 1, keepdims=True)
+        function *= tf.square(scale)
         gp_mean = self.posterior.mean(at, self.scaling.trust, product)
         offset = gp_mean * scale - (mean - self.features.target_centre)
         return Moments(

@@ -31,7 +31,7 @@ def trust_in_training_residuals(parameters: int, rows: float) -> float:
 def plain_scaling(outputs: int) -> Scaling:
     """The posterior variance as it is, with no noise."""
     zeros, zero = tf.zeros([outputs], tf.float64), tf.zeros([], tf.float64)
-    return Scaling(zeros, zeros + 1, zeros + 1, zeros, zero, zero, zero + 1)
+    return Scaling(zeros, zeros + 1, zeros + 1, zeros, zero + 1, zero, zero, zero + 1)
 
 
 def _best_factor(
@@ -96,6 +96,7 @@ def fit_regression_scaling(
         near=level,
         far=FAR_MARGIN * tf.maximum(level, 1),
         cap=cap,
+        unknown=tf.constant(FAR_MARGIN, tf.float64),
         trust=tf.constant(trust, tf.float64),
         disagreement=tf.constant(float(full), tf.float64),
     )
@@ -138,5 +139,7 @@ def fit_classifier_scaling(
     factor = tf.constant([beta / PROBIT], tf.float64)
     temperature = tf.constant(alpha, tf.float64)
     return model._replace(
-        scaling=model.scaling._replace(near=factor, far=factor, temperature=temperature)
+        scaling=model.scaling._replace(
+            near=factor, far=factor, unknown=factor[0], temperature=temperature
+        )
     )

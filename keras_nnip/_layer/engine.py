@@ -122,7 +122,12 @@ class Engine:
         slope = self.wiring.relu_slope
         relu = None if slope is None else (self.wiring.relu_weights(), slope)
         parameters = _size([*_trained_weights(model), *self._visible_weights()])
-        return Network(run, self.wiring.raw, parameters, relu, self.wiring.slots)
+        trained = set(map(id, _trained_weights(model)))
+        slots = [
+            slot._replace(learnt=any(id(w) in trained for w in table.weights))
+            for slot, table in zip(self.wiring.slots, self.wiring.tables, strict=True)
+        ]
+        return Network(run, self.wiring.raw, parameters, relu, slots)
 
     def _visible_weights(self) -> list[keras.Variable]:
         return [*self.wiring.graph.weights, *(self.readout.weights if self.readout else [])]

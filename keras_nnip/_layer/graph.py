@@ -1,7 +1,7 @@
 """Walks and replays part of a Keras graph."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,11 +82,19 @@ def unnest(tensor: keras.KerasTensor) -> keras.KerasTensor:
     """The same tensor as the output of a plain layer, if a nested model with a graph made it."""
     node = _private.producer(tensor)
     graph = node and _private.functional_of(node.operation)
-    # Spelt out layer by layer, the model would lose its `training`, or the reshaping of its inputs.
-    if node is None or graph is None or _private.arguments(node)[1].get("training") is not None:
+    if node is None or graph is None:
         return tensor
-    given = inputs_of(node)
-    if [len(t.shape) for t in given] != [len(t.shape) for t in graph.inputs]:
+    (args, kwargs), given = _private.arguments(node), inputs_of(node)
+    # Spelt out layer by layer, the model would lose its `training`, or the reshaping of its inputs.
+    same_ranks = [len(t.shape) for t in given] == [len(t.shape) for t in graph.inputs]
+    if kwargs.get("training") is not None or not same_ranks:
+        return tensor
+    # Keras versions differ on whether a dict fills a list of inputs by name or alphabetically.
+    passed = args[0] if args else kwargs["inputs"]
+    fills_list = isinstance(passed, Mapping) and not isinstance(
+        _private.input_structure(graph), Mapping
+    )
+    if fills_list and len(given) > 1 and sorted(passed) != [t.name for t in graph.inputs]:
         return tensor
     output = graph.outputs[[id(output) for output in node.outputs].index(id(tensor))]
     inside = Subgraph(graph.inputs, Subgraph.behind(output, lambda node: True).nodes)

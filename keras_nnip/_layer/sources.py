@@ -5,12 +5,12 @@ the training rows for skill. The kernel therefore reads from as far back as dist
 """
 
 import math
+from collections.abc import Callable
 
 import keras
 from keras import layers
 
 from keras_nnip import _private
-from keras_nnip._gp.categories import Slot, vocabulary_size
 from keras_nnip._layer.graph import Subgraph, inputs_of
 from keras_nnip._private import Node
 
@@ -48,6 +48,8 @@ AFFINE = (
     layers.Rescaling,
 )
 NORMALISATIONS = (layers.GroupNormalization, layers.LayerNormalization, layers.UnitNormalization)
+# They keep each number, and the numbers' order.
+IN_ORDER = (layers.Dropout, layers.Flatten, layers.Reshape)
 _PER_POSITION = (*ACTIVATIONS, *AFFINE, layers.LayerNormalization, layers.Add, layers.Dense)
 _PER_STEP = (*_PER_POSITION, layers.Bidirectional, layers.RNN, layers.TimeDistributed)
 
@@ -66,6 +68,16 @@ def _is_rowwise(node: Node) -> bool:
     return len(leading) == 1 or isinstance(node.operation, _PER_POSITION)
 
 
+def _rearranges_embeddings(node: Node | None) -> bool:
+    if node is None or not isinstance(node.operation, (*IN_ORDER, layers.Concatenate)):
+        return False
+    return any(
+        isinstance(getattr(before, "operation", None), layers.Embedding)
+        or _rearranges_embeddings(before)
+        for before in map(_private.producer, inputs_of(node))
+    )
+
+
 def width_of(tensors: list[keras.KerasTensor], leading: int) -> float:
     """How many numbers a row has in all; infinite if that varies."""
     return sum(math.prod(size or math.inf for size in t.shape[leading:]) for t in tensors)
@@ -76,36 +88,17 @@ def reach_back(output: keras.KerasTensor, units: keras.KerasTensor) -> Subgraph:
     leading = len(output.shape) - 1
     last = Subgraph.behind(output, lambda node: all(t is not units for t in node.outputs))
     required = {id(node) for node in last.nodes}
-    options = [(_is_rowwise, _WIDEST)]
+    options: list[tuple[Callable[[Node], bool], int]] = [(_is_rowwise, _WIDEST)]
     if leading == 1 and output.shape[0] is None:
-        options.insert(0, (_is_numeric, _SMALL))
+        options[:0] = [
+            (_is_numeric, _SMALL),
+            (lambda node: _is_rowwise(node) or _rearranges_embeddings(node), _WIDEST),
+        ]
     for crosses, limit in options:
         graph = Subgraph.behind(output, lambda node, c=crosses: id(node) in required or c(node))  # type: ignore[misc]
         if width_of(graph.sources, leading) <= limit:
             return graph
     return last
-
-
-def _embedding_behind(source: keras.KerasTensor) -> Node | None:
-    node = _private.producer(source)
-    while node is not None and isinstance(node.operation, layers.Flatten | layers.Reshape):
-        node = _private.producer(inputs_of(node)[0])
-    return node if node is not None and isinstance(node.operation, layers.Embedding) else None
-
-
-def with_ids(graph: Subgraph) -> tuple[Subgraph, list[Slot]]:
-    """Puts the ids of the sources that an Embedding made before all the sources."""
-    found = [(i, node) for i, s in enumerate(graph.sources) if (node := _embedding_behind(s))]
-    ids = [inputs_of(node)[0] for _, node in found]
-    slots: list[Slot] = []
-    for place, node in found:
-        layer, first = node.operation, vocabulary_size(slots)
-        start, stop = (int(width_of([*ids, *graph.sources[:i]], 1)) for i in (place, place + 1))
-        slots += [
-            Slot(range(first, first + layer.input_dim), slice(column, column + layer.output_dim))
-            for column in range(start, stop, layer.output_dim)
-        ]
-    return Subgraph([*ids, *graph.sources], graph.nodes), slots
 
 
 def lost_mask_carrier(output: keras.KerasTensor) -> list[keras.KerasTensor]:

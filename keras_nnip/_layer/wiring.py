@@ -10,7 +10,7 @@ from keras import activations, layers
 
 from keras_nnip import _private
 from keras_nnip._gp.categories import Slot
-from keras_nnip._layer import sources
+from keras_nnip._layer import categories, sources
 from keras_nnip._layer.graph import Subgraph, inputs_of, unnest
 from keras_nnip._private import Node
 
@@ -84,6 +84,7 @@ class Wiring:
     logits: keras.KerasTensor  # the input of a closing Activation layer, else `output`
     graph: Subgraph  # from the kernel's inputs to `output`
     slots: list[Slot]
+    tables: list[layers.Embedding]  # each slot's
     raw: bool
     adopts: bool
     linear: bool  # whether the output could be logits
@@ -188,7 +189,8 @@ def _check_readout(stage: Stage, must_adopt: bool) -> None:
             f"No Dense read-out found: the output comes from {stage.describe()}. End the model "
             "in a Dense layer, or a channels-last convolution that keeps the image size; only "
             "activations, dropout, normalisation and Rescaling may follow it. Or add a new "
-            "read-out with SparseGPHead(units) and train that."
+            "read-out with SparseGPHead(units) and train that. A nested model must be called with "
+            "its inputs in the form that it was built with, and no `training`."
         )
     if not must_adopt and not _is_readout(stage):
         raise ValueError(
@@ -213,10 +215,11 @@ def wire(
     separate = squash is not None and stage.activated[-1] is not stage.node
     hidden = Stage.ending_at(units, open_nested=False)
     slots: list[Slot] = []
+    tables: list[layers.Embedding] = []
     if method == "full":
         graph = sources.reach_back(output, units)
         if len(output.shape) == 2:
-            graph, slots = sources.with_ids(graph)
+            graph, slots, tables = categories.with_ids(graph)
     elif isinstance(hidden.layer, layers.Dense):
         start = inputs_of(hidden.node)[0]
         graph = Subgraph.behind(output, lambda node: all(t is not start for t in node.outputs))
@@ -231,6 +234,7 @@ def wire(
         logits=inputs_of(stage.activated[-1])[0] if separate else output,
         graph=graph,
         slots=slots,
+        tables=tables,
         raw=sources.are_raw(graph.sources),
         adopts=adopts,
         linear=not (adopts and stage.activated),
