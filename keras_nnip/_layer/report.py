@@ -79,8 +79,9 @@ def grave_warnings(summary: Summary, method: str) -> list[str]:
             "narrow, so none was used. Pass rows that the network was not trained on."
         ]
     held_out, rows = float(summary.validation_rows), int(summary.distinct_rows)
-    can_memorise = summary.unchecked_parameters > _SAFE_WEIGHTS_A_ROW * rows > 0
-    if can_memorise and held_out < _FEW_VALIDATION_ROWS:
+    # The other methods count the last two layers too, whose fit the leverage partly corrects.
+    safe = rows * (_SAFE_WEIGHTS_A_ROW if method == "full" else 1)
+    if summary.unchecked_parameters > safe > 0 and held_out < _FEW_VALIDATION_ROWS:
         found += [
             f"The error bars may be too narrow: {int(summary.unchecked_parameters):,} weights "
             f"that the head cannot see past could have memorised much of the {rows:,} training "
