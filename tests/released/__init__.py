@@ -49,7 +49,10 @@ MODELS = {
         shape=(18, 18, 1),
     ),
     "steps": lambda: _attached(
-        _embedding(mask_zero=True), layers.GRU(3, return_sequences=True), layers.Dense(1)
+        _embedding(mask_zero=True),
+        # Keras 3.16 cannot open the default initializer as Keras 3.6 saves it, head or no head.
+        layers.GRU(3, return_sequences=True, recurrent_initializer="glorot_uniform"),
+        layers.Dense(1),
     ),
     "two_outputs": _two_outputs,
 }
