@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import keras
+from keras.src.backend.common import AutocastScope
 from keras.src.trainers.data_adapters import get_data_adapter
 
 Node = Any
@@ -54,6 +55,11 @@ def fills_nan(operation: Any) -> bool:
 
 def is_recurrent_state(variable: keras.Variable) -> bool:
     return variable.name.startswith("rnn_state")
+
+
+def uncast_weights() -> AutocastScope:
+    """Inside a mixed-precision layer, any weight that is read comes rounded to half precision."""
+    return AutocastScope(None)
 
 
 def mask_of(tensor: Any) -> Any:

@@ -96,6 +96,32 @@ def test_a_calibrated_model_stays_ready_inside_another():
         support.assert_usable(outer(X))
 
 
+@pytest.mark.parametrize("method", ["full", "weights"])
+@pytest.mark.parametrize(
+    ("inner", "outer"),
+    [("mixed_float16", "float32"), ("float32", "mixed_bfloat16"), ("mixed_float16",) * 2],
+)
+def test_mixed_precision_neither_fakes_a_change_nor_hides_one(inner, outer, method):
+    x, y = support.table(columns=1)
+    start = keras.Input((1,))
+    units = layers.Dense(16, "relu", dtype=inner)(start)
+    model = keras.Model(start, support.head(method=method, dtype=inner)(units))
+    calibrate(model, x, y)
+
+    class Spread(keras.Model):
+        def call(self, x):
+            return model(x).stddev()
+
+    spread, before = Spread(dtype=outer, autocast=False), model.get_weights()
+    expected = keras_nnip.predict(model, x).stddev()
+    for call in (spread, tf.function(spread), tf.function(lambda x: model(x).stddev())):
+        np.testing.assert_allclose(call(x), expected, rtol=1e-2)
+    support.assert_same_weights(model, before)
+    model.weights[0].assign(np.nextafter(before[0], np.float32(9)))
+    with pytest.warns(UserWarning, match="stale"):
+        spread(x)
+
+
 def test_the_constant_of_training_mode_is_flagged():
     with pytest.warns(UserWarning, match="training=True"):
         np.testing.assert_array_equal(support.compiled()(X, training=True).variance(), 1)

@@ -161,6 +161,18 @@ def test_other_precisions(policy):
     support.assert_usable(model(X))
 
 
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_a_mixed_precision_classifier_keeps_whole_logits(policy):
+    hidden, last = layers.Dense(8, "relu", dtype=policy), layers.Dense(2, "softmax", dtype=policy)
+    model = keras.Sequential([keras.Input((3,)), hidden, last, head(dtype=policy)])
+    model.compile("adam", "sparse_categorical_crossentropy")
+    model.fit(X, Y > 0, callbacks=[UncertaintyCallback()], verbose=0)
+    kernel, bias = last.get_weights()
+    logits = tf.cast(hidden(X), tf.float32).numpy() @ kernel + bias
+    np.testing.assert_allclose(model(X).mean(), logits, atol=1e-5)
+    np.testing.assert_allclose(np.sum(model(X).probs(), 1), 1, atol=1e-5)
+
+
 def test_the_output_is_a_normal_whose_parts_add_up(model):
     dist = model(X)
     assert isinstance(dist, tfp.distributions.Normal)

@@ -53,6 +53,16 @@ def test_the_names_of_nan_to_num_and_of_a_recurrent_layers_state():
     assert _private.is_recurrent_state(layer.states[0])
 
 
+def test_autocast_scope():
+    class Reader(layers.Dense):
+        def call(self, x):
+            with _private.uncast_weights():
+                whole = tf.convert_to_tensor(self.kernel)
+            return whole, tf.convert_to_tensor(self.kernel)
+
+    assert [t.dtype for t in Reader(1, dtype="mixed_float16")(X)] == [tf.float32, tf.float16]
+
+
 def test_symbolic_build():
     model, building = _plain(), []
     model.compile("sgd", lambda y, p: building.append(_private.callers().building) or p)

@@ -145,7 +145,7 @@ class Engine:
 
     def present_status(self, models: Sequence[keras.Layer]) -> int:
         """The status now, even while tracing. A "weights" head with no data keeps itself ready."""
-        with tf.init_scope():
+        with tf.init_scope(), _private.uncast_weights():
             status = int(self.status(models))
             needs_no_data = self.choices.method == "weights" and not self.state.value(
                 "summary.rows"

@@ -131,9 +131,10 @@ class SparseGPHead(keras.layers.Layer):
         taps = hidden.run([inputs], engine.wiring.taps, bool(training)) if hidden else inputs
         if callers.only_predicts and not options.current().frozen:
             return engine.output(taps)
-        reading = engine.read(taps)
         callers = callers._replace(models=callers.models or [self])
-        dist = engine.distribution(reading, bool(training), callers)
+        with _private.uncast_weights():
+            reading = engine.read(taps)
+            dist = engine.distribution(reading, bool(training), callers)
         if options.current().reading:
             dist._origin = lambda: (self, reading)
         return dist
