@@ -128,9 +128,11 @@ def test_a_newer_format_is_refused(model, tmp_path):
     "path", sorted(released.FOLDER.glob("*/*.npz")), ids=lambda p: f"{p.parent.name}-{p.stem}"
 )
 def test_released_files_open_whole(path):
-    expected, rebuilt = np.load(path), released.MODELS[path.stem]()
-    rebuilt.load_weights(path.with_suffix(".weights.h5"))
-    for model in (rebuilt, keras.saving.load_model(path.with_suffix(".keras"))):
+    expected, build = np.load(path), released.MODELS[path.stem]
+    from_weights, from_archive = build(), build()
+    from_weights.load_weights(path.with_suffix(".weights.h5"))
+    from_archive.load_weights(path.with_suffix(".keras"))
+    for model in (from_weights, from_archive, keras.saving.load_model(path.with_suffix(".keras"))):
         for name, value in released.outputs(model, expected["x"]).items():
             np.testing.assert_allclose(value, expected[name], rtol=3e-3, atol=1e-6)
     novelty = released.updated(model, expected["x"], expected["y"])
