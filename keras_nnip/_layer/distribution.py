@@ -95,7 +95,7 @@ class PredictiveNormal(tfp.distributions.Normal):
         return self._checked(self._novel_share)
 
     def probs(self) -> tf.Tensor:
-        """A classifier's calibrated probabilities. They keep the network's arg-max."""
+        """A classifier's calibrated probabilities. They keep the arg-max of `mean()`."""
         if self._likelihood == "gaussian":
             raise ValueError(
                 "probs() is for classifiers, and this head's likelihood is 'gaussian'. Compile "
