@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from keras_nnip import calibrate, joint, predict, report, update
-from keras_nnip._gp.rows import SAMPLE_SIZE, Rows, Sample
+from keras_nnip._math.rows import SAMPLE_SIZE, Rows, Sample
 from tests import support
 
 X, Y = support.table()

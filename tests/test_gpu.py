@@ -7,9 +7,9 @@ from tensorflow.python.framework import kernels as registry
 from tensorflow.python.ops import gen_math_ops
 
 from keras_nnip import UncertaintyCallback, calibrate, predict
-from keras_nnip._gp.linalg import split_product
-from keras_nnip._gp.rows import Rows
 from keras_nnip._layer import options
+from keras_nnip._math.linalg import split_product
+from keras_nnip._math.rows import Rows
 from tests import support
 
 X, Y = support.table(1000, 8)

@@ -7,12 +7,12 @@ import tensorflow_probability as tfp
 from scipy import stats
 
 from keras_nnip import calibrate, joint, kernels, update
-from keras_nnip._gp import inducing
-from keras_nnip._gp.evidence import RIDGES, maximise_evidence
-from keras_nnip._gp.kernels import diagonal
-from keras_nnip._gp.points import choose_points
-from keras_nnip._gp.posterior import condition
-from keras_nnip._gp.statistics import Spectrum, Statistics
+from keras_nnip._math import inducing
+from keras_nnip._math.evidence import RIDGES, maximise_evidence
+from keras_nnip._math.kernels import diagonal
+from keras_nnip._math.points import choose_points
+from keras_nnip._math.posterior import condition
+from keras_nnip._math.statistics import Spectrum, Statistics
 from tests import support
 
 tfd, psd = tfp.distributions, tfp.math.psd_kernels

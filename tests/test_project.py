@@ -12,7 +12,19 @@ from tests import support
 
 PACKAGE = support.ROOT / "keras_nnip"
 # A module may import from its own tier and from those before it.
-TIERS = ["_gp", "_private", "kernels", "_layer", "losses", "metrics", "_entry", "plots", "__init__"]
+TIERS = [
+    "_math",
+    "_private",
+    "kernels",
+    "_graph",
+    "_layer",
+    "losses",
+    "metrics",
+    "_data",
+    "_api",
+    "plots",
+    "__init__",
+]
 
 
 def _imports(path):
@@ -28,7 +40,7 @@ def test_imports_point_one_way():
         tier = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for top, second, *_ in (f"{name}.".split(".") for name in _imports(path)):
             assert top != "keras_nnip" or TIERS.index(second) <= TIERS.index(tier), (path, second)
-            assert (top, tier) != ("keras", "_gp"), path
+            assert (top, tier) != ("keras", "_math"), path
             assert (top, second) != ("keras", "src") or tier == "_private", path
 
 

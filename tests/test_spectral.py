@@ -7,8 +7,8 @@ import tensorflow_probability as tfp
 from scipy import special
 
 from keras_nnip import kernels
-from keras_nnip._gp import inducing, spectral
-from keras_nnip._gp.kernels import arc_cosine, polar
+from keras_nnip._math import inducing, spectral
+from keras_nnip._math.kernels import arc_cosine, polar
 
 BUILT_IN = [
     kernels.ArcCosine(),

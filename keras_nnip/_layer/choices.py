@@ -8,11 +8,11 @@ from typing import Any
 import keras
 
 from keras_nnip import kernels
-from keras_nnip._gp.categories import vocabulary_size
-from keras_nnip._gp.layout import Layout
+from keras_nnip._graph.wiring import Wiring
 from keras_nnip._layer import likelihood as likelihoods
 from keras_nnip._layer.checks import require_memory
-from keras_nnip._layer.wiring import Wiring
+from keras_nnip._math.categories import vocabulary_size
+from keras_nnip._math.layout import Layout
 
 METHODS = ("full", "units", "weights")
 REGRESSION_POINTS = 256

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from keras_nnip._gp.temperature import temper
 from keras_nnip._layer.freshness import Status, complain
+from keras_nnip._math.temperature import temper
 
 _PER_ROW = ("loc", "network_output", "epistemic", "noise", "novel_share", "temperature")
 

@@ -9,21 +9,21 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
-from keras_nnip._gp import fit
-from keras_nnip._gp.features import UNIT_SHARE, Network
-from keras_nnip._gp.layout import Calibration
-from keras_nnip._gp.linalg import product_for_this_machine
-from keras_nnip._gp.rows import Sample
-from keras_nnip._gp.summary import summarise
+from keras_nnip._graph.subgraph import always_training
+from keras_nnip._graph.wiring import Wiring
 from keras_nnip._layer import freshness, options
 from keras_nnip._layer.choices import Choices
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.freshness import Status
-from keras_nnip._layer.graph import always_training
 from keras_nnip._layer.likelihood import LossKind
 from keras_nnip._layer.report import grave_warnings
 from keras_nnip._layer.state import State
-from keras_nnip._layer.wiring import Wiring
+from keras_nnip._math import fit
+from keras_nnip._math.features import UNIT_SHARE, Network
+from keras_nnip._math.layout import Calibration
+from keras_nnip._math.linalg import product_for_this_machine
+from keras_nnip._math.rows import Sample
+from keras_nnip._math.summary import summarise
 
 _FLOAT32_TOLERANCE = 1e-3
 _REFRESHING = threading.RLock()

@@ -7,15 +7,15 @@ import keras
 import tensorflow as tf
 
 from keras_nnip import _private
-from keras_nnip._gp.layout import Layout
+from keras_nnip._graph.sources import lost_mask_carrier
+from keras_nnip._graph.subgraph import Subgraph
+from keras_nnip._graph.wiring import Wiring, wire
 from keras_nnip._layer import options
 from keras_nnip._layer.checks import require_keras3_on_tensorflow
 from keras_nnip._layer.choices import Choices, check_count
 from keras_nnip._layer.engine import Engine
-from keras_nnip._layer.graph import Subgraph
-from keras_nnip._layer.sources import lost_mask_carrier
 from keras_nnip._layer.state import FORMAT_VERSION, State, check_format, read_header
-from keras_nnip._layer.wiring import Wiring, wire
+from keras_nnip._math.layout import Layout
 from keras_nnip.kernels import Kernel
 
 

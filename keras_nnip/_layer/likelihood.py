@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from keras_nnip._layer.wiring import Wiring
+from keras_nnip._graph.wiring import Wiring
 
 LIKELIHOODS = ("gaussian", "categorical", "bernoulli")
 _REGRESSION_LOSSES = ("meansquared", "meanabsolute", "huber", "logcosh", "gaussiannll")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from keras_nnip._gp.linalg import Product
+from keras_nnip._math.linalg import Product
 
 
 class Options(NamedTuple):

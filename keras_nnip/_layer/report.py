@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from keras_nnip._gp.summary import Summary
+from keras_nnip._math.summary import Summary
 
 _USEFUL_SHARE = 0.5
 _FEW_ROWS = 50

@@ -7,12 +7,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._gp.layout import Calibration, Layout
-from keras_nnip._gp.linalg import pad_to
-from keras_nnip._gp.model import Model
-from keras_nnip._gp.summary import Summary
 from keras_nnip._layer.freshness import STATE_PREFIX
 from keras_nnip._layer.likelihood import LIKELIHOODS
+from keras_nnip._math.layout import Calibration, Layout
+from keras_nnip._math.linalg import pad_to
+from keras_nnip._math.model import Model
+from keras_nnip._math.summary import Summary
 
 FORMAT_VERSION = 1
 

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from scipy import special
 
-from keras_nnip._entry.predict import predict
+from keras_nnip._api.predict import predict
 from keras_nnip._layer.distribution import PredictiveNormal
 
 

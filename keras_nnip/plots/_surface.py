@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from keras_nnip._entry.calibrate import report
+from keras_nnip._api.calibrate import report
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip.plots._arguments import check_choice, class_labels, columns, plot_ranges, shaped
 from keras_nnip.plots._drawing import INK, axes_or_new, column_names, name_axes

@@ -11,7 +11,7 @@ import keras
 from keras import layers
 
 from keras_nnip import _private
-from keras_nnip._layer.graph import Subgraph, inputs_of
+from keras_nnip._graph.subgraph import Subgraph, inputs_of
 from keras_nnip._private import Node
 
 # Up to this many numbers a row, even a sequence or an image is read whole.

@@ -4,14 +4,14 @@ from typing import Any
 
 import keras
 
-from keras_nnip._entry import calibration
-from keras_nnip._entry.batches import Batch, Batches
-from keras_nnip._entry.models import batch_size_for, heads_of, ready_heads
-from keras_nnip._entry.reader import Reader
-from keras_nnip._entry.workers import Workers
-from keras_nnip._gp import fit
-from keras_nnip._gp.layout import Calibration
+from keras_nnip._api import calibration
+from keras_nnip._data.batches import Batch, Batches
+from keras_nnip._data.models import batch_size_for, heads_of, ready_heads
+from keras_nnip._data.reader import Reader
+from keras_nnip._data.workers import Workers
 from keras_nnip._layer.report import Report, make_report
+from keras_nnip._math import fit
+from keras_nnip._math.layout import Calibration
 
 
 def _unpack(validation_data: Any) -> Batch:

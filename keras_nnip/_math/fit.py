@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from keras_nnip._gp import features as build
-from keras_nnip._gp import scaling
-from keras_nnip._gp.categories import fit_categories
-from keras_nnip._gp.evidence import Hyperparameters, maximise_evidence
-from keras_nnip._gp.kernels import KernelFamily, diagonal
-from keras_nnip._gp.linalg import squared_norm
-from keras_nnip._gp.model import Features, Model
-from keras_nnip._gp.noise import NoiseShape
-from keras_nnip._gp.posterior import condition
-from keras_nnip._gp.rows import Rows
-from keras_nnip._gp.statistics import Spectrum, Statistics
+from keras_nnip._math import features as build
+from keras_nnip._math import scaling
+from keras_nnip._math.categories import fit_categories
+from keras_nnip._math.evidence import Hyperparameters, maximise_evidence
+from keras_nnip._math.kernels import KernelFamily, diagonal
+from keras_nnip._math.linalg import squared_norm
+from keras_nnip._math.model import Features, Model
+from keras_nnip._math.noise import NoiseShape
+from keras_nnip._math.posterior import condition
+from keras_nnip._math.rows import Rows
+from keras_nnip._math.statistics import Spectrum, Statistics
 
 # A classifier's σ²/s². The labels' evidence gave about this, and novelty hardly depends on it.
 _CLASSIFIER_RIDGE = 0.01

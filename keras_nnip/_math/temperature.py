@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 from scipy import optimize
 
-from keras_nnip._gp.rows import Rows
+from keras_nnip._math.rows import Rows
 
 # The probit approximation: a variance `V` of the logits divides them by `sqrt(1 + πV/8)`.
 PROBIT = np.pi / 8

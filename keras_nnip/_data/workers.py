@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_nnip._gp.rows import Rows, Sample
+from keras_nnip._math.rows import Rows, Sample
 
 
 class Workers:

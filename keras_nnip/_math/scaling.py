@@ -5,14 +5,14 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._gp.evidence import MIN_VARIANCE
-from keras_nnip._gp.kernels import KernelFamily
-from keras_nnip._gp.linalg import squared_norm
-from keras_nnip._gp.model import Model, Scaling
-from keras_nnip._gp.noise import NoiseShape, fit_noise_shape
-from keras_nnip._gp.posterior import shared_ridge, unexplained
-from keras_nnip._gp.rows import Rows, weighted_mean
-from keras_nnip._gp.temperature import PROBIT, fit_temperature
+from keras_nnip._math.evidence import MIN_VARIANCE
+from keras_nnip._math.kernels import KernelFamily
+from keras_nnip._math.linalg import squared_norm
+from keras_nnip._math.model import Model, Scaling
+from keras_nnip._math.noise import NoiseShape, fit_noise_shape
+from keras_nnip._math.posterior import shared_ridge, unexplained
+from keras_nnip._math.rows import Rows, weighted_mean
+from keras_nnip._math.temperature import PROBIT, fit_temperature
 
 # Away from the data the kernel's own assumptions fail too, which the posterior cannot know.
 FAR_MARGIN = 2.0

@@ -7,12 +7,12 @@ import keras
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from keras_nnip._entry.batches import Batches
-from keras_nnip._entry.models import batch_size_for, ready_heads
-from keras_nnip._entry.reader import read_outputs
-from keras_nnip._gp.joint import joint_factor
+from keras_nnip._data.batches import Batches
+from keras_nnip._data.models import batch_size_for, ready_heads
+from keras_nnip._data.reader import read_outputs
 from keras_nnip._layer.checks import require_memory
 from keras_nnip._layer.engine import Engine, Reading
+from keras_nnip._math.joint import joint_factor
 
 _COPIES_HELD = 6
 

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_nnip._gp import inducing
-from keras_nnip._gp.categories import Slot
-from keras_nnip._gp.embedding import Embedding, fit_embedding
-from keras_nnip._gp.evidence import maximise_evidence
-from keras_nnip._gp.kernels import KernelFamily
-from keras_nnip._gp.linalg import squared_norm
-from keras_nnip._gp.model import Features
-from keras_nnip._gp.points import choose_points
-from keras_nnip._gp.rows import Rows, weighted_mean
-from keras_nnip._gp.statistics import Spectrum, Statistics
+from keras_nnip._math import inducing
+from keras_nnip._math.categories import Slot
+from keras_nnip._math.embedding import Embedding, fit_embedding
+from keras_nnip._math.evidence import maximise_evidence
+from keras_nnip._math.kernels import KernelFamily
+from keras_nnip._math.linalg import squared_norm
+from keras_nnip._math.model import Features
+from keras_nnip._math.points import choose_points
+from keras_nnip._math.rows import Rows, weighted_mean
+from keras_nnip._math.statistics import Spectrum, Statistics
 
 # The units' part of the prior variance, relative to the base kernel's.
 UNIT_SHARE = 0.1

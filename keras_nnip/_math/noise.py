@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._gp.linalg import Product, squared_norm
-from keras_nnip._gp.posterior import Coordinates
-from keras_nnip._gp.rows import weighted_mean
+from keras_nnip._math.linalg import Product, squared_norm
+from keras_nnip._math.posterior import Coordinates
+from keras_nnip._math.rows import weighted_mean
 
 # The factor never falls below this, so that a region wrongly taken for quiet does bounded harm.
 FLOOR = 0.03

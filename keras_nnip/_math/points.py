@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from keras_nnip._gp.kernels import KernelFamily
+from keras_nnip._math.kernels import KernelFamily
 
 _MIN_CANDIDATES = 2048
 # Up to this many points, XLA takes longer to compile the loop than it saves.

@@ -6,11 +6,11 @@ from typing import Any
 import keras
 
 from keras_nnip import _private
-from keras_nnip._entry.models import paths_of, require_model
-from keras_nnip._entry.reader import HEAD_SUFFIX
+from keras_nnip._data.models import paths_of, require_model
+from keras_nnip._data.reader import HEAD_SUFFIX
+from keras_nnip._graph.wiring import is_linear_readout
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.likelihood import LossKind
-from keras_nnip._layer.wiring import is_linear_readout
 
 
 def _graph_of(model: keras.Model) -> keras.Model:

@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_nnip._gp import spectral
-from keras_nnip._gp.categories import Categories
-from keras_nnip._gp.embedding import MAX_AXES, Embedding, embedded_width
-from keras_nnip._gp.evidence import Hyperparameters
-from keras_nnip._gp.inducing import Inducing
-from keras_nnip._gp.model import Features, Model, Scaling
-from keras_nnip._gp.noise import NoiseShape
-from keras_nnip._gp.posterior import Posterior
-from keras_nnip._gp.statistics import Statistics
-from keras_nnip._gp.summary import Summary
+from keras_nnip._math import spectral
+from keras_nnip._math.categories import Categories
+from keras_nnip._math.embedding import MAX_AXES, Embedding, embedded_width
+from keras_nnip._math.evidence import Hyperparameters
+from keras_nnip._math.inducing import Inducing
+from keras_nnip._math.model import Features, Model, Scaling
+from keras_nnip._math.noise import NoiseShape
+from keras_nnip._math.posterior import Posterior
+from keras_nnip._math.statistics import Statistics
+from keras_nnip._math.summary import Summary
 
 
 class Calibration(NamedTuple):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_nnip._gp.linalg import Product, add_diagonal, squared_norm
+from keras_nnip._math.linalg import Product, add_diagonal, squared_norm
 
 MAX_AXES = 128
 # A unit's change in a column that never changed is this many times a typical row's distance.

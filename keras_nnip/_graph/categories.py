@@ -4,9 +4,9 @@ import keras
 from keras import layers
 
 from keras_nnip import _private
-from keras_nnip._gp.categories import Slot, vocabulary_size
-from keras_nnip._layer.graph import Subgraph, inputs_of, unnest
-from keras_nnip._layer.sources import IN_ORDER, width_of
+from keras_nnip._graph.sources import IN_ORDER, width_of
+from keras_nnip._graph.subgraph import Subgraph, inputs_of, unnest
+from keras_nnip._math.categories import Slot, vocabulary_size
 from keras_nnip._private import Node
 
 

@@ -3,9 +3,9 @@
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from keras_nnip._gp.kernels import KernelFamily
-from keras_nnip._gp.linalg import add_diagonal
-from keras_nnip._gp.model import Model
+from keras_nnip._math.kernels import KernelFamily
+from keras_nnip._math.linalg import add_diagonal
+from keras_nnip._math.model import Model
 
 # Repeated rows make the covariance singular.
 _JITTER = 1e-10

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_nnip._gp.linalg import Product, add_diagonal, squared_norm, whitener
-from keras_nnip._gp.statistics import Spectrum, Statistics
+from keras_nnip._math.linalg import Product, add_diagonal, squared_norm, whitener
+from keras_nnip._math.statistics import Spectrum, Statistics
 
 _SCHUR_JITTER = 1e-12
 

@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_nnip._gp.categories import Categories
-from keras_nnip._gp.embedding import Embedding
-from keras_nnip._gp.evidence import Hyperparameters
-from keras_nnip._gp.inducing import Inducing
-from keras_nnip._gp.kernels import KernelFamily, diagonal
-from keras_nnip._gp.linalg import Product, squared_norm
-from keras_nnip._gp.noise import NoiseShape
-from keras_nnip._gp.posterior import Coordinates, Posterior, shared_ridge, unexplained
-from keras_nnip._gp.rows import Rows
-from keras_nnip._gp.statistics import Statistics
+from keras_nnip._math.categories import Categories
+from keras_nnip._math.embedding import Embedding
+from keras_nnip._math.evidence import Hyperparameters
+from keras_nnip._math.inducing import Inducing
+from keras_nnip._math.kernels import KernelFamily, diagonal
+from keras_nnip._math.linalg import Product, squared_norm
+from keras_nnip._math.noise import NoiseShape
+from keras_nnip._math.posterior import Coordinates, Posterior, shared_ridge, unexplained
+from keras_nnip._math.rows import Rows
+from keras_nnip._math.statistics import Statistics
 
 
 class Features(NamedTuple):

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_nnip._gp import spectral
-from keras_nnip._gp.kernels import KernelFamily, polar
-from keras_nnip._gp.linalg import Product, add_diagonal, pad_to, whitener
+from keras_nnip._math import spectral
+from keras_nnip._math.kernels import KernelFamily, polar
+from keras_nnip._math.linalg import Product, add_diagonal, pad_to, whitener
 
 # Caps how far whitening can magnify float32's rounding of the kernel values.
 POINT_JITTER = 1e-6

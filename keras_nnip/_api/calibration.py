@@ -6,18 +6,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_nnip._entry.batches import Batch, Batches
-from keras_nnip._entry.reader import Reader, row_keys
-from keras_nnip._entry.workers import Workers
-from keras_nnip._gp import fit
-from keras_nnip._gp.layout import Calibration
-from keras_nnip._gp.model import Features
-from keras_nnip._gp.rows import SAMPLE_SIZE, Rows, Sample
-from keras_nnip._gp.statistics import Statistics
-from keras_nnip._gp.summary import summarise
+from keras_nnip._data.batches import Batch, Batches
+from keras_nnip._data.reader import Reader, row_keys
+from keras_nnip._data.workers import Workers
 from keras_nnip._layer import freshness
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.report import grave_warnings
+from keras_nnip._math import fit
+from keras_nnip._math.layout import Calibration
+from keras_nnip._math.model import Features
+from keras_nnip._math.rows import SAMPLE_SIZE, Rows, Sample
+from keras_nnip._math.statistics import Statistics
+from keras_nnip._math.summary import summarise
 
 
 def _shown(batches: Batches, verbose: int, title: str) -> Iterator[Batch]:

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._gp.fit import Recipe
-from keras_nnip._gp.linalg import product_for_this_machine
-from keras_nnip._gp.model import Model, Moments
-from keras_nnip._gp.posterior import unexplained
-from keras_nnip._gp.rows import Rows, Sample, weighted_mean
-from keras_nnip._gp.temperature import negative_log_likelihood, temper
+from keras_nnip._math.fit import Recipe
+from keras_nnip._math.linalg import product_for_this_machine
+from keras_nnip._math.model import Model, Moments
+from keras_nnip._math.posterior import unexplained
+from keras_nnip._math.rows import Rows, Sample, weighted_mean
+from keras_nnip._math.temperature import negative_log_likelihood, temper
 
 _Z95_SQUARED = 1.959964**2
 _ROWS = 1024

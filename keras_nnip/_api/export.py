@@ -9,11 +9,11 @@ import keras
 import tensorflow as tf
 
 from keras_nnip import _private
-from keras_nnip._entry.models import paths_of, ready_heads
-from keras_nnip._entry.reader import HEAD_SUFFIX
-from keras_nnip._gp.linalg import split_product
+from keras_nnip._data.models import paths_of, ready_heads
+from keras_nnip._data.reader import HEAD_SUFFIX
 from keras_nnip._layer import freshness, options
 from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip._math.linalg import split_product
 
 _NOTICEABLE_ERROR = 0.02
 

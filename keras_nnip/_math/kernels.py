@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from keras_nnip._gp.linalg import Product, squared_norm
+from keras_nnip._math.linalg import Product, squared_norm
 
 PSDKernel = tfp.math.psd_kernels.PositiveSemidefiniteKernel
 # κ, from the cosine and a length scale.

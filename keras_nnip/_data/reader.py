@@ -6,14 +6,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_nnip._entry.batches import Batch
-from keras_nnip._entry.models import Compiled, heads_of, paths_of
-from keras_nnip._gp.rows import Rows
+from keras_nnip._data.batches import Batch
+from keras_nnip._data.models import Compiled, heads_of, paths_of
 from keras_nnip._layer import likelihood as likelihoods
 from keras_nnip._layer import options
 from keras_nnip._layer.engine import Reading
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.likelihood import LossKind
+from keras_nnip._math.rows import Rows
 
 _CHUNK = 4096
 _NARROW = 16

@@ -7,10 +7,10 @@ from typing import Any
 import keras
 
 from keras_nnip import _private
-from keras_nnip._entry import calibration
-from keras_nnip._entry.batches import Batches, Spool, is_generator
-from keras_nnip._entry.calibrate import reports
-from keras_nnip._entry.models import batch_size_for, heads_of
+from keras_nnip._api import calibration
+from keras_nnip._api.calibrate import reports
+from keras_nnip._data.batches import Batches, Spool, is_generator
+from keras_nnip._data.models import batch_size_for, heads_of
 from keras_nnip._layer.choices import check_count
 from keras_nnip._layer.report import Report
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._gp.statistics import Spectrum
+from keras_nnip._math.statistics import Spectrum
 
 # Candidates for σ²/s². Much below the least, the points' jitter would pass for noise.
 RIDGES = np.logspace(-5, 4, 91)[:, None]

@@ -6,8 +6,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._entry.batches import Batches
-from keras_nnip._entry.models import Compiled, batch_size_for, ready_heads
+from keras_nnip._data.batches import Batches
+from keras_nnip._data.models import Compiled, batch_size_for, ready_heads
 from keras_nnip._layer import distribution
 from keras_nnip._layer.distribution import PredictiveNormal
 

@@ -9,9 +9,9 @@ import tensorflow as tf
 from keras import activations, layers
 
 from keras_nnip import _private
-from keras_nnip._gp.categories import Slot
-from keras_nnip._layer import categories, sources
-from keras_nnip._layer.graph import Subgraph, inputs_of, unnest
+from keras_nnip._graph import categories, sources
+from keras_nnip._graph.subgraph import Subgraph, inputs_of, unnest
+from keras_nnip._math.categories import Slot
 from keras_nnip._private import Node
 
 _PASS_THROUGH = (*sources.ACTIVATIONS, *sources.AFFINE, *sources.NORMALISATIONS)

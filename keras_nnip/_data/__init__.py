@@ -1,0 +1,1 @@
+"""Gets users' data through a model, as rows."""
