@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import keras
 from keras.src.backend.common import AutocastScope
 from keras.src.trainers.data_adapters import get_data_adapter
+from keras.src.trainers.data_adapters.array_slicing import train_validation_split
 
 Node = Any
 
@@ -23,10 +24,13 @@ def producer(tensor: keras.KerasTensor) -> Node | None:
 
 
 def arguments(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """What a node was called with, less the masks, which Keras works out again on a new call."""
-    kwargs = node.arguments.kwargs.items()
-    return node.arguments.args, {
-        name: value for name, value in kwargs if not name.endswith("mask") or value is True
+    """What a node was called with, less the masks that Keras works out again on a new call."""
+    args, kwargs = node.arguments.args, node.arguments.kwargs
+    implicit = {id(None), *(id(mask_of(leaf)) for leaf in keras.tree.flatten((args, kwargs)))}
+    return args, {
+        name: value
+        for name, value in kwargs.items()
+        if not name.endswith("mask") or not implicit >= set(map(id, keras.tree.flatten(value)))
     }
 
 
@@ -47,6 +51,43 @@ def input_structure(graph: keras.Model) -> Any:
 
 def output_structure(graph: keras.Model) -> Any:
     return graph._outputs_struct
+
+
+def has_own_call(model: keras.Model) -> bool:
+    return not type(model).call.__module__.startswith("keras.src.models.")
+
+
+def _twin(layer: keras.Layer, **changes: Any) -> Any:
+    """Shares all with `layer` but the `changes`, so that the user's object is never touched."""
+    twin = object.__new__(type(layer))
+    vars(twin).update(vars(layer), **changes)
+    return twin
+
+
+def without_activation(layer: keras.Layer) -> keras.Layer:
+    """The layer's own arithmetic, quantised or not, up to its activation."""
+    return _twin(layer, activation=keras.activations.linear, activity_regularizer=None)
+
+
+def taking_symbols(model: keras.Model, conform: Callable[[list[Any]], list[Any]]) -> keras.Model:
+    """A model whose `call` can be traced. `conform` gives its flat inputs their dtype and rank."""
+    if isinstance(model, keras.Sequential):
+        return _twin(model, _functional=taking_symbols(model._functional, conform))
+    return _twin(model, _convert_inputs_to_tensors=conform, _adjust_input_rank=list)
+
+
+def flat_inputs(graph: keras.Model, inputs: Any) -> list[Any]:
+    """In the order of `graph.inputs`. Keras versions differ on how a dict fills a list."""
+    return taking_symbols(graph, list)._standardize_inputs(inputs)
+
+
+def split_for_validation(data: tuple[Any, Any, Any], share: float) -> tuple[Any, Any]:
+    return train_validation_split(data, share)
+
+
+def reuses_validation_data(evaluate_arguments: dict[str, Any]) -> bool:
+    """Whether `fit` is the caller of `evaluate`, which then ignores the data that it is given."""
+    return evaluate_arguments.get("_use_cached_eval_dataset", False)
 
 
 def fills_nan(operation: Any) -> bool:

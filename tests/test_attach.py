@@ -285,8 +285,4 @@ def test_a_nested_top_never_has_its_inputs_swapped(names):
     top = keras.Model(inner, layers.Dense(1)(layers.Concatenate()(inner)))
     outer = {name: keras.Input((3,), name=name) for name in names}
     plain, x = keras.Model(outer, top(outer)), {"a": X, "b": X[::-1]}
-    if names == ("a", "b"):
-        np.testing.assert_array_equal(attach(plain)(x), plain(x))
-    else:
-        with pytest.raises(ValueError, match="in the form that it was built with"):
-            attach(plain)
+    np.testing.assert_array_equal(attach(plain)(x), plain(x))

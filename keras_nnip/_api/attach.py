@@ -8,7 +8,10 @@ import keras
 from keras_nnip import _private
 from keras_nnip._data.models import paths_of, require_model
 from keras_nnip._data.reader import HEAD_SUFFIX
-from keras_nnip._graph.wiring import is_linear_readout
+from keras_nnip._graph import probe
+from keras_nnip._graph.nesting import changed_predictions, traced_call
+from keras_nnip._graph.preprocessing import PreprocessingModel, preprocessor_of
+from keras_nnip._graph.stage import Stage
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.likelihood import LossKind
 
@@ -25,6 +28,19 @@ def _graph_of(model: keras.Model) -> keras.Model:
         if isinstance(layer, SparseGPHead):
             raise ValueError(f"This model already has a head, {layer.name!r}. Calibrate it.")
     return graph
+
+
+def _outputs_of(model: keras.Model, graph: keras.Model) -> tuple[Any, list[str]]:
+    """Symbolic outputs that equal the model's, and their names."""
+    inputs, structure = _private.input_structure(graph), _private.output_structure(graph)
+    traced, gap = traced_call(model, inputs), float("inf")
+    for outputs in [structure] if traced is None else [traced, structure]:
+        rebuilt = keras.Model(inputs, outputs, name=model.name)
+        gap = min(gap, probe.difference(model, rebuilt, inputs))
+        if not gap:
+            same_count = len(rebuilt.outputs) == len(graph.outputs)
+            return outputs, list((graph if same_count else rebuilt).output_names)
+    raise changed_predictions(model, gap)
 
 
 def _by_position(given: Any, names: Sequence[str]) -> Any:
@@ -53,7 +69,7 @@ def attach(
     It shares the weights, predicts the same, and is compiled alike with a fresh optimiser.
 
     Args:
-        model: A Functional or Sequential model. It does not change.
+        model: A Functional or Sequential model, or a keras-hub classifier. It does not change.
         outputs: The outputs that get a head, by layer name or dict key. With None, all do.
         **head_args: For `SparseGPHead`, other than `units` and `hidden`.
 
@@ -68,9 +84,8 @@ def attach(
     graph = _graph_of(model)
     if head_args.get("units") is not None or head_args.get("hidden") is not None:
         raise ValueError("attach adopts the model's own read-out. Leave out `units` and `hidden`.")
-    structure = _private.output_structure(graph)
+    structure, names = _outputs_of(model, graph)
     paths, tensors = paths_of(structure), keras.tree.flatten(structure)
-    names = list(graph.output_names)
     labels = [
         {name, *(key for key in path if isinstance(key, str))}
         for name, path in zip(names, paths, strict=True)
@@ -82,13 +97,18 @@ def attach(
     results = list(tensors)
     for place in (place for place, label in enumerate(labels) if label & wanted):
         arguments = {"name": names[place] + HEAD_SUFFIX, **head_args}
-        if len(tensors) == 1 and not arguments.get("likelihood") and is_linear_readout(tensors[0]):
+        stage = Stage.ending_at(tensors[place], open_nested=True)
+        if len(tensors) == 1 and not arguments.get("likelihood") and stage.linear:
             arguments["likelihood"] = LossKind.of(getattr(model, "loss", None)).likelihood
         head = SparseGPHead(**arguments)
         head._adopt = True
-        results[place] = head(tensors[place])
+        results[place] = head(stage.output)
     new_outputs = keras.tree.pack_sequence_as(structure, results)
-    new = keras.Model(_private.input_structure(graph), new_outputs, name=model.name + HEAD_SUFFIX)
+    preprocessor = preprocessor_of(model)
+    kind = keras.Model if preprocessor is None else PreprocessingModel
+    new = kind(_private.input_structure(graph), new_outputs, name=model.name + HEAD_SUFFIX)
+    if preprocessor is not None:
+        new.preprocessor = preprocessor
     if len(names) > 1:
         # Targets keyed by the old names still find their outputs.
         new.output_names = names

@@ -4,20 +4,21 @@ import keras
 from keras import layers
 
 from keras_nnip import _private
+from keras_nnip._graph.nesting import unnest_plain_calls
 from keras_nnip._graph.sources import IN_ORDER, width_of
-from keras_nnip._graph.subgraph import Subgraph, inputs_of, unnest
+from keras_nnip._graph.subgraph import Subgraph, inputs_of
 from keras_nnip._math.categories import Slot, vocabulary_size
 from keras_nnip._private import Node
 
 
 def _maker(tensor: keras.KerasTensor) -> Node | None:
-    node = _private.producer(unnest(tensor))
+    node = _private.producer(unnest_plain_calls(tensor))
     return _maker(inputs_of(node)[0]) if node and isinstance(node.operation, IN_ORDER) else node
 
 
 def _embedding_behind(source: keras.KerasTensor) -> Node | None:
     # Opening a nested model calls its layers again, so those with no Embedding stay shut.
-    behind = Subgraph.behind(source, lambda node: True).nodes
+    behind = Subgraph.behind(source).nodes
     inside = (layer for node in behind for layer in _private.all_layers(node.operation))
     node = _maker(source) if any(isinstance(layer, layers.Embedding) for layer in inside) else None
     return node if node and isinstance(node.operation, layers.Embedding) else None

@@ -6,12 +6,14 @@ the training rows for skill. The kernel therefore reads from as far back as dist
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import keras
 from keras import layers
 
 from keras_nnip import _private
-from keras_nnip._graph.subgraph import Subgraph, inputs_of
+from keras_nnip._graph import probe
+from keras_nnip._graph.subgraph import Subgraph, inputs_of, masks_of
 from keras_nnip._private import Node
 
 # Up to this many numbers a row, even a sequence or an image is read whole.
@@ -50,15 +52,31 @@ AFFINE = (
 NORMALISATIONS = (layers.GroupNormalization, layers.LayerNormalization, layers.UnitNormalization)
 # They keep each number, and the numbers' order.
 IN_ORDER = (layers.Dropout, layers.Flatten, layers.Reshape)
+CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
+READOUTS = (layers.Dense, *CONVOLUTIONS)
 _PER_POSITION = (*ACTIVATIONS, *AFFINE, layers.LayerNormalization, layers.Add, layers.Dense)
 _PER_STEP = (*_PER_POSITION, layers.Bidirectional, layers.RNN, layers.TimeDistributed)
+
+
+def is_stock(layer: Any) -> bool:
+    """Whether it computes what Keras' own class does, so that the class says what that is."""
+    return type(layer).call.__module__.startswith("keras.")
+
+
+def _needs_its_mask(node: Node) -> bool:
+    """The layers between the kernel's inputs and the output are replayed without masks."""
+    if not masks_of(node) or is_stock(node.operation):
+        return False
+    alone = Subgraph(inputs_of(node), [node])
+    return not probe.runs(lambda rows: alone.run(rows, node.outputs, False), alone.sources)
 
 
 def _is_numeric(node: Node) -> bool:
     inside = _private.all_layers(node.operation)
     if _private.fills_nan(node.operation) or any(isinstance(layer, _LOOKUPS) for layer in inside):
         return False
-    return all("float" in tensor.dtype and len(tensor.shape) > 1 for tensor in inputs_of(node))
+    floats = all("float" in tensor.dtype and len(tensor.shape) > 1 for tensor in inputs_of(node))
+    return floats and not _needs_its_mask(node)
 
 
 def _is_rowwise(node: Node) -> bool:
@@ -83,10 +101,14 @@ def width_of(tensors: list[keras.KerasTensor], leading: int) -> float:
     return sum(math.prod(size or math.inf for size in t.shape[leading:]) for t in tensors)
 
 
+def back_to(output: keras.KerasTensor, start: keras.KerasTensor) -> Subgraph:
+    return Subgraph.behind(output, lambda n: all(t is not start for t in n.outputs), masks=False)
+
+
 def reach_back(output: keras.KerasTensor, units: keras.KerasTensor) -> Subgraph:
     """The subgraph from the kernel's inputs to `output`, of which `units` is a part."""
     leading = len(output.shape) - 1
-    last = Subgraph.behind(output, lambda node: all(t is not units for t in node.outputs))
+    last = back_to(output, units)
     required = {id(node) for node in last.nodes}
     options: list[tuple[Callable[[Node], bool], int]] = [(_is_rowwise, _WIDEST)]
     if leading == 1 and output.shape[0] is None:
@@ -95,28 +117,38 @@ def reach_back(output: keras.KerasTensor, units: keras.KerasTensor) -> Subgraph:
             (lambda node: _is_rowwise(node) or _rearranges_embeddings(node), _WIDEST),
         ]
     for crosses, limit in options:
-        graph = Subgraph.behind(output, lambda node, c=crosses: id(node) in required or c(node))  # type: ignore[misc]
+        graph = Subgraph.behind(
+            output,
+            lambda node, c=crosses: id(node) in required or c(node),  # type: ignore[misc]
+            masks=False,
+        )
         if width_of(graph.sources, leading) <= limit:
             return graph
     return last
 
 
+def are_raw(sources: list[keras.KerasTensor]) -> bool:
+    """Whether no layer with weights has had a hand in them."""
+    return not any(Subgraph.behind(source, masks=False).weights for source in sources)
+
+
 def lost_mask_carrier(output: keras.KerasTensor) -> list[keras.KerasTensor]:
     """The earlier tensor that has `output`'s mask, if a layer between them has dropped it.
 
-    Keras 3.16's recurrent layers do, and the padding would then count as rows.
+    Keras 3.16's recurrent layers do, as do Lambda layers and ops, and the padding would then count
+    as rows.
     """
-    tensor = output
+    tensor, after_readout = output, True
     while _private.mask_of(tensor) is None:
         node = _private.producer(tensor)
-        layer = getattr(node, "operation", None)
-        if not isinstance(layer, _PER_STEP) or getattr(layer, "go_backwards", False):
+        if node is None or getattr(node.operation, "go_backwards", False):
             return []
-        tensor = inputs_of(node)[0]
+        layer, before = node.operation, inputs_of(node)[0]
+        after_readout &= before.shape == tensor.shape and not isinstance(
+            layer, (*READOUTS, keras.Model)
+        )
+        if not after_readout and not isinstance(layer, _PER_STEP):
+            return []
+        tensor = before
     fits = tuple(_private.mask_of(tensor).shape) == output.shape[:-1]
     return [tensor] if fits and tensor is not output else []
-
-
-def are_raw(sources: list[keras.KerasTensor]) -> bool:
-    """Whether no layer with weights has had a hand in them."""
-    return not any(Subgraph.behind(source, lambda node: True).weights for source in sources)

@@ -1,7 +1,7 @@
 """Walks and replays part of a Keras graph."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,20 @@ from keras_nnip import _private
 from keras_nnip._private import Node
 
 
-def inputs_of(node: Node) -> list[keras.KerasTensor]:
-    leaves = keras.tree.flatten(_private.arguments(node))
-    return [leaf for leaf in leaves if isinstance(leaf, keras.KerasTensor)]
+def _tensors_in(structure: Any) -> list[keras.KerasTensor]:
+    return [leaf for leaf in keras.tree.flatten(structure) if isinstance(leaf, keras.KerasTensor)]
+
+
+def masks_of(node: Node) -> dict[str, Any]:
+    """The symbolic masks that a node was given by keyword, as in `attention_mask=`."""
+    kwargs = _private.arguments(node)[1].items()
+    return {name: value for name, value in kwargs if name.endswith("mask") and _tensors_in(value)}
+
+
+def inputs_of(node: Node, masks: bool = False) -> list[keras.KerasTensor]:
+    args, kwargs = _private.arguments(node)
+    left_out = {} if masks else masks_of(node)
+    return _tensors_in((args, {name: kwargs[name] for name in kwargs if name not in left_out}))
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +35,16 @@ class Subgraph:
     nodes: list[Node]  # in an order that can be run
 
     @classmethod
-    def behind(cls, output: keras.KerasTensor, crosses: Callable[[Node], bool]) -> "Subgraph":
-        """All that leads to `output`, as far back as `crosses` allows."""
+    def behind(
+        cls,
+        output: keras.KerasTensor,
+        crosses: Callable[[Node], bool] = lambda node: True,
+        masks: bool = True,
+    ) -> "Subgraph":
+        """All that leads to `output`, as far back as `crosses` allows.
+
+        The kernel reads no masks. Without `masks` they are not followed, and `run` leaves them out.
+        """
         sources, nodes, seen = [], [], set()
         pending: list[Any] = [output]
         while pending:
@@ -38,7 +57,7 @@ class Subgraph:
             if id(node if crossed else item) not in seen:
                 seen.add(id(node if crossed else item))
                 if crossed:
-                    pending += [node, *reversed(inputs_of(node))]
+                    pending += [node, *reversed(inputs_of(node, masks))]
                 else:
                     sources.append(item)
         return cls(sources, nodes)
@@ -58,44 +77,32 @@ class Subgraph:
         With no `training` each layer takes its default, which for augmentation is True.
         """
         known = {id(source): value for source, value in zip(self.sources, values, strict=True)}
+        symbolic = bool(_tensors_in(values))
 
         def fill(leaf: Any) -> Any:
-            return known[id(leaf)] if isinstance(leaf, keras.KerasTensor) else leaf
+            if not isinstance(leaf, keras.KerasTensor):
+                return leaf
+            return known.get(id(leaf), leaf if symbolic else None)
 
         for node in self.nodes:
             args, kwargs = keras.tree.map_structure(fill, _private.arguments(node))
-            parameters = inspect.signature(node.operation.call).parameters
-            if training is not None and "training" in parameters:
+            for name in masks_of(node):
+                if all(leaf is None for leaf in keras.tree.flatten(kwargs[name])):
+                    del kwargs[name]
+            if training is not None and _heeds_training(node.operation):
                 kwargs["training"] = training
             results = keras.tree.flatten(node.operation(*args, **kwargs))
             known.update(zip(map(id, node.outputs), results, strict=True))
         return [known[id(tensor)] for tensor in wanted]
 
 
+def _heeds_training(operation: Any) -> bool:
+    """Keras hands `training` on to the layers inside one whose own `call` does not take it."""
+    inside = _private.all_layers(operation)
+    return any("training" in inspect.signature(layer.call).parameters for layer in inside)
+
+
 def always_training(output: keras.KerasTensor) -> list[str]:
     """The names of the layers behind `output` that were called with `training=True`."""
-    nodes = Subgraph.behind(output, lambda node: True).nodes
+    nodes = Subgraph.behind(output).nodes
     return [node.operation.name for node in nodes if _private.arguments(node)[1].get("training")]
-
-
-def unnest(tensor: keras.KerasTensor) -> keras.KerasTensor:
-    """The same tensor as the output of a plain layer, if a nested model with a graph made it."""
-    node = _private.producer(tensor)
-    graph = node and _private.functional_of(node.operation)
-    if node is None or graph is None:
-        return tensor
-    (args, kwargs), given = _private.arguments(node), inputs_of(node)
-    # Spelt out layer by layer, the model would lose its `training`, or the reshaping of its inputs.
-    same_ranks = [len(t.shape) for t in given] == [len(t.shape) for t in graph.inputs]
-    if kwargs.get("training") is not None or not same_ranks:
-        return tensor
-    # Keras versions differ on whether a dict fills a list of inputs by name or alphabetically.
-    passed = args[0] if args else kwargs["inputs"]
-    fills_list = isinstance(passed, Mapping) and not isinstance(
-        _private.input_structure(graph), Mapping
-    )
-    if fills_list and len(given) > 1 and sorted(passed) != [t.name for t in graph.inputs]:
-        return tensor
-    output = graph.outputs[[id(output) for output in node.outputs].index(id(tensor))]
-    inside = Subgraph(graph.inputs, Subgraph.behind(output, lambda node: True).nodes)
-    return unnest(inside.run(given, [output])[0])

@@ -1,87 +1,30 @@
 """Finds the read-out, the units and the kernel's inputs behind the tensor that a head is given."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from keras import activations, layers
+from keras import layers
 
 from keras_nnip import _private
 from keras_nnip._graph import categories, sources
-from keras_nnip._graph.subgraph import Subgraph, inputs_of, unnest
+from keras_nnip._graph.stage import Stage
+from keras_nnip._graph.subgraph import Subgraph, inputs_of
 from keras_nnip._math.categories import Slot
 from keras_nnip._private import Node
 
-_PASS_THROUGH = (*sources.ACTIVATIONS, *sources.AFFINE, *sources.NORMALISATIONS)
-_CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
-_SQUASHES = {activations.softmax: "categorical", activations.sigmoid: "bernoulli"}
-
-
-def _inner(layer: Any) -> Any:
-    return layer.layer if isinstance(layer, layers.TimeDistributed) else layer
-
-
-def _activation(layer: Any) -> Any:
-    """A layer's activation function, the layer itself if it is one, or None."""
-    layer = _inner(layer)
-    function = getattr(
-        layer, "activation", layer if isinstance(layer, sources.ACTIVATIONS) else None
-    )
-    if isinstance(function, layers.Softmax) and function.axis == -1:
-        return activations.softmax
-    return None if function is activations.linear else function
-
-
-class Stage(NamedTuple):
-    """A layer, and the activations, dropout and normalisation that follow it."""
-
-    output: keras.KerasTensor
-    node: Node | None
-    after: list[Node]
-
-    @classmethod
-    def ending_at(cls, output: keras.KerasTensor, open_nested: bool) -> "Stage":
-        after: list[Node] = []
-        node = _private.producer(output)
-        while node is not None and isinstance(_inner(node.operation), _PASS_THROUGH):
-            after.insert(0, node)
-            node = _private.producer(inputs_of(node)[0])
-        start = inputs_of(after[0])[0] if after else output
-        opened = unnest(start) if open_nested else start
-        if opened is start:
-            return cls(output, node, after)
-        return cls.ending_at(Subgraph([start], after).run([opened], [output])[0], open_nested)
-
-    @property
-    def layer(self) -> Any:
-        return None if self.node is None else _inner(self.node.operation)
-
-    @property
-    def activated(self) -> list[Node]:
-        return [node for node in [self.node, *self.after] if node and _activation(node.operation)]
-
-    @property
-    def squash(self) -> str | None:
-        """The likelihood that a closing softmax or sigmoid stands for."""
-        if not self.activated or any(
-            isinstance(node.operation, layers.Rescaling) for node in self.after[-1:]
-        ):
-            return None
-        return _SQUASHES.get(_activation(self.activated[-1].operation))
-
-    def describe(self) -> str:
-        if self.node is None:
-            return "the model's input"
-        return f"layer {self.node.operation.name!r} ({type(self.node.operation).__name__})"
+# In format 1 a head knew only Keras' own activations, and added a read-out after any other.
+ADOPT_BY_NAME = "by name"
 
 
 @dataclass(frozen=True, eq=False)
 class Wiring:
     output: keras.KerasTensor  # what the network returns without the head
     units: keras.KerasTensor
-    logits: keras.KerasTensor  # the input of a closing Activation layer, else `output`
+    logits: keras.KerasTensor  # the input of a closing softmax or sigmoid, else `output`
     graph: Subgraph  # from the kernel's inputs to `output`
     slots: list[Slot]
     tables: list[layers.Embedding]  # each slot's
@@ -89,8 +32,10 @@ class Wiring:
     adopts: bool
     linear: bool  # whether the output could be logits
     squash: str | None
-    fused: Any  # the read-out, if the softmax or sigmoid is part of it
+    fused: Any  # the read-out, if the logits are no tensor of the graph
     relu_slope: float | None
+    tempered: bool = False  # whether the logits are other than the read-out's product
+    before_relu: Sequence[Node] = ()  # the affine layers after the hidden Dense
 
     @property
     def taps(self) -> list[keras.KerasTensor]:
@@ -119,80 +64,67 @@ class Wiring:
     def fused_logits(self, units: tf.Tensor, probs: tf.Tensor) -> tf.Tensor:
         """Worked out again where the read-out is a plain product, since `probs` saturate."""
         layer = self.fused
-        if type(layer) not in (layers.Dense, *_CONVOLUTIONS) or layer.quantization_mode:
-            probs = tf.cast(probs, tf.float32)
-            log = tf.math.log(tf.maximum(probs, 1e-37))
-            if self.squash == "categorical":
-                return log
-            return log - tf.math.log(tf.maximum(1 - probs, 1e-8))
+        if self.tempered or type(layer) not in sources.READOUTS:
+            return _inverse(self.squash, tf.cast(probs, tf.float32))
+        if layer.quantization_mode:
+            logits = tf.cast(_private.without_activation(layer)(units), tf.float32)
+            return tf.nn.log_softmax(logits) if self.squash == "categorical" else logits
         units = tf.cast(units, layer.variable_dtype)
-        kernel = tf.convert_to_tensor(layer.kernel)
-        if isinstance(layer, _CONVOLUTIONS):
+        kernel = tf.cast(tf.convert_to_tensor(layer.kernel), units.dtype)
+        if isinstance(layer, sources.CONVOLUTIONS):
             logits = layer.convolution_op(units, kernel)
         else:
             logits = keras.ops.matmul(units, kernel)
-        return logits + layer.bias if layer.use_bias else logits
+        logits = logits + layer.bias if layer.use_bias else logits
+        flattened = len(self.units.shape) > len(self.output.shape)
+        return tf.reshape(logits, [-1, logits.shape[-1]]) if flattened else logits
 
     def relu_weights(self) -> tf.Tensor:
         """`[H, d + 1]`, read off the affine layers before the ReLU so that they are folded in."""
-        dense, *rest = self.graph.nodes
-        kernel, layer = tf.convert_to_tensor(dense.operation.kernel), dense.operation
-        rows = tf.concat([kernel, tf.zeros_like(kernel[:1])], 0)
-        rows = rows + layer.bias if layer.use_bias else rows
-        for node in [] if _activation(layer) else rest:
-            if _activation(node.operation):
-                break
+        layer = self.graph.nodes[0].operation
+        if type(layer) is layers.Dense and not layer.quantization_mode:
+            kernel = tf.cast(tf.convert_to_tensor(layer.kernel), layer.variable_dtype)
+            rows = tf.concat([kernel, tf.zeros_like(kernel[:1])], 0)
+            rows = rows + layer.bias if layer.use_bias else rows
+        else:
+            # Its `kernel` may hold integer codes, so ask it for the images of a basis and of 0.
+            width = self.graph.sources[0].shape[-1]
+            rows = _private.without_activation(layer)(tf.eye(width + 1, width))
+        for node in self.before_relu:
             shaped = tf.reshape(rows, [len(rows), *(len(self.output.shape) - 2) * [1], -1])
             rows = tf.reshape(node.operation(shaped), rows.shape)
         rows = tf.cast(rows, tf.float64)
         return tf.transpose(tf.concat([rows[:-1] - rows[-1:], rows[-1:]], 0))
 
 
+def _inverse(squash: str | None, probs: tf.Tensor) -> tf.Tensor:
+    log = tf.math.log(tf.maximum(probs, 1e-37))
+    return log if squash == "categorical" else log - tf.math.log(tf.maximum(1 - probs, 1e-8))
+
+
 def _float(tensor: keras.KerasTensor) -> str:
     return tensor.dtype if "float" in tensor.dtype else "float32"
 
 
-def _relu_slope(stage: Stage) -> float | None:
-    """The negative slope, if the stage is affine layers and then one (leaky) ReLU."""
-    if stage.node is None or len(stage.activated) != 1 or stage.layer is not stage.node.operation:
-        return None
-    nodes = [stage.node, *stage.after]
-    if not all(
-        isinstance(n.operation, sources.AFFINE) for n in nodes[1 : nodes.index(stage.activated[0])]
-    ):
-        return None
-    function = _activation(stage.activated[0].operation)
-    plain = (
-        isinstance(function, layers.ReLU) and function.max_value is None and not function.threshold
-    )
-    if plain or isinstance(function, layers.LeakyReLU):
-        return float(function.negative_slope)
-    return {activations.relu: 0.0, activations.leaky_relu: 0.2}.get(function)
-
-
-def _is_readout(stage: Stage) -> bool:
-    if stage.node is None or not isinstance(stage.layer, (layers.Dense, *_CONVOLUTIONS)):
-        return False
-    keeps_positions = inputs_of(stage.node)[0].shape[:-1] == stage.output.shape[:-1]
-    return keeps_positions and getattr(stage.layer, "data_format", None) != "channels_first"
-
-
-def _adopts_unasked(stage: Stage, likelihood: str | None) -> bool:
-    if not stage.activated or stage.squash == "categorical" or stage.output.shape[-1] == 1:
+def _adopts_unasked(stage: Stage, likelihood: str | None, by_name: bool) -> bool:
+    if not stage.activated or stage.output.shape[-1] == 1:
         return True
-    return stage.squash == "bernoulli" and likelihood == "bernoulli"
+    squash = stage.squash_by_name if by_name else stage.squash
+    if squash == "categorical" or squash == likelihood == "bernoulli":
+        return True
+    return not by_name and (stage.linear or stage.has_softmax)
 
 
 def _check_readout(stage: Stage, must_adopt: bool) -> None:
-    if must_adopt and not _is_readout(stage):
+    if must_adopt and not stage.is_readout:
         raise ValueError(
             f"No Dense read-out found: the output comes from {stage.describe()}. End the model "
             "in a Dense layer, or a channels-last convolution that keeps the image size; only "
             "activations, dropout, normalisation and Rescaling may follow it. Or add a new "
-            "read-out with SparseGPHead(units) and train that. A nested model must be called with "
-            "its inputs in the form that it was built with, and no `training`."
+            "read-out with SparseGPHead(units) and train that. A nested model must not be called "
+            "with training=True."
         )
-    if not must_adopt and not _is_readout(stage):
+    if not must_adopt and not stage.is_readout:
         raise ValueError(
             f"SparseGPHead found no Dense layer before it, only {stage.describe()}. Put a Dense "
             "layer there, or give the head `units` to add a read-out to that layer's outputs."
@@ -200,29 +132,31 @@ def _check_readout(stage: Stage, must_adopt: bool) -> None:
 
 
 def wire(
-    given: keras.KerasTensor, method: str, likelihood: str | None, adopt: bool | None
+    given: keras.KerasTensor, method: str, likelihood: str | None, adopt: bool | str | None
 ) -> Wiring:
     """`adopt` says whether the last layer is the read-out; with None its activation decides."""
     stage = Stage.ending_at(given, open_nested=adopt is not False or method != "full")
-    if adopt is not False:
-        _check_readout(stage, must_adopt=bool(adopt))
-    elif stage.node is None:
-        _check_readout(stage, must_adopt=False)
-    adopts = _adopts_unasked(stage, likelihood) if adopt is None else adopt
+    if adopt is not False or stage.node is None:
+        _check_readout(stage, must_adopt=adopt is True)
+    if not isinstance(adopt, bool):
+        adopt = _adopts_unasked(stage, likelihood, by_name=adopt == ADOPT_BY_NAME)
     output = stage.output
-    units = inputs_of(stage.node)[0] if adopts else output
-    squash = stage.squash if adopts else None
-    separate = squash is not None and stage.activated[-1] is not stage.node
-    hidden = Stage.ending_at(units, open_nested=False)
+    units = inputs_of(stage.node)[0] if adopt else output
+    squash = stage.squash if adopt else None
+    closing = stage.logits_enter if squash else None
+    separate = closing is not None and closing is not stage.node
+    logits = inputs_of(closing)[0] if separate else output
+    if logits.shape != output.shape:  # a 1 × 1 image, flattened after its activation
+        logits, separate, closing = output, False, None
     slots: list[Slot] = []
     tables: list[layers.Embedding] = []
-    if method == "full":
+    hidden = None if method == "full" else Stage.ending_at(units, open_nested=False)
+    if hidden is None:
         graph = sources.reach_back(output, units)
         if len(output.shape) == 2:
             graph, slots, tables = categories.with_ids(graph)
     elif isinstance(hidden.layer, layers.Dense):
-        start = inputs_of(hidden.node)[0]
-        graph = Subgraph.behind(output, lambda node: all(t is not start for t in node.outputs))
+        graph = sources.back_to(output, inputs_of(hidden.node)[0])
     else:
         raise ValueError(
             f'method="{method}" needs a hidden Dense layer, but the units come from '
@@ -231,18 +165,20 @@ def wire(
     return Wiring(
         output=output,
         units=units,
-        logits=inputs_of(stage.activated[-1])[0] if separate else output,
+        logits=logits,
         graph=graph,
         slots=slots,
         tables=tables,
         raw=sources.are_raw(graph.sources),
-        adopts=adopts,
-        linear=not (adopts and stage.activated),
+        adopts=adopt,
+        linear=not adopt or stage.linear,
         squash=squash,
         fused=stage.layer if squash and not separate else None,
-        relu_slope=None if method == "full" else _relu_slope(hidden),
+        relu_slope=hidden.relu_slope if hidden else None,
+        tempered=closing is None,
+        before_relu=hidden.before_relu if hidden else (),
     )
 
 
 def is_linear_readout(output: keras.KerasTensor) -> bool:
-    return not Stage.ending_at(output, open_nested=True).activated
+    return Stage.ending_at(output, open_nested=True).linear

@@ -1,0 +1,88 @@
+"""Tells what an activation is from the numbers that it returns, however it was written."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+from scipy import special
+
+from keras_nnip._graph import probe
+
+Function = Callable[[tf.Tensor], Any]
+
+
+class Activation(NamedTuple):
+    """`kind` is "linear" if the output could be logits, a likelihood's name, "relu" or "other"."""
+
+    kind: str
+    exact: bool = False  # the plain softmax or sigmoid, whose input is therefore the logits
+    slope: float | None = None  # of a ReLU, below zero
+
+
+OTHER = Activation("other")
+
+
+def _grid(like: keras.KerasTensor) -> np.ndarray:
+    """Eighths from -4 to 4, which every float type holds exactly."""
+    middle, width = [min(size or 3, 3) for size in like.shape[1:-1]], like.shape[-1] or 3
+    return np.random.default_rng(0).integers(-32, 33, [8 + 64 // width, *middle, width]) / 8
+
+
+def _apply(function: Function, x: np.ndarray, dtype: str) -> np.ndarray:
+    """`[rows and positions, width]`; all NaN if the function fails or changes the size."""
+    found = probe.quietly(lambda: function(tf.cast(x, dtype if "float" in dtype else "float32")))
+    fits = found is not None and found[0].size == x.size and found[0].dtype.kind not in "OSU"
+    values = found[0].astype(float) if found and fits else np.full(x.shape, np.nan)
+    return values.reshape(-1, x.shape[-1])
+
+
+def acts_on_each_position(function: Function, like: keras.KerasTensor) -> bool:
+    """Whether it mixes neither rows, nor steps or pixels."""
+    x = np.abs(_grid(like)) + 1 / 8
+    apart = x.reshape(-1, *(x.ndim - 2) * [1], x.shape[-1])
+    half = len(apart) // 2
+    together, alone = _apply(function, x, like.dtype), _apply(function, apart[:half], like.dtype)
+    close = np.allclose(together[:half], alone, rtol=1e-2, atol=1e-4, equal_nan=True)
+    return close and bool(np.isfinite(alone).any())
+
+
+def _is_affine(x: np.ndarray, y: np.ndarray, tolerance: float) -> bool:
+    """Whether each column of `y` is `a x + b` with `a` not 0."""
+    x, y = x - x.mean(0), y - y.mean(0)
+    fitted = x * (x * y).sum(0) / (x * x).sum(0)
+    return bool((np.abs(y - fitted).max(0) < tolerance * np.abs(fitted).max(0)).all())
+
+
+def classify(function: Function, like: keras.KerasTensor, half_precision: bool) -> Activation:
+    """What `function` does to tensors such as `like`."""
+    tolerance = 5e-2 if half_precision else 1e-4
+    grid = _grid(like)
+    x, y = grid.reshape(-1, grid.shape[-1]), _apply(function, grid, like.dtype)
+
+    def equals(expected: np.ndarray, found: np.ndarray = y) -> bool:
+        return np.allclose(found, expected, rtol=tolerance, atol=0)
+
+    with np.errstate(all="ignore"):
+        if x.shape[1] > 1 and (y > 0).all() and equals(np.ones(1), y.sum(1)):
+            return Activation("categorical", equals(special.softmax(x, 1)))
+        if x.shape[1] > 1 and equals(np.ones(1), np.exp(y).sum(1)):
+            return Activation("linear")  # log-probabilities are logits
+        if equals(special.expit(x)):
+            return Activation("bernoulli", exact=True)
+        # Near 0, where a steep sigmoid has not yet rounded to 1.
+        if _is_affine(x, special.logit(_apply(function, grid / 4, like.dtype)), tolerance / 2):
+            far = _apply(function, 16 * grid, like.dtype)
+            if ((far >= 0) & (far <= 1)).all():
+                return Activation("bernoulli")
+        # A cap, as in ReLU6, shows only far out.
+        stretch = 2.0**5 if half_precision else 2.0**20
+        far = _apply(function, stretch * grid, like.dtype)
+        if _is_affine(x, y, tolerance) and _is_affine(x, far, tolerance):
+            return Activation("linear")
+        slope = float(np.median(y[x < 0] / x[x < 0]))
+        relu = np.where(x > 0, x, slope * x)
+        if equals(relu) and equals(stretch * relu, far):
+            return Activation("relu", slope=round(slope, 7) + 0.0)
+    return OTHER

@@ -1,0 +1,216 @@
+"""A Dense or convolutional layer, with all that follows it unit by unit."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import keras
+from keras import activations, layers
+
+from keras_nnip import _private
+from keras_nnip._graph import sources
+from keras_nnip._graph.activations import OTHER, Activation, acts_on_each_position, classify
+from keras_nnip._graph.nesting import unnest
+from keras_nnip._graph.subgraph import Subgraph, inputs_of, masks_of
+from keras_nnip._private import Node
+
+_NO_ACTIVATIONS = (*sources.AFFINE, *sources.NORMALISATIONS)
+_PASS_THROUGH = (*sources.ACTIVATIONS, *_NO_ACTIVATIONS)
+_SQUASHES = ("categorical", "bernoulli")
+_NAMED = {
+    activations.softmax: Activation("categorical", exact=True),
+    activations.sigmoid: Activation("bernoulli", exact=True),
+    activations.relu: Activation("relu", slope=0.0),
+    activations.leaky_relu: Activation("relu", slope=0.2),
+}
+
+
+def _inner(node: Node | None) -> Any:
+    layer = getattr(node, "operation", None)
+    return layer.layer if isinstance(layer, layers.TimeDistributed) else layer
+
+
+def _by_name(function: Any) -> Activation | None:
+    """Keras' own activations need no probing, and their slopes come unrounded."""
+    if not isinstance(function, keras.Layer):
+        return next((known for named, known in _NAMED.items() if named is function), None)
+    if not sources.is_stock(function):
+        return None
+    if isinstance(function, layers.Activation):
+        return _by_name(function.activation)
+    if isinstance(function, layers.Softmax) and function.axis == -1:
+        return _NAMED[activations.softmax]
+    plain = (
+        isinstance(function, layers.ReLU) and function.max_value is None and not function.threshold
+    )
+    if plain or isinstance(function, layers.LeakyReLU):
+        return Activation("relu", slope=float(function.negative_slope))
+    return None
+
+
+def _may_be_activation(node: Node, width: int) -> bool:
+    """A Lambda, an op, or a user's layer with at most a few parameters for each unit."""
+    layer = _inner(node)
+    if isinstance(layer, (*sources.READOUTS, keras.Model)):
+        return False
+    return all(math.prod(weight.shape) <= width for weight in getattr(layer, "weights", []))
+
+
+def _keeps_positions(before: tuple[Any, ...], after: tuple[Any, ...]) -> bool:
+    """The same leading axes, or a 1 × 1 image that is flattened, as in MobileNet."""
+    flattened = len(after) == 2 and set(before[1:-1]) == {1}
+    return before[:-1] == after[:-1] or flattened
+
+
+def _through_any_activation(output: keras.KerasTensor) -> Subgraph | None:
+    """Back to a layer that could be the read-out, if all on the way only transforms its units."""
+    width = output.shape[-1] if len(output.shape) > 1 else None
+    if width is None:
+        return None
+
+    def crosses(node: Node) -> bool:
+        return isinstance(_inner(node), _PASS_THROUGH) or _may_be_activation(node, width)
+
+    tail = Subgraph.behind(output, crosses, masks=False)
+    start = tail.sources[0]
+    found = isinstance(_inner(_private.producer(start)), (*sources.READOUTS, keras.Model))
+    fits = start.shape[-1:] == (width,) and _keeps_positions(start.shape, output.shape)
+    if len(tail.sources) > 1 or not found or not fits:
+        return None
+    mixes = not acts_on_each_position(lambda x: tail.run([x], [output], False)[0], start)
+    return None if mixes else tail
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """A layer, and the activations, dropout and normalisation that follow it."""
+
+    output: keras.KerasTensor
+    node: Node | None
+    after: list[Node]
+
+    @classmethod
+    def ending_at(cls, output: keras.KerasTensor, open_nested: bool) -> "Stage":
+        start = output
+        after: list[Node] = []
+        while isinstance(_inner(node := _private.producer(start)), _PASS_THROUGH):
+            start, after = inputs_of(node)[0], [node, *after]
+        unknown = node is not None and not isinstance(
+            _inner(node), (*sources.READOUTS, keras.Model)
+        )
+        if unknown and (tail := _through_any_activation(output)):
+            start, after = tail.sources[0], tail.nodes
+        opened = unnest(start) if open_nested else start
+        if opened is start:
+            return cls(output, _private.producer(start), after)
+        return cls.ending_at(Subgraph([start], after).run([opened], [output])[0], open_nested)
+
+    @property
+    def layer(self) -> Any:
+        return _inner(self.node)
+
+    @property
+    def is_readout(self) -> bool:
+        if not isinstance(self.layer, sources.READOUTS):
+            return False
+        keeps_positions = _keeps_positions(inputs_of(self.node)[0].shape, self.output.shape)
+        return keeps_positions and getattr(self.layer, "data_format", None) != "channels_first"
+
+    def _function(self, node: Node) -> Any:
+        """The read-out's own activation, or a later layer; None where neither can be one."""
+        layer = _inner(node)
+        own = getattr(layer, "activation", activations.linear)
+        if node is self.node:
+            return None if own is activations.linear else own
+        plain = isinstance(layer, layers.Activation) and sources.is_stock(layer)
+        none = isinstance(layer, _NO_ACTIVATIONS) or (plain and own is activations.linear)
+        return None if none else layer
+
+    @cached_property
+    def activated(self) -> list[Node]:
+        nodes = [self.node, *self.after] if self.node else []
+        return [node for node in nodes if self._function(node) is not None]
+
+    def _between(self, first: Node, last: Node) -> Activation:
+        """What the nodes from `first` to `last` do together."""
+        if first is last and (named := _by_name(self._function(last))):
+            return named
+        nodes = [self.node, *self.after]
+        inside = {id(node) for node in nodes[max(nodes.index(first), 1) :]}
+        end = last.outputs[0]
+        span = Subgraph.behind(end, lambda node: id(node) in inside, masks=False)
+        if len(span.sources) > 1:
+            return OTHER
+        fused = self._function(first) if first is self.node else activations.linear
+        dtypes = {t.dtype for t in [*span.sources, *(node.outputs[0] for node in span.nodes)]}
+        found = classify(
+            lambda x: span.run([fused(x)], [end], False)[0],
+            span.sources[0],
+            half_precision=bool(dtypes & {"float16", "bfloat16"}),
+        )
+        # Training may turn it into another function, though one of the same kind.
+        if span.weights or getattr(fused, "weights", []):
+            return OTHER if found.kind == "relu" else Activation(found.kind)
+        return found
+
+    @cached_property
+    def _closing(self) -> tuple[Activation, Node | None]:
+        """The activation, and the node at which it starts."""
+        if not self.activated:
+            return Activation("linear"), None
+        first, last = self.activated[0], self.activated[-1]
+        found, start = self._between(last, last), last
+        if first is not last and not found.exact:
+            found, start = self._between(first, last), first
+        return found._replace(exact=found.exact and not masks_of(last)), start
+
+    @property
+    def linear(self) -> bool:
+        return self._closing[0].kind == "linear"
+
+    @property
+    def _rescaled(self) -> bool:
+        return any(isinstance(node.operation, layers.Rescaling) for node in self.after[-1:])
+
+    @property
+    def squash(self) -> str | None:
+        """The likelihood that a closing softmax or sigmoid stands for."""
+        kind = self._closing[0].kind
+        return kind if kind in _SQUASHES and not self._rescaled else None
+
+    @property
+    def squash_by_name(self) -> str | None:
+        """As `squash`, but only for Keras' own two functions."""
+        named = _by_name(self._function(self.activated[-1])) if self.activated else None
+        return self.squash if named and named.kind in _SQUASHES else None
+
+    @property
+    def has_softmax(self) -> bool:
+        alone = (self._between(node, node).kind for node in self.activated)
+        return self.squash == "categorical" or "categorical" in alone
+
+    @property
+    def logits_enter(self) -> Node | None:
+        """The node whose input, or for the read-out its product, is the logits of `squash`."""
+        found, start = self._closing
+        return start if self.squash and found.exact else None
+
+    @property
+    def before_relu(self) -> list[Node]:
+        """The nodes between the layer and its first activation."""
+        nodes = [self.node, *self.after]
+        return nodes[1 : nodes.index(self.activated[0])] if self.activated else []
+
+    @property
+    def relu_slope(self) -> float | None:
+        """The negative slope, if the stage is affine layers and then one (leaky) ReLU."""
+        if self.node is None or self.layer is not self.node.operation:
+            return None
+        affine = all(isinstance(node.operation, sources.AFFINE) for node in self.before_relu)
+        return self._closing[0].slope if affine else None
+
+    def describe(self) -> str:
+        if self.node is None:
+            return "the model's input"
+        return f"layer {self.node.operation.name!r} ({type(self.node.operation).__name__})"
