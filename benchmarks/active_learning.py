@@ -12,9 +12,9 @@ import numpy as np
 
 import keras_nnip
 from benchmarks import common
-from benchmarks.uci.data import Rows, Split, load_split
-from benchmarks.uci.networks import HIDDEN, RECIPES, as_keras, keras_weights
-from benchmarks.uci.training import forward, train
+from benchmarks.regression.data import Rows, Split, published_split
+from benchmarks.regression.networks import HIDDEN, RECIPES, as_keras, keras_weights
+from benchmarks.regression.training import forward, train
 
 # All have eight features, so their networks train side by side.
 SETS = ("concrete", "energy", "kin8nm")
@@ -119,7 +119,7 @@ def main() -> None:
     parser.add_argument("--development", action="store_true")
     arguments = parser.parse_args()
     seeds, stage = (DEVELOPMENT_SEEDS, "development") if arguments.development else (SEEDS, "test")
-    splits = [load_split(arguments.data, name, "standard", seed) for name in SETS for seed in seeds]
+    splits = [published_split(arguments.data, name, "standard", seed) for name in SETS for seed in seeds]
     if arguments.development:
         splits = [replace(split, test=split.validation) for split in splits]
     curves = {}

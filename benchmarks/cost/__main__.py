@@ -15,10 +15,10 @@ import tensorflow as tf
 
 import keras_nnip
 from benchmarks import common
-from benchmarks.uci import baselines
-from benchmarks.uci.data import DEVELOPMENT, HELD_OUT, Split
-from benchmarks.uci.networks import Case, Weights, as_keras, keras_weights, trained
-from benchmarks.uci.scoring import score
+from benchmarks.regression import baselines
+from benchmarks.regression.data import DEVELOPMENT, HELD_OUT, Split
+from benchmarks.regression.networks import Case, Weights, as_keras, keras_weights, trained
+from benchmarks.regression.scoring import score
 
 KINDS = ("standard", "gap")
 ROWS = 1024

@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.uci.data import Split
+from benchmarks.regression.data import Split
 
 CHECKPOINTS = 50
 MIN_VARIANCE = 1e-6

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from benchmarks.uci.data import Split
-from benchmarks.uci.networks import Weights
-from benchmarks.uci.training import MIN_VARIANCE
+from benchmarks.regression.data import Split
+from benchmarks.regression.networks import Weights
+from benchmarks.regression.training import MIN_VARIANCE
 
 Prediction = tuple[np.ndarray, np.ndarray]
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.uci.data import DEVELOPMENT, load_split
-from benchmarks.uci.training import Recipe, train
+from benchmarks.regression.data import DEVELOPMENT, load_split
+from benchmarks.regression.training import Recipe, train
 
 
 def main() -> None:

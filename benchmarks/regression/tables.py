@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.common import print_table
-from benchmarks.uci.data import DEVELOPMENT, HELD_OUT
-from benchmarks.uci.networks import CASES
+from benchmarks.regression.data import DEVELOPMENT, HELD_OUT
+from benchmarks.regression.networks import CASES
 
 PEERS = ["constant", "Laplace, evidence", "Laplace, validation"]
 ENSEMBLES = ["ensemble", "ensemble, rescaled", "ensemble, one mean"]

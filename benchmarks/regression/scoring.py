@@ -12,10 +12,10 @@ import tensorflow as tf
 from scipy import stats
 
 import keras_nnip
-from benchmarks.uci import baselines
-from benchmarks.uci.baselines import Prediction
-from benchmarks.uci.data import Split
-from benchmarks.uci.networks import Weights, as_keras, keras_weights
+from benchmarks.regression import baselines
+from benchmarks.regression.baselines import Prediction
+from benchmarks.regression.data import Split
+from benchmarks.regression.networks import Weights, as_keras, keras_weights
 from keras_nnip._layer import options
 
 # Head arguments for each of our rows in the tables.

@@ -1,4 +1,4 @@
-"""Which networks the benchmark compares, trained once and kept in the cache."""
+"""The networks that the benchmark compares, trained once and kept in the cache."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,51 +6,47 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from benchmarks.uci.data import Split, load_split
-from benchmarks.uci.training import Recipe, train
+from benchmarks.regression.data import Split, load_split, split_indices
+from benchmarks.regression.training import Recipe, train
 
 MEMBERS = 5
 HIDDEN = {"1x50": (50,), "2x64": (64, 64), "2x256": (256, 256)}
 # The best of `tune.py`'s grid for each network and number of outputs, apart from the overfitter.
 RECIPES = {
     ("1x50", 1): Recipe(0.03, 0.01),
-    ("1x50", 2): Recipe(0.03, 0.01),
     ("2x64", 1): Recipe(0.01, 0.1),
     ("2x64", 2): Recipe(0.01, 0.1),
     ("2x256", 1): Recipe(0.001, 0.0),
 }
-CASES = (
-    ("1x50", "standard"),
-    ("2x64", "standard"),
-    ("1x50", "gap"),
-    ("2x64", "gap"),
-    ("2x256", "overfit"),
-)
 
 Weights = list[np.ndarray]
 
 
 @dataclass(frozen=True)
 class Case:
+    """A set under one kind of split: "random", "gap" or "overfit"."""
+
     name: str
-    network: str
-    kind: str
+    kind: str = "random"
+    tuning: bool = False
 
     def __str__(self) -> str:
-        return f"{self.name}-{self.network}-{self.kind}"
+        return f"{self.name}-{self.kind}" + "-tuning" * self.tuning
+
+    @property
+    def network(self) -> str:
+        return "2x256" if self.kind == "overfit" else "2x64"
 
     def splits(self, root: Path) -> list[Split]:
-        if (self.network, self.kind) == ("1x50", "standard"):
-            count = 5 if self.name == "protein" else 20
-        else:
-            count = 2 if self.name == "protein" else 5 if self.kind == "standard" else 3
-        return [load_split(root, self.name, self.kind, index) for index in range(count)]
+        indices = split_indices(root, self.name, self.tuning)
+        return [load_split(root, self.name, self.kind, index) for index in indices]
 
 
-def trained(case: Case, splits: list[Split], outputs: int, cache: Path) -> list[list[Weights]]:
-    """For each split: one plain network (`outputs=1`), or the ensemble's members (`outputs=2`)."""
-    members = MEMBERS if outputs == 2 else 1
-    path = cache / "networks" / f"{case}-{outputs}.npz"
+def trained(
+    case: Case, splits: list[Split], outputs: int, members: int, cache: Path
+) -> list[list[Weights]]:
+    """For each split, `members` networks: of the mean (`outputs=1`), or of mean and variance."""
+    path = cache / "networks" / f"{case}-{members}x{outputs}.npz"
     if not path.exists():
         jobs = [split for split in splits for _ in range(members)]
         recipes = len(jobs) * [RECIPES[case.network, outputs]]
@@ -73,3 +69,10 @@ def as_keras(weights: Weights) -> keras.Model:
     model = keras.Sequential([keras.Input(weights[0].shape[:1]), *layers, keras.layers.Dense(last)])
     model.set_weights(keras_weights(weights))
     return model
+
+
+def load(root: Path, cache: Path, name: str, kind: str = "random") -> tuple[Split, keras.Model]:
+    """A set's first split, and the plain network that was trained on it."""
+    case = Case(name, kind)
+    splits = case.splits(root)
+    return splits[0], as_keras(trained(case, splits, 1, 1, cache)[0][0])

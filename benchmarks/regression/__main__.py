@@ -7,9 +7,9 @@ from typing import Any
 import pandas as pd
 
 from benchmarks import common
-from benchmarks.uci import scoring, tables
-from benchmarks.uci.data import DEVELOPMENT, HELD_OUT, Split
-from benchmarks.uci.networks import CASES, Case, Weights, trained
+from benchmarks.regression import scoring, tables
+from benchmarks.regression.data import DEVELOPMENT, HELD_OUT, Split
+from benchmarks.regression.networks import CASES, Case, Weights, trained
 
 MAIN = ("full", "full, no validation")
 # The other variants run on the first splits alone.
