@@ -119,7 +119,9 @@ def main() -> None:
     parser.add_argument("--development", action="store_true")
     arguments = parser.parse_args()
     seeds, stage = (DEVELOPMENT_SEEDS, "development") if arguments.development else (SEEDS, "test")
-    splits = [published_split(arguments.data, name, "standard", seed) for name in SETS for seed in seeds]
+    splits = [
+        published_split(arguments.data, name, "standard", seed) for name in SETS for seed in seeds
+    ]
     if arguments.development:
         splits = [replace(split, test=split.validation) for split in splits]
     curves = {}

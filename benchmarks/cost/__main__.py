@@ -16,11 +16,11 @@ import tensorflow as tf
 import keras_nnip
 from benchmarks import common
 from benchmarks.regression import baselines
-from benchmarks.regression.data import DEVELOPMENT, HELD_OUT, Split
-from benchmarks.regression.networks import Case, Weights, as_keras, keras_weights, trained
-from benchmarks.regression.scoring import score
+from benchmarks.regression.data import UCI, Split
+from benchmarks.regression.networks import MEMBERS, Case, Weights, as_keras, keras_weights, trained
+from benchmarks.regression.scoring import normal, score
 
-KINDS = ("standard", "gap")
+KINDS = ("random", "gap")
 ROWS = 1024
 
 # By method: "mean", "variance", and the seconds to "fit" and to "predict" `ROWS` rows.
@@ -45,7 +45,7 @@ def _in_keras(split: Split, weights: Weights, members: list[Weights], x: np.ndar
     found = {
         "constant": (baselines.constant(weights, split), lambda x: plain(x)),
         "ensemble": (
-            baselines.ensemble(members, split, False, False),
+            baselines.ensemble(members, split.test[0]),
             lambda x: [member(x) for member in five],
         ),
         "keras_nnip": ((dist.mean().numpy(), dist.variance().numpy()), lambda x: model(x).stddev()),
@@ -73,14 +73,15 @@ def _in_torch(python: Path, split: Split, weights: Weights, x: np.ndarray) -> Re
 
 def run_case(case: Case, root: Path, cache: Path, python: Path) -> list[dict[str, Any]]:
     splits = case.splits(root)
-    ((weights,), members) = (trained(case, splits, outputs, cache)[0] for outputs in (1, 2))
+    (weights,) = trained(case, splits, 1, 1, cache)[0]
+    members = trained(case, splits, 2, MEMBERS, cache)[0]
     split = _thinned(splits[0])
     x = np.resize(split.test[0], (ROWS, split.test[0].shape[1]))
     results = _in_keras(split, weights, members, x) | _in_torch(python, split, weights, x)
     return [
         {
             "method": method,
-            case.kind: score(split, partial(np.array, [r["mean"], r["variance"]]))["nll"],
+            case.kind: score(split, normal(split, r["mean"], r["variance"]))["nll"],
             "predict": 1000 * r["predict"],
             "fit": r.get("fit"),
         }
@@ -105,12 +106,12 @@ def main() -> None:
     parser.add_argument("--peer", type=Path, required=True, help="a Python with laplace-torch")
     parser.add_argument("--chart", type=Path, help="where to save the chart")
     arguments, records = parser.parse_args(), []
-    for case in (Case(name, "2x64", kind) for name in DEVELOPMENT + HELD_OUT for kind in KINDS):
+    for case in (Case(name, kind) for name in UCI for kind in KINDS):
         job = partial(run_case, case, arguments.data, arguments.cache, arguments.peer)
         records += common.cached(arguments.cache / "cost" / f"{case}.json", job)
     means = pd.DataFrame(records).groupby("method", sort=False).mean()[[*KINDS, "predict", "fit"]]
     rows = means.map("{:.3g}".format, na_action="ignore").fillna("").itertuples()
-    header = ["Method", "NLL, standard", "NLL, gap", f"ms for {ROWS:,} rows", "Seconds to fit"]
+    header = ["Method", "NLL, random", "NLL, gap", f"ms for {ROWS:,} rows", "Seconds to fit"]
     common.print_table("Quality against cost", header, rows)
     if arguments.chart:
         chart(means, arguments.chart)

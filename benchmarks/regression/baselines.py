@@ -1,4 +1,4 @@
-"""The peers. Each gives a mean and a variance for the test rows, tuned on the validation rows."""
+"""The peers that are made of networks. Each gives a mean and a variance for the test rows, tuned on the validation rows."""
 
 import numpy as np
 
@@ -47,16 +47,21 @@ def laplace(weights: Weights, split: Split, by_evidence: bool) -> Prediction:
     return mean, noise[best] * relative(test)[:, [best]]
 
 
-def ensemble(members: list[Weights], split: Split, rescale: bool, one_mean: bool) -> Prediction:
-    """The mixture's moments. `one_mean` keeps its variance but takes the first member's mean."""
+def ensemble(members: list[Weights], x: np.ndarray) -> Prediction:
+    """The moments of the mixture of mean-and-variance networks."""
+    outputs = np.stack([last_layer(weights, x)[1] for weights in members]).astype(float)
+    means, noises = outputs[..., :1], np.logaddexp(0, outputs[..., 1:]) + MIN_VARIANCE
+    return means.mean(0), noises.mean(0) + means.var(0)
 
-    def moments(x: np.ndarray) -> Prediction:
-        outputs = np.stack([last_layer(weights, x)[1] for weights in members]).astype(float)
-        means, noises = outputs[..., :1], np.logaddexp(0, outputs[..., 1:]) + MIN_VARIANCE
-        return means[0] if one_mean else means.mean(0), noises.mean(0) + means.var(0)
 
-    (valid_mean, valid_variance), (mean, variance) = map(
-        moments, (split.validation[0], split.test[0])
+def plain_ensemble(members: list[Weights], split: Split) -> Prediction:
+    """Networks of the mean alone: their spread, plus the noise that suits the validation rows."""
+    valid, test = (
+        np.stack([last_layer(weights, x)[1] for weights in members]).astype(float)
+        for x, _ in (split.validation, split.test)
     )
-    factor = np.mean((split.validation[1] - valid_mean) ** 2 / valid_variance) if rescale else 1
-    return mean, factor * variance
+    squares = (split.validation[1] - valid.mean(0)) ** 2
+    noises = squares.mean() * np.logspace(-3, 0.3, 100)
+    variances = valid.var(0) + noises
+    best = np.argmin(np.mean(np.log(variances) + squares / variances, 0))
+    return test.mean(0), test.var(0) + noises[best]

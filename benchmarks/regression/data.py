@@ -42,7 +42,9 @@ def read_table(root: Path, name: str) -> Rows:
     """Inputs, with text columns one-hot, and the target as a column."""
     if name not in UCI:
         table = pd.read_csv(root / "tables" / f"{name}.csv.gz")
-        return pd.get_dummies(table.iloc[:, :-1]).to_numpy(float), table.iloc[:, -1:].to_numpy(float)
+        return pd.get_dummies(table.iloc[:, :-1]).to_numpy(float), table.iloc[:, -1:].to_numpy(
+            float
+        )
     folder = root / "uci" / "standard" / name / "data"
     table = np.loadtxt(folder / "data.txt")
     features = np.loadtxt(folder / "index_features.txt", dtype=int)

@@ -1,96 +1,49 @@
-"""Scores every method on one split."""
+"""Scores a forecast of a split's test rows, whatever its shape."""
 
-import time
-import warnings
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import keras
 import numpy as np
-import tensorflow as tf
 from scipy import stats
 
-import keras_nnip
-from benchmarks.regression import baselines
-from benchmarks.regression.baselines import Prediction
 from benchmarks.regression.data import Split
-from benchmarks.regression.networks import Weights, as_keras, keras_weights
-from keras_nnip._layer import options
 
-# Head arguments for each of our rows in the tables.
-VARIANTS: dict[str, dict[str, Any]] = {
-    "full": {},
-    "full, no validation": {},
-    "full, no units": {},
-    "full, no units or validation": {},
-    "full, constant noise": {"noise": "constant"},
-    "units": {"method": "units"},
-    "weights": {"method": "weights"},
-}
+# The CRPS is twice the mean pinball loss over these levels, for every method alike.
+GRID = (np.arange(200) + 0.5) / 200
+INTERVALS = (0.5, 0.9, 0.95)
+LEVELS = np.r_[GRID, [(1 + side * level) / 2 for level in INTERVALS for side in (-1, 1)]]
 
 
-def score(split: Split, predict: Callable[[], Prediction]) -> dict[str, float]:
-    """In the target's own units."""
-    start = time.perf_counter()
-    mean, variance = predict()
-    seconds = time.perf_counter() - start
-    error, sd = (split.test[1] - mean) * split.target_sd, np.sqrt(variance) * split.target_sd
-    z = np.asarray(error / sd, float)
-    crps = sd * (z * (2 * stats.norm.cdf(z) - 1) + 2 * stats.norm.pdf(z) - np.pi**-0.5)
+class Forecast(NamedTuple):
+    """In standardised units."""
+
+    mean: np.ndarray  # [N, 1]
+    quantiles: np.ndarray  # [N, len(LEVELS)]
+    log_prob: np.ndarray  # [N, 1], of the test targets; NaN for a method with no density
+
+
+def normal(split: Split, mean: Any, variance: Any) -> Forecast:
+    dist = stats.norm(np.asarray(mean, float), np.sqrt(np.asarray(variance, float)))
+    return Forecast(dist.mean(), dist.ppf(LEVELS), dist.logpdf(split.test[1]))
+
+
+def of_distribution(split: Split, dist: Any) -> Forecast:
+    """From a TFP distribution of batch shape `[N, 1]`."""
+    quantiles = dist.quantile(LEVELS[:, None, None].astype("float32")).numpy()[..., 0].T
+    return Forecast(dist.mean().numpy(), quantiles, dist.log_prob(split.test[1]).numpy())
+
+
+def score(split: Split, forecast: Forecast) -> dict[str, float]:
+    """In the target's own units. Coverage is in per cent."""
+    y, unit = split.test[1].astype(float), split.target_sd
+    errors = y - forecast.quantiles[:, : len(GRID)]
+    ends = forecast.quantiles[:, len(GRID) :]
+    low, high = ends[:, ::2], ends[:, 1::2]
+    outside = np.maximum(low - y, 0) + np.maximum(y - high, 0)
+    interval_scores = np.mean(high - low + 2 * outside / (1 - np.array(INTERVALS)), 0)
     return {
-        "nll": np.mean(np.log(sd) - stats.norm.logpdf(z)),
-        "crps": np.mean(crps),
-        "rmse": np.sqrt(np.mean(error**2)),
-        "coverage": 100 * np.mean(np.abs(z) <= stats.norm.ppf(0.975)),
-        "seconds": seconds,
+        "crps": 2 * unit * np.mean(np.maximum(GRID * errors, (GRID - 1) * errors)),
+        "interval": unit * interval_scores[INTERVALS.index(0.9)],
+        "nll": np.log(unit) - np.mean(forecast.log_prob, dtype=float),
+        "rmse": unit * np.sqrt(np.mean((y - forecast.mean) ** 2)),
+        **{f"{level:.0%}": 100 * np.mean(outside[:, i] == 0) for i, level in enumerate(INTERVALS)},
     }
-
-
-def score_baselines(
-    split: Split, weights: Weights, members: list[Weights] | None
-) -> dict[str, Any]:
-    peers = {
-        "constant": partial(baselines.constant, weights, split),
-        "Laplace, evidence": partial(baselines.laplace, weights, split, True),
-        "Laplace, validation": partial(baselines.laplace, weights, split, False),
-    }
-    if members:
-        peers["ensemble"] = partial(baselines.ensemble, members, split, False, False)
-        peers["ensemble, rescaled"] = partial(baselines.ensemble, members, split, True, False)
-        peers["ensemble, one mean"] = partial(baselines.ensemble, members, split, True, True)
-    return {name: score(split, predict) for name, predict in peers.items()}
-
-
-class Ours:
-    """One variant on the splits of one case, which share a model to save building it."""
-
-    def __init__(self, variant: str, weights: Weights) -> None:
-        self.plain: keras.Model = as_keras(weights)
-        self.model = keras_nnip.attach(self.plain, **VARIANTS[variant])
-        self.validates = "validation" not in variant
-        if "no units" in variant:
-            # The ablation `c = 0` has no public switch.
-            self.model.layers[-1]._engine.unit_share = 0.0
-
-    def score(self, split: Split, weights: Weights) -> dict[str, float]:
-        self.plain.set_weights(keras_weights(weights))
-        found = []
-
-        def predict() -> Prediction:
-            validation = split.validation if self.validates else None
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "The units explain only")
-                keras_nnip.calibrate(self.model, *split.train, validation_data=validation)
-            found.append(self.model(split.test[0]))
-            return found[0].mean().numpy(), found[0].variance().numpy()
-
-        scores = score(split, predict)
-        sds = {"default": found[0].stddev()}
-        for dtype in (tf.float32, tf.float64):
-            with options.using(dtype=dtype):
-                sds[dtype.name] = self.model(split.test[0]).stddev()
-        for name in ("default", "float32"):
-            scores[f"{name} error"] = np.max(np.abs(sds[name] / sds["float64"] - 1))
-        scores["explained"] = keras_nnip.report(self.model).explained
-        return scores

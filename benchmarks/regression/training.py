@@ -1,6 +1,6 @@
 """Trains many small ReLU networks side by side in one XLA program.
 
-The benchmark needs some 1,500 networks, which `fit` would take hours over on two cores.
+The benchmark needs some 500 networks, which `fit` would take hours over on two cores.
 The weights go into ordinary Keras models afterwards.
 """
 
