@@ -1,4 +1,4 @@
-"""The peers that are made of networks. Each gives a mean and a variance for the test rows, tuned on the validation rows."""
+"""The peers made of networks. Each gives a mean and a variance for the test rows."""
 
 import numpy as np
 
