@@ -2,16 +2,23 @@
 
 from keras_nnip import kernels, losses, metrics, plots
 from keras_nnip._api.attach import attach
-from keras_nnip._api.calibrate import calibrate, report, update
+from keras_nnip._api.calibrate import calibrate, report
 from keras_nnip._api.callback import UncertaintyCallback
 from keras_nnip._api.export import export
 from keras_nnip._api.joint import joint
 from keras_nnip._api.predict import predict
+from keras_nnip._api.update import update
+from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.head import SparseGPHead
+from keras_nnip._layer.report import Report
+from keras_nnip._warnings import UncertaintyWarning
 
 __all__ = [
+    "PredictiveNormal",
+    "Report",
     "SparseGPHead",
     "UncertaintyCallback",
+    "UncertaintyWarning",
     "attach",
     "calibrate",
     "export",

@@ -1,5 +1,6 @@
 """Every use of a private Keras name. `tests/test_private.py` names the one an upgrade breaks."""
 
+import enum
 import functools
 import itertools
 import sys
@@ -141,6 +142,29 @@ def numpy_batches(x: Any, y: Any, sample_weight: Any, batch_size: int) -> Iterat
     return adapter.get_numpy_iterator()
 
 
+def all_models(model: keras.Model) -> list[keras.Model]:
+    """Innermost first."""
+    return [layer for layer in all_layers(model)[::-1] if isinstance(layer, keras.Model)]
+
+
+def effective_weights(model: keras.Layer, weights: list[keras.Variable]) -> list[Any]:
+    """`weights` with each LoRA pair merged into its kernel, as Keras saves them."""
+    if not any(weight.name.startswith("lora_") for weight in weights):
+        return weights
+    merged = {}
+    for layer in all_layers(model):
+        if getattr(layer, "lora_enabled", False) and not getattr(layer, "quantization_mode", None):
+            name = "embeddings" if hasattr(layer, "_embeddings") else "kernel"
+            merged[id(getattr(layer, f"_{name}"))] = getattr(layer, name)
+            merged |= {id(getattr(layer, f"lora_{name}_{half}")): None for half in "ab"}
+    return [w for w in (merged.get(id(weight), weight) for weight in weights) if w is not None]
+
+
+def leave_graphs_as(composite: Any, tensor: Any) -> None:
+    """A `tf.function` that returns `composite` will return `tensor` in its place."""
+    composite._convert_variables_to_tensors = lambda: tensor
+
+
 def _methods_running() -> Iterator[tuple[keras.Model, FrameType]]:
     """The models whose methods are on this thread's stack, innermost first."""
     frame: FrameType | None = sys._getframe(1)
@@ -152,29 +176,50 @@ def _methods_running() -> Iterator[tuple[keras.Model, FrameType]]:
         frame = frame.f_back
 
 
-class Callers(NamedTuple):
-    """Keras tells a layer neither which model it is in nor what that model is doing."""
+def _called_by_keras(frame: FrameType | None) -> bool:
+    """Whether Keras or the LiteRT converter, not a user's code, made the call in `frame`."""
+    while frame and (frame := frame.f_back):
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(("tensorflow.python.", "keras.src.utils.")):
+            return module.startswith(("keras.", "tensorflow.lite."))
+    return False
 
-    models: list[keras.Model]
-    methods: set[str]
-    own_methods: set[str]  # those of `models`, which leaves out a student that asks its teacher
-    building: bool  # Keras is trying the loss and the metrics on placeholders
-    only_predicts: bool  # inside Keras' own `predict` or `export`, which want a plain tensor
+
+class Phase(enum.Enum):
+    CALL = enum.auto()  # a user calls the model
+    FIT = enum.auto()  # a training step, or Keras trying the loss on placeholders
+    TEST = enum.auto()  # a step of `evaluate`, or of `fit`'s validation
+    SERVE = enum.auto()  # Keras' `predict` or an exporter, which want plain tensors in the end
 
 
-def callers() -> Callers:
-    running = [(model, frame.f_code) for model, frame in _methods_running()]
-    calling = {id(model): model for model, code in running if code.co_name in ("__call__", "call")}
-    return Callers(
-        list(calling.values()),
-        {code.co_name for _, code in running},
-        {code.co_name for model, code in running if id(model) in calling},
-        any(code.co_name == "_symbolic_build" for _, code in running),
-        any(
-            code is keras.Model.predict_step.__code__ or code.co_name == "export"
-            for _, code in running
-        ),
-    )
+def calling(training: bool = False) -> tuple[list[keras.Model], Phase]:
+    """The models around a running layer, innermost first, and why they are running.
+
+    Keras tells a layer neither, so they are read from the stack.
+    """
+    running = list(_methods_running())
+    calls = [(m, frame) for m, frame in running if frame.f_code.co_name in ("__call__", "call")]
+    models = {id(model): model for model, _ in calls}
+    methods = {frame.f_code.co_name for _, frame in running}
+    # A teacher that a student's training step asks is not being trained.
+    own = {frame.f_code.co_name for model, frame in running if training or id(model) in models}
+    if "_symbolic_build" in methods or (
+        "train_step" in own and (not calls or calls[0][0].trainable_weights)
+    ):
+        phase = Phase.FIT
+    elif "test_step" in methods:
+        phase = Phase.TEST
+    elif calls and "train_step" not in methods and _called_by_keras(calls[-1][1]):
+        phase = Phase.SERVE
+    else:
+        phase = Phase.CALL
+    return list(models.values()), phase
+
+
+def evaluating() -> keras.Model | None:
+    """The model whose `evaluate` is running, unless that is for `fit`'s validation."""
+    methods = {frame.f_code.co_name: model for model, frame in _methods_running()}
+    return None if "fit" in methods else methods.get("evaluate", methods.get("test_on_batch"))
 
 
 class RunningFit(NamedTuple):
@@ -198,8 +243,9 @@ def running_fit(model: keras.Model) -> RunningFit | None:
                 (scope["x"], scope["y"], scope["sample_weight"]),
                 (scope["val_x"], scope["val_y"], scope["val_sample_weight"]) if validates else None,
                 scope["batch_size"],
-                scope["steps_per_epoch"],
-                scope["validation_steps"],
+                # Keras takes -1 for "all".
+                max(scope["steps_per_epoch"] or 0, 0) or None,
+                max(scope["validation_steps"] or 0, 0) or None,
                 scope["callbacks"].callbacks,
                 scope["epoch_iterator"],
             )

@@ -13,7 +13,6 @@ import tensorflow as tf
 from scipy import special
 
 from keras_nnip import _private
-from keras_nnip._layer import freshness
 from keras_nnip._layer.distribution import align
 
 __all__ = ["CRPS", "NLL", "CalibrationError", "Coverage", "IntervalWidth"]
@@ -34,9 +33,9 @@ class _Average(keras.metrics.Metric):
 
     def __init__(self, name: str | None = None, dtype: Any = None) -> None:
         super().__init__(name=name or self._default_name, dtype=dtype)
-        self._total, self._count, self._unready = (
+        self._total, self._count = (
             self.add_variable(shape, "zeros", name=name)
-            for name, shape in [("total", (self._scores,)), ("count", ()), ("unready", ())]
+            for name, shape in [("total", (self._scores,)), ("count", ())]
         )
 
     def _score(self, z: tf.Tensor, sd: tf.Tensor) -> tf.Tensor:
@@ -44,7 +43,7 @@ class _Average(keras.metrics.Metric):
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         if not hasattr(y_pred, "stddev"):
-            if _private.callers().building:
+            if _private.calling()[1] is _private.Phase.FIT:
                 return
             raise TypeError(
                 f"{type(self).__name__} needs a distribution, such as model(x) or "
@@ -61,20 +60,8 @@ class _Average(keras.metrics.Metric):
         total = tf.reduce_sum(tf.reshape(weighted, [-1, self._scores]), 0)
         self._total.assign_add(tf.cast(total, self.dtype))
         self._count.assign_add(tf.cast(tf.reduce_sum(weight), self.dtype))
-        unready = getattr(y_pred, "_status", 0) != freshness.Status.READY
-        self._unready.assign_add(tf.cast(unready, self.dtype))
 
     def _means(self) -> tf.Tensor:
-        # `evaluate` reuses the graph that `fit` traced, so only here can it still be told.
-        if (
-            tf.executing_eagerly()
-            and self._unready.numpy()
-            and "fit" not in _private.callers().methods
-        ):
-            freshness.warn(
-                f"The metric {self.name!r} means nothing here: the head is uncalibrated or stale. "
-                "Call keras_nnip.calibrate(model, x, y)."
-            )
         return keras.ops.divide_no_nan(self._total, self._count)
 
     def result(self) -> tf.Tensor:

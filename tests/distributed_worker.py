@@ -21,18 +21,22 @@ def build():
 
 
 def save(model, path):
-    gram = model.layers[-1]._engine.state.calibration().statistics.gram
+    gram = model.layers[-1]._state.blocks()["statistics"].gram
     np.savez(path, gram=gram, sd=support.sd(model, X[:50]), rows=report(model).rows)
 
 
 def mirrored(path):
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, 2 * [tf.config.LogicalDeviceConfiguration()])
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    with strategy.scope():
         model = build()
         model.compile(keras.optimizers.SGD(0.0), losses.GaussianNLL(), metrics=[metrics.NLL()])
     model.fit(X, Y, 500, validation_data=VALID, callbacks=[UncertaintyCallback()], verbose=0)
     save(model, path)
+    rows = tf.data.Dataset.from_tensor_slices((X, Y)).batch(1000)
+    calibrate(model, strategy.experimental_distribute_dataset(rows), validation_data=VALID)
+    save(model, path.replace("result", "distributed"))
 
 
 def worker(path):
@@ -41,10 +45,17 @@ def worker(path):
     with strategy.scope():
         model = build()
     shard, held = (slice(0, 1200), slice(0, 50)) if first else (slice(1200, None), slice(50, None))
-    try:
-        calibrate(model, X[shard], Y[shard] * (1 if first else np.nan))
-    except (ValueError, RuntimeError) as error:
-        print(error)
+
+    def broken():
+        yield X[:10], Y[:10]
+        raise OSError("The disk is gone.")
+
+    # The second worker's data fails in a pass, before any, and in a generator.
+    for bad in [(X, Y * np.nan), (X, Y[:5]), (broken(),)]:
+        try:
+            calibrate(model, *((X, Y) if first else bad))
+        except (ValueError, RuntimeError, OSError) as error:
+            print(error)
     calibrate(model, X[shard], Y[shard], validation_data=[part[held] for part in VALID])
     save(model, path)
 

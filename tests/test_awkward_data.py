@@ -76,7 +76,7 @@ def test_sorted_rows_give_what_shuffled_rows_give(model):
     expected, order = support.sd(model, X), np.argsort(x[:, 0])
     calibrate(model, x[order], y[order], batch_size=1000)
     np.testing.assert_allclose(support.sd(model, X), expected, rtol=1e-3)
-    assert model.layers[-1]._engine.state.calibration().statistics.rows == len(x)
+    assert model.layers[-1]._state.blocks()["statistics"].rows == len(x)
 
 
 def test_the_sample_stays_bounded_and_spans_the_stream():
@@ -149,7 +149,7 @@ def test_an_interrupt_changes_nothing_even_while_the_weights_are_written(model, 
         update(model, _interrupted())
 
     def failing(variable, value):
-        if next(calls) == 10:
+        if next(calls) == 3:
             raise KeyboardInterrupt
         return assign(variable, value)
 

@@ -26,9 +26,10 @@ def _assert_matches(path, expected):
         np.testing.assert_allclose(value, expected[name], rtol=1e-4, atol=1e-4)
 
 
-def test_the_callback_under_mirrored_strategy(expected, tmp_path):
+def test_the_callback_and_a_distributed_dataset_under_mirrored_strategy(expected, tmp_path):
     support.run_python("-m", job.__name__, "mirrored", tmp_path / "result.npz")
     _assert_matches(tmp_path / "result.npz", expected)
+    _assert_matches(tmp_path / "distributed.npz", expected)
 
 
 def test_two_workers_with_their_own_shards_fail_together_and_agree(expected, tmp_path):
@@ -44,6 +45,7 @@ def test_two_workers_with_their_own_shards_fail_together_and_agree(expected, tmp
 
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(run, range(2))
-    assert "failed on another worker" in first and "NaN" in second
+    assert first.count("failed on another worker") == 3
+    assert "NaN" in second and "entry for each" in second and "disk is gone" in second
     _assert_matches(tmp_path / "0.npz", expected)
     np.testing.assert_equal(*(dict(np.load(tmp_path / f"{index}.npz")) for index in range(2)))

@@ -7,7 +7,8 @@ from tensorflow.python.framework import kernels as registry
 from tensorflow.python.ops import gen_math_ops
 
 from keras_nnip import UncertaintyCallback, calibrate, predict
-from keras_nnip._layer import options
+from keras_nnip._api.predict import call_ready
+from keras_nnip._layer.evaluation import FLOAT32_TOLERANCE, Arithmetic
 from keras_nnip._math.linalg import split_product
 from keras_nnip._math.rows import Rows
 from tests import support
@@ -23,8 +24,8 @@ def _model(method="full"):
 
 
 def _functions(model):
-    engine = model.layers[-1]._engine
-    features, family = engine.state.calibration().model.features, engine.recipe("gaussian").family
+    state = model.layers[-1]._state
+    features, family = state.blocks()["process"].features, state.setup.family
 
     def statistics(x):
         rows = Rows(x, model.layers[0](x), x[:, :1], x[:, :1], tf.ones_like(x[:, :1]), x[:, 0])
@@ -32,8 +33,7 @@ def _functions(model):
 
     def prediction(dtype):
         def sd(x):
-            with options.using(dtype=dtype, product=split_product):
-                return model(x).stddev()
+            return call_ready(model, x, Arithmetic(dtype, split_product)).stddev()
 
         return sd
 
@@ -62,17 +62,22 @@ def test_statistics_and_prediction_compile_and_have_gpu_kernels(method):
         )
         nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
         assert not [node.op for node in nodes if "PyFunc" in node.op]
-        if tf.test.is_built_with_gpu_support():
-            assert not {(n.op, n.attr["T"].type) for n in nodes if not _has_gpu_kernel(n)}
+        if not tf.test.is_built_with_gpu_support():
+            pytest.skip("This TensorFlow has no GPU kernels to look up. The rest passed.")
+        assert not {(n.op, n.attr["T"].type) for n in nodes if not _has_gpu_kernel(n)}
 
 
 def test_the_sd_holds_under_tf32_products(monkeypatch):
     model, matmul = _model(), tf.raw_ops.MatMul
-    assert model.layers[-1]._engine.float32_suffices
-    with options.using(dtype=tf.float64):
-        exact = support.sd(model, X)
+    assert model.layers[-1]._state.stamp().float32_error < FLOAT32_TOLERANCE
+    exact = call_ready(model, X, Arithmetic(tf.float64)).stddev()
+
+    def traced_anew():
+        return tf.function(lambda x: model(x).stddev())(X)
 
     def rounded(tensor):
+        if tensor.dtype != tf.float32:
+            return tensor
         bits = tf.bitcast(tensor, tf.int32) + 2**12
         return tf.bitcast(tf.bitwise.bitwise_and(bits, -(2**13)), tf.float32)
 
@@ -80,11 +85,9 @@ def test_the_sd_holds_under_tf32_products(monkeypatch):
         return matmul(a=rounded(a), b=rounded(b), transpose_a=transpose_a, transpose_b=transpose_b)
 
     monkeypatch.setattr(gen_math_ops, "mat_mul", tf32)
-    unguarded = support.sd(model, X)
+    unguarded = traced_anew()
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: [kind])
-    assert (
-        np.abs(support.sd(model, X) / exact - 1).max() < 0.02 < np.abs(unguarded / exact - 1).max()
-    )
+    assert np.abs(traced_anew() / exact - 1).max() < 0.02 < np.abs(unguarded / exact - 1).max()
 
 
 @pytest.mark.gpu
@@ -96,5 +99,6 @@ def test_a_gpu_agrees_with_the_cpu():
         model.fit(X, Y, callbacks=[UncertaintyCallback()], verbose=0)
         found = predict(model, X).stddev()
     assert "GPU" in found.device
-    with tf.device("CPU"), options.using(dtype=tf.float64):
-        np.testing.assert_allclose(found, support.sd(model, X), rtol=0.02)
+    with tf.device("CPU"):
+        exact = call_ready(model, X, Arithmetic(tf.float64)).stddev()
+    np.testing.assert_allclose(found, exact, rtol=0.02)

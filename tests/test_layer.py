@@ -74,7 +74,7 @@ def test_batch_normalisation_is_folded_into_the_relu_units():
     model = keras.Sequential([keras.Input((3,)), layers.Dense(5), norm, layers.ReLU()])
     model.add(head(method="units"))
     norm.set_weights(list(np.random.default_rng(0).uniform(0.5, 2, (4, 5))))
-    weights = model.layers[-1]._engine.wiring.relu_weights().numpy()
+    weights = model.layers[-1]._view.wiring.relu_weights().numpy()
     np.testing.assert_allclose(
         np.c_[X, np.ones(200)] @ weights.T, norm(model.layers[0](X)), atol=1e-5
     )
@@ -241,7 +241,10 @@ def test_summary_counts_no_weight_twice(model):
     [
         ({"units": 0}, "positive integer"),
         ({"method": "exact"}, "one of"),
-        ({"likelihood": "poisson"}, "one of"),
+        ({"likelihood": "gamma"}, "one of"),
+        ({"bounds": (1, 0)}, "low below high"),
+        ({"bounds": 0}, "low below high"),
+        ({"bounds": ("0", None)}, "low below high"),
         ({"noise": -1}, "standard deviation"),
         ({"num_points": 10**5}, r"would need [\d,.]+ GB"),
         ({"kernel": tfp.math.psd_kernels.MaternOneHalf()}, "wrap it"),

@@ -6,12 +6,13 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 from scipy import stats
 
-from keras_nnip import calibrate, joint, kernels, update
+from keras_nnip import calibrate, joint, kernels, report, update
 from keras_nnip._math import inducing
 from keras_nnip._math.evidence import RIDGES, maximise_evidence
 from keras_nnip._math.kernels import diagonal
 from keras_nnip._math.points import choose_points
 from keras_nnip._math.posterior import condition
+from keras_nnip._math.recipe import Recipe
 from keras_nnip._math.statistics import Spectrum, Statistics
 from tests import support
 
@@ -61,7 +62,7 @@ def test_full_is_the_exact_gp_when_every_row_is_a_point():
     (x, y), query = support.table(40), support.table(10, seed=1)[0]
     model = support.compiled(num_points=40)
     calibrate(model, x, y)
-    gp = model.layers[-1]._engine.state.calibration().model
+    gp = model.layers[-1]._state.blocks()["process"]
     (ridge,) = gp.hyperparameters.ridge
 
     def features(rows):
@@ -115,7 +116,7 @@ def test_units_get_the_optimal_s():
 def test_the_evidence_peaks_where_scipys_density_does():
     x, y = _data(300)
     variables = inducing.at_points(FAMILY, 1.0, x[:40])
-    ((signal,), (ridge,)), _ = maximise_evidence(_statistics(variables, x, y)[1])
+    ((signal,), (ridge,)), _ = maximise_evidence(Recipe(), _statistics(variables, x, y)[1])
     features = variables.features(FAMILY, x).numpy()
 
     def density(signal, noise):
@@ -144,20 +145,18 @@ def test_update_gives_the_statistics_of_all_rows_and_never_raises_novelty(method
         support.table(),
         support.table(70, seed=1),
     )
-    query, engine = 3 * support.table(50, seed=2)[0], model.layers[-1]._engine
-    before, old = model(query), engine.state.calibration().model
+    query, state = 3 * support.table(50, seed=2)[0], model.layers[-1]._state
+    before, old = model(query), state.blocks()["process"]
     update(model, more_x, more_y)
-    new, statistics, summary = engine.state.calibration()
+    new, statistics = state.blocks()["process"], state.blocks()["statistics"]
     rows, targets = np.r_[x, more_x].astype(float), np.r_[y, more_y][:, None].astype(float)
-    points = old.features.inducing.features(
-        engine.recipe("gaussian").family, old.features.embed(rows)
-    )
+    points = old.features.inducing.features(state.setup.family, old.features.embed(rows))
     features = np.c_[points, old.features.units(tf.cast(model.layers[0](rows), tf.float64))]
     np.testing.assert_allclose(statistics.gram, features.T @ features, atol=1e-5)
     np.testing.assert_allclose(
         statistics.cross, features.T @ old.features.standardise(targets), atol=1e-5
     )
-    assert summary.rows == 270
+    assert report(model).rows == 270
     np.testing.assert_array_equal(new.hyperparameters, old.hyperparameters)
     np.testing.assert_allclose(model(query).noise_variance(), before.noise_variance(), rtol=1e-5)
     assert np.all(model(query).novelty() <= before.novelty() + 1e-6)

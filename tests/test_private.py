@@ -65,9 +65,9 @@ def test_autocast_scope():
 
 def test_symbolic_build():
     model, building = _plain(), []
-    model.compile("sgd", lambda y, p: building.append(_private.callers().building) or p)
+    model.compile("sgd", lambda y, p: building.append(_private.calling()[1]) or p)
     model._symbolic_build(data_batch=(X, Y))
-    assert building == [True]
+    assert building == [_private.Phase.FIT]
 
 
 def test_tracker_and_untrack_variable():
@@ -87,13 +87,43 @@ def test_get_data_adapter():
 
 def test_the_names_of_a_models_methods_on_the_stack():
     seen = []
-    model = support.mlp(layers.Lambda(lambda t: seen.append(_private.callers()) or t, lambda s: s))
-    model.compile("sgd", "mse")
-    model.fit(X, Y[:, None], validation_split=0.5, verbose=0)
-    model.predict(X, verbose=0)
-    assert {"fit", "train_step", "evaluate", "test_step"} <= set().union(*(s.methods for s in seen))
-    assert not seen[-1].building and "predict_step" in seen[-1].own_methods
-    assert seen[-1].only_predicts and not seen[0].only_predicts and seen[-1].models[-1] is model
+
+    def spy(tensor):
+        seen.append((*_private.calling(), _private.evaluating()))
+        return tensor
+
+    model = support.mlp(layers.Dense(1), layers.Lambda(spy, lambda shape: shape))
+    model.compile("sgd", "mse", run_eagerly=True)
+    for phase, evaluating, use in [
+        ("CALL", None, lambda: model(X)),
+        ("CALL", None, lambda: tf.function(model)(X)),
+        ("FIT", None, lambda: model.fit(X, Y, verbose=0)),
+        ("TEST", None, lambda: model.fit(X, Y, validation_split=0.5, verbose=0)),
+        ("TEST", model, lambda: model.evaluate(X, Y, verbose=0)),
+        ("SERVE", None, lambda: model.predict(X, verbose=0)),
+    ]:
+        use()
+        models, *rest = seen[-1]
+        assert models[-1] is model and rest == [_private.Phase[phase], evaluating]
+
+
+def test_convert_variables_to_tensors():
+    @tf.function
+    def function(x):
+        normal = tfp.distributions.Normal(x, 1.0)
+        _private.leave_graphs_as(normal, 2 * x)
+        return normal
+
+    assert function(tf.constant(1.0)) == 2
+
+
+def test_the_names_of_loras_weights():
+    model = keras.Sequential([keras.Input((1,)), layers.Embedding(3, 2), layers.Dense(2)])
+    for layer in model.layers:
+        layer.enable_lora(1, b_initializer="ones")
+    merged = _private.effective_weights(model, model.weights)
+    expected = [model.layers[0].embeddings, model.layers[1].kernel, model.layers[1].bias]
+    np.testing.assert_equal(list(map(np.asarray, merged)), list(map(np.asarray, expected)))
 
 
 def test_the_locals_of_fit_the_generator_adapter_and_eval_epoch_iterator():
@@ -121,7 +151,7 @@ def test_the_locals_of_fit_the_generator_adapter_and_eval_epoch_iterator():
     np.testing.assert_array_equal(np.concatenate([x for x, _ in recorded]), X)
 
 
-def test_tfps_normal_keeps_scale_and_parameters_and_standardises_in_z():
+def test_tfps_normal_keeps_loc_and_standardises_in_z():
     """`PredictiveNormal` overrides and reads these as a subclass."""
     normal = tfp.distributions.Normal(1.0, 2.0)
-    assert normal._scale == normal._parameters["scale"] == normal._z(5.0) == 2
+    assert normal._loc == 1 and normal._z(5.0) == 2

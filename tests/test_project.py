@@ -12,18 +12,11 @@ from tests import support
 
 PACKAGE = support.ROOT / "keras_nnip"
 # A module may import from its own tier and from those before it.
+WITHOUT_KERAS = ["_warnings", "_math", "_likelihoods", "_inference"]
 TIERS = [
-    "_math",
-    "_private",
-    "kernels",
-    "_graph",
-    "_layer",
-    "losses",
-    "metrics",
-    "_data",
-    "_api",
-    "plots",
-    "__init__",
+    *WITHOUT_KERAS,
+    *["_private", "kernels", "_graph", "_layer", "losses", "metrics", "_data", "_api", "plots"],
+    *["__init__", "sklearn"],
 ]
 
 
@@ -40,7 +33,7 @@ def test_imports_point_one_way():
         tier = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for top, second, *_ in (f"{name}.".split(".") for name in _imports(path)):
             assert top != "keras_nnip" or TIERS.index(second) <= TIERS.index(tier), (path, second)
-            assert (top, tier) != ("keras", "_math"), path
+            assert top != "keras" or tier not in WITHOUT_KERAS, path
             assert (top, second) != ("keras", "src") or tier == "_private", path
 
 

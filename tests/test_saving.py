@@ -13,8 +13,8 @@ import tensorflow_probability as tfp
 from keras import layers
 
 from keras_nnip import SparseGPHead, calibrate, kernels, predict, report
+from keras_nnip._inference.schema import FORMAT_VERSION
 from keras_nnip._layer import choices
-from keras_nnip._layer.state import FORMAT_VERSION
 from tests import released, support
 
 X, Y = support.table()
@@ -118,7 +118,10 @@ def test_a_newer_format_is_refused(model, tmp_path):
         for name in old.namelist():
             text = old.read(name)
             new.writestr(
-                name, text.replace(b'"format": 1', b'"format": 99') if "config" in name else text
+                name,
+                text.replace(b'"format": %d' % FORMAT_VERSION, b'"format": 99')
+                if "config" in name
+                else text,
             )
     with pytest.raises((ValueError, TypeError), match=r"format 99.*Upgrade keras_nnip"):
         keras.saving.load_model(tmp_path / "n.keras")

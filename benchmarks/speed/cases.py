@@ -93,6 +93,27 @@ def mlp_prediction() -> list[Row]:
     ]
 
 
+def one_row() -> list[Row]:
+    plain, (x, y) = mlp(), table(5000)
+    model, row = keras_nnip.attach(plain), x[:1]
+    keras_nnip.calibrate(model, x, y)
+    eager = lambda: model(row).stddev(), lambda: plain(row)
+    update = lambda: keras_nnip.update(model, row, y[:1]), lambda: keras_nnip.predict(model, row)
+    return [
+        _timed("Eager sd, MLP, one row / forward pass", *eager, 300),
+        _timed("`update` / `predict`, one row", *update, 50),
+    ]
+
+
+def large_joint() -> list[Row]:
+    model, x = keras_nnip.attach(mlp()), table(10_000, seed=1)[0]
+    keras_nnip.calibrate(model, *table(5000))
+    ours = seconds(lambda: keras_nnip.joint(model, x))
+    matrix = tf.eye(len(x), dtype=tf.float64) + 0.5
+    name = "`joint`, 10,000 rows / float64 Cholesky"
+    return [(name, ours, seconds(lambda: tf.linalg.cholesky(matrix)), "s")]
+
+
 def streaming() -> list[Row]:
     """The long stream comes second, since a process's peak memory never falls."""
     model, figures = keras_nnip.attach(mlp()), []
@@ -135,6 +156,8 @@ CASES = {
         large_calibration,
         cnn_prediction,
         mlp_prediction,
+        one_row,
+        large_joint,
         streaming,
         wide_layer,
         many_classes,

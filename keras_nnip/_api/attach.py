@@ -9,11 +9,11 @@ from keras_nnip import _private
 from keras_nnip._data.models import paths_of, require_model
 from keras_nnip._data.reader import HEAD_SUFFIX
 from keras_nnip._graph import probe
+from keras_nnip._graph.losses import LossKind
 from keras_nnip._graph.nesting import changed_predictions, traced_call
 from keras_nnip._graph.preprocessing import PreprocessingModel, preprocessor_of
 from keras_nnip._graph.stage import Stage
 from keras_nnip._layer.head import SparseGPHead
-from keras_nnip._layer.likelihood import LossKind
 
 
 def _graph_of(model: keras.Model) -> keras.Model:
@@ -99,7 +99,8 @@ def attach(
         arguments = {"name": names[place] + HEAD_SUFFIX, **head_args}
         stage = Stage.ending_at(tensors[place], open_nested=True)
         if len(tensors) == 1 and not arguments.get("likelihood") and stage.linear:
-            arguments["likelihood"] = LossKind.of(getattr(model, "loss", None)).likelihood
+            loss = LossKind.of(getattr(model, "loss", None), tensors[0].shape[-1])
+            arguments["likelihood"] = loss.settled
         head = SparseGPHead(**arguments)
         head._adopt = True
         results[place] = head(stage.output)

@@ -1,23 +1,106 @@
-"""`calibrate`, `update` and `report`."""
+"""`calibrate` and `report`."""
 
 from typing import Any
 
 import keras
+import numpy as np
 
-from keras_nnip._api import calibration
+from keras_nnip._api.commit import commit
+from keras_nnip._data import arrays, passes
 from keras_nnip._data.batches import Batch, Batches
-from keras_nnip._data.models import batch_size_for, heads_of, ready_heads
-from keras_nnip._data.reader import Reader
-from keras_nnip._data.workers import Workers
+from keras_nnip._data.models import by_head, heads_of, ready_heads
+from keras_nnip._data.reader import Reader, row_keys
+from keras_nnip._data.workers import Workers, together
+from keras_nnip._graph.losses import decide
+from keras_nnip._inference import guarantees, steps, summary
 from keras_nnip._layer.report import Report, make_report
-from keras_nnip._math import fit
-from keras_nnip._math.layout import Calibration
+from keras_nnip._likelihoods.protocol import Problem
+from keras_nnip._math.recipe import Recipe
+from keras_nnip._math.rows import Sample
 
 
 def _unpack(validation_data: Any) -> Batch:
     if isinstance(validation_data, list | tuple):
         return keras.utils.unpack_x_y_sample_weight(validation_data)
     return validation_data, None, None
+
+
+def _are_training_rows(validation: Sample, training: Sample, raw: bool) -> bool:
+    rows = validation.rows
+    keys = (rows.key, row_keys(rows.inputs, rows.target[:, :0], raw))
+    return max(map(training.share_seen, keys)) > 0.5 and training.distinct > 0.85 * training.seen
+
+
+def _problem(
+    model: keras.Model, reader: Reader, i: int, recipe: Recipe, training: Sample, validation: Any
+) -> Problem:
+    head, target = reader.heads[i], training.rows.target.numpy()
+    previous, whole = head._state.setup, bool(np.all((target >= 0) & (target == target.round())))
+    likelihood = decide(
+        head._choices.likelihood,
+        head._view.wiring,
+        reader.losses[i],
+        previous and previous.likelihood.name,
+        whole,
+    )
+    setup = head._state.setups[likelihood.name]
+    network = head._view.within(model, setup)
+    refused = validation is not None and _are_training_rows(
+        validation, training, network.raw_inputs
+    )
+    return Problem(
+        setup,
+        recipe,
+        network,
+        training,
+        None if refused else validation,
+        {"all_copies": bool(refused)},
+    )
+
+
+def run(
+    model: keras.Model,
+    workers: Workers,
+    training: Batches,
+    validation: Batches | None,
+    verbose: int = 0,
+    recipe: Recipe = Recipe(),  # noqa: B008 (it is frozen)
+) -> None:
+    """Two passes over the data, and then all results at once into the heads."""
+    reader = Reader(model)
+    first_pass = passes.shown(training, verbose, "Calibrating the error bars")
+    samples = passes.samples(reader, first_pass, workers, "training")
+    held_out: list[Any] = len(samples) * [None]
+    if validation is not None:
+        arrays.check_columns(validation.columns, training.columns)
+        held_out = passes.samples(reader, validation, workers, "validation")
+    problems = [
+        _problem(model, reader, i, recipe, *pair)
+        for i, pair in enumerate(zip(samples, held_out, strict=True))
+    ]
+    features = workers.first(list(map(steps.choose_features, problems)))
+
+    def summand(i: int, rows: Any) -> Any:
+        return steps.statistics_of(problems[i].setup, features[i], rows)
+
+    if all(sample.is_whole for sample in samples):
+        statistics = [summand(i, problem.rows) for i, problem in enumerate(problems)]
+    else:
+        second_pass = passes.shown(training, verbose, "Summing their statistics")
+        statistics = passes.sums(reader, second_pass, workers, summand)
+    results, warnings = {}, []
+    for head, problem, chosen, summed in zip(
+        reader.heads, problems, features, statistics, strict=True
+    ):
+        blocks = steps.fit(problem, chosen, summed)
+        notes = summary.summarise(problem, blocks) | {"columns": training.columns}
+        if training.repeats:
+            notes["rows"] = notes["distinct_rows"]
+        results[head] = head._freshness.stamped(model, problem.setup, blocks, notes)
+        warnings += notes["warnings"]
+        if head._state.setup:
+            warnings += guarantees.ending(head._state.blocks(), "calibrate")
+    commit(workers, results, warnings)
 
 
 def calibrate(
@@ -42,7 +125,7 @@ def calibrate(
         validation_data: Rows that it was not trained on, which set the overall scale.
         sample_weight: Relative weights of the rows. Those of weight 0 are left out.
         batch_size: For arrays.
-        steps: How many batches to take from data of unknown or endless length.
+        steps: The most batches to take. Endless data needs it.
         validation_steps: The same for `validation_data`.
         verbose: 0, 1 or 2, as in `fit`.
 
@@ -51,70 +134,26 @@ def calibrate(
     """
     heads = heads_of(model)
     if x is None:
-        if not all(head._engine and head._engine.choices.method == "weights" for head in heads):
+        if not all(head._state and head._choices.method == "weights" for head in heads):
             raise ValueError(
                 'Pass the training rows: only a built method="weights" head needs none.'
             )
-        for engine in (head._engine for head in heads):
-            engine.calibrate_from_weights(model, engine.likelihood([model]))
+        for head in heads:
+            head._freshness.calibrate_from_weights(model, head._setup([model]))
         return report(model)
-    size = batch_size_for(model, batch_size)
-    training = Batches((x, y, sample_weight), size, steps)
-    validates = validation_data is not None
-    validation = (
-        Batches(_unpack(validation_data), size, validation_steps, True) if validates else None
-    )
-    calibration.run(model, training, validation, verbose)
+    with together(model) as workers:
+        training, validation = Batches(model, (x, y, sample_weight), batch_size, steps), None
+        if validation_data is not None:
+            data = _unpack(validation_data)
+            validation = Batches(model, data, batch_size, validation_steps, once=True)
+        run(model, workers, training, validation, verbose)
     return report(model)
 
 
-def update(
-    model: keras.Model,
-    x: Any,
-    y: Any = None,
-    *,
-    sample_weight: Any = None,
-    batch_size: int | None = None,
-    steps: int | None = None,
-) -> None:
-    """Folds new rows into a calibrated model's statistics, without the old rows.
-
-    The network, the inducing points, the hyperparameters and the noise stay. Arguments are as
-    for `calibrate`. Weights are in the units of its weights; with none, each row counts as an
-    average one.
-
-    >>> far = x[:1] + 3
-    >>> before = calibrated_model(far).novelty()
-    >>> update(calibrated_model, far, np.zeros(1))
-    >>> bool(calibrated_model(far).novelty() < before)
-    True
-    """
-    heads, workers = ready_heads(model), Workers(model)
-    old = {head: head._engine.state.calibration() for head in heads}
-    batches = Batches((x, y, sample_weight), batch_size_for(model, batch_size), steps, once=True)
-    features = {head: old[head].model.features for head in heads}
-    results = []
-    sums = calibration.sum_statistics(Reader(model), batches, workers, features)
-    for head, added, count in zip(heads, *sums, strict=True):
-        likelihood, (fitted, statistics, summary) = head._engine.likelihood(), old[head]
-        if not summary.rows:
-            raise ValueError("This head has seen no rows to add to. Call keras_nnip.calibrate.")
-        if not batches.weighted:
-            added = added.times(statistics.rows / summary.rows / fitted.features.weight_scale)
-        # The surer the GP, the more of its variance is rounding error.
-        error = summary.float32_error * (1 + added.rows / statistics.rows)
-        summary = summary._replace(rows=summary.rows + count, float32_error=error)
-        statistics = statistics.plus(added)
-        fitted = fit.recondition(head._engine.recipe(likelihood), fitted, statistics)
-        results.append((head, likelihood, Calibration(fitted, statistics, summary)))
-    calibration.commit(model, results, workers)
-
-
 def reports(model: keras.Model) -> dict[str, Report]:
-    engines = {head.name: head._engine for head in ready_heads(model)}
     return {
-        name: make_report(engine.state.summary(), engine.choices.method, engine.likelihood())
-        for name, engine in engines.items()
+        head.name: make_report(head._state.notes(), *guarantees.in_force(head._state.blocks()))
+        for head in ready_heads(model)
     }
 
 
@@ -125,5 +164,4 @@ def report(model: keras.Model) -> Any:
     Calibrated on 200 rows, with no validation rows.
     Noise sd: ...
     """
-    by_name = reports(model)
-    return by_name if len(by_name) > 1 else by_name.popitem()[1]
+    return by_head(reports(model))

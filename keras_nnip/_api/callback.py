@@ -7,11 +7,12 @@ from typing import Any
 import keras
 
 from keras_nnip import _private
-from keras_nnip._api import calibration
-from keras_nnip._api.calibrate import reports
-from keras_nnip._data.batches import Batches, Spool, is_generator
+from keras_nnip._api import calibrate
+from keras_nnip._data.batches import Batches, is_generator, is_stream
 from keras_nnip._data.models import batch_size_for, heads_of
-from keras_nnip._layer.choices import check_count
+from keras_nnip._data.spool import Spool
+from keras_nnip._data.workers import together
+from keras_nnip._layer.checks import check_count
 from keras_nnip._layer.report import Report
 
 _HISTORY = {
@@ -73,7 +74,8 @@ class UncertaintyCallback(keras.callbacks.Callback):
         fit.callbacks[:] = [c for c in fit.callbacks if not isinstance(c, _Last)]
         fit.callbacks.append(_Last(self._finish))
         if is_generator(fit.training[0]):
-            fit = fit._replace(training=self._spooled(fit.epoch_iterator, fit.steps))
+            spool = Spool(fit.steps and fit.steps * self.params["epochs"], fit.steps)
+            fit = fit._replace(training=self._spooled(fit.epoch_iterator, spool))
         self._fit, self._epochs, self._history = fit, 0, {}
 
     def on_test_begin(self, logs: Any = None) -> None:
@@ -84,12 +86,12 @@ class UncertaintyCallback(keras.callbacks.Callback):
             and is_generator(fit.validation[0])
             and _private.running_fit(self.model)
         ):
-            spooled = self._spooled(_private.validation_iterator(self.model), fit.validation_steps)
+            spool = Spool(fit.validation_steps)
+            spooled = self._spooled(_private.validation_iterator(self.model), spool)
             self._fit = fit._replace(validation=spooled)
 
     @staticmethod
-    def _spooled(epoch_iterator: Any, steps: int | None) -> tuple[Spool, None, None]:
-        spool = Spool(steps)
+    def _spooled(epoch_iterator: Any, spool: Spool) -> tuple[Spool, None, None]:
         _private.watch_generator(epoch_iterator, spool.record)
         return spool, None, None
 
@@ -101,14 +103,23 @@ class UncertaintyCallback(keras.callbacks.Callback):
     def _calibrate(self) -> None:
         fit, verbose = self._fit, self.params.get("verbose", 0)
         size = batch_size_for(self.model, fit.batch_size, at_least=True)
-        validation = (
-            Batches(fit.validation, size, fit.validation_steps, once=True)
-            if fit.validation
-            else None
-        )
-        training = Batches(fit.training, size, fit.steps)
-        calibration.run(self.model, training, validation, 1 if verbose == "auto" else verbose)
-        by_name = reports(self.model)
+        with together(self.model) as workers:
+            # Keras carries a stream on from one epoch to the next, and shuffles arrays anew.
+            epoch = fit.steps if is_stream(fit.training[0]) else None
+            steps = epoch and epoch * max(self._epochs, 1)
+            training, validation = (
+                Batches(self.model, fit.training, size, steps, epoch=epoch, preprocessed=True),
+                None,
+            )
+            if fit.validation:
+                steps = fit.validation_steps if is_stream(fit.validation[0]) else None
+                validation = Batches(
+                    self.model, fit.validation, size, steps, once=True, preprocessed=True
+                )
+            calibrate.run(
+                self.model, workers, training, validation, 1 if verbose == "auto" else verbose
+            )
+        by_name = calibrate.reports(self.model)
         self._history[self._epochs - 1] = {
             key if len(by_name) == 1 else f"{key}_{name}": value
             for name, report in by_name.items()

@@ -9,11 +9,13 @@ import keras
 import tensorflow as tf
 
 from keras_nnip import _private
+from keras_nnip._api.predict import call_ready
 from keras_nnip._data.models import paths_of, ready_heads
 from keras_nnip._data.reader import HEAD_SUFFIX
-from keras_nnip._layer import freshness, options
 from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip._layer.evaluation import Arithmetic
 from keras_nnip._math.linalg import split_product
+from keras_nnip._warnings import warn
 
 _NOTICEABLE_ERROR = 0.02
 
@@ -22,7 +24,7 @@ def _tensors(output: Any) -> dict[str, tf.Tensor]:
     if not isinstance(output, PredictiveNormal):
         return {"output": output}
     named = {"mean": output.mean(), "stddev": output.stddev(), "novelty": output.novelty()}
-    return named if output._likelihood == "gaussian" else named | {"probs": output.probs()}
+    return named | {"probs": output.probs()} if output._likelihood.classifies else named
 
 
 class _Serving(keras.Model):
@@ -34,8 +36,7 @@ class _Serving(keras.Model):
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Any) -> dict[str, tf.Tensor]:
-        with options.using(frozen=True, **self.arithmetic):
-            structure = self.model(inputs, training=False)
+        structure = call_ready(self.model, inputs, Arithmetic(frozen=True, **self.arithmetic))
         outputs = keras.tree.flatten(structure)
         if len(outputs) == 1:
             return _tensors(outputs[0])
@@ -88,9 +89,9 @@ def _litert(model: keras.Model, path: str, signature: Any) -> None:
         _write_saved_model(_Serving(model, dtype=tf.float32, product=tf.matmul), folder, signature)
         converter = tf.lite.TFLiteConverter.from_saved_model(folder, ["serving_default"])
         converted = converter.convert()
-    error = max(float(head._engine.state.summary().float32_error) for head in ready_heads(model))
+    error = max(float(head._state.stamp().float32_error) for head in ready_heads(model))
     if error > _NOTICEABLE_ERROR:
-        freshness.warn(
+        warn(
             f"LiteRT has only float32, in which this GP's sd is off by up to {error:.0%} on "
             "training rows. Compare its outputs with the model's, or export another format."
         )

@@ -8,72 +8,71 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from keras_nnip._data.batches import Batches
-from keras_nnip._data.models import batch_size_for, ready_heads
+from keras_nnip._data.models import by_head, ready_heads
 from keras_nnip._data.reader import read_outputs
 from keras_nnip._layer.checks import require_memory
-from keras_nnip._layer.engine import Engine, Reading
+from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._math.joint import joint_factor
+from keras_nnip._math.rows import Query
 
 _COPIES_HELD = 6
 
 
-def _check_size(rows: int, engine: Engine) -> None:
-    matrices = engine.outputs if engine.likelihood() == "gaussian" else 1
-    needed = _COPIES_HELD * 8 * matrices * rows**2
+def _check_size(rows: int, head: SparseGPHead) -> None:
+    needed = _COPIES_HELD * 8 * head._setup().layout.variances * rows**2
     require_memory(needed, f"The joint distribution of {rows:,} rows", "Pass fewer rows.")
 
 
-def _distribution(engine: Engine, readings: list[Reading], centre_on_gp: bool) -> Any:
-    likelihood = engine.likelihood()
-    if centre_on_gp and (likelihood != "gaussian" or not engine.state.summary().rows):
+def _distribution(head: SparseGPHead, queries: list[Query], centre_on_gp: bool, noise: bool) -> Any:
+    setup = head._setup()
+    if centre_on_gp and (setup.likelihood.classifies or not head._state.stamp().rows):
         raise ValueError(
             'mean="gp" needs a regression head calibrated on data. Use mean="network".'
         )
-    columns = zip(
-        *((r.inputs, r.units, tf.reshape(r.mean, [-1, engine.outputs])) for r in readings),
-        strict=True,
+    rows = Query(
+        *(tf.cast(tf.concat(parts, 0), tf.float64) for parts in zip(*queries, strict=True))
     )
-    inputs, units, mean = (tf.cast(tf.concat(column, 0), tf.float64) for column in columns)
-    model, family = engine.state.model(likelihood, tf.float64), engine.recipe(likelihood).family
-    shift, factor = joint_factor(
-        model, family, inputs, units, mean[:, : len(model.scaling.cap)], centre_on_gp
-    )
-    if not tf.reduce_all(tf.math.is_finite(factor)):
+    if not all(tf.reduce_all(tf.math.is_finite(column)) for column in rows):
         raise ValueError("Some rows of x have NaN or infinity, which would spoil all. Drop them.")
-    dtype, loc = readings[0].mean.dtype, tf.transpose(mean) + shift
-    if engine.outputs == 1:
-        loc, factor = loc[0], factor[0]
+    process = head._state.blocks()["process"]
+    shift, factor = joint_factor(process, setup.family, rows, centre_on_gp, noise)
+    dtype, loc = queries[0].mean.dtype, tf.transpose(rows.mean) + shift
+    if setup.layout.outputs == 1:
+        loc, factor = loc[0], tf.squeeze(factor, 0)
     scale = tf.linalg.LinearOperatorLowerTriangular(tf.cast(factor, dtype), is_non_singular=True)
     return tfp.distributions.MultivariateNormalLinearOperator(tf.cast(loc, dtype), scale)
 
 
-def joint(model: keras.Model, x: Any, *, mean: str = "network") -> Any:
-    """A multivariate Normal over the function's values, without noise, at all `N` rows of `x`.
+def joint(model: keras.Model, x: Any, *, mean: str = "network", noise: bool = False) -> Any:
+    """A multivariate Normal over the function's values at all `N` rows of `x`.
 
-    Its event shape is `[N]`. With `K` outputs it has the batch shape `[K]`. Time steps and pixels
-    count as rows. A model with several heads gives a dict, by the heads' names.
+    Its event shape is `[N]`. With `K` outputs it has the batch shape `[K]`, so it treats the
+    outputs as independent: `dist.multivariate()` and `dist.total()` do not. Time steps and pixels
+    count as rows. A model with several heads gives a dict, by the heads' names. Given tensors, it
+    has a gradient in `x`.
 
     Args:
         model: A calibrated model.
         x: Rows, in any form that `fit` takes.
         mean: With "network" the variances are `epistemic_variance()`. "gp" centres on the GP's own
             mean, which learns from `update`, and drops the term for the distance between the two.
+        noise: With True it is over new targets, as for a total across rows. Each row's noise is
+            taken as independent of the others'.
 
     >>> joint(calibrated_model, x[:10]).sample(3, seed=(0, 0)).shape
     TensorShape([3, 10])
     """
     if mean not in ("network", "gp"):
         raise ValueError(f'`mean` must be "network" or "gp". Got {mean!r}.')
-    readings: dict[Any, list[Reading]] = {head: [] for head in ready_heads(model)}
-    batches = Batches((x, None, None), batch_size_for(model, None), None, once=True)
-    for head in readings:
-        positions = math.prod(size or 1 for size in head._engine.wiring.output.shape[1:-1])
-        _check_size(positions * (batches.rows or 0), head._engine)
+    queries: dict[SparseGPHead, list[Query]] = {head: [] for head in ready_heads(model)}
+    batches = Batches.for_calibrated(model, (x, None, None))
+    for head in queries:
+        positions = math.prod(size or 1 for size in head._view.wiring.output.shape[1:-1])
+        _check_size(positions * (batches.rows or 0), head)
     for inputs, _, _ in batches:
         for _, head, reading in read_outputs(model, inputs)[1]:
-            readings[head].append(reading)
-            _check_size(sum(len(r.inputs) for r in readings[head]), head._engine)
-    if not all(readings.values()):
+            queries[head].append(reading.query())
+            _check_size(sum(len(query.mean) for query in queries[head]), head)
+    if not all(queries.values()):
         raise ValueError("x has no rows. Pass at least one.")
-    found = {h.name: _distribution(h._engine, r, mean == "gp") for h, r in readings.items()}
-    return found if len(found) > 1 else found.popitem()[1]
+    return by_head({h.name: _distribution(h, q, mean == "gp", noise) for h, q in queries.items()})

@@ -7,9 +7,28 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._data.batches import Batches
-from keras_nnip._data.models import Compiled, batch_size_for, ready_heads
+from keras_nnip._data.models import Compiled, kept, ready_heads
 from keras_nnip._layer import distribution
 from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip._layer.evaluation import Arithmetic
+
+
+def call_ready(model: keras.Model, x: Any, arithmetic: Arithmetic) -> Any:
+    """`model(x, training=False)` for heads that are known to be ready, so that none checks again."""
+
+    def again(output: Any) -> Any:
+        source = output._source if isinstance(output, PredictiveNormal) else None
+        if source is None or source.head is None:
+            return output
+        return source.head._distribution(
+            source.reading,
+            source.head._setup(),
+            [model],
+            training=source.training,
+            arithmetic=arithmetic,
+        )
+
+    return keras.tree.map_structure(again, model(x, training=False))
 
 
 def _joined(*parts: Any) -> Any:
@@ -24,21 +43,20 @@ def predict(
     """`model(x, training=False)` in compiled batches, for `x` in any form that `fit` takes.
 
     It uses XLA if the model was compiled with it. It raises if a head is uncalibrated, or if the
-    weights have changed since calibration.
+    weights have changed since calibration. It has no gradient in `x`: use `model(x)` or `joint`.
 
     >>> predict(calibrated_model, x).stddev().shape
     TensorShape([200, 1])
     """
-    heads = ready_heads(model)
-    cache = heads[0]._engine.compiled
+    ready_heads(model)
     xla = bool(model.jit_compile)
-    key = (id(model), xla, *((h._engine.likelihood(), h._engine.float32_suffices) for h in heads))
-    if key not in cache:
-        cache[key] = Compiled(lambda x: model(x, training=False), model, xla)
-    batches = Batches((x, None, None), batch_size_for(model, batch_size), steps, once=True)
-    parts = [cache[key](inputs) for inputs, _, _ in batches]
+    compiled = kept(
+        model, "predict", lambda: Compiled(lambda x: call_ready(model, x, Arithmetic()), model, xla)
+    )
+    batches = Batches.for_calibrated(model, (x, None, None), batch_size, steps)
+    parts = [compiled(inputs) for inputs, _, _ in batches]
     if not parts:
-        if not hasattr(keras.tree.flatten(x)[0], "shape"):
+        if batches.rows is None:
             raise ValueError("There are no rows to predict: the data is empty or used up.")
         return model(keras.tree.map_structure(np.asarray, x), training=False)
     return keras.tree.map_structure(_joined, *parts)

@@ -1,118 +1,171 @@
 """Everything that `fit` takes, as batches that can be gone through more than once."""
 
 import itertools
-import pickle
-import tempfile
-import threading
-import weakref
+import random
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
+from scipy import sparse
 
 from keras_nnip import _private
+from keras_nnip._data import arrays
+from keras_nnip._data.models import batch_size_for, heads_of
+from keras_nnip._data.spool import Spool, batch_bytes, batches_to_keep
+from keras_nnip._graph.preprocessing import as_arrays, preprocess, preprocessor_of
+from keras_nnip._layer.checks import check_count
 
 Batch = tuple[Any, Any, Any]
 
-
-class Spool:
-    """Keeps a generator's batches in a nameless temporary file, since it runs only once."""
-
-    def __init__(self, limit: int | None) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the spool)
-        weakref.finalize(self, self._file.close)
-        self._limit, self._recorded = limit, 0
-        # Keras prefetches from another thread.
-        self._lock = threading.Lock()
-
-    def record(self, batch: Any) -> Any:
-        with self._lock:
-            if self._limit is None or self._recorded < self._limit:
-                self._file.seek(0, 2)
-                pickle.dump(batch, self._file)
-                self._recorded += 1
-        return batch
-
-    def __iter__(self) -> Iterator[Any]:
-        position = 0
-        for _ in range(self._recorded):
-            with self._lock:
-                self._file.seek(position)
-                batch, position = pickle.load(self._file), self._file.tell()
-            yield batch
+_KERAS_BATCH = 32
+# How far to go into a stream that `fit` carried on across epochs, if that is more than one epoch.
+_MOST_BYTES_PASSED = 2**31
 
 
 def is_generator(data: Any) -> bool:
     return isinstance(data, Iterator)
 
 
-def _is_stream(data: Any) -> bool:
+def is_stream(data: Any) -> bool:
     kinds = (tf.data.Dataset, tf.distribute.DistributedDataset, keras.utils.PyDataset, Spool)
     return isinstance(data, kinds) or is_generator(data) or type(data).__name__ == "DataLoader"
 
 
 def _as_tensor(leaf: Any) -> Any:
+    leaf = leaf.toarray() if sparse.issparse(leaf) else leaf
     return leaf if leaf is None or tf.is_tensor(leaf) else tf.convert_to_tensor(leaf)
 
 
-class Batches:
-    """Yields `(x, y, sample_weight)` as tensors. `steps` ends a data set of unknown length."""
+def _local_batches(batch: Any) -> Iterator[Any]:
+    """One for each of this worker's replicas."""
+    parts = [
+        leaf.values if isinstance(leaf, tf.distribute.DistributedValues) else [leaf]
+        for leaf in tf.nest.flatten(batch)
+    ]
+    return (tf.nest.pack_sequence_as(batch, leaves) for leaves in zip(*parts, strict=True))
 
-    def __init__(self, data: Batch, batch_size: int, steps: int | None, once: bool = False) -> None:
+
+class Batches:
+    """Yields `(x, y, sample_weight)` as tensors.
+
+    Args:
+        steps: The most batches to take.
+        once: Whether one pass will do, so that a generator need not be kept.
+        epoch: The steps of one epoch, where `steps` are those of a whole `fit`. A bounded sample
+            of the batches then stands for them all.
+        preprocessed: Whether a keras-hub task's preprocessor has been applied already.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        data: Batch,
+        batch_size: int | None = None,
+        steps: int | None = None,
+        *,
+        once: bool = False,
+        epoch: int | None = None,
+        preprocessed: bool = False,
+    ) -> None:
         x, y, weight = data
-        if _is_stream(x) and (y is not None or weight is not None):
+        self._model, self._epoch, steps = model, epoch, check_count("steps", steps)
+        # Steps count Keras' batches, unless the user has said how large one is.
+        default = _KERAS_BATCH if steps and batch_size is None else batch_size
+        self._batch_size = batch_size_for(model, default)
+        self._preprocesses = not preprocessed and preprocessor_of(model) is not None
+        x = as_arrays(x) if self._preprocesses and not is_stream(x) else x
+        self.weighted = False  # known once the batches have been gone through
+        self.rows: int | None = None
+        self.columns = None if is_stream(x) else arrays.column_names(x)
+        if not is_stream(x):
+            x, self.rows = arrays.inputs_and_rows(x)
+            y, weight = (
+                arrays.per_row(y, self.rows, "y"),
+                arrays.per_row(weight, self.rows, "sample_weight"),
+            )
+        elif y is not None or weight is not None:
             raise ValueError(
                 "With a data set or a generator, targets and weights come in its batches."
             )
-        self._data, self._batch_size, self._steps = data, batch_size, steps
-        self.weighted = False  # known once the batches have been gone through
-        self.rows = None if _is_stream(x) else self._rows()
-        self.count = self._count(x)
+        self.count = self._count(x, steps)
+        self.repeats = self._epoch is not None  # rows may come round again
         if is_generator(x) and not once:
-            spool = Spool(None)
-            for batch in itertools.islice(x, steps):
-                spool.record(batch)
-            self._data = (spool, None, None)
+            x, batches = Spool(), itertools.islice(x, steps)
+            for batch in batches:
+                x.record(batch)
+        self._data = x, y, weight
 
-    def _count(self, x: Any) -> int | None:
+    @classmethod
+    def for_calibrated(
+        cls,
+        model: keras.Model,
+        data: Batch,
+        batch_size: int | None = None,
+        steps: int | None = None,
+    ) -> "Batches":
+        """For one pass, with a frame's columns checked against the training rows'."""
+        batches = cls(model, data, batch_size, steps, once=True)
+        if batches.columns:
+            arrays.check_columns(batches.columns, heads_of(model)[0]._state.notes().get("columns"))
+        return batches
+
+    def _count(self, x: Any, steps: int | None) -> int | None:
+        length, endless = None, False
         if isinstance(x, tf.data.Dataset):
             length, endless = int(x.cardinality()), x.cardinality() == tf.data.INFINITE_CARDINALITY
         elif isinstance(x, keras.utils.PyDataset):
             length, endless = x.num_batches, x.num_batches is None
-        elif self.rows is None:
-            return self._steps
-        else:
-            return -(-self.rows // self._batch_size)
-        if endless and self._steps is None:
+        elif self.rows is not None:
+            length = -(-self.rows // self._batch_size)
+        if endless and steps is None:
             raise ValueError("This data set never ends. Pass `steps`, or leave out its `repeat()`.")
-        return self._steps if endless or length < 0 else length
-
-    def _rows(self) -> int:
-        first = keras.tree.flatten(self._data[0])[0]
-        if not getattr(first, "shape", ()):
-            raise TypeError(
-                "x must be an array, a data frame, a dict or list of them, a tf.data.Dataset, a "
-                f"PyDataset or a generator. Got {type(self._data[0]).__name__}; try np.asarray(x)."
-            )
-        return int(first.shape[0])
+        if length is None or length < 0:
+            return steps
+        # Data that ends is read whole, or as far as `fit` got.
+        self._epoch = None
+        return min(length, steps or length)
 
     def _raw(self) -> Iterable[Any]:
-        x = self._data[0]
+        x, size = self._data[0], self._batch_size
         if isinstance(x, keras.utils.PyDataset):
             return map(x.__getitem__, itertools.count())
-        if isinstance(x, tf.distribute.DistributedDataset):
-            local = tf.distribute.get_strategy().experimental_local_results
-            return (part for batch in x for part in local(batch))
-        if _is_stream(x):
+        if is_stream(x):
             return x
-        if any(isinstance(leaf, tf.RaggedTensor) for leaf in keras.tree.flatten(self._data)):
-            packed = keras.utils.pack_x_y_sample_weight(*self._data)
-            return tf.data.Dataset.from_tensor_slices(packed).batch(self._batch_size)
-        return _private.numpy_batches(*self._data, self._batch_size) if self.count else []
+        packed = keras.utils.pack_x_y_sample_weight(*self._data)
+        leaves = keras.tree.flatten(packed)
+        if all(isinstance(leaf, tf.Tensor | tf.Variable) for leaf in leaves):
+            # Keras' adapter would go through NumPy, and so lose the gradient.
+            return (
+                keras.tree.map_structure(lambda leaf, i=start: leaf[i : i + size], packed)
+                for start in itertools.count(0, size)
+            )
+        if any(isinstance(leaf, tf.RaggedTensor) for leaf in leaves):
+            return tf.data.Dataset.from_tensor_slices(packed).batch(size)
+        return _private.numpy_batches(*self._data, size) if self.count else []
+
+    def _thinned(self, batches: Iterator[Any], epoch: int) -> Iterator[Any]:
+        """The same random batches on each pass. A fixed stride could keep missing the same ones."""
+        chosen, last = None, 0
+        for place, batch in enumerate(batches):
+            if chosen is None:
+                reach = min(self.count or 0, max(epoch, _MOST_BYTES_PASSED // batch_bytes(batch)))
+                size = min(reach, batches_to_keep(epoch, batch))
+                chosen = set(random.Random(0).sample(range(reach), size))
+                last = max(chosen)
+            if place in chosen:
+                yield batch
+            if place == last:
+                return
 
     def __iter__(self) -> Iterator[Batch]:
-        for batch in itertools.islice(self._raw(), self.count):
+        batches: Iterator[Any] = itertools.islice(self._raw(), self.count)
+        if self._epoch:
+            batches = self._thinned(batches, self._epoch)
+        if isinstance(self._data[0], tf.distribute.DistributedDataset):
+            batches = itertools.chain.from_iterable(map(_local_batches, batches))
+        for batch in batches:
             batch = keras.utils.unpack_x_y_sample_weight(batch)
             self.weighted |= batch[2] is not None
-            yield keras.tree.map_structure(_as_tensor, batch)
+            batch = keras.tree.map_structure(_as_tensor, batch)
+            yield preprocess(self._model, batch) if self._preprocesses else batch

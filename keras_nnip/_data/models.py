@@ -7,9 +7,9 @@ import keras
 import tensorflow as tf
 
 from keras_nnip import _private
-from keras_nnip._layer import freshness
 from keras_nnip._layer.checks import require_keras3_on_tensorflow
 from keras_nnip._layer.head import SparseGPHead
+from keras_nnip._layer.status import require_ready
 
 _TABLE_BATCH = 2048
 _BATCH = 32
@@ -35,11 +35,13 @@ def heads_of(model: keras.Model) -> list[SparseGPHead]:
 def ready_heads(model: keras.Model) -> list[SparseGPHead]:
     heads = heads_of(model)
     for head in heads:
-        built = head._engine is not None
-        freshness.require_ready(
-            head._engine.present_status([model]) if built else freshness.Status.UNCALIBRATED
-        )
+        require_ready(head._status(_private.all_models(model)))
     return heads
+
+
+def by_head(results: dict[str, Any]) -> Any:
+    """One head's result as it is, and several in a dict by the heads' names."""
+    return results if len(results) > 1 else next(iter(results.values()))
 
 
 def paths_of(outputs: Any) -> list[tuple[Any, ...]]:
@@ -61,8 +63,8 @@ def batch_size_for(model: keras.Model, given: int | None, at_least: bool = False
     inputs = getattr(model, "inputs", None) or []
     if inputs and inputs[0].shape[0] is not None:
         return inputs[0].shape[0]
-    engines = [head._engine for head in heads_of(model)]
-    table = inputs and all(len(t.shape) <= 2 for t in inputs) and all(e.wiring.raw for e in engines)
+    views = [head._view for head in heads_of(model)]
+    table = inputs and all(len(t.shape) <= 2 for t in inputs) and all(v.wiring.raw for v in views)
     if given is not None and given < 1:
         raise ValueError(f"`batch_size` must be positive. Got {given}.")
     if table and (given is None or at_least):
@@ -96,3 +98,14 @@ class Compiled:
                 compiled.get_concrete_function(*tf.nest.map_structure(_any_batch_size, args))
             self._by_ranks[ranks] = compiled
         return self._by_ranks[ranks](*args)
+
+
+def kept(model: keras.Model, purpose: Any, make: Callable[[], Any]) -> Any:
+    """`make()`, such as a `Compiled` function, kept until the likelihoods or `compile` change."""
+    heads = heads_of(model)
+    settings = (id(getattr(model, "loss", None)), bool(model.jit_compile))
+    key = (purpose, *settings, *(head._state and head._state.setup for head in heads))
+    cache = heads[0]._functions.setdefault(model, {})
+    if key not in cache:
+        cache[key] = make()
+    return cache[key]

@@ -1,18 +1,20 @@
 """Runs a model over batches and yields what each of its heads sees, as checked `Rows`."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_nnip._data.batches import Batch
-from keras_nnip._data.models import Compiled, heads_of, paths_of
-from keras_nnip._layer import likelihood as likelihoods
-from keras_nnip._layer import options
-from keras_nnip._layer.engine import Reading
+from keras_nnip._data.models import Compiled, heads_of, kept, paths_of
+from keras_nnip._graph.losses import LossKind, check_loss, decide
+from keras_nnip._graph.reading import Reading
+from keras_nnip._graph.subgraph import always_training
+from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.head import SparseGPHead
-from keras_nnip._layer.likelihood import LossKind
+from keras_nnip._likelihoods.protocol import Setup
 from keras_nnip._math.rows import Rows
 
 _CHUNK = 4096
@@ -22,10 +24,19 @@ HEAD_SUFFIX = "_gp"
 
 def read_outputs(model: keras.Model, x: Any) -> tuple[Any, list[tuple[int, SparseGPHead, Reading]]]:
     """The model's outputs, and for each head its place among them and its reading."""
-    with options.using(reading=True):
-        outputs = model(x, training=False)
-    origins = [getattr(output, "_origin", None) for output in keras.tree.flatten(outputs)]
-    found: list[Any] = [(place, *origin()) for place, origin in enumerate(origins) if origin]
+    outputs = model(x, training=False)
+    found: list[Any] = []
+    for place, output in enumerate(keras.tree.flatten(outputs)):
+        source = output._source if isinstance(output, PredictiveNormal) else None
+        if source and source.training:
+            names = ", ".join(map(repr, always_training(source.head._view.wiring.output)))
+            raise ValueError(
+                f"The model calls {names or 'a layer'} with training=True, as for MC dropout, so it "
+                "has no one prediction to put error bars on. Build it without that, and load the "
+                "weights."
+            )
+        if source and source.head:
+            found.append((place, source.head, source.reading))
     for head in heads_of(model):
         if sum(head is other for _, other, _ in found) != 1:
             raise ValueError(
@@ -82,105 +93,98 @@ def row_keys(inputs: tf.Tensor, target: tf.Tensor, raw: bool) -> tf.Tensor:
     return tf.bitcast(tf.fingerprint(tf.concat([inputs, target], 1)), tf.int64)
 
 
+class Labelled(NamedTuple):
+    """One head on one batch. Positions in time or space are rows, padding among them."""
+
+    head: SparseGPHead
+    reading: Reading
+    loss: LossKind
+    setup: Setup  # what a calibration would use, if the targets were not whole numbers
+    rows: Rows  # with no columns of targets if there are none, and weight 0 at padding
+
+
+def read_labelled(model: keras.Model, x: Any, y: Any, weight: Any) -> list[Labelled]:
+    """Each head with its share of the targets and weights. It runs eagerly or in a graph."""
+    outputs, found = read_outputs(model, x)
+    results = []
+    for place, head, reading in found:
+        view, given, previous = head._view, head._choices.likelihood, head._state.setup
+        loss = _for_output(model, outputs, place, getattr(model, "loss", None), shared=True)
+        loss = LossKind.of(loss, view.outputs if view.wiring.linear else None)
+        likelihood = decide(given, view.wiring, loss, previous and previous.likelihood.name)
+        check_loss(likelihood, given is not None, view.wiring, loss)
+        reading = view.read(reading.taps, likelihood.classifies)
+        weights = _weights(
+            _for_output(model, outputs, place, weight, True), reading.mask, reading.mean
+        )
+        target = _for_output(model, outputs, place, y, shared=len(found) == 1)
+        target = weights[:, :0] if target is None else _column_block(target, reading.mean, "target")
+        if target.shape[1]:
+            likelihood.check_width(target.shape[1], view.outputs)
+            if loss.ignore_class is not None:
+                weights *= tf.cast(target != loss.ignore_class, weights.dtype)
+        query = reading.query()
+        rows = Rows(*query, target, weights, row_keys(query.inputs, target, view.wiring.raw))
+        results.append(Labelled(head, reading, loss, head._state.setups[likelihood.name], rows))
+    return results
+
+
+def checked(rows: Rows, setup: Setup) -> Rows:
+    """Without those of weight 0. It raises on what no calibration can use."""
+    weight = rows.weight.numpy()
+    if not np.all((weight >= 0) & np.isfinite(weight)):
+        raise ValueError("`sample_weight` has negative, NaN or infinite values. Remove them.")
+    if not weight.all():
+        rows = rows.take(np.flatnonzero(weight))
+    for name, tensors in {
+        "target": [rows.target],
+        "input or the network's output": rows[:3],
+    }.items():
+        if not all(np.isfinite(tensor).all() for tensor in tensors):
+            raise ValueError(
+                f"Some rows have NaN or infinity in the {name}. Drop or fill in those rows, and "
+                "train again if they have reached the weights."
+            )
+    if rows.target.shape[1]:
+        setup.likelihood.check_targets(setup, rows.target)
+    return rows
+
+
 class Reader:
-    """`heads` and `likelihoods` are known once the first batch has been read."""
+    """`heads`, `losses` and `setups` are known once the first batch has been read."""
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model
         self._compiled = Compiled(self._read, model)
         self.heads: list[SparseGPHead] = []
-        self.likelihoods: list[str] = []
+        self.losses: list[LossKind] = []
+        self.setups: list[Setup] = []
+
+    @classmethod
+    def of(cls, model: keras.Model) -> "Reader":
+        """One that has been traced already, if there is one."""
+        return kept(model, "read", lambda: cls(model))
 
     def _read(self, x: Any, y: Any, weight: Any) -> list[Rows]:
-        model = self._model
-        outputs, found = read_outputs(model, x)
-        self.heads, self.likelihoods, rows = [], [], []
-        for place, head, reading in found:
-            loss = LossKind.of(
-                _for_output(model, outputs, place, getattr(model, "loss", None), True)
-            )
-            engine = head._engine
-            fixed = engine.choices.likelihood or (
-                None if loss.likelihood else engine.state.likelihood
-            )
-            likelihood = likelihoods.settle(fixed, engine.wiring, loss)
-            target = _for_output(model, outputs, place, y, shared=len(found) == 1)
-            weights = _weights(
-                _for_output(model, outputs, place, weight, True),
-                reading.mask,
-                reading.mean,
-            )
-            rows.append(self._rows(head, likelihood, reading, target, weights, loss))
-            self.heads.append(head)
-            self.likelihoods.append(likelihood)
+        found = read_labelled(self._model, x, y, weight)
+        self.heads, _, self.losses, self.setups, rows = map(list, zip(*found, strict=True))
         return rows
 
-    def _rows(
-        self,
-        head: SparseGPHead,
-        likelihood: str,
-        reading: Reading,
-        target: Any,
-        weights: tf.Tensor,
-        loss: LossKind,
-    ) -> Rows:
-        outputs = head._engine.outputs
-        if target is not None:
-            target = _column_block(target, reading.mean, "target")
-            likelihoods.check_target_width(likelihood, target.shape[1], outputs)
-            if loss.ignore_class is not None:
-                weights *= tf.cast(target != loss.ignore_class, weights.dtype)
-        elif likelihood == "gaussian":
-            raise ValueError(
-                f"{head.name!r} needs targets to calibrate, and found none. Pass y as you would to "
-                "fit: one array for each output, or a data set of (x, y) batches."
-            )
-        else:
-            target = weights[:, :0]
-        keys = row_keys(reading.inputs, target, head._engine.wiring.raw)
-        return Rows(
-            reading.inputs,
-            reading.units,
-            tf.reshape(reading.mean, [-1, outputs]),
-            target,
-            weights,
-            keys,
-        )
+    def batch(self, batch: Batch) -> list[Rows]:
+        """Each head's rows, unchecked."""
+        return self._compiled(*batch)
 
     def _checked(self, parts: list[list[Rows]]) -> list[Rows]:
-        chunks = []
-        for likelihood, columns in zip(self.likelihoods, zip(*parts, strict=True), strict=True):
-            rows = Rows.concat(columns)
-            if not tf.reduce_all((rows.weight >= 0) & tf.math.is_finite(rows.weight)):
-                raise ValueError(
-                    "`sample_weight` has negative, NaN or infinite values. Remove them."
-                )
-            if not tf.reduce_all(rows.weight > 0):
-                rows = rows.take(tf.where(rows.weight[:, 0] > 0)[:, 0])
-            _check_finite(rows)
-            if rows.target.shape[1]:
-                likelihoods.check_labels(likelihood, rows.target, rows.mean.shape[1])
-            chunks.append(rows)
-        return chunks
+        return list(map(checked, map(Rows.concat, zip(*parts, strict=True)), self.setups))
 
     def chunks(self, batches: Iterable[Batch]) -> Iterator[list[Rows]]:
         """Some thousand rows at a time for each head, less those that are masked or weigh 0."""
         parts, size = [], 0
         for batch in batches:
-            parts.append(self._compiled(*batch))
+            parts.append(self.batch(batch))
             size += max(rows.size for rows in parts[-1])
             if size >= _CHUNK:
                 yield self._checked(parts)
                 parts, size = [], 0
         if parts:
             yield self._checked(parts)
-
-
-def _check_finite(rows: Rows) -> None:
-    named = {"target": [rows.target], "input or the network's output": rows[:3]}
-    for name, tensors in named.items():
-        if not all(tf.reduce_all(tf.math.is_finite(tensor)) for tensor in tensors):
-            raise ValueError(
-                f"Some rows have NaN or infinity in the {name}. Drop or fill in those rows, and "
-                "train again if they have reached the weights."
-            )

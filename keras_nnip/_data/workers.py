@@ -1,5 +1,6 @@
 """Pools samples and statistics across the workers of a `MultiWorkerMirroredStrategy`."""
 
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,12 +10,18 @@ import tensorflow as tf
 
 from keras_nnip._math.rows import Rows, Sample
 
+_FAILED = -1
+
+
+class _OutOfStepError(RuntimeError):
+    """Every worker knows of this one already."""
+
 
 class Workers:
     """With one process, every method hands back what it was given."""
 
     def __init__(self, model: keras.Model) -> None:
-        self._strategy = model.distribute_strategy
+        self._strategy = getattr(model, "distribute_strategy", None)
         self._several = isinstance(self._strategy, tf.distribute.MultiWorkerMirroredStrategy)
 
     def _gather(self, tensor: tf.Tensor) -> tf.Tensor:
@@ -25,38 +32,78 @@ class Workers:
         )
         return self._strategy.gather(spread, 0)
 
-    def _each(self, structure: Any, combine: Any) -> Any:
-        def pooled(tensor: Any) -> Any:
-            absent = tensor is None or 0 in tensor.shape
-            return tensor if absent else combine(self._gather(tensor[None]))
+    def _vote(self, value: int) -> set[int]:
+        vote = tf.constant([value], tf.int64)
+        return set((self._gather(vote) if self._several else vote).numpy().tolist())
 
-        return tf.nest.map_structure(pooled, structure) if self._several else structure
+    def meet(self, place: str) -> None:
+        """Comes before every exchange, so that a worker which has failed can say so instead."""
+        if not self._several:
+            return
+        votes = self._vote(zlib.crc32(place.encode()))
+        if _FAILED in votes:
+            raise _OutOfStepError("Calibration failed on another worker. Its log has the cause.")
+        if len(votes) > 1:
+            raise _OutOfStepError(
+                "The workers were called differently. Give each the same arguments, with its own "
+                "shard of the rows."
+            )
+
+    def each(self, structure: Any, place: str = "each") -> Any:
+        """Every tensor with a new first axis, for the workers. Their shapes must agree."""
+
+        def stacked(value: Any) -> Any:
+            tensor = None if value is None else tf.convert_to_tensor(value)[None]
+            # Gathering takes no empty tensor.
+            return (
+                self._gather(tensor)
+                if self._several and tensor is not None and 0 not in tensor.shape
+                else tensor
+            )
+
+        self.meet(place)
+        return tf.nest.map_structure(stacked, structure)
+
+    def _combined(self, structure: Any, place: str, combine: Any) -> Any:
+        if not self._several:
+            return structure
+        stacked = self.each(structure, place)
+        return tf.nest.map_structure(lambda t: None if t is None else combine(t), stacked)
 
     def total(self, structure: Any) -> Any:
-        return self._each(structure, lambda stacked: tf.reduce_sum(stacked, 0))
+        return self._combined(structure, "total", lambda stacked: tf.reduce_sum(stacked, 0))
 
     def first(self, structure: Any) -> Any:
         """The first worker's version: other processors may round, and so pivot, differently."""
-        return self._each(structure, lambda stacked: stacked[0])
+        return self._combined(structure, "first", lambda stacked: stacked[0])
+
+    def concatenated(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        """All workers' rows. The tensors are equally long, and the first has columns."""
+        if not self._several:
+            return tensors
+        self.meet(f"rows {[tensor.shape[1:] for tensor in tensors]}")
+        first = self._gather(tensors[0])
+        return [first] + [
+            tf.zeros([len(first), *t.shape[1:]], t.dtype) if 0 in t.shape[1:] else self._gather(t)
+            for t in tensors[1:]
+        ]
 
     def sample(self, sample: Sample) -> Sample:
         if not self._several:
             return sample
-        keys = self._gather(sample.rows.key)
-        columns = [
-            self._gather(column) if column.shape[1] else tf.zeros([len(keys), 0], column.dtype)
-            for column in sample.rows[:-1]
-        ]
-        seen = int(self.total(tf.constant(sample.seen, tf.int64)))
-        return Sample.of([Rows._make([*columns, keys])], seen)
+        rows = Rows(*self.concatenated(list(sample.rows)))
+        return Sample.of([rows], int(self.total(tf.constant(sample.seen, tf.int64))))
 
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        """Fails on all workers if it fails on one, which the others would wait for for ever."""
-        try:
-            yield
-        except Exception:
-            self.total(tf.ones([]))
-            raise
-        if self.total(tf.zeros([])):
-            raise RuntimeError("Calibration failed on another worker. Its log has the cause.")
+
+@contextmanager
+def together(model: keras.Model) -> Iterator[Workers]:
+    """Around a whole entry point. If it fails on one worker it fails on all, and none waits."""
+    workers = Workers(model)
+    try:
+        yield workers
+    except _OutOfStepError:
+        raise
+    except Exception:
+        workers._vote(_FAILED)
+        raise
+    workers.meet("end")

@@ -32,6 +32,7 @@ class Wiring:
     adopts: bool
     linear: bool  # whether the output could be logits
     squash: str | None
+    squash_binds: bool  # Keras' own softmax or sigmoid, which a regression loss cannot overrule
     fused: Any  # the read-out, if the logits are no tensor of the graph
     relu_slope: float | None
     tempered: bool = False  # whether the logits are other than the read-out's product
@@ -173,6 +174,7 @@ def wire(
         adopts=adopt,
         linear=not adopt or stage.linear,
         squash=squash,
+        squash_binds=bool(squash and stage.squash_by_name),
         fused=stage.layer if squash and not separate else None,
         relu_slope=hidden.relu_slope if hidden else None,
         tempered=closing is None,

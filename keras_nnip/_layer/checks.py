@@ -1,5 +1,6 @@
 """Refusals shared by the layer and the entry points."""
 
+import numbers
 from typing import Any
 
 import keras
@@ -26,3 +27,11 @@ def require_memory(needed: int, what: str, remedy: str) -> None:
             f"{what} would need {needed / 2**30:,.1f} GB of memory, and the limit is "
             f"{MEMORY_LIMIT // 2**30} GB. {remedy}"
         )
+
+
+def check_count(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"`{name}` must be a positive integer or None. Got {value!r}.")
+    return int(value)

@@ -6,11 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_nnip import kernels
+from keras_nnip._graph.losses import possible_likelihoods
 from keras_nnip._graph.wiring import Wiring
-from keras_nnip._layer import likelihood as likelihoods
-from keras_nnip._layer.checks import require_memory
+from keras_nnip._inference.schema import bytes_needed
+from keras_nnip._layer.checks import check_count, require_memory
+from keras_nnip._likelihoods import LIKELIHOODS
+from keras_nnip._likelihoods.protocol import Bounds, Setup
 from keras_nnip._math.categories import vocabulary_size
 from keras_nnip._math.layout import Layout
 
@@ -19,12 +23,45 @@ REGRESSION_POINTS = 256
 CLASSIFICATION_POINTS = 512
 
 
-def check_count(name: str, value: Any) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ValueError(f"`{name}` must be a positive integer or None. Got {value!r}.")
-    return int(value)
+def _check_bounds(bounds: Any) -> Any:
+    """As nested tuples of floats, with None for an open end, so that they can be saved."""
+
+    def side(given: Any, open_end: float) -> Any:
+        if np.ndim(given) == 1:
+            return tuple(side(each, open_end) for each in given)
+        if isinstance(given, str) or np.ndim(given):
+            raise TypeError
+        return None if given is None or given == open_end else float(given)
+
+    try:
+        low, high = bounds
+        checked = side(low, -math.inf), side(high, math.inf)
+        if np.all(np.less(*_as_arrays(checked))):
+            return checked
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(
+        "`bounds` must be (low, high), with low below high. Each is None, a number, or a list with "
+        f"one for each output, as in (0, None). Got {bounds!r}."
+    )
+
+
+def _as_arrays(bounds: Any) -> list[np.ndarray]:
+    return [
+        np.array([end if each is None else each for each in np.atleast_1d(side)])
+        for side, end in zip(bounds or (None, None), (-math.inf, math.inf), strict=True)
+    ]
+
+
+def _for_each_output(bounds: Any, outputs: int) -> Bounds:
+    sides = _as_arrays(bounds)
+    if any(len(side) not in (1, outputs) for side in sides):
+        raise ValueError(
+            f"The head has {outputs} outputs, which `bounds={bounds}` does not fit. Give each side "
+            "one value, or one for each output."
+        )
+    low, high = (tuple(np.broadcast_to(side, outputs).tolist()) for side in sides)
+    return low, high
 
 
 def _check_noise(noise: Any) -> str | float:
@@ -55,69 +92,82 @@ def _check_kernel(kernel: Any) -> None:
 @dataclass(frozen=True)
 class Choices:
     method: str
-    likelihood: str | None
+    likelihood: str | None  # None leaves it to the read-out's activation and the loss
     kernel: kernels.Kernel | None
     num_points: int | None
     noise: str | float
+    bounds: Any = None
 
     def checked(self) -> "Choices":
         if self.method not in METHODS:
             raise ValueError(f"`method` must be one of {METHODS}. Got {self.method!r}.")
-        if self.likelihood not in (None, *likelihoods.LIKELIHOODS):
+        if self.likelihood not in (None, *LIKELIHOODS):
             raise ValueError(
-                f"`likelihood` must be None or one of {likelihoods.LIKELIHOODS}. "
+                f"`likelihood` must be None or one of {tuple(LIKELIHOODS)}. "
                 f"Got {self.likelihood!r}."
             )
         _check_kernel(self.kernel)
         points = check_count("num_points", self.num_points)
         if points:
-            needed = Layout("points", 1, 1, points, 1).bytes_needed()
+            needed = bytes_needed(Layout("points", 1, 1, points, 1, 1), LIKELIHOODS["gaussian"])
             require_memory(needed, f"num_points={points:,}", "Use fewer points.")
-        return replace(self, num_points=points, noise=_check_noise(self.noise))
+        bounds = None if self.bounds is None else _check_bounds(self.bounds)
+        return replace(self, num_points=points, noise=_check_noise(self.noise), bounds=bounds)
 
     def resolved(self, wiring: Wiring, outputs: int) -> "Choices":
-        likelihood = likelihoods.from_wiring(self.likelihood, wiring, outputs)
-        if likelihood not in (None, "gaussian") and not isinstance(self.noise, str):
+        kinds = [kind.classifies for kind in possible_likelihoods(self.likelihood, wiring, outputs)]
+        if all(kinds) and not isinstance(self.noise, str):
             raise ValueError('A classifier has no noise sd. Leave `noise` at "auto".')
+        if all(kinds) and self.bounds:
+            raise ValueError("A classifier's targets have no bounds. Leave out `bounds`.")
         # The shapes are fixed before the loss is known, and several linear outputs may be logits.
-        classifies = likelihood != "gaussian" and (likelihood is not None or outputs > 2)
+        classifies = all(kinds) or (any(kinds) and outputs > 2)
         points = CLASSIFICATION_POINTS if classifies else REGRESSION_POINTS
         kernel = kernels.Matern() if wiring.relu_slope is None else kernels.ArcCosine()
-        return Choices(
-            self.method, likelihood, self.kernel or kernel, self.num_points or points, self.noise
-        )
+        return replace(self, kernel=self.kernel or kernel, num_points=self.num_points or points)
 
-    def layout(self, wiring: Wiring, outputs: int) -> Layout:
+    def setups(
+        self, wiring: Wiring, outputs: int, saved_route: str | None = None
+    ) -> dict[str, Setup]:
+        """One for each likelihood that the head may turn out to have."""
         assert self.kernel is not None and self.num_points is not None
-        spectral = wiring.relu_slope is not None and self.kernel._family().profile is not None
-        layout = Layout(
-            route="points" if self.method == "full" else "spectral" if spectral else "nodes",
-            inputs=wiring.input_width,
-            units=wiring.units.shape[-1],
-            points=self.num_points,
-            outputs=outputs if self.likelihood in (None, "gaussian") else 1,
-            ids=len(wiring.slots),
-            vocabulary=vocabulary_size(wiring.slots),
-        )
-        require_memory(
-            layout.bytes_needed(),
-            f"A head with {layout.units:,} units, {layout.points:,} points and {outputs:,} outputs",
-            "Put a narrower Dense or a pooling layer before the read-out, or use fewer points.",
-        )
-        return layout
+        family, setups = self.kernel._family(), {}
+        spectral = wiring.relu_slope is not None and family.profile is not None
+        # Format 1 took the nodes for a ReLU that was not Keras' own function.
+        spectral &= saved_route != "nodes"
+        for likelihood in possible_likelihoods(self.likelihood, wiring, outputs):
+            layout = Layout(
+                route="points" if self.method == "full" else "spectral" if spectral else "nodes",
+                inputs=wiring.input_width,
+                units=wiring.units.shape[-1],
+                points=self.num_points,
+                outputs=outputs,
+                variances=1 if likelihood.classifies else outputs,
+                ids=len(wiring.slots),
+                vocabulary=vocabulary_size(wiring.slots),
+            )
+            require_memory(
+                bytes_needed(layout, likelihood),
+                f"A head with {layout.units:,} units, {layout.points:,} points and "
+                f"{outputs:,} outputs",
+                "Put a narrower Dense or a pooling layer before the read-out, or use fewer points.",
+            )
+            bounds = _for_each_output(self.bounds, layout.variances if not self.bounds else outputs)
+            setups[likelihood.name] = Setup(
+                layout, likelihood, family, self.method, self.noise, bounds
+            )
+        return setups
 
     def config(self) -> dict[str, Any]:
         return vars(self) | {"kernel": keras.saving.serialize_keras_object(self.kernel)}
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Choices":
-        values = {name: config[name] for name in cls.__dataclass_fields__}
-        return cls(**values | {"kernel": keras.saving.deserialize_keras_object(config["kernel"])})
-
-    def check_allows(self, saved: "Choices") -> None:
-        """A file's choices replace ours, but never the user's."""
+    def with_saved(self, config: dict[str, Any]) -> "Choices":
+        """A file's choices fill in for our defaults, but never replace the user's."""
+        saved = {name: config.get(name) for name in vars(self)}
+        saved["kernel"] = keras.saving.deserialize_keras_object(config["kernel"])
+        saved["bounds"] = saved["bounds"] and _check_bounds(saved["bounds"])
         for name, value in vars(self).items():
-            theirs = getattr(saved, name)
+            theirs = saved[name]
             if name == "kernel" and value is not None:
                 value, theirs = ((type(k).__name__, k.get_config()) for k in (value, theirs))
             if value is not None and theirs is not None and value != theirs:
@@ -125,3 +175,4 @@ class Choices:
                     f"The file holds a SparseGPHead with {name}={theirs!r}, and this one has "
                     f"{name}={value!r}. Build the head with the arguments that it was saved with."
                 )
+        return replace(self, **{name: value for name, value in saved.items() if value is not None})

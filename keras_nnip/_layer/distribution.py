@@ -2,29 +2,69 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from keras_nnip._layer.freshness import Status, complain
+from keras_nnip import _private
+from keras_nnip._graph.reading import Reading
+from keras_nnip._inference.prediction import PARTS, Part
+from keras_nnip._inference.schema import packing
+from keras_nnip._layer.decisions import Decisions
+from keras_nnip._layer.status import Status, complain
+from keras_nnip._likelihoods import LIKELIHOODS
+from keras_nnip._likelihoods.protocol import Likelihood, Setup
+from keras_nnip._math.layout import Layout
 from keras_nnip._math.temperature import temper
 
-_PER_ROW = ("loc", "network_output", "epistemic", "noise", "novel_share", "temperature")
+# The blocks that a distribution keeps, since its decisions depend on them.
+TABLES = ("reference", "correlation", "conformal", "alarms", "tracking")
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Where a distribution gets all but its mean, when it is asked."""
+
+    part: Callable[[str], Part]  # each tensor has the mean's shape, or 1 on the last axis
+    table: Callable[[str], tf.Tensor]
+    status: Callable[[], tf.Tensor]
+    status_now: Callable[[], int] | None = None  # the status while a graph is being traced
+    # The call that made it, unless it has since been sliced or has left a graph.
+    head: Any = None
+    reading: Reading | None = None
+    training: bool = False
+
+    def tensors(self) -> dict[str, Any]:
+        parts, tables = {n: self.part(n) for n in PARTS}, {n: self.table(n) for n in TABLES}
+        return {"parts": parts, "tables": tables, "status": self.status()}
+
+    @classmethod
+    def of(cls, tensors: dict[str, Any]) -> "Source":
+        return cls(
+            tensors["parts"].__getitem__, tensors["tables"].__getitem__, lambda: tensors["status"]
+        )
 
 
 def align(value: Any, like: tf.Tensor) -> tf.Tensor:
     """Targets `(N,)` against a prediction `(N, 1)` would broadcast to `(N, N)`."""
     value = tf.cast(tf.convert_to_tensor(value, dtype_hint=like.dtype), like.dtype)
-    lacks_last_axis = like.shape[-1] == 1 and value.shape.rank == like.shape.rank - 1
+    rank = like.shape.rank
+    # Under leading axes of size 1, as in `dist[None]`, `(N, 1)` has its last axis already.
+    lacks_last_axis = rank and like.shape[-1] == 1 and value.shape.rank == rank - 1
+    if lacks_last_axis and rank > 1 and value.shape[-1] == 1 and like.shape[-2] != 1:
+        lacks_last_axis = rank == 2
     return value[..., None] if lacks_last_axis else value
 
 
-class PredictiveNormal(tfp.distributions.Normal):
-    """A Normal over a new target, or over a classifier's logits, of batch shape `(..., units)`.
+class PredictiveNormal(tfp.distributions.Normal, Decisions):
+    """A Normal over a new target, or over a classifier's logits, of batch shape `(..., outputs)`.
 
-    Wherever a tensor is wanted it acts as the network's own output.
+    Wherever a tensor is wanted it acts as the network's own output. It is a snapshot: later calls
+    on the model do not change it. `sample` and `log_prob` treat rows and outputs as independent.
+    Get one from `model(x)` or `predict`; its constructor is private.
 
     >>> dist = calibrated_model(x)
     >>> low, high = dist.quantile(0.025), dist.quantile(0.975)
@@ -39,70 +79,110 @@ class PredictiveNormal(tfp.distributions.Normal):
         self,
         loc: tf.Tensor,
         network_output: tf.Tensor,
-        epistemic: tf.Tensor,
-        noise: tf.Tensor,
-        novel_share: tf.Tensor,
-        temperature: tf.Tensor,
-        status: tf.Tensor,
-        likelihood: str,
-        validate_args: bool = False,
-        allow_nan_stats: bool = True,
+        spread: Source | dict[str, Any],
+        kind: str,
+        sizes: tuple[Any, ...],
+        picked: tf.Tensor | None = None,
         name: str = "PredictiveNormal",
     ) -> None:
-        parameters = {
-            key: value for key, value in locals().items() if key not in ("self", "__class__")
-        }
-        self._network_output, self._epistemic, self._noise = network_output, epistemic, noise
-        self._novel_share, self._temperature = novel_share, temperature
-        self._status, self._likelihood = status, likelihood
-        # The head sets this, to tell the status while a graph is being traced.
-        self._status_now: Callable[[], int] | None = None
-        # While an entry point is reading: gives the head that made this, and its `Reading`.
-        self._origin: Callable[[], Any] | None = None
-        super().__init__(loc, tf.sqrt(epistemic + noise), validate_args, allow_nan_stats, name)
-        self._parameters = parameters
+        # TFP rebuilds it at a graph's edge from the attributes that have these arguments' names.
+        source = spread if isinstance(spread, Source) else Source.of(spread)
+        vars(self).update(_loc=loc, _network_output=network_output, _source=source)
+        vars(self).update(_kind=kind, _sizes=tuple(sizes), _picked=picked)
+        # Not Normal's constructor, which would need the scale now.
+        tfp.distributions.Distribution.__init__(
+            self, loc.dtype, tfp.distributions.FULLY_REPARAMETERIZED, False, True, {}, name=name
+        )
+
+    @classmethod
+    def _of(cls, reading: Reading, source: Source, setup: Setup) -> "PredictiveNormal":
+        output, dtype = reading.output, reading.mean.dtype
+        widened = output if output.dtype == dtype else tf.cast(output, dtype)
+        dist = cls(reading.mean, widened, source, setup.likelihood.name, setup.layout)
+        _private.copy_annotations(output, dist, logits=widened is output)
+        return dist
+
+    @property
+    def _spread(self) -> dict[str, Any]:
+        return self._source.tensors()
+
+    @property
+    def _likelihood(self) -> Likelihood:
+        return LIKELIHOODS[self._kind]
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(*self._sizes)
+
+    @property
+    def _outputs(self) -> tf.Tensor:
+        """Which of the network's outputs each entry is. It broadcasts against `mean()`."""
+        return tf.range(self._layout.outputs) if self._picked is None else self._picked
+
+    def _whole(self, value: tf.Tensor) -> tf.Tensor:
+        if value.shape.rank == self.loc.shape.rank and value.shape[-1:] == self.loc.shape[-1:]:
+            return value
+        return value + tf.zeros_like(self.loc, value.dtype)
+
+    def _part(self, name: str) -> Part:
+        """Every request for an error bar comes through here, and is checked."""
+        source = self._source
+        status = source.status_now() if source.status_now else source.status()
+        if not tf.is_symbolic_tensor(status):
+            # A graph only warns: XLA drops asserts, and the graph may run after calibration.
+            complain(int(status), [Status.UNCALIBRATED] if tf.executing_eagerly() else [])
+        return source.part(name)
+
+    def _table(self, name: str) -> Any:
+        """A block in `TABLES`, in the distribution's dtype."""
+        places = packing(name, self._layout, self._likelihood)
+        return places.unpack(self._source.table(name), self.dtype)
 
     @classmethod
     def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
-        properties = {name: tfp.util.ParameterProperties() for name in _PER_ROW}
-        return properties | {"status": tfp.util.ParameterProperties(event_ndims=None)}
+        return tfp.distributions.Normal.parameter_properties(dtype)
 
-    def _current_status(self) -> int:
-        if self._status_now:
-            return self._status_now()
-        return int(self._status) if hasattr(self._status, "numpy") else Status.READY
+    def _parameter_control_dependencies(self, is_init: bool) -> list[Any]:
+        return []
 
-    def _checked(self, value: tf.Tensor) -> tf.Tensor:
-        # A graph only warns: XLA drops asserts, and the graph may run after calibration.
-        complain(self._current_status(), [Status.UNCALIBRATED] if tf.executing_eagerly() else [])
-        return value
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """Those of the plain Normal."""
+        rest = {"validate_args": False, "allow_nan_stats": True, "name": self.name}
+        return {"loc": self.loc, "scale": self.scale, **rest}
+
+    def copy(self, **overrides: Any) -> Any:
+        """Itself again; or with other `parameters`, a plain Normal."""
+        if overrides:
+            return tfp.distributions.Normal(**self.parameters | overrides)
+        return self._with(lambda value: value)
 
     @property
     def scale(self) -> tf.Tensor:
         """The standard deviation."""
-        return self._checked(self._scale)
+        return tf.sqrt(self._variance())
 
     def epistemic_variance(self) -> tf.Tensor:
         """The part of the variance that comes from not knowing the function."""
-        return self._checked(self._epistemic)
+        return self._whole(self._part("normal")["epistemic"])
 
     def noise_variance(self) -> tf.Tensor:
         """The part that more data would not remove. It is 0 for a classifier."""
-        return self._checked(self._noise)
+        return self._whole(self._part("normal")["noise"])
 
     def novelty(self) -> tf.Tensor:
-        """The share of the prior variance that the training rows leave here, from 0 to 1."""
-        return self._checked(self._novel_share)
+        """How unlike the training rows each row is, from 0 to 1."""
+        return self._whole(self._part("novelty")["novelty"])
 
     def probs(self) -> tf.Tensor:
         """A classifier's calibrated probabilities. They keep the arg-max of `mean()`."""
-        if self._likelihood == "gaussian":
-            raise ValueError(
-                "probs() is for classifiers, and this head's likelihood is 'gaussian'. Compile "
-                "with a cross-entropy loss or pass `likelihood` to the head, and then calibrate."
-            )
-        logits = temper(self.loc, self.epistemic_variance(), self._temperature)
-        return tf.nn.softmax(logits) if self._likelihood == "categorical" else tf.sigmoid(logits)
+        normal = self._part("normal")
+        return self._likelihood.probs(temper(self.loc, normal["epistemic"], normal["temperature"]))
+
+    def predictive(self) -> Any:
+        """The best TFP distribution of the target that we can give. It may leave `mean()`."""
+        parameters = self._part("predictive").items()
+        return self._likelihood.predictive(**{name: self._whole(p) for name, p in parameters})
 
     def _batch_shape(self) -> tf.TensorShape:
         return self.loc.shape
@@ -117,7 +197,11 @@ class PredictiveNormal(tfp.distributions.Normal):
         return self.loc
 
     def _variance(self) -> tf.Tensor:
-        return self._checked(self._epistemic + self._noise)
+        normal = self._part("normal")
+        return self._whole(normal["epistemic"] + normal["noise"])
+
+    def _stddev(self) -> tf.Tensor:
+        return self.scale
 
     def _log_prob(self, x: tf.Tensor) -> tf.Tensor:
         return super()._log_prob(align(x, self.loc))
@@ -152,21 +236,51 @@ class PredictiveNormal(tfp.distributions.Normal):
     def __float__(self) -> float:
         return self.numpy().item()
 
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """Else `np.mean` would call the distribution's own `mean`."""
+        args, kwargs = tf.nest.map_structure(_as_array, (args, kwargs))
+        return function(*args, **kwargs)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fixed = self._kind, self._sizes, self._picked
+        return PredictiveNormal, (self.loc, self._network_output, self._spread, *fixed)
+
     def __getitem__(self, index: Any) -> "PredictiveNormal":
-        part = self._like({name: self._parameters[name][index] for name in _PER_ROW})
-        part._status_now = self._status_now
-        return part
+        return self._with(lambda value: value[index])
 
-    def _like(self, tensors: dict[str, tf.Tensor]) -> "PredictiveNormal":
-        return PredictiveNormal(**tensors, status=self._status, likelihood=self._likelihood)
+    def _with(self, change: Callable[[tf.Tensor], tf.Tensor]) -> "PredictiveNormal":
+        """With `change` applied to everything that has the mean's shape."""
+
+        def part(name: str) -> Part:
+            return {
+                key: change(self._whole(value)) for key, value in self._source.part(name).items()
+            }
+
+        source = replace(self._source, part=part, head=None, reading=None)
+        tensors = change(self.loc), change(self._network_output)
+        picked = change(self._whole(self._outputs))
+        return PredictiveNormal(*tensors, source, self._kind, self._sizes, picked)
 
 
-def concatenate(parts: Sequence[PredictiveNormal]) -> PredictiveNormal:
-    if len(parts) == 1:
-        return parts[0]
-    return parts[0]._like(
-        {name: tf.concat([p._parameters[name] for p in parts], 0) for name in _PER_ROW}
+def _as_array(value: Any) -> Any:
+    return value.numpy() if isinstance(value, PredictiveNormal) else value
+
+
+def concatenate(batches: Sequence[PredictiveNormal]) -> PredictiveNormal:
+    if len(batches) == 1:
+        return batches[0]
+    first, per_row = (
+        batches[0],
+        [(d.loc, d._network_output, d._spread["parts"], d._picked) for d in batches],
     )
+    loc, output, parts, picked = tf.nest.map_structure(
+        lambda *values: None if values[0] is None else tf.concat(values, 0), *per_row
+    )
+    spread = first._spread | {"parts": parts}
+    return PredictiveNormal(loc, output, spread, first._kind, first._sizes, picked)
 
 
 def _on_output(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
@@ -180,5 +294,5 @@ def _on_output(function: Callable[..., Any], reflected: bool = False) -> Callabl
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
     setattr(PredictiveNormal, f"__r{_name}__", _on_output(getattr(operator, _name), reflected=True))
     setattr(PredictiveNormal, f"__{_name}__", _on_output(getattr(operator, _name)))
-for _name in ("neg", "abs", "lt", "le", "gt", "ge"):
+for _name in ("neg", "abs", "lt", "le", "gt", "ge", "eq", "ne"):
     setattr(PredictiveNormal, f"__{_name}__", _on_output(getattr(operator, _name)))

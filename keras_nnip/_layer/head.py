@@ -1,21 +1,30 @@
 """The layer."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import keras
 import tensorflow as tf
 
 from keras_nnip import _private
+from keras_nnip._graph.losses import LossKind, decide
+from keras_nnip._graph.reading import NetworkView, Reading
 from keras_nnip._graph.sources import lost_mask_carrier
 from keras_nnip._graph.subgraph import Subgraph
-from keras_nnip._graph.wiring import Wiring, wire
-from keras_nnip._layer import options
-from keras_nnip._layer.checks import require_keras3_on_tensorflow
-from keras_nnip._layer.choices import Choices, check_count
-from keras_nnip._layer.engine import Engine
-from keras_nnip._layer.state import FORMAT_VERSION, State, check_format, read_header
-from keras_nnip._math.layout import Layout
+from keras_nnip._graph.wiring import ADOPT_BY_NAME, Wiring, wire
+from keras_nnip._inference.migration import check_format
+from keras_nnip._inference.schema import FORMAT_VERSION
+from keras_nnip._layer import files
+from keras_nnip._layer.checks import check_count, require_keras3_on_tensorflow
+from keras_nnip._layer.choices import Choices
+from keras_nnip._layer.distribution import PredictiveNormal, Source
+from keras_nnip._layer.evaluation import Arithmetic, Evaluation
+from keras_nnip._layer.state import State, sizes
+from keras_nnip._layer.status import Freshness, Status
+from keras_nnip._likelihoods.protocol import Setup
+from keras_nnip._private import Phase
 from keras_nnip.kernels import Kernel
 
 
@@ -27,11 +36,13 @@ class SparseGPHead(keras.layers.Layer):
         units: The width of a linear read-out to add. With None the head adopts the last Dense
             layer if that is linear, a softmax or one unit wide, and else adds a read-out 1 wide.
         method: "full", or the paper's "units" and "weights", which suit only one or two inputs.
-        likelihood: "gaussian", "categorical" or "bernoulli". With None the read-out's activation
-            and the compiled loss decide.
+        likelihood: "gaussian", "poisson", "categorical" or "bernoulli". With None the read-out's
+            activation and the compiled loss decide.
         kernel: One of `keras_nnip.kernels`.
         num_points: How many inducing points to use beside the units.
         noise: "auto" lets the noise depend on the input; or "constant", or a known sd.
+        bounds: `(low, high)` of the targets, each None, a number or one for each output.
+            `predictive()` and the intervals stay within them.
         hidden: For subclassed models: the Dense layer, or Sequential of them, that the head
             should apply first.
 
@@ -52,6 +63,7 @@ class SparseGPHead(keras.layers.Layer):
         kernel: Kernel | None = None,
         num_points: int | None = None,
         noise: str | float = "auto",
+        bounds: tuple[Any, Any] | None = None,
         hidden: keras.layers.Layer | None = None,
         **kwargs: Any,
     ) -> None:
@@ -61,21 +73,29 @@ class SparseGPHead(keras.layers.Layer):
             raise TypeError(f'`hidden` must be a layer, such as Dense(64, "relu"). Got {hidden!r}.')
         self.supports_masking = True
         self._units = check_count("units", units)
-        self._given = Choices(method, likelihood, kernel, num_points, noise).checked()
-        self._adopt = False if units else None
+        self._given = Choices(method, likelihood, kernel, num_points, noise, bounds).checked()
+        self._choices = self._given
+        self._adopt: bool | str | None = False if units else None
         # These two names are part of the saved format: weights are filed under them.
         self._hidden = hidden
         self._readout: keras.layers.Dense | None = None
         self._hidden_graph: Subgraph | None = None
         self._wiring: Wiring | None = None
-        self._engine: Engine = None  # type: ignore[assignment]
+        # The parts of a built head. With `_setup`, `_status` and `_distribution`, they are all
+        # that the entry points use.
+        self._view: NetworkView = None  # type: ignore[assignment]
+        self._state: State = None  # type: ignore[assignment]
+        self._freshness: Freshness = None  # type: ignore[assignment]
+        # Compiled functions of the models around this head, which should die with it.
+        self._functions: WeakKeyDictionary[keras.Model, dict[Any, Any]] = WeakKeyDictionary()
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         first = inputs[0] if isinstance(inputs, list | tuple) else inputs
         if self._hidden is None and isinstance(first, keras.KerasTensor):
             # Calling on all the taps makes them real edges of the graph, which Keras then saves.
-            inputs = [*self._wire(first).taps, *lost_mask_carrier(first)]
+            wiring = self._wire(first)
+            inputs = [*wiring.taps, *lost_mask_carrier(wiring.output)]
         elif self._hidden is None and (self._wiring is None or first is inputs):
             require_keras3_on_tensorflow(first)
             raise ValueError(
@@ -87,10 +107,10 @@ class SparseGPHead(keras.layers.Layer):
 
     def _wire(self, tensor: keras.KerasTensor) -> Wiring:
         wiring = wire(tensor, self._given.method, self._given.likelihood, self._adopt)
-        if self._engine is not None:
-            if wiring.identity != self._engine.wiring.identity:
+        if self._view is not None:
+            if wiring.identity != self._view.wiring.identity:
                 raise ValueError(f"{self.name!r} was built for another network. Make a new head.")
-            self._engine.wiring = wiring
+            self._view.wiring = wiring
         self._wiring = wiring
         return wiring
 
@@ -106,11 +126,17 @@ class SparseGPHead(keras.layers.Layer):
             raise ValueError("SparseGPHead is built by calling it on a layer's output.")
         outputs = wiring.output.shape[-1] if wiring.adopts else self._units or 1
         choices = self._given.resolved(wiring, outputs)
-        layout = choices.layout(wiring, outputs)
+        setups = choices.setups(wiring, outputs)
         if not wiring.adopts:
             self._readout = keras.layers.Dense(outputs, dtype=self.dtype_policy, name="readout")
             self._readout.build(wiring.output.shape)
-        self._engine = Engine(choices, wiring, State(self, layout), self._readout)
+        self._assemble(choices, wiring, State(self, setups))
+
+    def _assemble(self, choices: Choices, wiring: Wiring, state: State) -> None:
+        self._choices, self._state = choices, state
+        self._view = NetworkView(wiring, self._readout)
+        self._freshness = Freshness(self._view, state)
+        self._functions.clear()
 
     def get_build_config(self) -> dict[str, Any] | None:
         # Without `hidden` the shapes come from the graph, which is walked again on the first call.
@@ -118,31 +144,88 @@ class SparseGPHead(keras.layers.Layer):
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
         first = input_shape[0] if isinstance(input_shape[0], list | tuple) else input_shape
-        middle = self._engine.wiring.output.shape[1:-1]
-        return (first[0], *middle, self._engine.outputs)
+        middle = self._view.wiring.output.shape[1:-1]
+        return (first[0], *middle, self._view.outputs)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         return previous_mask[0] if isinstance(previous_mask, list | tuple) else previous_mask
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Any, training: bool | None = None) -> Any:
-        engine, callers = self._engine, _private.callers()
-        hidden = self._hidden_graph
-        taps = hidden.run([inputs], engine.wiring.taps, bool(training)) if hidden else inputs
-        if callers.only_predicts and not options.current().frozen:
-            return engine.output(taps)
-        callers = callers._replace(models=callers.models or [self])
-        with _private.uncast_weights():
-            reading = engine.read(taps)
-            dist = engine.distribution(reading, bool(training), callers)
-        if options.current().reading:
-            dist._origin = lambda: (self, reading)
+        hidden, (models, phase) = self._hidden_graph, _private.calling(bool(training))
+        taps = hidden.run([inputs], self._view.wiring.taps, bool(training)) if hidden else inputs
+        models = models or [self]
+        setup = self._setup(models)
+        reading = self._view.read(taps, setup.likelihood.classifies)
+        dist = self._distribution(reading, setup, models, phase, bool(training))
+        if phase is Phase.SERVE:
+            _private.leave_graphs_as(dist, reading.output)
         return dist
+
+    def _setup(self, models: Sequence[keras.Layer] = ()) -> Setup:
+        """The last calibration's, or before any, the one that the models' losses point to."""
+        if setup := self._state.setup:
+            return setup
+        losses = (LossKind.of(getattr(model, "loss", None)) for model in models)
+        loss = next((loss for loss in losses if loss.likelihood), LossKind(None))
+        return self._state.setups[decide(self._choices.likelihood, self._view.wiring, loss).name]
+
+    def _status(self, models: Sequence[keras.Layer]) -> Status:
+        if self._state is None:
+            return Status.UNCALIBRATED
+        return self._freshness.refreshed(models, self._setup(models))
+
+    def _distribution(
+        self,
+        reading: Reading,
+        setup: Setup,
+        models: Sequence[keras.Layer],
+        phase: Phase = Phase.CALL,
+        training: bool = False,
+        arithmetic: Arithmetic | None = None,
+    ) -> PredictiveNormal:
+        """Nothing is computed until it is asked for. With `arithmetic`, the head must be ready."""
+        known: Status | None = None
+        if phase is Phase.FIT or training:
+            known = Status.IN_FIT if phase is Phase.FIT else Status.TRAINING
+        elif arithmetic:
+            known = Status.READY
+        elif tf.executing_eagerly():
+            known = self._freshness.refreshed(models, setup)
+
+        def status() -> Any:
+            return self._freshness.in_graph(models) if known is None else tf.constant(int(known))
+
+        def status_now() -> Status:
+            if phase is Phase.TEST:
+                return self._freshness.note_scoring(models)
+            return self._status(models) if known is None else known
+
+        def usable() -> Any:
+            """Otherwise the variance is 1. One graph serves validation and any later evaluation."""
+            if known is not None:
+                return known == Status.READY or (known == Status.STALE and phase is not Phase.TEST)
+            if phase is Phase.TEST:
+                return status() == int(Status.READY)
+            return self._state.stamp_in_graph().likelihood > 0
+
+        evaluation = Evaluation(setup, self._state, reading, usable, arithmetic or Arithmetic())
+        source = Source(
+            evaluation.part, evaluation.table, status, status_now, self, reading, training
+        )
+        return PredictiveNormal._of(reading, source, setup)
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        """Keras asks for these as `evaluate` starts and ends: the only Python that it runs here."""
+        if self._freshness is not None:
+            self._freshness.check_evaluation()
+        return super().metrics
 
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
-            **(self._engine.choices if self._engine else self._given).config(),
+            **self._choices.config(),
             "units": self._units,
             "hidden": keras.saving.serialize_keras_object(self._hidden),
             "adopt": self._adopt,
@@ -152,8 +235,11 @@ class SparseGPHead(keras.layers.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "SparseGPHead":
         config = dict(config)
-        check_format(config.pop("format"))
-        adopt = config.pop("adopt")
+        version, adopt = config.pop("format"), config.pop("adopt")
+        check_format(version)
+        if version == 1 and adopt is None:
+            # It knew only Keras' own softmax and sigmoid, and added a read-out after any other.
+            adopt = ADOPT_BY_NAME
         for name in ("kernel", "hidden"):
             config[name] = keras.saving.deserialize_keras_object(config[name])
         head = cls(**config)
@@ -161,26 +247,22 @@ class SparseGPHead(keras.layers.Layer):
         return head
 
     def save_own_variables(self, store: Any) -> None:
-        if self._engine is not None:
-            self._engine.state.save(store, self._engine.choices.config())
+        if self._state is not None:
+            files.write(store, self._state, self._choices.config())
 
     def load_own_variables(self, store: Any) -> None:
-        engine = self._engine
-        if engine is None:
+        state = self._state
+        if state is None:
             if list(store.keys()):
                 raise ValueError(f"{self.name!r} is not built. Call the model before loading.")
             return
-        header = read_header(store)
-        choices, layout = Choices.from_config(header), Layout(**header["layout"])
-        self._given.check_allows(choices)
-        if layout != choices.layout(engine.wiring, engine.outputs):
-            raise ValueError(
-                f"The file's SparseGPHead belongs to a network with {layout.inputs} inputs and "
-                f"{layout.units} units, which this one is not. Build the model as it was saved."
-            )
-        if layout != engine.state.layout:
-            old = list(engine.state.variables.values())
-            engine.state = _private.replace_weights(self, old, lambda: State(self, layout))
-        engine.choices = choices
-        engine.compiled.clear()
-        engine.state.assign({name: store[name][()] for name in engine.state.variables})
+        header, wiring = files.read_header(store), self._view.wiring
+        choices = self._given.with_saved(header)
+        setups = choices.setups(wiring, self._view.outputs, header["layout"]["route"])
+        files.check_layout(header, next(iter(setups.values())).layout)
+        if sizes(setups) != sizes(state.setups):
+            old = list(state.variables.values())
+            state = _private.replace_weights(self, old, lambda: State(self, setups))
+        state.setups = setups
+        self._assemble(choices, wiring, state)
+        files.read(store, header, state)

@@ -1,15 +1,7 @@
-"""A calibration's figures, and what they mean in plain words."""
+"""`Report`."""
 
-import math
-from dataclasses import dataclass
-
-from keras_nnip._math.summary import Summary
-
-_USEFUL_SHARE = 0.5
-_FEW_ROWS = 50
-_FEW_VALIDATION_ROWS = 30
-# Weights can hide about their number's share of the noise. At this share, coverage nears 90%.
-_SAFE_WEIGHTS_A_ROW = 0.25
+from dataclasses import dataclass, fields
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -34,6 +26,8 @@ class Report:
     baseline_nll: float | None
     baseline_coverage: float | None
     warnings: tuple[str, ...]
+    guarantee: str | None = None
+    conformal_rows: int = 0
 
     def __str__(self) -> str:
         checked = (
@@ -60,71 +54,12 @@ class Report:
         return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 
 
-def grave_warnings(summary: Summary, method: str) -> list[str]:
-    """Those that calibration raises as Python warnings, since nobody may read the report."""
-    found = []
-    if method != "full" and summary.explained < _USEFUL_SHARE:
-        found += [
-            f"The units explain only {float(summary.explained):.1%} of the prior variance, so "
-            f'method="{method}" is no better than a constant variance here. Use method="full".'
-        ]
-    if not summary.rows:
-        found += [
-            "With no data, the error bars show only where the units leave gaps: their size is a "
-            "guess, and they have no fitted noise. Call keras_nnip.calibrate(model, x, y)."
-        ]
-    if summary.validation_refused:
-        found += [
-            "Most of the validation rows are training rows, which would make the error bars too "
-            "narrow, so none was used. Pass rows that the network was not trained on."
-        ]
-    held_out, rows = float(summary.validation_rows), int(summary.distinct_rows)
-    # The other methods count the last two layers too, whose fit the leverage partly corrects.
-    safe = rows * (_SAFE_WEIGHTS_A_ROW if method == "full" else 1)
-    if summary.unchecked_parameters > safe > 0 and held_out < _FEW_VALIDATION_ROWS:
-        found += [
-            f"The error bars may be too narrow: {int(summary.unchecked_parameters):,} weights "
-            f"that the head cannot see past could have memorised much of the {rows:,} training "
-            f"rows. Pass at least {_FEW_VALIDATION_ROWS} other rows as validation_data (or use "
-            "validation_split in fit)."
-        ]
-    # A classifier has neither figure.
-    if summary.baseline_coverage and summary.coverage < 0.93 - 2 * math.sqrt(0.05 / held_out):
-        found += [
-            f"The 95% intervals hold only {float(summary.coverage):.0%} of the validation rows: "
-            "they are too narrow. Pass more validation rows, or look for outliers."
-        ]
-    return found
-
-
-def _other_warnings(summary: Summary) -> list[str]:
-    found, held_out = [], float(summary.validation_rows)
-    if 0 < summary.distinct_rows < _FEW_ROWS:
-        found += [f"{int(summary.distinct_rows)} different rows are too few to calibrate well on."]
-    if summary.misfit > 10:
-        found += [
-            "The network predicts these targets far worse than their mean would. Check that they "
-            "are in the units that it was trained on."
-        ]
-    if held_out and summary.nll > summary.baseline_nll + 0.03 + 1 / math.sqrt(held_out):
-        found += [
-            "On the validation rows the error bars score worse than the baseline. Look for "
-            "outliers, or for a difference between those rows and the training rows."
-        ]
-    return found
-
-
-def make_report(summary: Summary, method: str, likelihood: str) -> Report:
-    regression, validated = likelihood == "gaussian", bool(summary.validation_rows)
-    return Report(
-        rows=int(summary.rows),
-        validation_rows=int(summary.validation_rows),
-        noise_sd=tuple(summary.noise_sd.numpy().tolist()) if regression else (),
-        explained=float(summary.explained),
-        usual_novelty=float(summary.usual_novelty),
-        nll=float(summary.nll) if validated else None,
-        coverage=float(summary.coverage) if validated and regression else None,
-        baseline_nll=float(summary.baseline_nll) if validated else None,
-        baseline_coverage=float(summary.baseline_coverage) if validated and regression else None,
-        warnings=(*grave_warnings(summary, method), *_other_warnings(summary)),
-    )
+def make_report(notes: dict[str, Any], guarantee: str | None, conformal_rows: int) -> Report:
+    known = {field.name: notes.get(field.name) for field in fields(Report)}
+    known |= {
+        "noise_sd": tuple(notes.get("noise_sd", ())),
+        "warnings": (*notes["warnings"], *notes["hints"]),
+        "guarantee": guarantee,
+        "conformal_rows": conformal_rows,
+    }
+    return Report(**known)

@@ -1,150 +1,192 @@
-"""A calibration held in a layer's non-trainable weights, and the format that they are saved in."""
+"""A head's blocks, held in its non-trainable weights."""
 
 import json
-from typing import Any
+import zlib
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._layer.freshness import STATE_PREFIX
-from keras_nnip._layer.likelihood import LIKELIHOODS
-from keras_nnip._math.layout import Calibration, Layout
-from keras_nnip._math.linalg import pad_to
-from keras_nnip._math.model import Model
-from keras_nnip._math.summary import Summary
+from keras_nnip._graph.reading import STATE_PREFIX
+from keras_nnip._inference.schema import BLOCKS, Packing, Stamp, packing
+from keras_nnip._inference.summary import Notes
+from keras_nnip._likelihoods import LIKELIHOODS
+from keras_nnip._likelihoods.protocol import Blocks, Setup
 
-FORMAT_VERSION = 1
+Vectors = dict[str, Any]
 
 
-def check_format(version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"This SparseGPHead was saved in format {version}, and this keras_nnip reads formats "
-            f"up to {FORMAT_VERSION}. Upgrade keras_nnip."
+def _packing(block: str, setup: Setup) -> Packing:
+    return packing(block, setup.layout, setup.likelihood)
+
+
+def sizes(setups: Mapping[str, Setup]) -> dict[str, int]:
+    """Room for each block under any of the likelihoods, and for the notes."""
+    found = {block: max(_packing(block, s).size for s in setups.values()) for block in BLOCKS}
+    layout = max((setup.layout for setup in setups.values()), key=lambda each: each.variances)
+    # The notes have a noise sd for each output, and a name for each column.
+    found["notes"] = 1024 + 3 * layout.variances + 8 * min(layout.inputs, 1024)
+    return {block: size for block, size in found.items() if size}
+
+
+def _encoded(notes: Notes, size: int) -> np.ndarray:
+    """Compressed JSON, four bytes to a number, since all of Keras handles float weights."""
+    data = zlib.compress(json.dumps(notes).encode())
+    if len(data) > 4 * size:
+        return _encoded(
+            {k: v for k, v in notes.items() if k != "columns"} if "columns" in notes else {}, size
         )
+    return np.frombuffer(data.ljust(4 * size, b"\0"), "<u4").astype(float)
 
 
-def _named(structure: Any, prefix: str = "") -> dict[str, Any]:
-    """The leaves of nested named tuples by their field names, which are the saved format."""
-    if not hasattr(structure, "_asdict"):
-        return {} if structure is None else {prefix: structure}
-    parts = [
-        _named(value, f"{prefix}.{field}".lstrip("."))
-        for field, value in structure._asdict().items()
-    ]
-    return {name: leaf for part in parts for name, leaf in part.items()}
+class LazyBlocks(Mapping[str, Any]):
+    """Unpacks each block when it is first asked for."""
+
+    def __init__(self, setup: Setup, vectors: Mapping[str, Any], dtype: tf.DType = tf.float64):
+        self._setup, self._vectors, self._dtype = setup, vectors, dtype
+        self._unpacked: dict[str, Any] = {}
+
+    def __getitem__(self, block: str) -> Any:
+        if block not in self._unpacked:
+            vector = self._vectors.get(block, np.zeros(0))
+            self._unpacked[block] = _packing(block, self._setup).unpack(vector, self._dtype)
+        return self._unpacked[block]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(BLOCKS)
+
+    def __len__(self) -> int:
+        return len(BLOCKS)
 
 
-def _filled(template: Any, fill: Any, prefix: str = "") -> Any:
-    if not hasattr(template, "_asdict"):
-        return None if template is None else fill(prefix, template)
-    fields = template._asdict().items()
-    return type(template)(*(_filled(v, fill, f"{prefix}.{f}".lstrip(".")) for f, v in fields))
+class Snapshot(NamedTuple):
+    """It costs no memory until the head changes: only then does TensorFlow copy a variable."""
+
+    stamp: Stamp
+    setup: Setup | None
+    vectors: Vectors
 
 
 class State:
-    """All in float64. A classifier in a layout made for regression uses the first columns."""
-
-    def __init__(self, layer: keras.Layer, layout: Layout) -> None:
-        self.layout = layout
-        shapes = {name: tuple(shape) for name, shape in _named(layout.shapes()).items()}
-        # The likelihood's number from 1, or 0 while uncalibrated; the network's checksum.
-        shapes |= {"likelihood": (), "checksum": ()}
+    def __init__(self, layer: keras.Layer, setups: Mapping[str, Setup]) -> None:
+        self.setups, self.variables = setups, {}
         # A Sequential with no Input builds while it is traced, and these are read at once.
         with tf.init_scope():
-            self.variables = {
-                name: layer.add_weight(
-                    shape=shape,
+            for block, size in sizes(setups).items():
+                self.variables[block] = layer.add_weight(
+                    shape=(size,),
                     initializer="zeros",
                     dtype="float64",
                     trainable=False,
                     autocast=False,
-                    name=STATE_PREFIX + name.replace(".", "_"),
+                    name=STATE_PREFIX + block,
                 )
-                for name, shape in shapes.items()
-                if 0 not in shape
-            }
+                # TensorFlow's checkpoints and SavedModels find variables only as attributes.
+                setattr(layer, f"_{STATE_PREFIX}{block}", self.variables[block])
 
-    def value(self, name: str) -> tf.Tensor:
-        return tf.convert_to_tensor(self.variables[name].value)
+        self._last: Snapshot | None = None
+
+    def _read(self, block: str) -> tf.Tensor:
+        return self.variables[block].value.value()
+
+    def read_all(self) -> Vectors:
+        return {block: self._read(block) for block in self.variables}
 
     @property
-    def likelihood(self) -> str | None:
+    def _stamp(self) -> Packing:
+        return _packing("stamp", next(iter(self.setups.values())))
+
+    def stamp_in_graph(self) -> Stamp:
+        return self._stamp.unpack(self._read("stamp"))
+
+    def now(self) -> Snapshot:
+        """Even while a graph is being traced. The stamp tells whether anything has changed."""
+        if not tf.executing_eagerly():
+            with tf.init_scope():
+                return self.now()
+        vector, last = np.asarray(self._read("stamp")), self._last
+        if last is None or not np.array_equal(vector, last.vectors["stamp"]):
+            stamp = self._stamp.arrays(vector)
+            setup = self.setups.get(dict(enumerate(LIKELIHOODS, 1)).get(int(stamp.likelihood), ""))
+            last = self._last = Snapshot(stamp, setup, self.read_all())
+        return last
+
+    @property
+    def setup(self) -> Setup | None:
         """What the head was calibrated with; None if it was not."""
-        with tf.init_scope():
-            number = int(self.value("likelihood"))
-        return LIKELIHOODS[number - 1] if number else None
+        return self.now().setup
 
-    def _read(self, part: str, likelihood: str, dtype: tf.DType) -> Any:
-        def read(name: str, shape: tf.TensorShape) -> tf.Tensor:
-            if name not in self.variables:
-                return tf.zeros(shape, dtype)
-            value = self.value(name)
-            return tf.cast(value if value.shape == shape else value[..., : shape[-1]], dtype)
+    def stamp(self) -> Stamp:
+        return self.now().stamp
 
-        layout = self.layout if likelihood == "gaussian" else self.layout._replace(outputs=1)
-        shapes = layout.shapes()
-        return _filled(getattr(shapes, part) if part else shapes, read, part)
+    def blocks(self) -> Blocks:
+        """Those of a calibrated head, in float64."""
+        _, setup, vectors = self.now()
+        assert setup is not None
+        return LazyBlocks(setup, vectors)
 
-    def model(self, likelihood: str, dtype: tf.DType) -> Model:
-        return self._read("model", likelihood, dtype)
+    def notes(self) -> Notes:
+        data = np.asarray(self.now().vectors["notes"]).astype("<u4").tobytes()
+        return json.loads(zlib.decompress(data))
 
-    def frozen_model(self, likelihood: str, dtype: tf.DType) -> Model:
-        """As constants. None is all zeros, whose products LiteRT's converter folds wrongly."""
-        with tf.init_scope():
-            model = self.model(likelihood, dtype)
-
-        def constant(value: tf.Tensor | None) -> tf.Tensor | None:
-            if value is None:
-                return None
-            return tf.constant(value.numpy() + (0 if value.numpy().any() else 1e-30), dtype)
-
-        return tf.nest.map_structure(constant, model)
-
-    def summary(self) -> Summary:
-        return self._read("summary", self.likelihood or "gaussian", tf.float64)
-
-    def calibration(self) -> Calibration:
-        return self._read("", self.likelihood or "gaussian", tf.float64)
-
-    def snapshot(self) -> dict[str, tf.Tensor]:
-        return {name: self.value(name) for name in self.variables}
-
-    def values_for(
-        self, calibration: Calibration, likelihood: str, checksum: tf.Tensor
-    ) -> dict[str, tf.Tensor]:
-        number = tf.constant(LIKELIHOODS.index(likelihood) + 1, tf.float64)
-        values = _named(calibration) | {"likelihood": number, "checksum": checksum}
-        if not all(tf.reduce_all(tf.math.is_finite(value)) for value in values.values()):
+    def packed(self, setup: Setup, blocks: Blocks, notes: Notes | None = None) -> Vectors:
+        """What `assign` takes. A block that is None becomes absent, and one left out stays."""
+        named = {name: _packing(name, setup).named(block) for name, block in blocks.items()}
+        vectors = self._packed(setup, named, notes)
+        if not all(np.isfinite(vector).all() for vector in vectors.values()):
             raise ValueError(
                 "Calibration gave numbers that are not finite. Look for extreme values in the "
                 "data, and check that a kernel of your own is positive definite."
             )
-        return {
-            name: pad_to(values[name], *variable.shape) if variable.ndim else values[name]
-            for name, variable in self.variables.items()
+        return vectors
+
+    def _packed(
+        self,
+        setup: Setup,
+        named: Mapping[str, Any],
+        notes: Notes | None,
+        keep_version: bool = False,
+    ) -> Vectors:
+        vectors = {
+            block: _packing(block, setup).pack(named[block], variable.shape[0])
+            for block, variable in self.variables.items()
+            if block in named
         }
+        size = self.variables["notes"].shape[0]
+        vectors |= {} if notes is None else {"notes": _encoded(notes, size)}
+        stamp = vectors.pop("stamp", np.array(self.now().vectors["stamp"]))
+        version = self._stamp.arrays(stamp).version
+        # That of a file is kept, so that saving and loading changes no weight.
+        if not keep_version:
+            version[...] = reduce(lambda crc, v: zlib.crc32(v, crc), vectors.values(), int(version))
+        return vectors | {"stamp": stamp}
 
-    def assign(self, values: dict[str, Any]) -> None:
-        """Marks the head uncalibrated meanwhile, so that a half-written state never looks ready."""
-        self.variables["likelihood"].assign(0.0)
-        for name in sorted(self.variables, key=lambda name: name == "likelihood"):
-            self.variables[name].assign(tf.convert_to_tensor(values[name], tf.float64))
+    def assign(self, vectors: Vectors) -> None:
+        """The head is uncalibrated meanwhile, so that a half-written state never looks ready."""
+        stamp, self._last = vectors["stamp"], None
+        self.variables["stamp"].assign(np.zeros(len(stamp)))
+        for block in (block for block in vectors if block != "stamp"):
+            self.variables[block].assign(vectors[block])
+        self.variables["stamp"].assign(stamp)
 
-    def save(self, store: Any, choices: dict[str, Any]) -> None:
-        header = {"format": FORMAT_VERSION, "layout": self.layout._asdict(), **choices}
-        store["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
-        for name, variable in self.variables.items():
-            store[name] = variable.numpy()
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Those of the blocks that are present, by their names in a file."""
+        found: dict[str, np.ndarray] = {}
+        _, setup, vectors = self.now()
+        for block in (block for block in BLOCKS if block in self.variables):
+            if setup and (vector := np.asarray(vectors[block])).any():
+                places = _packing(block, setup)
+                found |= {
+                    f"{block}.{e.name}": places.view(vector, e) for e in places.starts if e.size
+                }
+        return found
 
-
-def read_header(store: Any) -> dict[str, Any]:
-    if "header" not in store.keys():  # noqa: SIM118 (a Keras store is no dict)
-        raise ValueError(
-            "This file has no SparseGPHead state. Load it into the model without the head, "
-            "then call keras_nnip.attach and keras_nnip.calibrate."
-        )
-    header = json.loads(np.asarray(store["header"]).tobytes())
-    check_format(header["format"])
-    return header
+    def restore(self, setup: Setup, arrays: Mapping[str, np.ndarray], notes: Notes) -> None:
+        named: dict[str, dict[str, np.ndarray]] = {block: {} for block in BLOCKS}
+        for name, value in arrays.items():
+            block, entry = name.split(".", 1)
+            named[block][entry] = value
+        self.assign(self._packed(setup, named, notes, "version" in named["stamp"]))

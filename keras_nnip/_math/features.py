@@ -7,17 +7,17 @@ import tensorflow as tf
 
 from keras_nnip._math import inducing
 from keras_nnip._math.categories import Slot
-from keras_nnip._math.embedding import Embedding, fit_embedding
 from keras_nnip._math.evidence import maximise_evidence
 from keras_nnip._math.kernels import KernelFamily
+from keras_nnip._math.layout import Layout
 from keras_nnip._math.linalg import squared_norm
-from keras_nnip._math.model import Features
+from keras_nnip._math.metric import Metric, fit_metric
 from keras_nnip._math.points import choose_points
+from keras_nnip._math.process import Features
+from keras_nnip._math.recipe import Recipe
 from keras_nnip._math.rows import Rows, weighted_mean
 from keras_nnip._math.statistics import Spectrum, Statistics
 
-# The units' part of the prior variance, relative to the base kernel's.
-UNIT_SHARE = 0.1
 _GRADIENT_ROWS = 1024
 _LENGTH_ROWS = 2048
 _LENGTH_POINTS = 256
@@ -31,6 +31,7 @@ class Network(NamedTuple):
     parameters: int  # all that may have been fitted to the targets
     relu: tuple[tf.Tensor, float] | None  # weights [H, d + 1] and slope, if the units are ReLUs
     slots: Sequence[Slot] = ()  # the inputs start with one id for each
+    unchecked_parameters: int = 0  # those that shape features which the GP takes on trust
 
 
 def _unscaled(rows: Rows, variables: inducing.Inducing, outputs: int) -> Features:
@@ -59,21 +60,27 @@ def _gradients(network: Network, rows: Rows, output_scale: tf.Tensor) -> tf.Tens
     signs = tf.sign(tf.gather(draws, keys % _GRADIENT_ROWS))
     # Scaled to at most 1, since a network in float16 has little range.
     signs *= tf.reduce_min(output_scale) / output_scale
-    gradients = tape.gradient(mean, inputs, signs, unconnected_gradients="zero")
+    try:
+        gradients = tape.gradient(mean, inputs, signs, unconnected_gradients="zero")
+    except (LookupError, TypeError, tf.errors.OpError):
+        # Keras has no gradient for some quantised layers. Zeros leave the metric isotropic.
+        gradients = tf.zeros_like(inputs)
     return tf.where(tf.math.is_finite(gradients), gradients, tf.zeros_like(gradients))
 
 
 def _embedded(
-    network: Network, rows: Rows, output_scale: tf.Tensor, isotropy: float
-) -> tuple[Embedding, tf.Tensor]:
-    """The embedding, and the rows in it. Ids are names, and stay out."""
+    recipe: Recipe, network: Network, rows: Rows, output_scale: tf.Tensor, isotropy: float
+) -> tuple[Metric, tf.Tensor]:
+    """The metric, and the rows in it. It skips the category ids, which have no distances."""
     gradients, ids = _gradients(network, rows, output_scale), len(network.slots)
     inputs = rows.inputs[:, ids:]
-    embedding = fit_embedding(inputs, gradients[:, ids:], isotropy, network.raw_inputs)
-    return embedding, embedding(inputs)
+    metric = fit_metric(recipe, inputs, gradients[:, ids:], isotropy, network.raw_inputs)
+    return metric, metric(inputs)
 
 
-def _best_length(family: KernelFamily, points: tf.Tensor, embedded: tf.Tensor, rows: Rows) -> float:
+def _best_length(
+    recipe: Recipe, family: KernelFamily, points: tf.Tensor, embedded: tf.Tensor, rows: Rows
+) -> float:
     """Climbs the evidence from the usual length, through its neighbours."""
     rows, embedded = rows.part(0, _LENGTH_ROWS), embedded[:_LENGTH_ROWS]
     costs: dict[int, float] = {}
@@ -84,7 +91,7 @@ def _best_length(family: KernelFamily, points: tf.Tensor, embedded: tf.Tensor, r
             features = variables.features(family, embedded)
             statistics = Statistics.of(features, rows.target, rows.weight)
             spectrum = Spectrum.of(statistics, features.shape[1])
-            costs[index] = float(tf.reduce_sum(maximise_evidence(spectrum)[1]))
+            costs[index] = float(tf.reduce_sum(maximise_evidence(recipe, spectrum)[1]))
         return costs[index]
 
     best = family.lengths.index(family.usual_length)
@@ -105,35 +112,37 @@ def _with_units(features: Features, rows: Rows, share: float) -> Features:
 
 
 def regression_features(
-    family: KernelFamily, network: Network, rows: Rows, count: int, unit_share: float
+    recipe: Recipe, family: KernelFamily, network: Network, rows: Rows, count: int
 ) -> Features:
     """The units, and `count` points for what they cannot express."""
     centre, scale = _target_moments(rows)
-    embedding, embedded = _embedded(network, rows, scale, isotropy=0.05)
+    metric, embedded = _embedded(recipe, network, rows, scale, recipe.regression_isotropy)
     points = choose_points(family, embedded, count)
     weight = rows.weight / tf.reduce_mean(rows.weight)
     standard = rows._replace(target=(rows.target - centre) / scale, weight=weight)
-    length = _best_length(family, points, embedded, standard)
+    length = _best_length(recipe, family, points, embedded, standard)
     features = _unscaled(rows, inducing.at_points(family, length, points).padded(count), len(scale))
-    features = features._replace(embedding=embedding, target_centre=centre, target_scale=scale)
-    return _with_units(features, rows, unit_share)
+    features = features._replace(metric=metric, target_centre=centre, target_scale=scale)
+    return _with_units(features, rows, recipe.unit_share)
 
 
 def classification_features(
-    family: KernelFamily, network: Network, rows: Rows, count: int, unit_share: float
+    recipe: Recipe, family: KernelFamily, network: Network, rows: Rows, count: int
 ) -> Features:
     """As for regression, but blind to the labels, and more alert to what the network ignores."""
-    embedding, embedded = _embedded(network, rows, tf.ones([1], tf.float64), isotropy=0.5)
+    metric, embedded = _embedded(
+        recipe, network, rows, tf.ones([1], tf.float64), recipe.classifier_isotropy
+    )
     points = choose_points(family, embedded, count)
-    length = min(family.lengths, key=lambda length: abs(length - 2))
+    length = min(family.lengths, key=lambda length: abs(length - recipe.classifier_length))
     features = _unscaled(rows, inducing.at_points(family, length, points).padded(count), 1)
-    return _with_units(features._replace(embedding=embedding), rows, unit_share)
+    return _with_units(features._replace(metric=metric), rows, recipe.unit_share)
 
 
-def unit_features(family: KernelFamily, network: Network, rows: Rows, count: int) -> Features:
-    """The units alone, as in the paper: by the spectral route, or else on `count` nodes."""
-    length = family.usual_length
-    if network.relu is not None and family.profile is not None:
+def unit_features(family: KernelFamily, network: Network, rows: Rows, layout: Layout) -> Features:
+    """The units alone, as in the paper: by the spectral route, or else on nodes."""
+    length, count = family.usual_length, layout.points
+    if network.relu is not None and layout.route == "spectral":
         variables = inducing.spectral_units(family, length, *network.relu)
     else:
         # Nodes on the data alone would say nothing of the units between and around it.

@@ -7,19 +7,14 @@ import tensorflow as tf
 
 from keras_nnip._math.linalg import Product, squared_norm
 from keras_nnip._math.posterior import Coordinates
+from keras_nnip._math.recipe import Recipe
 from keras_nnip._math.rows import weighted_mean
 
 # The factor never falls below this, so that a region wrongly taken for quiet does bounded harm.
 FLOOR = 0.03
-_POINT_FEATURES = 96
-_UNIT_FEATURES = 64
 _RIDGES = np.logspace(-2, 5, 36)[:, None]
 _STEPS = 15
 _STEP_SIZE = 0.5
-# One wild residual may pull on the fit no more than one of about 7 sd.
-_LARGEST_RATIO = 50.0
-# Twice the log Bayes factor that the regression must gain over a constant.
-_LEAST_GAIN = 4.0
 _LEAST_ROWS = 20
 
 
@@ -44,7 +39,7 @@ class NoiseShape(NamedTuple):
 
 
 def _gamma_regression(
-    features: tf.Tensor, squares: tf.Tensor, weight: tf.Tensor
+    recipe: Recipe, features: tf.Tensor, squares: tf.Tensor, weight: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Coefficients `[F, K]` and intercepts `[K]`, for centred features.
 
@@ -59,7 +54,7 @@ def _gamma_regression(
     intercept = tf.zeros_like(squares[0])
     for _ in range(_STEPS):
         log = rotated @ slopes + intercept
-        response = log + tf.minimum(squares * tf.exp(-log), _LARGEST_RATIO) - 1
+        response = log + tf.minimum(squares * tf.exp(-log), recipe.noise_largest_ratio) - 1
         centre = weighted_mean(response, weight)
         cross = tf.matmul(rotated, weight * response, transpose_a=True)
         total = tf.reduce_sum(weight * tf.square(response - centre), 0)
@@ -68,7 +63,7 @@ def _gamma_regression(
         best = tf.transpose(tf.gather(shrinkage, tf.argmin(cost, 0)))
         slopes += _STEP_SIZE * (best * cross - slopes)
         intercept += _STEP_SIZE * (centre - intercept)
-    proven = tf.cast(cost[-1] - tf.reduce_min(cost, 0) > _LEAST_GAIN, tf.float64)
+    proven = tf.cast(cost[-1] - tf.reduce_min(cost, 0) > recipe.noise_least_gain, tf.float64)
     return proven * (vectors @ slopes), proven * intercept
 
 
@@ -78,31 +73,39 @@ def _standardiser(block: tf.Tensor, weight: tf.Tensor) -> tuple[tf.Tensor, tf.Te
     return centre, 1 / tf.maximum(spread, 1e-6)
 
 
-def _unit_sketch(width: int) -> tf.Tensor:
-    if width <= _UNIT_FEATURES:
+def _unit_sketch(width: int, most: int) -> tf.Tensor:
+    if width <= most:
         return tf.eye(width, dtype=tf.float64)
-    return tf.random.stateless_normal([width, _UNIT_FEATURES], (0, 1), dtype=tf.float64)
+    return tf.random.stateless_normal([width, most], (0, 1), dtype=tf.float64)
 
 
 def fit_noise_shape(
-    at: Coordinates, rotation: tf.Tensor, units: tf.Tensor, squares: tf.Tensor, weight: tf.Tensor
+    recipe: Recipe,
+    at: Coordinates,
+    rotation: tf.Tensor,
+    units: tf.Tensor,
+    squares: tf.Tensor,
+    weight: tf.Tensor,
 ) -> NoiseShape:
     """Regresses `squares` on the GP's smoothest features and on the units."""
     if len(squares) < _LEAST_ROWS:
         return NoiseShape.constant(len(rotation), units.shape[1], squares.shape[1])
-    sketch = _unit_sketch(units.shape[1])
-    smooth, sketched = at.points[:, -_POINT_FEATURES:] * tf.math.rsqrt(at.prior), units @ sketch
+    sketch = _unit_sketch(units.shape[1], recipe.noise_unit_features)
+    smooth, sketched = (
+        at.points[:, -recipe.noise_point_features :] * tf.math.rsqrt(at.prior),
+        units @ sketch,
+    )
     (centre_a, scale_a), (centre_b, scale_b) = (
         _standardiser(b, weight) for b in (smooth, sketched)
     )
     features = tf.concat([(smooth - centre_a) * scale_a, (sketched - centre_b) * scale_b], 1)
     relative = tf.math.divide_no_nan(squares, weighted_mean(squares, weight))
-    slopes, intercept = _gamma_regression(features, relative, weight)
+    slopes, intercept = _gamma_regression(recipe, features, relative, weight)
     log = features @ slopes + intercept
     on_points, on_units = slopes[: len(centre_a)] * scale_a, slopes[len(centre_a) :] * scale_b
     offset = centre_a[None] @ on_points + centre_b[None] @ on_units
     return NoiseShape(
-        basis_weights=rotation[:, -_POINT_FEATURES:] @ on_points,
+        basis_weights=rotation[:, -recipe.noise_point_features :] @ on_points,
         unit_weights=sketch @ on_units,
         bias=intercept - offset[0],
         least=tf.reduce_min(log, 0),

@@ -51,12 +51,6 @@ class Posterior(NamedTuple):
         """From the mean without the units at `trust` 0 to that with them at 1."""
         return product(at.points, self.point_mean) + trust * product(at.units, self.unit_mean)
 
-    def covariance(self, at: Coordinates, prior: tf.linalg.LinearOperator) -> tf.Tensor:
-        """`[K, N, N]` between the rows, given the base kernel's operator on them."""
-        explained = tf.transpose(self.remaining[:, :-1]) - 1
-        with_points = tf.linalg.LinearOperatorLowRankUpdate(prior, at.points, explained)
-        return tf.linalg.LinearOperatorLowRankUpdate(with_points, at.units).to_dense()
-
 
 def unexplained(at: Coordinates) -> tf.Tensor:
     """`k - Q`."""

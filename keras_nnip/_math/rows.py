@@ -9,10 +9,20 @@ import tensorflow as tf
 SAMPLE_SIZE = 4096
 
 
-class Rows(NamedTuple):
+class Query(NamedTuple):
+    """Rows to predict at."""
+
     inputs: tf.Tensor  # [N, d], what the base kernel reads
-    units: tf.Tensor  # [N, H]
+    units: tf.Tensor  # [N, H], the last hidden layer
     mean: tf.Tensor  # [N, K], the network's output, or its logits
+
+
+class Rows(NamedTuple):
+    """A `Query` with what is known of its outcomes."""
+
+    inputs: tf.Tensor
+    units: tf.Tensor
+    mean: tf.Tensor
     target: tf.Tensor  # [N, K], or [N, 1] for class numbers, or [N, 0] for none
     weight: tf.Tensor  # [N, 1]
     key: tf.Tensor  # [N], a hash of the row's raw data
@@ -23,6 +33,8 @@ class Rows(NamedTuple):
 
     @classmethod
     def concat(cls, parts: Sequence["Rows"]) -> "Rows":
+        if len(parts) == 1:
+            return parts[0]
         return cls(*(tf.concat(columns, 0) for columns in zip(*parts, strict=True)))
 
     def take(self, index: tf.Tensor) -> "Rows":
@@ -30,6 +42,13 @@ class Rows(NamedTuple):
 
     def part(self, start: int, stop: int) -> "Rows":
         return Rows(*(column[start:stop] for column in self))
+
+    def average(self, values: tf.Tensor) -> float:
+        """The weighted mean over the rows, and the plain one over the columns."""
+        return float(tf.reduce_mean(weighted_mean(tf.cast(values, self.weight.dtype), self.weight)))
+
+    def unlabelled(self) -> "Rows":
+        return self._replace(target=self.target[:, :0])
 
     def in_float64(self) -> "Rows":
         return Rows._make([*(tf.cast(column, tf.float64) for column in self[:-1]), self.key])

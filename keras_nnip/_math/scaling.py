@@ -8,30 +8,17 @@ import tensorflow as tf
 from keras_nnip._math.evidence import MIN_VARIANCE
 from keras_nnip._math.kernels import KernelFamily
 from keras_nnip._math.linalg import squared_norm
-from keras_nnip._math.model import Model, Scaling
 from keras_nnip._math.noise import NoiseShape, fit_noise_shape
 from keras_nnip._math.posterior import shared_ridge, unexplained
+from keras_nnip._math.process import GaussianProcess, Scaling
+from keras_nnip._math.recipe import Recipe
 from keras_nnip._math.rows import Rows, weighted_mean
-from keras_nnip._math.temperature import PROBIT, fit_temperature
-
-# Away from the data the kernel's own assumptions fail too, which the posterior cannot know.
-FAR_MARGIN = 2.0
-_CAP_QUANTILE = 0.95
-# What the training rows' verdict on the scale is worth, in validation rows.
-_VALIDATION_PRIOR_ROWS = 15.0
-_LEVEL_PRIOR_ROWS = 1.0
-_LEAST_NOISE_SHARE = 0.1
+from keras_nnip._math.temperature import PROBIT, Loss, fit_temperature
 
 
 def trust_in_training_residuals(parameters: int, rows: float) -> float:
     """A network with `p` parameters can hide about `p/N` of the noise on `N` rows, and no more."""
     return math.exp(-parameters / rows)
-
-
-def plain_scaling(outputs: int) -> Scaling:
-    """The posterior variance as it is, with no noise."""
-    zeros, zero = tf.zeros([outputs], tf.float64), tf.zeros([], tf.float64)
-    return Scaling(zeros, zeros + 1, zeros + 1, zeros, zero + 1, zero, zero, zero + 1)
 
 
 def _best_factor(
@@ -50,19 +37,25 @@ def _best_factor(
 
 
 def fit_regression_scaling(
-    model: Model, family: KernelFamily, rows: Rows, trust: float, noise: str | float, full: bool
-) -> Model:
-    """Fits the noise and the level to leave-one-out residuals of the training rows.
+    recipe: Recipe,
+    process: GaussianProcess,
+    family: KernelFamily,
+    rows: Rows,
+    trust: float,
+    noise: str | float,
+    full: bool,
+) -> GaussianProcess:
+    """Fits the noise and the variance's factor to leave-one-out residuals of the training rows.
 
     Those of the GP without the units are honest, but too large where the network beats that GP.
     Those with the units are too small where the network has overfitted. `trust` weighs the two.
     """
-    posterior, (signal, ridge) = model.posterior, model.hyperparameters
+    posterior, (signal, ridge) = process.posterior, process.hyperparameters
     weight, target = (
-        rows.weight * model.features.weight_scale,
-        model.features.standardise(rows.target),
+        rows.weight * process.features.weight_scale,
+        process.features.standardise(rows.target),
     )
-    at, units = model.locate(family, rows.inputs, rows.units)
+    at, units = process.locate(family, rows.inputs, rows.units)
     spread = tf.square(at.points) @ posterior.remaining[:, :-1]
     kept = tf.maximum(1 - weight * spread / ridge, 1e-6)  # one less the leverage
     kept_with_units = tf.maximum(kept - weight * squared_norm(at.units) / shared_ridge(ridge), 1e-6)
@@ -72,74 +65,82 @@ def fit_regression_scaling(
     )
     if not full:
         # These methods have no term for the network's own distance from the GP.
-        squares = tf.square((target - model.features.standardise(rows.mean)) / kept)
+        squares = tf.square((target - process.features.standardise(rows.mean)) / kept)
     squares += MIN_VARIANCE
 
     variance = signal * (unexplained(at) + spread / kept + squared_norm(at.units))
-    cap = tf.constant(np.quantile(variance, _CAP_QUANTILE, axis=0))
+    cap = tf.constant(np.quantile(variance, recipe.cap_quantile, axis=0))
     shape = NoiseShape.constant(at.basis.shape[1], units.shape[1], len(signal))
     if isinstance(noise, str):
         # The evidence books k - Q as noise, and the variance already has it.
         unheld = weighted_mean(unexplained(at), weight)
-        floor = signal * tf.maximum(ridge - unheld, _LEAST_NOISE_SHARE * ridge)
+        floor = signal * tf.maximum(ridge - unheld, recipe.least_noise_share * ridge)
         ratios = squares / (floor + variance)
-        total = tf.reduce_sum(weight * ratios, 0) + _LEVEL_PRIOR_ROWS
-        level = total / (tf.reduce_sum(weight) + _LEVEL_PRIOR_ROWS)
-        floor *= level
+        total = tf.reduce_sum(weight * ratios, 0) + recipe.scale_prior_rows
+        factor = total / (tf.reduce_sum(weight) + recipe.scale_prior_rows)
+        floor *= factor
         if noise == "auto":
-            shape = fit_noise_shape(at, posterior.rotation, units, ratios, weight)
+            shape = fit_noise_shape(recipe, at, posterior.rotation, units, ratios, weight)
     else:
-        floor = tf.square(noise / model.features.target_scale)
-        level = _best_factor(squares, variance, floor, weight, _VALIDATION_PRIOR_ROWS)
-    scaling = plain_scaling(len(signal))._replace(
+        floor = tf.square(noise / process.features.target_scale)
+        factor = _best_factor(squares, variance, floor, weight, recipe.validation_prior_rows)
+    scaling = Scaling.plain(len(signal))._replace(
         noise=floor,
-        near=level,
-        far=FAR_MARGIN * tf.maximum(level, 1),
+        within_cap=factor,
+        beyond_cap=recipe.far_margin * tf.maximum(factor, 1),
         cap=cap,
-        unknown=tf.constant(FAR_MARGIN, tf.float64),
+        unknown=tf.constant(recipe.far_margin, tf.float64),
         trust=tf.constant(trust, tf.float64),
         disagreement=tf.constant(float(full), tf.float64),
     )
-    return model._replace(noise_shape=shape, scaling=scaling)
+    return process._replace(noise_shape=shape, scaling=scaling)
 
 
 def fit_validation_scale(
-    model: Model, family: KernelFamily, rows: Rows, known_noise: bool
-) -> Model:
+    recipe: Recipe, process: GaussianProcess, family: KernelFamily, rows: Rows, known_noise: bool
+) -> GaussianProcess:
     """One factor for each output. It never shrinks the variance beyond the cap."""
-    scaling = model.scaling
+    scaling = process.scaling
 
-    def rescaled(factor: tf.Tensor | float) -> Model:
+    def rescaled(factor: tf.Tensor | float) -> GaussianProcess:
         noise = scaling.noise if known_noise else factor * scaling.noise
-        return model._replace(scaling=scaling._replace(noise=noise, near=factor * scaling.near))
+        return process._replace(
+            scaling=scaling._replace(noise=noise, within_cap=factor * scaling.within_cap)
+        )
 
-    whole, fixed = (rescaled(factor).moments_of(family, rows) for factor in (1.0, 0.0))
+    whole, fixed = (rescaled(factor).moments(family, rows) for factor in (1.0, 0.0))
     rest = fixed.epistemic + fixed.noise
     scaled = whole.epistemic + whole.noise - rest
     weight = rows.weight / tf.reduce_mean(rows.weight)
     squares = tf.square(rows.target - rows.mean)
-    fitted = rescaled(_best_factor(squares, scaled, rest, weight, _VALIDATION_PRIOR_ROWS))
-    far = tf.maximum(scaling.far, FAR_MARGIN * fitted.scaling.near)
-    return model._replace(scaling=fitted.scaling._replace(far=far))
+    fitted = rescaled(_best_factor(squares, scaled, rest, weight, recipe.validation_prior_rows))
+    beyond_cap = tf.maximum(scaling.beyond_cap, recipe.far_margin * fitted.scaling.within_cap)
+    return process._replace(scaling=fitted.scaling._replace(beyond_cap=beyond_cap))
 
 
 def fit_classifier_scaling(
-    model: Model, family: KernelFamily, rows: Rows, validation: Rows | None, trust: float, kind: str
-) -> Model:
+    recipe: Recipe,
+    process: GaussianProcess,
+    family: KernelFamily,
+    rows: Rows,
+    validation: Rows | None,
+    trust: float,
+    loss: Loss,
+) -> GaussianProcess:
     """Without validation rows the probabilities are only ever softened, and by little."""
     if validation is None:
-        typical = np.median(model.left_out(family, rows)[0])
-        alpha, beta = 1.0, (0.02 + 0.2 * (1 - trust)) / typical
+        typical = np.median(process.left_out(family, rows)[0])
+        alpha, beta = 1.0, (recipe.least_softening + recipe.softening * (1 - trust)) / typical
     else:
         validation = validation._replace(
             weight=validation.weight / tf.reduce_mean(validation.weight)
         )
-        variance = model.moments_of(family, validation).function
-        alpha, beta = fit_temperature(validation, variance, kind == "categorical")
+        variance = process.moments(family, validation).function
+        alpha, beta = fit_temperature(recipe, validation, variance, loss)
     factor = tf.constant([beta / PROBIT], tf.float64)
     temperature = tf.constant(alpha, tf.float64)
-    return model._replace(
-        scaling=model.scaling._replace(
-            near=factor, far=factor, unknown=factor[0], temperature=temperature
+    return process._replace(
+        scaling=process.scaling._replace(
+            within_cap=factor, beyond_cap=factor, unknown=factor[0], temperature=temperature
         )
     )

@@ -90,7 +90,7 @@ def _residuals(dist: PredictiveNormal, y: Any) -> np.ndarray:
 def _forecasts(dist: PredictiveNormal, y: Any) -> tuple[np.ndarray, np.ndarray]:
     """The probabilities of some events, and whether each happened, both `[..., events]`."""
     probs = to_numpy(dist.probs())
-    if dist._likelihood == "categorical":
+    if dist._likelihood.name == "categorical":
         right = probs.argmax(-1) == class_labels(y, probs.shape[:-1], probs.shape[-1])
         return probs.max(-1, keepdims=True), right[..., None]
     shape = probs.shape[:-1] if probs.shape[-1] == 1 else probs.shape
@@ -110,7 +110,7 @@ def _loss_and_doubt(dist: PredictiveNormal, y: Any) -> tuple[np.ndarray, np.ndar
     if not classifies(dist):
         return np.square(_residuals(dist, y)).mean(-1), to_numpy(dist.variance()).mean(-1)
     probs, happened = _forecasts(dist, y)
-    guess = (probs > 0.5) | (dist._likelihood == "categorical")
+    guess = (probs > 0.5) | (dist._likelihood.name == "categorical")
     return (guess != happened).mean(-1), np.where(guess, 1 - probs, probs).mean(-1)
 
 

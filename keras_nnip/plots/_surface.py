@@ -71,7 +71,7 @@ def _cell_centres(low: float, high: float) -> np.ndarray:
 
 def _point_colours(dist: PredictiveNormal, y: Any, rows: int) -> np.ndarray:
     outputs = dist.shape[-1]
-    if dist._likelihood == "categorical":
+    if dist._likelihood.name == "categorical":
         return class_labels(y, (rows,), outputs)
     if classifies(dist) and outputs == 1:
         return class_labels(y, (rows,), 2)
@@ -80,7 +80,7 @@ def _point_colours(dist: PredictiveNormal, y: Any, rows: int) -> np.ndarray:
 
 def _probability_map(dist: PredictiveNormal) -> tuple[np.ndarray, str, dict[str, Any]]:
     probs = to_numpy(dist.probs())
-    if dist._likelihood == "bernoulli" and probs.shape[-1] > 1:
+    if dist._likelihood.name == "bernoulli" and probs.shape[-1] > 1:
         raise ValueError('Several labels have no one probability to show. Pass show="novelty".')
     if probs.shape[-1] <= 2:
         return probs[:, -1], "Probability of class 1", {"cmap": "coolwarm", "vmin": 0, "vmax": 1}

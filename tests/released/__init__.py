@@ -11,7 +11,7 @@ import numpy as np
 from keras import layers
 
 from keras_nnip import SparseGPHead, attach, calibrate, predict, update
-from keras_nnip._layer.state import FORMAT_VERSION
+from keras_nnip._inference.schema import FORMAT_VERSION
 from tests import support
 
 FOLDER = Path(__file__).parent

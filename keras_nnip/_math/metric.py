@@ -11,18 +11,20 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_nnip._math.linalg import Product, add_diagonal, squared_norm
+from keras_nnip._math.recipe import Recipe
 
 MAX_AXES = 128
-# A unit's change in a column that never changed is this many times a typical row's distance.
-_CONSTANT_STRETCH = 2.0
 
 
 def embedded_width(inputs: int) -> int:
     return inputs if inputs <= MAX_AXES else MAX_AXES + 1
 
 
-class Embedding(NamedTuple):
-    """Wide inputs keep `MAX_AXES` directions, and the length of the rest as one more coordinate."""
+class Metric(NamedTuple):
+    """`x → diag(stretch) axesᵀ ((x - centre) scale)`.
+
+    Wide inputs keep `MAX_AXES` directions, and the length of the rest as one more coordinate.
+    """
 
     centre: tf.Tensor  # [d]
     scale: tf.Tensor  # [d]
@@ -65,8 +67,10 @@ def _second_moment(rows: tf.Tensor) -> tf.Tensor:
     return tf.matmul(rows, rows, transpose_a=True) / len(rows)
 
 
-def fit_embedding(inputs: tf.Tensor, gradients: tf.Tensor, isotropy: float, raw: bool) -> Embedding:
-    """An embedding of mean squared norm 1, of which the isotropic part has the share `isotropy`.
+def fit_metric(
+    recipe: Recipe, inputs: tf.Tensor, gradients: tf.Tensor, isotropy: float, raw: bool
+) -> Metric:
+    """A metric in which rows have mean squared norm 1, of which the isotropic part has the share `isotropy`.
 
     `raw` inputs are the user's columns, each in its own units, rather than a layer's outputs.
     """
@@ -88,8 +92,8 @@ def fit_embedding(inputs: tf.Tensor, gradients: tf.Tensor, isotropy: float, raw:
     if narrow:
         # The network learnt nothing of a constant column, such as an unseen category's one-hot.
         metric = add_diagonal(
-            metric, _CONSTANT_STRETCH**2 * tf.cast(~_varies(inputs), metric.dtype)
+            metric, recipe.constant_stretch**2 * tf.cast(~_varies(inputs), metric.dtype)
         )
     squares, directions = tf.linalg.eigh(metric)
     squares = tf.maximum(squares if narrow else tf.concat([squares, [even]], 0), even)
-    return Embedding(centre, scale, span @ directions, tf.sqrt(squares))
+    return Metric(centre, scale, span @ directions, tf.sqrt(squares))

@@ -5,21 +5,21 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_nnip._math.categories import Categories
-from keras_nnip._math.embedding import Embedding
 from keras_nnip._math.evidence import Hyperparameters
 from keras_nnip._math.inducing import Inducing
 from keras_nnip._math.kernels import KernelFamily, diagonal
 from keras_nnip._math.linalg import Product, squared_norm
+from keras_nnip._math.metric import Metric
 from keras_nnip._math.noise import NoiseShape
-from keras_nnip._math.posterior import Coordinates, Posterior, shared_ridge, unexplained
-from keras_nnip._math.rows import Rows
-from keras_nnip._math.statistics import Statistics
+from keras_nnip._math.posterior import Coordinates, Posterior, condition, shared_ridge, unexplained
+from keras_nnip._math.rows import Query, Rows
+from keras_nnip._math.statistics import Spectrum, Statistics
 
 
 class Features(NamedTuple):
     """How a row becomes features and a target. Fixed before the statistics are summed."""
 
-    embedding: Embedding | None  # None reads the inputs as they are
+    metric: Metric | None  # None reads the inputs as they are
     inducing: Inducing
     unit_centre: tf.Tensor  # [H], or [0] where the units are already in `inducing`
     unit_scale: tf.Tensor  # [H + 1]; the last is the constant feature
@@ -31,7 +31,7 @@ class Features(NamedTuple):
     def embed(self, inputs: tf.Tensor, product: Product = tf.matmul) -> tf.Tensor:
         if self.categories is not None:
             inputs = inputs[:, self.categories.offsets.shape[0] :]
-        return inputs if self.embedding is None else self.embedding(inputs, product)
+        return inputs if self.metric is None else self.metric(inputs, product)
 
     def units(self, units: tf.Tensor) -> tf.Tensor:
         """`u`, with `u·u'` the units' term of the prior."""
@@ -59,40 +59,77 @@ class Features(NamedTuple):
 class Scaling(NamedTuple):
     """How the posterior variance `v` becomes error bars, in standardised units.
 
-    `v` up to `cap` is what rows like the training rows have. Their residuals set its factor `near`,
-    but say nothing about the excess, which has its own factor `far`.
+    `v` up to `cap` is what rows like the training rows have. Their residuals set its factor `within_cap`,
+    but say nothing about the excess, which has its own factor `beyond_cap`.
     """
 
     noise: tf.Tensor  # [K]
-    near: tf.Tensor  # [K]
-    far: tf.Tensor  # [K]
+    within_cap: tf.Tensor  # [K]
+    beyond_cap: tf.Tensor  # [K]
     cap: tf.Tensor  # [K]
     unknown: tf.Tensor  # [], the factor on the share that hangs on unseen categories
     trust: tf.Tensor  # [], how far the GP's mean relies on the units
     disagreement: tf.Tensor  # [], 1 to add (GP mean - network mean)², else 0
     temperature: tf.Tensor  # [], a classifier's α
 
+    @classmethod
+    def plain(cls, outputs: int) -> "Scaling":
+        """The posterior variance as it is, with no noise."""
+        zeros, zero = tf.zeros([outputs], tf.float64), tf.zeros([], tf.float64)
+        return cls(zeros, zeros + 1, zeros + 1, zeros, zero + 1, zero, zero, zero + 1)
+
     def apply(self, variance: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
         usual = tf.minimum(variance, self.cap)
-        return self.near * shape * usual + self.far * (variance - usual)
+        return self.within_cap * shape * usual + self.beyond_cap * (variance - usual)
 
 
 class Moments(NamedTuple):
-    """In the target's own units, each `[N, K]` but for `novelty`, `[N, 1]`."""
+    """In the target's own units, each `[N, K]` but for the last two, `[N, 1]`."""
 
     function: tf.Tensor  # the GP's scaled variance
     offset: tf.Tensor  # the GP's mean less the network's
     epistemic: tf.Tensor
     noise: tf.Tensor
-    novelty: tf.Tensor
+    novelty: tf.Tensor  # the posterior variance over the prior's
+    temperature: tf.Tensor  # a classifier's α
 
 
-class Model(NamedTuple):
+class GaussianProcess(NamedTuple):
+    """`f ~ GP(0, s² (k₀ + u·u'))`, given the training rows, and its variance's factors."""
+
     features: Features
     hyperparameters: Hyperparameters
     posterior: Posterior
     noise_shape: NoiseShape
     scaling: Scaling
+
+    @classmethod
+    def unscaled(
+        cls,
+        features: Features,
+        hyperparameters: Hyperparameters,
+        statistics: Statistics,
+        spectrum: Spectrum,
+    ) -> "GaussianProcess":
+        whitening, outputs = features.inducing.whitening, len(features.target_scale)
+        posterior = condition(whitening, statistics, spectrum, hyperparameters.ridge)
+        shape = NoiseShape.constant(len(whitening), len(features.unit_scale), outputs)
+        return cls(features, hyperparameters, posterior, shape, Scaling.plain(outputs))
+
+    def given(self, statistics: Statistics) -> "GaussianProcess":
+        """The posterior under other statistics. All else stays."""
+        whitening = self.features.inducing.whitening
+        spectrum = Spectrum.of(statistics, whitening.shape[1])
+        return self._replace(
+            posterior=condition(whitening, statistics, spectrum, self.hyperparameters.ridge)
+        )
+
+    def for_method(self, method: str) -> "GaussianProcess":
+        """The method "weights" is `k - Q` alone, without the posterior's own term."""
+        if method != "weights":
+            return self
+        remaining = tf.zeros_like(self.posterior.remaining)
+        return self._replace(posterior=self.posterior._replace(remaining=remaining))
 
     def locate(
         self,
@@ -108,14 +145,11 @@ class Model(NamedTuple):
         return self.posterior.locate(basis, units, prior, product), units
 
     def moments(
-        self,
-        family: KernelFamily,
-        inputs: tf.Tensor,
-        units: tf.Tensor,
-        mean: tf.Tensor,
-        product: Product = tf.matmul,
+        self, family: KernelFamily, rows: Query | Rows, product: Product = tf.matmul
     ) -> Moments:
-        at, units = self.locate(family, inputs, units, product)
+        # Classes share one variance, so a classifier's GP has one output.
+        inputs, mean = rows.inputs, rows.mean[:, : self.scaling.cap.shape[0]]
+        at, units = self.locate(family, inputs, rows.units, product)
         variance = self.posterior.variance(at, product)
         shape = self.noise_shape.factor(at, units, product)
         scale = self.features.target_scale
@@ -134,6 +168,7 @@ class Model(NamedTuple):
             epistemic=function + tf.square(self.scaling.disagreement * offset),
             noise=self.scaling.noise * shape * tf.square(scale),
             novelty=tf.minimum(novelty, 1),
+            temperature=self.scaling.temperature + tf.zeros_like(novelty),
         )
 
     def left_out(self, family: KernelFamily, rows: Rows) -> tuple[tf.Tensor, tf.Tensor]:
@@ -145,6 +180,3 @@ class Model(NamedTuple):
         prior = at.prior + squared_norm(units)
         variance = tf.minimum(unexplained(at) + spread / tf.maximum(1 - leverage, 1e-9), prior)
         return variance, variance / prior
-
-    def moments_of(self, family: KernelFamily, rows: Rows) -> Moments:
-        return self.moments(family, rows.inputs, rows.units, rows.mean[:, : len(self.scaling.cap)])

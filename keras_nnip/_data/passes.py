@@ -1,0 +1,82 @@
+"""The two passes over the data: one for a bounded sample, and one to sum statistics."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_nnip._data.batches import Batch, Batches
+from keras_nnip._data.reader import Reader
+from keras_nnip._data.workers import Workers
+from keras_nnip._math.rows import SAMPLE_SIZE, Rows, Sample
+
+
+def shown(batches: Batches, verbose: int, title: str) -> Iterator[Batch]:
+    if not verbose:
+        yield from batches
+        return
+    print(title)
+    bar, done = keras.utils.Progbar(batches.count, verbose=verbose, unit_name="batch"), 0
+    for done, batch in enumerate(batches, 1):
+        yield batch
+        bar.update(done, finalize=False)
+    bar.target = done
+    if done:
+        bar.update(done, finalize=True)
+
+
+def _no_rows(name: str) -> ValueError:
+    return ValueError(
+        f"There are no {name} rows: the data is empty or used up, or all of it is masked or has "
+        "weight 0. Pass data that has rows and can be gone through twice."
+    )
+
+
+def _require_targets(reader: Reader, chunk: list[Rows], name: str) -> None:
+    for head, setup, rows in zip(reader.heads, reader.setups, chunk, strict=True):
+        if not rows.target.shape[1] and (name == "validation" or not setup.likelihood.classifies):
+            raise ValueError(
+                f"{head.name!r} needs targets, and the {name} data has no targets for it. Pass y as "
+                "you would to fit: one array for each output, or a data set of (x, y) batches."
+            )
+
+
+def _chunks(reader: Reader, batches: Iterable[Batch], name: str) -> Iterator[list[Rows]]:
+    chunk = None
+    for chunk in reader.chunks(batches):
+        _require_targets(reader, chunk, name)
+        yield chunk
+    if chunk is None:
+        raise _no_rows(name)
+
+
+def grown(sample: Sample | None, rows: Rows) -> Sample:
+    return Sample.of([rows], rows.size) if sample is None else sample.plus(rows)
+
+
+def samples(reader: Reader, batches: Iterable[Batch], workers: Workers, name: str) -> list[Sample]:
+    """One for each head."""
+    found: dict[int, Sample] = {}
+    for chunk in _chunks(reader, batches, name):
+        found = {i: grown(found.get(i), rows) for i, rows in enumerate(chunk)}
+    pooled = list(map(workers.sample, found.values()))
+    if not all(sample.seen for sample in pooled):
+        raise _no_rows(name)
+    return pooled
+
+
+def sums(
+    reader: Reader,
+    batches: Iterable[Batch],
+    workers: Workers,
+    summand: Callable[[int, Rows], Any],
+) -> list[Any]:
+    """For each head `i`, the total of `summand(i, rows)`, a structure of tensors, over all rows."""
+    totals: dict[int, Any] = {}
+    for chunk in _chunks(reader, batches, "training"):
+        for i, rows in enumerate(chunk):
+            for start in range(0, max(rows.size, 1), SAMPLE_SIZE):
+                more = summand(i, rows.part(start, start + SAMPLE_SIZE))
+                totals[i] = tf.nest.map_structure(tf.add, totals[i], more) if i in totals else more
+    return workers.total(list(totals.values()))

@@ -1,0 +1,137 @@
+"""Decides a head's likelihood, from the user's word, the read-out's activation and the loss."""
+
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip._graph.wiring import Wiring
+from keras_nnip._likelihoods import LIKELIHOODS
+from keras_nnip._likelihoods.protocol import Likelihood
+
+_REGRESSION_LOSSES = ("meansquared", "meanabsolute", "huber", "logcosh", "gaussiannll")
+
+
+def _rewards_logits(loss: Any, labels: np.ndarray, right: np.ndarray, shift: float = 0) -> bool:
+    """Whether the loss falls on as the right logits grow, whatever `shift` is added to all."""
+    try:
+        with tf.init_scope():
+            plain, shifted = (
+                np.array(
+                    [
+                        np.mean(
+                            loss(tf.constant(labels, "float32"), tf.constant(z + by, "float32"))
+                        )
+                        for z in (size * right for size in (-2, 0, 2, 4))
+                    ]
+                )
+                for by in (0, shift)
+            )
+    except Exception:  # A user's loss may refuse made-up rows in any way.
+        return False
+    return bool(np.all(np.diff(plain) < 0) and np.allclose(plain, shifted, 1e-3, 1e-5))
+
+
+def _likelihood_computed(loss: Any, outputs: int) -> str | None:
+    """The kind of cross-entropy that a user's loss computes from logits, if it does."""
+    classes = np.arange(2)
+    one_hot = np.equal.outer(classes, np.arange(outputs)).astype(float)
+    if outputs > 1 and any(
+        _rewards_logits(loss, labels, one_hot, shift=3) for labels in (one_hot, classes)
+    ):
+        return "categorical"
+    ones = np.ones((2, outputs))
+    both = _rewards_logits(loss, ones, ones) and _rewards_logits(loss, 0 * ones, -ones)
+    # A Poisson loss on a log rate passes for 0, but not for 1.
+    return "bernoulli" if both else None
+
+
+class LossKind(NamedTuple):
+    likelihood: str | None  # None for a loss that we do not know
+    from_logits: bool | None = None  # known only for Keras' own cross-entropies
+    ignore_class: int | None = None
+
+    @property
+    def settled(self) -> str | None:
+        """The likelihood, unless it also depends on the targets."""
+        return None if self.likelihood == "poisson" else self.likelihood
+
+    @classmethod
+    def of(cls, loss: Any, outputs: int | None = None) -> "LossKind":
+        """Given the width of a linear read-out, a user's loss is judged by what it computes."""
+        loss = keras.losses.get(loss) if isinstance(loss, str) else loss
+        name = getattr(loss, "__name__", type(loss).__name__).lower().replace("_", "")
+        own = not getattr(loss, "__module__", "").startswith(("keras.", "keras_nnip."))
+        config = loss.get_config() if isinstance(loss, keras.losses.Loss) else {}
+        if own and outputs and callable(loss) and (kind := _likelihood_computed(loss, outputs)):
+            return cls(kind, None, config.get("ignore_class"))
+        if "crossentropy" in name and ("binary" in name or "categorical" in name):
+            from_logits = config.get("from_logits", None if own else False)
+            kind = "bernoulli" if "binary" in name else "categorical"
+            return cls(kind, from_logits, config.get("ignore_class"))
+        if name == "poisson":
+            return cls("poisson")
+        return cls("gaussian" if name.startswith(_REGRESSION_LOSSES) else None)
+
+
+def possible_likelihoods(given: str | None, wiring: Wiring, outputs: int) -> list[Likelihood]:
+    """Those that the graph allows. The compiled loss will choose among them."""
+    link = wiring.squash
+    fixed = given or (wiring.squash_binds and link)
+    names = [fixed] if fixed else [link, "gaussian"] if link else list(LIKELIHOODS)
+    found = [
+        kind
+        for kind in map(LIKELIHOODS.__getitem__, names)
+        if not kind.classifies or wiring.linear or kind.name == link
+    ]
+    if not found:
+        raise ValueError(
+            f"likelihood={given!r} does not suit the read-out's activation. It needs logits, or "
+            'else a softmax for "categorical" and a sigmoid for "bernoulli".'
+        )
+    if names == ["categorical"] and outputs < 2:
+        raise ValueError('One output is too few for "categorical". Use likelihood="bernoulli".')
+    return found
+
+
+def decide(
+    given: str | None,
+    wiring: Wiring,
+    loss: LossKind,
+    previous: str | None = None,
+    whole_targets: bool = False,
+) -> Likelihood:
+    """The user's word comes first, then the activation, the loss and the last calibration."""
+    regresses = (loss.likelihood or previous) == "gaussian" and not wiring.squash_binds
+    name = (
+        given or (None if regresses else wiring.squash) or loss.likelihood or previous or "gaussian"
+    )
+    if name == "poisson" and not given and not whole_targets:
+        name = "gaussian"
+    if LIKELIHOODS[name].classifies and not (given or wiring.squash or wiring.linear):
+        name = "gaussian"
+    return LIKELIHOODS[name]
+
+
+def check_loss(likelihood: Likelihood, given: bool, wiring: Wiring, loss: LossKind) -> None:
+    """Raises where the loss shows that the network's outputs are not what the head takes them for."""
+    theirs = LIKELIHOODS.get(loss.likelihood or "")
+    if given:
+        # Only Keras' own word that the outputs are logits outranks the user's.
+        contradicts = loss.from_logits and not likelihood.classifies
+    else:
+        # Binary cross-entropy on a softmax still fits the classes' probabilities.
+        agrees = (likelihood.name, loss.likelihood) == ("categorical", "bernoulli")
+        contradicts = theirs not in (None, likelihood, LIKELIHOODS["poisson"]) and not agrees
+    if contradicts:
+        raise ValueError(
+            f"The head's likelihood is {likelihood.name!r}, but the compiled loss is a "
+            f"{loss.likelihood!r} one. Change the loss, or pass likelihood={loss.likelihood!r}."
+        )
+    if likelihood.classifies and wiring.linear and loss.from_logits is False:
+        raise ValueError(
+            "The loss expects probabilities, but the head's read-out is linear. Give the loss "
+            "from_logits=True, or end the network in a softmax or sigmoid. Several sigmoid units "
+            'count as the read-out only with likelihood="bernoulli".'
+        )

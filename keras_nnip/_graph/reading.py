@@ -1,0 +1,119 @@
+"""Turns the tensors that a head is called on into what the mathematics reads."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip import _private
+from keras_nnip._graph.wiring import Wiring
+from keras_nnip._likelihoods.protocol import Setup
+from keras_nnip._math.features import Network
+from keras_nnip._math.rows import Query
+
+STATE_PREFIX = "nnip_"
+
+
+class Reading(NamedTuple):
+    """One call of a head."""
+
+    output: tf.Tensor  # [..., K], what the network returns
+    mean: tf.Tensor  # [..., K], the same or its logits, in float32 at least
+    mask: tf.Tensor | None  # [...], False at padding
+    query: Callable[[], Query]  # each position in time or space is a row
+    taps: Sequence[tf.Tensor]  # what the head was called on
+
+
+def network_weights(model: keras.Layer) -> list[keras.Variable]:
+    weights = (w for w in model.weights if not w.name.startswith(STATE_PREFIX))
+    return [w for w in weights if not _private.is_recurrent_state(w)]
+
+
+def _widened(tensor: Any) -> tf.Tensor:
+    if isinstance(tensor, tf.Tensor) and tensor.dtype in (tf.float32, tf.float64):
+        return tensor
+    tensor = tf.convert_to_tensor(keras.ops.convert_to_tensor(tensor, sparse=False))
+    return tensor if tensor.dtype == tf.float64 else tf.cast(tensor, tf.float32)
+
+
+def _flattened(value: tf.Tensor, row_shape: tuple[int, ...]) -> tf.Tensor:
+    # A recurrent or pooling network takes any length, which the kernel does not.
+    if row_shape and not value.shape[-len(row_shape) :].is_compatible_with(row_shape):
+        raise ValueError(
+            f"The head was built for rows of shape {row_shape}, and got a batch of shape "
+            f"{value.shape}. Pass that size, or put None in keras.Input for a size that varies."
+        )
+    flat = len(row_shape) == 1 and value.shape.rank == 2 and value.shape[1] is not None
+    return value if flat else tf.reshape(value, [-1, int(np.prod(row_shape))])
+
+
+def _trained_weights(model: keras.Layer) -> list[keras.Variable]:
+    """A frozen base was trained elsewhere, but a model frozen whole was trained on these rows."""
+    return model.trainable_weights or network_weights(model)
+
+
+def _size(weights: Sequence[keras.Variable]) -> int:
+    return sum({id(w): int(np.prod(w.shape)) for w in weights}.values())
+
+
+@dataclass(eq=False)
+class NetworkView:
+    """The network from the kernel's inputs to the output, with the read-out that a head added."""
+
+    wiring: Wiring
+    readout: Any
+
+    @property
+    def outputs(self) -> int:
+        return self.readout.units if self.readout else self.wiring.output.shape[-1]
+
+    def read(self, taps: Sequence[tf.Tensor], classifies: bool) -> Reading:
+        """Unless it `classifies`, the output of a sigmoid or a softmax is the mean as it is."""
+        wiring, count = self.wiring, len(self.wiring.taps)
+        _, units, logits, *sources = taps[:count]
+        mask = _private.mask_of(taps[-1 if len(taps) > count else 0])
+        mean = output = self.readout(taps[0]) if self.readout else taps[0]
+        if wiring.squash and classifies:
+            with _private.uncast_weights():
+                mean = wiring.fused_logits(units, output) if wiring.fused else logits
+        leading, mean = len(wiring.output.shape) - 1, _widened(mean)
+
+        def query() -> Query:
+            def rows(value: Any, shape: tuple[int, ...]) -> tf.Tensor:
+                value = _flattened(_widened(value), shape)
+                return value if value.dtype == mean.dtype else tf.cast(value, mean.dtype)
+
+            shapes = [source.shape[leading:] for source in wiring.graph.sources]
+            columns = list(map(rows, sources, shapes))
+            return Query(
+                columns[0] if len(columns) == 1 else tf.concat(columns, 1),
+                rows(units, wiring.units.shape[-1:]),
+                rows(mean, (self.outputs,)),
+            )
+
+        return Reading(output, mean, mask, query, taps)
+
+    def run(self, inputs: tf.Tensor, classifies: bool) -> tuple[tf.Tensor, tf.Tensor]:
+        """The units and the mean, in float64, from the kernel's inputs `[N, d]`."""
+        query = self.read(self.wiring.run(inputs), classifies).query()
+        return tf.cast(query.units, tf.float64), tf.cast(query.mean, tf.float64)
+
+    def within(self, model: keras.Layer, setup: Setup) -> Network:
+        """What calibration needs to know."""
+        wiring, trained, full = self.wiring, _trained_weights(model), setup.layout.full
+        run = partial(self.run, classifies=setup.likelihood.classifies)
+        visible = [*wiring.graph.weights, *(self.readout.weights if self.readout else [])]
+        trained_ids, checked = set(map(id, trained)), set(map(id, visible if full else []))
+        slots = [
+            slot._replace(learnt=any(id(w) in trained_ids for w in table.weights))
+            for slot, table in zip(wiring.slots, wiring.tables, strict=True)
+        ]
+        relu = None if wiring.relu_slope is None else (wiring.relu_weights(), wiring.relu_slope)
+        unchecked = (
+            0 if wiring.raw and full else _size([w for w in trained if id(w) not in checked])
+        )
+        return Network(run, wiring.raw, _size([*trained, *visible]), relu, slots, unchecked)

@@ -1,0 +1,66 @@
+"""Reads files of earlier formats."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from keras_nnip._inference import summary
+from keras_nnip._inference.schema import FORMAT_VERSION, packing
+from keras_nnip._likelihoods.protocol import Setup
+
+# Format 1's names, by how format 2's start. The first match counts.
+_FORMAT_1_PREFIXES = {
+    "stamp.rows": "summary.rows",
+    "stamp.float32_error": "summary.float32_error",
+    "stamp.": "",
+    "process.metric.": "model.features.embedding.",
+    "process.signal": "model.hyperparameters.signal",
+    "process.ridge": "model.hyperparameters.ridge",
+    "process.scaling.within_cap": "model.scaling.near",
+    "process.scaling.beyond_cap": "model.scaling.far",
+    "process.scaling.": "model.scaling.",
+    "process.posterior.": "model.posterior.",
+    "process.noise_shape.": "model.noise_shape.",
+    "process.": "model.features.",
+    "statistics.": "statistics.",
+}
+
+
+def check_format(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"This SparseGPHead was saved in format {version}, and this keras_nnip reads formats "
+            f"up to {FORMAT_VERSION}. Upgrade keras_nnip."
+        )
+
+
+def _format_1_name(name: str) -> str:
+    prefix = next(filter(name.startswith, _FORMAT_1_PREFIXES))
+    return _FORMAT_1_PREFIXES[prefix] + name.removeprefix(prefix)
+
+
+def _format_1_notes(arrays: Mapping[str, np.ndarray], setup: Setup) -> dict[str, Any]:
+    old = {name.removeprefix("summary."): value.tolist() for name, value in arrays.items()}
+    kept = ["explained", "usual_novelty", "misfit", "unchecked_parameters"]
+    if not setup.likelihood.classifies:
+        kept += ["noise_sd", *bool(old["validation_rows"]) * ["coverage", "baseline_coverage"]]
+    kept += bool(old["validation_rows"]) * ["nll", "baseline_nll"]
+    figures = {name: old[name] for name in kept}
+    figures |= {name: int(old[name]) for name in ("rows", "distinct_rows", "validation_rows")}
+    return summary.with_advice(setup, figures | {"all_copies": bool(old["validation_refused"])})
+
+
+def from_format_1(
+    arrays: Mapping[str, np.ndarray], setup: Setup
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """Format 2's arrays and notes. The optional blocks stay absent."""
+    new = {}
+    for block in ("stamp", "process", "statistics"):
+        for entry in packing(block, setup.layout, setup.likelihood).starts:
+            name = f"{block}.{entry.name}"
+            if (value := arrays.get(_format_1_name(name))) is not None:
+                # Logits that were laid out as a regression's outputs have columns to spare.
+                new[name] = value[..., : entry.shape[-1]] if entry.shape else value
+    figures = {name: value for name, value in arrays.items() if name.startswith("summary.")}
+    return new, _format_1_notes(figures, setup)

@@ -1,0 +1,200 @@
+"""The saved format: every block of a head's state, and the name and shape of each of its arrays.
+
+In memory a block is one float64 vector, so that a snapshot of it is one read. A block that is
+absent is all zeros, which each block takes to mean "as if I were not there".
+"""
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip._inference import columns, correlation, guarantees, novelty, reference
+from keras_nnip._likelihoods.protocol import Likelihood
+from keras_nnip._math.categories import Categories
+from keras_nnip._math.evidence import Hyperparameters
+from keras_nnip._math.inducing import Inducing
+from keras_nnip._math.layout import Entry, Layout
+from keras_nnip._math.metric import MAX_AXES, Metric
+from keras_nnip._math.noise import NoiseShape
+from keras_nnip._math.posterior import Posterior
+from keras_nnip._math.process import Features, GaussianProcess, Scaling
+from keras_nnip._math.statistics import Statistics
+
+FORMAT_VERSION = 2
+PROBE_SIZE = 20
+# TensorFlow slices without copying only at multiples of 64 bytes.
+_ALIGNMENT = 8
+
+
+class Stamp(NamedTuple):
+    """What a calibration belongs to. Its shapes are the same under every layout."""
+
+    likelihood: Any  # its number in `LIKELIHOODS`, from 1; 0 while uncalibrated
+    checksum: Any  # of the network's weights
+    ordered: Any  # 1 if the checksum counts their order, which format 1's does not
+    float32_error: Any  # the largest relative one in the GP's sd
+    rows: Any
+    probe: Any  # what the network and the kernel compute from fixed inputs
+    version: Any = 0  # a hash of the other blocks
+
+
+def _stamp(layout: Layout, likelihood: Likelihood) -> Stamp:
+    scalars = map(Entry, ("likelihood", "checksum", "ordered", "float32_error", "rows"))
+    return Stamp._make([*scalars, Entry("probe", PROBE_SIZE), Entry("version")])
+
+
+def _features(layout: Layout) -> Features:
+    d, k, (m, h) = layout.inputs - layout.ids, layout.variances, layout.features
+    metric = Metric(
+        centre=Entry("metric.centre", d),
+        scale=Entry("metric.scale", d),
+        axes=Entry("metric.axes", d, min(d, MAX_AXES)),
+        stretch=Entry("metric.stretch", layout.coordinates),
+    )
+    categories = Categories(
+        offsets=Entry("categories.offsets", layout.ids),
+        shares=Entry("categories.shares", layout.ids, k),
+        unseen=Entry("categories.unseen", layout.vocabulary),
+    )
+    return Features(
+        metric=metric if layout.full else None,
+        inducing=Inducing(
+            points=Entry(
+                "inducing.points", layout.basis, layout.coordinates + (layout.degrees > 0)
+            ),
+            whitening=Entry("inducing.whitening", layout.basis, m),
+            length=Entry("inducing.length"),
+            terms=Entry("inducing.terms", layout.degrees),
+        ),
+        unit_centre=Entry("unit_centre", h - 1),
+        unit_scale=Entry("unit_scale", h),
+        target_centre=Entry("target_centre", k),
+        target_scale=Entry("target_scale", k),
+        weight_scale=Entry("weight_scale"),
+        categories=categories if layout.ids else None,
+    )
+
+
+def _process(layout: Layout, likelihood: Likelihood) -> GaussianProcess:
+    b, k, (m, h) = layout.basis, layout.variances, layout.features
+    return GaussianProcess(
+        features=_features(layout),
+        hyperparameters=Hyperparameters(signal=Entry("signal", k), ridge=Entry("ridge", k)),
+        posterior=Posterior(
+            rotation=Entry("posterior.rotation", b, m),
+            unit_factor=Entry("posterior.unit_factor", h, h),
+            unit_overlap=Entry("posterior.unit_overlap", m, h),
+            remaining=Entry("posterior.remaining", m, k + 1),
+            point_mean=Entry("posterior.point_mean", m, k),
+            unit_mean=Entry("posterior.unit_mean", h, k),
+        ),
+        noise_shape=NoiseShape(
+            basis_weights=Entry("noise_shape.basis_weights", b, k),
+            unit_weights=Entry("noise_shape.unit_weights", h, k),
+            bias=Entry("noise_shape.bias", k),
+            least=Entry("noise_shape.least", k),
+            most=Entry("noise_shape.most", k),
+        ),
+        scaling=Scaling(
+            noise=Entry("scaling.noise", k),
+            within_cap=Entry("scaling.within_cap", k),
+            beyond_cap=Entry("scaling.beyond_cap", k),
+            cap=Entry("scaling.cap", k),
+            unknown=Entry("scaling.unknown"),
+            trust=Entry("scaling.trust"),
+            disagreement=Entry("scaling.disagreement"),
+            temperature=Entry("scaling.temperature"),
+        ),
+    )
+
+
+def _statistics(layout: Layout, likelihood: Likelihood) -> Statistics:
+    size, k = sum(layout.features), layout.variances
+    return Statistics(
+        gram=Entry("gram", size, size),
+        cross=Entry("cross", size, k),
+        squares=Entry("squares", k),
+        rows=Entry("rows"),
+        categories=Entry("categories", layout.vocabulary),
+    )
+
+
+# The first three are in every calibration. The others are optional.
+BLOCKS: dict[str, Callable[[Layout, Likelihood], Any]] = {
+    "stamp": _stamp,
+    "process": _process,
+    "statistics": _statistics,
+    "predictive": lambda layout, likelihood: likelihood.entries(layout),
+    "novelty": novelty.entries,
+    "reference": reference.entries,
+    "correlation": correlation.entries,
+    "columns": columns.entries,
+    "conformal": guarantees.conformal_entries,
+    "alarms": guarantees.alarm_entries,
+    "tracking": guarantees.tracking_entries,
+}
+
+
+class Packing:
+    """Where a block's arrays lie in its vector."""
+
+    def __init__(self, structure: Any) -> None:
+        self._structure = structure
+        self.starts: dict[Entry, int] = {}
+        self.size = 0
+        for entry in filter(None, tf.nest.flatten(structure)):
+            self.starts[entry] = self.size
+            self.size += -(-entry.size // _ALIGNMENT) * _ALIGNMENT
+
+    def _filled(self, fill: Callable[[Entry], Any]) -> Any:
+        return tf.nest.map_structure(lambda entry: entry and fill(entry), self._structure)
+
+    def view(self, vector: np.ndarray, entry: Entry) -> np.ndarray:
+        return vector[self.starts[entry] : self.starts[entry] + entry.size].reshape(entry.shape)
+
+    def arrays(self, vector: np.ndarray) -> Any:
+        return self._filled(lambda entry: self.view(vector, entry))
+
+    def unpack(self, vector: tf.Tensor, dtype: tf.DType = tf.float64) -> Any:
+        """The block. From an eager vector it is made of constants, also inside a graph."""
+        if tf.is_symbolic_tensor(vector):
+            return self._filled(lambda entry: self._sliced(vector, entry, dtype))
+        values = np.asarray(vector)
+        return self._filled(lambda entry: tf.constant(self.view(values, entry), dtype))
+
+    def _sliced(self, vector: tf.Tensor, entry: Entry, dtype: tf.DType) -> tf.Tensor:
+        part = tf.slice(vector, [self.starts[entry]], [entry.size])
+        return tf.reshape(tf.cast(part, dtype), entry.shape)
+
+    def named(self, block: Any) -> dict[str, Any]:
+        """The block's arrays, by their names in a file."""
+        if block is None:
+            return {}
+        pairs = zip(tf.nest.flatten(self._structure), tf.nest.flatten(block), strict=True)
+        return {entry.name: value for entry, value in pairs if entry}
+
+    def pack(self, named: Mapping[str, Any], size: int) -> np.ndarray:
+        """A vector of `size`, with zeros for the arrays that `named` lacks."""
+        vector = np.zeros(size)
+        for entry in (entry for entry in self.starts if entry.name in named):
+            value = np.asarray(named[entry.name], np.float64)
+            if value.shape != entry.shape:
+                raise ValueError(
+                    f"The head's array {entry.name!r} has shape {value.shape}, not {entry.shape}. "
+                    "If it comes from a file, build the model as it was saved."
+                )
+            self.view(vector, entry)[...] = value
+        return vector
+
+
+@lru_cache(maxsize=1024)
+def packing(block: str, layout: Layout, likelihood: Likelihood) -> Packing:
+    return Packing(BLOCKS[block](layout, likelihood))
+
+
+def bytes_needed(layout: Layout, likelihood: Likelihood) -> int:
+    """At the peak of calibration, which holds about four copies of the state."""
+    return 4 * 8 * sum(packing(block, layout, likelihood).size for block in BLOCKS)

@@ -1,0 +1,123 @@
+"""Calibration in order: features from a sample, statistics from all rows, and then `STEPS`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_nnip._inference import columns, correlation, novelty, reference
+from keras_nnip._inference.schema import BLOCKS, packing
+from keras_nnip._likelihoods.protocol import Blocks, Problem, Setup
+from keras_nnip._math.categories import fit_categories
+from keras_nnip._math.evidence import Hyperparameters
+from keras_nnip._math.features import Network, unit_features
+from keras_nnip._math.process import Features, GaussianProcess
+from keras_nnip._math.rows import Rows, Sample
+from keras_nnip._math.statistics import Spectrum, Statistics
+
+_STAND_IN_ROWS = 1024
+
+
+class Step(NamedTuple):
+    """Makes one block from the rows and the blocks before it. None leaves the block out."""
+
+    block: str
+    fit: Callable[[Problem, Blocks], Any]
+    update: Callable[[Setup, Blocks, Rows], Any] | None = None  # with None, `update` keeps it
+
+
+def _fit_process(problem: Problem, blocks: Blocks) -> GaussianProcess:
+    features, statistics = blocks["features"], blocks["statistics"]
+    if features.categories is not None:
+        categories = features.categories.given(problem.network.slots, statistics.categories)
+        features = features._replace(categories=categories)
+    return problem.setup.likelihood.fit_process(problem, features, statistics)
+
+
+def _update_process(setup: Setup, blocks: Blocks, rows: Rows) -> GaussianProcess:
+    process = blocks["process"].given(blocks["statistics"]).for_method(setup.method)
+    if setup.method != "units" or setup.likelihood.classifies:
+        return process
+    # The GP now knows rows that the network does not, so their distance counts.
+    return process._replace(scaling=process.scaling._replace(disagreement=tf.ones([], tf.float64)))
+
+
+STEPS = (
+    Step("process", _fit_process, _update_process),
+    Step("novelty", novelty.fit, novelty.update),
+    Step(
+        "predictive",
+        lambda problem, blocks: problem.setup.likelihood.fit_predictive(problem, blocks),
+        lambda setup, blocks, rows: setup.likelihood.update_predictive(setup, blocks, rows),
+    ),
+    Step("reference", reference.fit, reference.update),
+    Step("correlation", correlation.fit),
+    Step("columns", columns.fit, columns.update),
+)
+
+
+def absent(block: str, setup: Setup) -> Any:
+    layout = packing(block, setup.layout, setup.likelihood)
+    return layout.unpack(tf.zeros([layout.size], tf.float64))
+
+
+def choose_features(problem: Problem) -> Features:
+    setup, network = problem.setup, problem.network
+    if not setup.layout.full:
+        rows = _as_fitted(setup, problem.rows)
+        return unit_features(setup.family, network, rows, setup.layout)
+    categories = fit_categories(
+        network.slots, problem.rows.inputs, lambda x: network.run(x)[1], setup.likelihood.classifies
+    )
+    return setup.likelihood.choose_features(problem)._replace(categories=categories)
+
+
+def _as_fitted(setup: Setup, rows: Rows) -> Rows:
+    """A classifier's variance depends on neither its labels nor its logits."""
+    if setup.likelihood.classifies:
+        return rows.unlabelled()._replace(mean=rows.mean[:, :1])
+    return rows
+
+
+def statistics_of(setup: Setup, features: Features, rows: Rows) -> Statistics:
+    return features.statistics(setup.family, _as_fitted(setup, rows))
+
+
+def fit(problem: Problem, features: Features, statistics: Statistics) -> dict[str, Any]:
+    blocks: dict[str, Any] = {"features": features, "statistics": statistics}
+    for step in STEPS:
+        block = step.fit(problem, blocks)
+        blocks[step.block] = absent(step.block, problem.setup) if block is None else block
+    return {name: block for name, block in blocks.items() if name in BLOCKS}
+
+
+def update(setup: Setup, blocks: Blocks, added: Statistics, rows: Rows) -> dict[str, Any]:
+    """The blocks that change with new rows: `added` sums them all, and `rows` is a sample."""
+    new = {"statistics": blocks["statistics"].plus(added)}
+    for step in STEPS:
+        if step.update and (block := step.update(setup, {**blocks, **new}, rows)) is not None:
+            new[step.block] = block
+    return new
+
+
+def stand_in_sample(network: Network, width: int) -> Sample:
+    """Standard normal inputs with the network's own outputs as targets, for want of data."""
+    inputs = tf.random.stateless_normal([_STAND_IN_ROWS, width], (0, 4), dtype=tf.float64)
+    units, mean = network.run(inputs)
+    keys = tf.range(_STAND_IN_ROWS, dtype=tf.int64)
+    return Sample(Rows(inputs, units, mean, mean, tf.ones_like(inputs[:, :1]), keys), 0)
+
+
+def fit_from_weights(problem: Problem) -> dict[str, Any]:
+    """The paper's variance with no data: `s²` is the spread of the outputs on stand-in rows."""
+    setup, features = problem.setup, choose_features(problem)
+    nothing = statistics_of(setup, features, problem.rows.part(0, 0))
+    hyperparameters = Hyperparameters.fixed(setup.layout.variances, problem.recipe.classifier_ridge)
+    spectrum = Spectrum.of(nothing, setup.layout.features[0])
+    process = GaussianProcess.unscaled(features, hyperparameters, nothing, spectrum)
+    if not isinstance(setup.noise, str):
+        noise = tf.square(setup.noise / features.target_scale)
+        process = process._replace(scaling=process.scaling._replace(noise=noise))
+    blocks = {step.block: absent(step.block, setup) for step in STEPS}
+    blocks |= {"process": process.for_method(setup.method), "statistics": nothing}
+    return blocks | {"reference": reference.fit(problem, blocks)}

@@ -1,0 +1,5 @@
+"""The decisions that users make from a distribution."""
+
+
+class Decisions:
+    """Methods of `PredictiveNormal`."""

@@ -1,0 +1,71 @@
+"""What a calibration belongs to: a checksum of the weights, and a probe of what they compute."""
+
+from collections import Counter
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip import _private
+from keras_nnip._graph.probe import quietly
+from keras_nnip._graph.reading import NetworkView, network_weights
+from keras_nnip._inference.schema import PROBE_SIZE
+from keras_nnip._likelihoods.protocol import Setup
+
+_ORDERED_ENTRIES = 1024
+_MODULUS = 2**52  # what a float64 holds exactly
+_PROBE_ROWS = 8
+# Half precision, or a GPU's TF32, may move the outputs by this much.
+_PROBE_TOLERANCE = 0.03
+
+
+def _hash_in_graph(value: tf.Tensor) -> tf.Tensor:
+    """Integer sums are exact, so the result is the same on every device."""
+    bits = tf.bitcast(tf.cast(value, tf.float32), tf.int32)
+    # A plain sum misses swapped rows and columns, and pairs of flipped signs.
+    row_sums = tf.reshape(tf.reduce_sum(bits, list(range(1, bits.shape.rank))), [-1])
+    entries = tf.cast(tf.concat([tf.reshape(bits, [-1])[:_ORDERED_ENTRIES], row_sums], 0), tf.int64)
+    return tf.reduce_sum(entries * tf.range(1, entries.shape[0] + 1, dtype=tf.int64))
+
+
+def _hash_now(value: tf.Tensor) -> int:
+    """The same number, without the cost of a dozen eager ops for each weight."""
+    bits = np.asarray(value, np.float32).view(np.int32)
+    row_sums = bits.sum(tuple(range(1, bits.ndim)), np.int32).ravel()
+    entries = np.concatenate([bits.ravel()[:_ORDERED_ENTRIES], row_sums], dtype=np.int64)
+    return int(entries @ np.arange(1, len(entries) + 1))
+
+
+def checksum(model: keras.Layer, ordered: Any = 1) -> Any:
+    """With `ordered`, each weight counts by its place among those of its shape."""
+    eager, places, total = tf.executing_eagerly(), Counter[Any](), 0
+    with _private.uncast_weights():
+        for weight in _private.effective_weights(model, network_weights(model)):
+            value = weight.value.value() if isinstance(weight, keras.Variable) else weight
+            factor = 1 + 2 * places[tuple(weight.shape)] * ordered
+            places[tuple(weight.shape)] += 1
+            total += factor * (_hash_now if eager else _hash_in_graph)(value)
+    return total % _MODULUS
+
+
+def probe(view: NetworkView, setup: Setup) -> np.ndarray:
+    """The network on fixed inputs, then the kernel and the method. All 0 if it is random, or fails."""
+    inputs = tf.random.stateless_normal(
+        [_PROBE_ROWS, setup.layout.inputs], (0, 5), dtype=tf.float64
+    )
+    runs = quietly(lambda: [view.run(inputs, setup.likelihood.classifies)[1] for _ in range(2)])
+    mean, again = np.nan_to_num(runs or [[0], [1]], posinf=0, neginf=0)
+    if not np.allclose(mean, again, rtol=1e-3):
+        return np.zeros(PROBE_SIZE)
+    signed = mean @ np.linspace(1, 2, mean.shape[1])
+    points = tf.constant([[0.0], [0.3], [1.0], [3.0]], tf.float64)
+    kernel = setup.family.at(tf.constant(setup.family.usual_length, tf.float64))
+    values = np.ravel(kernel.matrix(points[:1], points[1:]))
+    return np.r_[signed, np.abs(mean).sum(1), values, setup.method == "weights"]
+
+
+def probes_agree(stored: np.ndarray, found: np.ndarray) -> bool:
+    (old, old_rest), (new, new_rest) = (np.split(p, [2 * _PROBE_ROWS]) for p in (stored, found))
+    same_network = np.linalg.norm(old - new) <= _PROBE_TOLERANCE * np.linalg.norm(old)
+    return not stored.any() or bool(same_network and np.allclose(old_rest, new_rest, 1e-6, 1e-9))

@@ -1,0 +1,26 @@
+"""Yes or no, for each output on its own: `p = sigmoid(logit)`."""
+
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from keras_nnip._likelihoods.classifier import Classifier
+from keras_nnip._likelihoods.protocol import Setup
+
+
+class Bernoulli(Classifier):
+    name = "bernoulli"
+
+    def check_targets(self, setup: Setup, target: tf.Tensor) -> None:
+        self.require((target >= 0) & (target <= 1), "values from 0 to 1")
+
+    def negative_log_likelihood(self, logits: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
+        each = tf.nn.sigmoid_cross_entropy_with_logits(target, logits)
+        return tf.reduce_sum(each, 1, keepdims=True)
+
+    def probs(self, logits: tf.Tensor) -> tf.Tensor:
+        return tf.sigmoid(logits)
+
+    def predictive(self, **parameters: tf.Tensor) -> Any:
+        return tfp.distributions.Bernoulli(**parameters)

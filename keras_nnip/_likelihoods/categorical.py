@@ -1,0 +1,39 @@
+"""One of several classes: `p = softmax(logits)`."""
+
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from keras_nnip._likelihoods.classifier import Classifier
+from keras_nnip._likelihoods.protocol import Setup
+
+
+class Categorical(Classifier):
+    """Targets are class numbers `[N, 1]`, or probabilities `[N, K]`."""
+
+    name = "categorical"
+
+    def check_width(self, width: int, outputs: int) -> None:
+        super().check_width(outputs if width == 1 else width, outputs)
+
+    def check_targets(self, setup: Setup, target: tf.Tensor) -> None:
+        classes = setup.layout.outputs
+        if target.shape[1] == classes:
+            valid = (target >= 0) & (tf.abs(tf.reduce_sum(target, 1, keepdims=True) - 1) < 1e-2)
+            self.require(valid, "one-hot rows, or probabilities that sum to 1")
+        else:
+            valid = (target >= 0) & (target < classes) & (target == tf.round(target))
+            self.require(valid, f"class numbers from 0 to {classes - 1}")
+
+    def negative_log_likelihood(self, logits: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
+        if target.shape[1] == logits.shape[1]:
+            return -tf.reduce_sum(target * tf.nn.log_softmax(logits), 1, keepdims=True)
+        labels = tf.cast(target[:, 0], tf.int32)
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)[:, None]
+
+    def probs(self, logits: tf.Tensor) -> tf.Tensor:
+        return tf.nn.softmax(logits)
+
+    def predictive(self, **parameters: tf.Tensor) -> Any:
+        return tfp.distributions.Categorical(**parameters)

@@ -1,0 +1,7 @@
+"""Counts."""
+
+from keras_nnip._likelihoods.gaussian import Gaussian
+
+
+class Poisson(Gaussian):
+    name = "poisson"
