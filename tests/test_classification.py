@@ -144,8 +144,8 @@ def test_the_logits_of_a_readout_that_is_no_plain_product(activation, quantised)
         plain.quantize("int8")
     model = attach(plain, num_points=16)
     calibrate(model, X)
-    squash = keras.activations.get(activation)
-    np.testing.assert_allclose(squash(model(X).mean()), plain(X), atol=1e-5)
+    link = keras.activations.get(activation)
+    np.testing.assert_allclose(link(model(X).mean()), plain(X), atol=1e-5)
 
 
 def test_rows_of_the_ignored_class_are_left_out():

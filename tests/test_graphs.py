@@ -82,7 +82,7 @@ def test_a_softmax_is_known_however_it_is_written(name):
 )
 def test_so_is_a_sigmoid(build, scale):
     plain, logits = build()
-    assert wire(plain.output, "full", None, True).squash == "bernoulli"
+    assert wire(plain.output, "full", None, True).link == "bernoulli"
     np.testing.assert_allclose(attach(plain, num_points=8)(X).mean(), scale * logits, atol=1e-5)
 
 
@@ -114,7 +114,7 @@ def test_a_masked_softmax_leaves_the_masked_classes_no_mass():
 )
 def test_what_else_may_follow_a_dense_layer(function, adopts, linear):
     wiring = wire(_then(function)[0].output, "full", None, None)
-    assert (wiring.adopts, wiring.linear, wiring.squash) == (adopts, linear, None)
+    assert (wiring.adopts, wiring.linear, wiring.link) == (adopts, linear, None)
 
 
 def test_a_function_that_mixes_rows_is_no_activation():

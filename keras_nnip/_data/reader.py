@@ -113,7 +113,7 @@ def read_labelled(model: keras.Model, x: Any, y: Any, weight: Any) -> list[Label
         loss = LossKind.of(loss, view.outputs if view.wiring.linear else None)
         likelihood = decide(given, view.wiring, loss, previous and previous.likelihood.name)
         check_loss(likelihood, given is not None, view.wiring, loss)
-        reading = view.read(reading.taps, likelihood.classifies)
+        reading = view.read(reading.tensors, likelihood.classifies)
         weights = _weights(
             _for_output(model, outputs, place, weight, True), reading.mask, reading.mean
         )

@@ -77,8 +77,8 @@ class LossKind(NamedTuple):
 
 def possible_likelihoods(given: str | None, wiring: Wiring, outputs: int) -> list[Likelihood]:
     """Those that the graph allows. The compiled loss will choose among them."""
-    link = wiring.squash
-    fixed = given or (wiring.squash_binds and link)
+    link = wiring.link
+    fixed = given or (wiring.link_binds and link)
     names = [fixed] if fixed else [link, "gaussian"] if link else list(LIKELIHOODS)
     found = [
         kind
@@ -103,13 +103,13 @@ def decide(
     whole_targets: bool = False,
 ) -> Likelihood:
     """The user's word comes first, then the activation, the loss and the last calibration."""
-    regresses = (loss.likelihood or previous) == "gaussian" and not wiring.squash_binds
+    regresses = (loss.likelihood or previous) == "gaussian" and not wiring.link_binds
     name = (
-        given or (None if regresses else wiring.squash) or loss.likelihood or previous or "gaussian"
+        given or (None if regresses else wiring.link) or loss.likelihood or previous or "gaussian"
     )
     if name == "poisson" and not given and not whole_targets:
         name = "gaussian"
-    if LIKELIHOODS[name].classifies and not (given or wiring.squash or wiring.linear):
+    if LIKELIHOODS[name].classifies and not (given or wiring.link or wiring.linear):
         name = "gaussian"
     return LIKELIHOODS[name]
 

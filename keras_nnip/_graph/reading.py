@@ -25,7 +25,7 @@ class Reading(NamedTuple):
     mean: tf.Tensor  # [..., K], the same or its logits, in float32 at least
     mask: tf.Tensor | None  # [...], False at padding
     query: Callable[[], Query]  # each position in time or space is a row
-    taps: Sequence[tf.Tensor]  # what the head was called on
+    tensors: Sequence[tf.Tensor]  # what the head was called on
 
 
 def network_weights(model: keras.Layer) -> list[keras.Variable]:
@@ -71,13 +71,13 @@ class NetworkView:
     def outputs(self) -> int:
         return self.readout.units if self.readout else self.wiring.output.shape[-1]
 
-    def read(self, taps: Sequence[tf.Tensor], classifies: bool) -> Reading:
+    def read(self, tensors: Sequence[tf.Tensor], classifies: bool) -> Reading:
         """Unless it `classifies`, the output of a sigmoid or a softmax is the mean as it is."""
-        wiring, count = self.wiring, len(self.wiring.taps)
-        _, units, logits, *sources = taps[:count]
-        mask = _private.mask_of(taps[-1 if len(taps) > count else 0])
-        mean = output = self.readout(taps[0]) if self.readout else taps[0]
-        if wiring.squash and classifies:
+        wiring, count = self.wiring, len(self.wiring.tensors)
+        _, units, logits, *sources = tensors[:count]
+        mask = _private.mask_of(tensors[-1 if len(tensors) > count else 0])
+        mean = output = self.readout(tensors[0]) if self.readout else tensors[0]
+        if wiring.link and classifies:
             with _private.uncast_weights():
                 mean = wiring.fused_logits(units, output) if wiring.fused else logits
         leading, mean = len(wiring.output.shape) - 1, _widened(mean)
@@ -95,7 +95,7 @@ class NetworkView:
                 rows(mean, (self.outputs,)),
             )
 
-        return Reading(output, mean, mask, query, taps)
+        return Reading(output, mean, mask, query, tensors)
 
     def run(self, inputs: tf.Tensor, classifies: bool) -> tuple[tf.Tensor, tf.Tensor]:
         """The units and the mean, in float64, from the kernel's inputs `[N, d]`."""

@@ -17,7 +17,7 @@ from keras_nnip._private import Node
 
 _NO_ACTIVATIONS = (*sources.AFFINE, *sources.NORMALISATIONS)
 _PASS_THROUGH = (*sources.ACTIVATIONS, *_NO_ACTIVATIONS)
-_SQUASHES = ("categorical", "bernoulli")
+_LINKS = ("categorical", "bernoulli")
 _NAMED = {
     activations.softmax: Activation("categorical", exact=True),
     activations.sigmoid: Activation("bernoulli", exact=True),
@@ -174,27 +174,27 @@ class Stage:
         return any(isinstance(node.operation, layers.Rescaling) for node in self.after[-1:])
 
     @property
-    def squash(self) -> str | None:
+    def link(self) -> str | None:
         """The likelihood that a closing softmax or sigmoid stands for."""
         kind = self._closing[0].kind
-        return kind if kind in _SQUASHES and not self._rescaled else None
+        return kind if kind in _LINKS and not self._rescaled else None
 
     @property
-    def squash_by_name(self) -> str | None:
-        """As `squash`, but only for Keras' own two functions."""
+    def link_by_name(self) -> str | None:
+        """As `link`, but only for Keras' own two functions."""
         named = _by_name(self._function(self.activated[-1])) if self.activated else None
-        return self.squash if named and named.kind in _SQUASHES else None
+        return self.link if named and named.kind in _LINKS else None
 
     @property
     def has_softmax(self) -> bool:
         alone = (self._between(node, node).kind for node in self.activated)
-        return self.squash == "categorical" or "categorical" in alone
+        return self.link == "categorical" or "categorical" in alone
 
     @property
     def logits_enter(self) -> Node | None:
-        """The node whose input, or for the read-out its product, is the logits of `squash`."""
+        """The node whose input, or for the read-out its product, is the logits of `link`."""
         found, start = self._closing
-        return start if self.squash and found.exact else None
+        return start if self.link and found.exact else None
 
     @property
     def before_relu(self) -> list[Node]:

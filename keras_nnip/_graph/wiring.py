@@ -31,15 +31,15 @@ class Wiring:
     raw: bool
     adopts: bool
     linear: bool  # whether the output could be logits
-    squash: str | None
-    squash_binds: bool  # Keras' own softmax or sigmoid, which a regression loss cannot overrule
+    link: str | None  # the likelihood that a closing softmax or sigmoid stands for
+    link_binds: bool  # Keras' own softmax or sigmoid, which a regression loss cannot overrule
     fused: Any  # the read-out, if the logits are no tensor of the graph
     relu_slope: float | None
     tempered: bool = False  # whether the logits are other than the read-out's product
     before_relu: Sequence[Node] = ()  # the affine layers after the hidden Dense
 
     @property
-    def taps(self) -> list[keras.KerasTensor]:
+    def tensors(self) -> list[keras.KerasTensor]:
         return [self.output, self.units, self.logits, *self.graph.sources]
 
     @property
@@ -52,7 +52,7 @@ class Wiring:
         return self.input_width, self.units.shape[-1], set(map(id, self.graph.weights))
 
     def run(self, inputs: tf.Tensor) -> list[tf.Tensor]:
-        """The values of `taps` for the kernel's inputs `[N, d]`."""
+        """The values of `tensors` for the kernel's inputs `[N, d]`."""
         leading = len(self.output.shape) - 1
         shapes = [source.shape[leading:] for source in self.graph.sources]
         parts = tf.split(inputs, [int(np.prod(shape)) for shape in shapes], 1)
@@ -60,16 +60,16 @@ class Wiring:
             tf.reshape(tf.cast(part, _float(source)), [-1, *(leading - 1) * [1], *shape])
             for part, source, shape in zip(parts, self.graph.sources, shapes, strict=True)
         ]
-        return self.graph.run(values, self.taps, training=False)
+        return self.graph.run(values, self.tensors, training=False)
 
     def fused_logits(self, units: tf.Tensor, probs: tf.Tensor) -> tf.Tensor:
         """Worked out again where the read-out is a plain product, since `probs` saturate."""
         layer = self.fused
         if self.tempered or type(layer) not in sources.READOUTS:
-            return _inverse(self.squash, tf.cast(probs, tf.float32))
+            return _inverse(self.link, tf.cast(probs, tf.float32))
         if layer.quantization_mode:
             logits = tf.cast(_private.without_activation(layer)(units), tf.float32)
-            return tf.nn.log_softmax(logits) if self.squash == "categorical" else logits
+            return tf.nn.log_softmax(logits) if self.link == "categorical" else logits
         units = tf.cast(units, layer.variable_dtype)
         kernel = tf.cast(tf.convert_to_tensor(layer.kernel), units.dtype)
         if isinstance(layer, sources.CONVOLUTIONS):
@@ -98,9 +98,9 @@ class Wiring:
         return tf.transpose(tf.concat([rows[:-1] - rows[-1:], rows[-1:]], 0))
 
 
-def _inverse(squash: str | None, probs: tf.Tensor) -> tf.Tensor:
+def _inverse(link: str | None, probs: tf.Tensor) -> tf.Tensor:
     log = tf.math.log(tf.maximum(probs, 1e-37))
-    return log if squash == "categorical" else log - tf.math.log(tf.maximum(1 - probs, 1e-8))
+    return log if link == "categorical" else log - tf.math.log(tf.maximum(1 - probs, 1e-8))
 
 
 def _float(tensor: keras.KerasTensor) -> str:
@@ -110,8 +110,8 @@ def _float(tensor: keras.KerasTensor) -> str:
 def _adopts_unasked(stage: Stage, likelihood: str | None, by_name: bool) -> bool:
     if not stage.activated or stage.output.shape[-1] == 1:
         return True
-    squash = stage.squash_by_name if by_name else stage.squash
-    if squash == "categorical" or squash == likelihood == "bernoulli":
+    link = stage.link_by_name if by_name else stage.link
+    if link == "categorical" or link == likelihood == "bernoulli":
         return True
     return not by_name and (stage.linear or stage.has_softmax)
 
@@ -143,8 +143,8 @@ def wire(
         adopt = _adopts_unasked(stage, likelihood, by_name=adopt == ADOPT_BY_NAME)
     output = stage.output
     units = inputs_of(stage.node)[0] if adopt else output
-    squash = stage.squash if adopt else None
-    closing = stage.logits_enter if squash else None
+    link = stage.link if adopt else None
+    closing = stage.logits_enter if link else None
     separate = closing is not None and closing is not stage.node
     logits = inputs_of(closing)[0] if separate else output
     if logits.shape != output.shape:  # a 1 × 1 image, flattened after its activation
@@ -173,9 +173,9 @@ def wire(
         raw=sources.are_raw(graph.sources),
         adopts=adopt,
         linear=not adopt or stage.linear,
-        squash=squash,
-        squash_binds=bool(squash and stage.squash_by_name),
-        fused=stage.layer if squash and not separate else None,
+        link=link,
+        link_binds=bool(link and stage.link_by_name),
+        fused=stage.layer if link and not separate else None,
         relu_slope=hidden.relu_slope if hidden else None,
         tempered=closing is None,
         before_relu=hidden.before_relu if hidden else (),

@@ -93,9 +93,9 @@ class SparseGPHead(keras.layers.Layer):
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         first = inputs[0] if isinstance(inputs, list | tuple) else inputs
         if self._hidden is None and isinstance(first, keras.KerasTensor):
-            # Calling on all the taps makes them real edges of the graph, which Keras then saves.
+            # As arguments, the tensors that it reads are edges of the graph, which Keras saves.
             wiring = self._wire(first)
-            inputs = [*wiring.taps, *lost_mask_carrier(wiring.output)]
+            inputs = [*wiring.tensors, *lost_mask_carrier(wiring.output)]
         elif self._hidden is None and (self._wiring is None or first is inputs):
             require_keras3_on_tensorflow(first)
             raise ValueError(
@@ -153,10 +153,12 @@ class SparseGPHead(keras.layers.Layer):
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         hidden, (models, phase) = self._hidden_graph, _private.calling(bool(training))
-        taps = hidden.run([inputs], self._view.wiring.taps, bool(training)) if hidden else inputs
+        tensors = (
+            hidden.run([inputs], self._view.wiring.tensors, bool(training)) if hidden else inputs
+        )
         models = models or [self]
         setup = self._setup(models)
-        reading = self._view.read(taps, setup.likelihood.classifies)
+        reading = self._view.read(tensors, setup.likelihood.classifies)
         dist = self._distribution(reading, setup, models, phase, bool(training))
         if phase is Phase.SERVE:
             _private.leave_graphs_as(dist, reading.output)
