@@ -12,7 +12,7 @@ from benchmarks.regression.scoring import LEVELS, Forecast, normal
 
 
 def _flat(rows: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    return rows[0], rows[1][:, 0]
+    return rows[0], rows[1][:, 0].astype(float)
 
 
 def _rescaled(split: Split, moments) -> Forecast:
@@ -53,7 +53,7 @@ def ngboost(split: Split) -> Forecast:
 
     def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         dist = model.pred_dist(x, max_iter=model.best_val_loss_itr + 1)
-        return dist.loc, dist.var
+        return dist.loc, dist.scale**2
 
     return _rescaled(split, moments)
 
@@ -70,7 +70,7 @@ def mapie(weights: Weights, split: Split) -> Forecast:
             return self
 
         def predict(self, x):
-            return last_layer(weights, x)[1][:, 0]
+            return last_layer(weights, x)[1][:, 0].astype(float)
 
     # MAPIE refuses levels that the validation rows are too few for.
     least = 1.01 / len(split.validation[0])
