@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-import tensorflow_probability as tfp
 
 from keras_nnip._likelihoods.protocol import Blocks, Findings, Problem, Setup
 from keras_nnip._math import scaling
@@ -16,6 +15,7 @@ from keras_nnip._math.linalg import Product, squared_norm
 from keras_nnip._math.process import Features, GaussianProcess, Moments
 from keras_nnip._math.rows import Query, Rows, weighted_mean
 from keras_nnip._math.statistics import Spectrum, Statistics
+from keras_nnip._math.warped import Warped
 
 _Z95_SQUARED = 1.959964**2
 
@@ -100,10 +100,13 @@ class Gaussian:
     def parameters(
         self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments, product: Product
     ) -> dict[str, tf.Tensor]:
-        return {"loc": rows.mean, "scale": tf.sqrt(moments.epistemic + moments.noise)}
+        scale, zeros = tf.sqrt(moments.epistemic + moments.noise), tf.zeros_like(rows.mean)
+        low, high = (zeros + tf.constant(bound, zeros.dtype) for bound in setup.bounds)
+        shape = {"tail": zeros, "skew": zeros}
+        return {"loc": rows.mean, "scale": scale, **shape, "low": low, "high": high}
 
     def predictive(self, **parameters: tf.Tensor) -> Any:
-        return tfp.distributions.Normal(**parameters)
+        return Warped(**parameters)
 
     def probs(self, logits: tf.Tensor) -> tf.Tensor:
         raise ValueError(
