@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_nnip import _private
-from keras_nnip._api import calibrate
+from keras_nnip._api import calibrate, calibration
 from keras_nnip._data.batches import Batches, is_generator, is_stream
 from keras_nnip._data.models import batch_size_for, heads_of
 from keras_nnip._data.spool import Spool
@@ -116,7 +116,7 @@ class UncertaintyCallback(keras.callbacks.Callback):
                 validation = Batches(
                     self.model, fit.validation, size, steps, once=True, preprocessed=True
                 )
-            calibrate.run(
+            calibration.run(
                 self.model, workers, training, validation, 1 if verbose == "auto" else verbose
             )
         by_name = calibrate.reports(self.model)

@@ -14,7 +14,7 @@ from keras_nnip._layer.evaluation import Arithmetic
 
 
 def call_ready(model: keras.Model, x: Any, arithmetic: Arithmetic) -> Any:
-    """`model(x, training=False)` for heads that are known to be ready, so that none checks again."""
+    """`model(x, training=False)` for heads that are known to be ready, and so do not check."""
 
     def again(output: Any) -> Any:
         source = output._source if isinstance(output, PredictiveNormal) else None

@@ -1,5 +1,6 @@
 """`update`."""
 
+from collections import Counter
 from typing import Any
 
 import keras
@@ -10,7 +11,7 @@ from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import ready_heads
 from keras_nnip._data.reader import Reader
 from keras_nnip._data.workers import together
-from keras_nnip._inference import guarantees, steps
+from keras_nnip._inference import advice, guarantees, screening, steps
 from keras_nnip._inference.steps import statistics_of
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.state import Vectors
@@ -27,7 +28,8 @@ def _updated(
     if not weighted:
         average = before / notes["rows"] / blocks["process"].features.weight_scale
         added, rows = added.times(average), rows._replace(weight=rows.weight * average)
-    new = steps.update(setup, blocks, added, rows) | dict.fromkeys(guarantees.ENDED_BY_UPDATE)
+    new = steps.update(setup, blocks, added, sample._replace(rows=rows), notes["rows"])
+    new |= dict.fromkeys(guarantees.ENDED_BY_UPDATE)
     notes["rows"] += sample.seen
     if "reference" in new:
         notes["usual_novelty"] = new["reference"].usual_novelty
@@ -50,7 +52,7 @@ def update(
 
     The network, the inducing points, the hyperparameters and the noise stay. Arguments are as
     for `calibrate`. Weights are in the units of its weights; with none, each row counts as an
-    average one. It ends a guarantee from `conformalize`, with a warning.
+    average one. Wild values are left out, and a guarantee from `conformalize` ends; both warn.
 
     >>> far = x[:1] + 3
     >>> before = calibrated_model(far).novelty()
@@ -65,14 +67,22 @@ def update(
         batches = Batches.for_calibrated(model, (x, y, sample_weight), batch_size, steps)
         reader, samples = Reader.of(model), dict[int, Sample]()
 
+        wild = Counter[str]()
+
         def summand(i: int, rows: Rows) -> Statistics:
             head = reader.heads[i]
+            process, raw = old[head]["process"], head._view.wiring.raw
+            rows, found = screening.tame_update(head._setup(), process, raw, rows)
+            wild.update(found)
             samples[i] = passes.grown(samples.get(i), rows)
-            return statistics_of(head._setup(), old[head]["process"].features, rows)
+            return statistics_of(head._setup(), process.features, rows)
 
-        totals, results, warnings = passes.sums(reader, batches, workers, summand), {}, []
+        totals, results = passes.sums(reader, batches, workers, summand), {}
+        warnings = [advice.set_aside(wild)] if wild else []
         for i, head in enumerate(reader.heads):
             sample = workers.sample(samples[i])
+            if not sample.seen:
+                continue
             results[head] = _updated(head, old[head], totals[i], sample, batches.weighted)
             warnings += guarantees.ending(old[head], "update")
         commit(workers, results, warnings)

@@ -76,6 +76,6 @@ def check_columns(found: Sequence[str] | None, known: Sequence[str] | None) -> N
     moved = [new for new, old in pairs if new != old and new in (known or ())]
     if moved:
         warn(
-            f"The columns {moved[:5]} are not where they were in the training rows, and Keras reads "
-            "a frame by position. Put them in that order, as in x[x_train.columns]."
+            f"The columns {moved[:5]} are not where they were in the training rows, and Keras "
+            "reads a frame by position. Put them in that order, as in x[x_train.columns]."
         )

@@ -101,11 +101,13 @@ class Compiled:
 
 
 def kept(model: keras.Model, purpose: Any, make: Callable[[], Any]) -> Any:
-    """`make()`, such as a `Compiled` function, kept until the likelihoods or `compile` change."""
+    """`make()`, such as a `Compiled` function, kept until the model is rebuilt or compiled anew."""
     heads = heads_of(model)
-    settings = (id(getattr(model, "loss", None)), bool(model.jit_compile))
-    key = (purpose, *settings, *(head._state and head._state.setup for head in heads))
+    # Held with the result, so that no later object gets one of their ids.
+    objects = [getattr(model, "loss", None), *model.weights]
+    setups = (head._state and head._state.setup for head in heads)
+    key = (purpose, bool(model.jit_compile), *map(id, objects), *setups)
     cache = heads[0]._functions.setdefault(model, {})
     if key not in cache:
-        cache[key] = make()
-    return cache[key]
+        cache[key] = make(), objects
+    return cache[key][0]

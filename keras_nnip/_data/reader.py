@@ -31,9 +31,9 @@ def read_outputs(model: keras.Model, x: Any) -> tuple[Any, list[tuple[int, Spars
         if source and source.training:
             names = ", ".join(map(repr, always_training(source.head._view.wiring.output)))
             raise ValueError(
-                f"The model calls {names or 'a layer'} with training=True, as for MC dropout, so it "
-                "has no one prediction to put error bars on. Build it without that, and load the "
-                "weights."
+                f"The model calls {names or 'a layer'} with training=True, as for MC dropout, so "
+                "it has no one prediction to put error bars on. Build it without that, and load "
+                "the weights."
             )
         if source and source.head:
             found.append((place, source.head, source.reading))

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
+from keras_nnip._graph.sources import are_raw, width_of
 from keras_nnip._graph.wiring import Wiring
 from keras_nnip._likelihoods.protocol import Setup
 from keras_nnip._math.features import Network
@@ -116,4 +117,10 @@ class NetworkView:
         unchecked = (
             0 if wiring.raw and full else _size([w for w in trained if id(w) not in checked])
         )
-        return Network(run, wiring.raw, _size([*trained, *visible]), relu, slots, unchecked)
+        own = [source for source in wiring.graph.sources if are_raw([source])]
+        # Beside a layer's outputs, such as an Embedding's, and beyond the ids behind those.
+        mixed = len(own) < len(wiring.graph.sources) and width_of(
+            own, len(wiring.output.shape) - 1
+        ) > len(slots)
+        parameters = _size([*trained, *visible])
+        return Network(run, wiring.raw, parameters, relu, slots, unchecked, wiring.raw or mixed)

@@ -37,3 +37,8 @@ def left_out(problem: Problem, blocks: Blocks) -> tf.Tensor:
     # The sample's last rows are the least likely to have been chosen as points.
     rows = problem.rows.part(-_LEFT_OUT_ROWS, problem.rows.size)
     return blocks["process"].left_out(problem.setup.family, rows)[1]
+
+
+def left_out_of(setup: Setup, blocks: Blocks, rows: Rows) -> tf.Tensor:
+    """`[n, 1]`: the novelty of rows that `update` has just added, had each not been."""
+    return blocks["process"].left_out(setup.family, rows)[1]

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from scipy import stats
 
 from keras_nnip._inference import novelty
 from keras_nnip._likelihoods.protocol import Blocks, Likelihood, Problem, Setup
@@ -11,6 +12,8 @@ from keras_nnip._math.layout import Entry, Layout
 from keras_nnip._math.rows import SAMPLE_SIZE, Rows, Sample
 
 NOVELTIES = 1024
+# With fewer validation rows than this, their 95th percentile is mostly chance.
+_ENOUGH_ROWS = 100
 
 
 class Keys(NamedTuple):
@@ -19,6 +22,7 @@ class Keys(NamedTuple):
     least: tf.Tensor  # [SAMPLE_SIZE], ascending, as `Keys.shorten` gives them
     count: tf.Tensor  # [], how many of them are in use
     natural_rate: tf.Tensor  # [], the share of fresh rows that would repeat one by chance
+    reach: tf.Tensor  # [], the set's hashes up to this one are all here
 
     @staticmethod
     def shorten(keys: tf.Tensor) -> np.ndarray:
@@ -27,15 +31,23 @@ class Keys(NamedTuple):
 
     @classmethod
     def of(cls, sample: Sample | None, natural_rate: float) -> "Keys":
-        least = np.zeros(0) if sample is None or not sample.seen else cls.shorten(sample.rows.key)
-        values = np.pad(least, (0, SAMPLE_SIZE - len(least))), len(least), natural_rate
-        return cls(*(tf.constant(value, tf.float64) for value in values))
+        empty = cls(np.zeros(0), 0, natural_rate, 2.0**52)
+        return empty.plus(sample if sample and sample.seen else None)
+
+    def plus(self, sample: Sample | None) -> "Keys":
+        least, reach = np.asarray(self.least)[: int(self.count)], float(self.reach)
+        if sample is not None:
+            least = np.union1d(least, self.shorten(sample.rows.key))
+            reach = min(reach, (sample.share - 0.5) * 2**52, *least[SAMPLE_SIZE - 1 :][:1])
+        least = least[least <= reach]
+        values = np.pad(least, (0, SAMPLE_SIZE - len(least))), len(least), self.natural_rate, reach
+        return Keys(*(tf.constant(value, tf.float64) for value in values))
 
     def repeats(self, keys: tf.Tensor) -> tuple[int, int]:
         """How many of `keys` repeat a row of the set, out of how many the hashes can judge."""
-        least, short = np.asarray(self.least)[: int(self.count)], self.shorten(keys)
-        judged = short[short <= least[-1]] if len(least) == SAMPLE_SIZE else short
-        return int(np.isin(judged, least).sum()), len(judged)
+        short = self.shorten(keys)
+        judged = short[short <= float(self.reach)]
+        return int(np.isin(judged, np.asarray(self.least)[: int(self.count)]).sum()), len(judged)
 
 
 class Reference(NamedTuple):
@@ -46,39 +58,64 @@ class Reference(NamedTuple):
 
     @property
     def usual_novelty(self) -> float:
-        return float(np.quantile(self.novelties[: int(self.count)], 0.95))
+        return float(np.quantile(np.asarray(self.novelties)[: int(self.count)], 0.95))
 
 
 def entries(layout: Layout, likelihood: Likelihood) -> Reference:
     def keys(name: str) -> Keys:
-        least = Entry(f"{name}.keys", SAMPLE_SIZE)
-        return Keys(least, Entry(f"{name}.count"), Entry(f"{name}.natural_rate"))
+        scalars = (Entry(f"{name}.{field}") for field in ("count", "natural_rate", "reach"))
+        return Keys(Entry(f"{name}.keys", SAMPLE_SIZE), *scalars)
 
     novelties = Entry("novelties", NOVELTIES)
     return Reference(novelties, Entry("count"), keys("training"), keys("validation"))
 
 
+def _thinned(values: np.ndarray, count: int) -> np.ndarray:
+    """`count` values in order, that are distributed as `values` are, rounded upwards."""
+    ranks = np.ceil(np.arange(1, count + 1) * np.size(values) / max(count, 1)).astype(int)
+    return np.sort(np.ravel(values))[ranks - 1]
+
+
 def _stored(values: np.ndarray) -> tuple[tf.Tensor, tf.Tensor]:
-    values = np.sort(np.ravel(values))
-    if len(values) > NOVELTIES:
-        values = values[
-            np.ceil(np.arange(1, NOVELTIES + 1) * len(values) / NOVELTIES).astype(int) - 1
-        ]
+    values = _thinned(values, min(np.size(values), NOVELTIES))
     padded = np.pad(values, (0, NOVELTIES - len(values)), constant_values=2)
     return tf.constant(padded, tf.float64), tf.constant(len(values), tf.float64)
 
 
+def _novelty(setup: Setup, blocks: Blocks, rows: Rows) -> np.ndarray:
+    moments = blocks["process"].moments(setup.family, rows)
+    return np.ravel(novelty.novelty(setup, blocks, rows, moments))
+
+
 def fit(problem: Problem, blocks: Blocks) -> Reference:
-    setup, rows = problem.setup, problem.held_out
-    if rows is None:
-        values = novelty.left_out(problem, blocks)
-    else:
-        values = novelty.novelty(setup, blocks, rows, blocks["process"].moments(setup.family, rows))
-    rate = problem.notes.get("natural_repeats", 0.0)
-    return Reference(
-        *_stored(values), Keys.of(problem.training, rate), Keys.of(problem.validation, rate)
-    )
+    rows, rate = problem.held_out, problem.notes.get("natural_repeats", 0.0)
+    values = np.zeros(0) if rows is None else _novelty(problem.setup, blocks, rows)
+    if len(values) < _ENOUGH_ROWS:
+        left_out = np.ravel(novelty.left_out(problem, blocks))
+        count = (
+            len(left_out) if rows is None else min(len(left_out), 3 * (_ENOUGH_ROWS - len(values)))
+        )
+        values = np.r_[values, _thinned(left_out, count)]
+    keys = Keys.of(problem.training, rate), Keys.of(problem.validation, rate)
+    return Reference(*_stored(values), *keys)
 
 
-def update(setup: Setup, blocks: Blocks, rows: Rows) -> Reference | None:
-    return None
+def updated(setup: Setup, old: Blocks, new: Blocks, sample: Sample, seen: int) -> Reference | None:
+    """Ordinary rows are now a mixture of the `seen` old ones and the new `sample`."""
+    reference, rows = old["reference"], sample.rows.part(0, NOVELTIES).in_float64()
+    values = np.asarray(reference.novelties)[: int(reference.count)]
+    if not len(values):
+        return None
+    reference = reference._replace(training=reference.training.plus(sample))
+    fresh = np.ravel(novelty.left_out_of(setup, new, rows))
+    if rows.size >= _ENOUGH_ROWS / 2:
+        formerly = _novelty(setup, old, rows)
+        # More rows like the old ones make the old ones more familiar too.
+        if stats.ks_2samp(formerly, values, method="asymp").pvalue > 1e-3:
+            values = values * min(1, np.quantile(fresh, 0.9) / np.quantile(formerly, 0.9))
+    # Each value stands for as many rows; the places are drawn, so that single rows add up too.
+    rng, size = np.random.default_rng(seen), min(NOVELTIES, len(values) + rows.size)
+    count = int(size * sample.seen / (seen + sample.seen) + rng.random())
+    parts = zip((values, fresh), (size - count, count), strict=True)
+    novelties, size = _stored(np.concatenate([rng.choice(v, n, n > len(v)) for v, n in parts]))
+    return reference._replace(novelties=novelties, count=size)

@@ -1,5 +1,6 @@
 """Calibration in order: features from a sample, statistics from all rows, and then `STEPS`."""
 
+from collections import ChainMap
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -50,7 +51,7 @@ STEPS = (
         lambda problem, blocks: problem.setup.likelihood.fit_predictive(problem, blocks),
         lambda setup, blocks, rows: setup.likelihood.update_predictive(setup, blocks, rows),
     ),
-    Step("reference", reference.fit, reference.update),
+    Step("reference", reference.fit),
     Step("correlation", correlation.fit),
     Step("columns", columns.fit, columns.update),
 )
@@ -91,12 +92,17 @@ def fit(problem: Problem, features: Features, statistics: Statistics) -> dict[st
     return {name: block for name, block in blocks.items() if name in BLOCKS}
 
 
-def update(setup: Setup, blocks: Blocks, added: Statistics, rows: Rows) -> dict[str, Any]:
-    """The blocks that change with new rows: `added` sums them all, and `rows` is a sample."""
+def update(
+    setup: Setup, blocks: Blocks, added: Statistics, sample: Sample, seen: int
+) -> dict[str, Any]:
+    """The blocks that change when rows join the `seen` ones. `added` sums all the new rows."""
     new = {"statistics": blocks["statistics"].plus(added)}
+    now = ChainMap(new, blocks)  # type: ignore[arg-type]
     for step in STEPS:
-        if step.update and (block := step.update(setup, {**blocks, **new}, rows)) is not None:
+        if step.update and (block := step.update(setup, now, sample.rows)) is not None:
             new[step.block] = block
+    if (block := reference.updated(setup, blocks, now, sample, seen)) is not None:
+        new["reference"] = block
     return new
 
 

@@ -18,6 +18,7 @@ from keras_nnip._layer.status import Status, complain
 from keras_nnip._likelihoods import LIKELIHOODS
 from keras_nnip._likelihoods.protocol import Likelihood, Setup
 from keras_nnip._math.layout import Layout
+from keras_nnip._math.shapes import align
 from keras_nnip._math.temperature import temper
 
 # The blocks that a distribution keeps, since its decisions depend on them.
@@ -46,17 +47,6 @@ class Source:
         return cls(
             tensors["parts"].__getitem__, tensors["tables"].__getitem__, lambda: tensors["status"]
         )
-
-
-def align(value: Any, like: tf.Tensor) -> tf.Tensor:
-    """Targets `(N,)` against a prediction `(N, 1)` would broadcast to `(N, N)`."""
-    value = tf.cast(tf.convert_to_tensor(value, dtype_hint=like.dtype), like.dtype)
-    rank = like.shape.rank
-    # Under leading axes of size 1, as in `dist[None]`, `(N, 1)` has its last axis already.
-    lacks_last_axis = rank and like.shape[-1] == 1 and value.shape.rank == rank - 1
-    if lacks_last_axis and rank > 1 and value.shape[-1] == 1 and like.shape[-2] != 1:
-        lacks_last_axis = rank == 2
-    return value[..., None] if lacks_last_axis else value
 
 
 class PredictiveNormal(tfp.distributions.Normal, Decisions):

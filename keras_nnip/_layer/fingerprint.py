@@ -50,7 +50,7 @@ def checksum(model: keras.Layer, ordered: Any = 1) -> Any:
 
 
 def probe(view: NetworkView, setup: Setup) -> np.ndarray:
-    """The network on fixed inputs, then the kernel and the method. All 0 if it is random, or fails."""
+    """The network on fixed inputs, the kernel and the method. Zeros if it is random or fails."""
     inputs = tf.random.stateless_normal(
         [_PROBE_ROWS, setup.layout.inputs], (0, 5), dtype=tf.float64
     )

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+from keras_nnip._inference.advice import wild_values
+
 
 @dataclass(frozen=True)
 class Report:
@@ -28,6 +30,7 @@ class Report:
     warnings: tuple[str, ...]
     guarantee: str | None = None
     conformal_rows: int = 0
+    set_aside: tuple[tuple[str, int], ...] = ()
 
     def __str__(self) -> str:
         checked = (
@@ -40,6 +43,9 @@ class Report:
             if self.rows
             else "From the weights alone."
         ]
+        wild = wild_values(dict(self.set_aside))
+        if self.set_aside and not any(warning.startswith(wild) for warning in self.warnings):
+            lines += [wild]
         if self.noise_sd:
             shown = ", ".join(f"{sd:.3g}" for sd in self.noise_sd[:5])
             lines += [f"Noise sd: {shown}{', ...' * (len(self.noise_sd) > 5)}"]
@@ -60,6 +66,7 @@ def make_report(notes: dict[str, Any], guarantee: str | None, conformal_rows: in
         "noise_sd": tuple(notes.get("noise_sd", ())),
         "warnings": (*notes["warnings"], *notes["hints"]),
         "guarantee": guarantee,
+        "set_aside": tuple(notes.get("set_aside", {}).items()),
         "conformal_rows": conformal_rows,
     }
     return Report(**known)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from keras_nnip._math import inducing
@@ -32,6 +33,7 @@ class Network(NamedTuple):
     relu: tuple[tf.Tensor, float] | None  # weights [H, d + 1] and slope, if the units are ReLUs
     slots: Sequence[Slot] = ()  # the inputs start with one id for each
     unchecked_parameters: int = 0  # those that shape features which the GP takes on trust
+    has_columns: bool = False  # some inputs are the user's own, each in its own units
 
 
 def _unscaled(rows: Rows, variables: inducing.Inducing, outputs: int) -> Features:
@@ -50,31 +52,41 @@ def _target_moments(rows: Rows) -> tuple[tf.Tensor, tf.Tensor]:
     return centre, tf.where(spread > 1e-9 * tf.abs(centre), spread, size)
 
 
-def _gradients(network: Network, rows: Rows, output_scale: tf.Tensor) -> tf.Tensor:
-    """Each row's gradient of a random signed sum of the outputs."""
+def _gradients(network: Network, rows: Rows, output_scale: tf.Tensor) -> list[tf.Tensor]:
+    """Each row's gradient of a random signed sum of the outputs, and of one of the units."""
     inputs, keys = rows.inputs[:_GRADIENT_ROWS], rows.key[:_GRADIENT_ROWS]
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
+    with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch(inputs)
-        mean = network.run(inputs)[1]
-    draws = tf.random.stateless_normal([_GRADIENT_ROWS, mean.shape[1]], (0, 2), dtype=mean.dtype)
-    signs = tf.sign(tf.gather(draws, keys % _GRADIENT_ROWS))
+        units, mean = network.run(inputs)
+
+    def gradient(values: tf.Tensor, scale: tf.Tensor | float) -> tf.Tensor:
+        shape = [_GRADIENT_ROWS, values.shape[1]]
+        draws = tf.random.stateless_normal(shape, (0, 2), dtype=values.dtype)
+        signs = tf.sign(tf.gather(draws, keys % _GRADIENT_ROWS)) * scale
+        try:
+            found = tape.gradient(values, inputs, signs, unconnected_gradients="zero")
+        except (LookupError, TypeError, tf.errors.OpError):
+            # Keras has no gradient for some quantised layers. Zeros leave the metric isotropic.
+            return tf.zeros_like(inputs)
+        return tf.where(tf.math.is_finite(found), found, tf.zeros_like(found))
+
     # Scaled to at most 1, since a network in float16 has little range.
-    signs *= tf.reduce_min(output_scale) / output_scale
-    try:
-        gradients = tape.gradient(mean, inputs, signs, unconnected_gradients="zero")
-    except (LookupError, TypeError, tf.errors.OpError):
-        # Keras has no gradient for some quantised layers. Zeros leave the metric isotropic.
-        gradients = tf.zeros_like(inputs)
-    return tf.where(tf.math.is_finite(gradients), gradients, tf.zeros_like(gradients))
+    of_outputs = gradient(mean, tf.reduce_min(output_scale) / output_scale)
+    # Where the kernel reads the units themselves, only the outputs can tell the columns apart.
+    separate = network.has_columns and not np.array_equal(units, inputs[:, len(network.slots) :])
+    return [of_outputs, gradient(units, 1.0) if separate else of_outputs]
 
 
 def _embedded(
     recipe: Recipe, network: Network, rows: Rows, output_scale: tf.Tensor, isotropy: float
 ) -> tuple[Metric, tf.Tensor]:
     """The metric, and the rows in it. It skips the category ids, which have no distances."""
-    gradients, ids = _gradients(network, rows, output_scale), len(network.slots)
-    inputs = rows.inputs[:, ids:]
-    metric = fit_metric(recipe, inputs, gradients[:, ids:], isotropy, network.raw_inputs)
+    inputs, of_outputs, of_units = (
+        part[:, len(network.slots) :]
+        for part in (rows.inputs, *_gradients(network, rows, output_scale))
+    )
+    influence = tf.sqrt(tf.reduce_mean(tf.square(of_units), 0)) if network.has_columns else None
+    metric = fit_metric(recipe, inputs, of_outputs, isotropy, influence)
     return metric, metric(inputs)
 
 

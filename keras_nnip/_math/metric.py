@@ -8,6 +8,7 @@ keeps the GP aware of the directions that the network ignores.
 
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from keras_nnip._math.linalg import Product, add_diagonal, squared_norm
@@ -44,15 +45,30 @@ def _varies(inputs: tf.Tensor) -> tf.Tensor:
     return tf.reduce_max(inputs, 0) > tf.reduce_min(inputs, 0)
 
 
-def _column_scale(inputs: tf.Tensor, own_units: bool) -> tf.Tensor:
-    centred = inputs - tf.reduce_mean(inputs, 0)
-    sd = tf.math.reduce_std(centred, 0)
-    common = tf.sqrt(tf.reduce_mean(tf.square(sd))) + tf.zeros_like(sd)
-    if own_units:
+def _column_units(inputs: tf.Tensor, influence: tf.Tensor | None) -> tf.Tensor:
+    """What to divide each column by. A change of a column's unit leaves the quotient as it was.
+
+    `influence` is how far a change of 1 in each column moves the hidden units. It is None for a
+    layer's outputs, which share one unit.
+    """
+    values = inputs.numpy()
+    centred, varies = values - values.mean(0), np.ptp(values, axis=0) > 0
+    sd = np.where(varies, centred.std(0), 0)
+    if influence is None:
+        return tf.constant(np.full_like(sd, np.sqrt(np.mean(sd**2)) or 1))
+    moved = sd * influence.numpy()
+    with np.errstate(divide="ignore", invalid="ignore"):
+        per_move = np.nan_to_num(1 / influence.numpy(), posinf=0)
+    if len(sd) > MAX_AXES:
+        # A pixel that is hardly ever on should not count as much as one that varies.
+        units = np.maximum(sd, np.sqrt(np.mean(moved**2)) * per_move)
+    else:
         # By its sd alone, a rare one-hot column would put its rows far from all others.
-        sd = tf.maximum(sd, tf.reduce_max(tf.abs(centred), 0) / 8)
-        common = tf.where(_varies(inputs), sd, tf.maximum(tf.abs(inputs[0]), 1))
-    return 1 / tf.where(common > 0, common, tf.ones_like(common))
+        units = np.maximum(sd, np.abs(centred).max(0) / 8)
+        # A constant has no spread, only its size and what the network would make of a change.
+        known = np.stack([np.abs(values[0]), moved.max() / 2 * per_move])
+        units = np.where(varies, units, np.where(known > 0, known, np.inf).min(0))
+    return tf.constant(np.where((units > 0) & (units < np.inf), units, 1))
 
 
 def _leading_axes(rows: tf.Tensor, count: int) -> tf.Tensor:
@@ -68,15 +84,15 @@ def _second_moment(rows: tf.Tensor) -> tf.Tensor:
 
 
 def fit_metric(
-    recipe: Recipe, inputs: tf.Tensor, gradients: tf.Tensor, isotropy: float, raw: bool
+    recipe: Recipe,
+    inputs: tf.Tensor,
+    gradients: tf.Tensor,
+    isotropy: float,
+    influence: tf.Tensor | None,
 ) -> Metric:
-    """A metric in which rows have mean squared norm 1, of which the isotropic part has the share `isotropy`.
-
-    `raw` inputs are the user's columns, each in its own units, rather than a layer's outputs.
-    """
+    """A metric in which rows have mean squared norm 1, and `isotropy` of that ignores `gradients`."""
     width, centre = inputs.shape[1], tf.reduce_mean(inputs, 0)
-    narrow = width <= MAX_AXES
-    scale = _column_scale(inputs, raw and narrow)
+    narrow, scale = width <= MAX_AXES, 1 / _column_units(inputs, influence)
     standard, gradients = (inputs - centre) * scale, gradients / scale
     if narrow:
         span = tf.eye(width, dtype=inputs.dtype)

@@ -34,3 +34,14 @@ class Recipe:
     temperature_prior: tuple[float, float] = (0.8, 0.2)  # the centre of a log-normal
     least_softening: float = 0.02  # `β` without validation rows,
     softening: float = 0.2  # and what a network that may have overfitted adds to it
+
+    # Wild values
+    most_wild_share: float = 0.06  # of a column; more are part of its distribution
+    least_wild_gap: float = 3.0  # the ratio of the nearest wild value's distance to the rest's
+    wild_evidence: float = 8.0  # minus the log chance that a heavy tail leaves such a gap
+
+    # Copies
+    copy_gap: float = 3.0  # other neighbours are at least this many times as far as a copy
+    copy_reach: float = 0.5  # the most that a copy differs in any column, in its sds
+    augmented_share: float = 0.6  # of rows with near-copies, above which they are merged
+    honest_repeats: float = 0.35  # the most that continuous data repeats itself by nature

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 SAMPLE_SIZE = 4096
@@ -63,22 +62,20 @@ class Sample(NamedTuple):
 
     rows: Rows
     seen: int
+    share: float = 1.0  # of the different rows that were seen. Keys are uniform, so they tell it.
 
     @property
     def is_whole(self) -> bool:
-        return self.rows.size < SAMPLE_SIZE
+        return self.share == 1
 
     @property
     def distinct(self) -> int:
-        """How many different rows were seen. Keys are uniform, so the sample's span tells."""
-        if self.is_whole:
-            return min(self.rows.size, self.seen)
-        return min(round(self.rows.size / (int(self.rows.key[-1]) / 2**64 + 0.5)), self.seen)
+        """How many different rows were seen."""
+        return min(round(self.rows.size / self.share), self.seen)
 
-    def share_seen(self, keys: tf.Tensor) -> float:
-        """The share of `keys` that were among the rows, as far as the sample can tell."""
-        comparable = keys if self.is_whole else keys[keys <= self.rows.key[-1]]
-        return np.isin(comparable, self.rows.key).sum() / max(len(comparable), 1)
+    def narrowed(self, rows: Rows) -> "Sample":
+        """With only some of its rows, and as large a part of those that were seen."""
+        return self._replace(rows=rows, seen=round(self.seen * rows.size / self.rows.size))
 
     @classmethod
     def of(cls, parts: Iterable[Rows], seen: int) -> "Sample":
@@ -87,9 +84,9 @@ class Sample(NamedTuple):
         first = tf.math.unsorted_segment_min(tf.range(rows.size), group, len(keys))
         weight = tf.math.unsorted_segment_sum(rows.weight, group, len(keys))
         least = tf.argsort(keys)[:SAMPLE_SIZE]
-        return cls(
-            rows.take(tf.gather(first, least))._replace(weight=tf.gather(weight, least)), seen
-        )
+        rows = rows.take(tf.gather(first, least))._replace(weight=tf.gather(weight, least))
+        whole = rows.size < SAMPLE_SIZE
+        return cls(rows, seen, 1.0 if whole else min(int(rows.key[-1]) / 2**64 + 0.5, 1 - 1e-9))
 
     def plus(self, rows: Rows) -> "Sample":
         seen = self.seen + rows.size

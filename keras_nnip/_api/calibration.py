@@ -1,0 +1,128 @@
+"""One calibration of a model: two passes over the data, then all results at once into the heads."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_nnip import _private
+from keras_nnip._api.commit import commit
+from keras_nnip._data import arrays, passes
+from keras_nnip._data.batches import Batch, Batches
+from keras_nnip._data.reader import Reader
+from keras_nnip._data.workers import Workers
+from keras_nnip._graph.losses import decide
+from keras_nnip._inference import guarantees, screening, steps, summary
+from keras_nnip._inference.advice import Notes
+from keras_nnip._likelihoods.protocol import Blocks, Problem
+from keras_nnip._math.recipe import Recipe
+from keras_nnip._math.rows import Rows, Sample
+from keras_nnip._math.statistics import Statistics
+
+
+def _noting_randomness(
+    model: keras.Model, reader: Reader, batches: Iterable[Batch], found: dict[int, bool]
+) -> Iterator[Batch]:
+    """Runs the first batch twice, to see whether each head's network repeats itself."""
+    stateful = any(map(_private.is_recurrent_state, model.weights))
+    for batch in batches:
+        if not found and not stateful:
+            for i, runs in enumerate(zip(reader.batch(batch), reader.batch(batch), strict=True)):
+                first, second = (rows.mean.numpy() for rows in runs)
+                found[i] = first.size > 0 and np.std(first - second) > 1e-3 * np.std(first) > 0
+        yield batch
+
+
+def _problem(
+    model: keras.Model, reader: Reader, i: int, recipe: Recipe, training: Sample, validation: Any
+) -> Problem:
+    head, target = reader.heads[i], training.rows.target.numpy()
+    whole = bool(np.all((target >= 0) & (target == target.round())))
+    given, last = head._choices.likelihood, head._state.setup
+    likelihood = decide(
+        given, head._view.wiring, reader.losses[i], last and last.likelihood.name, whole
+    )
+    setup = head._state.setups[likelihood.name]
+    return Problem(setup, recipe, head._view.within(model, setup), training, validation)
+
+
+class _Job:
+    """One head's part of a calibration. `total(f)` sums `f` over all of its training rows."""
+
+    def __init__(self, problem: Problem, workers: Workers, total: Callable[..., Any]) -> None:
+        self._seen, whole = problem.training.seen, problem.training.is_whole
+        problem, self._limits, self._wild, self._wild_held_out = screening.without_wild_values(
+            problem
+        )
+        merged = screening.with_near_copies_merged(problem)
+        self.problem = screening.without_leaks(
+            merged, (lambda f: f(problem.training.rows)) if whole else total
+        )
+        self._features = workers.first(steps.choose_features(self.problem))
+
+    def summand(self, rows: Rows) -> tuple[Statistics, Any]:
+        rows, wild = screening.tame(self._limits, rows)
+        return steps.statistics_of(self.problem.setup, self._features, rows), wild
+
+    def finish(self, sums: Any, batches: Batches, random: bool) -> tuple[Blocks, Notes]:
+        """`sums` is the total of `summand`, which a sample that is whole does without."""
+        problem = self.problem
+        if problem.training.is_whole:
+            sums = steps.statistics_of(problem.setup, self._features, problem.rows), self._wild
+        blocks, wild = steps.fit(problem, self._features, sums[0]), np.asarray(sums[1])
+        return blocks, summary.summarise(
+            problem,
+            blocks,
+            {
+                "rows": problem.training.distinct if batches.repeats else self._seen - int(wild[0]),
+                "set_aside": screening.places(
+                    wild + self._wild_held_out, self._limits, batches.columns
+                ),
+                "columns": batches.columns,
+                "random_output": random,
+            },
+        )
+
+
+def run(
+    model: keras.Model,
+    workers: Workers,
+    training: Batches,
+    validation: Batches | None,
+    verbose: int = 0,
+    recipe: Recipe = Recipe(),  # noqa: B008 (it is frozen)
+) -> None:
+    reader, random = Reader.of(model), dict[int, bool]()
+    first_pass = passes.shown(training, verbose, "Calibrating the error bars")
+    samples = passes.samples(
+        reader, _noting_randomness(model, reader, first_pass, random), workers, "training"
+    )
+    held_out: list[Any] = len(samples) * [None]
+    if validation is not None:
+        arrays.check_columns(validation.columns, training.columns)
+        held_out = passes.samples(reader, validation, workers, "validation")
+
+    def sums(summand: Callable[[int, Rows], Any]) -> list[Any]:
+        return passes.sums(
+            reader, passes.shown(training, verbose, "Summing their statistics"), workers, summand
+        )
+
+    def total(place: int, summand: Callable[[Rows], Any]) -> Any:
+        return sums(lambda i, rows: summand(rows) if i == place else ())[place]
+
+    jobs = [
+        _Job(_problem(model, reader, i, recipe, *pair), workers, partial(total, i))
+        for i, pair in enumerate(zip(samples, held_out, strict=True))
+    ]
+    whole = all(sample.is_whole for sample in samples)
+    totals = len(jobs) * [None] if whole else sums(lambda i, rows: jobs[i].summand(rows))
+    results, warnings = {}, []
+    for i, (head, job) in enumerate(zip(reader.heads, jobs, strict=True)):
+        blocks, notes = job.finish(totals[i], training, bool(random.get(i)))
+        results[head] = head._freshness.stamped(model, job.problem.setup, blocks, notes)
+        warnings += notes["warnings"]
+        if head._state.setup:
+            warnings += guarantees.ending(head._state.blocks(), "calibrate")
+    commit(workers, results, warnings)
