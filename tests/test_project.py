@@ -15,8 +15,8 @@ PACKAGE = support.ROOT / "keras_nnip"
 WITHOUT_KERAS = ["_warnings", "_math", "_likelihoods", "_inference"]
 TIERS = [
     *WITHOUT_KERAS,
-    *["_private", "kernels", "_graph", "_layer", "losses", "metrics", "_data", "_api", "plots"],
-    *["__init__", "sklearn"],
+    *["_private", "kernels", "_graph", "_layer", "losses", "metrics", "_data"],
+    *["_export", "_api", "plots", "__init__", "sklearn"],
 ]
 
 

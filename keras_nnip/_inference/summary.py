@@ -17,7 +17,7 @@ _LEAST_ROWS = 30
 
 
 def _mismatch(rows: Rows) -> Notes:
-    """Signs that the targets are not what the network predicts, in the first output that has each."""
+    """Signs that the targets are not what the network predicts, each from one output."""
     if rows.size < _LEAST_ROWS:
         return {}
     varies = np.ptp(rows.target, axis=0) > 0

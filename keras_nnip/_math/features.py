@@ -65,7 +65,7 @@ def _gradients(network: Network, rows: Rows, output_scale: tf.Tensor) -> list[tf
         signs = tf.sign(tf.gather(draws, keys % _GRADIENT_ROWS)) * scale
         try:
             found = tape.gradient(values, inputs, signs, unconnected_gradients="zero")
-        except (LookupError, TypeError, tf.errors.OpError):
+        except (LookupError, TypeError, ValueError, tf.errors.OpError):
             # Keras has no gradient for some quantised layers. Zeros leave the metric isotropic.
             return tf.zeros_like(inputs)
         return tf.where(tf.math.is_finite(found), found, tf.zeros_like(found))

@@ -90,7 +90,7 @@ def fit_metric(
     isotropy: float,
     influence: tf.Tensor | None,
 ) -> Metric:
-    """A metric in which rows have mean squared norm 1, and `isotropy` of that ignores `gradients`."""
+    """Rows get a mean squared norm of 1, of which the share `isotropy` ignores `gradients`."""
     width, centre = inputs.shape[1], tf.reduce_mean(inputs, 0)
     narrow, scale = width <= MAX_AXES, 1 / _column_units(inputs, influence)
     standard, gradients = (inputs - centre) * scale, gradients / scale
