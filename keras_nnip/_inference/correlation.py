@@ -1,14 +1,57 @@
-"""The block "correlation"."""
+"""The block "correlation": that of the outputs' standardised errors, `L Lᵀ + diag(1 - |L|²)`."""
 
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
 
 from keras_nnip._likelihoods.protocol import Blocks, Likelihood, Problem
-from keras_nnip._math.layout import Layout
+from keras_nnip._math.layout import Entry, Layout
+
+_RANK = 32
+_FEWEST_VALIDATION_ROWS = 30
+# The smaller side of the matrix that is factorised.
+_MOST_SIDE = 512
+# In sds: one wild row would otherwise set every correlation.
+_LARGEST_ERROR = 6
+# Of each variance, so that the covariance can be inverted in float32.
+_LEAST_OWN_SHARE = 1e-3
 
 
-def entries(layout: Layout, likelihood: Likelihood) -> Any:
-    return None
+class Correlation(NamedTuple):
+    rows: Any  # [], how many it was fitted to
+    loadings: Any  # [K, rank], L
 
 
-def fit(problem: Problem, blocks: Blocks) -> Any:
-    return None
+def entries(layout: Layout, likelihood: Likelihood) -> Correlation | None:
+    if likelihood.classifies:
+        return None
+    return Correlation(Entry("rows"), Entry("loadings", layout.outputs, min(layout.outputs, _RANK)))
+
+
+def loadings_of(errors: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Probabilistic PCA of errors `[n, K]`. They are not centred: a shared bias adds up too."""
+    n, outputs = errors.shape
+    errors = np.clip(errors, -_LARGEST_ERROR, _LARGEST_ERROR) * np.sqrt(weight)
+    errors /= np.maximum(np.linalg.norm(errors, axis=0), 1e-100)
+    _, singular, axes = np.linalg.svd(errors, full_matrices=False)
+    rank = min(_RANK, outputs - 1, max(1, n // 4))
+    rest = np.sum(singular[rank:] ** 2) / (outputs - rank)
+    kept = np.maximum(singular[:rank] ** 2 - rest, 0) * (1 - max(_LEAST_OWN_SHARE, 1 / (n + 1)))
+    return np.pad(axes[:rank].T * np.sqrt(kept), [(0, 0), (0, min(outputs, _RANK) - rank)])
+
+
+def fit(problem: Problem, blocks: Blocks) -> Correlation | None:
+    setup, rows = problem.setup, problem.held_out
+    if setup.likelihood.classifies or setup.layout.outputs == 1:
+        return None
+    if rows is None or rows.size < _FEWEST_VALIDATION_ROWS:
+        rows = problem.rows
+    if setup.layout.outputs > _MOST_SIDE:
+        rows = rows.part(-_MOST_SIDE, rows.size)
+    moments = blocks["process"].moments(setup.family, rows)
+    errors = tf.math.divide_no_nan(
+        rows.target - rows.mean, tf.sqrt(moments.epistemic + moments.noise)
+    )
+    loadings = loadings_of(errors.numpy(), rows.weight.numpy())
+    return Correlation(tf.constant(rows.size, tf.float64), tf.constant(loadings))

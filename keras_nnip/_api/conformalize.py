@@ -1,0 +1,139 @@
+"""`conformalize`."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip._api.calibrate import report
+from keras_nnip._api.commit import commit
+from keras_nnip._api.outcomes import outcomes
+from keras_nnip._data.batches import Batches
+from keras_nnip._data.models import ready_heads
+from keras_nnip._data.reader import row_keys
+from keras_nnip._data.workers import Workers, together
+from keras_nnip._inference.guarantees import MOST_GROUPS, is_multi_label
+from keras_nnip._inference.held_out import HeldOut
+from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip._layer.groups import KEY_LIMIT, group_keys, wrong_count
+from keras_nnip._layer.head import SparseGPHead
+from keras_nnip._math import scores
+from keras_nnip._math.rows import Rows
+from keras_nnip._math.tally import Tally
+
+
+def _class_scores(dist: PredictiveNormal, target: tf.Tensor) -> dict[str, tf.Tensor]:
+    own, logits = dist._logits("conformalize")
+    odds, guess = scores.odds_against(logits), tf.argmax(own, 1)
+    label = tf.argmax(target, 1) if target.shape[1] > 1 else tf.round(target[:, 0])
+    label = tf.cast(label, tf.int64)
+    return {
+        "label": label,
+        "score": scores.of_class(odds, label),
+        "doubt": scores.of_class(odds, guess),
+        "wrong": guess != label,
+    }
+
+
+def _target_scores(dist: PredictiveNormal, target: tf.Tensor) -> dict[str, tf.Tensor]:
+    total, size = dist.total(), tf.abs(target)
+    each = scores.side_scores(*dist.predictive()._scores(target), size / dist.stddev())
+    z = (tf.reduce_sum(target, 1, keepdims=True) - total.loc) / total.scale
+    summed = scores.side_scores(z, z, tf.reduce_sum(size, 1, keepdims=True) / total.scale)
+    sides = tf.concat([each, summed], 1)  # [N, K + 1, SIDES]
+    return {"score": tf.reshape(sides, [-1, sides.shape[1] * sides.shape[2]])}
+
+
+def _measure(head: SparseGPHead, dist: PredictiveNormal, rows: Rows) -> dict[str, tf.Tensor]:
+    # A classifier may have been calibrated without labels.
+    unlabelled = row_keys(rows.inputs, rows.target[:, :0], head._view.wiring.raw)
+    found = {"novelty": dist.novelty()[:, 0], "keys": tf.stack([rows.key, unlabelled], 1)}
+    if rows.target.shape[1] and is_multi_label(dist._layout, dist._likelihood):
+        return found | {"labels": rows.target[:, :0]}
+    if rows.target.shape[1]:
+        found |= (_class_scores if dist._likelihood.classifies else _target_scores)(
+            dist, rows.target
+        )
+    return found
+
+
+def _numbered(groups: Any, rows: int | None, workers: Workers) -> tuple[np.ndarray, np.ndarray]:
+    """The keys of all workers' groups, padded, and each row's place among them, from 1."""
+    keys = np.zeros(0) if groups is None else group_keys(groups).numpy()
+    if groups is not None and (keys.ndim != 1 or rows not in (None, len(keys))):
+        raise wrong_count(keys.shape, rows)
+    (known,) = workers.concatenated([tf.constant(np.append(np.unique(keys), KEY_LIMIT))])
+    known = np.unique(known)[:-1]
+    if len(known) > MOST_GROUPS:
+        raise ValueError(
+            f"`groups` has {len(known):,} different labels, and a head has room for "
+            f"{MOST_GROUPS:,}. Merge the small groups."
+        )
+    padded = np.pad(known, (0, MOST_GROUPS - len(known)), constant_values=KEY_LIMIT)
+    return padded, 1 + np.searchsorted(known, keys)
+
+
+def _pooled(tally: Tally, workers: Workers) -> Tally:
+    # Gathering takes no empty tensor.
+    contents = [tf.constant(np.append(each, each.dtype.type(0))) for each in tally.contents()]
+    keys, weights = map(np.asarray, workers.concatenated(contents))
+    pooled = Tally()
+    pooled.stride = int(np.max(workers.each(tally.stride)))
+    pooled.include(keys[weights > 0], weights[weights > 0])
+    return pooled
+
+
+def conformalize(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    *,
+    groups: Any = None,
+    batch_size: int | None = None,
+    steps: int | None = None,
+) -> Any:
+    """Makes `interval`, `prediction_set`, `accept` and `p_value` guarantees, and returns `report`.
+
+    They hold at any level, for new rows that are drawn as these were. Shifted or ordered data voids
+    them. It replaces what an earlier `conformalize` or `track` did, and lasts until the next
+    `calibrate`, `update` or change of weights.
+
+    Args:
+        model: A calibrated model. If this fails, it stays as it was.
+        x: Rows that nothing else has seen: not training, early stopping or `calibrate`. They may
+            be in any form that `fit` takes. Each counts once, unless its weight is 0.
+        y: Their targets. Without any, it sets only `p_value` and leaves the rest.
+        groups: An integer or a string for each row, in the order in which the rows come.
+        batch_size: For arrays.
+        steps: The most batches to take. Endless data needs it.
+
+    >>> new = np.random.default_rng(1).normal(size=(99, 3))
+    >>> summary = conformalize(calibrated_model, new, np.sin(new[:, 0]))
+    >>> summary.guarantee, summary.conformal_rows
+    ('conformal', 99)
+    """
+    with together(model) as workers:
+        held_out = {h: HeldOut(h._setup(), h._state.blocks()) for h in ready_heads(model)}
+        batches = Batches.for_calibrated(model, (x, y, None), batch_size, steps)
+        (keys, numbers), read = _numbered(groups, batches.rows, workers), 0
+        for head, (row, values, read) in outcomes(model, batches, _measure):
+            if groups is not None and read > len(numbers):
+                raise wrong_count(numbers.shape, None)
+            held_out[head].add(row, None if groups is None else numbers[row], values)
+        if groups is not None and batches.rows is None and read != len(numbers):
+            raise wrong_count(numbers.shape, read)
+        if (y is not None or groups is not None) and not any(e.labelled for e in held_out.values()):
+            raise ValueError(
+                "No head has targets, so there is nothing to guarantee but `p_value`, which has no "
+                "groups. Pass y as you would to fit, or leave out both y and `groups`."
+            )
+        results, warnings = {}, []
+        for head, each in held_out.items():
+            each.tallies = {name: _pooled(t, workers) for name, t in each.tallies.items()}
+            each.repeats = np.asarray(workers.total(each.repeats))
+            blocks, messages = each.blocks(keys)
+            results[head] = head._state.packed(head._setup(), blocks)
+            warnings += messages
+        commit(workers, results, warnings)
+    return report(model)

@@ -1,0 +1,96 @@
+"""`track`."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip._api.commit import commit
+from keras_nnip._api.outcomes import outcomes
+from keras_nnip._data.batches import Batches
+from keras_nnip._data.models import ready_heads
+from keras_nnip._data.workers import together
+from keras_nnip._inference.guarantees import Tracking, side_slot
+from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip._layer.head import SparseGPHead
+from keras_nnip._layer.lookups import check_share, normal_score
+from keras_nnip._likelihoods.protocol import Blocks
+from keras_nnip._math.rows import Rows
+from keras_nnip._math.scores import factor_needed
+from keras_nnip._math.tracking import LEAST_FACTOR, tracked
+
+
+def _measure(
+    head: SparseGPHead, dist: PredictiveNormal, rows: Rows, z: tf.Tensor
+) -> dict[str, tf.Tensor]:
+    if dist._likelihood.classifies or not rows.target.shape[1]:
+        return {}
+    return {"needed": factor_needed(dist.predictive(), rows.target, tf.cast(z, dist.dtype))}
+
+
+def _present(blocks: Blocks, level: float, warnings: list[str]) -> tuple[float, np.ndarray]:
+    """The outcomes so far and the log factors. The first are near a guarantee's intervals."""
+    rows, logs = map(np.asarray, blocks["tracking"])
+    if not rows and blocks["conformal"].rows:
+        warnings += [
+            "`track` has replaced the guarantee from `conformalize`: intervals now follow the "
+            "outcomes, and keep their level only in the long run. Call `conformalize` to go back."
+        ]
+        found = blocks["conformal"].at(level, side_slot(np.arange(len(logs)), "both")).numpy()
+        ratio = np.where(np.isfinite(found), found / normal_score(level, "both"), 1)
+        logs = np.log(np.maximum(ratio, LEAST_FACTOR))
+    return float(rows), logs
+
+
+def track(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    *,
+    level: float = 0.9,
+    batch_size: int | None = None,
+    steps: int | None = None,
+) -> None:
+    """Widens `interval` after each outcome that it misses, and narrows it a little after each hit.
+
+    So the intervals keep `level` in the long run, as a series drifts. Each output has one factor,
+    which other levels get too. That is no guarantee, and it warns when it replaces one. `calibrate`
+    and `conformalize` reset the factors.
+
+    Args:
+        model: A calibrated model for regression or counts. If this fails, it stays as it was.
+        x: Rows whose outcomes have arrived, in time order and in any form that `fit` takes. Each is
+            judged against the present interval, so late ones need no record of the old.
+        y: Their outcomes.
+        level: That of the intervals to keep.
+        batch_size: For arrays.
+        steps: The most batches to take. Endless data needs it.
+
+    >>> low, high = calibrated_model(x[:1]).interval()
+    >>> track(calibrated_model, x[:20], y[:20] + 10)
+    >>> bool(calibrated_model(x[:1]).interval()[1] > high)
+    True
+    """
+    with together(model) as workers:
+        level, heads = check_share("level", level, 0.9), ready_heads(model)
+        if all(head._setup().likelihood.classifies for head in heads):
+            raise ValueError("`track` is for regression and counts. Use `conformalize` instead.")
+        batches = Batches.for_calibrated(model, (x, y, None), batch_size, steps)
+        z, warnings = tf.constant(normal_score(level, "both"), tf.float64), list[str]()
+        before, logs, counts = {}, {}, dict.fromkeys(heads, 0)
+        for head, (row, values, _) in outcomes(model, batches, _measure, z):
+            if values:
+                if head not in logs:
+                    before[head], logs[head] = _present(head._state.blocks(), level, warnings)
+                logs[head] = tracked(logs[head], values["needed"], row, level)
+                counts[head] += len(np.unique(row))
+        if not logs:
+            raise ValueError("`track` needs outcomes. Pass y as you would to fit.")
+        results = {}
+        for head in logs:
+            # Each worker has followed its own rows, and has a say by their number.
+            summed, count = workers.total((counts[head] * logs[head], np.float64(counts[head])))
+            block = Tracking(before[head] + count, summed / count)
+            results[head] = head._state.packed(head._setup(), {"tracking": block})
+        commit(workers, results, warnings)

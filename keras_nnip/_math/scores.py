@@ -1,0 +1,55 @@
+"""How badly an outcome fits its predictive distribution, on scales that do not saturate."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+SIDES = ("both", "upper", "lower")
+
+
+def class_logits(logits: tf.Tensor) -> tf.Tensor:
+    """One sigmoid's logit as those of two classes."""
+    return tf.concat([tf.zeros_like(logits), logits], -1) if logits.shape[-1] == 1 else logits
+
+
+def odds_against(logits: tf.Tensor) -> tf.Tensor:
+    """`log((1 - p) / p)` of each class. It still orders the rows whose `p` rounds to 1."""
+    shifted = logits - tf.reduce_max(logits, -1, keepdims=True)
+    top = tf.cast(shifted >= 0, logits.dtype)
+    lesser = tf.exp(shifted) * (1 - top)
+    tops, rest = (tf.reduce_sum(each, -1, keepdims=True) for each in (top, lesser))
+    return tf.math.log(tf.maximum((tops - top) + (rest - lesser), 1e-37)) - shifted
+
+
+def of_class(values: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
+    """`values[..., class]`, or 0 where there is no such class, as at padding."""
+    chosen = tf.cast(classes, tf.int32)[..., None] == tf.range(values.shape[-1])
+    return tf.reduce_sum(tf.where(chosen, values, tf.zeros_like(values)), -1)
+
+
+def likeliest_classes(logits: tf.Tensor, level: float) -> tf.Tensor:
+    """The smallest set whose probabilities sum to `level`."""
+    probs = tf.nn.softmax(logits)
+    descending = tf.math.top_k(probs, probs.shape[-1]).values
+    needed = tf.cumsum(descending, -1) - descending < level
+    least = tf.reduce_min(tf.where(needed, descending, tf.ones_like(probs)), -1, keepdims=True)
+    return ~(probs < least)
+
+
+def side_scores(below: tf.Tensor, up_to: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """`[..., SIDES]`: the least `t` for which the quantiles at `Φ(±t)` hold the outcome.
+
+    It takes the normal scores of `P(Y < y)` and `P(Y ≤ y)`. `size` is `|y|` in sds: a large one
+    leaves few digits for the interval's ends, so the score allows for their last.
+    """
+    slack = np.finfo(size.dtype.as_numpy_dtype).eps * size
+    upper, lower = below + slack, slack - up_to
+    return tf.stack([tf.nn.relu(tf.maximum(upper, lower)), upper, lower], -1)
+
+
+def factor_needed(predictive: Any, y: tf.Tensor, z: tf.Tensor) -> tf.Tensor:
+    """The least factor on the scale for which the quantiles at `Φ(±z)` hold the outcome."""
+    unit = predictive.copy(loc=tf.zeros_like(y), scale=tf.ones_like(y))._latent
+    below, up_to = predictive._scores(y)
+    return tf.maximum(unit(below) / unit(z), unit(up_to) / unit(-z))

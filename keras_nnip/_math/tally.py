@@ -1,0 +1,67 @@
+"""Scores of any number of held-out rows, in bounded memory."""
+
+import numpy as np
+
+# A score's bin is `ceil(asinh(score) / _BIN)`: as fine as float32 near 1, and relative beyond.
+_BIN = 2.0**-20
+_BIN_BITS = 28
+_LARGEST = 1e30
+_MOST_BINS = 2**19
+# The same row's score differs a little between batch sizes, and between eager and compiled code.
+# That matters most where many rows share a score, since they would all fall outside together.
+_MARGIN, _MARGIN_AT_TIES = 1e-5, 1e-3
+
+
+class Tally:
+    """A sparse histogram for each of many numbered cells. It rounds every score up.
+
+    When it is full its bins merge in pairs, so that neither order nor batching changes it.
+    """
+
+    def __init__(self) -> None:
+        self.stride = 1  # how many of the finest bins make one
+        self._keys, self._weights = [np.zeros(0, np.int64)], [np.zeros(0)]
+        self._waiting = 0
+
+    def add(self, cells: np.ndarray | int, scores: np.ndarray, weights: np.ndarray | float) -> None:
+        """The three broadcast together."""
+        scores = np.clip(np.nan_to_num(scores, nan=_LARGEST), -_LARGEST, _LARGEST)
+        bins = np.ceil(np.arcsinh(scores, dtype=float) / _BIN).astype(np.int64)
+        keys = (np.asarray(cells, np.int64) << _BIN_BITS) + bins + 2 ** (_BIN_BITS - 1)
+        self.include(keys.ravel(), np.broadcast_to(weights, keys.shape).ravel())
+
+    def include(self, keys: np.ndarray, weights: np.ndarray) -> None:
+        """Adds another tally's `contents`."""
+        self._keys.append(keys)
+        self._weights.append(weights)
+        self._waiting += len(keys)
+        if self._waiting > _MOST_BINS:
+            self.contents()
+
+    def contents(self) -> tuple[np.ndarray, np.ndarray]:
+        """The keys of the bins in use, in order of cell and then of score, and their weights."""
+        if not self._waiting:
+            return self._keys[0], self._weights[0]
+        keys, weights = np.concatenate(self._keys), np.concatenate(self._weights)
+        order = np.argsort(keys)
+        keys, weights = keys[order], weights[order]
+        while True:
+            keys += -keys % self.stride
+            starts = np.flatnonzero(np.diff(keys, prepend=-1))
+            keys, weights = keys[starts], np.add.reduceat(weights, starts)
+            if len(keys) <= _MOST_BINS or self.stride * _BIN >= 1:
+                break
+            self.stride *= 2
+        self._keys, self._weights, self._waiting = [keys], [weights], 0
+        return keys, weights
+
+    def bins(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each bin's cell, greatest score and weight."""
+        keys, weights = self.contents()
+        bins = keys % 2**_BIN_BITS - 2 ** (_BIN_BITS - 1)
+        return keys >> _BIN_BITS, np.sinh(bins * _BIN), weights
+
+
+def with_margin(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Thresholds that the rows of these bins stay under, however they are computed."""
+    return scores + np.where(weights > 1.5, _MARGIN_AT_TIES, _MARGIN) * np.hypot(1, scores)
