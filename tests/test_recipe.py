@@ -1,0 +1,210 @@
+"""Each step of the recipe is needed: without it, what it is there for goes wrong.
+
+The steps of `predictive()` and of a classifier's novelty are tested with those.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_nnip import kernels
+from keras_nnip._inference import steps
+from keras_nnip._likelihoods import LIKELIHOODS
+from keras_nnip._likelihoods.protocol import Problem, Setup
+from keras_nnip._math.features import Network
+from keras_nnip._math.layout import Layout
+from keras_nnip._math.recipe import Recipe
+from keras_nnip._math.rows import Query, Rows, Sample
+
+KINKS = np.linspace(-2, 2, 9)
+
+
+def _smooth(x):
+    return tf.tanh(x[:, :1]), tf.sin(x[:, :1])
+
+
+def _zigzag(x):
+    units = tf.nn.relu(x[:, :1] - KINKS)
+    return units, units @ np.c_[4.0 * (-1) ** np.arange(9)] - 2 * x[:, :1]
+
+
+class Fitted:
+    """A GP around a network that is a plain function, on normal inputs."""
+
+    def __init__(self, recipe, rows=300, columns=2, noise=lambda x: 0.2, run=_smooth, **options):
+        self.run, self.family, rng = (
+            run,
+            kernels.Matern()._family(),
+            np.random.default_rng(options.get("seed", 0)),
+        )
+        likelihood = LIKELIHOODS[options.get("likelihood", "gaussian")]
+
+        def sample(count, noise):
+            x = rng.normal(size=(count, columns)) * options.get("spread", 1.0)
+            units, mean = run(tf.constant(x))
+            y = mean + noise(x) * rng.normal(size=(count, 1))
+            y = tf.cast(y > 0, tf.float64) if likelihood.classifies else y
+            keys = tf.range(count, dtype=tf.int64)
+            return Sample(Rows(tf.constant(x), units, mean, y, tf.ones_like(y), keys), count)
+
+        training = sample(rows, noise)
+        held_out = sample(*options["validation"]) if "validation" in options else None
+        layout = Layout(
+            "points", columns, training.rows.units.shape[1], options.get("points", 32), 1, 1
+        )
+        setup = Setup(layout, likelihood, self.family, "full", "auto", ((-np.inf,), (np.inf,)))
+        network = Network(run, True, options.get("parameters", 10), None, has_columns=True)
+        problem = Problem(setup, recipe, network, training, held_out)
+        features = steps.choose_features(problem)
+        statistics = steps.statistics_of(setup, features, problem.rows)
+        self.process = likelihood.fit_process(problem, features, statistics)
+        self.x = training.rows.inputs.numpy()
+
+    def at(self, *x):
+        x = tf.constant(np.array(x, float) if x else self.x)
+        return self.process.moments(self.family, Query(x, *self.run(x)))
+
+    def sd(self, *x):
+        moments = self.at(*x)
+        return np.sqrt(np.ravel(moments.epistemic + moments.noise))
+
+    def noise(self, *x):
+        return np.sqrt(np.ravel(self.at(*x).noise))
+
+
+def _novelty_along_an_ignored_column(recipe, **options):
+    there, here = np.ravel(Fitted(recipe, **options).at([0, 8], [0, 0]).novelty)
+    return there / here
+
+
+def _growth_of_the_noise(recipe, **options):
+    fitted = Fitted(recipe, 600, noise=lambda x: 0.2 * np.exp(np.sin(2 * x[:, :1])), **options)
+    loud, quiet = fitted.noise([0.8, 0], [-0.8, 0])
+    return loud / quiet
+
+
+def _usual_novelty(recipe, **options):
+    return np.median(Fitted(recipe, likelihood="bernoulli", **options).at().novelty)
+
+
+def _softening(recipe, **options):
+    fitted = Fitted(recipe, likelihood="bernoulli", **options)
+    return np.median(fitted.at().epistemic)
+
+
+def _one_loud_row(x):
+    return np.where(np.arange(len(x))[:, None] == 0, 4.0, 0.2)
+
+
+# What to change, a figure that must be greater with the step than without, and by what factor.
+CASES = {
+    "the units hold what the points cannot": (
+        {"unit_share": 0.0},
+        lambda r: 1 / np.median(Fitted(r, 1000, 1, lambda x: 0.02, _zigzag, points=6).sd()),
+        3,
+    ),
+    "the metric follows the network's gradient": (
+        {"regression_isotropy": 1.0},
+        lambda r: 1 / np.median(Fitted(r, 100, 12, lambda x: 0.05, parameters=10**4).sd()),
+        1.5,
+    ),
+    "regression sees columns that the network ignores": (
+        {"regression_isotropy": 1e-6},
+        _novelty_along_an_ignored_column,
+        5,
+    ),
+    "a classifier does so more": (
+        {"classifier_isotropy": 0.05},
+        lambda r: float(Fitted(r, likelihood="bernoulli").at([0, 8]).novelty[0, 0]),
+        1.5,
+    ),
+    "a constant column counts heavily": (
+        {"constant_stretch": 0.0},
+        lambda r: Fitted(r, spread=np.array([1, 0])).sd([0, 1])[0],
+        2,
+    ),
+    "a classifier's long kernel makes ordinary rows familiar": (
+        {"classifier_length": 0.25},
+        lambda r: 1 / _usual_novelty(r, columns=8),
+        3,
+    ),
+    "and so does its small ridge": (
+        {"classifier_ridge": 10.0},
+        lambda r: 1 / _usual_novelty(r),
+        10,
+    ),
+    "a handful of rows is no proof that there is no noise": (
+        {"evidence_prior_rows": 0.0},
+        lambda r: Fitted(r, 6, 1, lambda x: 0.01).noise()[0],
+        1.5,
+    ),
+    "few rows take roughness for noise": (
+        {"ridge_prior_power": 0.0},
+        lambda r: min(Fitted(r, 25, 8, lambda x: 0.5, seed=seed).noise()[0] for seed in range(4)),
+        1.5,
+    ),
+    "far away the variance has a margin": (
+        {"far_margin": 1.0},
+        lambda r: float(Fitted(r).at([30, 30]).function[0, 0]),
+        1.9,
+    ),
+    "clean validation rows shrink only the variance of ordinary rows": (
+        {"cap_quantile": 1.0},
+        lambda r: float(Fitted(r, validation=(500, lambda x: 0.01)).at([3, 0]).function[0, 0]),
+        1.5,
+    ),
+    "three rows do not set the scale alone": (
+        {"scale_prior_rows": 0.0},
+        lambda r: Fitted(r, 3, 1, lambda x: 0.0, lambda x: (x, x)).noise()[0],
+        1.2,
+    ),
+    "nor do two validation rows": (
+        {"validation_prior_rows": 0.0},
+        lambda r: np.median(Fitted(r, validation=(2, lambda x: 0.01)).sd()),
+        3,
+    ),
+    "some noise is left where the points miss much": (
+        {"least_noise_share": 1e-9},
+        lambda r: np.median(Fitted(r, 1000, 4, lambda x: 0.01, points=8).noise()),
+        100,
+    ),
+    "the noise follows the GP's features": ({"noise_point_features": 1}, _growth_of_the_noise, 1.3),
+    "and the units": (
+        {"noise_unit_features": 1},
+        lambda r: _growth_of_the_noise(r, points=2, run=lambda x: (_zigzag(x)[0], x[:, :1])),
+        1.3,
+    ),
+    "one loud row does not shape the noise": (
+        {"noise_largest_ratio": 1e9},
+        lambda r: 1 / Fitted(r, 1000, noise=_one_loud_row, seed=1).noise().max(),
+        1.3,
+    ),
+    "nor does chance": (
+        {"noise_least_gain": -1.0},
+        lambda r: min(1 / (1 + np.ptp(np.log(Fitted(r, seed=seed).noise()))) for seed in range(4)),
+        1.05,
+    ),
+    "few validation rows fall back on a mild temperature": (
+        {"temperature_prior": (0.01, 0.01)},
+        lambda r: float(
+            Fitted(
+                r, likelihood="bernoulli", validation=(3, lambda x: 0.0)
+            ).process.scaling.temperature
+        ),
+        10,
+    ),
+    "without them, probabilities soften a little": ({"least_softening": 0.0}, _softening, 2),
+    "and more if the network may have overfitted": (
+        {"softening": 0.0},
+        lambda r: _softening(r, parameters=10**4),
+        5,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_step_is_missed_when_it_is_gone(case):
+    changes, figure, factor = CASES[case]
+    assert figure(Recipe()) / figure(replace(Recipe(), **changes)) > factor
