@@ -4,9 +4,11 @@ from keras_nnip import kernels, losses, metrics, plots
 from keras_nnip._api.attach import attach
 from keras_nnip._api.calibrate import calibrate, report
 from keras_nnip._api.callback import UncertaintyCallback
+from keras_nnip._api.conformalize import conformalize
 from keras_nnip._api.export import export
 from keras_nnip._api.joint import joint
 from keras_nnip._api.predict import predict
+from keras_nnip._api.track import track
 from keras_nnip._api.update import update
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.head import SparseGPHead
@@ -21,6 +23,7 @@ __all__ = [
     "UncertaintyWarning",
     "attach",
     "calibrate",
+    "conformalize",
     "export",
     "joint",
     "kernels",
@@ -29,5 +32,6 @@ __all__ = [
     "plots",
     "predict",
     "report",
+    "track",
     "update",
 ]
