@@ -15,10 +15,9 @@ from keras_nnip._graph.subgraph import always_training
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._likelihoods.protocol import Setup
-from keras_nnip._math.rows import Rows
+from keras_nnip._math.rows import Rows, row_keys
 
 _CHUNK = 4096
-_NARROW = 16
 HEAD_SUFFIX = "_gp"
 
 
@@ -84,13 +83,6 @@ def _weights(weight: Any, mask: Any, mean: tf.Tensor) -> tf.Tensor:
     if result.shape[-1] != 1:
         raise ValueError("`sample_weight` must have one value a row, not one for each output.")
     return tf.reshape(result, [-1, 1])
-
-
-def row_keys(inputs: tf.Tensor, target: tf.Tensor, raw: bool) -> tf.Tensor:
-    if not raw and inputs.shape[1] > _NARROW:
-        # A layer's last bits change with the batch size, and a row's key should not.
-        inputs = tf.cast(tf.cast(inputs, tf.bfloat16), inputs.dtype)
-    return tf.bitcast(tf.fingerprint(tf.concat([inputs, target], 1)), tf.int64)
 
 
 class Labelled(NamedTuple):

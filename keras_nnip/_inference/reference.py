@@ -8,8 +8,9 @@ from scipy import stats
 
 from keras_nnip._inference import novelty
 from keras_nnip._likelihoods.protocol import Blocks, Likelihood, Problem, Setup
+from keras_nnip._math import copies
 from keras_nnip._math.layout import Entry, Layout
-from keras_nnip._math.rows import SAMPLE_SIZE, Rows, Sample
+from keras_nnip._math.rows import SAMPLE_SIZE, Rows, Sample, row_keys
 
 NOVELTIES = 1024
 # With fewer validation rows than this, their 95th percentile is mostly chance.
@@ -55,6 +56,7 @@ class Reference(NamedTuple):
     count: tf.Tensor  # [], how many of them are in use; the rest are 2, above any novelty
     training: Keys
     validation: Keys
+    inputs: Keys  # of both, without their targets: for rows that come with none, or in another form
 
     @property
     def usual_novelty(self) -> float:
@@ -67,7 +69,9 @@ def entries(layout: Layout, likelihood: Likelihood) -> Reference:
         return Keys(Entry(f"{name}.keys", SAMPLE_SIZE), *scalars)
 
     novelties = Entry("novelties", NOVELTIES)
-    return Reference(novelties, Entry("count"), keys("training"), keys("validation"))
+    return Reference(
+        novelties, Entry("count"), keys("training"), keys("validation"), keys("inputs")
+    )
 
 
 def _thinned(values: np.ndarray, count: int) -> np.ndarray:
@@ -87,6 +91,20 @@ def _novelty(setup: Setup, blocks: Blocks, rows: Rows) -> np.ndarray:
     return np.ravel(novelty.novelty(setup, blocks, rows, moments))
 
 
+def _input_keys(problem: Problem, rate: float) -> Keys:
+    samples = [
+        sample for sample in (problem.training, problem.validation) if sample and sample.seen
+    ]
+    keys = Keys.of(
+        None,
+        1.0 if copies.recur_by_nature(problem.training.rows) else rate * problem.training.share,
+    )
+    for rows in (sample.rows for sample in samples):
+        hashes = row_keys(rows.inputs, rows.target[:, :0], problem.network.raw_inputs)
+        keys = keys.plus(Sample(rows._replace(key=hashes), rows.size))
+    return keys
+
+
 def fit(problem: Problem, blocks: Blocks) -> Reference:
     rows, rate = problem.held_out, problem.notes.get("natural_repeats", 0.0)
     values = np.zeros(0) if rows is None else _novelty(problem.setup, blocks, rows)
@@ -97,7 +115,7 @@ def fit(problem: Problem, blocks: Blocks) -> Reference:
         )
         values = np.r_[values, _thinned(left_out, count)]
     keys = Keys.of(problem.training, rate), Keys.of(problem.validation, rate)
-    return Reference(*_stored(values), *keys)
+    return Reference(*_stored(values), *keys, _input_keys(problem, rate))
 
 
 def updated(setup: Setup, old: Blocks, new: Blocks, sample: Sample, seen: int) -> Reference | None:

@@ -53,7 +53,8 @@ class PredictiveNormal(tfp.distributions.Normal, Decisions):
     """A Normal over a new target, or over a classifier's logits, of batch shape `(..., outputs)`.
 
     Wherever a tensor is wanted it acts as the network's own output. It is a snapshot: later calls
-    on the model do not change it. `sample` and `log_prob` treat rows and outputs as independent.
+    on the model do not change it. `sample` and `log_prob` treat rows and outputs as independent;
+    `multivariate`, `total` and `joint` do not.
     Get one from `model(x)` or `predict`; its constructor is private.
 
     >>> dist = calibrated_model(x)

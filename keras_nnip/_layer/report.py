@@ -57,6 +57,10 @@ class Report:
         if self.coverage is not None:
             constant = f"constant variance: {self.baseline_coverage:.1%}"
             lines += [f"Validation rows in the 95% interval: {self.coverage:.1%} ({constant})"]
+        if self.guarantee == "conformal":
+            lines += [f"Guarantee: conformal, on {self.conformal_rows:,} held-out rows."]
+        elif self.guarantee == "tracked":
+            lines += ["The intervals are tracked, which is no guarantee."]
         return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 
 

@@ -37,7 +37,8 @@ class Status(IntEnum):
 _PROBLEMS = {
     Status.UNCALIBRATED: f"The head is not calibrated, so it has no error bars yet. {_REMEDY}",
     Status.STALE: "The error bars are stale: the network's weights, its layers or the "
-    f"head's kernel have changed since the head was calibrated. {_REMEDY}",
+    f"head's kernel have changed since the head was calibrated, which also ends any guarantee. "
+    f"{_REMEDY}",
     Status.TRAINING: "With training=True the variance is the constant 1, not an error bar. "
     "Call the model with training=False, after keras_nnip.calibrate(model, x, y).",
 }

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 SAMPLE_SIZE = 4096
+_NARROW = 16
 
 
 class Query(NamedTuple):
@@ -97,3 +98,10 @@ class Sample(NamedTuple):
 
 def weighted_mean(values: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(values * weight, 0) / tf.reduce_sum(weight)
+
+
+def row_keys(inputs: tf.Tensor, target: tf.Tensor, raw: bool) -> tf.Tensor:
+    if not raw and inputs.shape[1] > _NARROW:
+        # A layer's last bits change with the batch size, and a row's key should not.
+        inputs = tf.cast(tf.cast(inputs, tf.bfloat16), inputs.dtype)
+    return tf.bitcast(tf.fingerprint(tf.concat([inputs, target], 1)), tf.int64)
