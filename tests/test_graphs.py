@@ -9,6 +9,7 @@ from scipy import special
 
 from keras_nnip import SparseGPHead, _private, attach, calibrate
 from keras_nnip._graph import probe
+from keras_nnip._graph.losses import LossKind
 from keras_nnip._graph.sources import lost_mask_carrier
 from keras_nnip._graph.wiring import ADOPT_BY_NAME, wire
 from tests import support
@@ -380,3 +381,68 @@ def test_the_private_names_that_open_a_model():
     assert _private.flat_inputs(graph, {"b": inputs[1], "a": inputs[0]})[0] is inputs[0]
     assert not _private.has_own_call(graph) and _private.has_own_call(_own_call(tf.identity))
     assert len(_private.split_for_validation((X, Y, None), 0.25)[1][0]) == 10
+
+
+def _weighted(target, logits):
+    return tf.nn.weighted_cross_entropy_with_logits(target, logits, 3.0)
+
+
+def _sparse(target, logits):
+    return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.cast(target[:, 0], "int32"), logits)
+
+
+def _smoothed(target, logits):
+    return keras.losses.categorical_crossentropy(target, logits, True, label_smoothing=0.2)
+
+
+@pytest.mark.parametrize(
+    ("loss", "outputs", "likelihood"),
+    [
+        (_weighted, 1, "bernoulli"),
+        (_weighted, 3, "bernoulli"),
+        (_sparse, 3, "categorical"),
+        (_smoothed, 2, "categorical"),
+        (lambda y, f: ops.square(y - f), 3, None),
+        (lambda y, f: ops.maximum(0.99 * (y - f), 0.01 * (f - y)), 1, None),
+        (lambda y, f: ops.exp(f) - y * f, 1, None),
+        (lambda y, f: ops.var(y - f, -1), 3, None),
+        (lambda y, f: y[:, 7], 1, None),
+    ],
+)
+def test_a_users_loss_is_known_by_what_it_computes(loss, outputs, likelihood):
+    assert LossKind.of(loss, outputs).likelihood == likelihood
+
+
+def _named_like_a_classifiers():
+    def binary_crossentropy_or_so(target, output):
+        return ops.square(target - output)
+
+    return binary_crossentropy_or_so
+
+
+@pytest.mark.parametrize(
+    ("readout", "loss", "y", "given", "classifies"),
+    [
+        ((1, None), _weighted, Y > 0, None, True),
+        ((2, "softmax"), "binary_crossentropy", np.c_[Y > 0, Y <= 0], None, True),
+        ((1, None), _named_like_a_classifiers(), Y, "gaussian", False),
+        ((1, tf.nn.sigmoid), "mse", special.expit(Y), None, False),
+    ],
+)
+def test_the_loss_and_the_readout_decide_the_likelihood(readout, loss, y, given, classifies):
+    plain = support.mlp(layers.Dense(*readout), width=4)
+    plain.compile("sgd", loss)
+    model = attach(plain, num_points=8, likelihood=given)
+    calibrate(model, X, y.astype("float32"))
+    _assert_same(model, plain, X)
+    assert np.all(model(X).noise_variance() == 0) == classifies
+
+
+@pytest.mark.parametrize(("mode", "method"), [("int8", "weights"), ("float8", "full")])
+def test_a_quantised_model_calibrates(mode, method):
+    plain = support.mlp(layers.Dense(1), width=4)
+    plain.quantize(mode)
+    model = attach(plain, num_points=8, method=method)
+    calibrate(model, X, Y)
+    _assert_same(model, plain, X)
+    support.assert_usable(model(X))

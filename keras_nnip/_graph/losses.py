@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._graph import probe
 from keras_nnip._graph.wiring import Wiring
 from keras_nnip._likelihoods import LIKELIHOODS
 from keras_nnip._likelihoods.protocol import Likelihood
@@ -15,21 +16,16 @@ _REGRESSION_LOSSES = ("meansquared", "meanabsolute", "huber", "logcosh", "gaussi
 
 def _rewards_logits(loss: Any, labels: np.ndarray, right: np.ndarray, shift: float = 0) -> bool:
     """Whether the loss falls on as the right logits grow, whatever `shift` is added to all."""
-    try:
-        with tf.init_scope():
-            plain, shifted = (
-                np.array(
-                    [
-                        np.mean(
-                            loss(tf.constant(labels, "float32"), tf.constant(z + by, "float32"))
-                        )
-                        for z in (size * right for size in (-2, 0, 2, 4))
-                    ]
-                )
-                for by in (0, shift)
-            )
-    except Exception:  # A user's loss may refuse made-up rows in any way.
+
+    def score(logits: np.ndarray) -> float:
+        return np.mean(loss(tf.constant(labels, "float32"), tf.constant(logits, "float32")))
+
+    # Up to 2, beyond which label smoothing makes the loss rise again.
+    sizes = (-2, 0, 1, 2)
+    scores = probe.quietly(lambda: [[score(s * right + by) for s in sizes] for by in (0, shift)])
+    if scores is None:
         return False
+    plain, shifted = np.array(scores)
     return bool(np.all(np.diff(plain) < 0) and np.allclose(plain, shifted, 1e-3, 1e-5))
 
 
@@ -38,7 +34,8 @@ def _likelihood_computed(loss: Any, outputs: int) -> str | None:
     classes = np.arange(2)
     one_hot = np.equal.outer(classes, np.arange(outputs)).astype(float)
     if outputs > 1 and any(
-        _rewards_logits(loss, labels, one_hot, shift=3) for labels in (one_hot, classes)
+        _rewards_logits(loss, labels, one_hot, shift=3)
+        for labels in (one_hot, classes, classes[:, None])
     ):
         return "categorical"
     ones = np.ones((2, outputs))
@@ -115,7 +112,7 @@ def decide(
 
 
 def check_loss(likelihood: Likelihood, given: bool, wiring: Wiring, loss: LossKind) -> None:
-    """Raises where the loss shows that the network's outputs are not what the head takes them for."""
+    """Raises where the loss shows that the outputs are not what the head takes them for."""
     theirs = LIKELIHOODS.get(loss.likelihood or "")
     if given:
         # Only Keras' own word that the outputs are logits outranks the user's.
