@@ -86,6 +86,16 @@ def split_for_validation(data: tuple[Any, Any, Any], share: float) -> tuple[Any,
     return train_validation_split(data, share)
 
 
+def argument_names(function: Any) -> list[str]:
+    """What a SavedModel's signature calls the flat inputs of a concrete function."""
+    return list(function._arg_keywords)
+
+
+def replace_input(op: Any, place: int, tensor: Any) -> None:
+    """Rewires an op of the graph that is being traced."""
+    op._update_input(place, tensor)
+
+
 def reuses_validation_data(evaluate_arguments: dict[str, Any]) -> bool:
     """Whether `fit` is the caller of `evaluate`, which then ignores the data that it is given."""
     return evaluate_arguments.get("_use_cached_eval_dataset", False)

@@ -1,14 +1,14 @@
 """Exported artifacts, served by a process that has imported neither keras_nnip nor TFP."""
 
-import inspect
-
 import keras
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 import tensorflow as tf
 from keras import layers
 
-from keras_nnip import attach, calibrate, export
+from keras_nnip import attach, calibrate, export, kernels
 from tests import support
 
 X, Y = support.table()
@@ -46,8 +46,6 @@ def models():
 
 @pytest.mark.parametrize("kind", ["tf_saved_model", "litert", "onnx"])
 def test_an_artifact_returns_named_tensors_for_any_batch_size(models, kind, tmp_path):
-    if kind == "onnx" and "onnx" not in inspect.getdoc(keras.Model.export):
-        pytest.skip("This Keras has no ONNX exporter.")
     for index, model in enumerate(models):
         export(model, tmp_path / f"{index}.{kind}", format=kind)
     np.save(tmp_path / "x.npy", 2 * X)
@@ -112,3 +110,55 @@ def test_litert_takes_a_recurrent_layer_only_unrolled(tmp_path):
     runner = tf.lite.Interpreter(str(path)).get_signature_runner()
     served = runner(**dict.fromkeys(runner.get_input_details(), x))
     np.testing.assert_allclose(served["stddev"], support.sd(unrolled, x), rtol=1e-2)
+
+
+def _onnx(path, *inputs):
+    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    feed = {entry.name: x for entry, x in zip(session.get_inputs(), inputs, strict=True)}
+    return {o.name: v for o, v in zip(session.get_outputs(), session.run(None, feed), strict=True)}
+
+
+@pytest.mark.parametrize("kernel", [kernels.ArcCosine(), kernels.NTK()])
+def test_onnx_takes_normalization_and_an_angle_in_float64(kernel, tmp_path):
+    x, scaler = np.linspace(-2, 2, 300, dtype="float32")[:, None], layers.Normalization()
+    scaler.adapt(x)
+    body = [scaler, layers.Dense(8, "relu"), support.head(kernel=kernel, num_points=64)]
+    model = keras.Sequential([keras.Input((1,)), *body])
+    calibrate(model, x, np.sin(x))
+    export(model, tmp_path / "m.onnx", "onnx")
+    assert any("/float64_" in node.name for node in onnx.load(tmp_path / "m.onnx").graph.node)
+    served = _onnx(tmp_path / "m.onnx", 2 * x)
+    np.testing.assert_allclose(served["stddev"], support.sd(model, 2 * x), rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["litert", "onnx"])
+def test_several_inputs_reach_the_right_places(kind, tmp_path):
+    inputs = [keras.Input((3,), name="Z-side"), keras.Input((3,), name="a")]
+    model = keras.Model(inputs, support.head(1)(layers.Subtract()(inputs)))
+    calibrate(model, [X, X[::-1]], Y)
+    export(model, tmp_path / "new" / "m", kind)
+    assert [path.name for path in (tmp_path / "new").iterdir()] == ["m"]
+
+
+def test_a_model_that_a_format_cannot_run_leaves_the_earlier_file(tmp_path):
+    python = layers.Lambda(
+        lambda x: tf.ensure_shape(tf.numpy_function(np.sin, [x], x.dtype), x.shape), lambda s: s
+    )
+    model = keras.Sequential(
+        [keras.Input((3,)), python, layers.Dense(4, "relu"), support.head(method="units")]
+    )
+    calibrate(model, X, Y)
+    path = tmp_path / "m.onnx"
+    path.write_text("earlier")
+    with pytest.raises(ValueError, match=r"does not run in the format 'onnx'.*PyFunc"):
+        export(model, path, "onnx")
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "earlier"
+
+
+def test_an_artifact_that_runs_but_differs_is_not_written(tmp_path):
+    shift = layers.Lambda(lambda x: x + 3.0 * (not tf.executing_eagerly()))
+    model = support.mlp(shift, layers.Dense(1), support.head())
+    calibrate(model, X, Y)
+    with pytest.raises(ValueError, match="differs from the model in mean"):
+        export(model, tmp_path / "served")
+    assert not list(tmp_path.iterdir())

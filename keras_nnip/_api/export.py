@@ -2,108 +2,63 @@
 
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_nnip import _private
 from keras_nnip._api.predict import call_ready
-from keras_nnip._data.models import paths_of, ready_heads
-from keras_nnip._data.reader import HEAD_SUFFIX
-from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip._data.models import ready_heads
+from keras_nnip._export import formats, onnx, trial
+from keras_nnip._export.formats import Program, Served
+from keras_nnip._export.outputs import named_outputs, signature_of
 from keras_nnip._layer.evaluation import Arithmetic
 from keras_nnip._math.linalg import split_product
 from keras_nnip._warnings import warn
 
 _NOTICEABLE_ERROR = 0.02
-
-
-def _tensors(output: Any) -> dict[str, tf.Tensor]:
-    if not isinstance(output, PredictiveNormal):
-        return {"output": output}
-    named = {"mean": output.mean(), "stddev": output.stddev(), "novelty": output.novelty()}
-    return named | {"probs": output.probs()} if output._likelihood.classifies else named
-
-
-class _Serving(keras.Model):
-    """The model with plain tensors out, which need neither this package nor TFP to load."""
-
-    def __init__(self, model: keras.Model, **arithmetic: Any) -> None:
-        super().__init__(autocast=False, name="serving")
-        self.model, self.arithmetic, self.built = model, arithmetic, True
-
-    @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: Any) -> dict[str, tf.Tensor]:
-        structure = call_ready(self.model, inputs, Arithmetic(frozen=True, **self.arithmetic))
-        outputs = keras.tree.flatten(structure)
-        if len(outputs) == 1:
-            return _tensors(outputs[0])
-        return {
-            f"{self._prefix(place, path)}_{name}": tensor
-            for place, (path, output) in enumerate(zip(paths_of(structure), outputs, strict=True))
-            for name, tensor in _tensors(output).items()
-        }
-
-    def _prefix(self, place: int, path: tuple[Any, ...]) -> str:
-        layer_names = getattr(self.model, "output_names", None)
-        if layer_names and not isinstance(path[0], str):
-            return layer_names[place].removesuffix(HEAD_SUFFIX)
-        return "_".join(map(str, path))
-
-
-def _signature(model: keras.Model) -> Any:
-    graph = _private.functional_of(model)
-    if graph is not None:
-        return keras.tree.map_structure(
-            lambda t: tf.TensorSpec([None, *t.shape[1:]], t.dtype, t.name),
-            _private.input_structure(graph),
-        )
-    shape = (model.get_build_config() or {}).get("input_shape")
-    if not shape or isinstance(shape, dict) or keras.tree.is_nested(shape[0]):
-        raise ValueError("This model's inputs are unknown. Pass `input_signature`.")
-    return tf.TensorSpec([None, *shape[1:]], model.input_dtype, "inputs")
-
-
-def _write_saved_model(serving: _Serving, path: str, signature: Any) -> None:
-    archive = keras.export.ExportArchive()
-    archive.track(serving.model)
-    archive.add_endpoint("serve", lambda inputs: serving(inputs), [signature])
-    archive.write_out(path, verbose=False)
-
-
-def _saved_model(model: keras.Model, path: str, signature: Any) -> None:
+_FORMATS: dict[str, tuple[Callable[[Program, str], Any], Arithmetic]] = {
     # The file may be served on a GPU, whatever this machine has.
-    _write_saved_model(_Serving(model, product=split_product), path, signature)
+    "tf_saved_model": (formats.saved_model, Arithmetic(None, split_product, frozen=True)),
+    "litert": (formats.litert, Arithmetic(tf.float32, tf.matmul, frozen=True)),
+    "onnx": (onnx.write, Arithmetic(None, tf.matmul, frozen=True)),
+}
 
 
-def _litert(model: keras.Model, path: str, signature: Any) -> None:
-    for layer in _private.all_layers(model):
-        if isinstance(layer, keras.layers.RNN) and not layer.unroll:
-            raise ValueError(
-                f"LiteRT cannot run the loop of {layer.name!r} at any batch size. Build that layer "
-                "with unroll=True, or export another format."
-            )
-    with tempfile.TemporaryDirectory() as folder:
-        _write_saved_model(_Serving(model, dtype=tf.float32, product=tf.matmul), folder, signature)
-        converter = tf.lite.TFLiteConverter.from_saved_model(folder, ["serving_default"])
-        converted = converter.convert()
+def _function(model: keras.Model, arithmetic: Arithmetic) -> Served:
+    @tf.autograph.experimental.do_not_convert
+    def serve(inputs: Any) -> dict[str, tf.Tensor]:
+        return named_outputs(model, call_ready(model, inputs, arithmetic))
+
+    return serve
+
+
+def _not_exported(format: str, reason: str) -> ValueError:
+    remedy = (
+        "Check `input_signature`, and write any layer that calls Python with TensorFlow's ops."
+        if format == "tf_saved_model"
+        else 'Move the layers that this format lacks out of the model, or use "tf_saved_model".'
+    )
+    return ValueError(
+        f"This model does not run in the format {format!r}, so nothing was written. {remedy} "
+        f"The cause: {reason}"
+    )
+
+
+def _warn_of_float32(model: keras.Model, differing: list[str]) -> None:
     error = max(float(head._state.stamp().float32_error) for head in ready_heads(model))
-    if error > _NOTICEABLE_ERROR:
-        warn(
-            f"LiteRT has only float32, in which this GP's sd is off by up to {error:.0%} on "
-            "training rows. Compare its outputs with the model's, or export another format."
+    if error > _NOTICEABLE_ERROR or differing:
+        how = (
+            f"this GP's sd is off by up to {error:.0%} on training rows"
+            if error > _NOTICEABLE_ERROR
+            else f"this GP's {', '.join(differing)} came out differently on made-up rows"
         )
-    Path(path).write_bytes(converted)
-
-
-def _onnx(model: keras.Model, path: str, signature: Any) -> None:
-    serving = _Serving(model, product=tf.matmul)
-    serving.export(path, format="onnx", input_signature=[signature], verbose=False)
-
-
-_WRITERS = {"tf_saved_model": _saved_model, "litert": _litert, "onnx": _onnx}
+        warn(
+            f"LiteRT has only float32, in which {how}. Compare its outputs with the model's, or "
+            "export another format."
+        )
 
 
 def export(
@@ -118,10 +73,13 @@ def export(
     They are `mean`, `stddev` and `novelty`, and `probs` for a classifier, whose `mean` is its
     logits. With several outputs each name starts with its output's, as in `price_mean`.
 
+    The artifact is run against the model first, if its runtime is installed. If that fails, this
+    raises and leaves `path` as it was.
+
     Args:
         model: A calibrated model.
         path: A folder for a SavedModel, else a file.
-        format: "tf_saved_model", "litert" or "onnx", which needs `tf2onnx` and a recent Keras.
+        format: "tf_saved_model", "litert" or "onnx", which needs `tf2onnx`.
         input_signature: `tf.TensorSpec`s in the structure of the model's input. Only a subclassed
             model whose input is not one float array needs it.
 
@@ -131,10 +89,33 @@ def export(
     >>> sorted(served.serve(x))
     ['mean', 'novelty', 'stddev']
     """
-    if format not in _WRITERS:
-        raise ValueError(f"`format` must be one of {list(_WRITERS)}. Got {format!r}.")
+    if format not in _FORMATS:
+        raise ValueError(f"`format` must be one of {list(_FORMATS)}. Got {format!r}.")
     meant = {".tflite": "litert", ".onnx": "onnx"}.get(Path(path).suffix, format)
     if meant != format:
         raise ValueError(f"The path {str(path)!r} does not suit {format!r}. Pass format={meant!r}.")
+    if Path(path).exists() and Path(path).is_dir() != (format == "tf_saved_model"):
+        kind = "a folder" if format == "tf_saved_model" else "a file"
+        raise ValueError(
+            f"The format {format!r} is {kind}, and {str(path)!r} is not. Pick another."
+        )
     ready_heads(model)
-    _WRITERS[format](model, os.fspath(path), input_signature or _signature(model))
+    write, arithmetic = _FORMATS[format]
+    program = Program(model, _function(model, arithmetic), input_signature or signature_of(model))
+    with tempfile.TemporaryDirectory() as folder:
+        draft = Path(folder) / "artifact"
+        try:
+            load = write(program, str(draft))
+            live = _function(model, Arithmetic())
+            differing = trial.differing_outputs(load, live, program) if load else []
+        except (ImportError, OSError):
+            raise
+        except Exception as error:  # Each converter and runtime has errors of its own.
+            raise _not_exported(format, " ".join(str(error).split())[:500]) from error
+        # In LiteRT the GP loses digits, but the network has no such excuse.
+        wrong = [n for n in differing if format != "litert" or n.endswith(("mean", "output"))]
+        if wrong:
+            raise _not_exported(format, f"it differs from the model in {', '.join(wrong)}.")
+        if format == "litert":
+            _warn_of_float32(model, differing)
+        trial.install(draft, os.fspath(path))

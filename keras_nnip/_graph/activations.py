@@ -33,8 +33,8 @@ def _grid(like: keras.KerasTensor) -> np.ndarray:
 def _apply(function: Function, x: np.ndarray, dtype: str) -> np.ndarray:
     """`[rows and positions, width]`; all NaN if the function fails or changes the size."""
     found = probe.quietly(lambda: function(tf.cast(x, dtype if "float" in dtype else "float32")))
-    fits = found is not None and found[0].size == x.size and found[0].dtype.kind not in "OSU"
-    values = found[0].astype(float) if found and fits else np.full(x.shape, np.nan)
+    fits = found is not None and found.size == x.size and found.dtype.kind not in "OSU"
+    values = found.astype(float) if fits else np.full(x.shape, np.nan)
     return values.reshape(-1, x.shape[-1])
 
 

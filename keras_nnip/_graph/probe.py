@@ -19,13 +19,14 @@ _IDS = 8
 _REPEATS, _MARGIN = 6, 3
 
 
-def quietly(function: Callable[..., Any], *args: Any) -> list[np.ndarray] | None:
-    """The flat outputs of `function(*args)`, or None if it fails. No variable or seed moves."""
+def quietly(function: Callable[..., Any], *args: Any) -> Any:
+    """What `function(*args)` returns, as arrays; None if it fails. No variable or seed moves."""
 
-    def run() -> list[np.ndarray]:
+    def run() -> Any:
         with keras.StatelessScope(initialize_variables=False):
-            leaves = keras.tree.flatten(function(*args))
-            return [np.asarray(keras.ops.convert_to_numpy(leaf)) for leaf in leaves]
+            return keras.tree.map_structure(
+                lambda leaf: np.asarray(keras.ops.convert_to_numpy(leaf)), function(*args)
+            )
 
     # Keras and TensorFlow keep `training`, the graph being traced and the tapes for each thread.
     with warnings.catch_warnings(), ThreadPoolExecutor(1) as thread:
@@ -66,7 +67,7 @@ def _tensor(values: np.ndarray, like: keras.KerasTensor) -> Any:
     return tf.sparse.from_dense(tensor) if like.sparse else tensor
 
 
-def _batches(inputs: Any, model: Any = None) -> Iterator[Callable[[], Any]]:
+def batches(inputs: Any, model: Any = None) -> Iterator[Callable[[], Any]]:
     """Makers of rows for the symbolic `inputs`, in the order in which to try them."""
     varies = any(None in tensor.shape[1:] for tensor in keras.tree.flatten(inputs))
     for size in _SIZES if varies else _SIZES[:1]:
@@ -85,14 +86,14 @@ def _batches(inputs: Any, model: Any = None) -> Iterator[Callable[[], Any]]:
 
 
 def _on(function: Callable[[Any], Any], make: Callable[[], Any]) -> list[np.ndarray] | None:
-    return quietly(lambda: function(make()))
+    return quietly(lambda: keras.tree.flatten(function(make())))
 
 
 def runs(function: Callable[[Any], Any], inputs: Any) -> bool:
-    return any(_on(function, make) is not None for make in _batches(inputs))
+    return any(_on(function, make) is not None for make in batches(inputs))
 
 
-def _gap(ours: Sequence[np.ndarray] | None, theirs: Sequence[np.ndarray] | None) -> float:
+def gap_between(ours: Sequence[np.ndarray] | None, theirs: Sequence[np.ndarray] | None) -> float:
     """The largest difference that rounding does not explain."""
     if ours is None or theirs is None or [a.shape for a in ours] != [b.shape for b in theirs]:
         return np.inf
@@ -118,17 +119,17 @@ def difference(original: keras.Model, rebuilt: keras.Model, inputs: Any) -> floa
     def predict(model: keras.Model, make: Callable[[], Any]) -> list[np.ndarray] | None:
         return _on(lambda rows: model(rows, training=False), make)
 
-    for make in _batches(inputs, original):
+    for make in batches(inputs, original):
         expected = predict(original, make)
         if expected is None or not any(_informative(part) for part in expected):
             continue
-        gap, own = _gap(predict(rebuilt, make), expected), 0.0
+        gap, own = gap_between(predict(rebuilt, make), expected), 0.0
         for _ in range(_REPEATS):
             if gap <= _MARGIN * own:
                 return 0.0
             again = predict(original, make)
-            own = max(own, _gap(again, expected))
-            gap = min(gap, _gap(predict(rebuilt, make), again))
+            own = max(own, gap_between(again, expected))
+            gap = min(gap, gap_between(predict(rebuilt, make), again))
         return gap if gap > _MARGIN * own else 0.0
     return 0.0
 

@@ -1,0 +1,1 @@
+"""Serving formats: each is written, then run against the live model, then moved into place."""
