@@ -12,6 +12,7 @@ import keras
 from keras.src.backend.common import AutocastScope
 from keras.src.trainers.data_adapters import get_data_adapter
 from keras.src.trainers.data_adapters.array_slicing import train_validation_split
+from tensorflow.python.ops.control_flow_switch_case import execute_fn_for_device
 
 Node = Any
 
@@ -89,6 +90,11 @@ def split_for_validation(data: tuple[Any, Any, Any], share: float) -> tuple[Any,
 def argument_names(function: Any) -> list[str]:
     """What a SavedModel's signature calls the flat inputs of a concrete function."""
     return list(function._arg_keywords)
+
+
+def by_device(on_cpu: Callable[[], Any], elsewhere: Callable[[], Any]) -> Any:
+    """A branch that TensorFlow takes, once and for all, when it places the graph."""
+    return execute_fn_for_device({"CPU": on_cpu}, elsewhere)
 
 
 def replace_input(op: Any, place: int, tensor: Any) -> None:

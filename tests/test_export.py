@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 import tensorflow as tf
 from keras import layers
+from tensorflow.core.protobuf import saved_model_pb2
 
 from keras_nnip import attach, calibrate, export, kernels
 from tests import support
@@ -162,3 +163,14 @@ def test_an_artifact_that_runs_but_differs_is_not_written(tmp_path):
     with pytest.raises(ValueError, match="differs from the model in mean"):
         export(model, tmp_path / "served")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_saved_model_splits_its_products_only_away_from_the_cpu(tmp_path):
+    model = support.mlp(layers.Dense(3, "softmax"), support.head())
+    calibrate(model, X)
+    export(model, tmp_path)
+    saved = saved_model_pb2.SavedModel.FromString((tmp_path / "saved_model.pb").read_bytes())
+    functions = {f.signature.name: f for f in saved.meta_graphs[0].graph_def.library.function}
+    (case,) = [node for f in functions.values() for node in f.node_def if "Case" in node.op]
+    branches = [functions[branch.name].node_def for branch in case.attr["branches"].list.func]
+    assert [any(node.op == "Bitcast" for node in nodes) for nodes in branches] == [False, True]

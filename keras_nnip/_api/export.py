@@ -9,28 +9,40 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_nnip._api.predict import call_ready
+from keras_nnip import _private
+from keras_nnip._api.predict import as_ready
 from keras_nnip._data.models import ready_heads
 from keras_nnip._export import formats, onnx, trial
 from keras_nnip._export.formats import Program, Served
 from keras_nnip._export.outputs import named_outputs, signature_of
 from keras_nnip._layer.evaluation import Arithmetic
-from keras_nnip._math.linalg import split_product
+from keras_nnip._math.linalg import Product, split_product
 from keras_nnip._warnings import warn
 
 _NOTICEABLE_ERROR = 0.02
-_FORMATS: dict[str, tuple[Callable[[Program, str], Any], Arithmetic]] = {
-    # The file may be served on a GPU, whatever this machine has.
-    "tf_saved_model": (formats.saved_model, Arithmetic(None, split_product, frozen=True)),
-    "litert": (formats.litert, Arithmetic(tf.float32, tf.matmul, frozen=True)),
-    "onnx": (onnx.write, Arithmetic(None, tf.matmul, frozen=True)),
+_WRITERS: dict[str, Callable[[Program, str], Any]] = {
+    "tf_saved_model": formats.saved_model,
+    "litert": formats.litert,
+    "onnx": onnx.write,
 }
 
 
-def _function(model: keras.Model, arithmetic: Arithmetic) -> Served:
+def _function(model: keras.Model, format: str | None) -> Served:
+    """What an artifact of that format computes; with None, what the live model does."""
+    dtype = tf.float32 if format == "litert" else None
+
     @tf.autograph.experimental.do_not_convert
     def serve(inputs: Any) -> dict[str, tf.Tensor]:
-        return named_outputs(model, call_ready(model, inputs, arithmetic))
+        outputs = model(inputs, training=False)
+
+        def tensors(product: Product | None) -> dict[str, tf.Tensor]:
+            arithmetic = Arithmetic(dtype, product, frozen=format is not None)
+            return named_outputs(model, as_ready(model, outputs, arithmetic))
+
+        if format != "tf_saved_model":
+            return tensors(tf.matmul if format else None)
+        # The file may be served on a GPU, whatever this machine has.
+        return _private.by_device(lambda: tensors(tf.matmul), lambda: tensors(split_product))
 
     return serve
 
@@ -89,8 +101,8 @@ def export(
     >>> sorted(served.serve(x))
     ['mean', 'novelty', 'stddev']
     """
-    if format not in _FORMATS:
-        raise ValueError(f"`format` must be one of {list(_FORMATS)}. Got {format!r}.")
+    if format not in _WRITERS:
+        raise ValueError(f"`format` must be one of {list(_WRITERS)}. Got {format!r}.")
     meant = {".tflite": "litert", ".onnx": "onnx"}.get(Path(path).suffix, format)
     if meant != format:
         raise ValueError(f"The path {str(path)!r} does not suit {format!r}. Pass format={meant!r}.")
@@ -100,13 +112,12 @@ def export(
             f"The format {format!r} is {kind}, and {str(path)!r} is not. Pick another."
         )
     ready_heads(model)
-    write, arithmetic = _FORMATS[format]
-    program = Program(model, _function(model, arithmetic), input_signature or signature_of(model))
+    program = Program(model, _function(model, format), input_signature or signature_of(model))
     with tempfile.TemporaryDirectory() as folder:
         draft = Path(folder) / "artifact"
         try:
-            load = write(program, str(draft))
-            live = _function(model, Arithmetic())
+            load = _WRITERS[format](program, str(draft))
+            live = _function(model, None)
             differing = trial.differing_outputs(load, live, program) if load else []
         except (ImportError, OSError):
             raise

@@ -15,7 +15,10 @@ from keras_nnip._layer.evaluation import Arithmetic
 
 def call_ready(model: keras.Model, x: Any, arithmetic: Arithmetic) -> Any:
     """`model(x, training=False)` for heads that are known to be ready, and so do not check."""
+    return as_ready(model, model(x, training=False), arithmetic)
 
+
+def as_ready(model: keras.Model, outputs: Any, arithmetic: Arithmetic) -> Any:
     def again(output: Any) -> Any:
         source = output._source if isinstance(output, PredictiveNormal) else None
         if source is None or source.head is None:
@@ -28,7 +31,7 @@ def call_ready(model: keras.Model, x: Any, arithmetic: Arithmetic) -> Any:
             arithmetic=arithmetic,
         )
 
-    return keras.tree.map_structure(again, model(x, training=False))
+    return keras.tree.map_structure(again, outputs)
 
 
 def _joined(*parts: Any) -> Any:
