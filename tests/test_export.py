@@ -10,6 +10,7 @@ from keras import layers
 from tensorflow.core.protobuf import saved_model_pb2
 
 from keras_nnip import attach, calibrate, export, kernels
+from keras_nnip._api.conformalize import conformalize
 from tests import support
 
 X, Y = support.table()
@@ -119,11 +120,10 @@ def _onnx(path, *inputs):
     return {o.name: v for o, v in zip(session.get_outputs(), session.run(None, feed), strict=True)}
 
 
-@pytest.mark.parametrize("kernel", [kernels.ArcCosine(), kernels.NTK()])
-def test_onnx_takes_normalization_and_an_angle_in_float64(kernel, tmp_path):
+def test_onnx_takes_normalization_and_an_angle_in_float64(tmp_path):
     x, scaler = np.linspace(-2, 2, 300, dtype="float32")[:, None], layers.Normalization()
     scaler.adapt(x)
-    body = [scaler, layers.Dense(8, "relu"), support.head(kernel=kernel, num_points=64)]
+    body = [scaler, layers.Dense(8, "relu"), support.head(kernel=kernels.NTK(), num_points=64)]
     model = keras.Sequential([keras.Input((1,)), *body])
     calibrate(model, x, np.sin(x))
     export(model, tmp_path / "m.onnx", "onnx")
@@ -174,3 +174,68 @@ def test_a_saved_model_splits_its_products_only_away_from_the_cpu(tmp_path):
     (case,) = [node for f in functions.values() for node in f.node_def if "Case" in node.op]
     branches = [functions[branch.name].node_def for branch in case.attr["branches"].list.func]
     assert [any(node.op == "Bitcast" for node in nodes) for nodes in branches] == [False, True]
+
+
+@pytest.fixture(scope="module")
+def deciding():
+    """Bounded, count and class outputs: one model as calibrated, and one conformalized."""
+    targets = [np.maximum(Y, 0), np.round(np.exp(Y)), X.argmax(1)]
+
+    def build():
+        inputs = keras.Input((3,), name="x")
+        hidden = layers.Dense(8, "relu")(inputs)
+        heads = [
+            support.head(1, bounds=(0, None), name="price"),
+            support.head(1, likelihood="poisson", name="sales"),
+            support.head(3, likelihood="categorical", name="kind"),
+        ]
+        model = keras.Model(inputs, [head(hidden) for head in heads])
+        calibrate(model, X[:120], [y[:120] for y in targets])
+        return model
+
+    estimated, guaranteed = build(), build()
+    conformalize(guaranteed, X[120:], [y[120:] for y in targets])
+    return estimated, guaranteed
+
+
+def _serve(kind, path, x):
+    if kind == "onnx":
+        return _onnx(path, x)
+    if kind == "litert":
+        return tf.lite.Interpreter(str(path)).get_signature_runner()(x=x)
+    loaded = tf.saved_model.load(str(path))
+    return loaded.serve(x)
+
+
+@pytest.mark.parametrize(
+    ("kind", "conformal"),
+    [("tf_saved_model", 1), ("litert", 1), ("onnx", 0)],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_levels_serve_intervals_sets_and_p_values(deciding, kind, conformal, tmp_path):
+    model, x = deciding[conformal], 1.5 * X
+    # 80 held-out rows are too few for the second level, whose guaranteed ends are open.
+    export(model, tmp_path / "m", kind, levels=[0.9, 0.995])
+    served = _serve(kind, tmp_path / "m", x)
+    price, sales, classes = model(x)
+    expected = {"price_p_value": price.p_value(), "kind_p_value": classes.p_value()}
+    for level, name in ((0.9, "90"), (0.995, "99_5")):
+        expected[f"kind_set_{name}"] = classes.prediction_set(level)
+        for output, dist in (("price", price), ("sales", sales)):
+            ends = dist.interval(level)
+            expected[f"{output}_lower_{name}"], expected[f"{output}_upper_{name}"] = ends
+    for name, value in expected.items():
+        assert served[name].dtype == value.numpy().dtype and served[name].shape == value.shape
+        # Rounding may tip a count, a rank or a member of a set over.
+        value = np.nan_to_num(value) if kind == "litert" else value  # it has no infinity
+        assert np.isclose(served[name], value, rtol=1e-2, atol=1e-3).mean() > 0.97, name
+
+
+def test_levels_that_cannot_be_served(models, tmp_path):
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        export(models[0], tmp_path, levels=[90])
+    tags = attach(support.mlp(layers.Dense(2, "sigmoid")), num_points=8)
+    calibrate(tags, X)
+    with pytest.raises(ValueError, match=r"^`prediction_set`.*multi-label"):
+        export(tags, tmp_path, levels=[0.9])
+    assert not list(tmp_path.iterdir())

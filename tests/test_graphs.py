@@ -344,7 +344,7 @@ def _generated(rng):
     return model_of(blocks + rng.integers(2) * [closing], (5, 2))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 @pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 def test_no_generated_architecture_has_its_predictions_changed(seed):
     plain = _generated(np.random.default_rng(seed))

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,12 @@ from keras_nnip._api.predict import as_ready
 from keras_nnip._data.models import ready_heads
 from keras_nnip._export import formats, onnx, trial
 from keras_nnip._export.formats import Program, Served
-from keras_nnip._export.outputs import named_outputs, signature_of
+from keras_nnip._export.outputs import (
+    RefusedByHeadError,
+    checked_levels,
+    named_outputs,
+    signature_of,
+)
 from keras_nnip._layer.evaluation import Arithmetic
 from keras_nnip._math.linalg import Product, split_product
 from keras_nnip._warnings import warn
@@ -27,7 +32,7 @@ _WRITERS: dict[str, Callable[[Program, str], Any]] = {
 }
 
 
-def _function(model: keras.Model, format: str | None) -> Served:
+def _function(model: keras.Model, levels: Sequence[float], format: str | None) -> Served:
     """What an artifact of that format computes; with None, what the live model does."""
     dtype = tf.float32 if format == "litert" else None
 
@@ -37,7 +42,7 @@ def _function(model: keras.Model, format: str | None) -> Served:
 
         def tensors(product: Product | None) -> dict[str, tf.Tensor]:
             arithmetic = Arithmetic(dtype, product, frozen=format is not None)
-            return named_outputs(model, as_ready(model, outputs, arithmetic))
+            return named_outputs(model, as_ready(model, outputs, arithmetic), levels)
 
         if format != "tf_saved_model":
             return tensors(tf.matmul if format else None)
@@ -79,6 +84,7 @@ def export(
     format: str = "tf_saved_model",
     *,
     input_signature: Any = None,
+    levels: Sequence[float] = (),
 ) -> None:
     """Writes a serving artifact that takes any batch size and returns named tensors.
 
@@ -94,12 +100,14 @@ def export(
         format: "tf_saved_model", "litert" or "onnx", which needs `tf2onnx`.
         input_signature: `tf.TensorSpec`s in the structure of the model's input. Only a subclassed
             model whose input is not one float array needs it.
+        levels: For 0.9, adds `interval(0.9)` as `lower_90` and `upper_90`, or a classifier's
+            `prediction_set(0.9)` as `set_90`. Any level also adds `p_value`.
 
     >>> folder = str(tmp_path / "served")
-    >>> export(calibrated_model, folder)
+    >>> export(calibrated_model, folder, levels=[0.9])
     >>> served = tf.saved_model.load(folder)
     >>> sorted(served.serve(x))
-    ['mean', 'novelty', 'stddev']
+    ['lower_90', 'mean', 'novelty', 'p_value', 'stddev', 'upper_90']
     """
     if format not in _WRITERS:
         raise ValueError(f"`format` must be one of {list(_WRITERS)}. Got {format!r}.")
@@ -111,15 +119,22 @@ def export(
         raise ValueError(
             f"The format {format!r} is {kind}, and {str(path)!r} is not. Pick another."
         )
+    levels = checked_levels(levels)
     ready_heads(model)
-    program = Program(model, _function(model, format), input_signature or signature_of(model))
+    if format == "litert":
+        formats.require_unrolled(model)
+    program = Program(
+        model, _function(model, levels, format), input_signature or signature_of(model)
+    )
     with tempfile.TemporaryDirectory() as folder:
         draft = Path(folder) / "artifact"
         try:
             load = _WRITERS[format](program, str(draft))
-            live = _function(model, None)
+            live = _function(model, levels, None)
             differing = trial.differing_outputs(load, live, program) if load else []
-        except (ImportError, OSError):
+        except RefusedByHeadError as error:
+            raise error.__cause__ or error from None
+        except (ImportError, OSError, Warning):
             raise
         except Exception as error:  # Each converter and runtime has errors of its own.
             raise _not_exported(format, " ".join(str(error).split())[:500]) from error

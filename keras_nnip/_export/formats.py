@@ -64,13 +64,16 @@ def _without_zero_factors(function: Served) -> Served:
     return nudged
 
 
-def litert(program: Program, path: str) -> Callable[[], Served]:
-    for layer in _private.all_layers(program.model):
+def require_unrolled(model: keras.Model) -> None:
+    for layer in _private.all_layers(model):
         if isinstance(layer, keras.layers.RNN) and not layer.unroll:
             raise ValueError(
                 f"LiteRT cannot run the loop of {layer.name!r} at any batch size. Build that layer "
                 "with unroll=True, or export another format."
             )
+
+
+def litert(program: Program, path: str) -> Callable[[], Served]:
     program = program._replace(function=_without_zero_factors(program.function))
     with tempfile.TemporaryDirectory() as folder:
         names = _private.argument_names(_write_archive(program, folder))

@@ -1,14 +1,34 @@
 """What an artifact takes and returns: plain tensors, which need neither this package nor TFP."""
 
+from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._data.models import paths_of
 from keras_nnip._data.reader import HEAD_SUFFIX
+from keras_nnip._inference.guarantees import is_multi_label
 from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip._layer.lookups import check_share
+
+
+class RefusedByHeadError(Exception):
+    """Carries a head's own error, which no other format would cure, out of a converter."""
+
+
+def checked_levels(levels: Any) -> list[float]:
+    return sorted(
+        {check_share("levels", v, 0.9) for v in ([levels] if np.ndim(levels) == 0 else levels)}
+    )
+
+
+def _percent(level: float) -> str:
+    """0.9 is "90", and 0.975 is "97_5"."""
+    return f"{(100 * Decimal(repr(level))).normalize():f}".replace(".", "_")
 
 
 def signature_of(model: keras.Model) -> Any:
@@ -24,11 +44,35 @@ def signature_of(model: keras.Model) -> Any:
     return tf.TensorSpec([None, *shape[1:]], model.input_dtype, "inputs")
 
 
-def _tensors(output: Any) -> dict[str, tf.Tensor]:
+def _is_multi_label(dist: PredictiveNormal) -> bool:
+    return is_multi_label(dist._layout, dist._likelihood)
+
+
+def _decisions(dist: PredictiveNormal, levels: Sequence[float]) -> dict[str, tf.Tensor]:
+    named = {}
+    for level in levels:
+        name = _percent(level)
+        if dist._likelihood.classifies:
+            named[f"set_{name}"] = dist.prediction_set(level)
+        else:
+            named[f"lower_{name}"], named[f"upper_{name}"] = dist.interval(level)
+    return named
+
+
+def _tensors(output: Any, levels: Sequence[float], only_multi_label: bool) -> dict[str, tf.Tensor]:
     if not isinstance(output, PredictiveNormal):
         return {"output": output}
     named = {"mean": output.mean(), "stddev": output.stddev(), "novelty": output.novelty()}
-    return named | {"probs": output.probs()} if output._likelihood.classifies else named
+    if output._likelihood.classifies:
+        named["probs"] = output.probs()
+    if not levels:
+        return named
+    # A multi-label head has no sets, which must not cost the other heads their intervals.
+    skipped = _is_multi_label(output) and not only_multi_label
+    try:
+        return named | _decisions(output, () if skipped else levels) | {"p_value": output.p_value()}
+    except (ValueError, RuntimeError) as error:
+        raise RefusedByHeadError from error
 
 
 def _prefix(model: keras.Model, place: int, path: tuple[Any, ...]) -> str:
@@ -38,13 +82,16 @@ def _prefix(model: keras.Model, place: int, path: tuple[Any, ...]) -> str:
     return "_".join(map(str, path))
 
 
-def named_outputs(model: keras.Model, structure: Any) -> dict[str, tf.Tensor]:
+def named_outputs(
+    model: keras.Model, structure: Any, levels: Sequence[float]
+) -> dict[str, tf.Tensor]:
     """`structure` is what `model` has returned."""
     outputs = keras.tree.flatten(structure)
+    only_multi_label = all(_is_multi_label(o) for o in outputs if isinstance(o, PredictiveNormal))
     if len(outputs) == 1:
-        return _tensors(outputs[0])
+        return _tensors(outputs[0], levels, only_multi_label)
     return {
         f"{_prefix(model, place, path)}_{name}": tensor
         for place, (path, output) in enumerate(zip(paths_of(structure), outputs, strict=True))
-        for name, tensor in _tensors(output).items()
+        for name, tensor in _tensors(output, levels, only_multi_label).items()
     }

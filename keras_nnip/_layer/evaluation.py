@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from keras_nnip._graph.reading import Reading
@@ -61,16 +60,6 @@ def _compiled(name: str, setup: Setup, dtype: tf.DType, product: Product, specs:
     signature += [tf.TensorSpec([None, width], given) for width in fields]
     with tf.init_scope():
         return tf.function(function, autograph=False).get_concrete_function(*signature)
-
-
-def _without_zero_matrices(block: Any) -> Any:
-    """LiteRT's converter folds a product with a constant of all zeros wrongly."""
-
-    def nudged(value: tf.Tensor | None) -> tf.Tensor | None:
-        zero = value is not None and value.shape.rank == 2 and not tf.get_static_value(value).any()
-        return tf.constant(np.full(value.shape, 1e-30), value.dtype) if zero else value  # type: ignore[union-attr]
-
-    return tf.nest.map_structure(nudged, block)
 
 
 class Evaluation:
@@ -168,8 +157,6 @@ class Evaluation:
             product = self._arithmetic.product or product_for_this_machine()
         if self._arithmetic.frozen or not self._snapshot:
             blocks: Blocks = LazyBlocks(setup, vectors, dtype)
-            if self._arithmetic.frozen:
-                blocks = {block: _without_zero_matrices(blocks[block]) for block in ROW_BLOCKS}
             return _compute(name, setup, blocks, dtype, product, rows, normal)
         read = {block: vectors[block] for block in ROW_BLOCKS if block in vectors}
         per_row = [*rows, *(normal[field] for field in Moments._fields if normal)]
