@@ -37,8 +37,9 @@ def preprocess(model: keras.Model, batch: tuple[Any, Any, Any]) -> tuple[Any, An
 class PreprocessingModel(keras.Model):
     """As in keras-hub, `fit`, `evaluate` and `predict` take raw inputs, and `model(x)` does not."""
 
-    def __init__(self, inputs: Any, outputs: Any, name: str | None = None, **kwargs: Any) -> None:
-        super().__init__(inputs, outputs, name=name, **kwargs)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Every Keras saves the graph of a subclass with this signature.
+        super().__init__(*args, **kwargs)
         self.preprocessor: Any = None
 
     def preprocess_samples(self, x: Any, y: Any = None, sample_weight: Any = None) -> Any:
