@@ -16,6 +16,7 @@ RECIPES = {
     ("1x50", 1): Recipe(0.03, 0.01),
     ("2x64", 1): Recipe(0.01, 0.1),
     ("2x64", 2): Recipe(0.01, 0.1),
+    ("2x64", 3): Recipe(0.01, 0.1),  # the quantile network borrows it
     ("2x256", 1): Recipe(0.001, 0.0),
 }
 

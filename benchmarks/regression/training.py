@@ -15,6 +15,7 @@ from benchmarks.regression.data import Split
 
 CHECKPOINTS = 50
 MIN_VARIANCE = 1e-6
+QUANTILES = (0.05, 0.95, 0.5)
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ def mean_and_variance(outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def _loss(outputs: tf.Tensor, y: tf.Tensor, beta: tf.Tensor | float) -> tf.Tensor:
-    """One figure a network: squared error for one output, Gaussian NLL for two."""
+    """One figure a network: squared error for one output, Gaussian NLL for two, else pinball."""
+    if outputs.shape[-1] == len(QUANTILES):
+        return tf.reduce_mean((y - outputs) * QUANTILES + tf.nn.relu(outputs - y), (1, 2))
     if outputs.shape[-1] == 1:
         return tf.reduce_mean(tf.square(outputs - y), (1, 2))
     mean, variance = mean_and_variance(outputs)
