@@ -180,7 +180,3 @@ def wire(
         tempered=closing is None,
         before_relu=hidden.before_relu if hidden else (),
     )
-
-
-def is_linear_readout(output: keras.KerasTensor) -> bool:
-    return Stage.ending_at(output, open_nested=True).linear
