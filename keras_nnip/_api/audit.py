@@ -1,0 +1,223 @@
+"""`audit`."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip._api.monitoring import names
+from keras_nnip._api.monitoring.drift import InputTally, Standard
+from keras_nnip._api.monitoring.outcomes import OutcomeTally
+from keras_nnip._data.batches import Batches, is_stream
+from keras_nnip._data.models import Compiled, by_head, kept, ready_heads
+from keras_nnip._data.reader import read_labelled
+from keras_nnip._graph.origins import origins_of
+from keras_nnip._inference import guarantees
+from keras_nnip._layer import distribution
+from keras_nnip._layer.audit import Audit
+from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip._layer.evaluation import Arithmetic
+from keras_nnip._layer.groups import group_keys
+from keras_nnip._layer.head import SparseGPHead
+from keras_nnip._layer.lookups import check_share
+
+_CHUNK = 2048
+
+
+class Seen(NamedTuple):
+    """One head on some rows. Each position in time or space has an entry."""
+
+    dist: PredictiveNormal
+    inputs: Any
+    target: Any
+    weight: Any
+    row: Any  # which of x's rows it belongs to
+
+
+def _read(model: keras.Model, x: Any, y: Any, weight: Any) -> dict[str, Seen]:
+    found = {}
+    for head, reading, _, _, rows in read_labelled(model, x, y, weight):
+        dist = head._distribution(reading, head._setup(), [model], arithmetic=Arithmetic())
+        if dist.ndim > 2:
+            dist = dist._with(lambda value: tf.reshape(value, [-1, value.shape[-1]]))
+        count, positions = tf.shape(reading.mean)[0], tf.shape(rows.inputs)[0]
+        row = tf.range(positions) // (positions // count)
+        found[head.name] = Seen(dist, rows.inputs, rows.target, rows.weight[:, 0], row)
+    return found
+
+
+def _joined(parts: list[Seen]) -> Seen:
+    """Less the padding, and the rows of weight 0."""
+    dists, *arrays = zip(*parts, strict=True)
+    seen = Seen(distribution.concatenate(dists), *map(np.concatenate, arrays))
+    if seen.weight.all():
+        return seen
+    keep = np.flatnonzero(seen.weight)
+    return Seen(seen.dist._with(lambda v: tf.gather(v, keep)), *(a[keep] for a in seen[1:]))
+
+
+def _chunks(model: keras.Model, batches: Batches) -> Iterator[tuple[Any, dict[str, list[Seen]]]]:
+    """Some thousand rows at a time, with the first batch's inputs."""
+    read = kept(model, "audit", lambda: Compiled(lambda *batch: _read(model, *batch), model))
+    parts: dict[str, list[Seen]] = {}
+    first, start = None, 0
+    for batch in batches:
+        first = batch[0] if first is None else first
+        for name, seen in read(*batch).items():
+            parts.setdefault(name, []).append(seen._replace(row=seen.row.numpy() + start))
+        start += keras.tree.flatten(batch[0])[0].shape[0]
+        if max(sum(len(seen.row) for seen in each) for each in parts.values()) >= _CHUNK:
+            yield first, parts
+            parts = {}
+    if parts:
+        yield first, parts
+
+
+def _standard(model: keras.Model, head: SparseGPHead, x: Any, batch: Any, seen: Seen) -> Standard:
+    blocks, notes, wiring = head._state.blocks(), head._state.notes(), head._view.wiring
+    origins = origins_of(model, wiring, batch, np.asarray(seen.inputs))
+    leaves = names.leaves_of(model, None if is_stream(x) else x, batch, notes.get("columns"))
+    unseen = [
+        np.asarray(blocks["process"].features.categories.unseen)[slot.vocabulary]
+        for slot in wiring.slots
+    ]
+    steps = [step for origin in origins for step in origin.steps]
+    fitted = head._view.within(model, head._setup()).unchecked_parameters > 0
+    fitted |= any(isinstance(step, keras.layers.TextVectorization) for step in steps)
+    reference = blocks["reference"]
+    return Standard(
+        blocks["columns"].arrays(),
+        names.columns_of(wiring, origins, leaves),
+        unseen,
+        np.asarray(reference.novelties)[: int(reference.count)],
+        notes["rows"],
+        notes["validation_rows"],
+        fitted,
+    )
+
+
+def _labels(by: Any, x: Any, rows: int | None) -> np.ndarray | None:
+    if by is None:
+        return None
+    if isinstance(by, str):
+        if not (hasattr(x, "keys") and by in x):
+            raise ValueError(f"x has no column {by!r}. Pass `by` as a label for each row.")
+        by = x[by]
+    labels = np.asarray(by.numpy() if tf.is_tensor(by) else by, object)
+    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+    if labels.ndim != 1 or len(labels) != (len(labels) if rows is None else rows):
+        raise ValueError(f"`by` must have one label for each row of x. Got shape {labels.shape}.")
+
+    def plain(label: Any) -> Any:
+        label = label.item() if isinstance(label, np.generic) else label
+        missing = str(label) in ("nan", "<NA>", "NaT") and not isinstance(label, str)
+        return None if missing else label.decode() if isinstance(label, bytes) else label
+
+    return np.frompyfunc(plain, 1, 1)(labels)
+
+
+def _are_groups(head: SparseGPHead, labels: np.ndarray | None) -> bool:
+    """Whether `conformalize` was given all these labels, so that each has its own intervals."""
+    conformal = head._state.blocks()["conformal"]
+    distinct = [] if labels is None or not conformal.rows else list(set(labels))
+    try:
+        return bool(distinct) and bool(np.isin(group_keys(distinct), conformal.groups).all())
+    except ValueError:  # Segments may have labels that groups may not.
+        return False
+
+
+class _Auditor:
+    """One head's tallies."""
+
+    def __init__(self, head: SparseGPHead, standard: Standard, level: float, labels: Any) -> None:
+        self._setup, self._level = head._setup(), level
+        self._labels, self._grouped = labels, _are_groups(head, labels)
+        conformal_rows = guarantees.in_force(head._state.blocks())[1]
+        self._inputs = InputTally(standard)
+        self._outcomes = OutcomeTally(level, conformal_rows or standard.validation_rows)
+        self._rows = 0
+
+    def add(self, seen: Seen) -> None:
+        labels = self._labels
+        if labels is not None and seen.row[-1] >= len(labels):
+            raise ValueError(f"`by` has only {len(labels):,} labels. Pass one for each row of x.")
+        known = seen.target[np.isfinite(seen.target).all(1)]
+        if known.size and self._setup.likelihood.classifies:
+            self._setup.likelihood.check_targets(self._setup, tf.constant(known))
+        _, row, lengths = np.unique(seen.row, return_inverse=True, return_counts=True)
+        labels = None if labels is None else labels[seen.row]
+        self._rows += len(lengths)
+        self._inputs.add(seen.inputs.astype(float), np.asarray(seen.dist.novelty())[:, 0])
+        self._outcomes.add(seen.dist, seen.target, 1 / lengths[row], labels, self._grouped)
+
+    def result(self) -> Audit:
+        drift, overall = self._inputs.verdict(self._rows), self._outcomes.overall
+        classifies = self._setup.likelihood.classifies
+        warnings = drift.warnings + self._outcomes.warnings("sets" if classifies else "intervals")
+        return Audit(
+            self._rows,
+            drift.p_value,
+            drift.columns,
+            overall.flagged,
+            tuple(warnings),
+            self._level,
+            overall.coverage,
+            overall.score,
+            self._outcomes.segments,
+            classifies,
+        )
+
+
+def audit(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    *,
+    by: Any = None,
+    level: float = 0.9,
+    batch_size: int | None = None,
+    steps: int | None = None,
+) -> Any:
+    """Is this batch like the training rows, which columns moved, and do the intervals hold?
+
+    It returns an `Audit`; with several heads, a dict of them by the heads' names. It needs only the
+    calibrated model, which it leaves as it is, and goes through the rows once.
+
+    Args:
+        model: A calibrated model.
+        x: New rows, in any form that `fit` takes. Each counts once, unless its weight is 0.
+        y: Their targets, if they are known. Rows whose target is NaN are not scored.
+        by: A label for each row, or the name of a column of `x`, for figures by segment. If
+            the labels are groups of `conformalize`, each is judged by its own intervals.
+        level: Of the intervals, or of a classifier's sets.
+        batch_size: For arrays.
+        steps: The most batches to take. Endless data needs it.
+
+    >>> result = audit(calibrated_model, x, y, by=np.where(x[:, 0] > 0, "right", "left"))
+    >>> result.columns, list(result.segments)
+    ((), ['left', 'right'])
+    """
+    level = check_share("level", level, 0.9)
+    heads = {head.name: head for head in ready_heads(model)}
+    if not all(head._state.blocks()["columns"].each.rows for head in heads.values()):
+        raise ValueError(
+            "This model holds no summary of its training rows to compare with: it is from a format "
+            "1 file, or has seen no rows. Call keras_nnip.calibrate(model, x, y) again."
+        )
+    batches = Batches.for_calibrated(model, (x, y, None), batch_size, steps)
+    labels, auditors = _labels(by, x, batches.rows), dict[str, _Auditor]()
+    for first, chunk in _chunks(model, batches):
+        for name, parts in chunk.items():
+            if not len((seen := _joined(parts)).row):
+                continue
+            if y is not None and not seen.target.shape[1] and len(heads) == 1:
+                raise ValueError("y has no targets for the head. Pass it as you would to fit.")
+            if name not in auditors:
+                standard = _standard(model, heads[name], x, first, parts[0])
+                auditors[name] = _Auditor(heads[name], standard, level, labels)
+            auditors[name].add(seen)
+    if len(auditors) < len(heads):
+        raise ValueError("There are no rows to audit: the data is empty, used up or all masked.")
+    return by_head({name: auditors[name].result() for name in heads})

@@ -1,0 +1,155 @@
+"""`explain`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip._api.monitoring.saliency import kernel_inputs, saliency, with_leaves
+from keras_nnip._data.batches import Batches, is_stream
+from keras_nnip._data.models import Compiled, by_head, kept, ready_heads
+from keras_nnip._graph.origins import Origin, origins_of, spans
+from keras_nnip._inference import attribution
+from keras_nnip._inference.attribution import finite, normalised
+from keras_nnip._layer.head import SparseGPHead
+from keras_nnip._layer.state import LazyBlocks
+
+_NEAR = 0.1  # in sd: a column this near its average has no clear way to it
+
+
+def _gradient(head: SparseGPHead) -> Callable[[np.ndarray], np.ndarray]:
+    setup, view = head._setup(), head._view
+
+    def function(inputs: tf.Tensor) -> tf.Tensor:
+        blocks = LazyBlocks(setup, head._state.read_all())
+        return attribution.novelty_gradient(
+            setup, blocks, lambda rows: view.run(rows, setup.likelihood.classifies), inputs
+        )
+
+    signature = [tf.TensorSpec([None, view.wiring.input_width], tf.float64)]
+    compiled = tf.function(function, input_signature=signature, autograph=False)
+    return lambda inputs: compiled(inputs).numpy()
+
+
+class _Explainer:
+    """One head's shares, batch by batch."""
+
+    def __init__(self, model: keras.Model, head: SparseGPHead) -> None:
+        self._model, self._head, self._blocks = model, head, head._state.blocks()
+        usual = attribution.usual_rows(self._blocks, len(head._view.wiring.slots))
+        if usual is None:
+            raise ValueError(
+                "This model holds no summary of its training rows to compare with: it is from a "
+                "format 1 file, or has seen no rows. Call keras_nnip.calibrate(model, x, y) again."
+            )
+        self._usual, self._origins = usual, list[Origin]()
+        self._read, self._gradient = kept(
+            model,
+            ("explain", head.name),
+            lambda: (Compiled(lambda x: kernel_inputs(model, head, x), model), _gradient(head)),
+        )
+
+    def __call__(self, x: Any) -> list[np.ndarray]:
+        """For each leaf of `x`, in its shape."""
+        leaves, wiring = keras.tree.flatten(x), self._head._view.wiring
+        if not all(isinstance(leaf, tf.Tensor) for leaf in leaves):
+            raise TypeError("`explain` needs dense inputs. Pad ragged ones, and fill sparse ones.")
+        inputs, mask = (np.asarray(value) for value in self._read(x))
+        inputs, rows = inputs.astype(float), len(leaves[0])
+        origins = self._origins = self._origins or origins_of(self._model, wiring, x, inputs)
+        blame = attribution.blame(self._usual, self._blocks, wiring.slots, self._gradient, inputs)
+        blame *= mask
+        shares = [np.zeros((rows, leaf.shape[1:].num_elements())) for leaf in leaves]
+        mixed = []
+        for origin, span in spans(origins):
+            sizes = [shares[place].shape[1] for place in origin.leaves]
+            if origin.aligned or sizes == [1]:
+                shares[origin.leaves[0]] += blame[:, span].reshape(rows, sizes[0], -1).sum(2)
+            elif sizes:
+                mixed.append((origin.leaves, span))
+        for place, part in self._carried_back(x, inputs, blame, mixed) if mixed else ():
+            shares[place] += part
+        shares = _split(normalised(np.hstack(shares)).astype("float32"), shares)
+        return [share.reshape(leaf.shape) for share, leaf in zip(shares, leaves, strict=True)]
+
+    def _carried_back(
+        self, x: Any, inputs: np.ndarray, blame: np.ndarray, mixed: list[tuple[Any, slice]]
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """The blame of each run of columns that mixes some leaves, spread over those leaves."""
+        rows, scale = len(keras.tree.flatten(x)[0]), self._usual.scale
+        way, direction = finite(inputs - self._usual.centre) * scale, np.zeros_like(inputs)
+        for _, span in mixed:
+            # Along it, the way from the average row to this one comes to the blame.
+            direction[:, span] = (blame * scale * way / (way**2 + _NEAR**2))[:, span]
+        direction = direction.reshape(rows, -1)
+        direction /= np.abs(direction).max(1, keepdims=True) + 1e-300  # within float16's range
+        places, direction = {p for among, _ in mixed for p in among}, direction.reshape(way.shape)
+        found = saliency(self._model, self._head, self._read, x, places, direction)
+        for among, span in mixed:
+            parts, total = (
+                [found[place] for place in among],
+                blame[:, span].reshape(rows, -1).sum(1),
+            )
+            spread = total[:, None] * normalised(np.hstack(parts))
+            yield from zip(among, _split(spread, parts), strict=True)
+
+
+def _split(joined: np.ndarray, like: list[np.ndarray]) -> list[np.ndarray]:
+    return np.split(joined, np.cumsum([part.shape[1] for part in like[:-1]], dtype=int), 1)
+
+
+def _stacked(*batches: np.ndarray) -> np.ndarray:
+    """A stream's shorter sequences are padded with zeros."""
+    shape = np.max([batch.shape for batch in batches], 0)
+    margins = ([(0, 0), *((0, gap) for gap in (shape - b.shape)[1:])] for b in batches)
+    return np.concatenate(list(map(np.pad, batches, margins)))
+
+
+def _like(given: Any, shares: np.ndarray) -> Any:
+    """Keras gives a Series an axis more, and a preprocessor may change the shape altogether."""
+    shape = tuple(getattr(given, "shape", ()))
+    if not shape or np.prod(shape) != shares.size:
+        return shares
+    shares = shares.reshape(shape)
+    if not hasattr(given, "iloc"):
+        return shares
+    names = {"columns": given.columns} if given.ndim == 2 else {"name": given.name}
+    return type(given)(shares, index=given.index, **names)
+
+
+def explain(
+    model: keras.Model, x: Any, *, batch_size: int | None = None, steps: int | None = None
+) -> Any:
+    """Each input's share in why a row is unusual, in the structure and shape of `x`.
+
+    A row's shares are not negative, and sum to 1 over all its inputs. They do so for an ordinary
+    row too, where they mean little: `p_value()` tells which rows to ask about. A frame gives a
+    frame. A model with several heads gives a dict, by the heads' names.
+
+    Args:
+        model: A calibrated model.
+        x: Rows, in any form that `fit` takes.
+        batch_size: For arrays.
+        steps: The most batches to take. Endless data needs it.
+
+    >>> explain(calibrated_model, np.array([[0.1, 9.0, -0.3]])).argmax(1)
+    array([1])
+    """
+    explainers = {head.name: _Explainer(model, head) for head in ready_heads(model)}
+    found: dict[str, list[list[np.ndarray]]] = {name: [] for name in explainers}
+    batch = None
+    for batch, _, _ in Batches.for_calibrated(model, (x, None, None), batch_size, steps):
+        for name, explainer in explainers.items():
+            found[name].append(explainer(batch))
+    if batch is None:
+        raise ValueError("There are no rows to explain: the data is empty or used up.")
+    given = [] if is_stream(x) else keras.tree.flatten(x)
+
+    def packed(batches: list[list[np.ndarray]]) -> Any:
+        leaves = list(map(_stacked, *batches))
+        leaves = list(map(_like, given, leaves)) if len(given) == len(leaves) else leaves
+        return with_leaves(batch, leaves)
+
+    return by_head({name: packed(batches) for name, batches in found.items()})

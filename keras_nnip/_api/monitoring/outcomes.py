@@ -1,0 +1,158 @@
+"""The half of `audit` that judges the model's answers: flags, coverage and scores, by segment."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from scipy import special
+
+from keras_nnip._layer.audit import FLAG_LEVEL, Segment
+from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip._math import two_sample
+
+# Normal scores at which the predictive quantiles are read, and each one's probability.
+_SCORES = np.linspace(-4.5, 4.5, 91)
+_MASSES = np.exp(-(_SCORES**2) / 2) / np.exp(-(_SCORES**2) / 2).sum()
+_WARNING_LEVEL = 0.01
+_LEAST_OFFSET = 0.3  # in sd. It costs a 90% interval 1.5 points.
+_NUMBERS_AT_ONCE = 2**22
+# What the training rows' verdict on the error bars is worth, without rows held out.
+_LEAST_CALIBRATION_ROWS = 100
+_SEGMENTS_NAMED = 5
+# The sums that are kept for each segment.
+_ROWS, _POSITIONS, _FLAGGED, _BROKEN, _SCORED, _COVERED, _SCORE, _RANK = range(8)
+
+
+def _crps_and_rank(predictive: Any, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`CRPS = 2 ∫ (1[y < q(p)] - p) (q(p) - y) dp`, and `(P(Y < y) + P(Y ≤ y)) / 2`."""
+    crps = np.zeros(target.shape)
+    for part in np.array_split(
+        np.arange(len(_SCORES)), 1 + target.size * len(_SCORES) // _NUMBERS_AT_ONCE
+    ):
+        z = _SCORES[part, None, None]
+        gap = np.asarray(predictive._at_score(tf.constant(z, predictive.dtype)), float) - target
+        crps += 2 * np.tensordot(_MASSES[part], ((gap > 0) - special.ndtr(z)) * gap, 1)
+    return crps, np.mean(special.ndtr(np.asarray(predictive._scores(target), float)), 0)
+
+
+def _judged(dist: PredictiveNormal, target: np.ndarray, level: float, groups: Any) -> list[Any]:
+    """For each row: how much of it is covered, its score, and its targets' mid-ranks `[N, K]`."""
+    predictive, outputs = dist.predictive(), dist.shape[-1]
+    if not dist._likelihood.classifies:
+        low, high = map(np.asarray, dist.interval(level, groups=groups))
+        crps, rank = _crps_and_rank(predictive, target)
+        return [np.mean((low <= target) & (target <= high), 1), crps.mean(1), rank]
+    logits = tf.cast(predictive.logits_parameter(), tf.float64)
+    nll = dist._likelihood.negative_log_likelihood(logits, tf.cast(target, tf.float64))
+    covered = np.full(len(target), np.nan)
+    if dist._likelihood.name == "categorical" or outputs == 1:
+        labels = target.argmax(1) if target.shape[1] > 1 else target[:, 0].round().astype(int)
+        covered = np.asarray(dist.prediction_set(level, groups=groups))[range(len(labels)), labels]
+    return [covered, np.asarray(nll)[:, 0], np.full((len(target), 1), 0.5)]
+
+
+def _segment(sums: np.ndarray) -> Segment:
+    coverage, score = (
+        sums[i] / sums[_SCORED] if sums[_SCORED] else None for i in (_COVERED, _SCORE)
+    )
+    coverage = None if coverage is None or np.isnan(coverage) else float(coverage)
+    flagged = float(sums[_FLAGGED] / sums[_POSITIONS])
+    return Segment(round(sums[_ROWS]), flagged, coverage, None if score is None else float(score))
+
+
+class OutcomeTally:
+    """Sums for each segment. `checked` is how many held-out rows set the error bars' size."""
+
+    def __init__(self, level: float, checked: int) -> None:
+        self._level, self._checked = level, checked
+        self._sums: dict[Hashable, np.ndarray] = {}
+        self._labelled = False
+
+    def add(
+        self,
+        dist: PredictiveNormal,
+        target: np.ndarray,
+        part_of_row: np.ndarray,
+        labels: np.ndarray | None,
+        grouped: bool,
+    ) -> None:
+        """Each position is `part_of_row` of its sequence. The other arguments are for each too."""
+        p_value = np.asarray(dist.p_value())[:, 0]
+        sound = np.isfinite(np.asarray(dist.mean()) + np.asarray(dist.novelty())).all(1)
+        values = [part_of_row, np.ones(len(sound)), ~sound | (p_value <= FLAG_LEVEL), ~sound]
+        scored = sound & np.isfinite(target).all(1) & bool(target.shape[1])
+        judged = 3 * [scored]
+        if target.shape[1]:
+            self._labelled, groups = True, labels if grouped else None
+            judged = _judged(dist, np.where(scored[:, None], target, 0), self._level, groups)
+        table = np.column_stack([*values, scored, *judged]).astype(float)
+        table[~scored, _SCORED:] = 0
+        places: dict[Hashable, list[int]] = {}
+        for i, label in enumerate([] if labels is None else labels):
+            places.setdefault(label, []).append(i)
+        for label, rows in [(self, slice(None)), *places.items()]:
+            self._sums[label] = self._sums.get(label, 0) + table[rows].sum(0)
+
+    @property
+    def overall(self) -> Segment:
+        return _segment(self._sums[self])
+
+    @property
+    def segments(self) -> dict[Hashable, Segment]:
+        labels = [label for label in self._sums if label is not self]
+        labels.sort(key=lambda label: (type(label).__name__, "" if label is None else label))
+        return {label: _segment(self._sums[label]) for label in labels}
+
+    def _sizes(self, sums: np.ndarray) -> tuple[float, float]:
+        """How many independent rows set the error bars, and how many have tried them."""
+        length = sums[_POSITIONS] / sums[_ROWS]
+        return max(self._checked / length, _LEAST_CALIBRATION_ROWS), sums[_SCORED] / length
+
+    def _too_few(self, sums: np.ndarray, tests: int) -> bool:
+        coverage = _segment(sums).coverage
+        if coverage is None:
+            return False
+        misses = np.array(1 - self._level), np.array(1 - coverage)
+        return bool(two_sample.excess_p_value(*misses, *self._sizes(sums)) * tests < _WARNING_LEVEL)
+
+    def _offsets(self) -> list[str]:
+        """Under a right forecast the mid-ranks have mean 1/2, and a variance of at most 1/12."""
+        sums = self._sums[self]
+        ranks, (m, n) = sums[_RANK:] / sums[_SCORED], self._sizes(sums)
+        worst = int(np.argmax(np.abs(ranks - 0.5)))
+        score = abs(ranks[worst] - 0.5) / np.sqrt((1 / m + 1 / n) / 12)
+        size = abs(np.sqrt(2) * special.ndtri(np.clip(ranks[worst], 1e-3, 1 - 1e-3)))
+        if 2 * special.ndtr(-score) * len(ranks) >= _WARNING_LEVEL or size < _LEAST_OFFSET:
+            return []
+        return [
+            f"The targets{f' of output {worst}' * (len(ranks) > 1)} lie "
+            f"{'above' if ranks[worst] > 0.5 else 'below'} the predictions, by "
+            f"{'about' if size < 4 else 'more than'} {min(size, 4):.1f} sd. Check their units, or "
+            "train and calibrate on recent rows."
+        ]
+
+    def warnings(self, kind: str) -> list[str]:
+        """`kind` is "intervals" or "sets"."""
+        sums, found = self._sums[self], []
+        hold = f"{100 * self._level:g}% {kind} hold only"
+        if sums[_BROKEN]:
+            found += [
+                f"{sums[_BROKEN]:,.0f} rows give NaN or infinity. They count as flagged, and are "
+                "not scored. Fill in their missing values as in training."
+            ]
+        if self._labelled and (lacking := sums[_POSITIONS] - sums[_BROKEN] - sums[_SCORED]):
+            found += [f"{lacking:,.0f} rows have NaN or infinity as a target, and are not scored."]
+        if self._too_few(sums, 1):
+            found += [
+                f"The {hold} {self.overall.coverage:.0%} of the targets. Calibrate or conformalize "
+                "on recent rows."
+            ]
+        found += self._offsets() if sums[_SCORED] else []
+        segments = self.segments
+        short = [label for label in segments if self._too_few(self._sums[label], len(segments))]
+        return found + [
+            f"In the segment {label!r}, the {hold} {segments[label].coverage:.0%} of the targets. "
+            "conformalize with `groups` gives each segment its own level."
+            for label in sorted(short, key=lambda s: segments[s].coverage or 0)[:_SEGMENTS_NAMED]
+        ]

@@ -1,0 +1,62 @@
+"""How the columns vary together: a Gaussian with a few principal axes, and an even rest."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+AXES = 32
+LEADING_AXES = 8
+# Added to each variance, so that exact ties between columns, as among one-hot ones, do not rule.
+_RIDGE = 0.03
+
+
+def _units(inputs: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    # By its sd alone, a rare one-hot column would put its rows far from all others.
+    units = np.maximum(inputs.std(0), np.abs(inputs - centre).max(0) / 8)
+    varies = units > 1e-6 * np.abs(centre) + 1e-30
+    typical = np.median(units[varies]) if varies.any() else 1.0
+    return np.where(varies, units, np.where(centre != 0, np.abs(centre) / 8, typical))
+
+
+class Summaries(NamedTuple):
+    """`z = (x − centre) scale ~ N(0, Σ)`, with `Σ = A diag(v) Aᵀ + v_rest (I − A Aᵀ)`."""
+
+    centre: np.ndarray  # [d]
+    scale: np.ndarray  # [d]
+    axes: np.ndarray  # [d, R], orthonormal
+    variances: np.ndarray  # [R + 1], descending, and then that of the rest
+
+    @classmethod
+    def of(cls, inputs: np.ndarray, ids: int) -> "Summaries":
+        """The first `ids` columns are names, which have no distances."""
+        centre, width = inputs.mean(0), inputs.shape[1]
+        scale = (np.arange(width) >= ids) / _units(inputs, centre)
+        standard, count = (inputs - centre) * scale, min(width, AXES)
+        axes = np.random.default_rng(0).normal(size=(width, count))
+        for _ in range(3):
+            axes = linalg.qr(standard.T @ (standard @ axes), mode="economic")[0]
+        along = standard @ axes
+        squares, turn = np.linalg.eigh(along.T @ along / len(inputs))
+        rest = (np.sum(standard**2) / len(inputs) - squares.sum()) / max(width - count, 1)
+        return cls(centre, scale, axes @ turn[:, ::-1], np.append(squares[::-1], rest) + _RIDGE)
+
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        """A few numbers for a whole row, which move when its columns stop fitting together.
+
+        They are its leading principal components, its Mahalanobis length along all the axes, and
+        the length of what those leave.
+        """
+        standard = (inputs - self.centre) * self.scale
+        along = standard @ self.axes
+        rest = np.sum(standard**2, 1) - np.sum(along**2, 1)
+        lengths = np.stack([np.sum(along**2 / self.variances[:-1], 1), rest], 1)
+        # The 1 makes a tie of values that are 0 but for rounding.
+        return 1 + np.hstack([along[:, :LEADING_AXES], lengths])
+
+    def surprise(self, inputs: np.ndarray) -> np.ndarray:
+        """`(Σ⁻¹z)ⱼ² / Σ⁻¹ⱼⱼ`: each column's squared distance, in sd, from what the others imply."""
+        standard, rest = (inputs - self.centre) * self.scale, 1 / self.variances[-1]
+        excess = 1 / self.variances[:-1] - rest
+        solved = rest * standard + (standard @ self.axes * excess) @ self.axes.T
+        return solved**2 / (rest + self.axes**2 @ excess)
