@@ -1,11 +1,14 @@
-"""The block "columns": what `audit` compares a batch with."""
+"""The block "columns": what `audit` compares a batch with.
+
+`update` keeps it: the rows that the network was trained on stay the standard.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._likelihoods.protocol import Blocks, Likelihood, Problem, Setup
+from keras_nnip._likelihoods.protocol import Blocks, Likelihood, Problem
 from keras_nnip._math.categories import Slot
 from keras_nnip._math.layout import Entry, Layout
 from keras_nnip._math.metric import MAX_AXES
@@ -83,7 +86,3 @@ def fit(problem: Problem, blocks: Blocks) -> Columns:
         inputs, weight = _arrays(sample.rows)
     whole = Sketch.of(summaries(inputs), weight, sample, _QUANTILES)
     return Columns(each, summaries, whole, sample.seen, sample is problem.validation, np.array(new))
-
-
-def update(setup: Setup, blocks: Blocks, rows: Rows) -> None:
-    """The rows that the network was trained on stay the standard."""

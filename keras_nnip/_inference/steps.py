@@ -53,7 +53,7 @@ STEPS = (
     ),
     Step("reference", reference.fit),
     Step("correlation", correlation.fit),
-    Step("columns", columns.fit, columns.update),
+    Step("columns", columns.fit),
 )
 
 
