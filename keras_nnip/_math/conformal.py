@@ -39,11 +39,19 @@ def count_below(ascending: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     if tf.executing_eagerly():
         return tf.reshape(tf.searchsorted(ascending, tf.reshape(values, [-1])), tf.shape(values))
     # LiteRT and ONNX lack `searchsorted`, and XLA's compares every pair.
-    size, count = ascending.shape[0], tf.zeros_like(values, tf.int32)
-    for bit in reversed(range(size.bit_length())):
-        further = tf.minimum(count + 2**bit, size)
-        count = tf.where(tf.gather(ascending, further - 1) < values, further, count)
-    return count
+    size = ascending.shape[0]
+
+    def halve(count: tf.Tensor, step: tf.Tensor | int) -> tuple[tf.Tensor, tf.Tensor | int]:
+        further = tf.minimum(count + step, size)
+        return tf.where(tf.gather(ascending, further - 1) < values, further, count), step // 2
+
+    state = tf.zeros_like(values, tf.int32), 2 ** (size.bit_length() - 1)
+    if tf.get_static_value(ascending) is None:
+        # Unrolled, it would take XLA seconds to compile.
+        return tf.while_loop(lambda _, step: step > 0, halve, state)[0]
+    while state[1]:
+        state = halve(*state)
+    return state[0]
 
 
 def kept_ranks(rows: int, room: int) -> np.ndarray:
