@@ -70,6 +70,11 @@ def test_the_sum_is_covered_and_conformalize_guarantees_the_plain_one(model):
         np.testing.assert_allclose(other(dist).interval(), other(before).interval(), 1e-3, 1e-3)
 
 
+def test_too_many_groups_for_the_outputs_are_an_error(model):
+    with pytest.raises(ValueError, match="room for the scores of 296 groups"):
+        conformalize(model, *series(model, 1800, 2), groups=np.arange(1800) % 300)
+
+
 def test_track_keeps_each_outputs_level_with_late_outcomes(model):
     x, y = series(model, 2000, 2)
     fixed = model(x)

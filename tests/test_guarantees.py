@@ -94,7 +94,9 @@ def test_intervals_are_those_of_textbook_split_conformal(model):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(dist)).interval(), dist.interval())
 
 
-@pytest.mark.parametrize("settings", [{"bounds": (0, None)}, {"likelihood": "poisson"}])
+@pytest.mark.parametrize(
+    "settings", [{"bounds": (0, None)}, {"likelihood": "poisson", "bounds": (0, None)}]
+)
 def test_ties_copies_and_point_masses_are_covered(settings):
     model, rng = support.compiled(**settings), np.random.default_rng(0)
     kinds = support.table(4, seed=5)[0]
@@ -189,6 +191,8 @@ def test_training_rows_among_the_held_out_ones_are_kept_and_reported(model):
     x, y = (np.concatenate([a[:40], b[:360]]) for a, b in zip(support.table(), (X, Y), strict=True))
     with pytest.warns(UncertaintyWarning, match="10% of the rows .* repeat training rows"):
         assert conformalize(model, x, y).conformal_rows == 400
+    with pytest.warns(UncertaintyWarning, match="repeat the inputs"):
+        conformalize(model, x)
 
 
 def test_a_stream_gives_what_arrays_do_and_weights_only_mask(model):
@@ -207,7 +211,6 @@ def test_a_stream_gives_what_arrays_do_and_weights_only_mask(model):
 def test_bad_arguments_are_clear_errors_that_change_nothing(model, classifier):
     conformalize(model, X, Y)
     before, dist = model.get_weights(), model(NEW)
-    many = np.arange(7000) % 1000
     for message, call in [
         *(("between 0 and 1", lambda v=v: dist.interval(v)) for v in (0, 1, 90, np.nan, "0.9")),
         ("between 0 and 1", lambda: track(model, X, Y, level=90)),
@@ -217,10 +220,7 @@ def test_bad_arguments_are_clear_errors_that_change_nothing(model, classifier):
         ("all integers or all strings", lambda: conformalize(model, X, Y, groups=Y)),
         ("none missing", lambda: conformalize(model, X[:2], Y[:2], groups=["a", None])),
         ("has no groups", lambda: conformalize(model, X, groups=np.zeros(999, int))),
-        (
-            "room for the scores",
-            lambda: conformalize(model, *support.table(7000, seed=3), groups=many),
-        ),
+        ("room for 1,024", lambda: conformalize(model, *support.table(1025), groups=range(1025))),
         ("NaN or infinity", lambda: conformalize(model, X, Y * np.nan)),
         ("NaN or infinity", lambda: track(model, X * np.nan, Y)),
         ("no rows", lambda: conformalize(model, X[:0], Y[:0])),

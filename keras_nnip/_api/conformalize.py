@@ -11,7 +11,6 @@ from keras_nnip._api.commit import commit
 from keras_nnip._api.outcomes import outcomes
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import ready_heads
-from keras_nnip._data.reader import row_keys
 from keras_nnip._data.workers import Workers, together
 from keras_nnip._inference.guarantees import MOST_GROUPS, is_multi_label
 from keras_nnip._inference.held_out import HeldOut
@@ -19,7 +18,7 @@ from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.groups import KEY_LIMIT, group_keys, wrong_count
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._math import scores
-from keras_nnip._math.rows import Rows
+from keras_nnip._math.rows import Rows, row_keys
 from keras_nnip._math.tally import Tally
 
 
@@ -46,9 +45,8 @@ def _target_scores(dist: PredictiveNormal, target: tf.Tensor) -> dict[str, tf.Te
 
 
 def _measure(head: SparseGPHead, dist: PredictiveNormal, rows: Rows) -> dict[str, tf.Tensor]:
-    # A classifier may have been calibrated without labels.
     unlabelled = row_keys(rows.inputs, rows.target[:, :0], head._view.wiring.raw)
-    found = {"novelty": dist.novelty()[:, 0], "keys": tf.stack([rows.key, unlabelled], 1)}
+    found = {"novelty": dist.novelty()[:, 0], "key": rows.key, "input key": unlabelled}
     if rows.target.shape[1] and is_multi_label(dist._layout, dist._likelihood):
         return found | {"labels": rows.target[:, :0]}
     if rows.target.shape[1]:

@@ -32,7 +32,8 @@ def side_slot(output: Any, side: str) -> Any:
 
 
 def score_count(layout: Layout, likelihood: Likelihood) -> int:
-    return 2**15 + 32 * slot_count(layout, likelihood)
+    """Enough for `MOST_GROUPS` with one output, and for any number of outputs with no groups."""
+    return 36 * MOST_GROUPS + 32 * slot_count(layout, likelihood)
 
 
 class Conformal(NamedTuple):

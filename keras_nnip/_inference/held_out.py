@@ -7,6 +7,7 @@ from scipy import special
 
 from keras_nnip._inference import guarantees
 from keras_nnip._inference.guarantees import Alarms, Conformal
+from keras_nnip._inference.reference import Keys
 from keras_nnip._likelihoods.protocol import Blocks, Setup
 from keras_nnip._math.conformal import NoRoomError, Thresholds
 from keras_nnip._math.selection import acceptance
@@ -27,21 +28,24 @@ class HeldOut:
 
     def __init__(self, setup: Setup, blocks: Blocks) -> None:
         self._setup, reference = setup, blocks["reference"]
-        self._seen = {"training": reference.training, "validation": reference.validation}
+        self._seen = {
+            "training": reference.training,
+            "validation": reference.validation,
+            "the inputs of training or validation": reference.inputs,
+        }
         self._slots = guarantees.slot_count(setup.layout, setup.likelihood)
         self._random = np.random.default_rng(0)
         self.labelled = False
         self.tallies = {name: Tally() for name in ("novelty", "score", "doubt")}
-        # For each set of seen rows, with and without targets: the repeats, and the rows judged.
-        self.repeats = np.zeros((len(self._seen), 2, 2))
+        # For each set of seen rows: the repeats, and the rows judged.
+        self.repeats = np.zeros((len(self._seen), 2))
 
     def add(self, row: np.ndarray, group: np.ndarray | None, values: dict[str, np.ndarray]) -> None:
         """`row` ascends, and `group` counts from 1."""
         share = _shares(row)
         self.tallies["novelty"].add(0, special.logit(values["novelty"].astype(float)), share)
-        self.repeats += [
-            [s.repeats(keys) for keys in values["keys"].T] for s in self._seen.values()
-        ]
+        keys = values["key"], values["key"], values["input key"]
+        self.repeats += list(map(Keys.repeats, self._seen.values(), keys))
         self.labelled |= "score" in values or "labels" in values
         if "label" in values:
             # A binomial test needs independent rows, so one position stands for each sequence.
@@ -60,19 +64,18 @@ class HeldOut:
             self.tallies["score"].add(self._slots * group[:, None] + slots, score, weight)
 
     def _repeated(self) -> list[str]:
-        found = []
-        for (name, seen), counts in zip(self._seen.items(), self.repeats, strict=True):
-            (repeats, judged), size = counts[np.argmax(counts[:, 0])], float(seen.count) + 1
+        for (name, seen), (repeats, judged) in zip(self._seen.items(), self.repeats, strict=True):
             # The natural rate is itself an estimate, from `size` rows.
+            size = float(seen.count) + 1
             rate = min(float(seen.natural_rate) + 1 / size, 1)
             error = np.sqrt(judged * rate * (1 - rate) * (1 + judged / size))
             if repeats > judged * rate + _SURPRISE * error:
-                found += [
+                return [
                     f"About {repeats / judged:.0%} of the rows given to `conformalize` repeat "
                     f"{name} rows, which is more than chance would give. All were used, but the "
                     "guarantee holds only for rows that nothing else has seen. Pass such rows."
                 ]
-        return found
+        return []
 
     def _thresholds(self, warnings: list[str]) -> Thresholds:
         setup, tally, slots = self._setup, self.tallies["score"], self._slots
