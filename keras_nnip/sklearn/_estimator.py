@@ -1,0 +1,161 @@
+"""What the two estimators share: hold out rows, train, attach and calibrate."""
+
+import copy
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+from scipy import sparse
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from keras_nnip import _private
+from keras_nnip._api.attach import attach
+from keras_nnip._api.calibrate import calibrate
+from keras_nnip._api.conformalize import conformalize
+from keras_nnip._api.predict import predict
+from keras_nnip._data.models import heads_of, require_model
+from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip._layer.head import SparseGPHead
+
+
+def _weights(given: Any, rows: int) -> np.ndarray:
+    weights = check_array(given, ensure_2d=False, input_name="sample_weight")
+    if weights.shape != (rows,) or (weights < 0).any() or not weights.any():
+        raise ValueError(
+            f"`sample_weight` must have a weight for each of the {rows:,} rows: none negative, "
+            f"and not all zero. Got shape {weights.shape}."
+        )
+    return weights.astype(float)
+
+
+def to_numpy(tensor: Any) -> np.ndarray:
+    return np.asarray(tensor, np.float64)
+
+
+class Estimator(BaseEstimator):
+    def __init__(
+        self,
+        model: Callable[..., keras.Model],
+        *,
+        model_kwargs: Mapping[str, Any] | None = None,
+        fit_kwargs: Mapping[str, Any] | None = None,
+        head_kwargs: Mapping[str, Any] | None = None,
+        validation_fraction: float = 0.15,
+        shuffle: bool = True,
+        random_state: Any = None,
+    ) -> None:
+        self.model = model
+        self.model_kwargs = model_kwargs
+        self.fit_kwargs = fit_kwargs
+        self.head_kwargs = head_kwargs
+        self.validation_fraction = validation_fraction
+        self.shuffle = shuffle
+        self.random_state = random_state
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.input_tags.three_d_array = True
+        tags.non_deterministic = True  # Keras' random numbers are global, and not ours to seed
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def _validated(self, X: Any, *y: Any, **options: Any) -> Any:
+        options |= {"accept_sparse": "csr", "allow_nd": True, "dtype": keras.config.floatx()}
+        found = validate_data(self, X, *y, **options)
+        X = found[0] if y else found
+        X = X.toarray() if sparse.issparse(X) else X
+        return (X, found[1]) if y else X
+
+    def _split(self, strata: np.ndarray) -> list[np.ndarray]:
+        """Training and validation rows. At random, each stratum gives the same share."""
+        rows, share = len(strata), self.validation_fraction
+        if not isinstance(share, numbers.Real) or not 0 <= float(share) < 1:
+            raise ValueError(f"`validation_fraction` must be from 0 to under 1. Got {share!r}.")
+        order = np.arange(rows)
+        if self.shuffle:
+            order = check_random_state(self.random_state).permutation(rows)
+            order = order[np.argsort(strata[order], kind="stable")]
+            ranks = np.concatenate([(np.arange(n) + 0.5) / n for n in np.bincount(strata)])
+            order = order[np.argsort(ranks, kind="stable")]
+        return np.split(order, [max(rows - round(share * rows), 1)])
+
+    def _network(self, X: np.ndarray, y: np.ndarray) -> tuple[keras.Model, int]:
+        """A new one, and the width of its output."""
+        if isinstance(self.model, keras.Layer) or not callable(self.model):
+            raise TypeError(
+                "`model` must be a function (X, y) that returns a new, compiled Keras model, so "
+                f"that each fit starts afresh. Got {type(self.model).__name__}. For a network that "
+                "is trained already, use keras_nnip.attach."
+            )
+        network = self.model(X, y, **self.model_kwargs or {})
+        require_model(network)
+        if not getattr(network, "compiled", False):
+            raise ValueError("`model` returned a network that is not compiled. Call its `compile`.")
+        outputs = network(X[:1])
+        if keras.tree.is_nested(outputs) or len(outputs.shape) != 2:
+            raise ValueError("The network must have one output, of shape (rows, outputs).")
+        return network, outputs.shape[1]
+
+    def _with_head(self, network: keras.Model) -> keras.Model:
+        if not any(isinstance(layer, SparseGPHead) for layer in _private.all_layers(network)):
+            return attach(network, **self.head_kwargs or {})
+        if self.head_kwargs:
+            raise ValueError("The network has its own head. Give that the `head_kwargs` instead.")
+        return network
+
+    def _fit(
+        self, given: Any, X: np.ndarray, y: np.ndarray, strata: np.ndarray, weight: Any, extra: Any
+    ) -> None:
+        """`given` is the user's X, and `y` is as the `model` function takes it."""
+        options = {"verbose": 0, **(self.fit_kwargs or {}), **extra}
+        if taken := sorted({"validation_data", "validation_split"} & set(options)):
+            raise ValueError(f"Leave out {taken[0]}: `validation_fraction` sets the rows held out.")
+        # A callback keeps the model that it has served, and a parameter must not change.
+        options["callbacks"] = list(map(copy.copy, options.get("callbacks") or []))
+        weight = None if weight is None else _weights(weight, len(X))
+        train, rest = self._split(strata)
+        network, outputs = self._network(X[train], y[train])
+        y, inputs, shared = self._as_trained(network, y, outputs), X[train], {}
+        if weight is not None:
+            shared["sample_weight"], rest = weight[train], rest[weight[rest] > 0]
+        if len(rest):
+            shared["validation_data"] = tuple(a[rest] for a in (X, y, weight) if a is not None)
+        history = network.fit(inputs, y[train], **shared, **options)
+        model = self._with_head(network)
+        if hasattr(given, "iloc"):
+            # The head keeps a frame's names, for `audit`.
+            inputs = type(given)(inputs, columns=given.columns)
+        calibrate(model, inputs, y[train], **shared)
+        if heads_of(model)[0]._setup().likelihood.classifies != isinstance(self, ClassifierMixin):
+            raise ValueError(
+                f"The network's loss and last activation do not suit a {type(self).__name__}. A "
+                "Classifier needs a cross-entropy loss, and a Regressor any other."
+            )
+        self.model_, self.history_ = model, history.history
+
+    def _as_trained(self, network: keras.Model, y: np.ndarray, outputs: int) -> np.ndarray:
+        raise NotImplementedError
+
+    def _encoded(self, y: Any) -> np.ndarray:
+        raise NotImplementedError
+
+    def _distribution(self, X: Any) -> PredictiveNormal:
+        check_is_fitted(self)
+        return predict(self.model_, self._validated(X, reset=False))
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """`-novelty()` for each row: the higher, the more ordinary."""
+        return -to_numpy(self._distribution(X).novelty())[:, 0]
+
+    def conformalize(self, X: Any, y: Any = None, *, groups: Any = None) -> Any:
+        """`keras_nnip.conformalize`, on rows that `fit` has not seen. Returns the estimator."""
+        check_is_fitted(self)
+        X, y = self._validated(X, reset=False), None if y is None else self._encoded(y)
+        conformalize(self.model_, X, y, groups=groups)
+        return self

@@ -1,0 +1,82 @@
+"""`Regressor`."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from sklearn.base import RegressorMixin
+from sklearn.utils import check_array
+
+from keras_nnip.sklearn._estimator import Estimator, to_numpy
+
+
+class Regressor(RegressorMixin, Estimator):
+    """Holds out validation rows, trains a network on the rest, and calibrates a head on both.
+
+    All its answers come from `predictive()`, so `predict` may differ from the network's own output.
+
+    Args:
+        model: A function `(X, y, **model_kwargs)` that returns a new, compiled network. It gets the
+            training rows, with `y` of shape `(rows, outputs)`.
+        model_kwargs: For `model`.
+        fit_kwargs: For the network's `fit`, which gets the validation rows too. It is silent
+            unless they set `verbose`.
+        head_kwargs: For `SparseGPHead`, such as `bounds`.
+        validation_fraction: The share of the rows to hold out.
+        shuffle: With False it holds out the last rows, as for a series in time order.
+        random_state: Seeds the choice of those rows, but not Keras.
+
+    Attributes:
+        model_: The calibrated Keras model, for `report`, `audit`, `export` and the rest.
+        history_: The losses and metrics of each epoch.
+
+    >>> def network(X, y):
+    ...     dense = keras.layers.Dense
+    ...     model = keras.Sequential([keras.Input(X.shape[1:]), dense(8, "relu"), dense(1)])
+    ...     model.compile("adam", "mse")
+    ...     return model
+    >>> mean, sd = Regressor(network).fit(x, y).predict(x, return_std=True)
+    >>> sd.shape
+    (200,)
+    """
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **fit_kwargs: Any) -> "Regressor":
+        """Starts afresh. Keyword arguments join the estimator's `fit_kwargs`."""
+        vars(self).pop("model_", None)
+        rows, y = self._validated(X, y, multi_output=True, y_numeric=True)
+        self._row_shape = y.shape[1:]
+        self._fit(X, rows, self._encoded(y), np.zeros(len(y), int), sample_weight, fit_kwargs)
+        return self
+
+    def _encoded(self, y: Any) -> np.ndarray:
+        y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        return y.reshape(len(y), -1)
+
+    def _as_trained(self, network: keras.Model, y: np.ndarray, outputs: int) -> np.ndarray:
+        if outputs != y.shape[1]:
+            raise ValueError(
+                f"The network has {outputs} outputs, and y has {y.shape[1]} columns. End it in "
+                "Dense(y.shape[1])."
+            )
+        return y
+
+    def _like_y(self, values: Any) -> np.ndarray:
+        return to_numpy(values).reshape(-1, *self._row_shape)
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The mean of a new target; with `return_std`, that and its sd."""
+        predictive = self._distribution(X).predictive()
+        mean = self._like_y(predictive.mean())
+        return (mean, self._like_y(predictive.stddev())) if return_std else mean
+
+    def predict_interval(
+        self, X: Any, level: float = 0.9, *, side: str = "both", groups: Any = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`(low, high)`, each shaped like `predict`'s result. See `PredictiveNormal.interval`."""
+        low, high = self._distribution(X).interval(level, side=side, groups=groups)
+        return self._like_y(low), self._like_y(high)
