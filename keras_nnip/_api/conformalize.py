@@ -1,22 +1,23 @@
 """`conformalize`."""
 
+from collections import ChainMap
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._api.calibrate import report
 from keras_nnip._api.commit import commit
 from keras_nnip._api.outcomes import outcomes
 from keras_nnip._data.batches import Batches
-from keras_nnip._data.models import ready_heads
+from keras_nnip._data.models import by_head, ready_heads
 from keras_nnip._data.workers import Workers, together
-from keras_nnip._inference.guarantees import MOST_GROUPS, is_multi_label
+from keras_nnip._inference.guarantees import MOST_GROUPS, in_force, is_multi_label
 from keras_nnip._inference.held_out import HeldOut
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.groups import KEY_LIMIT, group_keys, wrong_count
 from keras_nnip._layer.head import SparseGPHead
+from keras_nnip._layer.report import make_report
 from keras_nnip._math import scores
 from keras_nnip._math.rows import Rows, row_keys
 from keras_nnip._math.tally import Tally
@@ -73,11 +74,12 @@ def _numbered(groups: Any, rows: int | None, workers: Workers) -> tuple[np.ndarr
 
 
 def _pooled(tally: Tally, workers: Workers) -> Tally:
-    # Gathering takes no empty tensor.
-    contents = [tf.constant(np.append(each, each.dtype.type(0))) for each in tally.contents()]
-    keys, weights = map(np.asarray, workers.concatenated(contents))
-    pooled = Tally()
-    pooled.stride = int(np.max(workers.each(tally.stride)))
+    # A last entry of weight 0 carries each worker's stride.
+    own = map(np.append, tally.contents(), (tally.stride, 0))
+    keys, weights = map(np.asarray, workers.concatenated(list(map(tf.convert_to_tensor, own))))
+    if len(strides := keys[weights == 0]) == 1:
+        return tally
+    pooled = Tally(int(strides.max()))
     pooled.include(keys[weights > 0], weights[weights > 0])
     return pooled
 
@@ -126,12 +128,15 @@ def conformalize(
                 "No head has targets, so there is nothing to guarantee but `p_value`, which has no "
                 "groups. Pass y as you would to fit, or leave out both y and `groups`."
             )
-        results, warnings = {}, []
+        results, reports, warnings = {}, {}, []
         for head, each in held_out.items():
             each.tallies = {name: _pooled(t, workers) for name, t in each.tallies.items()}
             each.repeats = np.asarray(workers.total(each.repeats))
             blocks, messages = each.blocks(keys)
             results[head] = head._state.packed(head._setup(), blocks)
+            reports[head.name] = make_report(
+                head._state.notes(), *in_force(ChainMap(blocks, head._state.blocks()))
+            )
             warnings += messages
         commit(workers, results, warnings)
-    return report(model)
+    return by_head(reports)

@@ -87,7 +87,7 @@ def tracking_entries(layout: Layout, likelihood: Likelihood) -> Tracking:
 
 def in_force(blocks: Blocks) -> tuple[str | None, int]:
     """`Report.guarantee` and `Report.conformal_rows`."""
-    if blocks["tracking"].rows:
+    if blocks["tracking"] and blocks["tracking"].rows:
         return "tracked", 0
     rows = int(blocks["conformal"].rows)
     return "conformal" if rows else None, rows

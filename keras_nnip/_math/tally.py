@@ -18,8 +18,8 @@ class Tally:
     When it is full its bins merge in pairs, so that neither order nor batching changes it.
     """
 
-    def __init__(self) -> None:
-        self.stride = 1  # how many of the finest bins make one
+    def __init__(self, stride: int = 1) -> None:
+        self.stride = stride  # how many of the finest bins make one
         self._keys, self._weights = [np.zeros(0, np.int64)], [np.zeros(0)]
         self._waiting = 0
 
