@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip import UncertaintyCallback, calibrate, losses, metrics, report
+from keras_nnip import UncertaintyCallback, calibrate, conformalize, losses, metrics, report, track
 from tests import support
 
 X, Y = support.table(5000)
@@ -58,6 +58,13 @@ def worker(path):
             print(error)
     calibrate(model, X[shard], Y[shard], validation_data=[part[held] for part in VALID])
     save(model, path)
+    (x, y), groups = support.table(999, seed=4), np.repeat(["a", "b", "c"], 333)
+    own = slice(0, 400) if first else slice(400, None)
+    assert conformalize(model, x[own], y[own], groups=groups[own]).conformal_rows == 999
+    low, high = model(x).interval(groups=groups)
+    inside = (low[:, 0] <= y) & (y <= high[:, 0])
+    assert np.all(np.reshape(inside, (3, -1)).sum(1) == 301)
+    track(model, x[own], y[own])
 
 
 if __name__ == "__main__":

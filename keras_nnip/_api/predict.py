@@ -1,5 +1,6 @@
 """`predict`."""
 
+import itertools
 from typing import Any
 
 import keras
@@ -36,7 +37,7 @@ def as_ready(model: keras.Model, outputs: Any, arithmetic: Arithmetic) -> Any:
 
 def _joined(*parts: Any) -> Any:
     if isinstance(parts[0], PredictiveNormal):
-        return distribution.concatenate(parts)
+        return distribution.concatenate(parts[0], parts[1:])
     return tf.concat(parts, 0)
 
 
@@ -57,7 +58,9 @@ def predict(
         model, "predict", lambda: Compiled(lambda x: call_ready(model, x, Arithmetic()), model, xla)
     )
     batches = Batches.for_calibrated(model, (x, None, None), batch_size, steps)
-    parts = [compiled(inputs) for inputs, _, _ in batches]
+    results = (compiled(inputs) for inputs, _, _ in batches)
+    parts = list(itertools.islice(results, 1))
+    parts += [keras.tree.map_structure(distribution.rows_of, result) for result in results]
     if not parts:
         if batches.rows is None:
             raise ValueError("There are no rows to predict: the data is empty or used up.")

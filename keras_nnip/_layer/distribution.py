@@ -260,15 +260,24 @@ def _as_array(value: Any) -> Any:
     return value.numpy() if isinstance(value, PredictiveNormal) else value
 
 
-def concatenate(batches: Sequence[PredictiveNormal]) -> PredictiveNormal:
-    if len(batches) == 1:
-        return batches[0]
-    first, per_row = (
-        batches[0],
-        [(d.loc, d._network_output, d._spread["parts"], d._picked) for d in batches],
-    )
+@dataclass(frozen=True)
+class _Rows:
+    tensors: Any
+
+
+def rows_of(output: Any) -> Any:
+    """A distribution without its tables, of which each batch has its own copy under XLA."""
+    if not isinstance(output, PredictiveNormal):
+        return output
+    return _Rows((output.loc, output._network_output, output._spread["parts"], output._picked))
+
+
+def concatenate(first: PredictiveNormal, rest: Sequence[_Rows]) -> PredictiveNormal:
+    if not rest:
+        return first
     loc, output, parts, picked = tf.nest.map_structure(
-        lambda *values: None if values[0] is None else tf.concat(values, 0), *per_row
+        lambda *values: None if values[0] is None else tf.concat(values, 0),
+        *(rows.tensors for rows in (rows_of(first), *rest)),
     )
     spread = first._spread | {"parts": parts}
     return PredictiveNormal(loc, output, spread, first._kind, first._sizes, picked)

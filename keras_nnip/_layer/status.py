@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._graph.reading import NetworkView
-from keras_nnip._inference import steps, summary
+from keras_nnip._inference import guarantees, steps, summary
 from keras_nnip._inference.schema import BLOCKS, Stamp
 from keras_nnip._layer import fingerprint
 from keras_nnip._layer.state import State, Vectors
@@ -121,8 +121,11 @@ class Freshness:
             problem = Problem(setup, Recipe(), network, sample)
             blocks = steps.fit_from_weights(problem)
             notes = summary.summarise(problem, blocks)
+            ended = (
+                guarantees.ending(self._state.blocks(), "calibrate") if self._state.setup else []
+            )
             self._state.assign(self.stamped(model, setup, blocks, notes))
-        for message in notes["warnings"]:
+        for message in [*notes["warnings"], *ended]:
             warn(message)
 
     def note_scoring(self, models: Sequence[keras.Layer]) -> Status:
