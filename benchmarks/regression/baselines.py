@@ -1,10 +1,16 @@
-"""The peers made of networks. Each gives a mean and a variance for the test rows."""
+"""The peers that need no other library. Most give a mean and a variance for the test rows."""
 
 import numpy as np
+import tensorflow as tf
+from scipy import linalg
 
 from benchmarks.regression.data import Split
 from benchmarks.regression.networks import Weights
+from benchmarks.regression.scoring import Forecast, of_distribution
 from benchmarks.regression.training import MIN_VARIANCE
+from keras_nnip._math.relevance import distances, learn_relevance, matern
+from keras_nnip._math.shape import Intervals, fit_shape, tail_and_skew
+from keras_nnip._math.warped import Warped
 
 Prediction = tuple[np.ndarray, np.ndarray]
 
@@ -65,3 +71,39 @@ def plain_ensemble(members: list[Weights], split: Split) -> Prediction:
     variances = valid.var(0) + noises
     best = np.argmin(np.mean(np.log(variances) + squares / variances, 0))
     return test.mean(0), test.var(0) + noises[best]
+
+
+def reshaped(split: Split, on_validation: Prediction, on_test: Prediction) -> Forecast:
+    """A Normal, given the shift, factor, tail and skew that suit its validation rows."""
+    errors = ((split.validation[1] - on_validation[0]) / np.sqrt(on_validation[1])).T.astype(float)
+    blur, ones, zeros = 0.05 * np.abs(errors).mean(), np.ones((*errors.shape, 1)), np.zeros((1, 4))
+    rows = Intervals(errors - blur, errors + blur, ones[0, :, 0], ones[..., :0], ones)
+    found = fit_shape(rows, zeros, zeros, np.full(4, 8.0))
+    scale = np.sqrt(on_test[1]) * np.exp(found[0, 0])
+    values = on_test[0] + found[0, 1] * scale, scale, *tail_and_skew(found), -np.inf, np.inf
+    return of_distribution(split, Warped(*(tf.constant(np.float32(v)) for v in values)))
+
+
+def exact_gp(split: Split) -> Prediction:
+    """With no network: a Matérn-3/2 with a length for each column, on all the training rows.
+
+    The lengths and the noise maximise the evidence of 1,000 rows; validation rows set the scale.
+    """
+    (x, y), width = (part.astype(float) for part in split.train), split.train[0].shape[1]
+    start, few = 0.5 / width**0.5, min(len(x), 1000)
+    factors, noise = learn_relevance(
+        start * x[:few], y[:few], np.ones((few, 1)), np.arange(width), 30
+    )
+    points = start * factors * x
+    factor = linalg.cholesky(matern(distances(points, points)) + noise * np.eye(len(x)), lower=True)
+    whitened = linalg.solve_triangular(factor, y, lower=True)
+
+    def moments(rows: np.ndarray) -> Prediction:
+        cross = matern(distances(points, start * factors * rows))
+        cross = linalg.solve_triangular(factor, cross, lower=True)
+        return cross.T @ whitened, noise + np.maximum(1 - np.sum(cross**2, 0), 0)[:, None]
+
+    (valid_mean, valid_variance), (mean, variance) = map(
+        moments, (split.validation[0], split.test[0])
+    )
+    return mean, variance * np.mean((split.validation[1] - valid_mean) ** 2 / valid_variance)

@@ -11,6 +11,7 @@ from keras_nnip._likelihoods.protocol import Setup
 
 class Bernoulli(Classifier):
     name = "bernoulli"
+    exclusive = False
 
     def check_targets(self, setup: Setup, target: tf.Tensor) -> None:
         self.require((target >= 0) & (target <= 1), "values from 0 to 1")

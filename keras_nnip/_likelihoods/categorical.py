@@ -13,6 +13,7 @@ class Categorical(Classifier):
     """Targets are class numbers `[N, 1]`, or probabilities `[N, K]`."""
 
     name = "categorical"
+    exclusive = True
 
     def check_width(self, width: int, outputs: int) -> None:
         super().check_width(outputs if width == 1 else width, outputs)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from keras_nnip._likelihoods.protocol import Blocks, Findings, Problem, Setup
@@ -10,18 +11,27 @@ from keras_nnip._math.evidence import Hyperparameters
 from keras_nnip._math.features import classification_features
 from keras_nnip._math.layout import Layout
 from keras_nnip._math.linalg import Product
+from keras_nnip._math.logits import Logits, class_totals, fit_logits, fit_votes
 from keras_nnip._math.process import Features, GaussianProcess, Moments
-from keras_nnip._math.rows import Query, Rows
+from keras_nnip._math.rows import Query, Rows, weighted_mean
+from keras_nnip._math.smoother import point_count
 from keras_nnip._math.statistics import Spectrum, Statistics
 from keras_nnip._math.temperature import temper
+
+# The report warns of a mean probability that is off by this factor, and by so many standard errors.
+_RATE_FACTOR, _RATE_ERRORS = 1.5, 4.0
 
 
 class Classifier:
     name: str
+    exclusive: bool  # whether a row has just one class
     classifies = True
 
     def negative_log_likelihood(self, logits: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
         """`[N, 1]`."""
+        raise NotImplementedError
+
+    def probs(self, logits: tf.Tensor) -> tf.Tensor:
         raise NotImplementedError
 
     def require(self, valid: tf.Tensor, wanted: str) -> None:
@@ -65,28 +75,83 @@ class Classifier:
         )
 
     def entries(self, layout: Layout) -> Any:
-        return None
+        return Logits.entries(layout)
+
+    def _tempered(self, setup: Setup, blocks: Blocks, rows: Rows) -> tf.Tensor:
+        moments = blocks["process"].moments(setup.family, rows)
+        return temper(rows.mean, moments.epistemic, moments.temperature)
 
     def fit_predictive(self, problem: Problem, blocks: Blocks) -> Any:
-        return None
+        """Only validation rows can tell how far the network's logits are to be trusted."""
+        setup, recipe, rows, held_out = (
+            problem.setup,
+            problem.recipe,
+            problem.rows,
+            problem.held_out,
+        )
+        if held_out is None:
+            return None
+        features, labelled = blocks["process"].features, bool(rows.target.shape[1])
+        votes, columns = self.entries(setup.layout).votes, []
+        if votes is not None and labelled and rows.size >= recipe.least_rows:
+            votes = fit_votes(recipe, features, rows, point_count(setup.layout))
+            columns = [vote.numpy() for vote in votes(features, held_out, self.exclusive)]
+        elif votes is not None:
+            votes = tf.nest.map_structure(lambda entry: tf.zeros(entry.shape, tf.float64), votes)
+        tempered = self._tempered(setup, blocks, held_out).numpy()
+        totals = class_totals(rows if labelled else held_out)
+        found = fit_logits(recipe, held_out, tempered, columns, totals, self.exclusive)
+        return Logits(votes, *map(tf.constant, found))
 
     def update_predictive(self, setup: Setup, blocks: Blocks, rows: Rows) -> Any:
+        """It follows through the tempered logits."""
         return None
 
     def parameters(
         self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments, product: Product
     ) -> dict[str, tf.Tensor]:
-        return {"logits": temper(rows.mean, moments.epistemic, moments.temperature)}
+        tempered = temper(rows.mean, moments.epistemic, moments.temperature)
+        features = blocks["process"].features
+        return {"logits": blocks["predictive"](features, rows, tempered, self.exclusive, product)}
+
+    def _base_rate_warnings(
+        self, rows: Rows, tempered: tf.Tensor, validated: bool
+    ) -> tuple[str, ...]:
+        rates, found = (
+            class_totals(rows) / rows.size,
+            weighted_mean(self.probs(tempered), rows.weight).numpy(),
+        )
+        # Both the class and its complement count, and chance must not explain the difference.
+        larger, smaller = np.maximum(rates, found), np.minimum(rates, found)
+        far = (larger > _RATE_FACTOR * smaller) | (1 - smaller > _RATE_FACTOR * (1 - larger))
+        chance = (
+            np.sqrt((found * (1 - found) + rates * (1 - rates)) / 2 / rows.size) + 1 / rows.size
+        )
+        surprise = far * (larger - smaller) / chance
+        worst = int(surprise.argmax())
+        remedy = "" if validated else "pass validation_data with the true mix of classes, and "
+        return bool(surprise[worst] > _RATE_ERRORS) * (
+            f"probs() gives {'class' if self.exclusive else 'output'} {worst} a mean of "
+            f"{found[worst]:.1%}, but its rate in the {'validation' if validated else 'training'} "
+            f"rows is {rates[worst]:.1%}. Was the network trained with class_weight or on "
+            f"resampled rows? probs() keeps its arg-max; for probabilities at the true rate, "
+            f"{remedy}use predictive().",
+        )
 
     def diagnose(self, problem: Problem, blocks: Blocks) -> Findings:
-        rows = problem.held_out
-        if rows is None:
+        setup, validated = problem.setup, problem.held_out is not None
+        rows = problem.rows if problem.held_out is None else problem.held_out
+        if not problem.training.seen or not rows.target.shape[1]:
             return Findings({})
-        moments = blocks["process"].moments(problem.setup.family, rows)
+        moments = blocks["process"].moments(setup.family, rows)
         tempered = temper(rows.mean, moments.epistemic, moments.temperature)
-        return Findings(
-            {
-                name: rows.average(self.negative_log_likelihood(logits, rows.target))
-                for name, logits in (("nll", tempered), ("baseline_nll", rows.mean))
-            }
-        )
+        hints = self._base_rate_warnings(rows, tempered, validated)
+        if not validated:
+            return Findings({}, hints=hints)
+        refined = self.parameters(setup, blocks, rows, moments, tf.matmul)["logits"]
+        logits = {"nll": tempered, "baseline_nll": rows.mean, "predictive_nll": refined}
+        figures = {
+            name: rows.average(self.negative_log_likelihood(each, rows.target))
+            for name, each in logits.items()
+        }
+        return Findings(figures, hints=hints)

@@ -1,6 +1,6 @@
 """Real targets: `y = f(x) + ε`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -10,14 +10,20 @@ from keras_nnip._math import scaling
 from keras_nnip._math.evidence import maximise_evidence
 from keras_nnip._math.features import regression_features
 from keras_nnip._math.kernels import diagonal
-from keras_nnip._math.layout import Layout
+from keras_nnip._math.layout import Entry, Layout
 from keras_nnip._math.linalg import Product, squared_norm
+from keras_nnip._math.metric import MAX_AXES
 from keras_nnip._math.process import Features, GaussianProcess, Moments
+from keras_nnip._math.refinement import Refinement, normal_parameters
+from keras_nnip._math.refining import Refiner
 from keras_nnip._math.rows import Query, Rows, weighted_mean
+from keras_nnip._math.skill import Z95, Scores, normal_scores, scores
+from keras_nnip._math.smoother import point_count
 from keras_nnip._math.statistics import Spectrum, Statistics
 from keras_nnip._math.warped import Warped
 
-_Z95_SQUARED = 1.959964**2
+_HINT_ROWS = 512
+_OFTEN = 0.1
 
 
 def _least_ridge(problem: Problem, features: Features) -> float:
@@ -29,15 +35,15 @@ def _least_ridge(problem: Problem, features: Features) -> float:
     return float(tf.reduce_mean(prior - squared_norm(features.inducing.features(family, inputs))))
 
 
-def _nll_and_coverage(rows: Rows, variance: tf.Tensor) -> tuple[float, float]:
-    ratio = tf.square(rows.target - rows.mean) / variance
-    nll = (tf.math.log(2 * np.pi * variance) + ratio) / 2
-    return rows.average(nll), rows.average(ratio <= _Z95_SQUARED)
+class Predictive(NamedTuple):
+    refinement: Refinement
+    scores: Any  # its `Scores` on the validation rows, before it learnt from them
 
 
 class Gaussian:
     name = "gaussian"
     classifies = False
+    counts = False
 
     def check_width(self, width: int, outputs: int) -> None:
         if width != outputs:
@@ -89,21 +95,64 @@ class Gaussian:
         )
 
     def entries(self, layout: Layout) -> Any:
-        return None
+        return Predictive(Refinement.entries(layout), Entry("scores", 3)) if layout.full else None
+
+    def bounds(self, setup: Setup) -> np.ndarray:
+        """`[2, K]`."""
+        return np.array(setup.bounds) + np.zeros(setup.layout.outputs)
+
+    def _refiner(self, setup: Setup, blocks: Blocks) -> Refiner:
+        return Refiner(blocks["process"], setup.family, self.counts, self.bounds(setup))
 
     def fit_predictive(self, problem: Problem, blocks: Blocks) -> Any:
-        return None
+        setup, recipe, rows, held_out = (
+            problem.setup,
+            problem.recipe,
+            problem.rows,
+            problem.held_out,
+        )
+        layout, network, refiner = setup.layout, problem.network, self._refiner(setup, blocks)
+        if not layout.full or rows.size < recipe.least_rows:
+            return None
+        sees_all = network.raw_inputs and layout.coordinates <= MAX_AXES and not layout.ids
+        load = network.parameters / rows.size if sees_all else None
+        block = Predictive(
+            refiner.fit(recipe, rows, held_out, point_count(layout), load), np.zeros(3)
+        )
+        if held_out is None:
+            return block
+        # Scored now, since the centre is about to see these rows.
+        dist = self._on(setup, {**blocks, "predictive": block}, held_out)
+        block = block._replace(scores=tf.constant(scores(dist, held_out), tf.float64))
+        if not recipe.learn_from_validation:
+            return block
+        weight = held_out.weight.numpy() / np.mean(held_out.weight)
+        return block._replace(refinement=refiner.with_rows(block.refinement, held_out, weight))
 
     def update_predictive(self, setup: Setup, blocks: Blocks, rows: Rows) -> Any:
-        return None
+        block = blocks["predictive"]
+        if block is None or not np.any(block.refinement.unit):
+            return None
+        weight = (rows.weight * blocks["process"].features.weight_scale).numpy()
+        refinement = self._refiner(setup, blocks).with_rows(block.refinement, rows, weight)
+        return block._replace(refinement=refinement)
 
     def parameters(
         self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments, product: Product
     ) -> dict[str, tf.Tensor]:
-        scale, zeros = tf.sqrt(moments.epistemic + moments.noise), tf.zeros_like(rows.mean)
-        low, high = (zeros + tf.constant(bound, zeros.dtype) for bound in setup.bounds)
-        shape = {"tail": zeros, "skew": zeros}
-        return {"loc": rows.mean, "scale": scale, **shape, "low": low, "high": high}
+        zeros = tf.zeros_like(rows.mean)
+        low, high = (zeros + tf.constant(bound, zeros.dtype) for bound in self.bounds(setup))
+        if setup.layout.full:
+            refinement, features = blocks["predictive"].refinement, blocks["process"].features
+            shape = refinement.parameters(features, rows, moments, self.counts, product)
+        else:
+            loc, scale = normal_parameters(rows, moments, self.counts)
+            shape = {"loc": loc, "scale": scale, "tail": zeros, "skew": zeros}
+        return shape | {"low": low, "high": high}
+
+    def _on(self, setup: Setup, blocks: Blocks, rows: Rows) -> Any:
+        moments = blocks["process"].moments(setup.family, rows)
+        return self.predictive(**self.parameters(setup, blocks, rows, moments, tf.matmul))
 
     def predictive(self, **parameters: tf.Tensor) -> Any:
         return Warped(**parameters)
@@ -114,15 +163,41 @@ class Gaussian:
             "with a cross-entropy loss or pass `likelihood` to the head, and then calibrate."
         )
 
+    def _hints(self, problem: Problem, blocks: Blocks) -> tuple[str, ...]:
+        rows, lows = (
+            problem.rows.part(-_HINT_ROWS, problem.rows.size),
+            self.bounds(problem.setup)[0],
+        )
+        known = [each.target for each in (problem.rows, problem.held_out) if each is not None]
+        suspects = np.all(np.concatenate(known) >= 0, 0) & (lows < 0)
+        if not problem.training.seen or not suspects.any():
+            return ()
+        low = self._on(problem.setup, blocks, rows)._at_score(-Z95).numpy()
+        share = np.mean(low[:, suspects] < 0, 0).max()
+        return bool(share > _OFTEN) * (
+            f"No target is negative, but {share:.0%} of the 95% intervals reach below 0. If "
+            "targets cannot be negative, pass bounds=(0, None) to the head, or "
+            'likelihood="poisson" for counts, and use interval() or predictive().',
+        )
+
     def diagnose(self, problem: Problem, blocks: Blocks) -> Findings:
-        rows = problem.held_out
+        rows, hints, block = problem.held_out, self._hints(problem, blocks), blocks["predictive"]
         if rows is None:
-            return Findings({})
+            return Findings({}, hints=hints)
         moments = blocks["process"].moments(problem.setup.family, rows)
         constant = weighted_mean(tf.square(rows.target - rows.mean), rows.weight) + 1e-100
-        scores = (
-            *_nll_and_coverage(rows, moments.epistemic + moments.noise),
-            *_nll_and_coverage(rows, constant),
-        )
-        names = ("nll", "coverage", "baseline_nll", "baseline_coverage")
-        return Findings(dict(zip(names, scores, strict=True)))
+        ours = normal_scores(rows, moments.epistemic + moments.noise)
+        refined = block is not None and np.any(block.scores)
+        by_prefix = {
+            "": ours,
+            "baseline_": normal_scores(rows, constant),
+            "predictive_": np.asarray(block.scores)
+            if refined
+            else scores(self._on(problem.setup, blocks, rows), rows),
+        }
+        figures = {
+            prefix + name: float(value)
+            for prefix, values in by_prefix.items()
+            for name, value in zip(Scores._fields, values, strict=True)
+        }
+        return Findings(figures, hints=hints)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_nnip._math.categories import Categories
+from keras_nnip._math.caution import Caution
 from keras_nnip._math.evidence import Hyperparameters
 from keras_nnip._math.inducing import Inducing
 from keras_nnip._math.kernels import KernelFamily, diagonal
@@ -59,8 +60,8 @@ class Features(NamedTuple):
 class Scaling(NamedTuple):
     """How the posterior variance `v` becomes error bars, in standardised units.
 
-    `v` up to `cap` is what rows like the training rows have. Their residuals set its factor `within_cap`,
-    but say nothing about the excess, which has its own factor `beyond_cap`.
+    `v` up to `cap` is what rows like the training rows have. Their residuals set its factor
+    `within_cap`, but say nothing about the excess, which has its own, `beyond_cap`.
     """
 
     noise: tf.Tensor  # [K]
@@ -78,16 +79,16 @@ class Scaling(NamedTuple):
         zeros, zero = tf.zeros([outputs], tf.float64), tf.zeros([], tf.float64)
         return cls(zeros, zeros + 1, zeros + 1, zeros, zero + 1, zero, zero, zero + 1)
 
-    def apply(self, variance: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
-        usual = tf.minimum(variance, self.cap)
-        return self.within_cap * shape * usual + self.beyond_cap * (variance - usual)
-
 
 class Moments(NamedTuple):
     """In the target's own units, each `[N, K]` but for the last two, `[N, 1]`."""
 
     function: tf.Tensor  # the GP's scaled variance
+    excess: tf.Tensor  # the part of it that ordinary rows do not have
+    unknown: tf.Tensor  # and the part that hangs on unseen categories
+    remoteness: tf.Tensor  # the share of the posterior variance that is above the cap
     offset: tf.Tensor  # the GP's mean less the network's
+    disagreement: tf.Tensor  # what of that counts as the network's error
     epistemic: tf.Tensor
     noise: tf.Tensor
     novelty: tf.Tensor  # the posterior variance over the prior's
@@ -102,6 +103,7 @@ class GaussianProcess(NamedTuple):
     posterior: Posterior
     noise_shape: NoiseShape
     scaling: Scaling
+    caution: Caution | None = None  # for regression under "full"
 
     @classmethod
     def unscaled(
@@ -124,6 +126,12 @@ class GaussianProcess(NamedTuple):
             posterior=condition(whitening, statistics, spectrum, self.hyperparameters.ridge)
         )
 
+    def visited(self, rows: Rows) -> "GaussianProcess":
+        """With these rows no longer far away."""
+        if self.caution is None:
+            return self
+        return self._replace(caution=self.caution.visited(self.features.embed(rows.inputs).numpy()))
+
     def for_method(self, method: str) -> "GaussianProcess":
         """The method "weights" is `k - Q` alone, without the posterior's own term."""
         if method != "weights":
@@ -139,7 +147,12 @@ class GaussianProcess(NamedTuple):
         product: Product = tf.matmul,
     ) -> tuple[Coordinates, tf.Tensor]:
         """The rows' coordinates, and their units' features."""
-        inducing, embedded = self.features.inducing, self.features.embed(inputs, product)
+        return self._locate(family, self.features.embed(inputs, product), units, product)
+
+    def _locate(
+        self, family: KernelFamily, embedded: tf.Tensor, units: tf.Tensor, product: Product
+    ) -> tuple[Coordinates, tf.Tensor]:
+        inducing = self.features.inducing
         basis, units = inducing.basis(family, embedded, product), self.features.units(units)
         prior = diagonal(family.at(inducing.length), embedded)
         return self.posterior.locate(basis, units, prior, product), units
@@ -149,23 +162,39 @@ class GaussianProcess(NamedTuple):
     ) -> Moments:
         # Classes share one variance, so a classifier's GP has one output.
         inputs, mean = rows.inputs, rows.mean[:, : self.scaling.cap.shape[0]]
-        at, units = self.locate(family, inputs, rows.units, product)
+        features, scaling, scale = self.features, self.scaling, self.features.target_scale
+        embedded = features.embed(inputs, product)
+        at, units = self._locate(family, embedded, rows.units, product)
         variance = self.posterior.variance(at, product)
-        shape = self.noise_shape.factor(at, units, product)
-        scale = self.features.target_scale
-        function = self.scaling.apply(self.hyperparameters.signal * variance[:, :-1], shape)
         novelty = variance[:, -1:] / (at.prior + squared_norm(units))
-        if self.features.categories is not None:
-            unknown = self.features.categories.unknown_share(inputs)
-            function += self.scaling.unknown * unknown
-            novelty += tf.reduce_max(unknown, 1, keepdims=True)
-        function *= tf.square(scale)
-        gp_mean = self.posterior.mean(at, self.scaling.trust, product)
-        offset = gp_mean * scale - (mean - self.features.target_centre)
+        shape = self.noise_shape.factor(at, units, product)
+        variance = self.hyperparameters.signal * variance[:, :-1]
+        usual, unknown = tf.minimum(variance, scaling.cap), tf.zeros_like(variance)
+        gp_mean = self.posterior.mean(at, scaling.trust, product)
+        offset = gp_mean * scale - (mean - features.target_centre)
+        excess, disagreement = (
+            scaling.beyond_cap * (variance - usual),
+            scaling.disagreement * offset,
+        )
+        remoteness = (variance - usual) / tf.maximum(variance, 1e-20)
+        if self.caution is not None:
+            # By the remoteness, so that it goes where `update` brings rows.
+            excess += remoteness * self.caution.variance(embedded, product)
+            disagreement = self.caution.discounted(disagreement, scale)
+        excess *= tf.square(scale)
+        if features.categories is not None:
+            share = features.categories.unknown_share(inputs)
+            unknown = scaling.unknown * share * tf.square(scale)
+            novelty += tf.reduce_max(share, 1, keepdims=True)
+        function = scaling.within_cap * tf.square(scale) * shape * usual + excess + unknown
         return Moments(
             function=function,
+            excess=excess,
+            unknown=unknown,
+            remoteness=remoteness,
             offset=offset,
-            epistemic=function + tf.square(self.scaling.disagreement * offset),
+            disagreement=disagreement,
+            epistemic=function + tf.square(disagreement),
             noise=self.scaling.noise * shape * tf.square(scale),
             novelty=tf.minimum(novelty, 1),
             temperature=self.scaling.temperature + tf.zeros_like(novelty),

@@ -24,6 +24,12 @@ class Recipe:
     validation_prior_rows: float = 15.0  # the worth of the training rows' verdict on the scale
     least_noise_share: float = 0.1  # of the evidence's noise, once `k - Q` is taken out of it
 
+    far_slope: float = 1.0  # the sd, in the targets', that a typical distance beyond the data adds
+    hidden_error: float = (
+        1.5  # `p` weights hide at most a factor exp(this p/N) of the squared error
+    )
+    discounts: tuple[float, ...] = (0.0, 0.3, 0.5, 0.7, 0.85)  # tried on the usual disagreement
+
     # Input-dependent noise
     noise_point_features: int = 96
     noise_unit_features: int = 64
@@ -45,3 +51,28 @@ class Recipe:
     copy_reach: float = 0.5  # the most that a copy differs in any column, in its sds
     augmented_share: float = 0.6  # of rows with near-copies, above which they are merged
     honest_repeats: float = 0.35  # the most that continuous data repeats itself by nature
+
+    # The smoother, whose means refine `predictive()`
+    smoother_start: float = 0.35  # one over the length scale, before the relevance is learnt
+    relevance_rows: int = 512
+    relevance_steps: int = 25
+    radius_quantile: float = 0.98  # of the training rows' distances to a point; beyond it is far
+    learn_from_validation: bool = True  # once they have set the scale, the centre takes them in
+
+    # A regression's `predictive()`. Priors are precisions; one row adds about 1.
+    least_rows: int = 20  # with fewer, it is the Normal
+    network_doubt: float = 1.25  # on the guess of the network's error, without validation rows
+    centre_prior: float = 20.0  # on the weights of the network and of its residuals' mean
+    shift_prior: float = 100.0
+    level_prior: float = 60.0
+    scale_prior: float = 30.0
+    shape_prior: float = 8.0
+    count_shape_prior: float = 40.0  # a few values tell less of a shape
+    training_prior_share: float = 0.3  # of those, in the fit to training rows that comes first
+    resolution: float = 0.05  # half the interval that a target counts as, in mean absolute errors
+    optimism_rows: float = 10.0  # fitted numbers besides the relevances, in the training rows
+    validation_optimism_rows: float = 2.0
+    far_factors: tuple[float, float, float] = (0.7, 0.3, 0.5)  # see `Refinement.far`
+
+    # A classifier's: on the log of the logits' factor, the votes', the biases' line, and each bias
+    logit_priors: tuple[float, float, float, float] = (10.0, 1.0, 0.5, 20.0)

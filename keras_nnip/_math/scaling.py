@@ -1,17 +1,21 @@
 """Sets the size of the error bars from residuals: leave-one-out ones, then validation rows."""
 
 import math
+from functools import partial
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._math.caution import Caution, filled, landmark_count
 from keras_nnip._math.evidence import MIN_VARIANCE
 from keras_nnip._math.kernels import KernelFamily
 from keras_nnip._math.linalg import squared_norm
 from keras_nnip._math.noise import NoiseShape, fit_noise_shape
 from keras_nnip._math.posterior import shared_ridge, unexplained
-from keras_nnip._math.process import GaussianProcess, Scaling
+from keras_nnip._math.process import Features, GaussianProcess, Scaling
 from keras_nnip._math.recipe import Recipe
+from keras_nnip._math.relevance import distances, usual_distance
 from keras_nnip._math.rows import Rows, weighted_mean
 from keras_nnip._math.temperature import PROBIT, Loss, fit_temperature
 
@@ -21,19 +25,43 @@ def trust_in_training_residuals(parameters: int, rows: float) -> float:
     return math.exp(-parameters / rows)
 
 
+def _error_share(recipe: Recipe, network: tf.Tensor, process: tf.Tensor, trust: float) -> tf.Tensor:
+    """A guess of the network's squared error over the GP's, from its own on the training rows.
+
+    It is the less of two upper bounds: the ratio to the power `trust`, and the ratio times all
+    that the network's weights could have hidden.
+    """
+    ratio = tf.minimum(network / process, 1)
+    return tf.minimum(ratio**trust, ratio / max(trust, 1e-9) ** recipe.hidden_error)
+
+
+def _caution(
+    recipe: Recipe, features: Features, rows: Rows, offsets: tf.Tensor, share: tf.Tensor
+) -> Caution:
+    padded = features.inducing.points.numpy()
+    points = padded[np.any(features.inducing.whitening, 1)]
+    apart = distances(features.embed(rows.inputs).numpy(), points)
+    radius = usual_distance(apart, 1.0, recipe.cap_quantile)
+    usual = np.quantile(np.abs(offsets), recipe.cap_quantile, axis=0)
+    values = radius, recipe.far_slope, usual, 1 - np.sqrt(share)
+    landmarks = filled(points, landmark_count(len(padded)))
+    return Caution(landmarks, *(tf.constant(value, tf.float64) for value in values))
+
+
 def _best_factor(
-    squares: tf.Tensor, scaled: tf.Tensor, fixed: tf.Tensor, weight: tf.Tensor, prior_rows: float
-) -> tf.Tensor:
-    """The `s` `[K]` of least NLL under the variance `s scaled + fixed`, drawn towards 1."""
-    best = tf.zeros_like(squares[0])
-    for reach in (12.0, 1.0, 1 / 12):
-        costs, steps = [], np.linspace(-reach, reach, 13)
+    squares: Any, scaled: Any, fixed: Any, weight: Any, prior_rows: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The `s` `[K]` of least NLL under `s scaled + fixed`, drawn towards 1, and its cost."""
+    squares, scaled, fixed, weight = map(np.asarray, (squares, scaled, fixed, weight))
+    best = np.zeros(squares.shape[1])
+    for reach in (12.0, 3.0, 0.75, 0.19, 0.05):
+        costs, steps = [], np.linspace(-reach, reach, 7)
         for step in steps:
-            variance = tf.exp(best + step) * scaled + fixed
-            data = tf.reduce_sum(weight * (tf.math.log(variance) + squares / variance), 0)
-            costs.append(data + prior_rows * (best + step + tf.exp(-best - step)))
-        best += tf.gather(steps, tf.argmin(costs, 0))
-    return tf.exp(best)
+            variance = np.exp(best + step) * scaled + fixed
+            data = weight[:, 0] @ (np.log(variance) + squares / variance)
+            costs.append(data + prior_rows * (best + step + np.exp(-best - step)))
+        best += steps[np.argmin(costs, 0)]
+    return np.exp(best), np.min(costs, 0)
 
 
 def fit_regression_scaling(
@@ -63,10 +91,17 @@ def fit_regression_scaling(
     squares = (1 - trust) * tf.square(without / kept) + trust * tf.square(
         with_units / kept_with_units
     )
+    errors = target - process.features.standardise(rows.mean)
     if not full:
         # These methods have no term for the network's own distance from the GP.
-        squares = tf.square((target - process.features.standardise(rows.mean)) / kept)
+        squares = tf.square(errors / kept)
     squares += MIN_VARIANCE
+    if full:
+        sizes = (weighted_mean(s, weight) for s in (tf.square(errors) + MIN_VARIANCE, squares))
+        share = _error_share(recipe, *sizes, trust)
+        offsets = errors - (1 - trust) * without - trust * with_units
+        process = process._replace(caution=_caution(recipe, process.features, rows, offsets, share))
+        squares *= share
 
     variance = signal * (unexplained(at) + spread / kept + squared_norm(at.units))
     cap = tf.constant(np.quantile(variance, recipe.cap_quantile, axis=0))
@@ -83,7 +118,9 @@ def fit_regression_scaling(
             shape = fit_noise_shape(recipe, at, posterior.rotation, units, ratios, weight)
     else:
         floor = tf.square(noise / process.features.target_scale)
-        factor = _best_factor(squares, variance, floor, weight, recipe.validation_prior_rows)
+        factor = tf.constant(
+            _best_factor(squares, variance, floor, weight, recipe.validation_prior_rows)[0]
+        )
     scaling = Scaling.plain(len(signal))._replace(
         noise=floor,
         within_cap=factor,
@@ -99,23 +136,35 @@ def fit_regression_scaling(
 def fit_validation_scale(
     recipe: Recipe, process: GaussianProcess, family: KernelFamily, rows: Rows, known_noise: bool
 ) -> GaussianProcess:
-    """One factor for each output. It never shrinks the variance beyond the cap."""
-    scaling = process.scaling
-
-    def rescaled(factor: tf.Tensor | float) -> GaussianProcess:
-        noise = scaling.noise if known_noise else factor * scaling.noise
-        return process._replace(
-            scaling=scaling._replace(noise=noise, within_cap=factor * scaling.within_cap)
+    """For each output, a factor and the disagreement's discount. Neither shrinks the excess."""
+    scaling, caution, moments = process.scaling, process.caution, process.moments(family, rows)
+    fixed = moments.excess + moments.unknown + float(known_noise) * moments.noise
+    scaled = tf.nn.relu(moments.function + moments.noise - fixed)
+    weight, squares = rows.weight / tf.reduce_mean(rows.weight), tf.square(rows.target - rows.mean)
+    fit = partial(
+        _best_factor, squares, scaled, weight=weight, prior_rows=recipe.validation_prior_rows
+    )
+    if caution is None:
+        factor, _ = fit(fixed + tf.square(moments.disagreement))
+    else:
+        tried, scale = (
+            [caution._replace(discount=d) for d in recipe.discounts],
+            process.features.target_scale,
         )
-
-    whole, fixed = (rescaled(factor).moments(family, rows) for factor in (1.0, 0.0))
-    rest = fixed.epistemic + fixed.noise
-    scaled = whole.epistemic + whole.noise - rest
-    weight = rows.weight / tf.reduce_mean(rows.weight)
-    squares = tf.square(rows.target - rows.mean)
-    fitted = rescaled(_best_factor(squares, scaled, rest, weight, recipe.validation_prior_rows))
-    beyond_cap = tf.maximum(scaling.beyond_cap, recipe.far_margin * fitted.scaling.within_cap)
-    return process._replace(scaling=fitted.scaling._replace(beyond_cap=beyond_cap))
+        factors, costs = zip(
+            *(fit(fixed + tf.square(c.discounted(moments.offset, scale))) for c in tried),
+            strict=True,
+        )
+        # Few rows cannot tell, and then the disagreement counts in full.
+        best = np.argmin(costs - 4 * np.log1p(-np.c_[list(recipe.discounts)]), 0)
+        factor = np.choose(best, factors)
+        caution = caution._replace(discount=tf.constant(np.take(recipe.discounts, best)))
+    scaling = scaling._replace(
+        noise=scaling.noise * (1 if known_noise else factor),
+        within_cap=scaling.within_cap * factor,
+        beyond_cap=tf.maximum(scaling.beyond_cap, recipe.far_margin * scaling.within_cap * factor),
+    )
+    return process._replace(scaling=scaling, caution=caution)
 
 
 def fit_classifier_scaling(

@@ -17,7 +17,7 @@ from keras_nnip._math.shapes import align
 LEAST_TAIL = 1e-3
 # The count `n` is the `W` from `sqrt(n - 1/4)` to `sqrt(n + 3/4)`. A Poisson's `W` is near normal.
 _COUNT_OFFSET = 0.25
-_MOMENT_SCORES = np.linspace(-8, 8, 129)
+_MOMENT_SCORES, _SCORES_AT_ONCE = np.linspace(-8, 8, 129), 32
 
 
 def count_to_root(count: Any) -> Any:
@@ -200,16 +200,18 @@ class WarpedCount(Warped):
 
     def _moments(self) -> list[tf.Tensor]:
         """Sums over runs of counts, each at its middle. Small counts are runs of one."""
-        median = self._at_score(0.0)
-
-        def add_run(sums: tuple[tf.Tensor, ...], z: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            last, passed, first, second = sums
-            end = self._at_score(z)
-            reached = _standard_normal().cdf(self._score_up_to(end))
-            middle = tf.cast((last + 1 + end) / 2 - median, tf.float64)
-            mass = reached - passed
-            return end, reached, first + mass * middle, second + mass * tf.square(middle)
-
-        scores, zeros = tf.constant(_MOMENT_SCORES, self.dtype), tf.zeros_like(median, tf.float64)
-        start = (self._at_score(scores[0]) - 1, zeros, zeros, zeros)
-        return [tf.cast(median, tf.float64), *tf.foldl(add_run, scores, start)[2:]]
+        median, first, second = self._at_score(0.0), 0.0, 0.0
+        lowest = self._at_score(float(_MOMENT_SCORES[0]))
+        shape = tf.concat([[-1], tf.ones([tf.rank(median)], tf.int32)], 0)
+        # A few scores at a time, to bound the memory. Each piece starts where the last one ended.
+        for start in range(0, len(_MOMENT_SCORES) - 1, _SCORES_AT_ONCE):
+            scores = tf.constant(_MOMENT_SCORES[start : start + _SCORES_AT_ONCE + 1], self.dtype)
+            ends = self._at_score(tf.reshape(scores, shape))
+            if not start:
+                ends = tf.concat([lowest[None] - 1, ends], 0)
+            reached = _standard_normal().cdf(self._score_up_to(ends))
+            mass = reached[1:] - reached[:-1]
+            middle = tf.cast((ends[:-1] + 1 + ends[1:]) / 2 - median, tf.float64)
+            first += tf.reduce_sum(mass * middle, 0)
+            second += tf.reduce_sum(mass * tf.square(middle), 0)
+        return [tf.cast(median, tf.float64), first, second]

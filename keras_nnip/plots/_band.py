@@ -23,6 +23,7 @@ def band(
     *,
     limits: tuple[float, float] | None = None,
     level: float = 0.95,
+    predictive: bool = False,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """The mean and two intervals of a regression with one input and one output.
@@ -35,6 +36,8 @@ def band(
         y: Their targets, to draw the rows as points.
         limits: The range to draw. With None it is that of `x`, with a margin.
         level: The probability that each interval holds.
+        predictive: Draw `interval(level)` and the mean of `predictive()` instead of the Normal's
+            intervals, beside the network's own prediction.
         ax: Where to draw.
 
     >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(8, "relu")])
@@ -53,14 +56,25 @@ def band(
     if classifies(dist) or dist.shape[1:] != (1,):
         raise ValueError("band needs a regression with one output. Try plots.reliability.")
     ax, mean = axes_or_new(ax), to_numpy(dist.mean())[:, 0]
-    for variance, colour, label in [
-        (dist.variance(), _ORANGE, "with noise"),
-        (dist.epistemic_variance(), _BLUE, "epistemic"),
-    ]:
-        half = half_width(level) * np.sqrt(to_numpy(variance)[:, 0])
+    if predictive:
+        bands = [([to_numpy(end)[:, 0] for end in dist.interval(level)], _ORANGE, "interval")]
+    else:
+        parts = [
+            (dist.variance(), _ORANGE, "with noise"),
+            (dist.epistemic_variance(), _BLUE, "epistemic"),
+        ]
+        sides = np.c_[[-1, 1]] * half_width(level)
+        bands = [(mean + sides * np.sqrt(to_numpy(v)[:, 0]), *rest) for v, *rest in parts]
+    for ends, colour, label in bands:
         style: dict[str, Any] = {"color": _tint(colour), "linewidth": 0}
-        ax.fill_between(grid, mean - half, mean + half, label=f"{100 * level:g}% {label}", **style)
-    ax.plot(grid, mean, color=_BLUE, label="mean")
+        ax.fill_between(grid, *ends, label=f"{100 * level:g}% {label}", **style)
+    if predictive:
+        ax.plot(
+            grid, to_numpy(dist.predictive().mean())[:, 0], color=_BLUE, label="predictive mean"
+        )
+        ax.plot(grid, mean, color=_BLUE, linestyle="--", linewidth=1, label="network")
+    else:
+        ax.plot(grid, mean, color=_BLUE, label="mean")
     if targets is not None:
         ax.scatter(rows, targets, s=7, color=INK, linewidths=0, zorder=3, label="data")
     ax.set_xlim(low, high)

@@ -6,9 +6,10 @@ import keras
 import numpy as np
 
 from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip._math.skill import share_inside
 from keras_nnip.plots._arguments import check_choice, class_labels, shaped
 from keras_nnip.plots._drawing import axes_or_new
-from keras_nnip.plots._predictions import checked_predict, classifies, half_width, to_numpy
+from keras_nnip.plots._predictions import checked_predict, classifies, to_numpy
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,7 +21,9 @@ _MOST_REJECTED = 0.9
 _REFERENCE: dict[str, Any] = {"color": "0.6", "linestyle": "--", "linewidth": 1}
 
 
-def reliability(model: keras.Model, x: Any, y: Any, *, ax: "Axes | None" = None) -> "Axes":
+def reliability(
+    model: keras.Model, x: Any, y: Any, *, predictive: bool = False, ax: "Axes | None" = None
+) -> "Axes":
     """What the model promised against what happened. On the diagonal the two agree.
 
     For regression that is each central interval's level against the share of targets inside. For
@@ -31,6 +34,8 @@ def reliability(model: keras.Model, x: Any, y: Any, *, ax: "Axes | None" = None)
         model: A calibrated model.
         x: Rows that it was not trained on, in any form that `predict` takes.
         y: Their targets, or their labels, sparse or one-hot.
+        predictive: Judge `predictive()` instead of the Normal or `probs()`. A target on a point
+            mass, such as a bound or a count, is spread evenly over that mass.
         ax: Where to draw.
 
     >>> plots.reliability(calibrated_model, x, y).get_xlabel()
@@ -38,11 +43,14 @@ def reliability(model: keras.Model, x: Any, y: Any, *, ax: "Axes | None" = None)
     """
     dist = checked_predict(model, x)
     if classifies(dist):
-        promised, happened = _binned(*_forecasts(dist, y))
+        promised, happened = _binned(*_forecasts(dist, y, predictive))
         labels = "Predicted probability", "Observed frequency"
     else:
-        z = np.abs(_residuals(dist, y)) / to_numpy(dist.stddev())
-        promised, happened = _LEVELS, np.array([np.mean(z <= half_width(p)) for p in _LEVELS])
+        if predictive:
+            scores = dist.predictive()._scores(shaped(y, tuple(dist.shape)))
+        else:
+            scores = 2 * [_residuals(dist, y) / to_numpy(dist.stddev())]
+        promised, happened = _LEVELS, np.array([share_inside(*scores, p).mean() for p in _LEVELS])
         labels = "Level of the interval", "Share of targets inside"
     ax = axes_or_new(ax)
     ax.plot([0, 1], [0, 1], **_REFERENCE)
@@ -87,9 +95,11 @@ def _residuals(dist: PredictiveNormal, y: Any) -> np.ndarray:
     return shaped(y, tuple(dist.shape)) - to_numpy(dist.mean())
 
 
-def _forecasts(dist: PredictiveNormal, y: Any) -> tuple[np.ndarray, np.ndarray]:
+def _forecasts(
+    dist: PredictiveNormal, y: Any, predictive: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     """The probabilities of some events, and whether each happened, both `[..., events]`."""
-    probs = to_numpy(dist.probs())
+    probs = to_numpy(dist.predictive().probs_parameter() if predictive else dist.probs())
     if dist._likelihood.name == "categorical":
         right = probs.argmax(-1) == class_labels(y, probs.shape[:-1], probs.shape[-1])
         return probs.max(-1, keepdims=True), right[..., None]

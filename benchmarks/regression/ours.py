@@ -1,0 +1,51 @@
+"""The head's forecasts, with parts of its recipe taken away in turn."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+import keras_nnip
+from benchmarks.regression import scoring
+from benchmarks.regression.baselines import reshaped
+from benchmarks.regression.data import Split
+from benchmarks.regression.networks import Weights, as_keras
+from keras_nnip._api.calibration import run
+from keras_nnip._data.batches import Batches
+from keras_nnip._data.workers import Workers
+from keras_nnip._math.recipe import Recipe
+
+MAIN, UNVALIDATED = "", ", no validation rows"
+ABLATIONS = {
+    ", relevance not learnt": Recipe(relevance_steps=0),
+    ", constant scale": Recipe(scale_prior=1e9),
+    ", centre not shown the validation rows": Recipe(learn_from_validation=False),
+}
+GAP_ABLATIONS = {", nothing added far away": Recipe(far_factors=(0, 0, 0), far_slope=0)}
+
+
+def calibrated(plain: Any, split: Split, variant: str = MAIN, **head_args: Any) -> Any:
+    model, recipe = keras_nnip.attach(plain, **head_args), (ABLATIONS | GAP_ABLATIONS).get(variant)
+    training, validation = (
+        Batches(model, (*rows, None)) for rows in (split.train, split.validation)
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", keras_nnip.UncertaintyWarning)
+        validation = None if variant == UNVALIDATED else validation
+        run(model, Workers(model), training, validation, recipe=recipe or Recipe())
+    return model
+
+
+def score(variant: str, split: Split, weights: Weights) -> dict[str, dict[str, float]]:
+    model = calibrated(as_keras(weights), split, variant)
+    dist, valid = model(split.test[0]), model(split.validation[0])
+    valid_moments, moments = (
+        (np.asarray(d.mean()), np.asarray(d.variance())) for d in (valid, dist)
+    )
+    forecasts = {
+        f"predictive(){variant}": scoring.of_distribution(split, dist.predictive()),
+        f"Normal{variant}": scoring.normal(split, *moments),
+    }
+    if variant == MAIN:
+        forecasts["Normal + shape"] = reshaped(split, valid_moments, moments)
+    return {name: scoring.score(split, forecast) for name, forecast in forecasts.items()}

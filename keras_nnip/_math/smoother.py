@@ -1,0 +1,204 @@
+"""A second GP, of which only means are used. It gives `predictive()` its own centre.
+
+A mean costs one product with a vector, so it affords more points than the variance does. Its
+kernel is a Matérn-3/2, under a metric that the targets choose: each column's relevance, and one
+weight on the first GP's metric.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from scipy import linalg
+
+from keras_nnip._math.layout import Entry, Layout
+from keras_nnip._math.linalg import Product, squared_norm
+from keras_nnip._math.metric import Metric
+from keras_nnip._math.recipe import Recipe
+from keras_nnip._math.relevance import (
+    ROOT_THREE,
+    distances,
+    farthest,
+    learn_relevance,
+    matern,
+    usual_distance,
+)
+
+_RIDGES = np.logspace(-7, 2, 19)
+_JITTER = 1e-8
+_FLOAT32_STEP = 1.2e-7
+# The squared distance to a place that holds no point.
+_VACANT = 1e12
+_MOST_POINTS, _MOST_WEIGHTS = 768, 2**18
+_RELEVANCE_TARGETS = 32
+_RIDGE_ENTRIES, _LEAST_RIDGE_ROWS = 2**14, 256
+
+
+def point_count(layout: Layout) -> int:
+    """Three times the first GP's, but fewer under so many outputs that the weights grow large."""
+    wanted = max(layout.points, min(3 * layout.points, _MOST_POINTS))
+    return min(wanted, max(_MOST_WEIGHTS // layout.outputs, 8))
+
+
+class Smoother(NamedTuple):
+    transform: tf.Tensor  # [E, E], from the first GP's coordinates
+    points: tf.Tensor  # [M, E]
+    vacant: tf.Tensor  # [M], 1 at the last places, which are kept for later rows
+    radius: tf.Tensor  # [], how far ordinary rows lie from their nearest point
+    unit: tf.Tensor  # [], one over the rows' root mean square norm
+
+    @classmethod
+    def entries(cls, layout: Layout) -> "Smoother":
+        m, e = point_count(layout), layout.coordinates
+        return cls(
+            transform=Entry("smoother.transform", e, e),
+            points=Entry("smoother.points", m, e),
+            vacant=Entry("smoother.vacant", m),
+            radius=Entry("smoother.radius"),
+            unit=Entry("smoother.unit"),
+        )
+
+    def __call__(
+        self, embedded: tf.Tensor, weights: tf.Tensor, product: Product = tf.matmul
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The means `[N, T]`, and how far `[N, 1]` each row lies beyond the ordinary ones."""
+        rows, points = product(embedded, self.transform), self.points
+        # One product gives 3r², since each further pass over `[N, M]` costs as much.
+        norms = squared_norm(points) + _VACANT * self.vacant[:, None]
+        left = tf.concat([rows, squared_norm(rows), tf.ones_like(rows[:, :1])], 1)
+        right = 3 * tf.concat([-2 * points, tf.ones_like(norms), norms], 1)
+        # The floor keeps the gradient finite on top of a point.
+        scaled = tf.sqrt(tf.maximum(product(left, tf.transpose(right)), 1e-30))
+        nearest = tf.reduce_min(scaled, 1, keepdims=True) / ROOT_THREE
+        means = product((1 + scaled) * tf.exp(-scaled), weights)
+        return means, tf.nn.relu(nearest - self.radius) * self.unit
+
+    @property
+    def used(self) -> np.ndarray:
+        return np.asarray(self.points)[np.asarray(self.vacant) == 0]
+
+    def holding(self, points: np.ndarray) -> "Smoother":
+        places = len(self.vacant)
+        vacant = (np.arange(places) >= len(points)).astype(float)
+        return self._replace(points=padded(points, places), vacant=vacant)
+
+    def extended(self, embedded: np.ndarray) -> "Smoother":
+        """With points on the rows that lie beyond the ordinary ones, in half the vacant places."""
+        free = int(np.sum(self.vacant))
+        rows = embedded @ np.asarray(self.transform)
+        return self.holding(farthest(rows, self.used, (free + 1) // 2, float(self.radius)))
+
+    def features(self, embedded: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`φ = k_z L⁻ᵀ` and the Cholesky factor `L`. Later points leave the first columns alone."""
+        points = self.used
+        gram = matern(distances(points, points)) + _JITTER * np.eye(len(points))
+        factor = linalg.cholesky(gram, lower=True)
+        basis = matern(distances(embedded @ np.asarray(self.transform), points))
+        return linalg.solve_triangular(factor, basis.T, lower=True, overwrite_b=True).T, factor
+
+
+def padded(matrix: np.ndarray, rows: int) -> np.ndarray:
+    return np.pad(matrix, [(0, rows - len(matrix)), (0, 0)])
+
+
+def _transform(
+    recipe: Recipe, metric: Metric, embedded: np.ndarray, targets: np.ndarray, weight: np.ndarray
+) -> np.ndarray:
+    axes, stretch = np.asarray(metric.axes), np.asarray(metric.stretch)
+    width = len(stretch)
+    columns = np.eye(width)
+    if axes.shape == (width, width):
+        # Back to the user's columns, each scaled by the network's slope along it.
+        slopes = axes**2 @ stretch**2
+        columns = axes.T / stretch[:, None] * np.sqrt(slopes)
+        columns /= max(np.sqrt((embedded @ columns).var(0).sum()), 0.1)
+    both = recipe.smoother_start * np.c_[columns, np.eye(width)]
+    some = targets[:, :: -(-targets.shape[1] // _RELEVANCE_TARGETS)]
+    groups = np.minimum(np.arange(2 * width), width)
+    factors, _ = learn_relevance(embedded @ both, some, weight, groups, recipe.relevance_steps)
+    return np.linalg.qr((both * factors).T, "r").T
+
+
+def choose_smoother(
+    recipe: Recipe,
+    metric: Metric,
+    embedded: np.ndarray,
+    targets: np.ndarray,
+    weight: np.ndarray,
+    places: int,
+) -> Smoother:
+    """Half the points are random rows, and half the farthest from those."""
+    few = slice(min(recipe.relevance_rows, 2 * places))
+    transform = _transform(recipe, metric, embedded[few], targets[few], weight[few])
+    rows, count = embedded @ transform, places - places // 8
+    first = np.unique(rows[: (count + 1) // 2], axis=0)
+    points = farthest(rows, first, count - len(first), 0.0)
+    size = np.sqrt(np.mean(np.sum(rows**2, 1)))
+    radius = usual_distance(distances(rows, points), size, recipe.radius_quantile)
+    unit = 1 / size if size > 1e-9 else 0.0
+    return Smoother(transform, points, np.zeros(places), radius, unit).holding(points)
+
+
+class Means(NamedTuple):
+    weights: np.ndarray  # [M, T]
+    left_out: np.ndarray  # [N, T], each row's mean, had it not been seen
+    ridge: np.ndarray  # [T]
+
+
+class Regression:
+    """Fits means to any targets of the same rows, each with its own ridge."""
+
+    def __init__(self, smoother: Smoother, embedded: np.ndarray, weight: np.ndarray) -> None:
+        features, factor = smoother.features(embedded)
+        self._root, self._places = np.sqrt(weight), len(smoother.vacant)
+        features *= self._root
+        self.gram = features.T @ features
+        values, vectors = linalg.eigh(self.gram, driver="evd")
+        self._values, self._rotated = np.maximum(values, 0)[:, None], features @ vectors
+        self._squares = self._rotated**2
+        self._to_weights = linalg.solve_triangular(factor.T, vectors)
+        self._rounding = _FLOAT32_STEP * (1 + np.sum(smoother.used**2, 1, keepdims=True))
+
+    def _errors(
+        self, targets: np.ndarray, cross: np.ndarray, ridge: np.ndarray, rows: slice
+    ) -> np.ndarray:
+        """Leave-one-out: the residual over one less the leverage."""
+        shrinkage = 1 / (self._values + ridge)
+        fitted = self._rotated[rows] @ (shrinkage * cross) / self._root[rows]
+        return (targets[rows] - fitted) / np.maximum(1 - self._squares[rows] @ shrinkage, 1e-9)
+
+    def fit(self, targets: np.ndarray, power: int = 1, shared: bool = False) -> Means:
+        """By the least leave-one-out error to a `power`, with what float32 would add to it."""
+        cross = self._rotated.T @ (self._root * targets)
+        rows = slice(-max(_RIDGE_ENTRIES // targets.shape[1], _LEAST_RIDGE_ROWS), None)
+        weight, costs = self._root[rows, 0] ** 2, []
+        for ridge in _RIDGES:
+            errors = np.abs(self._errors(targets, cross, ridge, rows))
+            weights = self._to_weights @ (cross / (self._values + ridge))
+            rounding = np.linalg.norm(self._rounding * weights, axis=0)
+            costs.append(np.average(errors**power, 0, weight) ** (1 / power) + rounding)
+        ridge = _RIDGES[np.argmin(np.sum(costs, 1, keepdims=True) if shared else costs, 0)]
+        weights = padded(self._to_weights @ (cross / (self._values + ridge)), self._places)
+        return Means(weights, targets - self._errors(targets, cross, ridge, slice(None)), ridge)
+
+
+def absorb(
+    smoother: Smoother,
+    gram: np.ndarray,
+    ridge: np.ndarray,
+    embedded: np.ndarray,
+    errors: np.ndarray,
+    weight: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Recursive least squares: the Gram matrix with new rows, and the step in the weights."""
+    features, factor = smoother.features(embedded)
+    features *= np.sqrt(weight)
+    used, gram = len(factor), np.array(gram)
+    gram[:used, :used] += features.T @ features
+    cross, step = features.T @ (np.sqrt(weight) * errors), np.zeros((used, len(ridge)))
+    for value in np.unique(ridge):
+        shifted = gram[:used, :used] + (value + 1e-14 * np.trace(gram)) * np.eye(used)
+        step[:, ridge == value] = linalg.cho_solve(
+            linalg.cho_factor(shifted), cross[:, ridge == value]
+        )
+    return gram, padded(linalg.solve_triangular(factor.T, step), len(gram))
