@@ -14,6 +14,7 @@ import tensorflow as tf
 from keras_nnip._inference import columns, correlation, guarantees, novelty, reference
 from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._math.categories import Categories
+from keras_nnip._math.caution import Caution
 from keras_nnip._math.evidence import Hyperparameters
 from keras_nnip._math.inducing import Inducing
 from keras_nnip._math.layout import Entry, Layout
@@ -108,6 +109,7 @@ def _process(layout: Layout, likelihood: Likelihood) -> GaussianProcess:
             disagreement=Entry("scaling.disagreement"),
             temperature=Entry("scaling.temperature"),
         ),
+        caution=Caution.entries(layout) if layout.full and not likelihood.classifies else None,
     )
 
 

@@ -36,7 +36,7 @@ def _fit_process(problem: Problem, blocks: Blocks) -> GaussianProcess:
 
 
 def _update_process(setup: Setup, blocks: Blocks, rows: Rows) -> GaussianProcess:
-    process = blocks["process"].given(blocks["statistics"]).for_method(setup.method)
+    process = blocks["process"].given(blocks["statistics"]).visited(rows).for_method(setup.method)
     if setup.method != "units" or setup.likelihood.classifies:
         return process
     # The GP now knows rows that the network does not, so their distance counts.

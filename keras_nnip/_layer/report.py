@@ -31,6 +31,10 @@ class Report:
     guarantee: str | None = None
     conformal_rows: int = 0
     set_aside: tuple[tuple[str, int], ...] = ()
+    crps: float | None = None
+    predictive_nll: float | None = None
+    predictive_coverage: float | None = None
+    predictive_crps: float | None = None
 
     def __str__(self) -> str:
         checked = (
@@ -61,6 +65,13 @@ class Report:
             lines += [f"Guarantee: conformal, on {self.conformal_rows:,} held-out rows."]
         elif self.guarantee == "tracked":
             lines += ["The intervals are tracked, which is no guarantee."]
+        if self.predictive_crps is not None:
+            lines += [
+                f"predictive(): CRPS {self.predictive_crps:.3g} (the Normal: {self.crps:.3g}), "
+                f"NLL {self.predictive_nll:.3f}, in the 95% interval {self.predictive_coverage:.1%}"
+            ]
+        elif self.predictive_nll is not None:
+            lines += [f"predictive(): NLL {self.predictive_nll:.3f}"]
         return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 
 

@@ -28,7 +28,7 @@ def joint_factor(
         variance = at.prior * (1 + _JITTER) + tf.reduce_sum(left * right, 1, keepdims=True)
         # Each row's factors on the variance are split over the two sides.
         sides = tf.sqrt(moments.function[:, k, None] / variance)
-        offset = float(not centre_on_gp) * process.scaling.disagreement * moments.offset[:, k, None]
+        offset = float(not centre_on_gp) * moments.disagreement[:, k, None]
         left, right = (tf.concat([side * sides, offset], 1) for side in (left, right))
         covariance = sides * prior * tf.transpose(sides) + tf.matmul(left, right, transpose_b=True)
         diagonal = (moments.function[:, k, None] + squared_norm(offset)) * (1 + _JITTER)
