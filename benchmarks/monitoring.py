@@ -59,18 +59,30 @@ def share(values: list) -> str:
     return f"{100 * np.mean(values):.0f}" if values else "–"
 
 
+def resplit(model: keras.Model, split: data.Split, fresh: data.Rows, seed: int) -> tuple:
+    """Calibrates on other rows, with validation rows if `seed` is odd. Returns those left."""
+    x, y = (np.concatenate(part) for part in zip(split.train, split.validation, fresh, strict=True))
+    ends = np.cumsum([len(split.train[0]), len(split.validation[0])])
+    train, held_out, rest = np.split(np.random.default_rng(seed).permutation(len(x)), ends)
+    validation = (x[held_out], y[held_out]) if seed % 2 else None
+    keras_nnip.calibrate(model, x[train], y[train], validation_data=validation)
+    return x[rest], y[rest]
+
+
 def false_alarms(load: Callable, names: list[str], repeats: int) -> None:
+    """All batches share the chance of one set of training rows, so there are three such sets."""
     table, pooled = [], {size: [] for size in SIZES}
     for name in names:
-        model, split, fresh = load(name)
-        cells = [name, *split.train[0].shape, len(fresh[0])]
-        for size in SIZES:
-            count = (repeats if size < SIZES[-1] else repeats // 4) * (size <= len(fresh[0]))
-            drawn = batches(fresh, size, count)
-            alarms = [keras_nnip.audit(model, x).drift_p_value < LEVEL for x, _ in drawn]
-            cells += [share(alarms)]
-            pooled[size] += alarms
-        table += [cells]
+        model, split, unseen = load(name)
+        alarms, weights = {size: [] for size in SIZES}, model.get_weights()
+        for seed in range(3):
+            fresh = resplit(model, split, unseen, seed) if seed else unseen
+            for size, count in zip(SIZES, (2 * repeats, repeats, repeats // 10), strict=True):
+                drawn = batches(fresh, size, count * (size <= len(fresh[0])))
+                alarms[size] += [keras_nnip.audit(model, x).drift_p_value < LEVEL for x, _ in drawn]
+        model.set_weights(weights)
+        table += [[name, *split.train[0].shape, len(unseen[0]), *map(share, alarms.values())]]
+        pooled = {size: pooled[size] + alarms[size] for size in SIZES}
     header = ["Table", "Training rows", "Columns", "Fresh rows", *(f"{n:,} rows" for n in SIZES)]
     last = ["All", "", "", "", *(f"{100 * np.mean(p):.1f}" if p else "–" for p in pooled.values())]
     common.print_table("Clean batches with drift_p_value < 0.05, in %", header, [*table, last])
@@ -169,7 +181,7 @@ def main() -> None:
     warnings.simplefilter("ignore", keras_nnip.UncertaintyWarning)
     load = partial(calibrated, args.data, args.cache)
     if "alarms" in args.parts:
-        false_alarms(load, args.tables, 3 * args.repeats)
+        false_alarms(load, args.tables, args.repeats)
     if "faults" in args.parts:
         faults(load, args.tables, args.repeats)
     if "explain" in args.parts:

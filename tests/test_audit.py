@@ -12,7 +12,7 @@ from keras_nnip import attach, audit, calibrate, conformalize, predict
 from keras_nnip._math import two_sample
 from keras_nnip._math.rows import Rows, Sample
 from keras_nnip._math.sketch import Sketch
-from tests import monitored, released
+from tests import monitored, released, support
 
 
 def _sketch(values, weight=None):
@@ -199,6 +199,16 @@ def test_sequences_count_once_and_padding_not_at_all():
     assert audit(model, draw(1)[0] + [0, 1])["a_gp"].columns == (1,)
 
 
+def test_a_table_with_few_different_rows_raises_no_alarm():
+    def draw(seed):
+        x = (np.random.default_rng(seed).random((2000, 3)) < [0.5, 0.2, 0.05]).astype("float32")
+        return x, x.sum(1)
+
+    model = support.compiled()
+    calibrate(model, *draw(0))
+    assert audit(model, draw(1)[0]).drift_p_value > 0.01
+
+
 def test_bad_input_is_refused(model):
     x, y = monitored.table(50, 1)
     for arguments, words in [
@@ -209,6 +219,9 @@ def test_bad_input_is_refused(model):
     ]:
         with pytest.raises(ValueError, match=words):
             audit(model, x, **arguments)
+    for count in (49, 51):
+        with pytest.raises(ValueError, match="one label for each row"):
+            audit(model, iter([x.to_numpy()]), by=np.zeros(count))
     with pytest.raises(ValueError, match="no rows"):
         audit(model, x[:0])
     assert list(audit(model, x[:3], by=pd.Series(["a", None, "a"])).segments) == [None, "a"]

@@ -58,8 +58,10 @@ def _joined(parts: list[Seen]) -> Seen:
     return Seen(seen.dist._with(lambda v: tf.gather(v, keep)), *(a[keep] for a in seen[1:]))
 
 
-def _chunks(model: keras.Model, batches: Batches) -> Iterator[tuple[Any, dict[str, list[Seen]]]]:
-    """Some thousand rows at a time, with the first batch's inputs."""
+def _chunks(
+    model: keras.Model, batches: Batches
+) -> Iterator[tuple[Any, dict[str, list[Seen]], int]]:
+    """The first batch's inputs, some thousand rows for each head, and how many have been read."""
     read = kept(model, "audit", lambda: Compiled(lambda *batch: _read(model, *batch), model))
     parts: dict[str, list[Seen]] = {}
     first, start = None, 0
@@ -69,10 +71,10 @@ def _chunks(model: keras.Model, batches: Batches) -> Iterator[tuple[Any, dict[st
             parts.setdefault(name, []).append(seen._replace(row=seen.row.numpy() + start))
         start += keras.tree.flatten(batch[0])[0].shape[0]
         if max(sum(len(seen.row) for seen in each) for each in parts.values()) >= _CHUNK:
-            yield first, parts
+            yield first, parts, start
             parts = {}
     if parts:
-        yield first, parts
+        yield first, parts, start
 
 
 def _standard(model: keras.Model, head: SparseGPHead, x: Any, batch: Any, seen: Seen) -> Standard:
@@ -140,14 +142,11 @@ class _Auditor:
         self._rows = 0
 
     def add(self, seen: Seen) -> None:
-        labels = self._labels
-        if labels is not None and seen.row[-1] >= len(labels):
-            raise ValueError(f"`by` has only {len(labels):,} labels. Pass one for each row of x.")
         known = seen.target[np.isfinite(seen.target).all(1)]
         if known.size and self._setup.likelihood.classifies:
             self._setup.likelihood.check_targets(self._setup, tf.constant(known))
         _, row, lengths = np.unique(seen.row, return_inverse=True, return_counts=True)
-        labels = None if labels is None else labels[seen.row]
+        labels = None if self._labels is None else self._labels[seen.row]
         self._rows += len(lengths)
         self._inputs.add(seen.inputs.astype(float), np.asarray(seen.dist.novelty())[:, 0])
         self._outcomes.add(seen.dist, seen.target, 1 / lengths[row], labels, self._grouped)
@@ -208,7 +207,10 @@ def audit(
         )
     batches = Batches.for_calibrated(model, (x, y, None), batch_size, steps)
     labels, auditors = _labels(by, x, batches.rows), dict[str, _Auditor]()
-    for first, chunk in _chunks(model, batches):
+    read = 0
+    for first, chunk, read in _chunks(model, batches):
+        if labels is not None and read > len(labels):
+            break
         for name, parts in chunk.items():
             if not len((seen := _joined(parts)).row):
                 continue
@@ -218,6 +220,8 @@ def audit(
                 standard = _standard(model, heads[name], x, first, parts[0])
                 auditors[name] = _Auditor(heads[name], standard, level, labels)
             auditors[name].add(seen)
+    if labels is not None and batches.rows is None and read != len(labels):
+        raise ValueError(f"`by` must have one label for each row of x. Got {len(labels):,}.")
     if len(auditors) < len(heads):
         raise ValueError("There are no rows to audit: the data is empty, used up or all masked.")
     return by_head({name: auditors[name].result() for name in heads})

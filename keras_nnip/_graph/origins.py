@@ -73,7 +73,7 @@ class _Tracer(NamedTuple):
 
     def _behind(self, tensor: keras.KerasTensor, scope: Scope) -> tuple[set[int], list[Any]]:
         graph = Subgraph.behind(tensor, masks=False)
-        leaves, steps = set(), [node.operation for node in graph.nodes]
+        leaves, steps = set[int](), [node.operation for node in graph.nodes]
         for source in graph.sources:
             if id(source) in scope:
                 more, earlier = self._behind(*scope[id(source)])

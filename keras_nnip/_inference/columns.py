@@ -45,14 +45,10 @@ def entries(layout: Layout, likelihood: Likelihood) -> Columns:
         return Sketch._make(Entry(f"{name}.{field}", *shape) for field, shape in pairs)
 
     d, axes = layout.inputs, min(layout.inputs, AXES)
+    shapes = {"centre": (d,), "scale": (d,), "axes": (d, axes), "variances": (axes + 1,)}
     return Columns(
         sketch("each", d, _quantile_count(layout)),
-        Summaries(
-            Entry("centre", d),
-            Entry("scale", d),
-            Entry("axes", d, axes),
-            Entry("variances", axes + 1),
-        ),
+        Summaries._make(Entry(f"summaries.{name}", *shape) for name, shape in shapes.items()),
         sketch("whole", min(d, LEADING_AXES) + 2, _QUANTILES),
         Entry("seen"),
         Entry("held_out"),
@@ -71,14 +67,22 @@ def _new_share(ids: np.ndarray, weight: np.ndarray, slot: Slot) -> float:
     return float(np.average(new, weights=weight))
 
 
+def _taken_for_axes(weight: np.ndarray) -> np.ndarray:
+    """A random part of the rows' weight. Copies are drawn one by one, to leave a fair sample."""
+    copies = weight if np.array_equal(weight, weight.round()) else np.ones_like(weight)
+    share = min(1 / 3, _AXIS_ROWS / len(weight))
+    return weight / copies * np.random.default_rng(0).binomial(copies.astype(int), share)
+
+
 def fit(problem: Problem, blocks: Blocks) -> Columns:
     layout, sample, network = problem.setup.layout, problem.training, problem.network
     inputs, weight = _arrays(sample.rows)
     each = Sketch.of(inputs, weight, sample, _quantile_count(layout))
     new = [_new_share(inputs[:, i], weight, slot) for i, slot in enumerate(network.slots)]
-    used = min(len(inputs) // 3, _AXIS_ROWS)
-    summaries = Summaries.of(inputs[: max(used, 1)], layout.ids)
-    inputs, weight = inputs[used:], weight[used:]
+    taken = _taken_for_axes(weight)
+    summaries = Summaries.of(inputs[taken > 0] if taken.any() else inputs, layout.ids)
+    if (rest := weight > taken).any():
+        inputs, weight = inputs[rest], (weight - taken)[rest]
     # A trained layer or a vocabulary treats its training rows unlike any others.
     held_out = network.unchecked_parameters > 0 or layout.inputs > MAX_AXES
     if held_out and problem.validation and problem.validation.rows.size >= _FEW_ROWS:

@@ -26,7 +26,9 @@ def _one_row(x: Any, row: Any) -> Any:
     if not isinstance(row, numbers.Integral) or not -rows <= int(row) < rows:
         raise ValueError(f"`row` must be the position of one of x's {rows:,} rows. Got {row!r}.")
     at = int(row) % rows
-    return keras.tree.map_structure(lambda leaf: getattr(leaf, "iloc", leaf)[at : at + 1], x)
+    return keras.tree.map_structure(
+        lambda leaf: (leaf.iloc if hasattr(leaf, "iloc") else leaf)[at : at + 1], x
+    )
 
 
 def _is_image(shape: tuple[int, ...]) -> bool:

@@ -32,7 +32,7 @@ class Classifier(ClassifierMixin, Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **fit_kwargs: Any) -> "Classifier":
         """Starts afresh. Keyword arguments join the estimator's `fit_kwargs`."""
-        vars(self).pop("model_", None)
+        self.__dict__.pop("model_", None)
         rows, y = self._validated(X, y)
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)

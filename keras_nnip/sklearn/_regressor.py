@@ -47,7 +47,7 @@ class Regressor(RegressorMixin, Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **fit_kwargs: Any) -> "Regressor":
         """Starts afresh. Keyword arguments join the estimator's `fit_kwargs`."""
-        vars(self).pop("model_", None)
+        self.__dict__.pop("model_", None)
         rows, y = self._validated(X, y, multi_output=True, y_numeric=True)
         self._row_shape = y.shape[1:]
         self._fit(X, rows, self._encoded(y), np.zeros(len(y), int), sample_weight, fit_kwargs)

@@ -77,7 +77,7 @@ class InputTally:
         ids, sketch = len(standard.unseen), standard.block.each
         new = np.zeros(len(found), bool)
         least = sketch.least.copy()
-        for column in (c for c in standard.columns if c.lookup and c.places[0] >= ids):
+        for column in (c for c in standard.columns if c.lookup and len(c.places) > 1):
             # A vocabulary made from the training rows leaves none of them out. New rows fall out of
             # it as often as a training row was alone in its category (Good and Turing).
             ones = 1 - sketch.most[column.places, 1]
@@ -106,11 +106,11 @@ class InputTally:
             return f"has new categories in {self._unseen[place] / self._positions:.0%} of the rows"
         if place < ids:
             before, now = (s[1::2] - s[::2] for s in (usual, found))
-            at = np.argmax(np.abs(now - before))
+            at = int(np.argmax(np.abs(now - before)))
             value = _category(column, sketch.thresholds[place, 2 * at].round())
             return f"is {value} in {share.format(now[at], before[at])}"
         at = int(np.argmax(np.abs(found - usual)))
-        if column.lookup:
+        if column.lookup and len(column.places) > 1:
             code = column.places.index(place)
             if code < column.lookup.num_oov_indices:
                 return f"has new categories in {1 - found[at]:.0%} of the rows"
@@ -131,8 +131,8 @@ class InputTally:
     def verdict(self, rows: int) -> Drift:
         """`rows` counts whole sequences or images, whose positions are not independent."""
         standard, block, length = self._standard, self._standard.block, self._positions / rows
-        each, new = self._columns(min(block.each.rows, standard.rows / length), rows)
-        m = min(block.whole.rows, block.seen / length)
+        each, new = self._columns(min(float(block.each.rows), standard.rows / length), rows)
+        m = min(float(block.whole.rows), block.seen / length)
         in_sample = standard.fitted and not block.held_out
         m = min(m, _IN_SAMPLE_ROWS) if in_sample else m
         whole = block.whole.compare(self._whole / self._positions, m, rows).p_value

@@ -22,8 +22,9 @@ class Column(NamedTuple):
     @property
     def lookup(self) -> Any:
         """The layer that made these ids or indicators from the user's categories, if one did."""
-        last = self.origin.steps[-1:] if self.origin.aligned else ()
-        return next((step for step in last if hasattr(step, "get_vocabulary")), None)
+        steps = [s for s in self.origin.steps if not isinstance(s, keras.layers.CategoryEncoding)]
+        found = self.origin.aligned and steps and hasattr(steps[-1], "get_vocabulary")
+        return steps[-1] if found else None
 
 
 class Leaf(NamedTuple):
@@ -57,10 +58,10 @@ def leaves_of(
             name = inputs[i].name if len(inputs) == len(tensors) else f"x[{name}]"
             name = name if len(tensors) > 1 else None
         shape = tuple(size or 1 for size in getattr(tensor, "shape", ())[1:])
-        labels = list(value.columns) if hasattr(value, "columns") else None
+        labels = list(getattr(value, "columns", ()))
         # Keras reads a frame by position, so a place means what it meant in training.
         known = trained_names if len(tensors) == 1 else None
-        if known and shape == (len(known),) and list(map(str, labels or ())) != list(known):
+        if known and shape == (len(known),) and list(map(str, labels)) != list(known):
             labels = list(known)
         leaves.append(Leaf(name, shape, labels if labels and shape == (len(labels),) else None))
     return leaves

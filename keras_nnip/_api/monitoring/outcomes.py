@@ -44,9 +44,10 @@ def _judged(dist: PredictiveNormal, target: np.ndarray, level: float, groups: An
         crps, rank = _crps_and_rank(predictive, target)
         return [np.mean((low <= target) & (target <= high), 1), crps.mean(1), rank]
     logits = tf.cast(predictive.logits_parameter(), tf.float64)
-    nll = dist._likelihood.negative_log_likelihood(logits, tf.cast(target, tf.float64))
+    likelihood: Any = dist._likelihood
+    nll = likelihood.negative_log_likelihood(logits, tf.cast(target, tf.float64))
     covered = np.full(len(target), np.nan)
-    if dist._likelihood.name == "categorical" or outputs == 1:
+    if likelihood.name == "categorical" or outputs == 1:
         labels = target.argmax(1) if target.shape[1] > 1 else target[:, 0].round().astype(int)
         covered = np.asarray(dist.prediction_set(level, groups=groups))[range(len(labels)), labels]
     return [covered, np.asarray(nll)[:, 0], np.full((len(target), 1), 0.5)]
@@ -67,7 +68,7 @@ class OutcomeTally:
     def __init__(self, level: float, checked: int) -> None:
         self._level, self._checked = level, checked
         self._sums: dict[Hashable, np.ndarray] = {}
-        self._labelled = False
+        self._total, self._labelled = np.zeros(()), False
 
     def add(
         self,
@@ -91,17 +92,17 @@ class OutcomeTally:
         places: dict[Hashable, list[int]] = {}
         for i, label in enumerate([] if labels is None else labels):
             places.setdefault(label, []).append(i)
-        for label, rows in [(self, slice(None)), *places.items()]:
+        self._total = self._total + table.sum(0)
+        for label, rows in places.items():
             self._sums[label] = self._sums.get(label, 0) + table[rows].sum(0)
 
     @property
     def overall(self) -> Segment:
-        return _segment(self._sums[self])
+        return _segment(self._total)
 
     @property
     def segments(self) -> dict[Hashable, Segment]:
-        labels = [label for label in self._sums if label is not self]
-        labels.sort(key=lambda label: (type(label).__name__, "" if label is None else label))
+        labels = sorted(self._sums, key=lambda s: (type(s).__name__, "" if s is None else s))
         return {label: _segment(self._sums[label]) for label in labels}
 
     def _sizes(self, sums: np.ndarray) -> tuple[float, float]:
@@ -118,7 +119,7 @@ class OutcomeTally:
 
     def _offsets(self) -> list[str]:
         """Under a right forecast the mid-ranks have mean 1/2, and a variance of at most 1/12."""
-        sums = self._sums[self]
+        sums = self._total
         ranks, (m, n) = sums[_RANK:] / sums[_SCORED], self._sizes(sums)
         worst = int(np.argmax(np.abs(ranks - 0.5)))
         score = abs(ranks[worst] - 0.5) / np.sqrt((1 / m + 1 / n) / 12)
@@ -134,7 +135,7 @@ class OutcomeTally:
 
     def warnings(self, kind: str) -> list[str]:
         """`kind` is "intervals" or "sets"."""
-        sums, found = self._sums[self], []
+        sums, found = self._total, []
         hold = f"{100 * self._level:g}% {kind} hold only"
         if sums[_BROKEN]:
             found += [

@@ -70,7 +70,7 @@ def _patches(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
 
 
 def _substituted(effect: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> np.ndarray:
-    """How much of `effect` goes when a part is blanked: to 0, the usual padding, or to ""."""
+    """How far `effect` moves when a part is blanked: to 0, the usual padding, or to ""."""
     blank, before = b"" if values.dtype == object else 0, effect(values)
     found = np.zeros(values.shape)
     for patch in _patches(values.shape[1:]):
@@ -78,7 +78,7 @@ def _substituted(effect: Callable[[np.ndarray], np.ndarray], values: np.ndarray)
         if filled.any():
             changed = values.copy()
             changed[patch] = blank
-            drop = np.maximum(before - effect(changed), 0) / filled[0].size
+            drop = np.abs(before - effect(changed)) / filled[0].size
             found[patch] = filled * drop.reshape(-1, *(values.ndim - 1) * [1])
     return found
 
@@ -107,10 +107,12 @@ def saliency(
             inputs = read(with_leaves(x, [*leaves[:place], leaf, *leaves[place + 1 :]]))[0]
             return np.reshape(direction * np.asarray(inputs), (len(changed), -1)).sum(1)
 
-        if gradients[place] is None:
+        slope = np.asarray(
+            tf.convert_to_tensor(0 if gradients[place] is None else gradients[place])
+        )
+        if not slope.any():
             parts = finite(_substituted(effect, values))
         else:
-            slope = np.asarray(tf.convert_to_tensor(gradients[place]), float)
             parts = np.abs(finite(slope * (values - _plain_value(model, x, place, values))))
         if values.dtype.kind == "f":
             parts = np.where(np.isfinite(values), parts, 1e30)
