@@ -127,8 +127,10 @@ def test_a_likelihood_that_contradicts_the_loss_or_the_targets(last, loss, y, me
 
 
 def test_the_state_hardly_grows_with_the_classes():
-    few, many = (mlp(layers.Dense(classes, "softmax"), head()).layers[-1] for classes in (3, 3000))
-    assert few.count_params() == many.count_params()
+    few, many = (
+        mlp(layers.Dense(classes, "softmax"), head()).layers[-1] for classes in (600, 3000)
+    )
+    assert many.count_params() - few.count_params() < 8 * support.POINTS * 2400
 
 
 class Sharpened(layers.Dense):

@@ -13,8 +13,6 @@ from keras_nnip._math.layout import Entry, Layout
 from keras_nnip._math.rows import SAMPLE_SIZE, Rows, Sample, row_keys
 
 NOVELTIES = 1024
-# With fewer validation rows than this, their 95th percentile is mostly chance.
-_ENOUGH_ROWS = 100
 
 
 class Keys(NamedTuple):
@@ -108,10 +106,12 @@ def _input_keys(problem: Problem, rate: float) -> Keys:
 def fit(problem: Problem, blocks: Blocks) -> Reference:
     rows, rate = problem.held_out, problem.notes.get("natural_repeats", 0.0)
     values = np.zeros(0) if rows is None else _novelty(problem.setup, blocks, rows)
-    if len(values) < _ENOUGH_ROWS:
+    if len(values) < novelty.ENOUGH_ROWS:
         left_out = np.ravel(novelty.left_out(problem, blocks))
         count = (
-            len(left_out) if rows is None else min(len(left_out), 3 * (_ENOUGH_ROWS - len(values)))
+            len(left_out)
+            if rows is None
+            else min(len(left_out), 3 * (novelty.ENOUGH_ROWS - len(values)))
         )
         values = np.r_[values, _thinned(left_out, count)]
     keys = Keys.of(problem.training, rate), Keys.of(problem.validation, rate)
@@ -126,7 +126,7 @@ def updated(setup: Setup, old: Blocks, new: Blocks, sample: Sample, seen: int) -
         return None
     reference = reference._replace(training=reference.training.plus(sample))
     fresh = np.ravel(novelty.left_out_of(setup, new, rows))
-    if rows.size >= _ENOUGH_ROWS / 2:
+    if rows.size >= novelty.ENOUGH_ROWS / 2:
         formerly = _novelty(setup, old, rows)
         # More rows like the old ones make the old ones more familiar too.
         if stats.ks_2samp(formerly, values, method="asymp").pvalue > 1e-3:
