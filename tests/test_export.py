@@ -83,12 +83,16 @@ def test_keras_own_export_gives_the_mean(models, tmp_path):
     np.testing.assert_allclose(loaded.serve(X), models[0](X), atol=1e-6)
 
 
-def test_litert_warns_where_float32_is_too_coarse(tmp_path):
+def test_litert_warns_and_errs_on_the_wide_side_where_float32_is_too_coarse(tmp_path):
     x = np.linspace(-2, 2, 300)[:, None]
     model = support.mlp(support.head(num_points=64), columns=1)
     calibrate(model, x, np.sin(x))
     with pytest.warns(UserWarning, match="only float32"):
         export(model, tmp_path / "m.tflite", format="litert")
+    runner = tf.lite.Interpreter(str(tmp_path / "m.tflite")).get_signature_runner()
+    served = runner(**dict.fromkeys(runner.get_input_details(), x.astype("float32")))
+    ratio = served["stddev"] / support.sd(model, x)
+    assert ratio.min() > 0.98 and np.median(ratio) < 1.25
 
 
 def test_an_unknown_format(models, tmp_path):

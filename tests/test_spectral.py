@@ -21,7 +21,7 @@ BUILT_IN = [
 
 def test_coefficients_are_the_published_ones():
     """Dutordoir et al. (2021), in three dimensions, to the three figures given."""
-    kernel = spectral.coefficients(lambda c: arc_cosine(c, None), 3).numpy()
+    kernel = spectral.coefficients(lambda c: arc_cosine(1 - c, None), 3).numpy()
     relu = spectral.coefficients(tf.nn.relu, 3).numpy()
     np.testing.assert_allclose(kernel[[0, 1, 2, 4]], [0.375, 0.167, 0.0234, 0.000651], rtol=3e-3)
     np.testing.assert_allclose(relu[[0, 1, 2, 4]], [0.25, 0.167, 0.0625, -0.0104], rtol=3e-3)
@@ -75,8 +75,8 @@ def test_spectral_and_node_routes_agree(slope):
     angles, nodes = np.array([0.3, 1.0, 2.5, 4.0]), np.linspace(0, 2 * np.pi, 200, endpoint=False)
     directions = tf.constant(np.c_[np.cos(angles), np.sin(angles)])
     gram, terms = inducing.spectral_gram(family, 1.0, directions, slope)
-    values = spectral.series(terms, tf.constant(np.cos(nodes[:, None] - angles)), 2).numpy()
-    between = profile(tf.constant(np.cos(nodes[:, None] - nodes)), np.float64(1)).numpy()
+    values = spectral.series(terms, tf.constant(1 - np.cos(nodes[:, None] - angles)), 2).numpy()
+    between = profile(tf.constant(1 - np.cos(nodes[:, None] - nodes)), np.float64(1)).numpy()
     np.testing.assert_allclose(
         gram, values.T @ np.linalg.solve(between, values), rtol=2e-3, atol=1e-4
     )

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._api.predict import as_ready
-from keras_nnip._data.models import ready_heads
+from keras_nnip._data.models import heads_of, ready_heads
 from keras_nnip._export import formats, onnx, trial
 from keras_nnip._export.formats import Program, Served
 from keras_nnip._export.outputs import (
@@ -20,8 +20,8 @@ from keras_nnip._export.outputs import (
     named_outputs,
     signature_of,
 )
-from keras_nnip._layer.evaluation import Arithmetic
-from keras_nnip._math.linalg import Product, split_product
+from keras_nnip._layer.evaluation import FLOAT32_TOLERANCE, Arithmetic
+from keras_nnip._math.linalg import Product, careful_product, split_product
 from keras_nnip._warnings import warn
 
 _NOTICEABLE_ERROR = 0.02
@@ -30,6 +30,10 @@ _WRITERS: dict[str, Callable[[Program, str], Any]] = {
     "litert": formats.litert,
     "onnx": onnx.write,
 }
+
+
+def _float32_error(model: keras.Model) -> float:
+    return max(float(head._state.stamp().float32_error) for head in heads_of(model))
 
 
 def _function(model: keras.Model, levels: Sequence[float], format: str | None) -> Served:
@@ -44,6 +48,8 @@ def _function(model: keras.Model, levels: Sequence[float], format: str | None) -
             arithmetic = Arithmetic(dtype, product, frozen=format is not None)
             return named_outputs(model, as_ready(model, outputs, arithmetic), levels)
 
+        if format == "litert" and _float32_error(model) >= FLOAT32_TOLERANCE:
+            return tensors(careful_product)
         if format != "tf_saved_model":
             return tensors(tf.matmul if format else None)
         # The file may be served on a GPU, whatever this machine has.
@@ -65,10 +71,10 @@ def _not_exported(format: str, reason: str) -> ValueError:
 
 
 def _warn_of_float32(model: keras.Model, differing: list[str]) -> None:
-    error = max(float(head._state.stamp().float32_error) for head in ready_heads(model))
+    error = _float32_error(model)
     if error > _NOTICEABLE_ERROR or differing:
         how = (
-            f"this GP's sd is off by up to {error:.0%} on training rows"
+            "this GP is too sure for its sd to be exact, so the sd errs on the wide side"
             if error > _NOTICEABLE_ERROR
             else f"this GP's {', '.join(differing)} came out differently on made-up rows"
         )

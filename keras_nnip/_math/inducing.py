@@ -63,7 +63,9 @@ def spectral_gram(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """`K_zz` of leaky ReLU units with weights of norm one, and the terms of their series."""
     profile, dim = family.at(tf.constant(length, tf.float64)).profile, directions.shape[1]
-    terms, inner = spectral.unit_series(lambda c: profile(c, tf.cast(length, c.dtype)), slope, dim)
+    terms, inner = spectral.unit_series(
+        lambda c: profile(1 - c, tf.cast(length, c.dtype)), slope, dim
+    )
     return spectral.series(inner, directions @ tf.transpose(directions), dim), terms
 
 

@@ -11,50 +11,50 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from keras_nnip._math.linalg import Product, squared_norm
+from keras_nnip._math.linalg import Product, careful_product, squared_norm
 
 PSDKernel = tfp.math.psd_kernels.PositiveSemidefiniteKernel
-# κ, from the cosine and a length scale.
+# κ, from the versine `1 - u·u'` and a length scale. A cosine would round the near ones to 1.
 Profile = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 
-def _angle_terms(cosine: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    sine = tf.sqrt(tf.maximum(1 - tf.square(cosine), 1e-30))
+def _angle_terms(versine: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    sine, cosine = tf.sqrt(tf.maximum(versine * (2 - versine), 1e-30)), 1 - versine
     # LiteRT has no `acos`.
     order_zero = 1 - tf.atan2(sine, cosine) / np.pi
     return order_zero, cosine * order_zero + sine / np.pi
 
 
-def arc_cosine(cosine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-    return _angle_terms(cosine)[1]
+def arc_cosine(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    return _angle_terms(versine)[1]
 
 
-def neural_tangent(cosine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-    order_zero, order_one = _angle_terms(cosine)
-    return (order_one + cosine * order_zero) / 2
+def neural_tangent(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    order_zero, order_one = _angle_terms(versine)
+    return (order_one + (1 - versine) * order_zero) / 2
 
 
-def _chord(cosine: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+def _chord(versine: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
     # The floor keeps the gradient finite on top of an inducing point.
-    return tf.sqrt(tf.maximum(1 - cosine, 1e-30)) * (2**0.5 * scale)
+    return tf.sqrt(tf.maximum(versine, 1e-30)) * (2**0.5 * scale)
 
 
-def matern12(cosine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-    return tf.exp(_chord(cosine, -1 / length))
+def matern12(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    return tf.exp(_chord(versine, -1 / length))
 
 
-def matern32(cosine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-    exponent = _chord(cosine, -(3**0.5) / length)
+def matern32(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    exponent = _chord(versine, -(3**0.5) / length)
     return (1 - exponent) * tf.exp(exponent)
 
 
-def matern52(cosine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-    exponent = _chord(cosine, -(5**0.5) / length)
-    return (1 + exponent * (exponent / 3 - 1)) * tf.exp(exponent)
+def matern52(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    exponent = _chord(versine, -(5**0.5) / length)
+    return (1 + (versine * (10 / 3 / tf.square(length)) - exponent)) * tf.exp(exponent)
 
 
-def rbf(cosine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-    return tf.exp((cosine - 1) / tf.square(length))
+def rbf(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    return tf.exp(versine * (-1 / tf.square(length)))
 
 
 def polar(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -78,12 +78,20 @@ class ZonalKernel(PSDKernel):  # type: ignore[valid-type, misc]
 
     def _apply(self, x1: tf.Tensor, x2: tf.Tensor, example_ndims: int = 0) -> tf.Tensor:
         (r1, u1), (r2, u2) = polar(x1), polar(x2)
-        return (r1 * r2)[..., 0] * self.profile(tf.reduce_sum(u1 * u2, -1), self.length)
+        return (r1 * r2)[..., 0] * self.profile(1 - tf.reduce_sum(u1 * u2, -1), self.length)
 
     def _matrix(self, x1: tf.Tensor, x2: tf.Tensor) -> tf.Tensor:
         (r1, u1), (r2, u2) = polar(x1), polar(x2)
-        cosine = self.product(u1, tf.linalg.matrix_transpose(u2))
-        return r1 * self.profile(cosine, self.length) * tf.linalg.matrix_transpose(r2)
+        if self.product is careful_product:
+            versine = tf.reduce_sum(tf.square(u1[:, None] - u2), -1) / 2
+        else:
+            # The product takes the 1 too, which saves a pass over the matrix.
+            left, right = (
+                tf.concat([u1, tf.ones_like(r1)], -1),
+                tf.concat([-u2, tf.ones_like(r2)], -1),
+            )
+            versine = self.product(left, tf.linalg.matrix_transpose(right))
+        return r1 * self.profile(versine, self.length) * tf.linalg.matrix_transpose(r2)
 
 
 def diagonal(kernel: Any, x: tf.Tensor) -> tf.Tensor:

@@ -21,6 +21,23 @@ def split_product(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
     return left_high @ right_high + (left_low @ right_high + left_high @ right_low)
 
 
+def _coarse_and_fine(matrix: tf.Tensor, axis: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """The first part keeps 7 or 8 bits of the largest entry along `axis`, and is on its grid."""
+    large = tf.stop_gradient(tf.reduce_max(tf.abs(matrix), axis, keepdims=True)) * 2**16
+    # The maximum keeps a converter from cancelling the sum, whose rounding is the point.
+    coarse = tf.maximum(matrix + large, 0) - large
+    return coarse, matrix - coarse
+
+
+def careful_product(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+    """`left @ right` in float32, where the terms cancel: the coarse parts' sums are exact.
+
+    With this product the GP also widens its variance by what rounding can still do to it.
+    """
+    (left_coarse, left_fine), (coarse, fine) = _coarse_and_fine(left, 1), _coarse_and_fine(right, 0)
+    return left_coarse @ coarse + (left_fine @ coarse + left @ fine)
+
+
 def product_for_this_machine() -> Product:
     """`k - Q` cancels, so the 10 bits of TF32 are too few for it."""
     tf32 = tf.config.experimental.tensor_float_32_execution_enabled()

@@ -32,7 +32,7 @@ def soft_nearest(gaps: tf.Tensor) -> tf.Tensor:
 
 
 def _kernel(gaps: tf.Tensor) -> tf.Tensor:
-    return matern32(1 - gaps, tf.ones([], gaps.dtype))
+    return matern32(gaps, tf.ones([], gaps.dtype))
 
 
 class Centres(NamedTuple):

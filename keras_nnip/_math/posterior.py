@@ -14,6 +14,8 @@ from keras_nnip._math.linalg import Product, add_diagonal, squared_norm, whitene
 from keras_nnip._math.statistics import Spectrum, Statistics
 
 _SCHUR_JITTER = 1e-12
+# Some four sds of the error that float32's kernel values leave: `benchmarks.speed.precision`.
+_VARIANCE_ROUNDING, _MEAN_ROUNDING = 6e-7, 6e-7
 
 
 class Coordinates(NamedTuple):
@@ -46,6 +48,12 @@ class Posterior(NamedTuple):
         columns = tf.concat([tf.ones_like(self.remaining[:, :1]), self.remaining], 1)
         sums = product(tf.square(at.points), columns)
         return tf.nn.relu(at.prior - sums[:, :1]) + sums[:, 1:] + squared_norm(at.units)
+
+    def rounding(self, at: Coordinates, trust: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Bounds on what float32 does to the variance and to the mean, with careful products."""
+        on_basis = self.rotation @ (self.point_mean - trust * self.unit_overlap @ self.unit_mean)
+        terms = tf.sqrt(tf.square(at.basis) @ tf.square(on_basis) + 1e-30)
+        return _VARIANCE_ROUNDING * at.prior, _MEAN_ROUNDING * terms
 
     def mean(self, at: Coordinates, trust: tf.Tensor, product: Product = tf.matmul) -> tf.Tensor:
         """From the mean without the units at `trust` 0 to that with them at 1."""

@@ -9,7 +9,7 @@ from keras_nnip._math.caution import Caution
 from keras_nnip._math.evidence import Hyperparameters
 from keras_nnip._math.inducing import Inducing
 from keras_nnip._math.kernels import KernelFamily, diagonal
-from keras_nnip._math.linalg import Product, squared_norm
+from keras_nnip._math.linalg import Product, careful_product, squared_norm
 from keras_nnip._math.metric import Metric
 from keras_nnip._math.noise import NoiseShape
 from keras_nnip._math.posterior import Coordinates, Posterior, condition, shared_ridge, unexplained
@@ -168,7 +168,9 @@ class GaussianProcess(NamedTuple):
         variance = self.posterior.variance(at, product)
         novelty = variance[:, -1:] / (at.prior + squared_norm(units))
         shape = self.noise_shape.factor(at, units, product)
-        variance = self.hyperparameters.signal * variance[:, :-1]
+        margins = self.posterior.rounding(at, scaling.trust) if product is careful_product else None
+        variance = variance[:, :-1] + margins[0] if margins else variance[:, :-1]
+        variance *= self.hyperparameters.signal
         usual, unknown = tf.minimum(variance, scaling.cap), tf.zeros_like(variance)
         gp_mean = self.posterior.mean(at, scaling.trust, product)
         offset = gp_mean * scale - (mean - features.target_centre)
@@ -181,6 +183,8 @@ class GaussianProcess(NamedTuple):
             # By the remoteness, so that it goes where `update` brings rows.
             excess += remoteness * self.caution.variance(embedded, product)
             disagreement = self.caution.discounted(disagreement, scale)
+        if margins:
+            disagreement = tf.abs(disagreement) + scaling.disagreement * scale * margins[1]
         excess *= tf.square(scale)
         if features.categories is not None:
             share = features.categories.unknown_share(inputs)
