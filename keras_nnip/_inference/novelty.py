@@ -26,6 +26,7 @@ from keras_nnip._math.rows import Query, Rows
 # With fewer validation rows than this, their 95th percentile is mostly chance.
 ENOUGH_ROWS = 100
 _FEWEST_ROWS = 20
+_MEMORISED = 0.98  # the mean top probability on the training rows
 _ORDINARY_ROWS = 1024
 _FOLDS, _FOLDED_ROWS = 4, 400
 
@@ -36,7 +37,7 @@ class NoveltyRecipe:
     lloyd_steps: int = 2
     class_ridge: float = 0.1
     variance_weight: float = 0.25  # in the mix, where the other three signs have 1
-    handicaps: tuple[float, float] = (1.5, 2.5)  # of the variance and the length, on their own
+    handicaps: tuple[float, float] = (1.5, 3.0)  # of the variance and the length, on their own
 
 
 def _slots(layout: Layout) -> tuple[int, int]:
@@ -143,6 +144,24 @@ def fit(problem: Problem, blocks: Blocks) -> Familiarity | None:
     unseen_novelty = yardstick.novelty(tf.concat(folds, 0)) if folds else None
     present = tf.ones([], tf.float64)
     return Familiarity(maps, centres, class_weights, added, yardstick, present, unseen_novelty)
+
+
+def warnings(problem: Problem) -> list[str]:
+    """Rows left out of the centres are still rows that the network was trained on."""
+    rows, likelihood, held_out = problem.rows, problem.setup.likelihood, problem.held_out
+    validated = held_out is not None and held_out.size >= ENOUGH_ROWS
+    could_memorise = problem.network.unchecked_parameters > problem.training.distinct > 0
+    if validated or not (likelihood.classifies and could_memorise):
+        return []
+    probs = np.asarray(likelihood.probs(rows.mean[:_ORDINARY_ROWS]))
+    sure = probs.max(1) if likelihood.name == "categorical" else np.maximum(probs, 1 - probs)
+    if sure.mean() < _MEMORISED:
+        return []
+    return [
+        "usual_novelty and p_value may flag too many ordinary rows: the network is so sure of its "
+        "training rows that it may have memorised them, and new rows then look novel. Pass at "
+        f"least {ENOUGH_ROWS} other rows as validation_data."
+    ]
 
 
 def _present(blocks: Blocks) -> bool:

@@ -3,7 +3,7 @@
 With `z` for a value standardised on ordinary rows, and `v` the GP's variance over its prior's,
 
     mix = z(z(input distance) + z(unit distance) + z(-max μ) + z(log v) / 4)
-    score = smooth max(mix, z(log v) - 1.5, z(√length) - 2.5)
+    score = smooth max(mix, z(log v) - 1.5, z(√length) - 3)
     novelty = (1 + softsign(min(score, z(distance to the rows from `update`)) - 3)) / 2
 
 The mix reads directions, so the second line lets a high variance or a great length tell alone.
