@@ -1,10 +1,12 @@
 """Classifiers on text and images: novelty beside the usual detectors, and their probabilities."""
 
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import keras
 import numpy as np
+from scipy import special
 
 import keras_nnip
 from benchmarks import common
@@ -32,8 +34,8 @@ def score_peers(task: tasks.Task, cache: Path) -> list[Run]:
     return [peers.of_network(task, reading) | ensemble for reading in readings]
 
 
-def score_head(task: tasks.Task, network: keras.Model, validate: bool) -> Run:
-    model, (x, y) = keras_nnip.attach(network), task.test
+def score_head(task: tasks.Task, model: keras.Model, validate: bool) -> Run:
+    x, y = task.test
     keras_nnip.calibrate(model, *task.train, validation_data=task.validation if validate else None)
     found = {
         name: keras_nnip.predict(model, rows, batch_size=512)
@@ -41,22 +43,30 @@ def score_head(task: tasks.Task, network: keras.Model, validate: bool) -> Run:
     }
     novelty = {name: dist.novelty().numpy()[:, 0] for name, dist in found.items()}
     flagged = 100 * np.mean(novelty["test"] > keras_nnip.report(model).usual_novelty)
+    refined = found["test"].predictive().logits_parameter().numpy().astype("float64")
     return {
         OURS: scoring.detection(novelty) | {"Flagged": flagged},
         "`probs()`": scoring.fit(np.log(found["test"].probs().numpy().clip(1e-38)), y),
+        "`predictive()`": scoring.fit(special.log_softmax(refined, 1), y),
     }
+
+
+def score_heads(task: tasks.Task, cache: Path, validate: bool) -> Iterator[Run]:
+    """One model takes each seed's weights in turn, so that it is traced once."""
+    network = networks.trained(task, cache, networks.SEEDS[0])
+    model = keras_nnip.attach(network)
+    for seed in networks.SEEDS:
+        network.set_weights(networks.trained(task, cache, seed).get_weights())
+        yield score_head(task, model, validate)
 
 
 def score(name: str, data: Path, cache: Path, validate: bool) -> list[Run]:
     """One run for each seed."""
     task = tasks.load(name, data, cache)
     runs = common.cached(cache / "peers" / f"{name}.json", partial(score_peers, task, cache))
-    for seed, run in zip(networks.SEEDS, runs, strict=True):
-        run |= common.cached(
-            cache / "classification" / f"{name}-{seed}{'' if validate else '-unvalidated'}.json",
-            lambda seed=seed: score_head(task, networks.trained(task, cache, seed), validate),
-        )
-    return runs
+    path = cache / "classification" / f"{name}{'' if validate else '-unvalidated'}.json"
+    ours = common.cached(path, lambda: list(score_heads(task, cache, validate)))
+    return [run | head for run, head in zip(runs, ours, strict=True)]
 
 
 def values(runs: list[Run], method: str, figure: str) -> np.ndarray:
@@ -85,7 +95,7 @@ def print_detection(results: dict[str, list[Run]], figure: str, title: str) -> N
 
 
 def print_probabilities(results: dict[str, list[Run]]) -> None:
-    rows, methods = [], PROBABILITIES[:-1]
+    rows, methods = [], PROBABILITIES
     for name, runs in results.items():
         nll, accuracy = ({m: values(runs, m, f) for m in methods} for f in ("NLL", "Accuracy"))
         cells = (f"{nll[m].mean():.3f} ({accuracy[m].mean():.1f})" for m in methods)
