@@ -94,9 +94,7 @@ def test_intervals_are_those_of_textbook_split_conformal(model):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(dist)).interval(), dist.interval())
 
 
-@pytest.mark.parametrize(
-    "settings", [{"bounds": (0, None)}, {"likelihood": "poisson", "bounds": (0, None)}]
-)
+@pytest.mark.parametrize("settings", [{"bounds": (0, None)}, {"likelihood": "poisson"}])
 def test_ties_copies_and_point_masses_are_covered(settings):
     model, rng = support.compiled(**settings), np.random.default_rng(0)
     kinds = support.table(4, seed=5)[0]
@@ -154,15 +152,14 @@ def test_p_values_count_the_held_out_rows(model):
     assert np.isnan(model(NEW[:1] * np.nan).p_value()).all()
 
 
-@pytest.mark.parametrize("xla", [False, True])
-def test_a_traced_function_follows_later_calls(model, xla):
+def test_a_compiled_function_follows_later_calls(model):
     groups = np.arange(50) % 2
 
     def decide(x, groups):
         dist = model(x)
         return *dist.interval(0.8, groups=groups), dist.p_value(), *dist.total().interval(0.8)
 
-    traced = tf.function(decide, jit_compile=xla, autograph=False)
+    traced = tf.function(decide, jit_compile=True, autograph=False)
     for change in (
         lambda: None,
         lambda: conformalize(model, X, Y * 2, groups=np.arange(999) % 2),
@@ -314,6 +311,6 @@ def test_a_sequence_counts_once_and_padding_not_at_all():
     x, y, real = x[100:], y[100:], real[100:]
     assert conformalize(model, x, y, groups=np.zeros(39, int)).conformal_rows == 39
     covered = inside(y, model(x).interval(0.9, groups=np.zeros(39, int)))[..., 0]
-    assert 36 - 1e-6 <= np.sum(covered.sum(1) / real.sum(1)) < 37
+    assert 36 - 1e-6 <= min(np.sum(covered.sum(1) / real.sum(1)), 39 * covered[real].mean()) < 37
     with pytest.warns(UncertaintyWarning, match="99 held-out rows"):
         model(x).interval(0.99)

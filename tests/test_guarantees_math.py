@@ -53,6 +53,17 @@ def test_thinning_rounds_towards_wider_and_keeps_common_levels_exact(size):
             np.testing.assert_allclose(found, wanted, 2e-3, 2e-3)
 
 
+@pytest.mark.parametrize("harder", [1, -1])
+def test_sequences_are_covered_whether_the_long_or_the_short_are_harder(harder):
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(1, 20, 99)
+    length = np.repeat(lengths, lengths)
+    scores = rng.normal(size=len(length)) + harder * length / 5
+    covered = scores <= Thresholds.of(tally_of(0, scores, 1 / length), 99).at(0, 0.8).numpy()
+    least = min(covered.mean(), np.average(covered, weights=1 / length))
+    assert 80 / 99 <= least < 0.82
+
+
 def test_a_full_tally_stays_small_rounds_up_and_ignores_the_order(monkeypatch):
     monkeypatch.setattr(tallies, "_MOST_BINS", 500)
     scores, pieces = np.random.default_rng(0).normal(size=20000), Tally()

@@ -1,6 +1,5 @@
 """`conformalize`."""
 
-from collections import ChainMap
 from typing import Any
 
 import keras
@@ -38,7 +37,8 @@ def _class_scores(dist: PredictiveNormal, target: tf.Tensor) -> dict[str, tf.Ten
 
 def _target_scores(dist: PredictiveNormal, target: tf.Tensor) -> dict[str, tf.Tensor]:
     total, size = dist.total(), tf.abs(target)
-    each = scores.side_scores(*dist.predictive()._scores(target), size / dist.stddev())
+    below, up_to = dist.predictive()._scores(target)
+    each = scores.side_scores(below, up_to, size / dist.stddev())
     z = (tf.reduce_sum(target, 1, keepdims=True) - total.loc) / total.scale
     summed = scores.side_scores(z, z, tf.reduce_sum(size, 1, keepdims=True) / total.scale)
     sides = tf.concat([each, summed], 1)  # [N, K + 1, SIDES]
@@ -75,12 +75,12 @@ def _numbered(groups: Any, rows: int | None, workers: Workers) -> tuple[np.ndarr
 
 def _pooled(tally: Tally, workers: Workers) -> Tally:
     # A last entry of weight 0 carries each worker's stride.
-    own = map(np.append, tally.contents(), (tally.stride, 0))
-    keys, weights = map(np.asarray, workers.concatenated(list(map(tf.convert_to_tensor, own))))
+    own = map(np.append, tally.contents(), (tally.stride, 0, 0))
+    keys, weights, counts = map(np.asarray, workers.concatenated(list(map(tf.constant, own))))
     if len(strides := keys[weights == 0]) == 1:
         return tally
     pooled = Tally(int(strides.max()))
-    pooled.include(keys[weights > 0], weights[weights > 0])
+    pooled.include(*(each[weights > 0] for each in (keys, weights, counts)))
     return pooled
 
 
@@ -134,9 +134,8 @@ def conformalize(
             each.repeats = np.asarray(workers.total(each.repeats))
             blocks, messages = each.blocks(keys)
             results[head] = head._state.packed(head._setup(), blocks)
-            reports[head.name] = make_report(
-                head._state.notes(), *in_force(ChainMap(blocks, head._state.blocks()))
-            )
+            after = blocks if "conformal" in blocks else head._state.blocks()
+            reports[head.name] = make_report(head._state.notes(), *in_force(after))
             warnings += messages
         commit(workers, results, warnings)
     return by_head(reports)

@@ -45,9 +45,9 @@ class _Pass:
                 flat, head._setup(), [self._model], arithmetic=Arithmetic()
             )
             # Of the wide columns, the checks need only whether they are finite.
-            sums = (tf.reduce_sum(0 * column, 1, keepdims=True) for column in rows[:3])
+            sums = [tf.reduce_sum(0 * column, 1, keepdims=True) for column in rows[:3]]
             values = self._measure(head, dist, rows, *more)
-            results.append((tf.shape(reading.mean)[0], Rows(*sums, *rows[3:]), values))
+            results.append((tf.shape(reading.mean)[0], Rows._make([*sums, *rows[3:]]), values))
         return results
 
 

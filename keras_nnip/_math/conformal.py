@@ -2,6 +2,7 @@
 
 Where the rows are sequences, each has a weight of 1, shared among its positions (Lee, Barber and
 Willett, 2023). The level then holds for the share of a new sequence's positions, on average.
+Long sequences may be the harder ones, so a threshold must also cover that share of all positions.
 """
 
 import bisect
@@ -64,6 +65,13 @@ def kept_ranks(rows: int, room: int) -> np.ndarray:
     return np.unique(np.r_[rows, at_round_levels, tail, even].round().clip(1, rows)).astype(int)
 
 
+def _reaching(passed: np.ndarray, first: np.ndarray, end: np.ndarray, share: Any) -> np.ndarray:
+    """The bin at which the running sum `passed` has gone through a share of those of a cell."""
+    # The weights of a sequence sum to 1 only up to rounding.
+    wanted = passed[first] + share * (passed[end] - passed[first]) - 1e-6
+    return np.minimum(np.searchsorted(passed, wanted), end) - 1
+
+
 class NoRoomError(ValueError):
     """There are too many cells to keep even the commonest levels of each."""
 
@@ -90,22 +98,20 @@ class Thresholds(NamedTuple):
     @classmethod
     def of(cls, tally: Tally, size: int, wanted: Any = None) -> "Thresholds":
         """Of all cells, or those for which `wanted(cells)` holds. The larger ones are thinned."""
-        cells, scores, weights = tally.bins()
-        if wanted is not None:
-            cells, scores, weights = (each[wanted(cells)] for each in (cells, scores, weights))
-        starts, passed = np.flatnonzero(np.diff(cells, prepend=-1)), np.cumsum(weights)
+        bins = tally.bins()
+        cells, scores, weights, counts = (b[wanted(bins[0])] for b in bins) if wanted else bins
+        starts = np.flatnonzero(np.diff(cells, prepend=-1))
         rows = np.add.reduceat(weights, starts).round().astype(int)
         # The most ranks that every cell can be allowed.
         room = bisect.bisect(range(1, size + 1), size, key=lambda r: np.minimum(rows, r).sum())
         if room < _FEWEST_RANKS:
             raise NoRoomError
-        safe, ends = with_margin(scores, weights), np.r_[starts[1:], len(cells)] - 1
-        keys, found = [], []
+        safe, ends = with_margin(scores, counts), np.r_[starts[1:], len(cells)]
+        sums, keys, found = [np.r_[0, np.cumsum(each)] for each in (weights, counts)], [], []
         for n in np.unique(rows):
-            first, last, ranks = starts[rows == n, None], ends[rows == n, None], kept_ranks(n, room)
-            # The shares of a sequence sum to 1 only up to rounding.
-            at = np.searchsorted(passed, passed[first] - weights[first] + ranks - 1e-6)
-            found.append(np.maximum.accumulate(safe[np.minimum(at, last)], 1).ravel())
+            first, end, ranks = starts[rows == n, None], ends[rows == n, None], kept_ranks(n, room)
+            at = np.maximum(*(_reaching(passed, first, end, ranks / n) for passed in sums))
+            found.append(np.maximum.accumulate(safe[at], 1).ravel())
             keys.append((cells[first] + ranks / (n + 1)).ravel())
         return cls.padded(np.concatenate(keys), np.concatenate(found), size)
 

@@ -31,7 +31,7 @@ def _error_bound(mistakes: np.ndarray, rows: np.ndarray, risk: np.ndarray) -> np
 
 def acceptance(tally: Tally) -> Thresholds:
     """The greatest doubt to accept, at the level `1 - error`. The mistakes are cell 1."""
-    wrong, doubts, weights = tally.bins()
+    wrong, doubts, weights, _ = tally.bins()
     doubts, place = np.unique(doubts, return_inverse=True)
     tied = np.bincount(place, weights)
     rows, mistakes = np.cumsum(tied), np.cumsum(np.bincount(place, weights * wrong))

@@ -11,6 +11,9 @@ _MOST_BINS = 2**19
 # That matters most where many rows share a score, since they would all fall outside together.
 _MARGIN, _MARGIN_AT_TIES = 1e-5, 1e-3
 
+# Each bin's key, the weight of its scores, and their number.
+Contents = tuple[np.ndarray, np.ndarray, np.ndarray]
+
 
 class Tally:
     """A sparse histogram for each of many numbered cells. It rounds every score up.
@@ -20,7 +23,7 @@ class Tally:
 
     def __init__(self, stride: int = 1) -> None:
         self.stride = stride  # how many of the finest bins make one
-        self._keys, self._weights = [np.zeros(0, np.int64)], [np.zeros(0)]
+        self._parts: list[Contents] = [(np.zeros(0, np.int64), np.zeros(0), np.zeros(0))]
         self._waiting = 0
 
     def add(self, cells: np.ndarray | int, scores: np.ndarray, weights: np.ndarray | float) -> None:
@@ -28,40 +31,38 @@ class Tally:
         scores = np.clip(np.nan_to_num(scores, nan=_LARGEST), -_LARGEST, _LARGEST)
         bins = np.ceil(np.arcsinh(scores, dtype=float) / _BIN).astype(np.int64)
         keys = (np.asarray(cells, np.int64) << _BIN_BITS) + bins + 2 ** (_BIN_BITS - 1)
-        self.include(keys.ravel(), np.broadcast_to(weights, keys.shape).ravel())
+        self.include(keys.ravel(), np.broadcast_to(weights, keys.shape).ravel(), np.ones(keys.size))
 
-    def include(self, keys: np.ndarray, weights: np.ndarray) -> None:
+    def include(self, keys: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> None:
         """Adds another tally's `contents`."""
-        self._keys.append(keys)
-        self._weights.append(weights)
+        self._parts.append((keys, weights, counts))
         self._waiting += len(keys)
         if self._waiting > _MOST_BINS:
             self.contents()
 
-    def contents(self) -> tuple[np.ndarray, np.ndarray]:
-        """The keys of the bins in use, in order of cell and then of score, and their weights."""
-        if not self._waiting:
-            return self._keys[0], self._weights[0]
-        keys, weights = np.concatenate(self._keys), np.concatenate(self._weights)
-        order = np.argsort(keys)
-        keys, weights = keys[order], weights[order]
-        while True:
-            keys += -keys % self.stride
-            starts = np.flatnonzero(np.diff(keys, prepend=-1))
-            keys, weights = keys[starts], np.add.reduceat(weights, starts)
-            if len(keys) <= _MOST_BINS or self.stride * _BIN >= 1:
-                break
-            self.stride *= 2
-        self._keys, self._weights, self._waiting = [keys], [weights], 0
-        return keys, weights
+    def contents(self) -> Contents:
+        """The bins in use, in order of cell and then of score."""
+        if self._waiting:
+            keys, weights, counts = map(np.concatenate, zip(*self._parts, strict=True))
+            order = np.argsort(keys)
+            keys = keys[order]
+            while True:
+                keys += -keys % self.stride
+                starts = np.flatnonzero(np.diff(keys, prepend=-1))
+                if len(starts) <= _MOST_BINS or self.stride * _BIN >= 1:
+                    break
+                self.stride *= 2
+            weights, counts = (np.add.reduceat(each[order], starts) for each in (weights, counts))
+            self._parts, self._waiting = [(keys[starts], weights, counts)], 0
+        return self._parts[0]
 
-    def bins(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each bin's cell, greatest score and weight."""
-        keys, weights = self.contents()
+    def bins(self) -> tuple[np.ndarray, ...]:
+        """Each bin's cell, greatest score, weight and count."""
+        keys, weights, counts = self.contents()
         bins = keys % 2**_BIN_BITS - 2 ** (_BIN_BITS - 1)
-        return keys >> _BIN_BITS, np.sinh(bins * _BIN), weights
+        return keys >> _BIN_BITS, np.sinh(bins * _BIN), weights, counts
 
 
-def with_margin(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def with_margin(scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Thresholds that the rows of these bins stay under, however they are computed."""
-    return scores + np.where(weights > 1.5, _MARGIN_AT_TIES, _MARGIN) * np.hypot(1, scores)
+    return scores + np.where(counts > 1, _MARGIN_AT_TIES, _MARGIN) * np.hypot(1, scores)
