@@ -51,7 +51,8 @@ def _read(model: keras.Model, x: Any, y: Any, weight: Any) -> dict[str, Seen]:
 def _joined(parts: list[Seen]) -> Seen:
     """Less the padding, and the rows of weight 0."""
     dists, *arrays = zip(*parts, strict=True)
-    seen = Seen(distribution.concatenate(dists), *map(np.concatenate, arrays))
+    dist = distribution.concatenate(dists[0], list(map(distribution.rows_of, dists[1:])))
+    seen = Seen(dist, *map(np.concatenate, arrays))
     if seen.weight.all():
         return seen
     keep = np.flatnonzero(seen.weight)
