@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from keras import layers
 from tensorflow.python.framework import kernels as registry
 from tensorflow.python.ops import gen_math_ops
 
-from keras_nnip import UncertaintyCallback, calibrate, predict
+from keras_nnip import UncertaintyCallback, calibrate, conformalize, predict
 from keras_nnip._api.predict import call_ready
+from keras_nnip._layer import evaluation
 from keras_nnip._layer.evaluation import FLOAT32_TOLERANCE, Arithmetic
 from keras_nnip._math.linalg import split_product
 from keras_nnip._math.rows import Rows
@@ -33,7 +35,8 @@ def _functions(model):
 
     def prediction(dtype):
         def sd(x):
-            return call_ready(model, x, Arithmetic(dtype, split_product)).stddev()
+            dist = call_ready(model, x, Arithmetic(dtype, split_product))
+            return tf.concat([dist.stddev(), dist.novelty(), *dist.interval(), dist.p_value()], 1)
 
         return sd
 
@@ -49,12 +52,27 @@ def _has_gpu_kernel(node):
     return any(map(fits, registry.get_registered_kernels_for_op(node.op).kernel))
 
 
-@pytest.mark.parametrize("method", ["full", "units"])
+def _classifier_functions():
+    model = support.mlp(layers.Dense(3, "softmax"), support.head(), columns=8)
+    calibrate(model, X[:500], X[:500, :3].argmax(1))
+    conformalize(model, X[500:], X[500:, :3].argmax(1))
+
+    def decisions(x):
+        dist = call_ready(model, x, Arithmetic(tf.float32, split_product))
+        chosen = tf.cast([dist.prediction_set()[:, 0], dist.accept(0.9)], tf.float32)
+        shares = 0 * dist.probs()[:, :2] + tf.reduce_mean(chosen, 1)
+        return tf.concat([dist.novelty(), dist.predictive().probs_parameter(), shares], 1)
+
+    return [decisions]
+
+
+@pytest.mark.parametrize("method", ["full", "units", "classifier"])
 def test_statistics_and_prediction_compile_and_have_gpu_kernels(method):
-    for function in _functions(_model(method)):
-        np.testing.assert_allclose(
-            tf.function(function, jit_compile=True)(X), function(X), rtol=2e-3, atol=1e-4
-        )
+    found = _classifier_functions() if method == "classifier" else _functions(_model(method))
+    for function in found:
+        compiled = tf.function(function, jit_compile=True)(X)
+        np.testing.assert_allclose(compiled, function(X), rtol=2e-3, atol=1e-2)
+        np.testing.assert_allclose(compiled[:, 0], function(X)[:, 0], rtol=2e-3, atol=1e-4)
         graph = (
             tf.function(function)
             .get_concrete_function(tf.TensorSpec([None, 8]))
@@ -67,12 +85,14 @@ def test_statistics_and_prediction_compile_and_have_gpu_kernels(method):
         assert not {(n.op, n.attr["T"].type) for n in nodes if not _has_gpu_kernel(n)}
 
 
-def test_the_sd_holds_under_tf32_products(monkeypatch):
+def test_the_sd_holds_under_tf32_products(monkeypatch, request):
+    request.addfinalizer(evaluation._compiled.cache_clear)
     model, matmul = _model(), tf.raw_ops.MatMul
     assert model.layers[-1]._state.stamp().float32_error < FLOAT32_TOLERANCE
     exact = call_ready(model, X, Arithmetic(tf.float64)).stddev()
 
     def traced_anew():
+        evaluation._compiled.cache_clear()
         return tf.function(lambda x: model(x).stddev())(X)
 
     def rounded(tensor):

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._layer.checks import require_keras3_on_tensorflow
+from keras_nnip._layer.evaluation import float32_suffices
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.status import require_ready
 
@@ -101,11 +102,13 @@ class Compiled:
 
 
 def kept(model: keras.Model, purpose: Any, make: Callable[[], Any]) -> Any:
-    """`make()`, such as a `Compiled` function, kept until the model is rebuilt or compiled anew."""
+    """`make()`, such as a `Compiled` function, kept while the model and its precision stay."""
     heads = heads_of(model)
     # Held with the result, so that no later object gets one of their ids.
     objects = [getattr(model, "loss", None), *model.weights]
-    setups = (head._state and head._state.setup for head in heads)
+    setups = (
+        head._state and (head._state.setup, float32_suffices(head._state.stamp())) for head in heads
+    )
     key = (purpose, bool(model.jit_compile), *map(id, objects), *setups)
     cache = heads[0]._functions.setdefault(model, {})
     if key not in cache:

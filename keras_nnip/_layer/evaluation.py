@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from keras_nnip._graph.reading import Reading
 from keras_nnip._inference.prediction import PARTS, ROW_BLOCKS, Part
+from keras_nnip._inference.schema import Stamp
 from keras_nnip._layer.state import LazyBlocks, State
 from keras_nnip._likelihoods.protocol import Blocks, Setup
 from keras_nnip._math.linalg import Product, product_for_this_machine
@@ -24,7 +25,12 @@ _KEPT = ("epistemic", "noise", "temperature")
 class Arithmetic(NamedTuple):
     dtype: tf.DType | None = None  # with None, float32 where calibration found that it suffices
     product: Product | None = None  # for float32; with None, what suits this machine
+    settled: bool = True  # the precision is chosen as a graph is traced, and not as it runs
     frozen: bool = False  # the state as constants: for export
+
+
+def float32_suffices(stamp: Stamp) -> Any:
+    return (stamp.float32_error > 0) & (stamp.float32_error < FLOAT32_TOLERANCE)
 
 
 def _cast(structure: Any, dtype: tf.DType) -> Any:
@@ -46,7 +52,7 @@ def _compute(
 
 @lru_cache(maxsize=256)
 def _compiled(name: str, setup: Setup, dtype: tf.DType, product: Product, specs: Any) -> Any:
-    """One call of a graph costs less than a tenth of its ops do eagerly."""
+    """Heads of one shape share it. That saves tracing, and eagerly the cost of each op."""
     blocks, fields, given = specs
 
     def function(*flat: tf.Tensor) -> Part:
@@ -136,12 +142,10 @@ class Evaluation:
         # A user's kernel has no guard against TF32.
         if rows.mean.dtype == tf.float64 or self._setup.family.profile is None:
             return run(tf.float64)
-        error = (
-            self._snapshot.stamp if self._snapshot else self._state.stamp_in_graph()
-        ).float32_error
-        if self._snapshot:
-            return run(tf.float32 if 0 < error < FLOAT32_TOLERANCE else tf.float64)
-        suffices = (error > 0) & (error < FLOAT32_TOLERANCE)
+        if self._snapshot or self._arithmetic.settled:
+            stamp = (self._snapshot or self._state.now()).stamp
+            return run(tf.float32 if float32_suffices(stamp) else tf.float64)
+        suffices = float32_suffices(self._state.stamp_in_graph())
         return tf.cond(suffices, lambda: run(tf.float32), lambda: run(tf.float64))
 
     def _run(
@@ -155,11 +159,14 @@ class Evaluation:
         setup, product = self._setup, tf.matmul
         if dtype == tf.float32:
             product = self._arithmetic.product or product_for_this_machine()
-        if self._arithmetic.frozen or not self._snapshot:
+        if self._arithmetic.frozen:
             blocks: Blocks = LazyBlocks(setup, vectors, dtype)
             return _compute(name, setup, blocks, dtype, product, rows, normal)
         read = {block: vectors[block] for block in ROW_BLOCKS if block in vectors}
         per_row = [*rows, *(normal[field] for field in Moments._fields if normal)]
         sizes = tuple((block, vector.shape[0]) for block, vector in read.items())
         specs = sizes, tuple(tensor.shape[1] for tensor in per_row), rows.mean.dtype
-        return _compiled(name, setup, dtype, product, specs)(*read.values(), *per_row)
+        part = _compiled(name, setup, dtype, product, specs)(*read.values(), *per_row)
+        for value in () if tf.executing_eagerly() else part.values():
+            value.set_shape([rows.mean.shape[0], None])
+        return part

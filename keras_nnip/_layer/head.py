@@ -211,7 +211,9 @@ class SparseGPHead(keras.layers.Layer):
                 return status() == int(Status.READY)
             return self._state.stamp_in_graph().likelihood > 0
 
-        evaluation = Evaluation(setup, self._state, reading, usable, arithmetic or Arithmetic())
+        evaluation = Evaluation(
+            setup, self._state, reading, usable, arithmetic or Arithmetic(settled=False)
+        )
         source = Source(
             evaluation.part, evaluation.table, status, status_now, self, reading, training
         )
