@@ -1,14 +1,12 @@
-"""Quality against cost, beside the ensemble and laplace-torch, on the UCI sets' 2×64 networks."""
+"""Time to predict, beside the ensemble and laplace-torch, on the UCI sets' 2×64 networks."""
 
 import json
 import subprocess
 import tempfile
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import tensorflow as tf
@@ -20,21 +18,10 @@ from benchmarks.regression.data import UCI, Split
 from benchmarks.regression.networks import MEMBERS, Case, Weights, as_keras, keras_weights, trained
 from benchmarks.regression.scoring import normal, score
 
-KINDS = ("random", "gap")
 ROWS = 1024
 
 # By method: "mean", "variance", and the seconds to "fit" and to "predict" `ROWS` rows.
 Results = dict[str, dict[str, Any]]
-
-
-def _thinned(split: Split) -> Split:
-    """KFAC is too slow for all of a large set's test and validation rows."""
-
-    def thin(rows: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        keep = np.random.default_rng(0).permutation(len(rows[0]))[:ROWS]
-        return rows[0][keep], rows[1][keep]
-
-    return replace(split, validation=thin(split.validation), test=thin(split.test))
 
 
 def _in_keras(split: Split, weights: Weights, members: list[Weights], x: np.ndarray) -> Results:
@@ -75,13 +62,14 @@ def run_case(case: Case, root: Path, cache: Path, python: Path) -> list[dict[str
     splits = case.splits(root)
     (weights,) = trained(case, splits, 1, 1, cache)[0]
     members = trained(case, splits, 2, MEMBERS, cache)[0]
-    split = _thinned(splits[0])
+    split = splits[0]
     x = np.resize(split.test[0], (ROWS, split.test[0].shape[1]))
     results = _in_keras(split, weights, members, x) | _in_torch(python, split, weights, x)
     return [
         {
             "method": method,
-            case.kind: score(split, normal(split, r["mean"], r["variance"]))["nll"],
+            "nll": score(split, normal(split, r["mean"], r["variance"]))["nll"],
+            "ratio": r["predict"] / results["laplace-torch, last layer"]["predict"],
             "predict": 1000 * r["predict"],
             "fit": r.get("fit"),
         }
@@ -89,32 +77,23 @@ def run_case(case: Case, root: Path, cache: Path, python: Path) -> list[dict[str
     ]
 
 
-def chart(means: pd.DataFrame, path: Path) -> None:
-    figure, axes = plt.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
-    for ax, kind in zip(axes, KINDS, strict=True):
-        for (method, row), marker in zip(means.iterrows(), "x^osD", strict=True):
-            ax.plot(row.predict, row[kind], marker, label=method, markersize=8)
-        ax.set(title=f"{kind.capitalize()} splits", xscale="log", ylabel="Mean test NLL (nats)")
-    axes[1].set_yscale("log")
-    figure.supxlabel(f"Milliseconds to predict {ROWS:,} rows (lower left is better)")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
-    figure.savefig(path, dpi=90)
-
-
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--peer", type=Path, required=True, help="a Python with laplace-torch")
-    parser.add_argument("--chart", type=Path, help="where to save the chart")
     arguments, records = parser.parse_args(), []
-    for case in (Case(name, kind) for name in UCI for kind in KINDS):
+    for case in (Case(name, "random") for name in UCI):
         job = partial(run_case, case, arguments.data, arguments.cache, arguments.peer)
         records += common.cached(arguments.cache / "cost" / f"{case}.json", job)
-    means = pd.DataFrame(records).groupby("method", sort=False).mean()[[*KINDS, "predict", "fit"]]
-    rows = means.map("{:.3g}".format, na_action="ignore").fillna("").itertuples()
-    header = ["Method", "NLL, random", "NLL, gap", f"ms for {ROWS:,} rows", "Seconds to fit"]
-    common.print_table("Quality against cost", header, rows)
-    if arguments.chart:
-        chart(means, arguments.chart)
+    medians = pd.DataFrame(records).groupby("method", sort=False).median()
+    rows = medians.map("{:.3g}".format, na_action="ignore").fillna("").itertuples()
+    header = [
+        "Method",
+        "NLL",
+        "Time over laplace-torch's",
+        f"ms for {ROWS:,} rows",
+        "Seconds to fit",
+    ]
+    common.print_table("Medians over the sets", header, rows)
 
 
 if __name__ == "__main__":

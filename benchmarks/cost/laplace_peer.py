@@ -10,10 +10,6 @@ from laplace import Laplace
 
 from benchmarks.common import median_seconds, seconds
 
-VARIANTS = {
-    "laplace-torch, last layer": ("last_layer", "full"),
-    "laplace-torch, all layers (KFAC)": ("all", "kron"),
-}
 PRECISIONS = np.logspace(-3, 5, 33).tolist()
 
 
@@ -26,11 +22,11 @@ def network(arrays: dict[str, torch.Tensor]) -> torch.nn.Module:
     return torch.nn.Sequential(*layers[:-1])
 
 
-def run(arrays: dict[str, torch.Tensor], subset: str, structure: str) -> dict[str, object]:
+def run(arrays: dict[str, torch.Tensor]) -> dict[str, object]:
     """The prior precision comes from the evidence, and one overall scale from validation rows."""
     model, x_valid, y_valid = network(arrays), arrays["x_valid"], arrays["y_valid"]
     noise = (model(x_valid) - y_valid).square().mean().item()
-    peer = Laplace(model, "regression", subset, structure, sigma_noise=noise**0.5)
+    peer = Laplace(model, "regression", "last_layer", "full", sigma_noise=noise**0.5)
 
     def fit() -> None:
         rows = torch.utils.data.TensorDataset(arrays["x"], arrays["y"])
@@ -39,7 +35,7 @@ def run(arrays: dict[str, torch.Tensor], subset: str, structure: str) -> dict[st
         peer.prior_precision = PRECISIONS[np.nanargmax(evidence)]
 
     def moments(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        mean, variance = (torch.cat(parts) for parts in zip(*map(peer, x.split(256)), strict=True))
+        mean, variance = (torch.cat(parts) for parts in zip(*map(peer, x.split(1024)), strict=True))
         return mean, variance[..., 0] + noise
 
     fitting = seconds(fit)
@@ -49,10 +45,10 @@ def run(arrays: dict[str, torch.Tensor], subset: str, structure: str) -> dict[st
         "mean": mean.tolist(),
         "variance": variance.tolist(),
         "fit": fitting,
-        "predict": median_seconds([partial(moments, arrays["x_timed"])], 1)[0],
+        "predict": median_seconds([partial(moments, arrays["x_timed"])], 30)[0],
     }
 
 
 if __name__ == "__main__":
     given = {name: torch.from_numpy(array) for name, array in np.load(sys.argv[1]).items()}
-    print(json.dumps({name: run(given, *variant) for name, variant in VARIANTS.items()}))
+    print(json.dumps({"laplace-torch, last layer": run(given)}))

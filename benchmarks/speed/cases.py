@@ -36,7 +36,7 @@ def training_step() -> list[Row]:
             model.compile("adam", "mse", jit_compile=xla)
             model.fit(data, steps_per_epoch=1, shuffle=False, verbose=0)
             steps.append(partial(model.train_function, iter(data)))
-        rows.append(_timed(f"Training step{', XLA' * xla} / no head", *steps, 3000))
+        rows.append(_timed(f"Training step{', XLA' * xla} / no head", *steps, 1000))
     return rows
 
 
@@ -61,8 +61,16 @@ def cnn_prediction() -> list[Row]:
     model, batch = keras_nnip.attach(plain), tf.constant(x[:64])
     keras_nnip.calibrate(model, x)
     ours, forward = tf.function(partial(_moments, model)), tf.function(lambda x: plain(x))
-    name = "Mean and variance, CNN, 64 images / forward pass"
-    return [_timed(name, partial(ours, batch), partial(forward, batch), 60)]
+    decisions = tf.function(lambda x: ((dist := model(x)).novelty(), dist.probs()))
+    return [
+        _timed(
+            f"{name}, CNN, 64 images / forward pass",
+            partial(job, batch),
+            partial(forward, batch),
+            40,
+        )
+        for name, job in (("Mean and variance", ours), ("Novelty and probabilities", decisions))
+    ]
 
 
 def mlp_prediction() -> list[Row]:
@@ -86,10 +94,13 @@ def mlp_prediction() -> list[Row]:
     name, many = "Mean and variance, MLP, 1,024 rows", table(10_240)[0]
     means = (partial(m.predict, many, batch_size=1024, verbose=0) for m in (model, plain))
     return [
-        _timed(f"{name} / bare products", graph(ours), graph(bare), 500),
-        _timed(f"{name} / bare products, XLA", graph(ours, True), graph(bare, True), 500),
-        _timed(f"{name} / forward pass", graph(ours), graph(lambda x: plain(x)), 500),
-        _timed("`model.predict` / no head", *means, 60),
+        _timed(f"{name} / bare products", graph(ours), graph(bare), 200),
+        _timed(f"{name} / bare products, XLA", graph(ours, True), graph(bare, True), 200),
+        _timed(f"{name} / forward pass", graph(ours), graph(lambda x: plain(x)), 200),
+        _timed(
+            "`interval` / mean and variance", graph(lambda x: model(x).interval()), graph(ours), 200
+        ),
+        _timed("`model.predict` / no head", *means, 20),
     ]
 
 

@@ -11,7 +11,8 @@ class Report:
     """How a calibration went. Print it.
 
     Validation figures are None without validation rows, and coverage is None for a classifier.
-    The baseline is the best constant variance, or a classifier's own probabilities.
+    The baseline is the best constant variance, or a classifier's own probabilities. The fields
+    `predictive_*` score `predictive()`, and the others the Normal or `probs()`.
 
     >>> summary = report(calibrated_model)
     >>> summary.rows, summary.warnings
