@@ -131,6 +131,11 @@ def test_unknown_words_are_flagged():
     model = attach(network, num_points=16)
     calibrate(model, texts[:300], labels[:300], validation_data=(texts[300:], labels[300:]))
     assert _flagged(model, tf.constant(["xqz vvk jjw", "zzk"])) == 1
+    assert not report(model).warnings
+    assert not calibrate(model, texts[:300]).warnings
+    network.layers[-1].kernel.assign(1000 * network.layers[-1].kernel)
+    with pytest.warns(UserWarning, match="memorised"):
+        calibrate(model, texts[:300])
 
 
 def test_the_class_means_are_a_gps_where_the_centres_are_the_rows():

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._inference.advice import Notes, with_advice
+from keras_nnip._inference import novelty
 from keras_nnip._likelihoods.protocol import Blocks, Problem, Setup
 from keras_nnip._math.linalg import product_for_this_machine
 from keras_nnip._math.posterior import unexplained
@@ -82,6 +83,6 @@ def summarise(problem: Problem, blocks: Blocks, extra: Notes | None = None) -> N
             "unchecked_parameters": problem.network.unchecked_parameters,
         }
     notes = with_advice(setup, {**figures, **findings.figures, **problem.notes, **(extra or {})})
-    notes["warnings"] += findings.warnings
+    notes["warnings"] += [*findings.warnings, *novelty.warnings(problem)]
     notes["hints"] += findings.hints
     return notes
