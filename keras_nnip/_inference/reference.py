@@ -93,13 +93,14 @@ def _input_keys(problem: Problem, rate: float) -> Keys:
     samples = [
         sample for sample in (problem.training, problem.validation) if sample and sample.seen
     ]
-    keys = Keys.of(
-        None,
-        1.0 if copies.recur_by_nature(problem.training.rows) else rate * problem.training.share,
-    )
-    for rows in (sample.rows for sample in samples):
-        hashes = row_keys(rows.inputs, rows.target[:, :0], problem.network.raw_inputs)
-        keys = keys.plus(Sample(rows._replace(key=hashes), rows.size))
+    raw = problem.network.raw_inputs
+    hashes = [row_keys(s.rows.inputs, s.rows.target[:, :0], raw) for s in samples]
+    # Inputs may repeat with other targets, and one that came twice is two rows with a copy.
+    pooled = np.concatenate(hashes) if hashes else np.zeros(1)
+    rate = rate * problem.training.share + 2 * (1 - len(np.unique(pooled)) / len(pooled))
+    keys = Keys.of(None, 1.0 if copies.recur_by_nature(problem.training.rows) else min(rate, 1))
+    for sample, key in zip(samples, hashes, strict=True):
+        keys = keys.plus(Sample(sample.rows._replace(key=key), sample.rows.size))
     return keys
 
 

@@ -15,6 +15,7 @@ from keras_nnip._math.linalg import Product, add_diagonal, squared_norm
 from keras_nnip._math.recipe import Recipe
 
 MAX_AXES = 128
+_ROUNDING = 1e-6
 
 
 def embedded_width(inputs: int) -> int:
@@ -66,7 +67,9 @@ def _column_units(inputs: tf.Tensor, influence: tf.Tensor | None) -> tf.Tensor:
         # By its sd alone, a rare one-hot column would put its rows far from all others.
         units = np.maximum(sd, np.abs(centred).max(0) / 8)
         # A constant has no spread, only its size and what the network would make of a change.
-        known = np.stack([np.abs(values[0]), moved.max() / 2 * per_move])
+        felt, size = moved.max() / 2 * per_move, np.abs(values[0])
+        # A size that the network's arithmetic would lose is a 0 with rounding error.
+        known = np.stack([size * (size > _ROUNDING * np.where(felt > 0, felt, 1)), felt])
         units = np.where(varies, units, np.where(known > 0, known, np.inf).min(0))
     return tf.constant(np.where((units > 0) & (units < np.inf), units, 1))
 
