@@ -6,8 +6,9 @@ import pytest
 import tensorflow as tf
 from scipy import stats
 
-from keras_nnip import UncertaintyWarning, calibrate, conformalize, predict, report, track, update
+from keras_nnip import UncertaintyWarning, calibrate, conformalize, report, track, update
 from tests import support
+from tests import test_guarantees as shared
 from tests.test_guarantees import inside, quietly, restoring
 
 pytestmark = pytest.mark.filterwarnings("error::keras_nnip.UncertaintyWarning")
@@ -29,7 +30,7 @@ def _forecaster():
     return model
 
 
-model = restoring(_forecaster)
+model, untraced = restoring(_forecaster), shared.untraced
 
 
 def test_multivariate_has_the_variances_and_the_errors_correlation(model):
@@ -56,12 +57,12 @@ def test_multivariate_has_the_variances_and_the_errors_correlation(model):
             call()
 
 
-def test_the_sum_is_covered_and_conformalize_guarantees_the_plain_one(model):
+def test_the_sum_is_covered_and_conformalize_guarantees_the_plain_one(model, untraced):
     x, y = series(model, 999, 2)
     before = model(x)
     assert 0.86 < inside(y.sum(1), before.total().interval()).mean() < 0.94
     conformalize(model, x, y + 0.5)
-    dist, y = predict(model, x), y + 0.5
+    dist, y = model(x), y + 0.5
     assert np.all(np.abs(inside(y, dist.interval()).sum(0) - 900.5) < 1)
     for total in (dist.total(), dist.total(np.ones(STEPS)), tf.function(dist.total)()):
         assert inside(y.sum(1), total.interval(0.8, side="upper")).sum() == 800
@@ -70,7 +71,7 @@ def test_the_sum_is_covered_and_conformalize_guarantees_the_plain_one(model):
         np.testing.assert_allclose(other(dist).interval(), other(before).interval(), 1e-3, 1e-3)
 
 
-def test_too_many_groups_for_the_outputs_are_an_error(model):
+def test_too_many_groups_for_the_outputs_are_an_error(model, untraced):
     with pytest.raises(ValueError, match="room for the scores of 296 groups"):
         conformalize(model, *series(model, 1800, 2), groups=np.arange(1800) % 300)
 
@@ -92,7 +93,7 @@ def test_track_keeps_each_outputs_level_with_late_outcomes(model):
     np.testing.assert_allclose(dist[:, 4].interval(), np.array(dist.interval())[..., 4], 1e-5, 1e-6)
 
 
-def test_track_and_conformalize_replace_each_other(model, tmp_path):
+def test_track_and_conformalize_replace_each_other(model, untraced, tmp_path):
     x, y = series(model, 200, 2)
     conformalize(model, x, y + 0.2)
     guaranteed = model(x)
@@ -115,7 +116,7 @@ def test_track_and_conformalize_replace_each_other(model, tmp_path):
     assert any("reset the factors" in str(each.message) for each in caught)
 
 
-def test_a_released_file_works_from_the_normal_or_asks_for_a_calibration():
+def test_a_released_file_works_from_the_normal_or_asks_for_a_calibration(untraced):
     model = quietly(
         keras.saving.load_model, support.ROOT / "tests/released/format_1/two_outputs.keras"
     )

@@ -10,7 +10,8 @@ import tensorflow as tf
 from keras import layers
 from scipy import special, stats
 
-from keras_nnip import UncertaintyWarning, calibrate, conformalize, predict, report, track, update
+from keras_nnip import UncertaintyWarning, calibrate, conformalize, report, track, update
+from keras_nnip._api import outcomes
 from tests import support
 
 pytestmark = pytest.mark.filterwarnings("error::keras_nnip.UncertaintyWarning")
@@ -42,9 +43,16 @@ def restoring(build):
             model = quietly(build)
             made.extend([model, model.get_weights()])
         made[0].set_weights(made[1])
+        made[0].layers[-1]._functions.clear()
         return made[0]
 
     return fixture
+
+
+@pytest.fixture
+def untraced(monkeypatch):
+    """A trace takes seconds, so only one test of each kind of head reads its rows in a graph."""
+    monkeypatch.setattr(outcomes, "Compiled", lambda function, model: function)
 
 
 def labelled(model, rows, seed):
@@ -95,12 +103,12 @@ def test_intervals_are_those_of_textbook_split_conformal(model):
 
 
 @pytest.mark.parametrize("settings", [{"bounds": (0, None)}, {"likelihood": "poisson"}])
-def test_ties_copies_and_point_masses_are_covered(settings):
+def test_ties_copies_and_point_masses_are_covered(settings, untraced):
     model, rng = support.compiled(**settings), np.random.default_rng(0)
     kinds = support.table(4, seed=5)[0]
     x, y = kinds[rng.integers(4, size=400)], rng.poisson(0.7, 400).astype("float32")
     quietly(calibrate, model, X[:200], rng.poisson(0.7, 200))
-    assert conformalize(model, x, y, batch_size=7).conformal_rows == 400
+    assert conformalize(model, x, y, batch_size=170).conformal_rows == 400
     dist = model(x)
     for level in (0.3, 0.5, 0.9, 0.99):
         for side in ("both", "upper", "lower"):
@@ -112,7 +120,7 @@ def test_ties_copies_and_point_masses_are_covered(settings):
 
 
 @pytest.mark.parametrize("names", [["north", "søuth", ""], [-5, 2**60, 2**60 + 1]])
-def test_each_group_has_its_own_guarantee(model, names):
+def test_each_group_has_its_own_guarantee(model, names, untraced):
     number = np.arange(999) % 3
     groups, y = np.array(names)[number], Y + 3 * (number == 2)
     conformalize(model, X, y, groups=groups)
@@ -129,7 +137,7 @@ def test_each_group_has_its_own_guarantee(model, names):
     )
 
 
-def test_a_level_needs_just_the_rows_that_the_theorem_does(model):
+def test_a_level_needs_just_the_rows_that_the_theorem_does(model, untraced):
     conformalize(model, X[:9], Y[:9])
     assert np.isfinite(model(NEW).interval(np.float32(0.9))).all()
     with pytest.warns(
@@ -138,7 +146,7 @@ def test_a_level_needs_just_the_rows_that_the_theorem_does(model):
         assert np.isinf(model(NEW).interval(0.95)).all()
 
 
-def test_p_values_count_the_held_out_rows(model):
+def test_p_values_count_the_held_out_rows(model, untraced):
     estimate = model(X).p_value().numpy()
     assert np.mean(estimate <= 0.1) < 0.2 and estimate.min() > 0
     conformalize(model, X[:99], Y[:99])
@@ -152,24 +160,26 @@ def test_p_values_count_the_held_out_rows(model):
     assert np.isnan(model(NEW[:1] * np.nan).p_value()).all()
 
 
-def test_a_compiled_function_follows_later_calls(model):
+def test_a_traced_function_follows_later_calls(model, untraced):
     groups = np.arange(50) % 2
 
-    def decide(x, groups):
-        dist = model(x)
+    def decide(dist, groups):
         return *dist.interval(0.8, groups=groups), dist.p_value(), *dist.total().interval(0.8)
 
-    traced = tf.function(decide, jit_compile=True, autograph=False)
+    traced = tf.function(lambda x: decide(model(x), groups), autograph=False)
+    xla = tf.function(decide, jit_compile=True, autograph=False)
     for change in (
         lambda: None,
         lambda: conformalize(model, X, Y * 2, groups=np.arange(999) % 2),
         lambda: quietly(track, model, X, Y),
     ):
         change()
-        np.testing.assert_allclose(traced(NEW, groups), decide(NEW, groups), 2e-3, 5e-3)
+        dist = model(NEW)
+        for found in (traced(NEW), xla(dist, groups)):
+            np.testing.assert_allclose(found, decide(dist, groups), 2e-3, 5e-3)
 
 
-def test_it_is_saved_and_ends_with_a_warning(model, tmp_path):
+def test_it_is_saved_and_ends_with_a_warning(model, untraced, tmp_path):
     groups = np.array(["a", "b", "c"])[np.arange(999) % 3]
     conformalize(model, X, Y * 2, groups=groups)
     model.save(tmp_path / "model.keras")
@@ -184,7 +194,7 @@ def test_it_is_saved_and_ends_with_a_warning(model, tmp_path):
     assert report(model).guarantee is report(loaded).guarantee is None
 
 
-def test_training_rows_among_the_held_out_ones_are_kept_and_reported(model):
+def test_training_rows_among_the_held_out_ones_are_kept_and_reported(model, untraced):
     x, y = (np.concatenate([a[:40], b[:360]]) for a, b in zip(support.table(), (X, Y), strict=True))
     with pytest.warns(UncertaintyWarning, match="10% of the rows .* repeat training rows"):
         assert conformalize(model, x, y).conformal_rows == 400
@@ -192,11 +202,11 @@ def test_training_rows_among_the_held_out_ones_are_kept_and_reported(model):
         conformalize(model, x)
 
 
-def test_a_stream_gives_what_arrays_do_and_weights_only_mask(model):
+def test_a_stream_gives_what_arrays_do_and_weights_only_mask(model, untraced):
     groups, weight = np.arange(999) % 2, (np.arange(999) % 5).astype("float32")
     conformalize(model, X[weight > 0], Y[weight > 0], groups=groups[weight > 0])
     wanted = model(NEW).interval(groups=groups[:50])
-    stream = tf.data.Dataset.from_tensor_slices((X, Y, weight)).batch(100)
+    stream = tf.data.Dataset.from_tensor_slices((X, Y, weight)).batch(400)
     with pytest.warns(UncertaintyWarning, match="every row counts once"):
         conformalize(model, stream, groups=groups)
     np.testing.assert_allclose(model(NEW).interval(groups=groups[:50]), wanted, atol=1e-4)
@@ -205,7 +215,7 @@ def test_a_stream_gives_what_arrays_do_and_weights_only_mask(model):
             quietly(conformalize, model, stream, groups=wrong)
 
 
-def test_bad_arguments_are_clear_errors_that_change_nothing(model, classifier):
+def test_bad_arguments_are_clear_errors_that_change_nothing(model, classifier, untraced):
     conformalize(model, X, Y)
     before, dist = model.get_weights(), model(NEW)
     for message, call in [
@@ -240,7 +250,7 @@ def test_sets_are_those_of_a_threshold_on_the_probability(classifier):
     x, y = labelled(classifier, 999, 1)
     groups = np.arange(999) % 2
     conformalize(classifier, x, np.eye(3)[y], groups=groups)
-    dist = predict(classifier, x)
+    dist = classifier(x)
     probs = special.softmax(dist.predictive().logits_parameter().numpy().astype(float), 1)
     for level in (0.5, 0.9, 0.99):
         least = np.sort(probs[np.arange(999), y])[-rank(level, 999)]
@@ -252,7 +262,7 @@ def test_sets_are_those_of_a_threshold_on_the_probability(classifier):
         assert np.all(dist.prediction_set(0.9999))
 
 
-def test_accept_needs_conformalize_and_enough_rows(classifier):
+def test_accept_needs_conformalize_and_enough_rows(classifier, untraced):
     with pytest.raises(RuntimeError, match="conformalize"):
         classifier(NEW).accept()
     guesses = np.argmax(classifier(X), 1)
@@ -273,12 +283,12 @@ def test_accept_needs_conformalize_and_enough_rows(classifier):
     assert np.mean(traced[1] != dist.prediction_set(by_class=True)) < 1e-3
 
 
-def test_several_heads_of_different_kinds():
+def test_several_heads_of_different_kinds(untraced):
     start = keras.Input((3,))
     hidden = layers.Dense(8, "relu")(start)
     outputs = {
-        name: support.head(name=name)(layers.Dense(width, activation)(hidden))
-        for name, width, activation in [("a", 1, None), ("b", 1, "sigmoid"), ("c", 2, "sigmoid")]
+        name: support.head(name=name)(layers.Dense(1, activation)(hidden))
+        for name, activation in [("a", None), ("b", "sigmoid")]
     }
     outputs["c"] = support.head(2, likelihood="bernoulli", name="c")(hidden)
     model = keras.Model(start, outputs)

@@ -44,7 +44,9 @@ class HeldOut:
         """`row` ascends, and `group` counts from 1."""
         share = _shares(row)
         self.tallies["novelty"].add(0, special.logit(values["novelty"].astype(float)), share)
-        keys = values["key"], values["key"], values["input key"]
+        # Labels come in several forms. A real target has one, and tells a copy from a like row.
+        exact = "score" in values and "label" not in values
+        keys = values["key"], values["key"], values["input key"][: 0 if exact else None]
         self.repeats += list(map(Keys.repeats, self._seen.values(), keys))
         self.labelled |= "score" in values or "labels" in values
         if "label" in values:
