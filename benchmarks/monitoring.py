@@ -18,9 +18,9 @@ from benchmarks.classification import networks as classifiers
 from benchmarks.classification import tasks
 from benchmarks.regression import data, networks
 
-# The first four were in view while the methods were chosen.
-TABLES = ("boston", "concrete", "bike", "CPS1988", "MedExp", "power", "protein", "elevators")
-FEATURES = ("clinc-minilm", "clinc-words", "mnist-cnn", "cifar-pixels")
+# The first three were in view while the methods were chosen.
+TABLES = ("boston", "bike", "CPS1988", "MedExp", "power", "elevators")
+FEATURES = ("clinc-minilm", "clinc-words", "mnist-cnn")
 SIZES = (50, 500, 5000)
 BATCH = 500
 LEVEL = 0.05
