@@ -128,7 +128,13 @@ def test_weights_needs_no_data_and_follows_the_weights(activation):
     np.testing.assert_allclose(first.noise_variance(), 0.01, rtol=1e-5)
     model.layers[0].bias.assign([1.0, -1.0, 0.5, 2.0])
     with pytest.warns(UserWarning, match="With no data"):
-        assert not np.allclose(model(x).novelty(), first.novelty())
+        second = model(x)
+    twin = keras.models.clone_model(model)
+    for new, old in zip(twin.trainable_weights, model.trainable_weights, strict=True):
+        new.assign(old)
+    with pytest.warns(UserWarning, match="With no data"):
+        np.testing.assert_allclose(second.stddev(), twin(x).stddev(), rtol=1e-5)
+    assert not np.allclose(second.stddev(), first.stddev())
 
 
 @pytest.mark.parametrize("outputs", [1, 2])
@@ -151,7 +157,7 @@ def test_the_gps_mean_learns_from_update():
     model, new = _calibrated(support.trained(x, y, steps=100), x, y), np.c_[[-0.1, 0, 0.1]]
     update(model, new, np.full(3, 3.0))
     np.testing.assert_allclose(joint(model, new, mean="gp").mean(), 3, atol=0.3)
-    assert np.all(np.abs(joint(model, new).mean()) < 2)
+    np.testing.assert_array_equal(joint(model, new).mean(), model(new).mean()[:, 0])
 
 
 @pytest.mark.parametrize("method", ["full", "units"])

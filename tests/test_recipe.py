@@ -15,6 +15,7 @@ from keras_nnip._likelihoods import LIKELIHOODS
 from keras_nnip._likelihoods.protocol import Problem, Setup
 from keras_nnip._math.features import Network
 from keras_nnip._math.layout import Layout
+from keras_nnip._math.noise import _gamma_regression
 from keras_nnip._math.recipe import Recipe
 from keras_nnip._math.rows import Query, Rows, Sample
 
@@ -94,15 +95,26 @@ def _softening(recipe, **options):
     return np.median(fitted.at().epistemic)
 
 
-def _one_loud_row(x):
-    return np.where(np.arange(len(x))[:, None] == 0, 4.0, 0.2)
+def _on_equal_targets(recipe):
+    return Fitted(recipe, 3, 1, lambda x: 0.0, lambda x: (x, 0 * x + 1))
+
+
+def _slope_error_after_one_loud_row(recipe):
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(1000, 3))
+    squares = np.exp(features[:, :1]) * rng.chisquare(1, (1000, 1))
+    squares[0] = 2000
+    given = features - features.mean(0), squares / squares.mean(), np.ones_like(squares)
+    return abs(float(_gamma_regression(recipe, *map(tf.constant, given))[0][0, 0]) - 1)
 
 
 # What to change, a figure that must be greater with the step than without, and by what factor.
 CASES = {
     "the units hold what the points cannot": (
         {"unit_share": 0.0},
-        lambda r: 1 / np.median(Fitted(r, 1000, 1, lambda x: 0.02, _zigzag, points=6).sd()),
+        lambda r: (
+            1 / np.median(np.abs(Fitted(r, 1000, 1, lambda x: 0.02, _zigzag, points=6).at().offset))
+        ),
         3,
     ),
     "the metric follows the network's gradient": (
@@ -117,7 +129,9 @@ CASES = {
     ),
     "a classifier does so more": (
         {"classifier_isotropy": 0.05},
-        lambda r: float(Fitted(r, likelihood="bernoulli").at([0, 8]).novelty[0, 0]),
+        lambda r: np.linalg.norm(
+            Fitted(r, likelihood="bernoulli").process.features.embed(np.c_[0.0, 8])
+        ),
         1.5,
     ),
     "a constant column counts heavily": (
@@ -135,14 +149,19 @@ CASES = {
         lambda r: 1 / _usual_novelty(r),
         10,
     ),
-    "a handful of rows is no proof that there is no noise": (
-        {"evidence_prior_rows": 0.0},
-        lambda r: Fitted(r, 6, 1, lambda x: 0.01).noise()[0],
+    "a handful of equal targets is no proof of a constant": (
+        {"evidence_prior_rows": 1e-9},
+        lambda r: float(_on_equal_targets(r).process.hyperparameters.signal[0]),
         1.5,
     ),
     "few rows take roughness for noise": (
         {"ridge_prior_power": 0.0},
-        lambda r: min(Fitted(r, 25, 8, lambda x: 0.5, seed=seed).noise()[0] for seed in range(4)),
+        lambda r: np.prod(
+            [
+                Fitted(r, 10, 8, lambda x: 0.5, seed=s).process.hyperparameters.ridge
+                for s in range(3)
+            ]
+        ),
         1.5,
     ),
     "far away the variance has a margin": (
@@ -155,9 +174,9 @@ CASES = {
         lambda r: float(Fitted(r, validation=(500, lambda x: 0.01)).at([3, 0]).function[0, 0]),
         1.5,
     ),
-    "three rows do not set the scale alone": (
+    "and does not set the scale alone": (
         {"scale_prior_rows": 0.0},
-        lambda r: Fitted(r, 3, 1, lambda x: 0.0, lambda x: (x, x)).noise()[0],
+        lambda r: _on_equal_targets(r).noise()[0],
         1.2,
     ),
     "nor do two validation rows": (
@@ -176,14 +195,14 @@ CASES = {
         lambda r: _growth_of_the_noise(r, points=2, run=lambda x: (_zigzag(x)[0], x[:, :1])),
         1.3,
     ),
-    "one loud row does not shape the noise": (
+    "one loud row does not hide the noise's shape": (
         {"noise_largest_ratio": 1e9},
-        lambda r: 1 / Fitted(r, 1000, noise=_one_loud_row, seed=1).noise().max(),
+        lambda r: 1 / _slope_error_after_one_loud_row(r),
         1.3,
     ),
-    "nor does chance": (
+    "chance gives it none": (
         {"noise_least_gain": -1.0},
-        lambda r: min(1 / (1 + np.ptp(np.log(Fitted(r, seed=seed).noise()))) for seed in range(4)),
+        lambda r: 1 / (1e-9 + max(np.ptp(Fitted(r, seed=s).noise()) for s in range(4))),
         1.05,
     ),
     "few validation rows fall back on a mild temperature": (

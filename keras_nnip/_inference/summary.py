@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._inference.advice import Notes, with_advice
 from keras_nnip._inference import novelty
+from keras_nnip._inference.advice import Notes, with_advice
 from keras_nnip._likelihoods.protocol import Blocks, Problem, Setup
 from keras_nnip._math.linalg import product_for_this_machine
 from keras_nnip._math.posterior import unexplained
