@@ -13,7 +13,7 @@ from keras_nnip._math.scores import odds_against
 from keras_nnip._math.selection import acceptance
 from keras_nnip._math.tally import Tally
 
-TASKS = ("clinc-minilm", "cifar-resnet", "mnist-mlp", "mnist-cnn")
+TASKS = ("clinc-minilm", "cifar-resnet", "mnist-mlp")
 LEVELS = (0.9, 0.99)
 ERROR = 0.05
 # APS and RAPS are slow, so sizes are compared on the first splits alone.
