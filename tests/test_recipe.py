@@ -31,6 +31,10 @@ def _zigzag(x):
     return units, units @ np.c_[4.0 * (-1) ** np.arange(9)] - 2 * x[:, :1]
 
 
+def _late_unit(x):
+    return tf.concat([tf.tanh(x[:, :1]), 30 * tf.nn.relu(x[:, :1] - 4)], 1), tf.sin(x[:, :1])
+
+
 class Fitted:
     """A GP around a network that is a plain function, on normal inputs."""
 
@@ -95,6 +99,10 @@ def _softening(recipe, **options):
     return np.median(fitted.at().epistemic)
 
 
+def _far_variance(recipe, x, **options):
+    return float(Fitted(replace(recipe, far_slope=0.0), **options).at(x).function[0, 0])
+
+
 def _on_equal_targets(recipe):
     return Fitted(recipe, 3, 1, lambda x: 0.0, lambda x: (x, 0 * x + 1))
 
@@ -110,12 +118,15 @@ def _slope_error_after_one_loud_row(recipe):
 
 # What to change, a figure that must be greater with the step than without, and by what factor.
 CASES = {
-    "the units hold what the points cannot": (
+    "a unit that no training row turned on widens the error bar": (
         {"unit_share": 0.0},
-        lambda r: (
-            1 / np.median(np.abs(Fitted(r, 1000, 1, lambda x: 0.02, _zigzag, points=6).at().offset))
-        ),
+        lambda r: _far_variance(r, [4.5, 0], run=_late_unit),
         3,
+    ),
+    "a trend may change beyond the data": (
+        {"far_slope": 0.0},
+        lambda r: float(Fitted(r).at([30, 30]).function[0, 0]),
+        2,
     ),
     "the metric follows the network's gradient": (
         {"regression_isotropy": 1.0},
@@ -166,7 +177,7 @@ CASES = {
     ),
     "far away the variance has a margin": (
         {"far_margin": 1.0},
-        lambda r: float(Fitted(r).at([30, 30]).function[0, 0]),
+        lambda r: _far_variance(r, [30, 30]),
         1.9,
     ),
     "clean validation rows shrink only the variance of ordinary rows": (

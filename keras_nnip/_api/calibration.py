@@ -42,7 +42,7 @@ def _problem(
     whole = bool(np.all((target >= 0) & (target == target.round())))
     given, last = head._choices.likelihood, head._state.setup
     likelihood = decide(
-        given, head._view.wiring, reader.losses[i], last and last.likelihood.name, whole
+        given, head._view.wiring, reader.losses[i], last.likelihood.name if last else None, whole
     )
     setup = head._state.setups[likelihood.name]
     return Problem(setup, recipe, head._view.within(model, setup), training, validation)

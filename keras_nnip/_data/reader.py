@@ -103,7 +103,9 @@ def read_labelled(model: keras.Model, x: Any, y: Any, weight: Any) -> list[Label
         view, given, previous = head._view, head._choices.likelihood, head._state.setup
         loss = _for_output(model, outputs, place, getattr(model, "loss", None), shared=True)
         loss = LossKind.of(loss, view.outputs if view.wiring.linear else None)
-        likelihood = decide(given, view.wiring, loss, previous and previous.likelihood.name)
+        likelihood = decide(
+            given, view.wiring, loss, previous.likelihood.name if previous else None
+        )
         check_loss(likelihood, given is not None, view.wiring, loss)
         reading = view.read(reading.tensors, likelihood.classifies)
         weights = _weights(

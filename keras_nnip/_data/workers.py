@@ -21,7 +21,7 @@ class Workers:
     """With one process, every method hands back what it was given."""
 
     def __init__(self, model: keras.Model) -> None:
-        self._strategy = getattr(model, "distribute_strategy", None)
+        self._strategy: Any = getattr(model, "distribute_strategy", None)
         self._several = isinstance(self._strategy, tf.distribute.MultiWorkerMirroredStrategy)
 
     def _gather(self, tensor: tf.Tensor) -> tf.Tensor:

@@ -1,6 +1,6 @@
 """The block "novelty". Without it, novelty is the GP's posterior variance over its prior's."""
 
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -21,6 +21,7 @@ from keras_nnip._math.linalg import Product
 from keras_nnip._math.metric import MAX_AXES
 from keras_nnip._math.neighbourhood import Centres, fit_class_weights
 from keras_nnip._math.process import Moments
+from keras_nnip._math.recipe import Recipe
 from keras_nnip._math.rows import Query, Rows
 
 # With fewer validation rows than this, their 95th percentile is mostly chance.
@@ -29,15 +30,6 @@ _FEWEST_ROWS = 20
 _MEMORISED = 0.98  # the mean top probability on the training rows
 _ORDINARY_ROWS = 1024
 _FOLDS, _FOLDED_ROWS = 4, 400
-
-
-@dataclass(frozen=True)
-class NoveltyRecipe:
-    lift: float = 0.1  # a constant coordinate beside a row, relative to a typical row's length
-    lloyd_steps: int = 2
-    class_ridge: float = 0.1
-    variance_weight: float = 0.25  # in the mix, where the other three signs have 1
-    handicaps: tuple[float, float] = (1.5, 3.0)  # of the variance and the length, on their own
 
 
 def _slots(layout: Layout) -> tuple[int, int]:
@@ -103,11 +95,11 @@ def _classes(setup: Setup, rows: Rows) -> sparse.csr_array:
 
 
 def fit(problem: Problem, blocks: Blocks) -> Familiarity | None:
-    setup, rows, recipe = problem.setup, problem.rows, NoveltyRecipe()
+    setup, rows, recipe = problem.setup, problem.rows, problem.recipe
     if not _applies(setup.layout, setup.likelihood) or rows.size < _FEWEST_ROWS:
         return None
     process, (slots, added_slots) = blocks["process"], _slots(setup.layout)
-    scales = np.asarray(process.features.metric.scale), 1.0
+    scales: tuple[Any, Any] = np.asarray(process.features.metric.scale), 1.0
     maps = tuple(
         fit_directions(np.asarray(x), scale, recipe.lift)
         for x, scale in zip(_read(setup, rows), scales, strict=True)
@@ -173,7 +165,7 @@ def update(setup: Setup, blocks: Blocks, rows: Rows) -> Familiarity | None:
         return None
     block = blocks["novelty"]
     places = np.hstack(place_of(block.directions, *_read(setup, rows)))
-    return block._replace(added=block.added.plus(places, NoveltyRecipe.lloyd_steps))
+    return block._replace(added=block.added.plus(places, Recipe.lloyd_steps))
 
 
 def novelty(

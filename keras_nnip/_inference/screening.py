@@ -136,9 +136,9 @@ def without_leaks(problem: Problem, total: Total) -> Problem:
     space = copies.Space.of(training.rows, with_targets=widths[0] == widths[1])
     known, queries = space(training.rows), space(validation.rows)
     own = copies.Neighbours.of(recipe, known[:_JUDGED_ROWS], known, among=True)
-    target, tied = np.asarray(training.rows.target), np.zeros(len(own.index), bool)
+    target, tied = np.asarray(training.rows.target), np.zeros(len(own.rows), bool)
     if not problem.setup.likelihood.classifies:
-        tied = (own.is_copy & (target[own.index] == target[: len(tied), None]).all(2)).any(1)
+        tied = (own.is_copy & (target[own.rows] == target[: len(tied), None]).all(2)).any(1)
     near_by_chance = np.mean(own.is_copy.any(1) & ~tied)
     rate = min(
         1.0, _honest_repeats(recipe, training, tied.mean()) * training.share + near_by_chance

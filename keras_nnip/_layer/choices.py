@@ -47,9 +47,10 @@ def _check_bounds(bounds: Any) -> Any:
 
 
 def _as_arrays(bounds: Any) -> list[np.ndarray]:
+    sides: Any = bounds or (None, None)
     return [
         np.array([end if each is None else each for each in np.atleast_1d(side)])
-        for side, end in zip(bounds or (None, None), (-math.inf, math.inf), strict=True)
+        for side, end in zip(sides, (-math.inf, math.inf), strict=True)
     ]
 
 
@@ -167,7 +168,7 @@ class Choices:
         saved["kernel"] = keras.saving.deserialize_keras_object(config["kernel"])
         saved["bounds"] = saved["bounds"] and _check_bounds(saved["bounds"])
         for name, value in vars(self).items():
-            theirs = saved[name]
+            theirs: Any = saved[name]
             if name == "kernel" and value is not None:
                 value, theirs = ((type(k).__name__, k.get_config()) for k in (value, theirs))
             if value is not None and theirs is not None and value != theirs:

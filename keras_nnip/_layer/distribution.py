@@ -78,8 +78,8 @@ class PredictiveNormal(tfp.distributions.Normal, Decisions):
     ) -> None:
         # TFP rebuilds it at a graph's edge from the attributes that have these arguments' names.
         source = spread if isinstance(spread, Source) else Source.of(spread)
-        vars(self).update(_loc=loc, _network_output=network_output, _source=source)
-        vars(self).update(_kind=kind, _sizes=tuple(sizes), _picked=picked)
+        self.__dict__.update(_loc=loc, _network_output=network_output, _source=source)
+        self.__dict__.update(_kind=kind, _sizes=tuple(sizes), _picked=picked)
         # Not Normal's constructor, which would need the scale now.
         tfp.distributions.Distribution.__init__(
             self, loc.dtype, tfp.distributions.FULLY_REPARAMETERIZED, False, True, {}, name=name

@@ -77,7 +77,7 @@ class Report:
 
 
 def make_report(notes: dict[str, Any], guarantee: str | None, conformal_rows: int) -> Report:
-    known = {field.name: notes.get(field.name) for field in fields(Report)}
+    known: dict[str, Any] = {field.name: notes.get(field.name) for field in fields(Report)}
     known |= {
         "noise_sd": tuple(notes.get("noise_sd", ())),
         "warnings": (*notes["warnings"], *notes["hints"]),

@@ -161,7 +161,9 @@ class State:
         version = self._stamp.arrays(stamp).version
         # That of a file is kept, so that saving and loading changes no weight.
         if not keep_version:
-            version[...] = reduce(lambda crc, v: zlib.crc32(v, crc), vectors.values(), int(version))
+            version[...] = reduce(
+                lambda crc, v: zlib.crc32(v.data, crc), vectors.values(), int(version)
+            )
         return vectors | {"stamp": stamp}
 
     def assign(self, vectors: Vectors) -> None:

@@ -67,6 +67,8 @@ class Likelihood(Protocol):
     # A classifier's GP reads no labels, and has one variance for all its logits.
     classifies: bool
 
+    def __hash__(self) -> int: ...
+
     def check_width(self, width: int, outputs: int) -> None:
         """Raises unless targets that are `width` wide suit the head's outputs."""
 

@@ -49,7 +49,7 @@ def _squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 class Neighbours(NamedTuple):
-    index: np.ndarray  # [N, k], nearest first
+    rows: np.ndarray  # [N, k], nearest first
     distance: np.ndarray  # [N, k]
     is_copy: np.ndarray  # [N, k]
 
@@ -104,9 +104,9 @@ def augmented_groups(recipe: Recipe, rows: Rows, regression: bool) -> np.ndarray
 
     def links(count: int) -> tuple[np.ndarray, np.ndarray]:
         near = Neighbours.of(recipe, points[:count], points, among=True)
-        same = labels[near.index] == labels[:count, None]
+        same = labels[near.rows] == labels[:count, None]
         # A tie in a continuous target needs no gap, only to be the nearest rows of all.
-        return near.index, same & near.is_copy | (rare & np.logical_and.accumulate(same, 1))
+        return near.rows, same & near.is_copy | (rare & np.logical_and.accumulate(same, 1))
 
     if links(_BLOCK)[1].any(1).mean() < recipe.augmented_share:
         return None

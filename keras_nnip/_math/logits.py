@@ -90,6 +90,7 @@ def fit_votes(recipe: Recipe, features: Features, rows: Rows, places: int) -> Vo
     embedded, rates = features.embed(rows.inputs).numpy(), class_totals(rows) / rows.size
     labels = one_hot(rows.target.numpy(), len(rates)) - rates
     weight = rows.weight.numpy() / np.mean(rows.weight)
+    assert features.metric is not None
     smoother = choose_smoother(recipe, features.metric, embedded, labels, weight, places)
     weights = Regression(smoother, embedded, weight).fit(labels, power=2, shared=True).weights
     return tf.nest.map_structure(

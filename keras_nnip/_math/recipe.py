@@ -25,9 +25,7 @@ class Recipe:
     least_noise_share: float = 0.1  # of the evidence's noise, once `k - Q` is taken out of it
 
     far_slope: float = 1.0  # the sd, in the targets', that a typical distance beyond the data adds
-    hidden_error: float = (
-        1.5  # `p` weights hide at most a factor exp(this p/N) of the squared error
-    )
+    hidden_error: float = 1.5  # `p` weights hide at most exp(this p/N) of the squared error
     discounts: tuple[float, ...] = (0.0, 0.3, 0.5, 0.7, 0.85)  # tried on the usual disagreement
 
     # Input-dependent noise
@@ -76,3 +74,10 @@ class Recipe:
 
     # A classifier's: on the log of the logits' factor, the votes', the biases' line, and each bias
     logit_priors: tuple[float, float, float, float] = (10.0, 1.0, 0.5, 20.0)
+
+    # Novelty from directions
+    lift: float = 0.1  # a constant coordinate beside a row, relative to a typical row's length
+    lloyd_steps: int = 2
+    class_ridge: float = 0.1
+    variance_weight: float = 0.25  # in the mix, where the other three signs have 1
+    handicaps: tuple[float, float] = (1.5, 3.0)  # of the variance and the length, on their own

@@ -94,6 +94,7 @@ class Refiner(NamedTuple):
             origin = _mean(y, weight)
             unit = np.sqrt(_mean((y - origin) ** 2, weight) + 1 / rows.size)
         y, f = (y - origin) / unit, (f - origin) / unit
+        assert features.metric is not None
         smoother = choose_smoother(recipe, features.metric, embedded, y, weight, places)
         regression = Regression(smoother, embedded, weight)
         # By the absolute error, rare counts would be best foretold by interpolating their zeros.
@@ -113,7 +114,7 @@ class Refiner(NamedTuple):
             usual_error=usual,
             lean=lean,
             weights=np.c_[own.weights + lean * apart, apart, local.weights, np.zeros(places)],
-            spread=None,
+            spread=None,  # type: ignore[arg-type]  # It is fitted to the other fields.
             far=np.array(recipe.far_factors),
             gram=np.pad(regression.gram, (0, places - len(regression.gram))),
             ridge=own.ridge,
@@ -123,7 +124,7 @@ class Refiner(NamedTuple):
         count = min(rows_to_fit(len(unit)), _MOST_TRAINING_ROWS)
         rows = rows.part(-count, rows.size)
         means = f, own.left_out, f + residual.left_out - own.left_out, local.left_out
-        terms = Terms(*(mean[-count:] for mean in means), distance=None, visited=None)
+        terms = Terms._make([*(mean[-count:] for mean in means), None, None])
         knots = knots_for(terms.centre + lean * terms.disagreement)
         # The Normal's sd and the disagreement depend on a training row's own target. Among rare
         # counts its neighbours' errors do too.

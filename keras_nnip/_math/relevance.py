@@ -27,7 +27,8 @@ def usual_distance(apart: np.ndarray, size: float, quantile: float) -> float:
 
 def farthest(rows: np.ndarray, points: np.ndarray, count: int, least: float) -> np.ndarray:
     """The points, and up to `count` rows, each the farthest from those before it."""
-    squares, chosen, norms = distances(rows, points).min(1) ** 2, [], np.sum(rows**2, 1)
+    squares, norms = distances(rows, points).min(1) ** 2, np.sum(rows**2, 1)
+    chosen: list[int] = []
     while len(chosen) < count and squares.max() > least**2 + 1e-12 * (1 + norms.max()):
         chosen.append(int(squares.argmax()))
         squares = np.minimum(squares, norms - 2 * rows @ rows[chosen[-1]] + norms[chosen[-1]])

@@ -97,8 +97,10 @@ def fit_regression_scaling(
         squares = tf.square(errors / kept)
     squares += MIN_VARIANCE
     if full:
-        sizes = (weighted_mean(s, weight) for s in (tf.square(errors) + MIN_VARIANCE, squares))
-        share = _error_share(recipe, *sizes, trust)
+        network, left_out = (
+            weighted_mean(s, weight) for s in (tf.square(errors) + MIN_VARIANCE, squares)
+        )
+        share = _error_share(recipe, network, left_out, trust)
         offsets = errors - (1 - trust) * without - trust * with_units
         process = process._replace(caution=_caution(recipe, process.features, rows, offsets, share))
         squares *= share

@@ -50,5 +50,6 @@ def scores(dist: Any, rows: Rows) -> Scores:
     for levels in np.array_split(_LEVELS, min(parts, len(_LEVELS))):
         errors = np.asarray(y - dist._at_score(special.ndtri(levels)))
         pinball += np.sum(errors * (levels - (errors < 0)), 0)
-    each = -dist.log_prob(y), share_inside(*dist._scores(y), 0.95), 2 * pinball / len(_LEVELS)
+    below, up_to = dist._scores(y)
+    each = -dist.log_prob(y), share_inside(below, up_to, 0.95), 2 * pinball / len(_LEVELS)
     return Scores(*map(rows.average, each))

@@ -116,7 +116,7 @@ def _transform(
     some = targets[:, :: -(-targets.shape[1] // _RELEVANCE_TARGETS)]
     groups = np.minimum(np.arange(2 * width), width)
     factors, _ = learn_relevance(embedded @ both, some, weight, groups, recipe.relevance_steps)
-    return np.linalg.qr((both * factors).T, "r").T
+    return np.transpose(np.linalg.qr((both * factors).T, "r"))
 
 
 def choose_smoother(

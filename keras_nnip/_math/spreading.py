@@ -80,7 +80,7 @@ def fit_spread(
         *(np.ascontiguousarray(v.swapaxes(0, 1)) for v in (hats, scales)),
     )
 
-    precision = _precisions(recipe, targets.width.any()) * (
+    precision = _precisions(recipe, bool(targets.width.any())) * (
         1 if before else recipe.training_prior_share
     )
     prior = before.coefficients if before else np.zeros((len(knots), len(precision)))

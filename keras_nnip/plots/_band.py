@@ -56,6 +56,7 @@ def band(
     if classifies(dist) or dist.shape[1:] != (1,):
         raise ValueError("band needs a regression with one output. Try plots.reliability.")
     ax, mean = axes_or_new(ax), to_numpy(dist.mean())[:, 0]
+    bands: list[Any]
     if predictive:
         bands = [([to_numpy(end)[:, 0] for end in dist.interval(level)], _ORANGE, "interval")]
     else:
@@ -65,9 +66,9 @@ def band(
         ]
         sides = np.c_[[-1, 1]] * half_width(level)
         bands = [(mean + sides * np.sqrt(to_numpy(v)[:, 0]), *rest) for v, *rest in parts]
-    for ends, colour, label in bands:
+    for (lower, upper), colour, label in bands:
         style: dict[str, Any] = {"color": _tint(colour), "linewidth": 0}
-        ax.fill_between(grid, *ends, label=f"{100 * level:g}% {label}", **style)
+        ax.fill_between(grid, lower, upper, label=f"{100 * level:g}% {label}", **style)
     if predictive:
         ax.plot(
             grid, to_numpy(dist.predictive().mean())[:, 0], color=_BLUE, label="predictive mean"
