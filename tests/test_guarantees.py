@@ -157,7 +157,7 @@ def test_p_values_count_the_held_out_rows(model, untraced):
     np.testing.assert_allclose(dist.p_value()[:, 0], wanted, atol=1.1e-3)
     assert np.all(dist.p_value()[:, 0] >= wanted - 1e-6)
     np.testing.assert_array_equal(dist.interval(), interval)
-    assert np.isnan(model(NEW[:1] * np.nan).p_value()).all()
+    assert model(NEW[:1] * np.nan).p_value() == 0
 
 
 def test_a_traced_function_follows_later_calls(model, untraced):

@@ -82,10 +82,9 @@ def test_wild_values_are_set_aside_wherever_they_come_in(model, value, share):
     ]:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            printed = str(use())
+            use()
         said = " ".join(str(warning.message) for warning in caught)
-        # An extreme input is told only in the report.
-        assert f"rows: {count} in {place}." in (said or (value == 20 and printed))
+        assert f"rows: {count} in {place}." in said
         assert _sd(model) < 1.2 * clean and _flagged(model, NEW + 8 * np.eye(6)[0]) > 0.95
     assert "Set aside" in str(report(model))
 
@@ -160,6 +159,25 @@ def test_validation_rows_that_are_copies_are_left_out(model):
         with pytest.warns(UncertaintyWarning, match="validation rows are training rows"):
             summary = calibrate(model, *training, validation_data=validation)
         assert least <= summary.validation_rows <= most
+
+
+def test_a_grid_of_training_rows_leaks_nothing():
+    model, rng = support.mlp(support.head(), columns=1), np.random.default_rng(0)
+    grid, fresh = np.linspace(-3, 3, 200)[:, None], rng.uniform(-3, 3, (100, 1))
+    summary = calibrate(model, grid, np.sin(grid), validation_data=(fresh, np.sin(fresh)))
+    assert summary.validation_rows == 100
+
+
+def test_a_small_segment_is_data_and_sentinels_in_every_column_are_not(model):
+    x = X.copy()
+    x[:20, 5] += 25
+    assert calibrate(model, x, Y).set_aside == ()
+    x, held_out = (
+        np.where(np.random.default_rng(0).random(a.shape) < 0.03, -999, a) for a in (X, VALID[0])
+    )
+    with pytest.warns(UncertaintyWarning, match="Set aside"):
+        calibrate(model, x, Y, validation_data=(held_out, VALID[1]))
+    assert _flagged(model, NEW + 8 * np.eye(6)[0]) > 0.95
 
 
 def test_honest_repeats_stay(model):
@@ -253,7 +271,7 @@ def test_a_list_of_strings():
     )
     calibrate(model, ["a", "b"] * 30)
     np.testing.assert_array_equal(
-        *(predict(model, form(["a", "c"])).probs() for form in (list, np.asarray))
+        *(predict(model, form(["a", "c"])).probs() for form in (pd.Series, np.asarray))
     )
 
 

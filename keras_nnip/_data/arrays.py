@@ -28,11 +28,15 @@ def _with_strings_as_tensors(value: Any) -> Any:
         )
     if isinstance(value, list | tuple):
         return type(value)(map(_with_strings_as_tensors, value))
+    if getattr(value, "ndim", 0) == 1 and len(value) and hasattr(value, "iloc"):
+        return tf.constant(list(value)) if all(isinstance(v, str) for v in value) else value
     is_text = isinstance(value, np.ndarray) and value.dtype.kind in "US"
     return tf.constant(value) if is_text else value
 
 
 def inputs_and_rows(x: Any) -> tuple[Any, int]:
+    if isinstance(x, str) or getattr(x, "ndim", None) == 0:
+        raise TypeError("x must hold rows, and this is a single value. Pass [x] for one row.")
     x = _with_strings_as_tensors(x)
     leaves = keras.tree.flatten(x)
     if not leaves:
@@ -72,6 +76,9 @@ def column_names(x: Any) -> list[str] | None:
 
 
 def check_columns(found: Sequence[str] | None, known: Sequence[str] | None) -> None:
+    if found and known and len(found) < len(known) and set(found) < set(known):
+        missing = [name for name in known if name not in found]
+        raise ValueError(f"The frame lacks the training rows' columns {missing[:5]}. Add them.")
     pairs = zip(found or (), known or (), strict=False)
     moved = [new for new, old in pairs if new != old and new in (known or ())]
     if moved:

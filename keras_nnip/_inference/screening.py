@@ -19,6 +19,8 @@ from keras_nnip._math.rows import Rows, Sample
 Total = Callable[[Callable[[Rows], Any]], Any]
 
 _JUDGED_ROWS = 1024
+# Of the rows: to set more aside is worth a warning, however mild their values.
+_NOTICEABLE_SHARE = 0.01
 # What is wild in an `update` too small to judge by itself: in the target's sds and the row's own,
 # and as a multiple of the furthest inducing point's distance.
 _ABSURD_TARGET, _ABSURD_ERROR, _ABSURD_INPUT = 100, 20, 200
@@ -59,13 +61,18 @@ def without_wild_values(problem: Problem) -> tuple[Problem, Limits, np.ndarray, 
         )
     limits = _limits(problem.recipe, problem.setup, problem.network.raw_inputs, pooled)
     rows, counts = tame(limits, training.rows)
-    notes = {**problem.notes, "flagrant": limits.flagrant(pooled)}
+    share = counts[0] / training.rows.size
+    notes = {
+        **problem.notes,
+        "flagrant": limits.flagrant(pooled) or bool(share > _NOTICEABLE_SHARE),
+    }
     held_out_counts = 0 * counts
     if validation is not None:
         held_out, found = tame(limits, validation.rows)
-        # Many at once are a shift, which the error bars must answer for.
+        # Many more than in training are a shift, which the error bars must answer for.
         if (
-            found[0] <= max(1, 2 * problem.recipe.most_wild_share * validation.rows.size)
+            found[0]
+            <= max(1, 2 * max(problem.recipe.most_wild_share, share) * validation.rows.size)
             and held_out.size
         ):
             validation, held_out_counts = validation.narrowed(held_out), found
@@ -126,6 +133,11 @@ def _honest_repeats(recipe: Recipe, sample: Sample, tied: float = 0.0) -> float:
     return recipe.honest_repeats if suspect else rate
 
 
+def _beyond_chance(hits: np.ndarray, rate: float) -> bool:
+    expected = len(hits) * min(rate, 1)
+    return bool(hits.sum() > expected + 4 * np.sqrt(expected * (1 - min(rate, 1))) + 1)
+
+
 def without_leaks(problem: Problem, total: Total) -> Problem:
     """Drops the validation rows that repeat a training row, if more do than chance would give."""
     recipe, training, validation = problem.recipe, problem.training, problem.validation
@@ -139,15 +151,16 @@ def without_leaks(problem: Problem, total: Total) -> Problem:
     target, tied = np.asarray(training.rows.target), np.zeros(len(own.rows), bool)
     if not problem.setup.likelihood.classifies:
         tied = (own.is_copy & (target[own.rows] == target[: len(tied), None]).all(2)).any(1)
-    near_by_chance = np.mean(own.is_copy.any(1) & ~tied)
-    rate = min(
-        1.0, _honest_repeats(recipe, training, tied.mean()) * training.share + near_by_chance
-    )
+    # Rows on a grid are never near each other, but a fresh one often falls near one of them.
+    on_a_grid = np.pi * recipe.copy_gap ** -float(training.rows.inputs.shape[1])
+    near_by_chance = max(np.mean(own.is_copy.any(1) & ~tied), on_a_grid)
+    rate = _honest_repeats(recipe, training, tied.mean()) * training.share
     found = copies.Neighbours.of(recipe, queries[:_JUDGED_ROWS], known, among=False)
     hits = found.is_copy[:, 0]
-    expected = len(hits) * rate
-    if hits.sum() <= expected + 4 * np.sqrt(expected * (1 - rate)) + 1:
-        return replace(problem, notes=notes)
+    if not _beyond_chance(hits, rate + near_by_chance):
+        hits = found.distance[:, 0] < copies.EXACT
+        if not _beyond_chance(hits, rate):
+            return replace(problem, notes=notes)
     # The copies that were found tell how far one lies from its row.
     radius = 3 * float(np.median(found.distance[hits, 0])) + 1e-5
     leaked = np.asarray(total(lambda rows: copies.counts_within(queries, radius, space(rows)))) > 0

@@ -119,7 +119,8 @@ class Decisions:
         """`(1 + held-out rows at least as novel) / (n + 1)`, shaped like `novelty()`.
 
         After `conformalize`, flagging `p_value() <= a` flags at most a share `a` of ordinary rows,
-        on average. Before, it is an estimate from the rows of the calibration.
+        on average. Before, it is an estimate from the rows of the calibration. It is 0 for a row
+        on which the network gives NaN.
 
         >>> float(calibrated_model(x[:1] + 50).p_value()[0, 0]) < 0.01
         True
@@ -139,9 +140,9 @@ class Decisions:
             less = tf.cast(count_below(reference.novelties, novelty), self.dtype)
             return (1 + tf.nn.relu(reference.count - less)) / (1 + reference.count)
 
-        # A NaN row stays NaN, and does not pass for an ordinary one.
+        # A NaN would fail every comparison, and so pass for an ordinary row.
         found = if_present(alarms, guaranteed, estimated)
-        return self._whole(tf.where(novelty <= 1, found, novelty))
+        return self._whole(tf.where(novelty <= 1, found, tf.zeros_like(found)))
 
     def multivariate(self: Any) -> Any:
         """A multivariate Normal over the last axis, with the correlation of the outputs' errors.

@@ -12,6 +12,7 @@ from scipy import sparse
 from keras_nnip._math.recipe import Recipe
 from keras_nnip._math.rows import Rows
 
+EXACT = 1e-6  # a distance that is only rounding
 _WIDTH = 16
 _NEIGHBOURS = 24
 _BLOCK = 512
@@ -73,7 +74,7 @@ class Neighbours(NamedTuple):
         )
         gap &= apart.max(2) <= recipe.copy_reach
         below_a_gap = np.logical_or.accumulate(gap[:, ::-1], 1)[:, ::-1]
-        return cls(index, lengths, below_a_gap | (lengths < 1e-6))
+        return cls(index, lengths, below_a_gap | (lengths < EXACT))
 
 
 def counts_within(queries: np.ndarray, radius: float, rows: np.ndarray) -> np.ndarray:

@@ -14,14 +14,20 @@ from keras_nnip._math.rows import Rows
 # A Normal's tail has about this index, and an estimate above it is chance.
 _LARGEST_INDEX = 5.0
 _LEAST_BULK = 10
+_FEW_INPUTS = 5
 # A gap this wide needs no test: for columns of a few values, and for rows outside the sample.
 _PLAIN_GAP = 30.0
 # In more of a layer's outputs than this, only a row's length is judged.
 _WIDE = 256
 
 
-def _radius(descending: np.ndarray, most: int, evidence: float, least_gap: float) -> float:
-    """The distance beyond which values are wild, from one column's positive distances."""
+def _radius(
+    descending: np.ndarray, most: int, evidence: float, least_gap: float, few: int
+) -> float:
+    """The distance beyond which values are wild, from one column's positive distances.
+
+    More than a `few` different values above a modest gap are a segment of the data.
+    """
     gaps = descending[:-1][:most] / descending[1:][:most]
     for k in np.flatnonzero(gaps > least_gap)[::-1] + 1:
         bulk = descending[k:]
@@ -30,12 +36,13 @@ def _radius(descending: np.ndarray, most: int, evidence: float, least_gap: float
         tail = np.log(bulk[: max(_LEAST_BULK, len(bulk) // 10)])
         index = 1 / max(np.mean(tail - tail[-1]), 1 / _LARGEST_INDEX)  # Hill's estimate
         testable = len(np.unique(bulk)) >= _LEAST_BULK or gaps[k - 1] > _PLAIN_GAP
-        if testable and k * index * np.log(gaps[k - 1]) > evidence:
+        segment = gaps[k - 1] < _PLAIN_GAP and len(np.unique(descending[:k])) > few
+        if testable and not segment and k * index * np.log(gaps[k - 1]) > evidence:
             return bulk[0] * min(np.sqrt(gaps[k - 1]), _PLAIN_GAP)
     return _PLAIN_GAP * descending[0]
 
 
-def _radii(recipe: Recipe, distances: np.ndarray) -> np.ndarray:
+def _radii(recipe: Recipe, distances: np.ndarray, few: int) -> np.ndarray:
     """One for each column. Distances of 0, as in a sparse column, say nothing of its tail."""
     most = max(1, int(recipe.most_wild_share * len(distances)))
     ordered = np.sort(distances.T)[:, ::-1]
@@ -45,7 +52,7 @@ def _radii(recipe: Recipe, distances: np.ndarray) -> np.ndarray:
     gapped = (top[:, :-1] > recipe.least_wild_gap * top[:, 1:]) & (top[:, 1:] > 0)
     evidence = recipe.wild_evidence + np.log(len(ordered))
     for j in np.flatnonzero(enough & gapped.any(1)):
-        radii[j] = _radius(ordered[j][ordered[j] > 0], most, evidence, recipe.least_wild_gap)
+        radii[j] = _radius(ordered[j][ordered[j] > 0], most, evidence, recipe.least_wild_gap, few)
     return radii
 
 
@@ -66,7 +73,7 @@ class Limits(NamedTuple):
         by_length = not raw and inputs.shape[1] > _WIDE
         centre = np.zeros(1) if by_length else np.median(inputs, 0)
         limits = cls(ids, centre, by_length, nothing, nothing, nothing, nothing)
-        limits = limits._replace(input_radius=_radii(recipe, limits.distances(rows)))
+        limits = limits._replace(input_radius=_radii(recipe, limits.distances(rows), _FEW_INPUTS))
         if not regression:
             return limits
         tame = ~limits.wild(rows)[0].any(1)
@@ -75,7 +82,7 @@ class Limits(NamedTuple):
         target, mean = (np.asarray(column, float)[tame] for column in (rows.target, rows.mean))
         # Where most targets are one value, as with claims, the others are the population.
         residuals = np.abs(target - mean) * (target != np.median(target, 0))
-        radius = _radii(recipe, residuals)
+        radius = _radii(recipe, residuals, len(residuals))
         kept = np.where(residuals <= radius, target, np.median(target, 0))
         return limits._replace(residual_radius=radius, low=kept.min(0), high=kept.max(0))
 

@@ -154,6 +154,6 @@ class OutcomeTally:
         short = [label for label in segments if self._too_few(self._sums[label], len(segments))]
         return found + [
             f"In the segment {label!r}, the {hold} {segments[label].coverage:.0%} of the targets. "
-            "conformalize with `groups` gives each segment its own level."
+            "conformalize on recent rows, with `groups`, gives each segment its own level."
             for label in sorted(short, key=lambda s: segments[s].coverage or 0)[:_SEGMENTS_NAMED]
         ]
