@@ -42,7 +42,9 @@ def checksum(model: keras.Layer, ordered: Any = 1) -> Any:
     eager, places, total = tf.executing_eagerly(), Counter[Any](), 0
     with _private.uncast_weights():
         for weight in _private.effective_weights(model, network_weights(model)):
-            value = weight.value.value() if isinstance(weight, keras.Variable) else weight
+            value = tf.convert_to_tensor(
+                weight.value if isinstance(weight, keras.Variable) else weight
+            )
             factor = 1 + 2 * places[tuple(weight.shape)] * ordered
             places[tuple(weight.shape)] += 1
             total += factor * (_hash_now if eager else _hash_in_graph)(value)

@@ -90,7 +90,7 @@ class State:
         self._last: Snapshot | None = None
 
     def _read(self, block: str) -> tf.Tensor:
-        return self.variables[block].value.value()
+        return tf.convert_to_tensor(self.variables[block].value)
 
     def read_all(self) -> Vectors:
         return {block: self._read(block) for block in self.variables}
