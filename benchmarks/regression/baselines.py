@@ -28,12 +28,9 @@ def constant(weights: Weights, split: Split) -> Prediction:
     return mean, np.full_like(mean, np.mean((y - last_layer(weights, x)[1]) ** 2))
 
 
-def laplace(weights: Weights, split: Split, by_evidence: bool) -> Prediction:
-    """Last-layer Laplace with a full Hessian. The noise is fitted to the validation rows.
-
-    The prior precision comes from the evidence, or else from the validation rows too.
-    """
-    (train, fitted), (valid, valid_mean), (test, mean) = (
+def laplace(weights: Weights, split: Split) -> Prediction:
+    """Last-layer Laplace with a full Hessian. Validation rows fit the noise and the prior."""
+    (train, _), (valid, valid_mean), (test, mean) = (
         last_layer(weights, x) for x, _ in (split.train, split.validation, split.test)
     )
     values, vectors = np.linalg.eigh(train.T @ train)
@@ -43,13 +40,7 @@ def laplace(weights: Weights, split: Split, by_evidence: bool) -> Prediction:
         return 1 + (features @ vectors) ** 2 @ (1 / (values[:, None] + ridges))
 
     noise = np.mean((split.validation[1] - valid_mean) ** 2 / relative(valid), 0)
-    if by_evidence:
-        norm = np.sum(weights[-2] ** 2) + np.sum(weights[-1] ** 2)
-        residual = np.sum((split.train[1] - fitted) ** 2) + ridges * norm
-        cost = len(train) * np.log(residual) + np.log1p(values[:, None] / ridges).sum(0)
-    else:
-        cost = np.log(noise * relative(valid)).mean(0)
-    best = np.argmin(cost)
+    best = np.argmin(np.log(noise * relative(valid)).mean(0))
     return mean, noise[best] * relative(test)[:, [best]]
 
 

@@ -56,8 +56,9 @@ class Gaussian:
             )
 
     def check_targets(self, setup: Setup, target: tf.Tensor) -> None:
-        low, high = (tf.constant(bound, target.dtype) for bound in setup.bounds)
-        outside = target[(target < low) | (target > high)]
+        values = np.asarray(target)
+        low, high = (np.asarray(bound, values.dtype) for bound in setup.bounds)
+        outside = values[(values < low) | (values > high)]
         if len(outside):
             raise ValueError(
                 f"Some targets, such as {float(outside[0]):g}, lie outside the head's `bounds`. "

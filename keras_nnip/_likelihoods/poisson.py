@@ -15,7 +15,8 @@ class Poisson(Gaussian):
     counts = True
 
     def check_targets(self, setup: Setup, target: tf.Tensor) -> None:
-        wrong = target[(target < 0) | (target != tf.round(target))]
+        values = np.asarray(target)
+        wrong = values[(values < 0) | (values != values.round())]
         if len(wrong):
             raise ValueError(
                 'The targets of a "poisson" likelihood must be counts: whole numbers from 0 up. '

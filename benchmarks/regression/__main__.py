@@ -1,0 +1,94 @@
+"""`predictive()` and the Normal on 21 regression sets, beside their peers. It can resume."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from benchmarks import common
+from benchmarks.regression import baselines, libraries, ours, tables
+from benchmarks.regression.data import DEVELOPMENT, SETS, UCI, Split
+from benchmarks.regression.networks import MEMBERS, Case, Weights, trained
+from benchmarks.regression.scoring import Forecast, normal, score
+
+# From a split, its plain network and a function that gives its ensembles, by their outputs.
+Peer = Callable[[Split, Weights, Callable[[int], list[Weights]]], Forecast]
+
+
+def _reshaped_ensemble(split: Split, members: list[Weights]) -> Forecast:
+    moments = (baselines.ensemble(members, x) for x, _ in (split.validation, split.test))
+    return baselines.reshaped(split, *moments)
+
+
+PEERS: dict[str, Peer] = {
+    "constant": lambda s, w, _: normal(s, *baselines.constant(w, s)),
+    "Laplace": lambda s, w, _: normal(s, *baselines.laplace(w, s)),
+    "ensemble": lambda s, _, members: normal(s, *baselines.ensemble(members(2), s.test[0])),
+    "ensemble + shape": lambda s, _, members: _reshaped_ensemble(s, members(2)),
+    "exact GP": lambda s, *_: normal(s, *baselines.exact_gp(s)),
+    "five MSE networks": lambda s, _, members: normal(s, *baselines.plain_ensemble(members(1), s)),
+    "CatBoost": lambda s, *_: libraries.catboost(s),
+    "NGBoost": lambda s, *_: libraries.ngboost(s),
+    "MAPIE": lambda s, w, _: libraries.mapie(w, s),
+}
+# How many of them each kind of split runs.
+PEER_COUNTS = {"random": len(PEERS), "gap": 5, "overfit": 2}
+
+
+def _variants(case: Case) -> list[str]:
+    if case.kind == "gap":
+        return [ours.MAIN, *ours.GAP_ABLATIONS]
+    if case.kind == "overfit":
+        return [ours.UNVALIDATED]
+    return [ours.MAIN, ours.UNVALIDATED, *(ours.ABLATIONS if case.name in tables.ABLATED else ())]
+
+
+def run_case(case: Case, root: Path, cache: Path) -> Iterator[dict[str, Any]]:
+    splits = case.splits(root)
+    networks = [members[0] for members in trained(case, splits, 1, 1, cache)]
+
+    def peer_scores(peer: Peer) -> list[dict[str, float]]:
+        def one(i: int) -> Forecast:
+            return peer(
+                splits[i], networks[i], lambda k: trained(case, splits, k, MEMBERS, cache)[i]
+            )
+
+        return [score(split, one(i)) for i, split in enumerate(splits)]
+
+    def our_scores(variant: str) -> list[dict[str, Any]]:
+        return list(map(partial(ours.score, variant), splits, networks))
+
+    folder, about = cache / "regression", {"set": case.name, "kind": case.kind}
+    for name, peer in list(PEERS.items())[: PEER_COUNTS[case.kind]]:
+        found = common.cached(folder / "peers" / f"{case} {name}.json", partial(peer_scores, peer))
+        yield from ({**about, "method": name, **scores} for scores in found)
+    for variant in _variants(case):
+        path = folder / "ours" / f"{case}{variant}.json"
+        for by_method in common.cached(path, partial(our_scores, variant)):
+            yield from ({**about, "method": name, **s} for name, s in by_method.items())
+
+
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("--tuning", action="store_true", help="the splits to develop on")
+    parser.add_argument("--by-set", type=Path, help="where to write the tables of each set")
+    arguments = parser.parse_args()
+    cases = [
+        Case(name, kind, arguments.tuning)
+        for kind in PEER_COUNTS
+        for name in (DEVELOPMENT if arguments.tuning else SETS)
+        if kind == "random" or name in UCI
+    ]
+    records = [record for c in cases for record in run_case(c, arguments.data, arguments.cache)]
+    results = pd.DataFrame(records).groupby(["kind", "method", "set"], sort=False).mean()
+    tables.print_summaries(results.sort_index(level="kind", sort_remaining=False))
+    if arguments.by_set:
+        tables.write_by_set(
+            results.sort_index(level="kind", sort_remaining=False), arguments.by_set
+        )
+
+
+if __name__ == "__main__":
+    main()
