@@ -73,7 +73,7 @@ class Recipe:
     far_factors: tuple[float, float, float] = (0.7, 0.3, 0.5)  # see `Refinement.far`
 
     # A classifier's: on the log of the logits' factor, the votes', the biases' line, and each bias
-    logit_priors: tuple[float, float, float, float] = (10.0, 1.0, 0.5, 20.0)
+    logit_priors: tuple[float, float, float, float] = (1.0, 1.0, 0.1, 20.0)
 
     # Novelty from directions
     lift: float = 0.1  # a constant coordinate beside a row, relative to a typical row's length

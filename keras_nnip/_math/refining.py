@@ -1,6 +1,6 @@
 """Fits a `Refinement`: to leave-one-out errors of the training rows, then to validation rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -174,7 +174,7 @@ class Refiner(NamedTuple):
         return _as_tensors(block._replace(smoother=smoother, weights=weights, gram=gram))
 
 
-def _as_tensors(block):  # type: ignore[no-untyped-def]
+def _as_tensors(block: Any) -> Any:
     return tf.nest.map_structure(
         lambda value: None if value is None else tf.convert_to_tensor(value, tf.float64), block
     )

@@ -41,6 +41,15 @@ def knots_for(centres: np.ndarray) -> np.ndarray:
     return (0.8 * quantiles + 0.2 * np.linspace(quantiles[0], quantiles[-1], KNOTS)).T
 
 
+def _blurred(targets: Targets, blur: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Wider intervals, but none crosses a bound that some target is on, or its mass would leak."""
+    on_low, on_high = np.isinf(targets.low), np.isinf(targets.high)
+    floor = np.max(targets.high, 0, where=on_low, initial=-np.inf)
+    ceiling = np.min(targets.low, 0, where=on_high, initial=np.inf)
+    low, high = np.maximum(targets.low - blur, floor), np.minimum(targets.high + blur, ceiling)
+    return np.where(on_low | on_high, [targets.low, targets.high], [low, high])
+
+
 def _precisions(recipe: Recipe, counts: bool) -> np.ndarray:
     each = [recipe.shift_prior, recipe.level_prior, recipe.scale_prior, recipe.level_prior]
     return np.repeat(
@@ -64,9 +73,9 @@ def fit_spread(
     The scale is then widened by `exp(optimism)`, for what the centre has gained from these rows.
     """
     weight = targets.weight[:, 0]
-    low, middle, high = ((value - centre) / unit for value in targets[:3])
-    usual = np.average(np.abs(middle), 0, weight) + targets.width / unit + 1e-3
-    blur = (targets.width == 0) * recipe.resolution * usual
+    usual = (np.average(np.abs(targets.middle - centre), 0, weight) + targets.width) / unit + 1e-3
+    blur = (targets.width == 0) * recipe.resolution * usual * unit
+    low, high = ((end - centre) / unit for end in _blurred(targets, blur))
     least, most, middling = signs.min(0), signs.max(0), signs.mean(0)
     spread = Spread(*len(Spread._fields) * [None])._replace(knots=tf.constant(knots))
     hats = spread.hats(tf.constant(centre)).numpy()
@@ -74,8 +83,8 @@ def fit_spread(
     # Where mass lies on a bound, the median may have to leave the targets' mean far behind.
     hats = hats * (np.any(np.isinf(low) | np.isinf(high), 0) | (targets.width > 0))[:, None]
     rows = Intervals(
-        (low - blur).T,
-        (high + blur).T,
+        low.T,
+        high.T,
         weight,
         *(np.ascontiguousarray(v.swapaxes(0, 1)) for v in (hats, scales)),
     )
