@@ -34,12 +34,13 @@ PEERS: dict[str, Peer] = {
     "MAPIE": lambda s, w, _: libraries.mapie(w, s),
 }
 # How many of them each kind of split runs.
-PEER_COUNTS = {"random": len(PEERS), "gap": 5, "overfit": 2}
+PEER_COUNTS = {"random": len(PEERS), "gap": 4, "overfit": 2}
+SETS_OF = {"random": SETS, "gap": UCI, "overfit": ("boston", "concrete", "wine")}
 
 
 def _variants(case: Case) -> list[str]:
     if case.kind == "gap":
-        return [ours.MAIN, *ours.GAP_ABLATIONS]
+        return [ours.MAIN]
     if case.kind == "overfit":
         return [ours.UNVALIDATED]
     return [ours.MAIN, ours.UNVALIDATED, *(ours.ABLATIONS if case.name in tables.ABLATED else ())]
@@ -77,9 +78,9 @@ def main() -> None:
     arguments = parser.parse_args()
     cases = [
         Case(name, kind, arguments.tuning)
-        for kind in PEER_COUNTS
-        for name in (DEVELOPMENT if arguments.tuning else SETS)
-        if kind == "random" or name in UCI
+        for kind, names in SETS_OF.items()
+        for name in names
+        if name in DEVELOPMENT or not arguments.tuning
     ]
     records = [record for c in cases for record in run_case(c, arguments.data, arguments.cache)]
     results = pd.DataFrame(records).groupby(["kind", "method", "set"], sort=False).mean()

@@ -21,11 +21,10 @@ ABLATIONS = {
     ", constant scale": Recipe(scale_prior=1e9),
     ", centre not shown the validation rows": Recipe(learn_from_validation=False),
 }
-GAP_ABLATIONS = {", nothing added far away": Recipe(far_factors=(0, 0, 0), far_slope=0)}
 
 
 def calibrated(plain: Any, split: Split, variant: str = MAIN, **head_args: Any) -> Any:
-    model, recipe = keras_nnip.attach(plain, **head_args), (ABLATIONS | GAP_ABLATIONS).get(variant)
+    model, recipe = keras_nnip.attach(plain, **head_args), ABLATIONS.get(variant)
     training, validation = (
         Batches(model, (*rows, None)) for rows in (split.train, split.validation)
     )

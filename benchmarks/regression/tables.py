@@ -9,10 +9,10 @@ import pandas as pd
 
 from benchmarks.common import print_table
 from benchmarks.regression.data import DEVELOPMENT, HELD_OUT, SETS
-from benchmarks.regression.ours import ABLATIONS, GAP_ABLATIONS, UNVALIDATED
+from benchmarks.regression.ours import ABLATIONS, UNVALIDATED
 
-# The sets on which parts are taken away: four for development, and four held out.
-ABLATED = ("concrete", "yacht", "bike", "CPS1988", "power", "wine", "airfoil", "kin40k")
+# The sets on which parts are taken away.
+ABLATED = ("concrete", "yacht", "bike", "CPS1988", "power")
 OURS, NORMAL = "predictive()", "Normal"
 
 
@@ -95,7 +95,7 @@ def print_summaries(results: pd.DataFrame) -> None:
 
 def write_by_set(results: pd.DataFrame, path: Path) -> None:
     def show(title: str, kind: str, table: pd.DataFrame, form: str) -> None:
-        methods = [m for m in _whole_methods(results, kind) if not m.endswith((*GAP_ABLATIONS,))]
+        methods = _whole_methods(results, kind)
         cells = table[methods].map(f"{{:{form}}}".format, na_action="ignore").fillna("")
         rows = [[name + "*" * (name in HELD_OUT), *row] for name, *row in cells.itertuples()]
         print_table(title, ["Set", *methods], rows)
