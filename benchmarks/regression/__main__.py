@@ -84,11 +84,9 @@ def main() -> None:
     ]
     records = [record for c in cases for record in run_case(c, arguments.data, arguments.cache)]
     results = pd.DataFrame(records).groupby(["kind", "method", "set"], sort=False).mean()
-    tables.print_summaries(results.sort_index(level="kind", sort_remaining=False))
+    tables.print_summaries(results)
     if arguments.by_set:
-        tables.write_by_set(
-            results.sort_index(level="kind", sort_remaining=False), arguments.by_set
-        )
+        tables.write_by_set(results, arguments.by_set)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ OURS, NORMAL = "predictive()", "Normal"
 
 def _table(results: pd.DataFrame, kind: str, measure: str) -> pd.DataFrame:
     """Sets by methods."""
-    scores = results.loc[kind, measure]
+    scores = results[measure].xs(kind)
     table = scores.unstack("method")[list(scores.index.unique("method"))]
     return table.loc[[name for name in SETS if name in table.index]]
 
