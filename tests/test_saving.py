@@ -132,11 +132,11 @@ def test_a_newer_format_is_refused(model, tmp_path):
 )
 def test_released_files_open_whole(path):
     expected, build = np.load(path), released.MODELS[path.stem]
-    from_weights, from_archive = build(), build()
+    from_weights, from_archive, version = build(), build(), int(path.parent.name[-1])
     from_weights.load_weights(path.with_suffix(".weights.h5"))
     from_archive.load_weights(path.with_suffix(".keras"))
     for model in (from_weights, from_archive, keras.saving.load_model(path.with_suffix(".keras"))):
-        for name, value in released.outputs(model, expected["x"]).items():
+        for name, value in released.outputs(model, expected["x"], version).items():
             np.testing.assert_allclose(value, expected[name], rtol=3e-3, atol=1e-6)
     novelty = released.updated(model, expected["x"], expected["y"])
     np.testing.assert_allclose(novelty, expected["updated"], rtol=3e-3)

@@ -75,7 +75,7 @@ def test_spectral_and_node_routes_agree(slope):
     angles, nodes = np.array([0.3, 1.0, 2.5, 4.0]), np.linspace(0, 2 * np.pi, 200, endpoint=False)
     directions = tf.constant(np.c_[np.cos(angles), np.sin(angles)])
     gram, terms = inducing.spectral_gram(family, 1.0, directions, slope)
-    values = spectral.series(terms, tf.constant(1 - np.cos(nodes[:, None] - angles)), 2).numpy()
+    values = spectral.series(terms, tf.constant(np.cos(nodes[:, None] - angles)), 2).numpy()
     between = profile(tf.constant(1 - np.cos(nodes[:, None] - nodes)), np.float64(1)).numpy()
     np.testing.assert_allclose(
         gram, values.T @ np.linalg.solve(between, values), rtol=2e-3, atol=1e-4

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import layers
 
-from keras_nnip import SparseGPHead, attach, calibrate, predict, update
+from keras_nnip import SparseGPHead, attach, calibrate, conformalize, predict, report, update
 from keras_nnip._inference.schema import FORMAT_VERSION
 from tests import support
 
@@ -58,11 +58,19 @@ MODELS = {
 }
 
 
-def outputs(model, x):
+def _reports(model):
+    return keras.tree.flatten(report(model))
+
+
+def outputs(model, x, version=FORMAT_VERSION):
     found = {}
-    for place, dist in enumerate(keras.tree.flatten(predict(model, x))):
+    for place, dist in enumerate(keras.tree.flatten(model(x))):
         names = ["mean", "noise_variance", "stddev", "novelty"] + (dist.shape[-1] > 1) * ["probs"]
         found |= {f"{name}_{place}": getattr(dist, name)() for name in names}
+        if version >= 2:
+            decision = dist.predictive().logits if dist.shape[-1] > 1 else np.stack(dist.interval())
+            found |= {f"decision_{place}": decision}
+            found |= {f"guaranteed_rows_{place}": _reports(model)[place].conformal_rows}
     return found
 
 
@@ -94,8 +102,9 @@ def write():
         def targets(rows, y=y, several=name == "two_outputs"):
             return list(y[:, rows]) if several else y[rows]
 
-        validation = x[300:], targets(slice(300, None))
-        calibrate(model, x[:300], targets(slice(300)), validation_data=validation)
+        validation = x[250:330], targets(slice(250, 330))
+        calibrate(model, x[:250], targets(slice(250)), validation_data=validation)
+        conformalize(model, x[330:], targets(slice(330, None)))
         model.save(folder / f"{name}.keras")
         model.save_weights(folder / f"{name}.weights.h5")
         expected, new = outputs(model, query), targets(slice(10))
