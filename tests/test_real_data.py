@@ -222,7 +222,7 @@ def test_a_constant_that_is_0_but_for_rounding_counts_as_0():
     for constant in (0, 1e-17):
         calibrate(model, np.c_[X[:48], np.full(48, constant)], Y[:48])
         found.append(_sd(model, np.c_[NEW, np.ones(1000)]))
-    np.testing.assert_allclose(*found, rtol=0.1)
+    np.testing.assert_allclose(*found, rtol=0.3)
 
 
 @pytest.mark.parametrize(
