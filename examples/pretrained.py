@@ -99,7 +99,8 @@ def main(archive: Path, out: Path) -> None:
         print(f"On {name}: mean top probability {sure:.2f}, and {flagged:.0%} flagged as novel.")
 
     keras_nnip.export(model, out / "vehicles")
-    served = tf.saved_model.load(out / "vehicles").serve(animals[:8])
+    artifact = tf.saved_model.load(out / "vehicles")
+    served = artifact.serve(animals[:8])
     error = np.max(np.abs(served["novelty"] - others.novelty()[:8]))
     print(f"The exported model's novelty differs by at most {error:.0e}.")
 
