@@ -77,11 +77,11 @@ def test_a_strange_token_is_found_by_substitution():
     tokens, number = keras.Input((6,), name="tokens"), keras.Input((1,), name="number")
     table = layers.Embedding(10, 4)
     joined = layers.Concatenate()([layers.GlobalAveragePooling1D()(table(tokens)), number])
-    network = keras.Model([tokens, number], layers.Dense(1)(layers.Dense(8, "relu")(joined)))
+    network = keras.Model([number, tokens], layers.Dense(1)(layers.Dense(8, "relu")(joined)))
     table.embeddings.assign(table.embeddings * np.r_[0, np.ones(8), 30][:, None])
     rng, model = np.random.default_rng(0), attach(network, num_points=16)
     x = [rng.integers(1, 9, (200, 6)), rng.normal(size=(200, 1))]
-    calibrate(model, x, rng.normal(size=200))
+    calibrate(model, x[::-1], rng.normal(size=200))
     x[0][:, 4] = 9
     given = {"number": x[1], "tokens": x[0]}
     shares = explain(model, given)

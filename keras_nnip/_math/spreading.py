@@ -47,7 +47,8 @@ def _blurred(targets: Targets, blur: np.ndarray) -> tuple[np.ndarray, np.ndarray
     floor = np.max(targets.high, 0, where=on_low, initial=-np.inf)
     ceiling = np.min(targets.low, 0, where=on_high, initial=np.inf)
     low, high = np.maximum(targets.low - blur, floor), np.minimum(targets.high + blur, ceiling)
-    return np.where(on_low | on_high, [targets.low, targets.high], [low, high])
+    on_bound = on_low | on_high
+    return np.where(on_bound, targets.low, low), np.where(on_bound, targets.high, high)
 
 
 def _precisions(recipe: Recipe, counts: bool) -> np.ndarray:

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import layers
 
-from keras_nnip import SparseGPHead, attach, calibrate, conformalize, predict, report, update
+from keras_nnip import SparseGPHead, attach, calibrate, conformalize, report, update
 from keras_nnip._inference.schema import FORMAT_VERSION
 from tests import support
 
