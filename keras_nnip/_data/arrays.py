@@ -13,8 +13,8 @@ from keras_nnip._warnings import warn
 def _is_plain_list(value: Any) -> bool:
     """Whether it holds numbers or strings, rather than an array for each input or output."""
     while isinstance(value, list | tuple) and value:
-        value, nested = value[0], True
-        if nested and np.isscalar(value):
+        value = value[0]
+        if np.isscalar(value):
             return True
     return False
 
