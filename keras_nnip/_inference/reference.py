@@ -126,15 +126,18 @@ def updated(setup: Setup, old: Blocks, new: Blocks, sample: Sample, seen: int) -
     if not len(values):
         return None
     reference = reference._replace(training=reference.training.plus(sample))
+    # Each value stands for as many rows; the places are drawn, so that single rows add up too.
+    rng, size = np.random.default_rng(seen), min(NOVELTIES, len(values) + rows.size)
+    count = int(size * sample.seen / (seen + sample.seen) + rng.random())
+    many = rows.size >= novelty.ENOUGH_ROWS / 2
+    if not count and not many and size == len(values):
+        return reference
     fresh = np.ravel(novelty.left_out_of(setup, new, rows))
-    if rows.size >= novelty.ENOUGH_ROWS / 2:
+    if many:
         formerly = _novelty(setup, old, rows)
         # More rows like the old ones make the old ones more familiar too.
         if stats.ks_2samp(formerly, values, method="asymp").pvalue > 1e-3:
             values = values * min(1, np.quantile(fresh, 0.9) / np.quantile(formerly, 0.9))
-    # Each value stands for as many rows; the places are drawn, so that single rows add up too.
-    rng, size = np.random.default_rng(seen), min(NOVELTIES, len(values) + rows.size)
-    count = int(size * sample.seen / (seen + sample.seen) + rng.random())
     parts = zip((values, fresh), (size - count, count), strict=True)
     novelties, size = _stored(np.concatenate([rng.choice(v, n, n > len(v)) for v, n in parts]))
     return reference._replace(novelties=novelties, count=size)

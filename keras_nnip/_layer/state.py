@@ -171,7 +171,7 @@ class State:
         stamp, self._last = vectors["stamp"], None
         self.variables["stamp"].assign(np.zeros(len(stamp)))
         for block in (block for block in vectors if block != "stamp"):
-            self.variables[block].assign(vectors[block])
+            self.variables[block].assign(tf.convert_to_tensor(vectors[block]))
         self.variables["stamp"].assign(stamp)
 
     def arrays(self) -> dict[str, np.ndarray]:

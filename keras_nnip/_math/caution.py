@@ -56,6 +56,7 @@ class Caution(NamedTuple):
 
     def visited(self, embedded: np.ndarray) -> "Caution":
         """With landmarks on the rows beyond the radius, in up to half of the vacant places."""
-        used, count = np.unique(self.landmarks, axis=0), len(self.landmarks)
+        places, count = np.asarray(self.landmarks), len(self.landmarks)
+        used = np.r_[places[:1], places[np.any(places != places[0], 1)]]
         found = farthest(embedded, used, (count - len(used) + 1) // 2, float(self.radius))
         return self._replace(landmarks=filled(found, count))

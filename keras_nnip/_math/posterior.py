@@ -8,9 +8,10 @@ GP without the units, which were trained on the targets, comes out on the way.
 
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
-from keras_nnip._math.linalg import Product, add_diagonal, squared_norm, whitener
+from keras_nnip._math.linalg import Product, squared_norm, whitener
 from keras_nnip._math.statistics import Spectrum, Statistics
 
 _SCHUR_JITTER = 1e-12
@@ -73,22 +74,23 @@ def shared_ridge(ridge: tf.Tensor) -> tf.Tensor:
 def condition(
     whitening: tf.Tensor, statistics: Statistics, spectrum: Spectrum, ridge: tf.Tensor
 ) -> Posterior:
-    """The optimal posterior given the statistics."""
-    size, shared = len(spectrum.values), shared_ridge(ridge)
-    coupling = tf.matmul(spectrum.vectors, statistics.gram[:size, size:], transpose_a=True)
-    overlap = coupling / (spectrum.values + shared)  # [M, H]
-    unit_gram = statistics.gram[size:, size:]
-    schur = unit_gram - tf.matmul(coupling, overlap, transpose_a=True)
-    jitter = _SCHUR_JITTER * tf.linalg.trace(statistics.gram)
-    factor = tf.sqrt(shared) * whitener(add_diagonal(schur, shared + jitter))
-    point_mean = spectrum.cross / (spectrum.values + ridge)
-    missed = statistics.cross[size:] - tf.matmul(coupling, point_mean, transpose_a=True)
-    ridges = tf.concat([ridge, [shared]], 0)
-    return Posterior(
-        rotation=whitening @ spectrum.vectors,
+    """The optimal posterior given the statistics. In NumPy, since `update` waits for it."""
+    values, vectors, cross, gram, ridges = map(np.asarray, (*spectrum[:3], statistics.gram, ridge))
+    size, shared = len(values), float(shared_ridge(ridge))
+    coupling = vectors.T @ gram[:size, size:]
+    overlap = coupling / (values + shared)  # [M, H]
+    schur = gram[size:, size:] - coupling.T @ overlap
+    schur[np.diag_indices_from(schur)] += shared + _SCHUR_JITTER * np.trace(gram)
+    factor = np.sqrt(shared) * np.asarray(whitener(tf.constant(schur)))
+    point_mean = cross / (values + ridges)
+    missed = np.asarray(statistics.cross)[size:] - coupling.T @ point_mean
+    ridges = np.append(ridges, shared)
+    arrays = Posterior(
+        rotation=np.asarray(whitening) @ vectors,
         unit_factor=factor,
         unit_overlap=overlap @ factor,
-        remaining=ridges / (spectrum.values + ridges),
+        remaining=ridges / (values + ridges),
         point_mean=point_mean,
-        unit_mean=tf.matmul(factor, missed, transpose_a=True) / shared,
+        unit_mean=factor.T @ missed / shared,
     )
+    return Posterior._make(map(tf.constant, arrays))

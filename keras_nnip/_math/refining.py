@@ -64,9 +64,9 @@ class Refiner(NamedTuple):
     def _embedded(self, rows: Rows) -> np.ndarray:
         return self.process.features.embed(rows.inputs).numpy()
 
-    def _terms(self, block: Refinement, rows: Rows) -> Terms:
+    def _terms(self, block: Refinement, rows: Rows, embedded: np.ndarray) -> Terms:
         mean = self._latent(rows.mean)
-        return Terms(*map(np.array, _as_tensors(block).terms(self._embedded(rows), mean)))
+        return Terms(*map(np.array, _as_tensors(block).terms(embedded, mean)))
 
     def _signs(self, block: Refinement, terms: Terms, rows: Rows) -> np.ndarray:
         moments = self.process.moments(self.family, rows)
@@ -151,8 +151,9 @@ class Refiner(NamedTuple):
         self, recipe: Recipe, block: Refinement, rows: Rows, targets: Targets, residuals: np.ndarray
     ) -> tuple[Refinement, Terms]:
         """With the β and `b` that suit the validation rows, given the weights of `μ_r`."""
-        terms = self._terms(block, rows)
-        residual, _ = _as_tensors(block.smoother)(self._embedded(rows), residuals)
+        embedded = self._embedded(rows)
+        terms = self._terms(block, rows, embedded)
+        residual, _ = _as_tensors(block.smoother)(embedded, residuals)
         columns = np.stack([terms.disagreement, residual], 2)
         found = _stacked(recipe, columns, targets.middle - terms.centre, targets.weight)
         centre, apart, local = np.split(block.weights, [len(found), 2 * len(found)], 1)
@@ -162,11 +163,11 @@ class Refiner(NamedTuple):
 
     def with_rows(self, block: Refinement, rows: Rows, weight: np.ndarray) -> Refinement:
         """With a centre that has also seen these rows. The scale and the shape stay."""
-        embedded, terms = self._embedded(rows), self._terms(block, rows)
-        smoother = block.smoother.extended(embedded)
+        embedded = self._embedded(rows)
+        terms, smoother = self._terms(block, rows, embedded), block.smoother.extended(embedded)
         # Far rows also settle the two means' disagreement there, and mark the place as known.
         far, ridge = terms.distance > 0, block.ridge.numpy()
-        errors = self._targets(block, rows).middle - terms.centre
+        errors = block.standardise(self._latent(rows.target)).numpy() - terms.centre
         errors = np.c_[errors, -terms.disagreement * far, 0 * errors, (1 - terms.visited) * far]
         ridges = np.r_[np.tile(ridge, 3), ridge.max()]
         gram, step = absorb(smoother, block.gram, ridges, embedded, errors, weight)
@@ -176,5 +177,5 @@ class Refiner(NamedTuple):
 
 def _as_tensors(block: Any) -> Any:
     return tf.nest.map_structure(
-        lambda value: None if value is None else tf.convert_to_tensor(value, tf.float64), block
+        lambda v: v if v is None or isinstance(v, tf.Tensor) else tf.constant(v, tf.float64), block
     )

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 SAMPLE_SIZE = 4096
@@ -37,10 +38,12 @@ class Rows(NamedTuple):
             return parts[0]
         return cls(*(tf.concat(columns, 0) for columns in zip(*parts, strict=True)))
 
-    def take(self, index: tf.Tensor) -> "Rows":
-        return Rows(*(tf.gather(column, index) for column in self))
+    def take(self, index: np.ndarray) -> "Rows":
+        return Rows(*(tf.constant(np.asarray(column)[index]) for column in self))
 
     def part(self, start: int, stop: int) -> "Rows":
+        if start == 0 and stop >= self.size:
+            return self
         return Rows(*(column[start:stop] for column in self))
 
     def average(self, values: tf.Tensor) -> float:
@@ -51,6 +54,8 @@ class Rows(NamedTuple):
         return self._replace(target=self.target[:, :0])
 
     def in_float64(self) -> "Rows":
+        if self.weight.dtype == self.inputs.dtype == tf.float64:
+            return self
         return Rows._make([*(tf.cast(column, tf.float64) for column in self[:-1]), self.key])
 
 
@@ -81,18 +86,17 @@ class Sample(NamedTuple):
     @classmethod
     def of(cls, parts: Iterable[Rows], seen: int) -> "Sample":
         rows = Rows.concat(list(parts))
-        keys, group = tf.unique(rows.key)
-        first = tf.math.unsorted_segment_min(tf.range(rows.size), group, len(keys))
-        weight = tf.math.unsorted_segment_sum(rows.weight, group, len(keys))
-        least = tf.argsort(keys)[:SAMPLE_SIZE]
-        rows = rows.take(tf.gather(first, least))._replace(weight=tf.gather(weight, least))
+        _, first, group = np.unique(rows.key, return_index=True, return_inverse=True)
+        weight = np.bincount(group, np.ravel(rows.weight))[:SAMPLE_SIZE, None]
+        rows = rows.take(first[:SAMPLE_SIZE])
+        rows = rows._replace(weight=tf.constant(weight, rows.weight.dtype))
         whole = rows.size < SAMPLE_SIZE
         return cls(rows, seen, 1.0 if whole else min(int(rows.key[-1]) / 2**64 + 0.5, 1 - 1e-9))
 
     def plus(self, rows: Rows) -> "Sample":
         seen = self.seen + rows.size
         if not self.is_whole:
-            rows = rows.take(tf.where(rows.key <= self.rows.key[-1])[:, 0])
+            rows = rows.take(np.flatnonzero(rows.key <= self.rows.key[-1]))
         return Sample.of([self.rows, rows], seen)
 
 

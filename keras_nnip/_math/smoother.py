@@ -5,6 +5,7 @@ kernel is a Matérn-3/2, under a metric that the targets choose: each column's r
 weight on the first GP's metric.
 """
 
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ _VACANT = 1e12
 _MOST_POINTS, _MOST_WEIGHTS = 768, 2**18
 _RELEVANCE_TARGETS = 32
 _RIDGE_ENTRIES, _LEAST_RIDGE_ROWS = 2**14, 256
+_solve = partial(linalg.solve_triangular, lower=True, check_finite=False)
 
 
 def point_count(layout: Layout) -> int:
@@ -91,10 +93,16 @@ class Smoother(NamedTuple):
     def features(self, embedded: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`φ = k_z L⁻ᵀ` and the Cholesky factor `L`. Later points leave the first columns alone."""
         points = self.used
-        gram = matern(distances(points, points)) + _JITTER * np.eye(len(points))
-        factor = linalg.cholesky(gram, lower=True)
+        factor = _kernel_factor(points.tobytes(), len(points))
         basis = matern(distances(embedded @ np.asarray(self.transform), points))
-        return linalg.solve_triangular(factor, basis.T, lower=True, overwrite_b=True).T, factor
+        return _solve(factor, basis.T, overwrite_b=True).T, factor
+
+
+@lru_cache(maxsize=2)
+def _kernel_factor(points: bytes, count: int) -> np.ndarray:
+    """Remembered, since one `update` after another seldom brings a new point."""
+    rows = np.frombuffer(points).reshape(count, -1)
+    return linalg.cholesky(matern(distances(rows, rows)) + _JITTER * np.eye(count), lower=True)
 
 
 def padded(matrix: np.ndarray, rows: int) -> np.ndarray:
@@ -156,7 +164,7 @@ class Regression:
         values, vectors = linalg.eigh(self.gram, driver="evd")
         self._values, self._rotated = np.maximum(values, 0)[:, None], features @ vectors
         self._squares = self._rotated**2
-        self._to_weights = linalg.solve_triangular(factor.T, vectors)
+        self._to_weights = _solve(factor, vectors, trans="T")
         self._rounding = _FLOAT32_STEP * (1 + np.sum(smoother.used**2, 1, keepdims=True))
 
     def _errors(
@@ -194,11 +202,12 @@ def absorb(
     features, factor = smoother.features(embedded)
     features *= np.sqrt(weight)
     used, gram = len(factor), np.array(gram)
-    gram[:used, :used] += features.T @ features
+    gram[:used, :used] += np.dot(features.T, features)
     cross, step = features.T @ (np.sqrt(weight) * errors), np.zeros((used, len(ridge)))
     for value in np.unique(ridge):
-        shifted = gram[:used, :used] + (value + 1e-14 * np.trace(gram)) * np.eye(used)
-        step[:, ridge == value] = linalg.cho_solve(
-            linalg.cho_factor(shifted), cross[:, ridge == value]
-        )
-    return gram, padded(linalg.solve_triangular(factor.T, step), len(gram))
+        # It is symmetric, and LAPACK takes the transpose without a copy.
+        shifted = gram[:used, :used].copy().T
+        shifted[np.diag_indices(used)] += value + 1e-14 * np.trace(gram)
+        root, _ = linalg.cho_factor(shifted, lower=True, overwrite_a=True, check_finite=False)
+        step[:, ridge == value] = _solve(root, _solve(root, cross[:, ridge == value]), trans="T")
+    return gram, padded(_solve(factor, step, trans="T"), len(gram))

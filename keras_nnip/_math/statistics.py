@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 
@@ -44,6 +45,11 @@ class Spectrum(NamedTuple):
 
     @classmethod
     def of(cls, statistics: Statistics, size: int) -> "Spectrum":
-        values, vectors = tf.linalg.eigh(statistics.gram[:size, :size])
-        cross = tf.matmul(vectors, statistics.cross[:size], transpose_a=True)
-        return cls(tf.nn.relu(values)[:, None], vectors, cross, statistics.squares, statistics.rows)
+        # LAPACK's divide and conquer is quicker than TensorFlow's QR iteration.
+        values, vectors = np.linalg.eigh(np.asarray(statistics.gram)[:size, :size])
+        arrays = (
+            np.maximum(values, 0)[:, None],
+            vectors,
+            vectors.T @ statistics.cross.numpy()[:size],
+        )
+        return cls._make([*map(tf.constant, arrays), statistics.squares, statistics.rows])
