@@ -43,7 +43,8 @@ def _variants(case: Case) -> list[str]:
         return [ours.MAIN]
     if case.kind == "overfit":
         return [ours.UNVALIDATED]
-    return [ours.MAIN, ours.UNVALIDATED, *(ours.ABLATIONS if case.name in tables.ABLATED else ())]
+    ablations = ours.ABLATIONS if case.name in tables.ABLATED else ()
+    return [ours.MAIN, ours.UNVALIDATED, ours.FEW_POINTS, *ablations]
 
 
 def run_case(case: Case, root: Path, cache: Path) -> Iterator[dict[str, Any]]:

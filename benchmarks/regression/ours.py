@@ -15,7 +15,7 @@ from keras_nnip._data.batches import Batches
 from keras_nnip._data.workers import Workers
 from keras_nnip._math.recipe import Recipe
 
-MAIN, UNVALIDATED = "", ", no validation rows"
+MAIN, UNVALIDATED, FEW_POINTS = "", ", no validation rows", ", 64 points"
 ABLATIONS = {
     ", relevance not learnt": Recipe(relevance_steps=0),
     ", constant scale": Recipe(scale_prior=1e9),
@@ -36,7 +36,8 @@ def calibrated(plain: Any, split: Split, variant: str = MAIN, **head_args: Any) 
 
 
 def score(variant: str, split: Split, weights: Weights) -> dict[str, dict[str, float]]:
-    model = calibrated(as_keras(weights), split, variant)
+    points = 64 if variant == FEW_POINTS else None
+    model = calibrated(as_keras(weights), split, variant, num_points=points)
     dist, valid = model(split.test[0]), model(split.validation[0])
     valid_moments, moments = (
         (np.asarray(d.mean()), np.asarray(d.variance())) for d in (valid, dist)

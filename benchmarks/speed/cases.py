@@ -77,7 +77,9 @@ def mlp_prediction() -> list[Row]:
     plain, x = mlp(), tf.constant(table(1024, seed=1)[0])
     plain.fit(*table(5000), epochs=10, verbose=0)
     model = keras_nnip.attach(plain)
-    keras_nnip.calibrate(model, *table(5000))
+    small = keras_nnip.attach(plain, num_points=64)
+    for each in (model, small):
+        keras_nnip.calibrate(each, *table(5000))
     shapes = [(COLUMNS, COLUMNS), (COLUMNS, 256), (256, 256), (128, 129), (256, 129)]
     axes, points, rotation, factor, overlap = map(tf.random.normal, shapes)
 
@@ -90,13 +92,15 @@ def mlp_prediction() -> list[Row]:
     def graph(function, xla: bool = False):
         return partial(tf.function(function, jit_compile=xla), x)
 
-    ours = partial(_moments, model)
+    ours, forward = partial(_moments, model), graph(lambda x: plain(x))
     name, many = "Mean and variance, MLP, 1,024 rows", table(10_240)[0]
     means = (partial(m.predict, many, batch_size=1024, verbose=0) for m in (model, plain))
     return [
         _timed(f"{name} / bare products", graph(ours), graph(bare), 200),
         _timed(f"{name} / bare products, XLA", graph(ours, True), graph(bare, True), 200),
-        _timed(f"{name} / forward pass", graph(ours), graph(lambda x: plain(x)), 200),
+        _timed(f"{name} / forward pass", graph(ours), forward, 200),
+        _timed(f"{name}, 64 points / forward pass", graph(partial(_moments, small)), forward, 200),
+        _timed("Bare products / forward pass", graph(bare), forward, 200),
         _timed(
             "`interval` / mean and variance", graph(lambda x: model(x).interval()), graph(ours), 200
         ),
