@@ -231,8 +231,10 @@ def test_levels_serve_intervals_sets_and_p_values(deciding, kind, conformal, tmp
     for name, value in expected.items():
         assert served[name].dtype == value.numpy().dtype and served[name].shape == value.shape
         # Rounding may tip a count, a rank or a member of a set over.
-        value = np.nan_to_num(value) if kind == "litert" else value  # it has no infinity
-        assert np.isclose(served[name], value, rtol=1e-2, atol=1e-3).mean() > 0.97, name
+        found = served[name]
+        if kind == "litert":  # it has no infinity
+            found, value = (np.clip(np.asarray(v, float), -1e30, 1e30) for v in (found, value))
+        assert np.isclose(found, value, rtol=1e-2, atol=1e-3).mean() > 0.97, name
 
 
 def test_levels_that_cannot_be_served(models, tmp_path):
