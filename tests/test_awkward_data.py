@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 
@@ -132,12 +133,23 @@ def _interrupted():
         ({"y": None}, "needs targets"),
         ({"x": None}, "Pass the training rows"),
         ({"x": X.tolist()}, "np.asarray"),
+        ({"x": X[0], "y": Y[:1]}, "that of one row"),
+        ({"x": pd.DataFrame(X).iloc[0], "y": Y[:1]}, "that of one row"),
     ],
 )
 def test_bad_data_is_refused_and_changes_nothing(model, arguments, message):
     before = model.get_weights()
     with pytest.raises((ValueError, TypeError), match=message):
         calibrate(model, **{"x": X, "y": Y, **arguments})
+    support.assert_same_weights(model, before)
+
+
+def test_column_names_too_long_to_keep_are_dropped_or_refused(model):
+    names = [np.random.default_rng(i).bytes(6000).hex() for i in range(X.shape[1])]
+    assert calibrate(model, pd.DataFrame(X, columns=names), Y).rows == len(X)
+    before = model.get_weights()
+    with pytest.raises(ValueError, match="long column names"):
+        calibrate(model, pd.DataFrame(_with(X, 1e9), columns=names), Y)
     support.assert_same_weights(model, before)
 
 

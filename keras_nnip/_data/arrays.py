@@ -49,6 +49,18 @@ def inputs_and_rows(x: Any) -> tuple[Any, int]:
     return x, int(leaves[0].shape[0])
 
 
+def check_batch_axis(model: keras.Model, x: Any) -> None:
+    """A lone row would pass for so many rows of one value, and Keras would blame a layer."""
+    shapes = [tuple(tensor.shape[1:]) for tensor in getattr(model, "inputs", None) or []]
+    given = tuple(getattr(x, "shape", ()))
+    # Keras adds a last axis of 1 by itself, so some such shapes are batches after all.
+    if shapes == [given] and given[-1] > 1:
+        raise ValueError(
+            f"x has shape {given}, which is that of one row. Pass a batch of one, as in "
+            "x[None] or frame.iloc[[0]]."
+        )
+
+
 def per_row(value: Any, rows: int, name: str) -> Any:
     """Targets or weights, with lists as arrays."""
     if isinstance(value, dict):

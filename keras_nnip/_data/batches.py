@@ -80,6 +80,8 @@ class Batches:
         self.columns = None if is_stream(x) else arrays.column_names(x)
         if not is_stream(x):
             x, self.rows = arrays.inputs_and_rows(x)
+            if not self._preprocesses:
+                arrays.check_batch_axis(model, x)
             y, weight = (
                 arrays.per_row(y, self.rows, "y"),
                 arrays.per_row(weight, self.rows, "sample_weight"),

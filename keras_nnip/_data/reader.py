@@ -136,8 +136,9 @@ def checked(rows: Rows, setup: Setup) -> Rows:
     }.items():
         if not all(np.isfinite(tensor).all() for tensor in tensors):
             raise ValueError(
-                f"Some rows have NaN or infinity in the {name}. Drop or fill in those rows. If "
-                "the network was trained on them, train it again."
+                f"Some rows have NaN or infinity in the {name}. A row counts only when it is "
+                "whole, so drop those rows, fill them in, or wait for their values. If the "
+                "network was trained on them, train it again."
             )
     if rows.target.shape[1]:
         setup.likelihood.check_targets(setup, rows.target)

@@ -35,9 +35,12 @@ def sizes(setups: Mapping[str, Setup]) -> dict[str, int]:
 def _encoded(notes: Notes, size: int) -> np.ndarray:
     """Compressed JSON, four bytes to a number, since all of Keras handles float weights."""
     data = zlib.compress(json.dumps(notes).encode())
+    if len(data) > 4 * size and notes.get("columns"):
+        return _encoded(notes | {"columns": None}, size)
     if len(data) > 4 * size:
-        return _encoded(
-            {k: v for k, v in notes.items() if k != "columns"} if "columns" in notes else {}, size
+        raise ValueError(
+            "The report is too long to store, for it quotes very long column names. Shorten them, "
+            "or pass an array in place of the frame."
         )
     return np.frombuffer(data.ljust(4 * size, b"\0"), "<u4").astype(float)
 
