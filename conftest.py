@@ -1,5 +1,7 @@
 """Seeds every test, and gives the docstring examples their names."""
 
+import os
+
 import keras
 import numpy as np
 import pytest
@@ -8,6 +10,13 @@ import tensorflow_probability as tfp
 
 import keras_nnip
 from tests import support
+
+
+def pytest_configure(config):
+    # Parallel workers inherit these. With a pool of threads each, they would fight for the cores.
+    if getattr(config.option, "numprocesses", None):
+        for name in ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):
+            os.environ.setdefault(name, "1")
 
 
 @pytest.fixture(autouse=True)
