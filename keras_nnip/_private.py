@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import keras
 from keras.src.backend.common import AutocastScope
+from keras.src.layers.preprocessing.index_lookup import IndexLookup
 from keras.src.trainers.data_adapters import get_data_adapter
 from keras.src.trainers.data_adapters.array_slicing import train_validation_split
 from tensorflow.python.ops.control_flow_switch_case import execute_fn_for_device
@@ -109,6 +110,13 @@ def reuses_validation_data(evaluate_arguments: dict[str, Any]) -> bool:
 
 def fills_nan(operation: Any) -> bool:
     return type(operation).__name__ == "NanToNum"
+
+
+def adapted_parts(layer: keras.Layer) -> list[Any]:
+    """What `adapt` sets that is no weight: a lookup table, idf weights, or the edges of bins."""
+    if isinstance(layer, IndexLookup):
+        return [layer.lookup_table, getattr(layer, "idf_weights_const", ())]
+    return [layer.bin_boundaries or ()] if isinstance(layer, keras.layers.Discretization) else []
 
 
 def is_recurrent_state(variable: keras.Variable) -> bool:

@@ -155,3 +155,53 @@ def test_a_head_serves_one_network():
     support.mlp(head)
     with pytest.raises(ValueError, match="built for another network"):
         support.mlp(head)
+
+
+def _words(rows, seed=0):
+    picks = np.random.default_rng(seed).integers(6, size=(rows, 2))
+    return tf.constant([f"w{first} é{second}" for first, second in picks])
+
+
+@pytest.mark.parametrize(
+    ("make", "x", "other"),
+    [
+        (lambda: layers.TextVectorization(13, output_mode="tf_idf"), _words(200), _words(90, 1)),
+        (lambda: layers.IntegerLookup(output_mode="multi_hot"), X > 0, X < 1),
+        (lambda: layers.Discretization(num_bins=4, output_mode="count"), X, X + 1),
+    ],
+    ids=["words", "integers", "bins"],
+)
+def test_adapting_again_makes_the_head_stale_and_a_reload_does_not(make, x, other, tmp_path):
+    x, other = (v if v.dtype != bool else v.astype("int32") for v in (x, other))
+    lookup, start = make(), keras.Input(x.shape[1:], dtype=tf.as_dtype(x.dtype).name)
+    lookup.adapt(x)
+    model = keras.Model(start, support.head()(layers.Dense(4, "relu")(lookup(start))))
+    calibrate(model, x, Y)
+    model.save(tmp_path / "m.keras")
+    support.assert_usable(keras_nnip.predict(keras.saving.load_model(tmp_path / "m.keras"), x))
+    if isinstance(lookup, layers.IntegerLookup):
+        lookup.set_vocabulary(lookup.get_vocabulary(include_special_tokens=False)[::-1])
+    else:
+        lookup.adapt(other)
+    with pytest.raises(RuntimeError, match=r"stale.*vocabularies"):
+        keras_nnip.predict(model, x)
+
+
+@pytest.mark.parametrize("way", ["calibrate", "callback", "weights"])
+@pytest.mark.filterwarnings("ignore:The units explain", "ignore:With no data")
+def test_a_new_calibration_reads_the_network_as_it_now_is(way):
+    scaler, method = layers.Normalization(), "weights" if way == "weights" else "full"
+    body = [scaler, layers.Dense(8, "relu"), support.head(method=method)]
+    model = keras.Sequential([keras.Input((3,)), *body])
+    for x in (X, 3 * X + 2):
+        scaler.adapt(x)
+        if way == "calibrate":
+            calibrate(model, x, Y)
+        elif way == "callback":
+            model.compile(keras.optimizers.SGD(0.0), "mse", run_eagerly=True)
+            model.fit(x, Y, len(x), callbacks=[keras_nnip.UncertaintyCallback()], verbose=0)
+        found = keras_nnip.predict(model, x)
+        np.testing.assert_allclose(found.mean(), model(x).mean(), atol=1e-5)
+        if x is X:
+            first = found.stddev()
+    np.testing.assert_allclose(model(x).stddev(), first, rtol=0.05)

@@ -6,7 +6,7 @@ import keras
 
 from keras_nnip._api import calibration
 from keras_nnip._data.batches import Batch, Batches
-from keras_nnip._data.models import by_head, heads_of, ready_heads
+from keras_nnip._data.models import by_head, forget_traces, heads_of, ready_heads
 from keras_nnip._data.workers import together
 from keras_nnip._inference import guarantees
 from keras_nnip._layer.report import Report, make_report
@@ -56,6 +56,7 @@ def calibrate(
         for head in heads:
             head._freshness.calibrate_from_weights(model, head._setup([model]))
         return report(model)
+    forget_traces(model)
     with together(model) as workers:
         training, validation = Batches(model, (x, y, sample_weight), batch_size, steps), None
         if validation_data is not None:

@@ -9,7 +9,7 @@ import keras
 from keras_nnip import _private
 from keras_nnip._api import calibrate, calibration
 from keras_nnip._data.batches import Batches, is_generator, is_stream
-from keras_nnip._data.models import batch_size_for, heads_of
+from keras_nnip._data.models import batch_size_for, forget_traces
 from keras_nnip._data.spool import Spool
 from keras_nnip._data.workers import together
 from keras_nnip._layer.checks import check_count
@@ -64,7 +64,7 @@ class UncertaintyCallback(keras.callbacks.Callback):
         self._history: dict[int, dict[str, float]] = {}
 
     def on_train_begin(self, logs: Any = None) -> None:
-        heads_of(self.model)
+        forget_traces(self.model)
         fit = _private.running_fit(self.model)
         if fit is None:
             raise RuntimeError(

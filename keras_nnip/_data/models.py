@@ -1,6 +1,7 @@
 """Finds a model's heads, and calls the model in compiled form."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import keras
@@ -59,6 +60,11 @@ def paths_of(outputs: Any) -> list[tuple[Any, ...]]:
     return [path for _, path in sorted(walk(places, ()))]
 
 
+def distinct(names: Sequence[str]) -> list[str]:
+    """Keras names all the outputs of a nested model alike. Those get their place as a suffix."""
+    return [name + f"_{place}" * (names.count(name) > 1) for place, name in enumerate(names)]
+
+
 def batch_size_for(model: keras.Model, given: int | None, at_least: bool = False) -> int:
     """A dense network on a table takes large batches. Others might run out of memory."""
     inputs = getattr(model, "inputs", None) or []
@@ -79,6 +85,10 @@ def _any_batch_size(leaf: Any) -> Any:
     return tf.TensorSpec([None, *leaf.shape[1:]], leaf.dtype)
 
 
+class TooGeneralError(ValueError):
+    """A trace needs the size of an axis, which TensorFlow forgets once it has met two."""
+
+
 class Compiled:
     """A `tf.function` whose first trace already fits the last, shorter batch."""
 
@@ -91,14 +101,22 @@ class Compiled:
 
     def __call__(self, *args: Any) -> Any:
         ranks = tuple(len(getattr(leaf, "shape", ())) for leaf in tf.nest.flatten(args))
-        if ranks not in self._by_ranks:
-            compiled = tf.function(
-                self._function, autograph=False, reduce_retracing=True, jit_compile=self._xla
-            )
-            if not self._fixed_batch:
-                compiled.get_concrete_function(*tf.nest.map_structure(_any_batch_size, args))
-            self._by_ranks[ranks] = compiled
-        return self._by_ranks[ranks](*args)
+        if ranks in self._by_ranks:
+            with suppress(TooGeneralError):
+                return self._by_ranks[ranks](*args)
+        compiled = tf.function(
+            self._function, autograph=False, reduce_retracing=True, jit_compile=self._xla
+        )
+        if not self._fixed_batch:
+            compiled.get_concrete_function(*tf.nest.map_structure(_any_batch_size, args))
+        self._by_ranks[ranks] = compiled
+        return compiled(*args)
+
+
+def forget_traces(model: keras.Model) -> None:
+    """A trace holds all of a layer that is no weight, such as what `adapt` has found."""
+    for head in heads_of(model):
+        head._functions.clear()
 
 
 def kept(model: keras.Model, purpose: Any, make: Callable[[], Any]) -> Any:

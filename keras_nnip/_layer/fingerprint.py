@@ -1,7 +1,9 @@
-"""What a calibration belongs to: a checksum of the weights, and a probe of what they compute."""
+"""What a calibration belongs to: hashes of the weights and the vocabularies, and a probe."""
 
+import zlib
 from collections import Counter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import keras
 import numpy as np
@@ -10,7 +12,7 @@ import tensorflow as tf
 from keras_nnip import _private
 from keras_nnip._graph.probe import quietly
 from keras_nnip._graph.reading import NetworkView, network_weights
-from keras_nnip._inference.schema import PROBE_SIZE
+from keras_nnip._inference.schema import PROBE_SIZE, Stamp
 from keras_nnip._likelihoods.protocol import Setup
 
 _ORDERED_ENTRIES = 1024
@@ -18,6 +20,7 @@ _MODULUS = 2**52  # what a float64 holds exactly
 _PROBE_ROWS = 8
 # Half precision, or a GPU's TF32, may move the outputs by this much.
 _PROBE_TOLERANCE = 0.03
+_TABLE_HASHES: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
 def _hash_in_graph(value: tf.Tensor) -> tf.Tensor:
@@ -49,6 +52,31 @@ def checksum(model: keras.Layer, ordered: Any = 1) -> Any:
             places[tuple(weight.shape)] += 1
             total += factor * (_hash_now if eager else _hash_in_graph)(value)
     return total % _MODULUS
+
+
+def _hash_of_table(table: tf.lookup.StaticHashTable) -> int:
+    """Its entries come in any order. It never changes: `adapt` makes a new one."""
+    if table not in _TABLE_HASHES:
+        keys, values = (tf.bitcast(tf.fingerprint(part), tf.uint64) for part in table.export())
+        _TABLE_HASHES[table] = int(np.sum(keys.numpy() * (values.numpy() | np.uint64(1))))
+    return _TABLE_HASHES[table]
+
+
+def lookups(model: keras.Layer) -> int:
+    """A hash, never 0, of the vocabularies and bins, which are no weights."""
+    parts = (part for layer in _private.all_layers(model) for part in _private.adapted_parts(layer))
+    hashes = (
+        _hash_of_table(part)
+        if isinstance(part, tf.lookup.StaticHashTable)
+        else zlib.crc32(np.asarray(part, np.float32).tobytes())
+        for part in parts
+    )
+    return 1 + sum(hashes) % (_MODULUS - 1)
+
+
+def matches(stamp: Stamp, model: keras.Layer) -> bool:
+    same_weights = checksum(model, int(stamp.ordered)) == stamp.checksum
+    return same_weights and (not stamp.lookups or lookups(model) == stamp.lookups)
 
 
 def probe(view: NetworkView, setup: Setup) -> np.ndarray:

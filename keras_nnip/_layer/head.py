@@ -135,7 +135,7 @@ class SparseGPHead(keras.layers.Layer):
     def _assemble(self, choices: Choices, wiring: Wiring, state: State) -> None:
         self._choices, self._state = choices, state
         self._view = NetworkView(wiring, self._readout)
-        self._freshness = Freshness(self._view, state)
+        self._freshness = Freshness(self._view, state, self._functions.clear)
         self._functions.clear()
 
     def get_build_config(self) -> dict[str, Any] | None:

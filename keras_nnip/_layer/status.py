@@ -1,7 +1,7 @@
 """Whether a head's error bars belong to the network's present weights."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -36,9 +36,9 @@ class Status(IntEnum):
 
 _PROBLEMS = {
     Status.UNCALIBRATED: f"The head is not calibrated, so it has no error bars yet. {_REMEDY}",
-    Status.STALE: "The error bars are stale: the network's weights, its layers or the "
-    f"head's kernel have changed since the head was calibrated, which also ends any guarantee. "
-    f"{_REMEDY}",
+    Status.STALE: "The error bars are stale: the network's weights, layers or vocabularies, "
+    "or the head's kernel, have changed since the head was calibrated, which also ends any "
+    f"guarantee. {_REMEDY}",
     Status.TRAINING: "With training=True the variance is the constant 1, not an error bar. "
     "Call the model with training=False, after keras_nnip.calibrate(model, x, y).",
 }
@@ -58,8 +58,8 @@ def require_ready(status: int) -> None:
 class Freshness:
     """Stamps a calibration, and later compares the stamp with the models around the head."""
 
-    def __init__(self, view: NetworkView, state: State) -> None:
-        self._view, self._state = view, state
+    def __init__(self, view: NetworkView, state: State, forget_traces: Callable[[], None]) -> None:
+        self._view, self._state, self._forget_traces = view, state, forget_traces
         self._probed: tuple[bytes, bool] = (b"", False)
         # The test function of each model whose loss or metrics read the variance.
         self._scoring: dict[int, Any] = {}
@@ -75,6 +75,7 @@ class Freshness:
             float32_error=notes["float32_error"],
             rows=notes["rows"],
             probe=fingerprint.probe(self._view, setup),
+            lookups=fingerprint.lookups(model),
         )
         return self._state.packed(setup, {**dict.fromkeys(BLOCKS), **blocks, "stamp": stamp}, notes)
 
@@ -83,8 +84,7 @@ class Freshness:
         stamp, setup, _ = self._state.now()
         if setup is None:
             return Status.UNCALIBRATED
-        ordered = int(stamp.ordered)
-        if not any(fingerprint.checksum(m, ordered) == stamp.checksum for m in models[::-1]):
+        if not any(fingerprint.matches(stamp, model) for model in models[::-1]):
             return Status.STALE
         # With the weights known, the probe's verdict cannot change.
         key = np.append(stamp.probe, stamp.checksum).tobytes()
@@ -115,6 +115,7 @@ class Freshness:
         return Status.READY
 
     def calibrate_from_weights(self, model: keras.Layer, setup: Setup) -> None:
+        self._forget_traces()
         with _private.uncast_weights():
             network = self._view.within(model, setup)._replace(unchecked_parameters=0)
             sample = steps.stand_in_sample(network, setup.layout.inputs)

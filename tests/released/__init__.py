@@ -8,6 +8,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import layers
 
 from keras_nnip import SparseGPHead, attach, calibrate, conformalize, report, update
@@ -29,6 +30,12 @@ def _two_outputs():
     ids = keras.Input((3,))
     hidden = _stack(layers.Dense(4, "relu"), shape=(6,))(layers.Flatten()(_embedding()(ids)))
     return attach(keras.Model(ids, [layers.Dense(1)(hidden) for _ in range(2)]), num_points=8)
+
+
+def _words():
+    counts = layers.TextVectorization(output_mode="count", vocabulary=[f"é{i}" for i in range(8)])
+    body = [counts, layers.Dense(4, "relu"), layers.Dense(1)]
+    return attach(keras.Sequential([keras.Input((), dtype="string"), *body]), num_points=8)
 
 
 def _embedding(**arguments):
@@ -55,6 +62,7 @@ MODELS = {
         layers.Dense(1),
     ),
     "two_outputs": _two_outputs,
+    "words": _words,
 }
 
 
@@ -63,7 +71,7 @@ def _reports(model):
 
 
 def outputs(model, x, version=FORMAT_VERSION):
-    found = {}
+    found, x = {}, tf.constant(x)
     for place, dist in enumerate(keras.tree.flatten(model(x))):
         names = ["mean", "noise_variance", "stddev", "novelty"] + (dist.shape[-1] > 1) * ["probs"]
         found |= {f"{name}_{place}": getattr(dist, name)() for name in names}
@@ -75,6 +83,7 @@ def outputs(model, x, version=FORMAT_VERSION):
 
 
 def updated(model, x, y):
+    x = tf.constant(x)
     update(model, x, list(y) if len(model.outputs) > 1 else y)
     return keras.tree.flatten(model(x))[0].novelty()
 
@@ -87,6 +96,9 @@ def _data(name):
         images = rng.normal(size=(400, 18, 18, 1)).astype("float32")
         return images, x.argmax(1), images[:10] + 1
     ids = rng.integers(8, size=(400, 3))
+    if name == "words":
+        texts = np.array([" ".join(f"é{i}" for i in row) for row in np.r_[ids, ids[:10] + 1]])
+        return texts[:400], y, texts[400:]
     if name == "steps":
         return ids, x, ids[:10] + 1
     return (ids, np.stack([y, -y]), ids[:10] + 1) if name == "two_outputs" else (x, y, 2 * x[:10])
