@@ -97,6 +97,18 @@ def test_a_classifier_takes_strings_in_a_search_over_a_pipeline(labels, argument
         fitted.conformalize(x[:2], ["low", "other"])
 
 
+@pytest.mark.parametrize("labels", [[1, 2, 3], ["a", "b", "c"]])
+def test_class_weight_is_keyed_by_label_and_a_failed_fit_changes_nothing(labels):
+    x, y = support.table(90)[0], np.tile(labels, 30)
+    fitted = classifier(5).fit(x, y, class_weight={labels[0]: 20.0})
+    assert np.mean(fitted.model_(x), 0).argmax() == 0
+    before = fitted.predict_proba(x)
+    with pytest.raises(ValueError, match="Key it by labels"):
+        fitted.fit(x[:, :2], np.arange(90) % 2 + 7, class_weight={0: 2.0})
+    np.testing.assert_array_equal(fitted.predict_proba(x), before)
+    assert fitted.classes_.tolist() == labels
+
+
 def test_random_validation_rows_are_stratified_and_spare_a_lone_row():
     strata = np.repeat([0, 1, 2], [1, 40, 160])
     train, rest = classifier()._split(strata)

@@ -1,5 +1,6 @@
 """`Classifier`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -7,6 +8,7 @@ import numpy as np
 from scipy import special
 from sklearn.base import ClassifierMixin
 from sklearn.utils import column_or_1d
+from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from keras_nnip.sklearn._estimator import Estimator, to_numpy
@@ -32,15 +34,27 @@ class Classifier(ClassifierMixin, Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **fit_kwargs: Any) -> "Classifier":
         """Starts afresh. Keyword arguments join the estimator's `fit_kwargs`."""
-        self.__dict__.pop("model_", None)
-        rows, y = self._validated(X, y)
-        check_classification_targets(y)
-        self.classes_, codes = np.unique(y, return_inverse=True)
-        if len(self.classes_) < 2:
-            raise ValueError("y has only one class. Pass rows of at least two.")
-        one_hot = keras.utils.to_categorical(codes, len(self.classes_)).astype(rows.dtype)
-        self._fit(X, rows, one_hot, codes, sample_weight, fit_kwargs)
+        with self._afresh():
+            rows, y = self._validated(X, y)
+            check_classification_targets(y)
+            self.classes_, codes = np.unique(y, return_inverse=True)
+            if len(self.classes_) < 2:
+                raise ValueError("y has only one class. Pass rows of at least two.")
+            one_hot = keras.utils.to_categorical(codes, len(self.classes_)).astype(rows.dtype)
+            if weights := {**(self.fit_kwargs or {}), **fit_kwargs}.get("class_weight"):
+                fit_kwargs["class_weight"] = self._by_code(weights, y)
+            self._fit(X, rows, one_hot, codes, sample_weight, fit_kwargs)
         return self
+
+    def _by_code(self, weights: Any, y: np.ndarray) -> dict[int, float]:
+        """scikit-learn keys `class_weight` by label, and Keras by the place in `classes_`."""
+        labels = self.classes_.tolist()
+        if isinstance(weights, Mapping) and not set(weights) <= set(labels):
+            raise ValueError(
+                f"`class_weight` has the keys {list(weights)[:10]}, and y the labels "
+                f"{labels[:10]}. Key it by labels that y has."
+            )
+        return dict(enumerate(compute_class_weight(weights, classes=self.classes_, y=y)))
 
     def _as_trained(self, network: keras.Model, y: np.ndarray, outputs: int) -> np.ndarray:
         if outputs != y.shape[1] and (outputs, y.shape[1]) != (1, 2):

@@ -2,7 +2,8 @@
 
 import copy
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -64,6 +65,17 @@ class Estimator(BaseEstimator):
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
+
+    @contextmanager
+    def _afresh(self) -> Iterator[None]:
+        """A `fit` that fails leaves the estimator as it was."""
+        before = dict(vars(self))
+        try:
+            yield
+        except BaseException:
+            vars(self).clear()
+            vars(self).update(before)
+            raise
 
     def _validated(self, X: Any, *y: Any, **options: Any) -> Any:
         options |= {"accept_sparse": "csr", "allow_nd": True, "dtype": keras.config.floatx()}

@@ -47,10 +47,10 @@ class Regressor(RegressorMixin, Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **fit_kwargs: Any) -> "Regressor":
         """Starts afresh. Keyword arguments join the estimator's `fit_kwargs`."""
-        self.__dict__.pop("model_", None)
-        rows, y = self._validated(X, y, multi_output=True, y_numeric=True)
-        self._row_shape = y.shape[1:]
-        self._fit(X, rows, self._encoded(y), np.zeros(len(y), int), sample_weight, fit_kwargs)
+        with self._afresh():
+            rows, y = self._validated(X, y, multi_output=True, y_numeric=True)
+            self._row_shape = y.shape[1:]
+            self._fit(X, rows, self._encoded(y), np.zeros(len(y), int), sample_weight, fit_kwargs)
         return self
 
     def _encoded(self, y: Any) -> np.ndarray:
