@@ -87,12 +87,16 @@ def test_litert_warns_and_errs_on_the_wide_side_where_float32_is_too_coarse(tmp_
     x = np.linspace(-2, 2, 300)[:, None]
     model = support.mlp(support.head(num_points=64), columns=1)
     calibrate(model, x, np.sin(x))
-    with pytest.warns(UserWarning, match="only float32"):
-        export(model, tmp_path / "m.tflite", format="litert")
+    held_out, new = np.random.default_rng(0).uniform(-2, 2, (2, 500, 1)).astype("float32")
+    conformalize(model, held_out, np.sin(held_out))
+    with pytest.warns(UserWarning, match="only float32.*not guaranteed"):
+        export(model, tmp_path / "m.tflite", format="litert", levels=[0.9])
     runner = tf.lite.Interpreter(str(tmp_path / "m.tflite")).get_signature_runner()
     served = runner(**dict.fromkeys(runner.get_input_details(), x.astype("float32")))
     ratio = served["stddev"] / support.sd(model, x)
     assert ratio.min() > 0.98 and np.median(ratio) < 1.25
+    served = runner(**dict.fromkeys(runner.get_input_details(), new))
+    assert np.mean((served["lower_90"] <= np.sin(new)) & (np.sin(new) <= served["upper_90"])) > 0.87
 
 
 def test_an_unknown_format(models, tmp_path):

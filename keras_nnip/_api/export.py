@@ -70,7 +70,7 @@ def _not_exported(format: str, reason: str) -> ValueError:
     )
 
 
-def _warn_of_float32(model: keras.Model, differing: list[str]) -> None:
+def _warn_of_float32(model: keras.Model, differing: list[str], levels: Sequence[float]) -> None:
     error = _float32_error(model)
     if error > _NOTICEABLE_ERROR or differing:
         how = (
@@ -78,9 +78,10 @@ def _warn_of_float32(model: keras.Model, differing: list[str]) -> None:
             if error > _NOTICEABLE_ERROR
             else f"this GP's {', '.join(differing)} came out differently on made-up rows"
         )
+        near = " Its intervals and sets are near the model's, but not guaranteed." * bool(levels)
         warn(
-            f"LiteRT has only float32, in which {how}. Compare its outputs with the model's, or "
-            "export another format."
+            f"LiteRT has only float32, in which {how}.{near} Compare its outputs with the "
+            "model's, or export another format."
         )
 
 
@@ -149,5 +150,5 @@ def export(
         if wrong:
             raise _not_exported(format, f"it differs from the model in {', '.join(wrong)}.")
         if format == "litert":
-            _warn_of_float32(model, differing)
+            _warn_of_float32(model, differing, levels)
         trial.install(draft, os.fspath(path))

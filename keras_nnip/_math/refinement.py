@@ -11,7 +11,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_nnip._math.layout import Entry, Layout
-from keras_nnip._math.linalg import Product
+from keras_nnip._math.linalg import Product, careful_product
 from keras_nnip._math.process import Features, Moments
 from keras_nnip._math.rows import Query, Rows
 from keras_nnip._math.smoother import Smoother, point_count
@@ -161,6 +161,8 @@ class Refinement(NamedTuple):
             + normal * moments.unknown
         )
         share = far / (far + tf.square(near))
+        if product is careful_product:
+            near += self.smoother.rounding(self.weights[:, : mean.shape[1]])
         change = (median - terms.network) / (1 + tf.square(terms.distance))
         return {
             "loc": mean + self.unit * change,

@@ -75,6 +75,11 @@ class Smoother(NamedTuple):
         means = product((1 + scaled) * tf.exp(-scaled), weights)
         return means, tf.nn.relu(nearest - self.radius) * self.unit
 
+    def rounding(self, weights: tf.Tensor) -> tf.Tensor:
+        """`[T]`: about the most that float32 does to each mean."""
+        terms = _FLOAT32_STEP * (1 + squared_norm(self.points)) * weights
+        return tf.sqrt(tf.reduce_sum(tf.square(terms), 0))
+
     @property
     def used(self) -> np.ndarray:
         return np.asarray(self.points)[np.asarray(self.vacant) == 0]
