@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 from keras_nnip import attach, calibrate, export, joint, metrics, predict, report
+from keras_nnip._export.outputs import named_outputs
 from tests import support
 
 RNG = np.random.default_rng(0)
@@ -286,3 +287,27 @@ def test_a_nested_top_never_has_its_inputs_swapped(names):
     outer = {name: keras.Input((3,), name=name) for name in names}
     plain, x = keras.Model(outer, top(outer)), {"a": X, "b": X[::-1]}
     np.testing.assert_array_equal(attach(plain)(x), plain(x))
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda: [layers.Rescaling(-1.0, 1.0), layers.Identity()],
+        lambda: [layers.Normalization(mean=0.1, variance=0.25, invert=True)],
+        lambda: [layers.Lambda(lambda p: 0.05 + 0.9 * p)],
+    ],
+)
+def test_a_classifier_whose_probabilities_are_changed_afterwards_is_refused(tail):
+    plain, (x, y) = support.mlp(layers.Dense(1, "sigmoid"), *tail()), support.table()
+    plain.compile("adam", "binary_crossentropy")
+    with pytest.raises(ValueError, match="neither logits nor a plain softmax or sigmoid"):
+        calibrate(attach(plain, num_points=8), x, y > 0)
+
+
+def test_both_outputs_of_a_nested_model_get_a_head():
+    start, outer, (x, y) = keras.Input((3,)), keras.Input((3,)), support.table()
+    hidden = layers.Dense(4, "relu")(start)
+    inner = keras.Model(start, [layers.Dense(1)(hidden) for _ in range(2)], name="inner")
+    model = attach(keras.Model(outer, inner(outer)), num_points=8)
+    assert list(calibrate(model, x, [y, -y])) == ["inner_0_gp", "inner_1_gp"]
+    assert {"inner_0_stddev", "inner_1_stddev"} < set(named_outputs(model, model(x), ()))

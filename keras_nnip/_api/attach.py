@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_nnip import _private
-from keras_nnip._data.models import paths_of, require_model
+from keras_nnip._data.models import distinct, paths_of, require_model
 from keras_nnip._data.reader import HEAD_SUFFIX
 from keras_nnip._graph import probe
 from keras_nnip._graph.losses import LossKind
@@ -96,7 +96,7 @@ def attach(
         raise ValueError(f"`outputs` must name some of {sorted(known)}. Got {outputs!r}.")
     results = list(tensors)
     for place in (place for place, label in enumerate(labels) if label & wanted):
-        arguments = {"name": names[place] + HEAD_SUFFIX, **head_args}
+        arguments = {"name": distinct(names)[place] + HEAD_SUFFIX, **head_args}
         stage = Stage.ending_at(tensors[place], open_nested=True)
         if len(tensors) == 1 and not arguments.get("likelihood") and stage.linear:
             loss = LossKind.of(getattr(model, "loss", None), tensors[0].shape[-1])

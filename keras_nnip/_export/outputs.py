@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
-from keras_nnip._data.models import paths_of
+from keras_nnip._data.models import distinct, paths_of
 from keras_nnip._data.reader import HEAD_SUFFIX
 from keras_nnip._inference.guarantees import is_multi_label
 from keras_nnip._layer.distribution import PredictiveNormal
@@ -90,8 +90,9 @@ def named_outputs(
     only_multi_label = all(_is_multi_label(o) for o in outputs if isinstance(o, PredictiveNormal))
     if len(outputs) == 1:
         return _tensors(outputs[0], levels, only_multi_label)
+    prefixes = distinct([_prefix(model, *each) for each in enumerate(paths_of(structure))])
     return {
-        f"{_prefix(model, place, path)}_{name}": tensor
-        for place, (path, output) in enumerate(zip(paths_of(structure), outputs, strict=True))
+        f"{prefix}_{name}": tensor
+        for prefix, output in zip(prefixes, outputs, strict=True)
         for name, tensor in _tensors(output, levels, only_multi_label).items()
     }

@@ -114,6 +114,14 @@ def decide(
 def check_loss(likelihood: Likelihood, given: bool, wiring: Wiring, loss: LossKind) -> None:
     """Raises where the loss shows that the outputs are not what the head takes them for."""
     theirs = LIKELIHOODS.get(loss.likelihood or "")
+    unlinked = not given and theirs and theirs.classifies and not (wiring.link or wiring.linear)
+    if unlinked or (likelihood.classifies and wiring.distorted_by):
+        culprit = f"{wiring.distorted_by!r}" if wiring.distorted_by else "its last activation"
+        raise ValueError(
+            f"After {culprit}, the network's outputs are neither logits nor a plain softmax or "
+            "sigmoid. End a classifier in one of those. For a regression, pass "
+            'likelihood="gaussian".'
+        )
     if given:
         # Only Keras' own word that the outputs are logits outranks the user's.
         contradicts = loss.from_logits and not likelihood.classifies

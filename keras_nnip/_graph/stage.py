@@ -17,6 +17,12 @@ from keras_nnip._private import Node
 
 _NO_ACTIVATIONS = (*sources.AFFINE, *sources.NORMALISATIONS)
 _PASS_THROUGH = (*sources.ACTIVATIONS, *_NO_ACTIVATIONS)
+_SCALING = (
+    layers.BatchNormalization,
+    layers.Normalization,
+    layers.Rescaling,
+    *sources.NORMALISATIONS,
+)
 _LINKS = ("categorical", "bernoulli")
 _NAMED = {
     activations.softmax: Activation("categorical", exact=True),
@@ -178,6 +184,13 @@ class Stage:
         """The likelihood that a closing softmax or sigmoid stands for."""
         kind = self._closing[0].kind
         return kind if kind in _LINKS and not self._rescaled else None
+
+    @property
+    def distorted_by(self) -> str | None:
+        """The name of a layer that changes the numbers after the last activation."""
+        nodes = [self.node, *self.after]
+        later = nodes[nodes.index(self.activated[-1]) + 1 :] if self.activated else []
+        return next((n.operation.name for n in later if isinstance(_inner(n), _SCALING)), None)
 
     @property
     def link_by_name(self) -> str | None:

@@ -37,6 +37,7 @@ class Wiring:
     relu_slope: float | None
     tempered: bool = False  # whether the logits are other than the read-out's product
     before_relu: Sequence[Node] = ()  # the affine layers after the hidden Dense
+    distorted_by: str | None = None  # a layer that changes the probabilities of `link`
 
     @property
     def tensors(self) -> list[keras.KerasTensor]:
@@ -179,4 +180,5 @@ def wire(
         relu_slope=hidden.relu_slope if hidden else None,
         tempered=closing is None,
         before_relu=hidden.before_relu if hidden else (),
+        distorted_by=stage.distorted_by if link else None,
     )
