@@ -16,6 +16,7 @@ from keras_nnip import (
     UncertaintyWarning,
     attach,
     calibrate,
+    conformalize,
     predict,
     report,
     update,
@@ -94,10 +95,13 @@ def test_a_wild_row_alone_in_an_update_or_outside_the_sample(model):
     with pytest.warns(UncertaintyWarning, match="9 in the target"):
         assert calibrate(model, x, _spoilt(y, 1e6, 0.001)).rows == 8991
     before = model.get_weights()
-    for row in [(X[:1], [1e6]), (_spoilt(X[:1], 1e6, 0), Y[:1])]:
+    for row in [(X[:1], [1e6]), (X[:1], [15.0]), (_spoilt(X[:1], 1e6, 0), Y[:1])]:
         with pytest.warns(UncertaintyWarning, match="Set aside 1 "):
             update(model, *row)
     support.assert_same_weights(model, before)
+    # Far from the data, as large a target is news.
+    update(model, 9 * np.eye(1, 6), [15.0])
+    assert report(model).rows == 8992
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -285,3 +289,31 @@ def test_a_frame_with_its_columns_in_another_order(model):
         predict(model, frame[list("bacdef")])
     with pytest.warns(UncertaintyWarning, match="1 in input column 'a'"):
         calibrate(model, frame.assign(a=_spoilt(X[:, 0], 1e6, 0)), Y)
+
+
+def test_slips_with_a_frame_are_named(model):
+    frame = pd.DataFrame(X, columns=list("abcdef"))
+    calibrate(model, frame, Y)
+    for x, y, words in [
+        (frame.assign(price=Y), Y, r"lacked the frame's columns \['price'\]"),
+        (frame.assign(c="north"), Y, r"\['c'\] hold text"),
+        (frame, pd.Series(500 * ["high"]), "`y` holds strings"),
+        (pd.Series(["a word", None]), Y[:2], "texts in x are missing"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=words):
+            update(model, x, y)
+
+
+def test_targets_of_another_width_are_refused_also_after_a_good_call(model):
+    calibrate(model, X, Y)
+    update(model, X, Y[:, None])
+    with pytest.raises(ValueError, match="2 values a row, but the head has 1"):
+        update(model, X, X[:, :2])
+
+
+def test_conformalize_warns_of_other_units_and_interval_of_missing_groups(model):
+    calibrate(model, X, Y)
+    with pytest.warns(UncertaintyWarning, match="network's units"):
+        conformalize(model, NEW, 10 * NEW_Y)
+    with pytest.warns(UncertaintyWarning, match="given no `groups`"):
+        assert np.isinf(model(NEW).interval(groups=NEW_Y > 0)).all()

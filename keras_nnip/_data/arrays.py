@@ -10,6 +10,10 @@ import tensorflow as tf
 from keras_nnip._warnings import warn
 
 
+def _is_pandas(value: Any) -> bool:
+    return hasattr(value, "iloc")
+
+
 def _is_plain_list(value: Any) -> bool:
     """Whether it holds numbers or strings, rather than an array for each input or output."""
     while isinstance(value, list | tuple) and value:
@@ -28,8 +32,11 @@ def _with_strings_as_tensors(value: Any) -> Any:
         )
     if isinstance(value, list | tuple):
         return type(value)(map(_with_strings_as_tensors, value))
-    if getattr(value, "ndim", 0) == 1 and len(value) and hasattr(value, "iloc"):
-        return tf.constant(list(value)) if all(isinstance(v, str) for v in value) else value
+    if getattr(value, "ndim", 0) == 1 and len(value) and _is_pandas(value):
+        texts = sum(isinstance(v, str) for v in value) if value.dtype.kind == "O" else 0
+        if 0 < texts < len(value):
+            raise TypeError('Some of the texts in x are missing. Fill them in, as by fillna("").')
+        return tf.constant(list(value)) if texts else value
     is_text = isinstance(value, np.ndarray) and value.dtype.kind in "US"
     return tf.constant(value) if is_text else value
 
@@ -47,6 +54,20 @@ def inputs_and_rows(x: Any) -> tuple[Any, int]:
             f"PyDataset or a generator. Got {type(x).__name__}; try np.asarray(x)."
         )
     return x, int(leaves[0].shape[0])
+
+
+def check_numbers(model: keras.Model, x: Any) -> None:
+    """Keras makes one array of a frame, so its columns must all be numbers, or all be text."""
+    inputs = getattr(model, "inputs", None)
+    if not inputs or any(tensor.dtype == "string" for tensor in inputs):
+        return
+    for frame in (leaf for leaf in keras.tree.flatten(x) if _is_pandas(leaf) and leaf.ndim > 1):
+        if texts := [
+            name for name, cell in frame.head(1).items() if any(isinstance(v, str) for v in cell)
+        ]:
+            raise TypeError(
+                f"The columns {texts[:5]} hold text. Encode them as numbers, or drop them."
+            )
 
 
 def check_batch_axis(model: keras.Model, x: Any) -> None:
@@ -74,7 +95,8 @@ def per_row(value: Any, rows: int, name: str) -> Any:
     if not getattr(value, "shape", ()) or value.shape[0] != rows:
         found = f"shape {value.shape}" if hasattr(value, "shape") else repr(value)
         raise ValueError(f"`{name}` must have an entry for each of x's {rows:,} rows. Got {found}.")
-    if isinstance(value, np.ndarray) and value.dtype.kind in "US":
+    first = np.asarray(value)[:1].flat if isinstance(value, np.ndarray) or _is_pandas(value) else ()
+    if any(isinstance(each, str | bytes) for each in first):
         raise TypeError(
             f"`{name}` holds strings. Pass the numbers that the network was trained on."
         )
@@ -91,6 +113,9 @@ def check_columns(found: Sequence[str] | None, known: Sequence[str] | None) -> N
     if found and known and len(found) < len(known) and set(found) < set(known):
         missing = [name for name in known if name not in found]
         raise ValueError(f"The frame lacks the training rows' columns {missing[:5]}. Add them.")
+    if found and known and set(found) > set(known):
+        extra = [name for name in found if name not in known]
+        raise ValueError(f"The training rows lacked the frame's columns {extra[:5]}. Drop them.")
     pairs = zip(found or (), known or (), strict=False)
     moved = [new for new, old in pairs if new != old and new in (known or ())]
     if moved:

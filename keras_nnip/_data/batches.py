@@ -82,6 +82,7 @@ class Batches:
             x, self.rows = arrays.inputs_and_rows(x)
             if not self._preprocesses:
                 arrays.check_batch_axis(model, x)
+                arrays.check_numbers(model, x)
             y, weight = (
                 arrays.per_row(y, self.rows, "y"),
                 arrays.per_row(weight, self.rows, "sample_weight"),

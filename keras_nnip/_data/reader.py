@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._data.batches import Batch
-from keras_nnip._data.models import Compiled, heads_of, kept, paths_of
+from keras_nnip._data.models import Compiled, TooGeneralError, heads_of, kept, paths_of
 from keras_nnip._graph.losses import LossKind, check_loss, decide
 from keras_nnip._graph.reading import Reading
 from keras_nnip._graph.subgraph import always_training
@@ -71,6 +71,8 @@ def _column_block(value: tf.Tensor, mean: tf.Tensor, name: str) -> tf.Tensor:
             f"The {name} has shape {value.shape}, which does not fit the model's output, "
             f"{mean.shape}. Reshape it."
         )
+    if value.shape[-1] is None:
+        raise TooGeneralError(f"The {name}'s last axis is ragged. Give every row as many values.")
     return tf.reshape(tf.cast(value, mean.dtype), [-1, value.shape[-1]])
 
 

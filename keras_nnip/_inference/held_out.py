@@ -11,10 +11,12 @@ from keras_nnip._inference.reference import Keys
 from keras_nnip._likelihoods.protocol import Blocks, Setup
 from keras_nnip._math.conformal import NoRoomError, Thresholds
 from keras_nnip._math.selection import acceptance
+from keras_nnip._math.skill import Z95
 from keras_nnip._math.tally import Tally
 
 # How many standard errors above the natural rate of repeats are too many.
 _SURPRISE = 4
+_ENOUGH_ROWS = 10
 
 
 def _shares(units: np.ndarray) -> np.ndarray:
@@ -79,6 +81,18 @@ class HeldOut:
                 ]
         return []
 
+    def _unlike(self, conformal: Conformal) -> list[str]:
+        """Any targets can be given a guarantee, also the wrong ones."""
+        outputs = np.arange(self._setup.layout.outputs)
+        medians = conformal.at(0.5, guarantees.side_slot(outputs, "both"))
+        if conformal.rows < _ENOUGH_ROWS or np.max(medians) < Z95:
+            return []
+        return [
+            "Most targets given to `conformalize` lie outside the calibration's 95% intervals. The "
+            "intervals are now wide enough for targets like these. Check that they are in the "
+            "network's units, and in the order of x's rows."
+        ]
+
     def _thresholds(self, warnings: list[str]) -> Thresholds:
         setup, tally, slots = self._setup, self.tallies["score"], self._slots
         size = guarantees.score_count(setup.layout, setup.likelihood)
@@ -112,4 +126,5 @@ class HeldOut:
             accepted = acceptance(self.tallies["doubt"]) if setup.likelihood.classifies else None
             conformal = Conformal(rows, self._slots, groups, self._thresholds(warnings), accepted)
             blocks |= {"conformal": conformal, "tracking": None}
+            warnings += [] if setup.likelihood.classifies else self._unlike(conformal)
         return blocks, warnings

@@ -21,9 +21,11 @@ Total = Callable[[Callable[[Rows], Any]], Any]
 _JUDGED_ROWS = 1024
 # Of the rows: to set more aside is worth a warning, however mild their values.
 _NOTICEABLE_SHARE = 0.01
-# What is wild in an `update` too small to judge by itself: in the target's sds and the row's own,
-# and as a multiple of the furthest inducing point's distance.
+# What is wild in any `update`: in the target's sds and the row's own, and as a multiple of the
+# furthest inducing point's distance.
 _ABSURD_TARGET, _ABSURD_ERROR, _ABSURD_INPUT = 100, 20, 200
+# So few rows cannot show that a heavy tail is real, and each has much weight in a new place.
+_FEW_ROWS, _LONE_TARGET, _LONE_ERROR = 100, 6, 10
 
 
 def _kept(rows: Rows, inputs: np.ndarray, targets: np.ndarray) -> tuple[Rows, np.ndarray]:
@@ -103,11 +105,13 @@ def tame_update(
             metric = features.metric
             standard = np.abs((exact.inputs[:, limits.ids :] - metric.centre) * metric.scale)
             inputs |= absurd & (limits.by_length or standard == standard.max(1, keepdims=True))
-    far = np.abs(features.standardise(exact.target)) > _ABSURD_TARGET if targets.size else targets
+    few = rows.size < _FEW_ROWS
+    reach, most = (_LONE_TARGET, _LONE_ERROR) if few else (_ABSURD_TARGET, _ABSURD_ERROR)
+    far = np.abs(features.standardise(exact.target)) > reach if targets.size else targets
     if far.any() or targets.any():
         moments = process.moments(setup.family, exact)
         errors = np.abs(exact.target - exact.mean) / np.sqrt(moments.function + moments.noise)
-        targets = (targets & (errors > _ABSURD_ERROR / 4)) | (far & (errors > _ABSURD_ERROR))
+        targets = (targets & (errors > _ABSURD_ERROR / 4)) | (far & (errors > most))
     rows, counts = _kept(rows, inputs, targets)
     return rows, places(counts, limits)
 

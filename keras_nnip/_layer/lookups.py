@@ -13,6 +13,7 @@ from scipy import special
 
 from keras_nnip._inference.guarantees import Conformal
 from keras_nnip._inference.schema import Packing
+from keras_nnip._layer.groups import KEY_LIMIT
 from keras_nnip._math.conformal import rows_needed
 from keras_nnip._math.scores import SIDES
 from keras_nnip._warnings import warn
@@ -67,6 +68,12 @@ def threshold(
     """`Conformal.at`, with a warning where it is known to be infinite."""
     found = folded(dtype, Conformal.at, conformal, level, slots, keys)
     if (known := tf.get_static_value(found)) is None or np.isfinite(known).all():
+        return found
+    if keys is not None and conformal.groups.numpy()[0] == KEY_LIMIT:
+        warn(
+            "`conformalize` was given no `groups`, so these intervals are as wide as the bounds, "
+            "and these sets full. Pass it `groups` too, or leave them out here."
+        )
         return found
     by_class = conformal.acceptance is not None and np.ndim(slots) > 0
     each = " and ".join(["group"] * (keys is not None) + ["class"] * by_class)

@@ -14,7 +14,7 @@ class Bernoulli(Classifier):
     exclusive = False
 
     def check_targets(self, setup: Setup, target: tf.Tensor) -> None:
-        self.require((target >= 0) & (target <= 1), "values from 0 to 1")
+        self.require(target, (target >= 0) & (target <= 1), "values from 0 to 1")
 
     def negative_log_likelihood(self, logits: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
         each = tf.nn.sigmoid_cross_entropy_with_logits(target, logits)

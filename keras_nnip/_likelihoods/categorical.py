@@ -22,10 +22,10 @@ class Categorical(Classifier):
         classes = setup.layout.outputs
         if target.shape[1] == classes:
             valid = (target >= 0) & (tf.abs(tf.reduce_sum(target, 1, keepdims=True) - 1) < 1e-2)
-            self.require(valid, "one-hot rows, or probabilities that sum to 1")
+            self.require(target, valid, "one-hot rows, or probabilities that sum to 1")
         else:
             valid = (target >= 0) & (target < classes) & (target == tf.round(target))
-            self.require(valid, f"class numbers from 0 to {classes - 1}")
+            self.require(target, valid, f"class numbers from 0 to {classes - 1}")
 
     def negative_log_likelihood(self, logits: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
         if target.shape[1] == logits.shape[1]:

@@ -34,11 +34,12 @@ class Classifier:
     def probs(self, logits: tf.Tensor) -> tf.Tensor:
         raise NotImplementedError
 
-    def require(self, valid: tf.Tensor, wanted: str) -> None:
+    def require(self, target: tf.Tensor, valid: tf.Tensor, wanted: str) -> None:
         if not tf.reduce_all(valid):
             raise ValueError(
-                f"The targets of a {self.name!r} likelihood must be {wanted}, and these are not. "
-                'Correct them, or pass likelihood="gaussian" for regression.'
+                f"The targets of a {self.name!r} likelihood must be {wanted}, and these, which run "
+                f"from {np.min(target):g} to {np.max(target):g}, are not. Correct them, or pass "
+                'likelihood="gaussian" for regression.'
             )
 
     def check_width(self, width: int, outputs: int) -> None:
