@@ -88,6 +88,8 @@ def test_litert_warns_and_errs_on_the_wide_side_where_float32_is_too_coarse(tmp_
     model = support.mlp(support.head(num_points=64), columns=1)
     calibrate(model, x, np.sin(x))
     held_out, new = np.random.default_rng(0).uniform(-2, 2, (2, 500, 1)).astype("float32")
+    low, high = model(new).interval()
+    assert np.mean((low <= np.sin(new)) & (np.sin(new) <= high)) > 0.9  # down to rounding
     conformalize(model, held_out, np.sin(held_out))
     with pytest.warns(UserWarning, match="only float32.*not guaranteed"):
         export(model, tmp_path / "m.tflite", format="litert", levels=[0.9])

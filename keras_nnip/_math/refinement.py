@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from keras_nnip._math.evidence import MIN_VARIANCE
 from keras_nnip._math.layout import Entry, Layout
 from keras_nnip._math.linalg import Product, careful_product
 from keras_nnip._math.process import Features, Moments
@@ -164,9 +165,10 @@ class Refinement(NamedTuple):
         if product is careful_product:
             near += self.smoother.rounding(self.weights[:, : mean.shape[1]])
         change = (median - terms.network) / (1 + tf.square(terms.distance))
+        scale = tf.maximum(near + tf.sqrt(far + _TINY), MIN_VARIANCE**0.5)
         return {
             "loc": mean + self.unit * change,
-            "scale": self.unit * (near + tf.sqrt(far + _TINY)) + (1 - tf.sign(self.unit)) * sd,
+            "scale": self.unit * scale + (1 - tf.sign(self.unit)) * sd,
             "tail": self.spread.tail
             + share * (_FAR_TAIL - tf.minimum(self.spread.tail, _FAR_TAIL)),
             "skew": self.spread.skew * (1 - share),
