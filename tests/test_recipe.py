@@ -1,29 +1,20 @@
 """Each step of the recipe is needed: without it, what it is there for goes wrong.
 
-The steps of `predictive()` and of a classifier's novelty are tested with those.
+The screening and a classifier's novelty are tested with real data and with novelty.
 """
 
+import functools
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_nnip import kernels
-from keras_nnip._inference import steps
-from keras_nnip._likelihoods import LIKELIHOODS
-from keras_nnip._likelihoods.protocol import Problem, Setup
-from keras_nnip._math.features import Network
-from keras_nnip._math.layout import Layout
 from keras_nnip._math.noise import _gamma_regression
 from keras_nnip._math.recipe import Recipe
-from keras_nnip._math.rows import Query, Rows, Sample
+from tests.fitted import Fitted
 
 KINKS = np.linspace(-2, 2, 9)
-
-
-def _smooth(x):
-    return tf.tanh(x[:, :1]), tf.sin(x[:, :1])
 
 
 def _zigzag(x):
@@ -33,50 +24,6 @@ def _zigzag(x):
 
 def _late_unit(x):
     return tf.concat([tf.tanh(x[:, :1]), 30 * tf.nn.relu(x[:, :1] - 4)], 1), tf.sin(x[:, :1])
-
-
-class Fitted:
-    """A GP around a network that is a plain function, on normal inputs."""
-
-    def __init__(self, recipe, rows=300, columns=2, noise=lambda x: 0.2, run=_smooth, **options):
-        self.run, self.family, rng = (
-            run,
-            kernels.Matern()._family(),
-            np.random.default_rng(options.get("seed", 0)),
-        )
-        likelihood = LIKELIHOODS[options.get("likelihood", "gaussian")]
-
-        def sample(count, noise):
-            x = rng.normal(size=(count, columns)) * options.get("spread", 1.0)
-            units, mean = run(tf.constant(x))
-            y = mean + noise(x) * rng.normal(size=(count, 1))
-            y = tf.cast(y > 0, tf.float64) if likelihood.classifies else y
-            keys = tf.range(count, dtype=tf.int64)
-            return Sample(Rows(tf.constant(x), units, mean, y, tf.ones_like(y), keys), count)
-
-        training = sample(rows, noise)
-        held_out = sample(*options["validation"]) if "validation" in options else None
-        layout = Layout(
-            "points", columns, training.rows.units.shape[1], options.get("points", 32), 1, 1
-        )
-        setup = Setup(layout, likelihood, self.family, "full", "auto", ((-np.inf,), (np.inf,)))
-        network = Network(run, True, options.get("parameters", 10), None, has_columns=True)
-        problem = Problem(setup, recipe, network, training, held_out)
-        features = steps.choose_features(problem)
-        statistics = steps.statistics_of(setup, features, problem.rows)
-        self.process = likelihood.fit_process(problem, features, statistics)
-        self.x = training.rows.inputs.numpy()
-
-    def at(self, *x):
-        x = tf.constant(np.array(x, float) if x else self.x)
-        return self.process.moments(self.family, Query(x, *self.run(x)))
-
-    def sd(self, *x):
-        moments = self.at(*x)
-        return np.sqrt(np.ravel(moments.epistemic + moments.noise))
-
-    def noise(self, *x):
-        return np.sqrt(np.ravel(self.at(*x).noise))
 
 
 def _novelty_along_an_ignored_column(recipe, **options):
@@ -238,3 +185,43 @@ CASES = {
 def test_a_step_is_missed_when_it_is_gone(case):
     changes, figure, factor = CASES[case]
     assert figure(Recipe()) / figure(replace(Recipe(), **changes)) > factor
+
+
+SITUATIONS = {
+    "few validation rows": {"rows": 150, "validation": (12, lambda x: 0.2)},
+    "few rows": {"rows": 30, "columns": 4, "parameters": 10**4},
+    "a missed wave": {"columns": 6, "points": 64, "missed": lambda x: np.sin(2 * x[:, 1:2])},
+}
+
+
+@functools.cache
+def _draws(situation):
+    fits = [Fitted(Recipe(), seed=seed, **SITUATIONS[situation]) for seed in range(4)]
+    return [(fitted, fitted.fresh()) for fitted in fits]
+
+
+@functools.cache
+def _nll(situation, recipe):
+    return -np.mean(
+        [f.predictive(recipe, new).log_prob(new.target) for f, new in _draws(situation)]
+    )
+
+
+@pytest.mark.parametrize(
+    ("situation", "constant", "value", "loss"),
+    [
+        ("few validation rows", "centre_prior", 1e-3, 0.1),
+        ("few validation rows", "level_prior", 1e-3, 0.05),
+        ("few validation rows", "scale_prior", 1e-3, 1),
+        ("few validation rows", "shape_prior", 1e-3, 0.1),
+        ("few rows", "training_prior_share", 1e-4, 0.1),
+        ("few rows", "smoother_start", 10.0, 0.01),
+        ("few rows", "radius_quantile", 0.3, 0.02),
+        ("a missed wave", "relevance_rows", 16, 0.2),
+    ],
+)
+def test_the_predictive_distribution_loses_nats_without_a_constant(
+    situation, constant, value, loss
+):
+    changed = replace(Recipe(), **{constant: value})
+    assert _nll(situation, changed) - _nll(situation, Recipe()) > loss
