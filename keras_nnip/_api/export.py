@@ -46,7 +46,8 @@ def _function(model: keras.Model, levels: Sequence[float], format: str | None) -
 
         def tensors(product: Product | None) -> dict[str, tf.Tensor]:
             arithmetic = Arithmetic(dtype, product, frozen=format is not None)
-            return named_outputs(model, as_ready(model, outputs, arithmetic), levels)
+            ready = as_ready(model, outputs, arithmetic)
+            return named_outputs(model, ready, levels, coarse=product is careful_product)
 
         if format == "litert" and _float32_error(model) >= FLOAT32_TOLERANCE:
             return tensors(careful_product)

@@ -48,18 +48,33 @@ def _is_multi_label(dist: PredictiveNormal) -> bool:
     return is_multi_label(dist._layout, dist._likelihood)
 
 
-def _decisions(dist: PredictiveNormal, levels: Sequence[float]) -> dict[str, tf.Tensor]:
+def _interval(dist: PredictiveNormal, level: float, coarse: bool) -> tuple[tf.Tensor, tf.Tensor]:
+    """If float32 is too `coarse` for the head, the ends allow for the rounding of the centre."""
+    low, high = dist.interval(level)
+    if not coarse or not dist._layout.full or dist._likelihood.name != "gaussian":
+        return low, high
+    with tf.init_scope():
+        margin = dist._source.head._state.blocks()["predictive"].refinement.rounding().numpy()
+    bounded = dist.predictive()
+    return tf.maximum(low - margin, bounded.low), tf.minimum(high + margin, bounded.high)
+
+
+def _decisions(
+    dist: PredictiveNormal, levels: Sequence[float], coarse: bool
+) -> dict[str, tf.Tensor]:
     named = {}
     for level in levels:
         name = _percent(level)
         if dist._likelihood.classifies:
             named[f"set_{name}"] = dist.prediction_set(level)
         else:
-            named[f"lower_{name}"], named[f"upper_{name}"] = dist.interval(level)
+            named[f"lower_{name}"], named[f"upper_{name}"] = _interval(dist, level, coarse)
     return named
 
 
-def _tensors(output: Any, levels: Sequence[float], only_multi_label: bool) -> dict[str, tf.Tensor]:
+def _tensors(
+    output: Any, levels: Sequence[float], only_multi_label: bool, coarse: bool
+) -> dict[str, tf.Tensor]:
     if not isinstance(output, PredictiveNormal):
         return {"output": output}
     named = {"mean": output.mean(), "stddev": output.stddev(), "novelty": output.novelty()}
@@ -70,7 +85,11 @@ def _tensors(output: Any, levels: Sequence[float], only_multi_label: bool) -> di
     # A multi-label head has no sets, which must not cost the other heads their intervals.
     skipped = _is_multi_label(output) and not only_multi_label
     try:
-        return named | _decisions(output, () if skipped else levels) | {"p_value": output.p_value()}
+        return (
+            named
+            | _decisions(output, () if skipped else levels, coarse)
+            | {"p_value": output.p_value()}
+        )
     except (ValueError, RuntimeError) as error:
         raise RefusedByHeadError from error
 
@@ -83,16 +102,16 @@ def _prefix(model: keras.Model, place: int, path: tuple[Any, ...]) -> str:
 
 
 def named_outputs(
-    model: keras.Model, structure: Any, levels: Sequence[float]
+    model: keras.Model, structure: Any, levels: Sequence[float], coarse: bool = False
 ) -> dict[str, tf.Tensor]:
     """`structure` is what `model` has returned."""
     outputs = keras.tree.flatten(structure)
     only_multi_label = all(_is_multi_label(o) for o in outputs if isinstance(o, PredictiveNormal))
     if len(outputs) == 1:
-        return _tensors(outputs[0], levels, only_multi_label)
+        return _tensors(outputs[0], levels, only_multi_label, coarse)
     prefixes = distinct([_prefix(model, *each) for each in enumerate(paths_of(structure))])
     return {
         f"{prefix}_{name}": tensor
         for prefix, output in zip(prefixes, outputs, strict=True)
-        for name, tensor in _tensors(output, levels, only_multi_label).items()
+        for name, tensor in _tensors(output, levels, only_multi_label, coarse).items()
     }

@@ -188,7 +188,7 @@ class Stage:
     @property
     def distorted_by(self) -> str | None:
         """The name of a layer that changes the numbers after the last activation."""
-        nodes = [self.node, *self.after]
+        nodes: list[Node] = [self.node, *self.after]
         later = nodes[nodes.index(self.activated[-1]) + 1 :] if self.activated else []
         return next((n.operation.name for n in later if isinstance(_inner(n), _SCALING)), None)
 

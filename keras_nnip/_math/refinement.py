@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_nnip._math.evidence import MIN_VARIANCE
 from keras_nnip._math.layout import Entry, Layout
-from keras_nnip._math.linalg import Product, careful_product
+from keras_nnip._math.linalg import Product
 from keras_nnip._math.process import Features, Moments
 from keras_nnip._math.rows import Query, Rows
 from keras_nnip._math.smoother import Smoother, point_count
@@ -122,6 +122,10 @@ class Refinement(NamedTuple):
         """Without a fit the unit is 0, and so is this."""
         return tf.sign(self.unit) / tf.maximum(self.unit, _TINY)
 
+    def rounding(self) -> tf.Tensor:
+        """`[K]`: a bound on what float32 does to the centre, in the units of `W`."""
+        return self.unit * self.smoother.rounding(self.weights[:, : len(self.unit)])
+
     def terms(self, embedded: tf.Tensor, mean: tf.Tensor, product: Product = tf.matmul) -> Terms:
         means, distance = self.smoother(embedded, self.weights, product)
         centre, apart, local, visited = tf.split(means, [*3 * [mean.shape[1]], 1], 1)
@@ -162,8 +166,6 @@ class Refinement(NamedTuple):
             + normal * moments.unknown
         )
         share = far / (far + tf.square(near))
-        if product is careful_product:
-            near += self.smoother.rounding(self.weights[:, : mean.shape[1]])
         change = (median - terms.network) / (1 + tf.square(terms.distance))
         scale = tf.maximum(near + tf.sqrt(far + _TINY), MIN_VARIANCE**0.5)
         return {

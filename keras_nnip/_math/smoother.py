@@ -76,8 +76,8 @@ class Smoother(NamedTuple):
         return means, tf.nn.relu(nearest - self.radius) * self.unit
 
     def rounding(self, weights: tf.Tensor) -> tf.Tensor:
-        """`[T]`: about the sd of what float32 does to each mean, by half a step in each term."""
-        terms = _FLOAT32_STEP / 2 * (1 + squared_norm(self.points)) * weights
+        """`[T]`: about the most that float32 does to each mean."""
+        terms = _FLOAT32_STEP * (1 + squared_norm(self.points)) * weights
         return tf.sqrt(tf.reduce_sum(tf.square(terms), 0))
 
     @property

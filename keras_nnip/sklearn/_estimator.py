@@ -73,8 +73,7 @@ class Estimator(BaseEstimator):
         try:
             yield
         except BaseException:
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__ = before
             raise
 
     def _validated(self, X: Any, *y: Any, **options: Any) -> Any:
