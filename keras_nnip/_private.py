@@ -112,11 +112,15 @@ def fills_nan(operation: Any) -> bool:
     return type(operation).__name__ == "NanToNum"
 
 
-def adapted_parts(layer: keras.Layer) -> list[Any]:
-    """What `adapt` sets that is no weight: a lookup table, idf weights, or the edges of bins."""
-    if isinstance(layer, IndexLookup):
-        return [layer.lookup_table, getattr(layer, "idf_weights_const", ())]
-    return [layer.bin_boundaries or ()] if isinstance(layer, keras.layers.Discretization) else []
+def adapted_parts(model: keras.Layer) -> list[Any]:
+    """What `adapt` sets that is no weight: lookup tables, idf weights, and the edges of bins."""
+    parts = []
+    for layer in all_layers(model):
+        if isinstance(layer, IndexLookup):
+            parts += [layer.lookup_table, getattr(layer, "idf_weights_const", ())]
+        elif isinstance(layer, keras.layers.Discretization):
+            parts += [layer.bin_boundaries or ()]
+    return parts
 
 
 def is_recurrent_state(variable: keras.Variable) -> bool:

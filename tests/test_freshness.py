@@ -205,3 +205,32 @@ def test_a_new_calibration_reads_the_network_as_it_now_is(way):
         if x is X:
             first = found.stddev()
     np.testing.assert_allclose(model(x).stddev(), first, rtol=0.05)
+
+
+def test_vocabularies_count_by_their_place_and_a_rollback_is_followed():
+    words = [["a", "b", "c"], ["c", "a", "b"]]
+    lookups = [layers.StringLookup(vocabulary=each) for each in words]
+    inputs = [keras.Input((), dtype="string") for _ in words]
+    ids = [lookup(start) for lookup, start in zip(lookups, inputs, strict=True)]
+    joined = layers.Concatenate()([layers.Embedding(4, 2)(each) for each in ids])
+    model = keras.Model(inputs, support.head()(layers.Dense(4, "tanh")(joined)))
+    x = list(map(tf.constant, np.random.default_rng(0).choice(words[0], (2, 200))))
+
+    def give(vocabularies):
+        for lookup, each in zip(lookups, vocabularies, strict=True):
+            lookup.set_vocabulary(each)
+
+    calibrate(model, x, Y)
+    weights, mean = model.get_weights(), model(x).mean()
+    from_ids = keras.Model(ids, model.output)
+    support.assert_usable(
+        keras_nnip.predict(from_ids, [a(b) for a, b in zip(lookups, x, strict=True)])
+    )
+    give(words[::-1])
+    with pytest.raises(RuntimeError, match="stale"):
+        keras_nnip.predict(model, x)
+    calibrate(model, x, Y)
+    keras_nnip.predict(model, x)
+    give(words)
+    model.set_weights(weights)
+    np.testing.assert_allclose(keras_nnip.predict(model, x).mean(), mean, atol=1e-6)

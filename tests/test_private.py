@@ -29,7 +29,7 @@ def test_keras_history_inbound_nodes_and_node_arguments():
 def test_index_lookup_its_table_and_its_idf_weights():
     words = layers.TextVectorization(output_mode="tf_idf")
     words.adapt(["a b", "b"])
-    ((table, idf),) = filter(None, map(_private.adapted_parts, _private.all_layers(words)))
+    table, idf = _private.adapted_parts(words)
     assert isinstance(table, tf.lookup.StaticHashTable) and table.size() == 2 and len(idf) == 3
 
 

@@ -123,7 +123,9 @@ def kept(model: keras.Model, purpose: Any, make: Callable[[], Any]) -> Any:
     """`make()`, such as a `Compiled` function, kept while the model and its precision stay."""
     heads = heads_of(model)
     # Held with the result, so that no later object gets one of their ids.
-    objects = [getattr(model, "loss", None), *model.weights]
+    objects = [getattr(model, "loss", None), *model.weights, *_private.adapted_parts(model)]
+    scalers = (a for a in _private.all_layers(model) if isinstance(a, keras.layers.Normalization))
+    objects += [getattr(layer, "mean", None) for layer in scalers]
     setups = (
         head._state and (head._state.setup, float32_suffices(head._state.stamp())) for head in heads
     )

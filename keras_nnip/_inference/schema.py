@@ -39,13 +39,15 @@ class Stamp(NamedTuple):
     float32_error: Any  # the largest relative one in the GP's sd
     rows: Any
     probe: Any  # what the network and the kernel compute from fixed inputs
-    lookups: Any = 0  # a hash of the network's vocabularies and bins; format 1 has none
+    lookups: Any  # the number of its vocabularies and bins, and their hash
     version: Any = 0  # a hash of the other blocks
 
 
 def _stamp(layout: Layout, likelihood: Likelihood) -> Stamp:
     scalars = map(Entry, ("likelihood", "checksum", "ordered", "float32_error", "rows"))
-    return Stamp._make([*scalars, Entry("probe", PROBE_SIZE), Entry("lookups"), Entry("version")])
+    return Stamp._make(
+        [*scalars, Entry("probe", PROBE_SIZE), Entry("lookups", 2), Entry("version")]
+    )
 
 
 def _features(layout: Layout) -> Features:

@@ -56,27 +56,32 @@ def checksum(model: keras.Layer, ordered: Any = 1) -> Any:
 
 def _hash_of_table(table: tf.lookup.StaticHashTable) -> int:
     """Its entries come in any order. It never changes: `adapt` makes a new one."""
-    if table not in _TABLE_HASHES:
-        keys, values = (tf.bitcast(tf.fingerprint(part), tf.uint64) for part in table.export())
-        _TABLE_HASHES[table] = int(np.sum(keys.numpy() * (values.numpy() | np.uint64(1))))
-    return _TABLE_HASHES[table]
+    if table not in _TABLE_HASHES and table.size():
+        keys, values = table.export()
+        left, right = (np.asarray(tf.fingerprint(part)).view("<u8") for part in (keys, values))
+        # Keras' files lose an empty word at the end of a vocabulary.
+        counted = np.asarray(keys != "") if keys.dtype == tf.string else slice(None)
+        _TABLE_HASHES[table] = int(np.sum((left * (right | np.uint64(1)))[counted]))
+    return _TABLE_HASHES.get(table, 0)
 
 
-def lookups(model: keras.Layer) -> int:
-    """A hash, never 0, of the vocabularies and bins, which are no weights."""
-    parts = (part for layer in _private.all_layers(model) for part in _private.adapted_parts(layer))
-    hashes = (
+def lookups(model: keras.Layer) -> tuple[int, int]:
+    """How many vocabularies and sets of bins it has, which are no weights, and their hash."""
+    hashes = [
         _hash_of_table(part)
         if isinstance(part, tf.lookup.StaticHashTable)
         else zlib.crc32(np.asarray(part, np.float32).tobytes())
-        for part in parts
-    )
-    return 1 + sum(hashes) % (_MODULUS - 1)
+        for part in _private.adapted_parts(model)
+    ]
+    return len(hashes), sum((2 * i + 1) * each for i, each in enumerate(hashes)) % _MODULUS
 
 
 def matches(stamp: Stamp, model: keras.Layer) -> bool:
-    same_weights = checksum(model, int(stamp.ordered)) == stamp.checksum
-    return same_weights and (not stamp.lookups or lookups(model) == stamp.lookups)
+    """With another number of lookups it is a cut or an extension, such as one that takes ids."""
+    if checksum(model, int(stamp.ordered)) != stamp.checksum:
+        return False
+    count, found = lookups(model)
+    return bool(count != stamp.lookups[0] or found == stamp.lookups[1])
 
 
 def probe(view: NetworkView, setup: Setup) -> np.ndarray:

@@ -75,7 +75,7 @@ class Freshness:
             float32_error=notes["float32_error"],
             rows=notes["rows"],
             probe=fingerprint.probe(self._view, setup),
-            lookups=fingerprint.lookups(model),
+            lookups=np.array(fingerprint.lookups(model)),
         )
         return self._state.packed(setup, {**dict.fromkeys(BLOCKS), **blocks, "stamp": stamp}, notes)
 
