@@ -102,6 +102,8 @@ def test_a_wild_row_alone_in_an_update_or_outside_the_sample(model):
     # Far from the data, as large a target is news.
     update(model, 9 * np.eye(1, 6), [15.0])
     assert report(model).rows == 8992
+    update(model, X[:3], 3 * [15.0])  # and so are several rows that agree
+    assert report(model).rows == 8995
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -317,3 +319,15 @@ def test_conformalize_warns_of_other_units_and_interval_of_missing_groups(model)
         conformalize(model, NEW, 10 * NEW_Y)
     with pytest.warns(UncertaintyWarning, match="given no `groups`"):
         assert np.isinf(model(NEW).interval(groups=NEW_Y > 0)).all()
+
+
+def test_scalar_inputs_in_a_dict_and_frames_of_any_length():
+    ids, one, many = np.arange(500) % 5, keras.Input((), dtype="int32"), keras.Input((None,))
+    table, pooled = layers.Embedding(5, 3), layers.GlobalAveragePooling1D()
+    model = keras.Model({"id": one}, support.head(1)(table(one)))
+    assert calibrate(model, {"id": ids}, Y).rows == 500
+    model = keras.Model(many, support.head(1)(pooled(table(many))))
+    frame = pd.DataFrame(np.random.default_rng(0).integers(5, size=(500, 6)))
+    calibrate(model, frame.iloc[:, :4], Y)
+    for width in (3, 6):
+        support.assert_usable(predict(model, frame.iloc[:, :width]))

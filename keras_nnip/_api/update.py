@@ -78,7 +78,8 @@ def update(
             return statistics_of(head._setup(), process.features, rows)
 
         totals, results = passes.sums(reader, batches, workers, summand), {}
-        warnings = [advice.set_aside(wild)] if wild else []
+        more = "If they show a real change, pass more rows like them at once, or calibrate again."
+        warnings = [f"{advice.set_aside(wild)} {more}"] if wild else []
         for i, head in enumerate(reader.heads):
             sample = workers.sample(samples[i])
             if not sample.seen:

@@ -75,7 +75,7 @@ def check_batch_axis(model: keras.Model, x: Any) -> None:
     shapes = [tuple(tensor.shape[1:]) for tensor in getattr(model, "inputs", None) or []]
     given = tuple(getattr(x, "shape", ()))
     # Keras adds a last axis of 1 by itself, so some such shapes are batches after all.
-    if shapes == [given] and given[-1] > 1:
+    if given and shapes == [given] and given[-1] > 1:
         raise ValueError(
             f"x has shape {given}, which is that of one row. Pass a batch of one, as in "
             "x[None] or frame.iloc[[0]]."

@@ -77,7 +77,8 @@ class Batches:
         x = as_arrays(x) if self._preprocesses and not is_stream(x) else x
         self.weighted = False  # known once the batches have been gone through
         self.rows: int | None = None
-        self.columns = None if is_stream(x) else arrays.column_names(x)
+        any_length = any(None in t.shape[1:] for t in getattr(model, "inputs", None) or [])
+        self.columns = None if is_stream(x) or any_length else arrays.column_names(x)
         if not is_stream(x):
             x, self.rows = arrays.inputs_and_rows(x)
             if not self._preprocesses:

@@ -24,8 +24,8 @@ _NOTICEABLE_SHARE = 0.01
 # What is wild in any `update`: in the target's sds and the row's own, and as a multiple of the
 # furthest inducing point's distance.
 _ABSURD_TARGET, _ABSURD_ERROR, _ABSURD_INPUT = 100, 20, 200
-# So few rows cannot show that a heavy tail is real, and each has much weight in a new place.
-_FEW_ROWS, _LONE_TARGET, _LONE_ERROR = 100, 6, 10
+# And in up to two rows of a small one, which cannot show a heavy tail. More rows are a change.
+_FEW_ROWS, _LONE_ROWS, _LONE_TARGET, _LONE_ERROR = 100, 2, 6, 10
 
 
 def _kept(rows: Rows, inputs: np.ndarray, targets: np.ndarray) -> tuple[Rows, np.ndarray]:
@@ -105,13 +105,14 @@ def tame_update(
             metric = features.metric
             standard = np.abs((exact.inputs[:, limits.ids :] - metric.centre) * metric.scale)
             inputs |= absurd & (limits.by_length or standard == standard.max(1, keepdims=True))
-    few = rows.size < _FEW_ROWS
-    reach, most = (_LONE_TARGET, _LONE_ERROR) if few else (_ABSURD_TARGET, _ABSURD_ERROR)
-    far = np.abs(features.standardise(exact.target)) > reach if targets.size else targets
-    if far.any() or targets.any():
+    sizes = np.abs(features.standardise(exact.target)) if targets.size else targets
+    if targets.any() or np.any(sizes > _LONE_TARGET):
         moments = process.moments(setup.family, exact)
         errors = np.abs(exact.target - exact.mean) / np.sqrt(moments.function + moments.noise)
-        targets = (targets & (errors > _ABSURD_ERROR / 4)) | (far & (errors > most))
+        lone = (sizes > _LONE_TARGET) & (errors > _LONE_ERROR)
+        targets &= errors > _ABSURD_ERROR / 4
+        targets |= (sizes > _ABSURD_TARGET) & (errors > _ABSURD_ERROR)
+        targets |= lone & (rows.size < _FEW_ROWS and lone.any(1).sum() <= _LONE_ROWS)
     rows, counts = _kept(rows, inputs, targets)
     return rows, places(counts, limits)
 
