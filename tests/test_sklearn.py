@@ -103,7 +103,7 @@ def test_class_weight_is_keyed_by_label_and_a_failed_fit_changes_nothing(labels)
     fitted = classifier(5).fit(x, y, class_weight={labels[0]: 20.0})
     assert np.mean(fitted.model_(x), 0).argmax() == 0
     before = fitted.predict_proba(x)
-    with pytest.raises(ValueError, match="Key it by labels"):
+    with pytest.raises(ValueError, match="not in class_weight"):
         fitted.fit(x[:, :2], np.arange(90) % 2 + 7, class_weight={0: 2.0})
     np.testing.assert_array_equal(fitted.predict_proba(x), before)
     assert fitted.classes_.tolist() == labels

@@ -1,6 +1,5 @@
 """`Classifier`."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -42,19 +41,11 @@ class Classifier(ClassifierMixin, Estimator):
                 raise ValueError("y has only one class. Pass rows of at least two.")
             one_hot = keras.utils.to_categorical(codes, len(self.classes_)).astype(rows.dtype)
             if weights := {**(self.fit_kwargs or {}), **fit_kwargs}.get("class_weight"):
-                fit_kwargs["class_weight"] = self._by_code(weights, y)
+                # scikit-learn keys them by label, and Keras by the place in `classes_`.
+                weights = compute_class_weight(weights, classes=self.classes_, y=y)
+                fit_kwargs["class_weight"] = dict(enumerate(weights))
             self._fit(X, rows, one_hot, codes, sample_weight, fit_kwargs)
         return self
-
-    def _by_code(self, weights: Any, y: np.ndarray) -> dict[int, float]:
-        """scikit-learn keys `class_weight` by label, and Keras by the place in `classes_`."""
-        labels = self.classes_.tolist()
-        if isinstance(weights, Mapping) and not set(weights) <= set(labels):
-            raise ValueError(
-                f"`class_weight` has the keys {list(weights)[:10]}, and y the labels "
-                f"{labels[:10]}. Key it by labels that y has."
-            )
-        return dict(enumerate(compute_class_weight(weights, classes=self.classes_, y=y)))
 
     def _as_trained(self, network: keras.Model, y: np.ndarray, outputs: int) -> np.ndarray:
         if outputs != y.shape[1] and (outputs, y.shape[1]) != (1, 2):
