@@ -13,6 +13,8 @@ from tests import support
 
 
 def pytest_configure(config):
+    # Code that AutoGraph cannot convert fails a test. A user would get a page of warnings.
+    os.environ["AUTOGRAPH_STRICT_CONVERSION"] = "1"
     # Parallel workers inherit these. With a pool of threads each, they would fight for the cores.
     if getattr(config.option, "numprocesses", None):
         for name in ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):

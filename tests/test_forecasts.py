@@ -61,7 +61,8 @@ def test_the_sum_is_covered_and_conformalize_guarantees_the_plain_one(model, unt
     x, y = series(model, 999, 2)
     before = model(x)
     assert 0.86 < inside(y.sum(1), before.total().interval()).mean() < 0.94
-    conformalize(model, x, y + 0.5)
+    with pytest.warns(UncertaintyWarning, match="Most targets"):
+        conformalize(model, x, y + 0.5)
     dist, y = model(x), y + 0.5
     assert np.all(np.abs(inside(y, dist.interval()).sum(0) - 900.5) < 1)
     for total in (dist.total(), dist.total(np.ones(STEPS)), tf.function(dist.total)()):

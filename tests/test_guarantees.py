@@ -131,7 +131,7 @@ def test_each_group_has_its_own_guarantee(model, names, untraced):
     with pytest.warns(UncertaintyWarning, match="at least 9 held-out rows in each group"):
         low, high = dist[:2].interval(groups=[names[0], names[1] * 3])
     assert np.isfinite(low[0]) and low[1] == -np.inf and high[1] == np.inf
-    in_graph = tf.function(lambda d, g: d.interval(groups=g), autograph=False)
+    in_graph = tf.function(lambda d, g: d.interval(groups=g))
     np.testing.assert_allclose(
         in_graph(dist, tf.constant(groups)), dist.interval(groups=groups), atol=1e-5
     )
@@ -166,11 +166,11 @@ def test_a_traced_function_follows_later_calls(model, untraced):
     def decide(dist, groups):
         return *dist.interval(0.8, groups=groups), dist.p_value(), *dist.total().interval(0.8)
 
-    traced = tf.function(lambda x: decide(model(x), groups), autograph=False)
-    xla = tf.function(decide, jit_compile=True, autograph=False)
+    traced = tf.function(lambda x: decide(model(x), groups))
+    xla = tf.function(decide, jit_compile=True)
     for change in (
         lambda: None,
-        lambda: conformalize(model, X, Y * 2, groups=np.arange(999) % 2),
+        lambda: quietly(conformalize, model, X, Y * 2, groups=np.arange(999) % 2),
         lambda: quietly(track, model, X, Y),
     ):
         change()
@@ -181,7 +181,8 @@ def test_a_traced_function_follows_later_calls(model, untraced):
 
 def test_it_is_saved_and_ends_with_a_warning(model, untraced, tmp_path):
     groups = np.array(["a", "b", "c"])[np.arange(999) % 3]
-    conformalize(model, X, Y * 2, groups=groups)
+    with pytest.warns(UncertaintyWarning, match="Most targets"):
+        conformalize(model, X, Y * 2, groups=groups)
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert report(loaded).conformal_rows == 999

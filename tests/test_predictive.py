@@ -101,9 +101,7 @@ def test_plots_show_it(skewed):
 def test_it_survives_xla_and_a_reload_and_follows_update(skewed, tmp_path):
     skewed.save(tmp_path / "model.keras")
     model, query = keras.saving.load_model(tmp_path / "model.keras"), tf.constant([[0.0, 3.0]])
-    compiled = tf.function(
-        lambda x: tf.concat(model(x).interval(0.9), 1), jit_compile=True, autograph=False
-    )
+    compiled = tf.function(lambda x: tf.concat(model(x).interval(0.9), 1), jit_compile=True)
     before = compiled(query).numpy()[0]
     np.testing.assert_allclose(before, np.ravel(skewed(query).interval(0.9)), rtol=1e-3)
     x = query + 0.2 * _inputs(60, 3)

@@ -127,6 +127,11 @@ def test_evaluate_says_when_a_log_prob_loss_had_a_variance_of_1():
         model.evaluate(X[:40], Y[:40], verbose=0)
 
 
+@tf.function
+def _sd_in_a_graph(dist):
+    return dist.stddev()
+
+
 @pytest.mark.parametrize(
     "use",
     [
@@ -141,7 +146,7 @@ def test_evaluate_says_when_a_log_prob_loss_had_a_variance_of_1():
         lambda d: d.copy().stddev(),
         lambda d: d.parameters["scale"],
         lambda d: tfp.distributions.Independent(d, 1)[:2].log_prob(Y[:2, None]),
-        lambda d: tf.function(lambda inner: inner.stddev())(d),
+        _sd_in_a_graph,
     ],
 )
 def test_it_is_a_normal(model, use):

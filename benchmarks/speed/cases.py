@@ -61,7 +61,12 @@ def cnn_prediction() -> list[Row]:
     model, batch = keras_nnip.attach(plain), tf.constant(x[:64])
     keras_nnip.calibrate(model, x)
     ours, forward = tf.function(partial(_moments, model)), tf.function(lambda x: plain(x))
-    decisions = tf.function(lambda x: ((dist := model(x)).novelty(), dist.probs()))
+
+    @tf.function
+    def decisions(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        dist = model(x)
+        return dist.novelty(), dist.probs()
+
     return [
         _timed(
             f"{name}, CNN, 64 images / forward pass",

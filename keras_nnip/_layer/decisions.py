@@ -20,8 +20,9 @@ _CALIBRATE_AGAIN = "which this head lacks. Call keras_nnip.calibrate(model, x, y
 
 
 class Decisions:
-    """Methods of `PredictiveNormal`."""
+    """Methods of `PredictiveNormal`. AutoGraph is slow on them, and warns at every `:=`."""
 
+    @tf.autograph.experimental.do_not_convert
     def interval(
         self: Any, level: float = 0.9, *, side: str = "both", groups: Any = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
@@ -56,6 +57,7 @@ class Decisions:
             predictive = predictive.copy(scale=predictive.scale * tf.exp(logs))
         return lookups.ends(predictive._at_score, t, side)
 
+    @tf.autograph.experimental.do_not_convert
     def prediction_set(
         self: Any, level: float = 0.9, *, groups: Any = None, by_class: bool = False
     ) -> tf.Tensor:
@@ -86,6 +88,7 @@ class Decisions:
 
         return if_present(conformal, guaranteed, lambda: scores.likeliest_classes(logits, level))
 
+    @tf.autograph.experimental.do_not_convert
     def accept(self: Any, error: float = 0.05) -> tf.Tensor:
         """Booleans `[...]`: the rows on which to trust the network's own class.
 
@@ -115,6 +118,7 @@ class Decisions:
             )
         return scores.of_class(scores.odds_against(logits), tf.argmax(own, -1)) <= limit
 
+    @tf.autograph.experimental.do_not_convert
     def p_value(self: Any) -> tf.Tensor:
         """`(1 + held-out rows at least as novel) / (n + 1)`, shaped like `novelty()`.
 
@@ -144,6 +148,7 @@ class Decisions:
         found = if_present(alarms, guaranteed, estimated)
         return self._whole(tf.where(novelty <= 1, found, tf.zeros_like(found)))
 
+    @tf.autograph.experimental.do_not_convert
     def multivariate(self: Any) -> Any:
         """A multivariate Normal over the last axis, with the correlation of the outputs' errors.
 
@@ -157,6 +162,7 @@ class Decisions:
             self.loc, tf.square(sd) * own, sd[..., None] * loadings
         )
 
+    @tf.autograph.experimental.do_not_convert
     def total(self: Any, weights: Any = None) -> Total:
         """A Normal around the network's weighted sum over the last axis, with an `interval`.
 

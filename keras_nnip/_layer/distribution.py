@@ -115,6 +115,7 @@ class PredictiveNormal(tfp.distributions.Normal, Decisions):
             return value
         return value + tf.zeros_like(self.loc, value.dtype)
 
+    @tf.autograph.experimental.do_not_convert
     def _part(self, name: str) -> Part:
         """Every request for an error bar comes through here, and is checked."""
         source = self._source

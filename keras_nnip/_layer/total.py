@@ -42,6 +42,7 @@ class Total(tfp.distributions.Normal):
     def _z(self, x: tf.Tensor, scale: tf.Tensor | None = None) -> tf.Tensor:
         return super()._z(align(x, self.loc), scale)
 
+    @tf.autograph.experimental.do_not_convert
     def interval(
         self, level: float = 0.9, *, side: str = "both", groups: Any = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
