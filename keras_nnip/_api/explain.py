@@ -102,7 +102,7 @@ def _split(joined: np.ndarray, like: list[np.ndarray]) -> list[np.ndarray]:
 
 def _stacked(*batches: np.ndarray) -> np.ndarray:
     """A stream's shorter sequences are padded with zeros."""
-    shape = np.max([batch.shape for batch in batches], 0)
+    shape: np.ndarray = np.max([batch.shape for batch in batches], 0)
     margins = ([(0, 0), *((0, gap) for gap in (shape - b.shape)[1:])] for b in batches)
     return np.concatenate(list(map(np.pad, batches, margins)))
 

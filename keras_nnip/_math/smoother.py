@@ -173,7 +173,7 @@ class Regression:
         self._rounding = _FLOAT32_STEP * (1 + np.sum(smoother.used**2, 1, keepdims=True))
 
     def _errors(
-        self, targets: np.ndarray, cross: np.ndarray, ridge: np.ndarray, rows: slice
+        self, targets: np.ndarray, cross: np.ndarray, ridge: np.ndarray | float, rows: slice
     ) -> np.ndarray:
         """Leave-one-out: the residual over one less the leverage."""
         shrinkage = 1 / (self._values + ridge)
@@ -190,9 +190,9 @@ class Regression:
             weights = self._to_weights @ (cross / (self._values + ridge))
             rounding = np.linalg.norm(self._rounding * weights, axis=0)
             costs.append(np.average(errors**power, 0, weight) ** (1 / power) + rounding)
-        ridge = _RIDGES[np.argmin(np.sum(costs, 1, keepdims=True) if shared else costs, 0)]
-        weights = padded(self._to_weights @ (cross / (self._values + ridge)), self._places)
-        return Means(weights, targets - self._errors(targets, cross, ridge, slice(None)), ridge)
+        best = _RIDGES[np.argmin(np.sum(costs, 1, keepdims=True) if shared else costs, 0)]
+        weights = padded(self._to_weights @ (cross / (self._values + best)), self._places)
+        return Means(weights, targets - self._errors(targets, cross, best, slice(None)), best)
 
 
 def absorb(
