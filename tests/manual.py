@@ -8,8 +8,8 @@ from pathlib import Path
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 # These are for look-up. Every other page starts with code that runs by itself.
-REFERENCE = {"api", "architecture", "benchmarks", "method", "migrating", "regression_tables"}
-REFERENCE |= {"choosing", "troubleshooting"}
+REFERENCE = {"api", "architecture", "benchmarks", "method", "migrating", "troubleshooting"}
+REFERENCE |= {"choosing", "classification_tables", "regression_tables"}
 
 
 def main(pages):

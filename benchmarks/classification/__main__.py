@@ -10,22 +10,8 @@ from scipy import special
 
 import keras_nnip
 from benchmarks import common
-from benchmarks.classification import networks, peers, scoring, tasks
-from benchmarks.classification.scoring import Scores
-
-OURS = "`novelty()`"
-DETECTORS = (
-    "Top probability",
-    "Energy",
-    "Neighbours",
-    "Mahalanobis",
-    "Relative Mahalanobis",
-    "Ensemble",
-)
-PROBABILITIES = ("Softmax", "Temperature scaling", "Ensemble", "`probs()`", "`predictive()`")
-
-# By "method" or "method: variant".
-Run = dict[str, Scores]
+from benchmarks.classification import networks, peers, scoring, tables, tasks
+from benchmarks.classification.tables import OURS, Run
 
 
 def score_peers(task: tasks.Task, cache: Path) -> list[Run]:
@@ -69,56 +55,19 @@ def score(name: str, data: Path, cache: Path, validate: bool) -> list[Run]:
     return [run | head for run, head in zip(runs, ours, strict=True)]
 
 
-def values(runs: list[Run], method: str, figure: str) -> np.ndarray:
-    return np.array([run[method][figure] for run in runs])
-
-
-def best_variant(runs: list[Run], method: str, figure: str) -> np.ndarray:
-    """Chosen on the test rows, for each figure apart, which favours the peer."""
-    names = [name for name in runs[0] if name.split(":")[0] == method and figure in runs[0][name]]
-    best = max if figure.startswith("AUROC") else min
-    return best((values(runs, name, figure) for name in names), key=np.mean)
-
-
-def print_detection(results: dict[str, list[Run]], figure: str, title: str) -> None:
-    rows, leads, best = [], [], max if figure == "AUROC" else min
-    for name, runs in results.items():
-        for column in (column for column in runs[0][OURS] if column.startswith(figure)):
-            theirs = [best_variant(runs, method, column) for method in DETECTORS]
-            ours = values(runs, OURS, column)
-            lead, error = common.mean_and_error(ours - best(theirs, key=np.mean))
-            means = (f"{each.mean():.1f}" for each in (*theirs, ours))
-            rows.append([f"{name},{column[len(figure) :]}", *means, f"{lead:+.2f} ± {error:.2f}"])
-            leads.append(lead)
-    common.print_table(title, ["Task", *DETECTORS, OURS, "Less the best peer"], rows)
-    print(f"\nLess the best peer: {np.mean(leads):+.2f} in the mean.")
-
-
-def print_probabilities(results: dict[str, list[Run]]) -> None:
-    rows, methods = [], PROBABILITIES
-    for name, runs in results.items():
-        nll, accuracy = ({m: values(runs, m, f) for m in methods} for f in ("NLL", "Accuracy"))
-        cells = (f"{nll[m].mean():.3f} ({accuracy[m].mean():.1f})" for m in methods)
-        gap, error = common.mean_and_error(nll["`probs()`"] - nll["Temperature scaling"])
-        rows.append([name, *cells, f"{gap:+.4f} ± {error:.4f}"])
-    header = ["Task", *methods, "`probs()` less temperature scaling"]
-    common.print_table("Test NLL, and accuracy (%)", header, rows)
-
-
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--tasks", nargs="+", choices=tasks.NAMES, default=tasks.NAMES)
     parser.add_argument("--no-validation", action="store_true", help="calibrate without such rows")
+    parser.add_argument("--by-set", type=Path, help="where to write the tables of each set")
     arguments = parser.parse_args()
     results = {
         name: score(name, arguments.data, arguments.cache, not arguments.no_validation)
         for name in arguments.tasks
     }
-    print_detection(results, "AUROC", "AUROC (%) of telling unknown inputs from test rows")
-    print_detection(results, "False alarms", "False alarms (%) at 95% recall")
-    flagged = [f"{values(runs, OURS, 'Flagged').mean():.1f}" for runs in results.values()]
-    common.print_table("Test rows (%) above `usual_novelty`", list(results), [flagged])
-    print_probabilities(results)
+    tables.print_summaries(results)
+    if arguments.by_set:
+        tables.write_by_set(results, arguments.by_set)
 
 
 if __name__ == "__main__":

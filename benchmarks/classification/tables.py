@@ -1,0 +1,102 @@
+"""The classification benchmark's tables, from each task's scores by seed and method."""
+
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.classification.scoring import Scores
+from benchmarks.common import mean_and_error, print_table
+
+OURS = "`novelty()`"
+DETECTORS = (
+    "Top probability",
+    "Energy",
+    "Neighbours",
+    "Mahalanobis",
+    "Relative Mahalanobis",
+    "Ensemble",
+)
+BEST = "The best for each set"
+PEER_PROBABILITIES = ("Softmax", "Temperature scaling", "Ensemble")
+OUR_PROBABILITIES = ("`probs()`", "`predictive()`")
+# Points of AUROC. Many sets are at 100.0 for several detectors, and none of those has won.
+TIE = 0.1
+
+# By "method" or "method: variant".
+Run = dict[str, Scores]
+# By task, with one run for each seed.
+Results = dict[str, list[Run]]
+
+
+def _values(runs: list[Run], method: str, figure: str) -> np.ndarray:
+    return np.array([run[method][figure] for run in runs])
+
+
+def _detections(results: Results, figure: str) -> dict[str, dict[str, np.ndarray]]:
+    """Each seed's figure, by unknown set and detector.
+
+    A peer's variant is chosen on the test rows, for each figure apart, which favours it.
+    """
+    found, best = {}, max if figure == "AUROC" else min
+    for task, runs in results.items():
+        for column in (column for column in runs[0][OURS] if column.startswith(figure)):
+            row = {}
+            for peer in DETECTORS:
+                variants = [n for n in runs[0] if n.split(":")[0] == peer and column in runs[0][n]]
+                row[peer] = best((_values(runs, name, column) for name in variants), key=np.mean)
+            row |= {BEST: best(row.values(), key=np.mean), OURS: _values(runs, OURS, column)}
+            found[f"{task},{column.removeprefix(figure)}"] = row
+    return found
+
+
+def print_summaries(results: Results) -> None:
+    aurocs, rows = _detections(results, "AUROC").values(), []
+    for peer in (*DETECTORS, BEST):
+        leads = np.array([np.mean(row[OURS] - row[peer]) for row in aurocs])
+        counts = np.sum(leads > TIE), np.sum(leads < -TIE)
+        rows.append([peer, f"{np.median(leads):+.1f}", *counts, f"{leads.min():+.1f}"])
+    header = ["Peer", "Median", "Won", "Lost", "Worst"]
+    print_table(f"AUROC of {OURS} less each peer's, on {len(aurocs)} sets", header, rows)
+
+    def nll(method: str) -> np.ndarray:
+        return np.array([_values(runs, method, "NLL").mean() for runs in results.values()])
+
+    rows = []
+    for method in OUR_PROBABILITIES:
+        ratios = (nll(method) / nll(peer) for peer in PEER_PROBABILITIES)
+        rows.append([method, *(f"{np.median(r):.3f} ({np.sum(r < 1)})" for r in ratios)])
+    print_table("Test NLL over each peer's: median (tasks won)", ["", *PEER_PROBABILITIES], rows)
+    flagged = [f"{_values(runs, OURS, 'Flagged').mean():.1f}" for runs in results.values()]
+    print_table("Test rows (%) above `usual_novelty`", list(results), [flagged])
+
+
+def _print_detection(results: Results, figure: str, title: str) -> None:
+    rows = []
+    for name, row in _detections(results, figure).items():
+        lead, error = mean_and_error(row[OURS] - row[BEST])
+        means = (f"{row[method].mean():.1f}" for method in (*DETECTORS, OURS))
+        rows.append([name, *means, f"{lead:+.2f} ± {error:.2f}"])
+    print_table(title, ["Task", *DETECTORS, OURS, "Less the best peer"], rows)
+
+
+def _print_probabilities(results: Results) -> None:
+    rows, methods = [], (*PEER_PROBABILITIES, *OUR_PROBABILITIES)
+    for name, runs in results.items():
+        nll, accuracy = ({m: _values(runs, m, f) for m in methods} for f in ("NLL", "Accuracy"))
+        cells = (f"{nll[m].mean():.3f} ({accuracy[m].mean():.1f})" for m in methods)
+        gap, error = mean_and_error(nll["`probs()`"] - nll["Temperature scaling"])
+        rows.append([name, *cells, f"{gap:+.4f} ± {error:.4f}"])
+    header = ["Task", *methods, "`probs()` less temperature scaling"]
+    print_table("Test NLL, and accuracy (%)", header, rows)
+
+
+def write_by_set(results: Results, path: Path) -> None:
+    with path.open("w", encoding="utf-8") as file, redirect_stdout(file):
+        print("# Classification, set by set\n")
+        print("Made by `python -m benchmarks.classification --data DIR --by-set FILE`.")
+        print("[benchmarks.md](benchmarks.md#classification) has the method.")
+        print("`±` is the paired standard error over the seeds.")
+        _print_detection(results, "AUROC", "AUROC (%) of telling unknown inputs from test rows")
+        _print_detection(results, "False alarms", "False alarms (%) at 95% recall")
+        _print_probabilities(results)
