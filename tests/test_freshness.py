@@ -165,11 +165,19 @@ def _words(rows, seed=0):
 @pytest.mark.parametrize(
     ("make", "x", "other"),
     [
-        (lambda: layers.TextVectorization(13, output_mode="tf_idf"), _words(200), _words(90, 1)),
+        (lambda: layers.TextVectorization(13, output_mode="count"), _words(200), _words(90, 1)),
+        pytest.param(
+            lambda: layers.TextVectorization(13, output_mode="tf_idf"),
+            _words(200),
+            _words(90, 1),
+            marks=pytest.mark.skipif(
+                keras.version().startswith("3.6."), reason="Keras 3.6 cannot load this layer."
+            ),
+        ),
         (lambda: layers.IntegerLookup(output_mode="multi_hot"), X > 0, X < 1),
-        (lambda: layers.Discretization(num_bins=4, output_mode="count"), X, X + 1),
+        (lambda: layers.Discretization(num_bins=4), X, X + 1),
     ],
-    ids=["words", "integers", "bins"],
+    ids=["words", "idf", "integers", "bins"],
 )
 def test_adapting_again_makes_the_head_stale_and_a_reload_does_not(make, x, other, tmp_path):
     x, other = (v if v.dtype != bool else v.astype("int32") for v in (x, other))
