@@ -1,0 +1,294 @@
+"""Heads that fill every block, each archived with every answer that its release gave.
+
+An archive holds a model as `.keras`, `.weights.h5` and a pickle, its rows, and its answers.
+`write` adds the archives of a new format. Run it on the oldest supported Keras.
+"""
+
+import dataclasses
+import json
+import pickle
+import tarfile
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import keras
+import numpy as np
+from keras import layers
+
+import keras_nnip as nnip
+from keras_nnip._inference.schema import BLOCKS, FORMAT_VERSION, packing
+from keras_nnip.sklearn import Regressor
+from tests.released import FOLDER
+
+TRAINING, VALIDATION, HELD_OUT, NEW = (
+    slice(*ends) for ends in [(0, 250), (250, 350), (350, 550), (550, 610)]
+)
+# Answers that move in steps, so that another processor's rounding may change one row's.
+STEPPED = ("p_value", "set", "accept", "count")
+
+
+def _network(*last, columns=3):
+    return keras.Sequential([keras.Input((columns,)), layers.Dense(6, "relu"), *last])
+
+
+def _with_ids():
+    numbers, ids = keras.Input((3,), name="numbers"), keras.Input((1,), dtype="int32", name="id")
+    joined = layers.Concatenate()([numbers, layers.Flatten()(layers.Embedding(12, 2)(ids))])
+    return keras.Model([numbers, ids], layers.Dense(1)(layers.Dense(6, "relu")(joined)))
+
+
+def _skewed(x, rng):
+    return np.sin(x[:, :1]) + np.exp(x[:, 1:2] / 2) * rng.gamma(2, size=(len(x), 1)) / 6
+
+
+def _correlated(x, rng):
+    return x[:, :3] / 2 + 0.3 * rng.normal(size=(len(x), 1)) + 0.2 * rng.normal(size=(len(x), 3))
+
+
+def _flips(x, rng):
+    return (3 * x[:, :3] > rng.logistic(size=(len(x), 3))).astype(float)
+
+
+def _classes(x, rng):
+    return np.argmax(3 * x[:, :3] + rng.gumbel(size=(len(x), 3)), 1)
+
+
+class Case(NamedTuple):
+    network: Callable
+    loss: str
+    targets: Callable
+    steps: tuple[str, ...]  # what follows `calibrate`
+    head: dict | None = None
+
+    def build(self, network=None):
+        return nnip.attach(network or self.network(), num_points=8, **self.head or {})
+
+
+CASES = {
+    "counts": Case(
+        lambda: _network(layers.Dense(1, "exponential")),
+        "poisson",
+        lambda x, rng: rng.poisson(np.exp(1 + x[:, :1] / 2)),
+        ("conformalize",),
+        {"likelihood": "poisson"},
+    ),
+    "bounds": Case(
+        lambda: _network(layers.Dense(3)),
+        "mse",
+        lambda x, rng: np.clip(_correlated(x, rng), 0, [np.inf, 1, np.inf]),
+        ("conformalize",),
+        {"bounds": (0, [None, 1, None])},
+    ),
+    "tracked": Case(
+        lambda: _network(layers.Dense(3)), "mse", _correlated, ("conformalize", "track")
+    ),
+    "updated": Case(_with_ids, "mse", _skewed, ("update",)),
+    "bernoulli": Case(
+        lambda: _network(layers.Dense(1, "sigmoid")),
+        "binary_crossentropy",
+        lambda x, rng: _flips(x, rng)[:, :1],
+        ("conformalize",),
+    ),
+    "classes": Case(
+        lambda: _network(layers.Dense(3, "softmax")),
+        "sparse_categorical_crossentropy",
+        _classes,
+        ("update", "conformalize"),
+    ),
+    "labels": Case(lambda: _network(layers.Dense(3, "sigmoid")), "binary_crossentropy", _flips, ()),
+    "wide": Case(lambda: _network(layers.Dense(1), columns=520), "mse", _skewed, ()),
+}
+
+
+class Data(NamedTuple):
+    x: np.ndarray
+    y: np.ndarray
+    ids: np.ndarray  # the new rows have one that no others had
+
+    @classmethod
+    def draw(cls, case, model):
+        rng = np.random.default_rng(0)
+        # On a grid, which keeps the archive of a wide table small.
+        x = (rng.normal(size=(NEW.stop, model.inputs[0].shape[1])) * 16).round() / 16
+        ids = np.r_[rng.integers(9, size=NEW.start), rng.integers(10, size=NEW.stop - NEW.start)]
+        return cls(x.astype("float32"), case.targets(x, rng).astype("float32"), ids)
+
+    def rows(self, model, part, shift=0.0):
+        x = self.x[part] + np.float32(shift)
+        return [x, self.ids[part, None]] if len(model.inputs) > 1 else x, self.y[part]
+
+    def groups(self, part):
+        """Strings for several outputs and large integers for one, since their keys differ."""
+        labels = self.ids[part] % 2
+        return np.array(["north", "süd"])[labels] if self.y[0].size > 1 else 2**60 * labels - 7
+
+
+def _regression_answers(dist, y, groups):
+    predictive, total = dist.predictive(), dist.total()
+    kind = "count" if type(predictive).__name__ == "WarpedCount" else "real"
+    found = {
+        "predictive mean": predictive.mean(),
+        "predictive sd": predictive.stddev(),
+        "predictive log_prob": predictive.log_prob(y),
+        "predictive cdf": predictive.cdf(y),
+        "covariance": dist.multivariate().covariance(),
+        "total sd": total.stddev(),
+        "weighted total": dist.total(1 + np.arange(dist.shape[-1])).interval(0.8),
+    }
+    for side in ("both", "upper", "lower"):
+        for name, by in {"": None, " by group": groups}.items():
+            found[f"{kind} interval, {side}{name}"] = dist.interval(0.9, side=side, groups=by)
+            found[f"total, {side}{name}"] = total.interval(0.8, side=side, groups=by)
+    return found
+
+
+def _classifier_answers(dist, groups, guaranteed, multi_label):
+    found = {"probs": dist.probs(), "predictive logits": dist.predictive().logits}
+    if not multi_label:
+        found["set"] = dist.prediction_set(0.8)
+        found["set by group"] = dist.prediction_set(0.9, groups=groups)
+        found["set by class"] = dist.prediction_set(0.9, by_class=True)
+    return found | ({"accept": dist.accept(0.15)} if guaranteed and not multi_label else {})
+
+
+def _of_the_distribution(name, model, data):
+    """On ordinary rows, and on rows that lie ever further away."""
+    x, y = data.rows(model, NEW, np.r_[np.zeros(30), np.geomspace(0.3, 8, 30)][:, None])
+    dist, groups = model(x), data.groups(NEW)
+    methods = ("mean", "stddev", "noise_variance", "novelty", "p_value")
+    found = {method: getattr(dist, method)() for method in methods}
+    if "entropy" not in CASES[name].loss:
+        return found | _regression_answers(dist, y, groups)
+    guaranteed = nnip.report(model).guarantee == "conformal"
+    return found | _classifier_answers(dist, groups, guaranteed, name == "labels")
+
+
+def _numbers(record):
+    fields = dataclasses.asdict(record).items()
+    return {name: value for name, value in fields if isinstance(value, float | int)}
+
+
+def _warned(call):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        call()
+    return [str(each.message) for each in caught]
+
+
+def answers(name, model, data):
+    """All that the model says as it was saved, and after each further step. It changes it."""
+    (x, y), summary = data.rows(model, NEW), nnip.report(model)
+    moved = data.rows(model, NEW, np.eye(data.x.shape[1])[1] * 2)[0]
+    audits = nnip.audit(model, x, y, by=data.groups(NEW)), nnip.audit(model, moved)
+    found = {
+        "saved": _of_the_distribution(name, model, data),
+        "report": _numbers(summary) | {"tracked": summary.guarantee == "tracked"},
+        "audit": {
+            "log p": np.log([each.drift_p_value + 1e-300 for each in audits]),
+            "columns moved": [len(each.columns) for each in audits],
+            "segments": np.array(list(audits[0].segments.values()), float),
+        },
+        "whole rows": {
+            "explain": np.hstack(keras.tree.flatten(nnip.explain(model, moved)))[:10, :5],
+            "joint": nnip.joint(model, data.rows(model, slice(4), 1)[0], noise=True).covariance(),
+        },
+    }
+    if "entropy" not in CASES[name].loss:
+        nnip.track(model, x, y)
+        found["after track"] = {"count or real": model(x).interval(0.9)}
+    # Only the saved hashes can tell that these are training rows.
+    told = _warned(lambda: nnip.conformalize(model, *data.rows(model, TRAINING)))
+    found["conformalize"] = {"sees repeats": any("repeat training" in each for each in told)}
+    nnip.update(model, *data.rows(model, NEW, 3))
+    found["after update"] = _of_the_distribution(name, model, data)
+    return {
+        f"{stage}: {key}": np.asarray(value, float)
+        for stage, values in found.items()
+        for key, value in values.items()
+        if not key.startswith("_")
+    }
+
+
+def small_network(X, y):
+    network = _network(layers.Dense(1))
+    network.compile(keras.optimizers.Adam(0.03), "mse")
+    return network
+
+
+def default_shapes():
+    """The name and shape of every array, in heads of each kind that have no `num_points`."""
+    networks = {
+        "regression": (_network(layers.Dense(1)), {}),
+        "ids": (_with_ids(), {}),
+        "400 outputs": (_network(layers.Dense(400)), {"likelihood": "gaussian"}),
+        "600 inputs": (_network(layers.Dense(1), columns=600), {}),
+        "512 classes": (_network(layers.Dense(512, "softmax")), {}),
+        "513 classes": (_network(layers.Dense(513, "softmax")), {}),
+        "spectral": (_network(layers.Dense(1)), {"method": "units"}),
+        "nodes": (_network(layers.Dense(5, "tanh"), layers.Dense(1)), {"method": "weights"}),
+    }
+    found = {}
+    for name, (network, arguments) in networks.items():
+        setups = nnip.attach(network, **arguments).layers[-1]._state.setups
+        for kind, setup in setups.items():
+            found[f"{name}, {kind}"] = {
+                f"{block}.{entry.name}": list(entry.shape)
+                for block in BLOCKS
+                for entry in packing(block, setup.layout, setup.likelihood).starts
+                if entry.size
+            }
+    return found
+
+
+def _calibrated(case):
+    keras.utils.set_random_seed(0)
+    network = case.network()
+    data = Data.draw(case, network)
+    network.compile(keras.optimizers.Adam(0.02), case.loss)
+    network.fit(*data.rows(network, TRAINING), epochs=8, verbose=0)
+    model = case.build(network)
+    nnip.calibrate(model, *data.rows(model, TRAINING), validation_data=data.rows(model, VALIDATION))
+    if "update" in case.steps:
+        nnip.update(model, *data.rows(model, slice(40), 4))
+    if "conformalize" in case.steps:
+        nnip.conformalize(model, *data.rows(model, HELD_OUT), groups=data.groups(HELD_OUT))
+    if "track" in case.steps:
+        nnip.track(model, *data.rows(model, VALIDATION, 0.3))
+    return model, data
+
+
+def _write_case(name, folder):
+    model, data = _calibrated(CASES[name])
+    model.save(folder / "model.keras")
+    model.save_weights(folder / "model.weights.h5")
+    (folder / "model.pickle").write_bytes(pickle.dumps(model))
+    np.savez(folder / "data", **data._asdict())
+    np.savez(folder / "answers", **answers(name, model, data))
+
+
+def _write_estimator(_, folder):
+    keras.utils.set_random_seed(0)
+    x, y, _ = Data.draw(CASES["updated"], _network())
+    estimator = Regressor(small_network, head_kwargs={"num_points": 8}, random_state=0)
+    estimator.fit(x[TRAINING], y[TRAINING, 0]).conformalize(x[HELD_OUT], y[HELD_OUT, 0])
+    kept = estimator, nnip.report(estimator.model_)
+    (folder / "estimator.pickle").write_bytes(pickle.dumps(kept))
+    np.savez(folder / "answers", x=x[NEW], interval=estimator.predict_interval(x[NEW], 0.9))
+
+
+def write():
+    target = FOLDER / f"format_{FORMAT_VERSION}" / "answers"
+    target.mkdir()
+    lines = (f"{json.dumps(kind)}: {json.dumps(found)}" for kind, found in default_shapes().items())
+    (target / "default_shapes.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    for name in [*CASES, "estimator"]:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            tarfile.open(target / f"{name}.tar.xz", "w:xz") as archive,
+        ):
+            (_write_case if name in CASES else _write_estimator)(name, Path(folder))
+            for path in sorted(Path(folder).iterdir()):
+                archive.add(path, path.name)

@@ -1,0 +1,64 @@
+"""A released file gives every answer that it gave when it was written."""
+
+import json
+import pickle
+import tarfile
+
+import keras
+import numpy as np
+import pytest
+
+from keras_nnip import report
+from keras_nnip._inference.schema import FORMAT_VERSION
+from tests.released import FOLDER, answers
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::keras_nnip.UncertaintyWarning",
+    "ignore:The structure of `inputs`",  # Keras says so of any Sequential that 3.6 saved.
+)
+FORMATS = sorted(FOLDER.glob("format_*/answers"))
+each_format = pytest.mark.parametrize("folder", FORMATS, ids=lambda path: path.parent.name)
+
+
+def _unpack(path, into):
+    with tarfile.open(path) as archive:
+        for member in archive:
+            (into / member.name).write_bytes(archive.extractfile(member).read())
+
+
+@each_format
+@pytest.mark.parametrize("name", answers.CASES)
+def test_every_answer_is_the_released_one(folder, name, tmp_path):
+    _unpack(folder / f"{name}.tar.xz", tmp_path)
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    from_weights = answers.CASES[name].build()
+    from_weights.load_weights(tmp_path / "model.weights.h5")
+    for other in (from_weights, pickle.loads((tmp_path / "model.pickle").read_bytes())):
+        assert report(other) == report(model)
+        for ours, theirs in zip(other.get_weights(), model.get_weights(), strict=True):
+            # A head that was built with no loss has room for any likelihood.
+            np.testing.assert_array_equal(ours[: len(theirs)], theirs)
+
+    expected = np.load(tmp_path / "answers.npz")
+    found = answers.answers(name, model, answers.Data(**np.load(tmp_path / "data.npz")))
+    for key, value in expected.items():
+        assert found[key].shape == value.shape, key
+        differs = ~np.isclose(found[key], value, rtol=1e-3, atol=1e-4, equal_nan=True)
+        allowed = any(word in key for word in answers.STEPPED)
+        assert differs.sum() <= allowed, (key, found[key][differs], value[differs])
+
+
+@each_format
+@pytest.mark.filterwarnings("ignore:Trying to unpickle")
+def test_a_pickled_estimator_and_report_open(folder, tmp_path):
+    _unpack(folder / "estimator.tar.xz", tmp_path)
+    estimator, summary = pickle.loads((tmp_path / "estimator.pickle").read_bytes())
+    expected = np.load(tmp_path / "answers.npz")
+    found = estimator.predict_interval(expected["x"], 0.9)
+    np.testing.assert_allclose(found, expected["interval"], rtol=1e-3, atol=1e-4)
+    assert summary == report(estimator.model_) and summary.guarantee == "conformal"
+
+
+def test_the_arrays_keep_their_names_and_default_shapes():
+    path = FOLDER / f"format_{FORMAT_VERSION}" / "answers" / "default_shapes.json"
+    assert answers.default_shapes() == json.loads(path.read_text())
