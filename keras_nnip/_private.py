@@ -1,4 +1,4 @@
-"""Every use of a private Keras name. `tests/test_private.py` names the one an upgrade breaks."""
+"""Every use of a private Keras name. `tests/graph/test_private.py` has a test for each."""
 
 import enum
 import functools

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_nnip._math import kernels as _zonal
+from keras_nnip._gp import kernels as _zonal
 
 __all__ = ["NTK", "RBF", "ArcCosine", "Kernel", "Matern"]
 

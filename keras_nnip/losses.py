@@ -7,8 +7,8 @@ import keras
 import tensorflow as tf
 
 from keras_nnip import _private
+from keras_nnip._core.rows import align
 from keras_nnip._layer.distribution import PredictiveNormal
-from keras_nnip._math.shapes import align
 
 __all__ = ["GaussianNLL"]
 

@@ -12,7 +12,10 @@ from tests import support
 
 PACKAGE = support.ROOT / "keras_nnip"
 # A module may import from its own tier and from those before it.
-WITHOUT_KERAS = ["_warnings", "_math", "_likelihoods", "_inference"]
+WITHOUT_KERAS = [
+    *["_warnings", "_core", "_gp", "_predictive", "_likelihoods"],
+    *["_screening", "_novelty", "_conformal", "_drift", "_inference"],
+]
 TIERS = [
     *WITHOUT_KERAS,
     *["_private", "kernels", "_graph", "_layer", "losses", "metrics", "_data"],

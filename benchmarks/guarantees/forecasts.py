@@ -11,8 +11,8 @@ from keras import layers
 from benchmarks.common import cached, print_table
 from benchmarks.guarantees.intervals import interval_score
 from keras_nnip import attach, calibrate, predict, track
-from keras_nnip._math.scores import factor_needed
-from keras_nnip._math.tracking import tracked
+from keras_nnip._conformal.adaptive import tracked
+from keras_nnip._conformal.nonconformity import factor_needed
 
 PAST, STEPS, MONTH = 48, 24, 720
 NETWORKS = ("MLP", "LSTM", "MLP of changes", "LSTM of changes")

@@ -9,9 +9,9 @@ from benchmarks.classification import networks, tasks
 from benchmarks.common import cached, mean_and_error, print_table
 from benchmarks.guarantees.splits import SPLITS, Stored, false_alarms, halves, thresholds
 from keras_nnip import attach, calibrate, conformalize
-from keras_nnip._math.scores import odds_against
-from keras_nnip._math.selection import acceptance
-from keras_nnip._math.tally import Tally
+from keras_nnip._conformal.histogram import Tally
+from keras_nnip._conformal.learn_then_test import acceptance
+from keras_nnip._conformal.nonconformity import odds_against
 
 TASKS = ("clinc-minilm", "cifar-resnet", "mnist-mlp")
 LEVELS = (0.9, 0.99)

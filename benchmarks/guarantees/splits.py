@@ -9,8 +9,8 @@ import numpy as np
 from scipy import special
 from sklearn.base import BaseEstimator
 
-from keras_nnip._math.conformal import Thresholds
-from keras_nnip._math.tally import Tally
+from keras_nnip._conformal.histogram import Tally
+from keras_nnip._conformal.thresholds import Thresholds
 
 SPLITS = 200
 

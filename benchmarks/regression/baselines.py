@@ -8,9 +8,10 @@ from benchmarks.regression.data import Split
 from benchmarks.regression.networks import Weights
 from benchmarks.regression.scoring import Forecast, of_distribution
 from benchmarks.regression.training import MIN_VARIANCE
-from keras_nnip._math.relevance import distances, learn_relevance, matern
-from keras_nnip._math.shape import Intervals, fit_shape, tail_and_skew
-from keras_nnip._math.warped import Warped
+from keras_nnip._core.distances import distances
+from keras_nnip._predictive.fit_scale import Intervals, fit_shape, tail_and_skew
+from keras_nnip._predictive.johnson_su import Warped
+from keras_nnip._predictive.smoother import learn_relevance, matern
 
 Prediction = tuple[np.ndarray, np.ndarray]
 

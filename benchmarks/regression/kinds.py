@@ -14,7 +14,7 @@ import keras_nnip
 from benchmarks import common
 from benchmarks.regression import networks, ours, scoring
 from benchmarks.regression.data import Split, load_split, read_table
-from keras_nnip._math.skill import share_inside
+from keras_nnip._predictive.scoring import share_inside
 
 COUNT_FOLDS = range(3)
 # The least and the greatest target are bounds, and many rows lie on them.

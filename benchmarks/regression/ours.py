@@ -11,9 +11,9 @@ from benchmarks.regression.baselines import reshaped
 from benchmarks.regression.data import Split
 from benchmarks.regression.networks import Weights, as_keras
 from keras_nnip._api.calibration import run
+from keras_nnip._core.recipe import Recipe
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.workers import Workers
-from keras_nnip._math.recipe import Recipe
 
 MAIN, UNVALIDATED, FEW_POINTS = "", ", no validation rows", ", 64 points"
 ABLATIONS = {

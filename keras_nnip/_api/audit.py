@@ -10,16 +10,16 @@ import tensorflow as tf
 from keras_nnip._api.monitoring import names
 from keras_nnip._api.monitoring.drift import InputTally, Standard
 from keras_nnip._api.monitoring.outcomes import OutcomeTally
+from keras_nnip._conformal import guarantees
+from keras_nnip._conformal.groups import group_keys
 from keras_nnip._data.batches import Batches, is_stream
 from keras_nnip._data.models import Compiled, by_head, kept, ready_heads
 from keras_nnip._data.reader import read_labelled
 from keras_nnip._graph.origins import origins_of
-from keras_nnip._inference import guarantees
 from keras_nnip._layer import distribution
 from keras_nnip._layer.audit import Audit
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.evaluation import Arithmetic
-from keras_nnip._layer.groups import group_keys
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.lookups import check_share
 

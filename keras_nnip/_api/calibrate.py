@@ -5,10 +5,10 @@ from typing import Any
 import keras
 
 from keras_nnip._api import calibration
+from keras_nnip._conformal import guarantees
 from keras_nnip._data.batches import Batch, Batches
 from keras_nnip._data.models import by_head, forget_traces, heads_of, ready_heads
 from keras_nnip._data.workers import together
-from keras_nnip._inference import guarantees
 from keras_nnip._layer.report import Report, make_report
 
 

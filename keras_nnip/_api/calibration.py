@@ -9,17 +9,19 @@ import numpy as np
 
 from keras_nnip import _private
 from keras_nnip._api.commit import commit
+from keras_nnip._conformal import guarantees
+from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.rows import Rows, Sample
 from keras_nnip._data import arrays, passes
 from keras_nnip._data.batches import Batch, Batches
 from keras_nnip._data.reader import Reader
 from keras_nnip._data.workers import Workers
+from keras_nnip._gp.posterior import Statistics
 from keras_nnip._graph.losses import decide
-from keras_nnip._inference import guarantees, screening, steps, summary
-from keras_nnip._inference.advice import Notes
+from keras_nnip._inference import diagnostics, steps
+from keras_nnip._inference.diagnostics import Notes
 from keras_nnip._likelihoods.protocol import Blocks, Problem
-from keras_nnip._math.recipe import Recipe
-from keras_nnip._math.rows import Rows, Sample
-from keras_nnip._math.statistics import Statistics
+from keras_nnip._screening import copies, outliers
 
 
 def _noting_randomness(
@@ -53,17 +55,17 @@ class _Job:
 
     def __init__(self, problem: Problem, workers: Workers, total: Callable[..., Any]) -> None:
         self._seen, whole = problem.training.seen, problem.training.is_whole
-        problem, self._limits, self._wild, self._wild_held_out = screening.without_wild_values(
+        problem, self._limits, self._wild, self._wild_held_out = outliers.without_wild_values(
             problem
         )
-        merged = screening.with_near_copies_merged(problem)
-        self.problem = screening.without_leaks(
+        merged = copies.with_near_copies_merged(problem)
+        self.problem = copies.without_leaks(
             merged, (lambda f: f(problem.training.rows)) if whole else total
         )
         self._features = workers.first(steps.choose_features(self.problem))
 
     def summand(self, rows: Rows) -> tuple[Statistics, Any]:
-        rows, wild = screening.tame(self._limits, rows)
+        rows, wild = outliers.tame(self._limits, rows)
         return steps.statistics_of(self.problem.setup, self._features, rows), wild
 
     def finish(self, sums: Any, batches: Batches, random: bool) -> tuple[Blocks, Notes]:
@@ -72,12 +74,12 @@ class _Job:
         if problem.training.is_whole:
             sums = steps.statistics_of(problem.setup, self._features, problem.rows), self._wild
         blocks, wild = steps.fit(problem, self._features, sums[0]), np.asarray(sums[1])
-        return blocks, summary.summarise(
+        return blocks, diagnostics.summarise(
             problem,
             blocks,
             {
                 "rows": problem.training.distinct if batches.repeats else self._seen - int(wild[0]),
-                "set_aside": screening.places(
+                "set_aside": outliers.places(
                     wild + self._wild_held_out, self._limits, batches.columns
                 ),
                 "columns": batches.columns,

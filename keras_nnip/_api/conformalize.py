@@ -8,29 +8,29 @@ import tensorflow as tf
 
 from keras_nnip._api.commit import commit
 from keras_nnip._api.outcomes import outcomes
+from keras_nnip._conformal import nonconformity
+from keras_nnip._conformal.fit import HeldOut
+from keras_nnip._conformal.groups import KEY_LIMIT, group_keys, wrong_count
+from keras_nnip._conformal.guarantees import MOST_GROUPS, in_force, is_multi_label
+from keras_nnip._conformal.histogram import Tally
+from keras_nnip._core.rows import Rows, row_keys
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import by_head, ready_heads
 from keras_nnip._data.workers import Workers, together
-from keras_nnip._inference.guarantees import MOST_GROUPS, in_force, is_multi_label
-from keras_nnip._inference.held_out import HeldOut
 from keras_nnip._layer.distribution import PredictiveNormal
-from keras_nnip._layer.groups import KEY_LIMIT, group_keys, wrong_count
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.report import make_report
-from keras_nnip._math import scores
-from keras_nnip._math.rows import Rows, row_keys
-from keras_nnip._math.tally import Tally
 
 
 def _class_scores(dist: PredictiveNormal, target: tf.Tensor) -> dict[str, tf.Tensor]:
     own, logits = dist._logits("conformalize")
-    odds, guess = scores.odds_against(logits), tf.argmax(own, 1)
+    odds, guess = nonconformity.odds_against(logits), tf.argmax(own, 1)
     label = tf.argmax(target, 1) if target.shape[1] > 1 else tf.round(target[:, 0])
     label = tf.cast(label, tf.int64)
     return {
         "label": label,
-        "score": scores.of_class(odds, label),
-        "doubt": scores.of_class(odds, guess),
+        "score": nonconformity.of_class(odds, label),
+        "doubt": nonconformity.of_class(odds, guess),
         "wrong": guess != label,
     }
 
@@ -38,9 +38,9 @@ def _class_scores(dist: PredictiveNormal, target: tf.Tensor) -> dict[str, tf.Ten
 def _target_scores(dist: PredictiveNormal, target: tf.Tensor) -> dict[str, tf.Tensor]:
     total, size = dist.total(), tf.abs(target)
     below, up_to = dist.predictive()._scores(target)
-    each = scores.side_scores(below, up_to, size / dist.stddev())
+    each = nonconformity.side_scores(below, up_to, size / dist.stddev())
     z = (tf.reduce_sum(target, 1, keepdims=True) - total.loc) / total.scale
-    summed = scores.side_scores(z, z, tf.reduce_sum(size, 1, keepdims=True) / total.scale)
+    summed = nonconformity.side_scores(z, z, tf.reduce_sum(size, 1, keepdims=True) / total.scale)
     sides = tf.concat([each, summed], 1)  # [N, K + 1, SIDES]
     return {"score": tf.reshape(sides, [-1, sides.shape[1] * sides.shape[2]])}
 

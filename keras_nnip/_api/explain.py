@@ -8,15 +8,38 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._api.monitoring.saliency import kernel_inputs, saliency, with_leaves
+from keras_nnip._core.rows import Query
 from keras_nnip._data.batches import Batches, is_stream
 from keras_nnip._data.models import Compiled, by_head, kept, ready_heads
+from keras_nnip._drift import attribution
+from keras_nnip._drift.attribution import finite, normalised
+from keras_nnip._gp.process import Moments
 from keras_nnip._graph.origins import Origin, origins_of, spans
-from keras_nnip._inference import attribution
-from keras_nnip._inference.attribution import finite, normalised
+from keras_nnip._inference.prediction import PARTS
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.state import LazyBlocks
+from keras_nnip._likelihoods.protocol import Blocks, Setup
 
 _NEAR = 0.1  # in sd: a column this near its average has no clear way to it
+
+
+def novelty_gradient(
+    setup: Setup,
+    blocks: Blocks,
+    run: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]],
+    inputs: tf.Tensor,
+) -> tf.Tensor:
+    with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+        tape.watch(inputs)
+        direct = tf.identity(inputs)
+        rows = Query(direct, *run(inputs))
+        moments = Moments(**PARTS["normal"](setup, blocks, rows, None, tf.matmul))
+        novelty = PARTS["novelty"](setup, blocks, rows, moments, tf.matmul)["novelty"]
+    try:
+        return tape.gradient(novelty, inputs, unconnected_gradients="zero")
+    except (LookupError, TypeError, ValueError, tf.errors.OpError):
+        # Keras has no gradient for some quantised layers, but the kernel's own is still there.
+        return tape.gradient(novelty, direct, unconnected_gradients="zero")
 
 
 def _gradient(head: SparseGPHead) -> Callable[[np.ndarray], np.ndarray]:
@@ -24,7 +47,7 @@ def _gradient(head: SparseGPHead) -> Callable[[np.ndarray], np.ndarray]:
 
     def function(inputs: tf.Tensor) -> tf.Tensor:
         blocks = LazyBlocks(setup, head._state.read_all())
-        return attribution.novelty_gradient(
+        return novelty_gradient(
             setup, blocks, lambda rows: view.run(rows, setup.likelihood.classifies), inputs
         )
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._api.predict import as_ready
+from keras_nnip._core.linalg import Product, careful_product, split_product
 from keras_nnip._data.models import heads_of, ready_heads
 from keras_nnip._export import formats, onnx, trial
 from keras_nnip._export.formats import Program, Served
@@ -21,7 +22,6 @@ from keras_nnip._export.outputs import (
     signature_of,
 )
 from keras_nnip._layer.evaluation import FLOAT32_TOLERANCE, Arithmetic
-from keras_nnip._math.linalg import Product, careful_product, split_product
 from keras_nnip._warnings import warn
 
 _NOTICEABLE_ERROR = 0.02

@@ -7,13 +7,13 @@ import keras
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from keras_nnip._core.rows import Query
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import by_head, ready_heads
 from keras_nnip._data.reader import read_outputs
+from keras_nnip._gp.joint import joint_factor
 from keras_nnip._layer.checks import require_memory
 from keras_nnip._layer.head import SparseGPHead
-from keras_nnip._math.joint import joint_factor
-from keras_nnip._math.rows import Query
 
 _COPIES_HELD = 6
 

@@ -7,13 +7,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._core.rows import Rows
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import Compiled, kept
 from keras_nnip._data.reader import checked, read_labelled
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.evaluation import Arithmetic
 from keras_nnip._layer.head import SparseGPHead
-from keras_nnip._math.rows import Rows
 from keras_nnip._warnings import warn
 
 # From a head, its distribution `[N, K]`, its rows and any further tensors: named `[N, ...]`.

@@ -8,17 +8,17 @@ import tensorflow as tf
 
 from keras_nnip._api.commit import commit
 from keras_nnip._api.outcomes import outcomes
+from keras_nnip._conformal.adaptive import LEAST_FACTOR, tracked
+from keras_nnip._conformal.guarantees import Tracking, side_slot
+from keras_nnip._conformal.nonconformity import factor_needed
+from keras_nnip._core.rows import Rows
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import ready_heads
 from keras_nnip._data.workers import together
-from keras_nnip._inference.guarantees import Tracking, side_slot
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.lookups import check_share, normal_score
 from keras_nnip._likelihoods.protocol import Blocks
-from keras_nnip._math.rows import Rows
-from keras_nnip._math.scores import factor_needed
-from keras_nnip._math.tracking import LEAST_FACTOR, tracked
 
 
 def _measure(

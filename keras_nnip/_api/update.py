@@ -6,18 +6,20 @@ from typing import Any
 import keras
 
 from keras_nnip._api.commit import commit
+from keras_nnip._conformal import guarantees
+from keras_nnip._core.rows import Rows, Sample
 from keras_nnip._data import passes
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import ready_heads
 from keras_nnip._data.reader import Reader
 from keras_nnip._data.workers import together
-from keras_nnip._inference import advice, guarantees, screening, steps
+from keras_nnip._gp.posterior import Statistics
+from keras_nnip._inference import diagnostics, steps
 from keras_nnip._inference.steps import statistics_of
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.state import Vectors
 from keras_nnip._likelihoods.protocol import Blocks
-from keras_nnip._math.rows import Rows, Sample
-from keras_nnip._math.statistics import Statistics
+from keras_nnip._screening import outliers
 
 
 def _updated(
@@ -72,14 +74,14 @@ def update(
         def summand(i: int, rows: Rows) -> Statistics:
             head = reader.heads[i]
             process, raw = old[head]["process"], head._view.wiring.raw
-            rows, found = screening.tame_update(head._setup(), process, raw, rows)
+            rows, found = outliers.tame_update(head._setup(), process, raw, rows)
             wild.update(found)
             samples[i] = passes.grown(samples.get(i), rows)
             return statistics_of(head._setup(), process.features, rows)
 
         totals, results = passes.sums(reader, batches, workers, summand), {}
         more = "If they show a real change, pass more rows like them at once, or calibrate again."
-        warnings = [f"{advice.set_aside(wild)} {more}"] if wild else []
+        warnings = [f"{diagnostics.set_aside(wild)} {more}"] if wild else []
         for i, head in enumerate(reader.heads):
             sample = workers.sample(samples[i])
             if not sample.seen:

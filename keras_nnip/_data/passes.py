@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_nnip._core.rows import SAMPLE_SIZE, Rows, Sample
 from keras_nnip._data.batches import Batch, Batches
 from keras_nnip._data.reader import Reader
 from keras_nnip._data.workers import Workers
-from keras_nnip._math.rows import SAMPLE_SIZE, Rows, Sample
 
 
 def shown(batches: Batches, verbose: int, title: str) -> Iterator[Batch]:

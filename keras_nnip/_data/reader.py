@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._core.rows import Rows, row_keys
 from keras_nnip._data.batches import Batch
 from keras_nnip._data.models import Compiled, TooGeneralError, heads_of, kept, paths_of
 from keras_nnip._graph.losses import LossKind, check_loss, decide
@@ -15,7 +16,6 @@ from keras_nnip._graph.subgraph import always_training
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._likelihoods.protocol import Setup
-from keras_nnip._math.rows import Rows, row_keys
 
 _CHUNK = 4096
 HEAD_SUFFIX = "_gp"

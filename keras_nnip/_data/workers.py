@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_nnip._math.rows import Rows, Sample
+from keras_nnip._core.rows import Rows, Sample
 
 _FAILED = -1
 

@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
+from keras_nnip._conformal.guarantees import is_multi_label
 from keras_nnip._data.models import distinct, paths_of
 from keras_nnip._data.reader import HEAD_SUFFIX
-from keras_nnip._inference.guarantees import is_multi_label
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.lookups import check_share
 

@@ -4,10 +4,10 @@ import keras
 from keras import layers
 
 from keras_nnip import _private
+from keras_nnip._gp.categories import Slot, vocabulary_size
 from keras_nnip._graph.nesting import unnest_plain_calls
 from keras_nnip._graph.sources import IN_ORDER, width_of
 from keras_nnip._graph.subgraph import Subgraph, inputs_of
-from keras_nnip._math.categories import Slot, vocabulary_size
 from keras_nnip._private import Node
 
 

@@ -10,11 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
+from keras_nnip._core.rows import Query
+from keras_nnip._gp.features import Network
 from keras_nnip._graph.sources import are_raw, width_of
 from keras_nnip._graph.wiring import Wiring
 from keras_nnip._likelihoods.protocol import Setup
-from keras_nnip._math.features import Network
-from keras_nnip._math.rows import Query
 
 STATE_PREFIX = "nnip_"
 

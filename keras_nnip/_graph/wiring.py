@@ -10,10 +10,10 @@ import tensorflow as tf
 from keras import layers
 
 from keras_nnip import _private
+from keras_nnip._gp.categories import Slot
 from keras_nnip._graph import categories, sources
 from keras_nnip._graph.stage import Stage
 from keras_nnip._graph.subgraph import Subgraph, inputs_of
-from keras_nnip._math.categories import Slot
 from keras_nnip._private import Node
 
 # In format 1 a head knew only Keras' own activations, and added a read-out after any other.

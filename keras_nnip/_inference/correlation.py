@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._core.layout import Entry, Layout
 from keras_nnip._likelihoods.protocol import Blocks, Likelihood, Problem
-from keras_nnip._math.layout import Entry, Layout
 
 _RANK = 32
 _FEWEST_VALIDATION_ROWS = 30

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from keras_nnip._inference import novelty
+from keras_nnip._core.linalg import Product
+from keras_nnip._core.rows import Query, Rows
+from keras_nnip._gp.process import Moments
 from keras_nnip._likelihoods.protocol import Blocks, Setup
-from keras_nnip._math.linalg import Product
-from keras_nnip._math.process import Moments
-from keras_nnip._math.rows import Query, Rows
+from keras_nnip._novelty import fit as novelty
 
 Part = dict[str, tf.Tensor]  # each [N, K] or [N, 1]
 # The blocks that the parts may read.

@@ -11,18 +11,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._inference import columns, correlation, guarantees, novelty, reference
+from keras_nnip._conformal import guarantees
+from keras_nnip._core.layout import MAX_AXES, Entry, Layout
+from keras_nnip._drift import sketch
+from keras_nnip._gp.categories import Categories
+from keras_nnip._gp.extrapolation import Caution
+from keras_nnip._gp.inducing import Inducing
+from keras_nnip._gp.metric import Metric
+from keras_nnip._gp.noise import NoiseShape
+from keras_nnip._gp.posterior import Hyperparameters, Posterior, Statistics
+from keras_nnip._gp.process import Features, GaussianProcess, Scaling
+from keras_nnip._inference import correlation
 from keras_nnip._likelihoods.protocol import Likelihood
-from keras_nnip._math.categories import Categories
-from keras_nnip._math.caution import Caution
-from keras_nnip._math.evidence import Hyperparameters
-from keras_nnip._math.inducing import Inducing
-from keras_nnip._math.layout import Entry, Layout
-from keras_nnip._math.metric import MAX_AXES, Metric
-from keras_nnip._math.noise import NoiseShape
-from keras_nnip._math.posterior import Posterior
-from keras_nnip._math.process import Features, GaussianProcess, Scaling
-from keras_nnip._math.statistics import Statistics
+from keras_nnip._novelty import fit as novelty
+from keras_nnip._novelty import reference
 
 FORMAT_VERSION = 2
 PROBE_SIZE = 20
@@ -136,7 +138,7 @@ BLOCKS: dict[str, Callable[[Layout, Likelihood], Any]] = {
     "novelty": novelty.entries,
     "reference": reference.entries,
     "correlation": correlation.entries,
-    "columns": columns.entries,
+    "columns": sketch.entries,
     "conformal": guarantees.conformal_entries,
     "alarms": guarantees.alarm_entries,
     "tracking": guarantees.tracking_entries,

@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from keras_nnip._inference import columns, correlation, novelty, reference
+from keras_nnip._core.rows import Rows, Sample
+from keras_nnip._drift import sketch
+from keras_nnip._gp.categories import fit_categories
+from keras_nnip._gp.features import Network, unit_features
+from keras_nnip._gp.posterior import Hyperparameters, Spectrum, Statistics
+from keras_nnip._gp.process import Features, GaussianProcess
+from keras_nnip._inference import correlation
 from keras_nnip._inference.schema import BLOCKS, packing
 from keras_nnip._likelihoods.protocol import Blocks, Problem, Setup
-from keras_nnip._math.categories import fit_categories
-from keras_nnip._math.evidence import Hyperparameters
-from keras_nnip._math.features import Network, unit_features
-from keras_nnip._math.process import Features, GaussianProcess
-from keras_nnip._math.rows import Rows, Sample
-from keras_nnip._math.statistics import Spectrum, Statistics
+from keras_nnip._novelty import fit as novelty
+from keras_nnip._novelty import reference
 
 _STAND_IN_ROWS = 1024
 
@@ -53,7 +55,7 @@ STEPS = (
     ),
     Step("reference", reference.fit),
     Step("correlation", correlation.fit),
-    Step("columns", columns.fit),
+    Step("columns", sketch.fit),
 )
 
 

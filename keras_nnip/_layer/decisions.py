@@ -6,14 +6,15 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from keras_nnip._inference.guarantees import is_multi_label, side_slot
+from keras_nnip._conformal import nonconformity
+from keras_nnip._conformal.groups import keys_for_rows
+from keras_nnip._conformal.guarantees import is_multi_label, side_slot
+from keras_nnip._conformal.learn_then_test import fewest_rows
+from keras_nnip._conformal.thresholds import Thresholds, count_below
 from keras_nnip._inference.schema import packing
 from keras_nnip._layer import lookups
-from keras_nnip._layer.groups import keys_for_rows
 from keras_nnip._layer.lookups import folded, if_present, known_absent
 from keras_nnip._layer.total import Total
-from keras_nnip._math import scores, selection
-from keras_nnip._math.conformal import Thresholds, count_below
 from keras_nnip._warnings import warn
 
 _CALIBRATE_AGAIN = "which this head lacks. Call keras_nnip.calibrate(model, x, y) again."
@@ -84,9 +85,11 @@ class Decisions:
         def guaranteed() -> tf.Tensor:
             slots = 1 + np.arange(logits.shape[-1]) if by_class else 0
             limit = lookups.threshold(conformal, level, slots, keys, self.dtype)
-            return ~(scores.odds_against(logits) > limit)
+            return ~(nonconformity.odds_against(logits) > limit)
 
-        return if_present(conformal, guaranteed, lambda: scores.likeliest_classes(logits, level))
+        return if_present(
+            conformal, guaranteed, lambda: nonconformity.likeliest_classes(logits, level)
+        )
 
     @tf.autograph.experimental.do_not_convert
     def accept(self: Any, error: float = 0.05) -> tf.Tensor:
@@ -112,11 +115,13 @@ class Decisions:
         if tf.get_static_value(limit) == -np.inf:
             warn(
                 f"The held-out rows cannot show an error of {error:g} or less, so no row is "
-                f"accepted. That needs at least {selection.fewest_rows(error):,} confident rows "
+                f"accepted. That needs at least {fewest_rows(error):,} confident rows "
                 "with no mistake, and often several times as many. Pass `conformalize` more rows, "
                 "or allow a larger error."
             )
-        return scores.of_class(scores.odds_against(logits), tf.argmax(own, -1)) <= limit
+        return (
+            nonconformity.of_class(nonconformity.odds_against(logits), tf.argmax(own, -1)) <= limit
+        )
 
     @tf.autograph.experimental.do_not_convert
     def p_value(self: Any) -> tf.Tensor:
@@ -232,7 +237,7 @@ class Decisions:
         if not whole or (known is not None and np.any(known != np.arange(outputs))):
             raise ValueError(f"`{method}` needs all the classes. Slice its result instead.")
         logits = dist._whole(dist._part("predictive")["logits"])
-        return scores.class_logits(dist.loc), scores.class_logits(logits)
+        return nonconformity.class_logits(dist.loc), nonconformity.class_logits(logits)
 
     def _correlation(self: Any, method: str) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """The last axis' loadings, the variance that each has alone, and whether all are there."""

@@ -10,6 +10,9 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from keras_nnip import _private
+from keras_nnip._core.layout import Layout
+from keras_nnip._core.rows import align
+from keras_nnip._gp.scaling import temper
 from keras_nnip._graph.reading import Reading
 from keras_nnip._inference.prediction import PARTS, Part
 from keras_nnip._inference.schema import packing
@@ -17,9 +20,6 @@ from keras_nnip._layer.decisions import Decisions
 from keras_nnip._layer.status import Status, complain
 from keras_nnip._likelihoods import LIKELIHOODS
 from keras_nnip._likelihoods.protocol import Likelihood, Setup
-from keras_nnip._math.layout import Layout
-from keras_nnip._math.shapes import align
-from keras_nnip._math.temperature import temper
 
 # The blocks that a distribution keeps, since its decisions depend on them.
 TABLES = ("reference", "correlation", "conformal", "alarms", "tracking")

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from keras_nnip._core.linalg import Product, product_for_this_machine
+from keras_nnip._core.rows import Query
+from keras_nnip._gp.process import Moments
 from keras_nnip._graph.reading import Reading
 from keras_nnip._inference.prediction import PARTS, ROW_BLOCKS, Part
 from keras_nnip._inference.schema import Stamp
 from keras_nnip._layer.state import LazyBlocks, State
 from keras_nnip._likelihoods.protocol import Blocks, Setup
-from keras_nnip._math.linalg import Product, product_for_this_machine
-from keras_nnip._math.process import Moments
-from keras_nnip._math.rows import Query
 
 FLOAT32_TOLERANCE = 1e-3
 # A variance of 1, for a head that has no error bars to give.

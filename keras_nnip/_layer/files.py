@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from keras_nnip._core.layout import Layout
 from keras_nnip._inference import migration
 from keras_nnip._inference.schema import FORMAT_VERSION
 from keras_nnip._layer.state import State
 from keras_nnip._likelihoods import LIKELIHOODS
-from keras_nnip._math.layout import Layout
 
 
 def write(store: Any, state: State, choices: dict[str, Any]) -> None:

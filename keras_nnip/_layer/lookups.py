@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 from scipy import special
 
-from keras_nnip._inference.guarantees import Conformal
+from keras_nnip._conformal.groups import KEY_LIMIT
+from keras_nnip._conformal.guarantees import Conformal
+from keras_nnip._conformal.nonconformity import SIDES
+from keras_nnip._conformal.thresholds import rows_needed
 from keras_nnip._inference.schema import Packing
-from keras_nnip._layer.groups import KEY_LIMIT
-from keras_nnip._math.conformal import rows_needed
-from keras_nnip._math.scores import SIDES
 from keras_nnip._warnings import warn
 
 

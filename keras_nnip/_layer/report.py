@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from keras_nnip._inference.advice import wild_values
+from keras_nnip._inference.diagnostics import wild_values
 
 
 @dataclass(frozen=True)

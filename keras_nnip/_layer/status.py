@@ -10,14 +10,15 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
+from keras_nnip._conformal import guarantees
+from keras_nnip._core.recipe import Recipe
 from keras_nnip._graph.reading import NetworkView
-from keras_nnip._inference import guarantees, steps, summary
+from keras_nnip._inference import diagnostics, steps
 from keras_nnip._inference.schema import BLOCKS, Stamp
 from keras_nnip._layer import fingerprint
 from keras_nnip._layer.state import State, Vectors
 from keras_nnip._likelihoods import LIKELIHOODS
 from keras_nnip._likelihoods.protocol import Blocks, Problem, Setup
-from keras_nnip._math.recipe import Recipe
 from keras_nnip._warnings import warn
 
 _REFRESHING = threading.RLock()
@@ -65,7 +66,7 @@ class Freshness:
         self._scoring: dict[int, Any] = {}
 
     def stamped(
-        self, model: keras.Layer, setup: Setup, blocks: Blocks, notes: summary.Notes
+        self, model: keras.Layer, setup: Setup, blocks: Blocks, notes: diagnostics.Notes
     ) -> Vectors:
         """The state of a new calibration, which replaces every block."""
         stamp = Stamp(
@@ -121,7 +122,7 @@ class Freshness:
             sample = steps.stand_in_sample(network, setup.layout.inputs)
             problem = Problem(setup, Recipe(), network, sample)
             blocks = steps.fit_from_weights(problem)
-            notes = summary.summarise(problem, blocks)
+            notes = diagnostics.summarise(problem, blocks)
             ended = (
                 guarantees.ending(self._state.blocks(), "calibrate") if self._state.setup else []
             )

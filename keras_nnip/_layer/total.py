@@ -6,13 +6,13 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from keras_nnip._inference.guarantees import side_slot
+from keras_nnip._conformal.groups import keys_for_rows
+from keras_nnip._conformal.guarantees import side_slot
+from keras_nnip._core.layout import Layout
+from keras_nnip._core.rows import align
 from keras_nnip._inference.schema import packing
 from keras_nnip._layer import lookups
-from keras_nnip._layer.groups import keys_for_rows
 from keras_nnip._likelihoods import LIKELIHOODS
-from keras_nnip._math.layout import Layout
-from keras_nnip._math.shapes import align
 
 
 class Total(tfp.distributions.Normal):

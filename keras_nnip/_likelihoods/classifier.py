@@ -5,18 +5,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._core.layout import Layout
+from keras_nnip._core.linalg import Product
+from keras_nnip._core.rows import Query, Rows, weighted_mean
+from keras_nnip._gp import scaling
+from keras_nnip._gp.features import classification_features
+from keras_nnip._gp.posterior import Hyperparameters, Spectrum, Statistics
+from keras_nnip._gp.process import Features, GaussianProcess, Moments
+from keras_nnip._gp.scaling import temper
 from keras_nnip._likelihoods.protocol import Blocks, Findings, Problem, Setup
-from keras_nnip._math import scaling
-from keras_nnip._math.evidence import Hyperparameters
-from keras_nnip._math.features import classification_features
-from keras_nnip._math.layout import Layout
-from keras_nnip._math.linalg import Product
-from keras_nnip._math.logits import Logits, class_totals, fit_logits, fit_votes
-from keras_nnip._math.process import Features, GaussianProcess, Moments
-from keras_nnip._math.rows import Query, Rows, weighted_mean
-from keras_nnip._math.smoother import point_count
-from keras_nnip._math.statistics import Spectrum, Statistics
-from keras_nnip._math.temperature import temper
+from keras_nnip._predictive.classification import Logits, class_totals, fit_logits, fit_votes
+from keras_nnip._predictive.smoother import point_count
 
 # The report warns of a mean probability that is off by this factor, and by so many standard errors.
 _RATE_FACTOR, _RATE_ERRORS = 1.5, 4.0

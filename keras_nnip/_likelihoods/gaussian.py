@@ -5,22 +5,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._core.layout import MAX_AXES, Entry, Layout
+from keras_nnip._core.linalg import Product, squared_norm
+from keras_nnip._core.rows import Query, Rows, weighted_mean
+from keras_nnip._gp import scaling
+from keras_nnip._gp.features import regression_features
+from keras_nnip._gp.kernels import diagonal
+from keras_nnip._gp.posterior import Spectrum, Statistics, maximise_evidence
+from keras_nnip._gp.process import Features, GaussianProcess, Moments
 from keras_nnip._likelihoods.protocol import Blocks, Findings, Problem, Setup
-from keras_nnip._math import scaling
-from keras_nnip._math.evidence import maximise_evidence
-from keras_nnip._math.features import regression_features
-from keras_nnip._math.kernels import diagonal
-from keras_nnip._math.layout import Entry, Layout
-from keras_nnip._math.linalg import Product, squared_norm
-from keras_nnip._math.metric import MAX_AXES
-from keras_nnip._math.process import Features, GaussianProcess, Moments
-from keras_nnip._math.refinement import Refinement, normal_parameters
-from keras_nnip._math.refining import Refiner
-from keras_nnip._math.rows import Query, Rows, weighted_mean
-from keras_nnip._math.skill import Z95, Scores, normal_scores, scores
-from keras_nnip._math.smoother import point_count
-from keras_nnip._math.statistics import Spectrum, Statistics
-from keras_nnip._math.warped import Warped
+from keras_nnip._predictive.fit_centre import Refiner
+from keras_nnip._predictive.johnson_su import Warped
+from keras_nnip._predictive.regression import Refinement, normal_parameters
+from keras_nnip._predictive.scoring import Z95, Scores, normal_scores, scores
+from keras_nnip._predictive.smoother import point_count
 
 _HINT_ROWS = 512
 _OFTEN = 0.1

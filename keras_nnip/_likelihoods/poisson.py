@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_nnip._likelihoods.gaussian import Gaussian
 from keras_nnip._likelihoods.protocol import Setup
-from keras_nnip._math.warped import WarpedCount
+from keras_nnip._predictive.johnson_su import WarpedCount
 
 
 class Poisson(Gaussian):

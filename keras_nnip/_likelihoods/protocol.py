@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
-from keras_nnip._math.features import Network
-from keras_nnip._math.kernels import KernelFamily
-from keras_nnip._math.layout import Layout
-from keras_nnip._math.linalg import Product
-from keras_nnip._math.process import Features, GaussianProcess, Moments
-from keras_nnip._math.recipe import Recipe
-from keras_nnip._math.rows import Query, Rows, Sample
-from keras_nnip._math.statistics import Statistics
+from keras_nnip._core.layout import Layout
+from keras_nnip._core.linalg import Product
+from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.rows import Query, Rows, Sample
+from keras_nnip._gp.features import Network
+from keras_nnip._gp.kernels import KernelFamily
+from keras_nnip._gp.posterior import Statistics
+from keras_nnip._gp.process import Features, GaussianProcess, Moments
 
 # A calibration: named tuples of tensors, by the names in `_inference/schema.py`.
 Blocks = Mapping[str, Any]

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from keras_nnip._layer.distribution import PredictiveNormal
-from keras_nnip._math.skill import share_inside
+from keras_nnip._predictive.scoring import share_inside
 from keras_nnip.plots._arguments import check_choice, class_labels, shaped
 from keras_nnip.plots._drawing import axes_or_new
 from keras_nnip.plots._predictions import checked_predict, classifies, to_numpy

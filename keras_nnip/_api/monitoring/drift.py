@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_nnip._api.monitoring.names import Column
-from keras_nnip._inference.columns import Columns
+from keras_nnip._drift import two_sample
+from keras_nnip._drift.sketch import Columns, Verdict, counted
 from keras_nnip._layer.audit import FLAG_LEVEL
-from keras_nnip._math import two_sample
-from keras_nnip._math.sketch import Verdict, counted
 
 # How the level is shared among the columns, the summaries of whole rows, and the novelty.
 _WEIGHTS = 0.7, 0.2, 0.1

@@ -7,9 +7,9 @@ import numpy as np
 import tensorflow as tf
 from scipy import special
 
+from keras_nnip._drift import two_sample
 from keras_nnip._layer.audit import FLAG_LEVEL, Segment
 from keras_nnip._layer.distribution import PredictiveNormal
-from keras_nnip._math import two_sample
 
 # Normal scores at which the predictive quantiles are read, and each one's probability.
 _SCORES = np.linspace(-4.5, 4.5, 91)

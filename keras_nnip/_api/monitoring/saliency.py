@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from keras_nnip._data.models import Compiled, kept
 from keras_nnip._data.reader import read_outputs
+from keras_nnip._drift.attribution import finite
 from keras_nnip._graph.origins import input_places
 from keras_nnip._graph.subgraph import Subgraph, inputs_of
-from keras_nnip._inference.attribution import finite
 from keras_nnip._layer.head import SparseGPHead
 
 # The most runs of the network for one input that has no gradient.

@@ -1,0 +1,111 @@
+"""The blocks that `conformalize` and `track` write."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_nnip._conformal.learn_then_test import TESTS
+from keras_nnip._conformal.nonconformity import SIDES
+from keras_nnip._conformal.thresholds import Thresholds, count_below
+from keras_nnip._core.layout import Entry, Layout
+from keras_nnip._likelihoods.protocol import Blocks, Likelihood
+
+# What an `update` ends. A new calibration ends all three.
+ENDED_BY_UPDATE = ("conformal", "alarms")
+MOST_GROUPS = 1024
+NOVELTIES = 8192
+
+
+def is_multi_label(layout: Layout, likelihood: Likelihood) -> bool:
+    return likelihood.name == "bernoulli" and layout.outputs > 1
+
+
+def slot_count(layout: Layout, likelihood: Likelihood) -> int:
+    """A group's cells: all classes and then each, or the sides of each output and of the sum."""
+    if likelihood.classifies:
+        return 1 + max(layout.outputs, 2)
+    return len(SIDES) * (layout.outputs + 1)
+
+
+def side_slot(output: Any, side: str) -> Any:
+    return len(SIDES) * output + SIDES.index(side)
+
+
+def score_count(layout: Layout, likelihood: Likelihood) -> int:
+    """Enough for `MOST_GROUPS` with one output, and for any number of outputs with no groups."""
+    return 36 * MOST_GROUPS + 32 * slot_count(layout, likelihood)
+
+
+class Conformal(NamedTuple):
+    """A cell's number is `slots * group + slot`, where group 0 is all rows."""
+
+    rows: Any  # [], how many were held out
+    slots: Any  # []
+    groups: Any  # [MOST_GROUPS], ascending: the labels' keys, and then a number above any key
+    thresholds: Thresholds
+    acceptance: Thresholds | None  # a classifier's
+
+    def at(self, level: float, slots: Any, keys: tf.Tensor | None = None) -> tf.Tensor:
+        """The threshold of each slot, for the groups with these keys. It may be infinite."""
+        cells = tf.cast(slots, tf.float64)
+        if keys is not None:
+            place = tf.minimum(count_below(self.groups, keys), MOST_GROUPS - 1)
+            group = tf.where(tf.gather(self.groups, place) == keys, place, MOST_GROUPS) + 1
+            cells += self.slots * tf.cast(group, tf.float64)
+        return self.thresholds.at(cells, level)
+
+
+class Alarms(NamedTuple):
+    rows: Any  # []
+    novelties: Thresholds  # one cell
+
+
+class Tracking(NamedTuple):
+    """While there is one, it replaces "conformal" in all but the sum's interval."""
+
+    rows: Any  # [], how many outcomes have arrived
+    log_factors: Any  # [K], on the scale of `predictive()`
+
+
+def conformal_entries(layout: Layout, likelihood: Likelihood) -> Conformal:
+    return Conformal(
+        rows=Entry("rows"),
+        slots=Entry("slots"),
+        groups=Entry("groups", MOST_GROUPS),
+        thresholds=Thresholds.entries("thresholds", score_count(layout, likelihood)),
+        acceptance=Thresholds.entries("acceptance", TESTS) if likelihood.classifies else None,
+    )
+
+
+def alarm_entries(layout: Layout, likelihood: Likelihood) -> Alarms:
+    return Alarms(Entry("rows"), Thresholds.entries("novelties", NOVELTIES))
+
+
+def tracking_entries(layout: Layout, likelihood: Likelihood) -> Tracking:
+    return Tracking(Entry("rows"), Entry("log_factors", layout.outputs))
+
+
+def in_force(blocks: Blocks) -> tuple[str | None, int]:
+    """`Report.guarantee` and `Report.conformal_rows`."""
+    if blocks["tracking"] and blocks["tracking"].rows:
+        return "tracked", 0
+    rows = int(blocks["conformal"].rows)
+    return "conformal" if rows else None, rows
+
+
+def ending(blocks: Blocks, cause: str) -> list[str]:
+    """What to tell the user when `cause`, "calibrate" or "update", ends what is in force."""
+    found = []
+    # Every `conformalize` writes the alarms.
+    if blocks["alarms"].rows:
+        found += [
+            f"`{cause}` has ended the guarantee from `conformalize`, so intervals, sets and "
+            "p-values are estimates again. Call keras_nnip.conformalize on rows that nothing else "
+            "has seen."
+        ]
+    if cause == "calibrate" and blocks["tracking"].rows:
+        found += [
+            "`calibrate` has reset the factors that `track` had learnt. Call keras_nnip.track on "
+            "recent outcomes to learn them again."
+        ]
+    return found

@@ -1,0 +1,125 @@
+"""Split conformal prediction: a new score is at most the `⌈level (n + 1)⌉`-th of `n` held-out ones.
+
+Where the rows are sequences, each has a weight of 1, shared among its positions (Lee, Barber and
+Willett, 2023). The level then holds for the share of a new sequence's positions, on average.
+Long sequences may be the harder ones, so a threshold must also cover that share of all positions.
+"""
+
+import bisect
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip._conformal.histogram import Tally, with_margin
+from keras_nnip._core.layout import Entry
+
+# So that 0.9 of 10 is 9, whichever way it was rounded.
+_LEVEL_TOLERANCE = 1e-12
+_UNUSED = 1e15
+# When a cell must be thinned these levels stay exact, the earlier ones the longest.
+_ROUND_LEVELS = np.array(
+    list(
+        dict.fromkeys(
+            [900, 950, 990, 800, 500, 975, 995, 999, 980, *range(950, 0, -50), *range(990, 0, -10)]
+        )
+    )
+)
+_FEWEST_RANKS = 6
+
+
+def rows_needed(level: float) -> int:
+    """The least `n` with `⌈level (n + 1)⌉ ≤ n`."""
+    level -= _LEVEL_TOLERANCE
+    return max(1, math.ceil(level / (1 - level)))
+
+
+def count_below(ascending: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """How many entries are less than each value."""
+    if tf.executing_eagerly():
+        return tf.reshape(tf.searchsorted(ascending, tf.reshape(values, [-1])), tf.shape(values))
+    # LiteRT and ONNX lack `searchsorted`, and XLA's compares every pair.
+    size = ascending.shape[0]
+
+    def halve(count: tf.Tensor, step: tf.Tensor | int) -> tuple[tf.Tensor, tf.Tensor | int]:
+        further = tf.minimum(count + step, size)
+        return tf.where(tf.gather(ascending, further - 1) < values, further, count), step // 2
+
+    state = tf.zeros_like(values, tf.int32), 2 ** (size.bit_length() - 1)
+    if tf.get_static_value(ascending) is None:
+        # Unrolled, it would take XLA seconds to compile.
+        return tf.while_loop(lambda _, step: step > 0, halve, state)[0]
+    while state[1]:
+        state = halve(*state)
+    return state[0]
+
+
+def kept_ranks(rows: int, room: int) -> np.ndarray:
+    """At most `room` of the ranks 1 to `rows`: round levels, the far tail, and an even grid."""
+    if rows <= room:
+        return np.arange(1, rows + 1)
+    at_round_levels = -(-_ROUND_LEVELS[: room - 1] * (rows + 1) // 1000)
+    spare = (room - 1 - len(at_round_levels)) // 2
+    tail, even = rows + 1 - np.geomspace(1, rows, spare), np.linspace(1, rows, spare)
+    return np.unique(np.r_[rows, at_round_levels, tail, even].round().clip(1, rows)).astype(int)
+
+
+def _reaching(passed: np.ndarray, first: np.ndarray, end: np.ndarray, share: Any) -> np.ndarray:
+    """The bin at which the running sum `passed` has gone through a share of those of a cell."""
+    # The weights of a sequence sum to 1 only up to rounding.
+    wanted = passed[first] + share * (passed[end] - passed[first]) - 1e-6
+    return np.minimum(np.searchsorted(passed, wanted), end) - 1
+
+
+class NoRoomError(ValueError):
+    """There are too many cells to keep even the commonest levels of each."""
+
+
+class Thresholds(NamedTuple):
+    """Scores, each with the highest level that it serves in its cell."""
+
+    keys: Any  # [size], ascending: the cell's number plus that level
+    scores: Any  # [size]
+
+    @classmethod
+    def entries(cls, name: str, size: int) -> "Thresholds":
+        return cls(Entry(f"{name}.keys", size), Entry(f"{name}.scores", size))
+
+    @staticmethod
+    def most_cells(size: int) -> int:
+        return size // _FEWEST_RANKS
+
+    @classmethod
+    def padded(cls, keys: np.ndarray, scores: np.ndarray, size: int) -> "Thresholds":
+        order, spare = np.argsort(keys), np.full(size - len(keys), _UNUSED)
+        return cls(np.r_[keys[order], spare], np.r_[scores[order], spare])
+
+    @classmethod
+    def of(cls, tally: Tally, size: int, wanted: Any = None) -> "Thresholds":
+        """Of all cells, or those for which `wanted(cells)` holds. The larger ones are thinned."""
+        bins = tally.bins()
+        cells, scores, weights, counts = (b[wanted(bins[0])] for b in bins) if wanted else bins
+        starts = np.flatnonzero(np.diff(cells, prepend=-1))
+        rows = np.add.reduceat(weights, starts).round().astype(int)
+        # The most ranks that every cell can be allowed.
+        room = bisect.bisect(range(1, size + 1), size, key=lambda r: np.minimum(rows, r).sum())
+        if room < _FEWEST_RANKS:
+            raise NoRoomError
+        safe, ends = with_margin(scores, counts), np.r_[starts[1:], len(cells)]
+        sums, keys, found = [np.r_[0, np.cumsum(each)] for each in (weights, counts)], [], []
+        for n in np.unique(rows):
+            first, end, ranks = starts[rows == n, None], ends[rows == n, None], kept_ranks(n, room)
+            at = np.maximum(*(_reaching(passed, first, end, ranks / n) for passed in sums))
+            found.append(np.maximum.accumulate(safe[at], 1).ravel())
+            keys.append((cells[first] + ranks / (n + 1)).ravel())
+        return cls.padded(np.concatenate(keys), np.concatenate(found), size)
+
+    def at(self, cells: tf.Tensor, level: float, otherwise: float = np.inf) -> tf.Tensor:
+        """Each cell's score for the least of its levels that is `level` or more."""
+        cells = tf.cast(cells, tf.float64)
+        wanted = cells + max(level - _LEVEL_TOLERANCE, 1e-8)
+        place = tf.minimum(count_below(self.keys, wanted), self.keys.shape[0] - 1)
+        key = tf.gather(self.keys, place)
+        served = (key >= wanted) & (key < cells + 1)
+        return tf.where(served, tf.gather(self.scores, place), tf.constant(otherwise, tf.float64))

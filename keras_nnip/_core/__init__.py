@@ -1,0 +1,1 @@
+"""What every idea builds on: rows, sizes, tuned constants and arithmetic."""

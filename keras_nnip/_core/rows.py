@@ -1,0 +1,122 @@
+"""Rows as the GP sees them, and a bounded sample of a stream of them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+SAMPLE_SIZE = 4096
+_NARROW = 16
+
+
+class Query(NamedTuple):
+    """Rows to predict at."""
+
+    inputs: tf.Tensor  # [N, d], what the base kernel reads
+    units: tf.Tensor  # [N, H], the last hidden layer
+    mean: tf.Tensor  # [N, K], the network's output, or its logits
+
+
+class Rows(NamedTuple):
+    """A `Query` with what is known of its outcomes."""
+
+    inputs: tf.Tensor
+    units: tf.Tensor
+    mean: tf.Tensor
+    target: tf.Tensor  # [N, K], or [N, 1] for class numbers, or [N, 0] for none
+    weight: tf.Tensor  # [N, 1]
+    key: tf.Tensor  # [N], a hash of the row's raw data
+
+    @property
+    def size(self) -> int:
+        return int(self.key.shape[0])
+
+    @classmethod
+    def concat(cls, parts: Sequence["Rows"]) -> "Rows":
+        if len(parts) == 1:
+            return parts[0]
+        return cls(*(tf.concat(columns, 0) for columns in zip(*parts, strict=True)))
+
+    def take(self, index: np.ndarray) -> "Rows":
+        return Rows(*(tf.constant(np.asarray(column)[index]) for column in self))
+
+    def part(self, start: int, stop: int) -> "Rows":
+        if start == 0 and stop >= self.size:
+            return self
+        return Rows(*(column[start:stop] for column in self))
+
+    def average(self, values: tf.Tensor) -> float:
+        """The weighted mean over the rows, and the plain one over the columns."""
+        return float(tf.reduce_mean(weighted_mean(tf.cast(values, self.weight.dtype), self.weight)))
+
+    def unlabelled(self) -> "Rows":
+        return self._replace(target=self.target[:, :0])
+
+    def in_float64(self) -> "Rows":
+        if self.weight.dtype == self.inputs.dtype == tf.float64:
+            return self
+        return Rows._make([*(tf.cast(column, tf.float64) for column in self[:-1]), self.key])
+
+
+class Sample(NamedTuple):
+    """The rows with the least keys, in key order.
+
+    That is a uniform sample which depends on neither order, batching nor sharding. Exact copies
+    merge into one heavier row: as separate rows they would pass for proof that there is no noise.
+    """
+
+    rows: Rows
+    seen: int
+    share: float = 1.0  # of the different rows that were seen. Keys are uniform, so they tell it.
+
+    @property
+    def is_whole(self) -> bool:
+        return self.share == 1
+
+    @property
+    def distinct(self) -> int:
+        """How many different rows were seen."""
+        return min(round(self.rows.size / self.share), self.seen)
+
+    def narrowed(self, rows: Rows) -> "Sample":
+        """With only some of its rows, and as large a part of those that were seen."""
+        return self._replace(rows=rows, seen=round(self.seen * rows.size / self.rows.size))
+
+    @classmethod
+    def of(cls, parts: Iterable[Rows], seen: int) -> "Sample":
+        rows = Rows.concat(list(parts))
+        _, first, group = np.unique(rows.key, return_index=True, return_inverse=True)
+        weight = np.bincount(group, np.ravel(rows.weight))[:SAMPLE_SIZE, None]
+        rows = rows.take(first[:SAMPLE_SIZE])
+        rows = rows._replace(weight=tf.constant(weight, rows.weight.dtype))
+        whole = rows.size < SAMPLE_SIZE
+        return cls(rows, seen, 1.0 if whole else min(int(rows.key[-1]) / 2**64 + 0.5, 1 - 1e-9))
+
+    def plus(self, rows: Rows) -> "Sample":
+        seen = self.seen + rows.size
+        if not self.is_whole:
+            rows = rows.take(np.flatnonzero(rows.key <= self.rows.key[-1]))
+        return Sample.of([self.rows, rows], seen)
+
+
+def weighted_mean(values: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(values * weight, 0) / tf.reduce_sum(weight)
+
+
+def row_keys(inputs: tf.Tensor, target: tf.Tensor, raw: bool) -> tf.Tensor:
+    if not raw and inputs.shape[1] > _NARROW:
+        # A layer's last bits change with the batch size, and a row's key should not.
+        inputs = tf.cast(tf.cast(inputs, tf.bfloat16), inputs.dtype)
+    return tf.bitcast(tf.fingerprint(tf.concat([inputs, target], 1)), tf.int64)
+
+
+def align(value: Any, like: tf.Tensor) -> tf.Tensor:
+    """Targets `(N,)` against a prediction `(N, 1)` would broadcast to `(N, N)`."""
+    value = tf.cast(tf.convert_to_tensor(value, dtype_hint=like.dtype), like.dtype)
+    rank = like.shape.rank
+    # Under leading axes of size 1, as in `dist[None]`, `(N, 1)` has its last axis already.
+    lacks_last_axis = rank and like.shape[-1] == 1 and value.shape.rank == rank - 1
+    if lacks_last_axis and rank > 1 and value.shape[-1] == 1 and like.shape[-2] != 1:
+        lacks_last_axis = rank == 2
+    return value[..., None] if lacks_last_axis else value

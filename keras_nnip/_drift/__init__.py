@@ -1,0 +1,1 @@
+"""What `audit` and `explain` compare new rows with, and their tests."""

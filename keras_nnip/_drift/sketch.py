@@ -1,0 +1,177 @@
+"""What each column of some rows looks like, in a few quantiles. It keeps no row together."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from scipy import special
+
+from keras_nnip._core.layout import MAX_AXES, Entry, Layout
+from keras_nnip._core.rows import Rows, Sample
+from keras_nnip._drift import two_sample
+from keras_nnip._drift.pca import AXES, LEADING_AXES, Summaries
+from keras_nnip._gp.categories import Slot
+from keras_nnip._likelihoods.protocol import Blocks, Likelihood, Problem
+from keras_nnip._screening import copies
+
+# The share of the rows that a bounded sample may seem to lack by chance: three standard errors.
+_SAMPLING_ERROR = 0.05
+# The reference's own error is the same for every batch, and a large batch would meet an unlucky
+# one with an alarm every time. So a batch counts for no more rows than the reference, or this.
+_ALWAYS_COUNTED = 500
+_QUANTILES = 32
+_QUANTILES_IN_ALL = 8192  # wide inputs have fewer for each column, and at least 4
+_AXIS_ROWS = 512
+_FEW_ROWS = 30
+
+
+class Verdict(NamedTuple):
+    """For each column."""
+
+    p_value: np.ndarray
+    score: np.ndarray  # it orders p-values that have rounded to 0
+    usual: np.ndarray  # [d, 2Q], the reference's shares
+
+
+def counted(reference: float, batch: float) -> float:
+    return min(batch, max(reference, _ALWAYS_COUNTED))
+
+
+def _quantiles(values: np.ndarray, weight: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    order = np.argsort(values)
+    return values[order[np.searchsorted(np.cumsum(weight[order]), levels * weight.sum())]]
+
+
+class Sketch(NamedTuple):
+    """Each quantile gives two thresholds, just under and just over, so that ties show.
+
+    The share of rows below a threshold is a range. It is wider than a point where sample weights
+    leave open whether new rows will be like the rows as weighted or as they came.
+    """
+
+    quantiles: np.ndarray  # [d, Q]
+    slack: np.ndarray  # [d, 1], how far rounding may move a tied value
+    least: np.ndarray  # [d, 2Q]
+    most: np.ndarray  # [d, 2Q]
+    rows: np.ndarray  # [], how many independent rows the shares are worth; 0 for no sketch
+
+    @classmethod
+    def of(cls, values: np.ndarray, weight: np.ndarray, sample: Sample, count: int) -> "Sketch":
+        """From `values` `[N, d]` and `weight` `[N]`, for some of the rows of `sample`."""
+        levels = (np.arange(count) + 0.5) / count
+        quantiles = np.array([_quantiles(column, weight, levels) for column in values.T])
+        spread = quantiles[:, -1:] - quantiles[:, :1]
+        slack = 1e-6 * (spread + np.abs(quantiles).max(1, keepdims=True)) + 1e-30
+        sketch = cls(quantiles, slack, *3 * [np.zeros(())])
+        least = most = sketch.below(values, weight) / weight.sum()
+        rows, all_weights = weight.sum() ** 2 / np.sum(weight**2), sample.rows.weight.numpy()
+        # What the weights would come to if they did nothing but count copies.
+        held = all_weights.sum() * sample.distinct / sample.rows.size / sample.seen
+        whole_numbers = np.array_equal(all_weights, all_weights.round())
+        if sample.is_whole and whole_numbers and np.isclose(held, 1):
+            rows = weight.sum() if copies.recur_by_nature(sample.rows) else rows
+        elif np.ptp(weight):
+            plain = sketch.below(values) / len(values)
+            least, most = np.minimum(least, plain), np.maximum(most, plain)
+        if whole_numbers and held < 1 - _SAMPLING_ERROR:
+            # The sample has missed rows with very many copies, which could lie anywhere.
+            least, most = held * least, held * most + 1 - held
+        return sketch._replace(least=least, most=most, rows=np.asarray(rows))
+
+    @property
+    def thresholds(self) -> np.ndarray:
+        """`[d, 2Q]`, ascending. A value that is several quantiles has its rows in its first."""
+        pairs = np.stack([self.quantiles - self.slack, self.quantiles + self.slack], 2)
+        return np.maximum.accumulate(pairs.reshape(len(pairs), -1), 1)
+
+    def below(self, values: np.ndarray, weight: np.ndarray | None = None) -> np.ndarray:
+        """`[d, 2Q]`: how many rows lie below each threshold. NaN lies above all."""
+        size = self.quantiles.shape[1] * 2
+        cells = map(np.searchsorted, self.thresholds, values.T)
+        return np.cumsum([np.bincount(cell, weight, size + 1)[:size] for cell in cells], 1)
+
+    def compare(self, found: np.ndarray, m: float, n: float, names: int = 0) -> Verdict:
+        """Tests the shares `found` of `n` rows. The first `names` columns are categories' ids."""
+        usual, n = np.clip(found, self.least, self.most), counted(m, n)
+        gap, score = two_sample.largest_gap(usual, found, m, n)
+        other = 2 * special.ndtr(-np.abs(two_sample.rank_score(usual, found, m, n)))
+        p_value = np.minimum(2 * np.minimum(gap, other), np.maximum(gap, other))  # Simes, for two
+        for i in range(names):
+            # Ids have no order, or one by frequency in the training rows, which flatters the first.
+            own = [np.maximum(shares[i, 1::2] - shares[i, ::2], 0) for shares in (usual, found)]
+            scores = np.abs(two_sample.share_scores(own[0], own[1], m, n))[own[0] + own[1] > 0]
+            p_value[i], score[i] = (
+                two_sample.simes(2 * special.ndtr(-scores)),
+                scores.max(initial=0),
+            )
+        return Verdict(np.minimum(p_value, 1), score, usual)
+
+
+class Columns(NamedTuple):
+    each: Sketch  # of the kernel's inputs in the training rows
+    summaries: Summaries
+    whole: Sketch  # of the summaries, in rows that their axes have not seen
+    seen: Any  # [], all the rows that `whole` has a sample of
+    held_out: Any  # [], 1 if those are validation rows
+    new: Any  # [C], the share of ordinary rows whose id no training row had
+
+    def arrays(self) -> "Columns":
+        return tf.nest.map_structure(np.asarray, self)
+
+
+def _quantile_count(layout: Layout) -> int:
+    return int(np.clip(_QUANTILES_IN_ALL // layout.inputs, 4, _QUANTILES))
+
+
+def entries(layout: Layout, likelihood: Likelihood) -> Columns:
+    def sketch(name: str, width: int, count: int) -> Sketch:
+        shapes = (width, count), (width, 1), (width, 2 * count), (width, 2 * count), ()
+        pairs = zip(Sketch._fields, shapes, strict=True)
+        return Sketch._make(Entry(f"{name}.{field}", *shape) for field, shape in pairs)
+
+    d, axes = layout.inputs, min(layout.inputs, AXES)
+    shapes = {"centre": (d,), "scale": (d,), "axes": (d, axes), "variances": (axes + 1,)}
+    return Columns(
+        sketch("each", d, _quantile_count(layout)),
+        Summaries._make(Entry(f"summaries.{name}", *shape) for name, shape in shapes.items()),
+        sketch("whole", min(d, LEADING_AXES) + 2, _QUANTILES),
+        Entry("seen"),
+        Entry("held_out"),
+        Entry("new", layout.ids),
+    )
+
+
+def _arrays(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    return np.asarray(rows.inputs, float), np.asarray(rows.weight, float)[:, 0]
+
+
+def _new_share(ids: np.ndarray, weight: np.ndarray, slot: Slot) -> float:
+    """Strays, and by Good and Turing's rule, rows that are alone in their category."""
+    _, group, counts = np.unique(ids, return_inverse=True, return_counts=True)
+    new = (counts[group] == 1) | ((ids >= slot.strays.start) & (ids < slot.strays.stop))
+    return float(np.average(new, weights=weight))
+
+
+def _taken_for_axes(weight: np.ndarray) -> np.ndarray:
+    """A random part of the rows' weight. Copies are drawn one by one, to leave a fair sample."""
+    copies = weight if np.array_equal(weight, weight.round()) else np.ones_like(weight)
+    share = min(1 / 3, _AXIS_ROWS / len(weight))
+    return weight / copies * np.random.default_rng(0).binomial(copies.astype(int), share)
+
+
+def fit(problem: Problem, blocks: Blocks) -> Columns:
+    layout, sample, network = problem.setup.layout, problem.training, problem.network
+    inputs, weight = _arrays(sample.rows)
+    each = Sketch.of(inputs, weight, sample, _quantile_count(layout))
+    new = [_new_share(inputs[:, i], weight, slot) for i, slot in enumerate(network.slots)]
+    taken = _taken_for_axes(weight)
+    summaries = Summaries.of(inputs[taken > 0] if taken.any() else inputs, layout.ids)
+    if (rest := weight > taken).any():
+        inputs, weight = inputs[rest], (weight - taken)[rest]
+    # A trained layer or a vocabulary treats its training rows unlike any others.
+    held_out = network.unchecked_parameters > 0 or layout.inputs > MAX_AXES
+    if held_out and problem.validation and problem.validation.rows.size >= _FEW_ROWS:
+        sample = problem.validation
+        inputs, weight = _arrays(sample.rows)
+    whole = Sketch.of(summaries(inputs), weight, sample, _QUANTILES)
+    return Columns(each, summaries, whole, sample.seen, sample is problem.validation, np.array(new))

@@ -1,0 +1,1 @@
+"""The sparse Gaussian process behind the Normal that `model(x)` returns."""

@@ -1,0 +1,62 @@
+"""What a regression's Normal assumes beyond the GP.
+
+Far from the data a trend may change, however smooth it has been, so the sd grows with the distance.
+Near the data, part of `μ_GP - f` may be the GP's own error and not the network's.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip._core.distances import farthest
+from keras_nnip._core.layout import Entry, Layout
+from keras_nnip._core.linalg import Product, squared_norm
+
+
+def landmark_count(points: int) -> int:
+    """The inducing points, and room for places that `update` brings."""
+    return points + max(points // 4, 16)
+
+
+def filled(landmarks: np.ndarray, count: int) -> tf.Tensor:
+    """Vacant places repeat the first, and so change no distance."""
+    return tf.constant(np.r_[landmarks, np.repeat(landmarks[:1], count - len(landmarks), 0)])
+
+
+class Caution(NamedTuple):
+    """In standardised units. All zeros change nothing."""
+
+    landmarks: tf.Tensor  # [L, E]
+    radius: tf.Tensor  # [], how far ordinary rows lie from the nearest
+    slope: tf.Tensor  # [], the sd for each unit of distance beyond that
+    usual_offset: tf.Tensor  # [K], the size of `μ_GP - f` on ordinary rows
+    discount: tf.Tensor  # [K], the share of that which is the GP's error
+
+    @classmethod
+    def entries(cls, layout: Layout) -> "Caution":
+        return cls(
+            landmarks=Entry("caution.landmarks", landmark_count(layout.points), layout.coordinates),
+            radius=Entry("caution.radius"),
+            slope=Entry("caution.slope"),
+            usual_offset=Entry("caution.usual_offset", layout.variances),
+            discount=Entry("caution.discount", layout.variances),
+        )
+
+    def variance(self, embedded: tf.Tensor, product: Product) -> tf.Tensor:
+        left = tf.concat([embedded, tf.ones_like(embedded[:, :1])], 1)
+        right = tf.concat([-2 * self.landmarks, squared_norm(self.landmarks)], 1)
+        nearest = tf.reduce_min(product(left, tf.transpose(right)), 1, keepdims=True)
+        distance = tf.sqrt(tf.maximum(nearest + squared_norm(embedded), 1e-30))
+        return tf.square(self.slope * tf.nn.relu(distance - self.radius))
+
+    def discounted(self, offset: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+        usual = self.usual_offset * scale
+        return offset - self.discount * tf.minimum(tf.maximum(offset, -usual), usual)
+
+    def visited(self, embedded: np.ndarray) -> "Caution":
+        """With landmarks on the rows beyond the radius, in up to half of the vacant places."""
+        places, count = np.asarray(self.landmarks), len(self.landmarks)
+        used = np.r_[places[:1], places[np.any(places != places[0], 1)]]
+        found = farthest(embedded, used, (count - len(used) + 1) // 2, float(self.radius))
+        return self._replace(landmarks=filled(found, count))

@@ -1,0 +1,170 @@
+"""From a sample of rows to the `Features` of each method."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip._core.layout import Layout
+from keras_nnip._core.linalg import squared_norm
+from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.rows import Rows, weighted_mean
+from keras_nnip._gp import inducing
+from keras_nnip._gp.categories import Slot
+from keras_nnip._gp.inducing import choose_points
+from keras_nnip._gp.kernels import KernelFamily
+from keras_nnip._gp.metric import Metric, fit_metric
+from keras_nnip._gp.posterior import Spectrum, Statistics, maximise_evidence
+from keras_nnip._gp.process import Features
+
+_GRADIENT_ROWS = 1024
+_LENGTH_ROWS = 2048
+_LENGTH_POINTS = 256
+
+
+class Network(NamedTuple):
+    """What the GP needs to know of the network between its `inputs` and its output."""
+
+    run: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]  # inputs -> units, mean
+    raw_inputs: bool
+    parameters: int  # all that may have been fitted to the targets
+    relu: tuple[tf.Tensor, float] | None  # weights [H, d + 1] and slope, if the units are ReLUs
+    slots: Sequence[Slot] = ()  # the inputs start with one id for each
+    unchecked_parameters: int = 0  # those that shape features which the GP takes on trust
+    has_columns: bool = False  # some inputs are the user's own, each in its own units
+
+
+def _unscaled(rows: Rows, variables: inducing.Inducing, outputs: int) -> Features:
+    nothing, ones = tf.zeros([0], tf.float64), tf.ones([outputs], tf.float64)
+    weight_scale = 1 / tf.reduce_mean(rows.weight)
+    return Features(None, variables, nothing, 0 * ones[:1], 0 * ones, ones, weight_scale)
+
+
+def _target_moments(rows: Rows) -> tuple[tf.Tensor, tf.Tensor]:
+    """The prior has zero mean and about unit scale, so the targets must too."""
+    centre = weighted_mean(rows.target, rows.weight)
+    spread = tf.sqrt(weighted_mean(tf.square(rows.target - centre), rows.weight))
+    # A constant target has no spread, but its size and the network's error have its units.
+    size = tf.sqrt(tf.square(centre) + weighted_mean(tf.square(rows.mean - centre), rows.weight))
+    size = tf.where(size > 0, size, tf.ones_like(size))
+    return centre, tf.where(spread > 1e-9 * tf.abs(centre), spread, size)
+
+
+def _gradients(network: Network, rows: Rows, output_scale: tf.Tensor) -> list[tf.Tensor]:
+    """Each row's gradient of a random signed sum of the outputs, and of one of the units."""
+    inputs, keys = rows.inputs[:_GRADIENT_ROWS], rows.key[:_GRADIENT_ROWS]
+    with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+        tape.watch(inputs)
+        units, mean = network.run(inputs)
+
+    def gradient(values: tf.Tensor, scale: tf.Tensor | float) -> tf.Tensor:
+        shape = [_GRADIENT_ROWS, values.shape[1]]
+        draws = tf.random.stateless_normal(shape, (0, 2), dtype=values.dtype)
+        signs = tf.sign(tf.gather(draws, keys % _GRADIENT_ROWS)) * scale
+        try:
+            found = tape.gradient(values, inputs, signs, unconnected_gradients="zero")
+        except (LookupError, TypeError, ValueError, tf.errors.OpError):
+            # Keras has no gradient for some quantised layers. Zeros leave the metric isotropic.
+            return tf.zeros_like(inputs)
+        return tf.where(tf.math.is_finite(found), found, tf.zeros_like(found))
+
+    # Scaled to at most 1, since a network in float16 has little range.
+    of_outputs = gradient(mean, tf.reduce_min(output_scale) / output_scale)
+    # Where the kernel reads the units themselves, only the outputs can tell the columns apart.
+    separate = network.has_columns and not np.array_equal(units, inputs[:, len(network.slots) :])
+    return [of_outputs, gradient(units, 1.0) if separate else of_outputs]
+
+
+def _embedded(
+    recipe: Recipe, network: Network, rows: Rows, output_scale: tf.Tensor, isotropy: float
+) -> tuple[Metric, tf.Tensor]:
+    """The metric, and the rows in it. It skips the category ids, which have no distances."""
+    inputs, of_outputs, of_units = (
+        part[:, len(network.slots) :]
+        for part in (rows.inputs, *_gradients(network, rows, output_scale))
+    )
+    influence = tf.sqrt(tf.reduce_mean(tf.square(of_units), 0)) if network.has_columns else None
+    metric = fit_metric(recipe, inputs, of_outputs, isotropy, influence)
+    return metric, metric(inputs)
+
+
+def _best_length(
+    recipe: Recipe, family: KernelFamily, points: tf.Tensor, embedded: tf.Tensor, rows: Rows
+) -> float:
+    """Climbs the evidence from the usual length, through its neighbours."""
+    rows, embedded = rows.part(0, _LENGTH_ROWS), embedded[:_LENGTH_ROWS]
+    costs: dict[int, float] = {}
+
+    def cost(index: int) -> float:
+        if index not in costs:
+            variables = inducing.at_points(family, family.lengths[index], points[:_LENGTH_POINTS])
+            features = variables.features(family, embedded)
+            statistics = Statistics.of(features, rows.target, rows.weight)
+            spectrum = Spectrum.of(statistics, features.shape[1])
+            costs[index] = float(tf.reduce_sum(maximise_evidence(recipe, spectrum)[1]))
+        return costs[index]
+
+    best = family.lengths.index(family.usual_length)
+    for step in (1, -1):
+        while 0 <= best + step < len(family.lengths) and cost(best + step) < cost(best):
+            best += step
+    return family.lengths[best]
+
+
+def _with_units(features: Features, rows: Rows, share: float) -> Features:
+    """Gives the units, and a constant beside them, `share` of the base kernel's mean of 2."""
+    centre = tf.reduce_mean(rows.units, 0)
+    spread = tf.sqrt(tf.reduce_mean(squared_norm(rows.units - centre)))
+    varies = spread > 1e-6 * tf.norm(centre)
+    each = tf.where(varies, 1 / spread, tf.zeros_like(centre))
+    scale = tf.concat([1.9**0.5 * each, [0.1**0.5]], 0) * share**0.5
+    return features._replace(unit_centre=centre, unit_scale=scale)
+
+
+def regression_features(
+    recipe: Recipe, family: KernelFamily, network: Network, rows: Rows, count: int
+) -> Features:
+    """The units, and `count` points for what they cannot express."""
+    centre, scale = _target_moments(rows)
+    metric, embedded = _embedded(recipe, network, rows, scale, recipe.regression_isotropy)
+    points = choose_points(family, embedded, count)
+    weight = rows.weight / tf.reduce_mean(rows.weight)
+    standard = rows._replace(target=(rows.target - centre) / scale, weight=weight)
+    length = _best_length(recipe, family, points, embedded, standard)
+    features = _unscaled(rows, inducing.at_points(family, length, points).padded(count), len(scale))
+    features = features._replace(metric=metric, target_centre=centre, target_scale=scale)
+    return _with_units(features, rows, recipe.unit_share)
+
+
+def classification_features(
+    recipe: Recipe, family: KernelFamily, network: Network, rows: Rows, count: int
+) -> Features:
+    """As for regression, but blind to the labels, and more alert to what the network ignores."""
+    metric, embedded = _embedded(
+        recipe, network, rows, tf.ones([1], tf.float64), recipe.classifier_isotropy
+    )
+    points = choose_points(family, embedded, count)
+    length = min(family.lengths, key=lambda length: abs(length - recipe.classifier_length))
+    features = _unscaled(rows, inducing.at_points(family, length, points).padded(count), 1)
+    return _with_units(features._replace(metric=metric), rows, recipe.unit_share)
+
+
+def unit_features(family: KernelFamily, network: Network, rows: Rows, layout: Layout) -> Features:
+    """The units alone, as in the paper: by the spectral route, or else on nodes."""
+    length, count = family.usual_length, layout.points
+    if network.relu is not None and layout.route == "spectral":
+        variables = inducing.spectral_units(family, length, *network.relu)
+    else:
+        # Nodes on the data alone would say nothing of the units between and around it.
+        noise = tf.random.stateless_normal(rows.inputs.shape, (0, 3), dtype=tf.float64)
+        around = rows.inputs + noise * tf.math.reduce_std(rows.inputs, 0) / 2
+        candidates = tf.reshape(tf.stack([rows.inputs, around], 1), [2 * rows.size, -1])
+        nodes = inducing.at_points(family, length, choose_points(family, candidates, count))
+        nodes = nodes.padded(count)
+        variables = inducing.node_units(nodes, network.run(nodes.points)[0])
+    features = _unscaled(rows, variables, 1)
+    if not rows.target.shape[1]:
+        return features
+    centre, scale = _target_moments(rows)
+    return features._replace(target_centre=centre, target_scale=scale)

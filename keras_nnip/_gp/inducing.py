@@ -1,0 +1,117 @@
+"""Inducing variables, which are all that the three methods differ in.
+
+Each kind gives whitened features `φ(x) = K_zz^(-1/2) k_zx`, so that `Q(x, x') = φ(x)·φ(x')`.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from keras_nnip._core.linalg import Product, add_diagonal, pad_to, whitener
+from keras_nnip._gp import spectral
+from keras_nnip._gp.kernels import KernelFamily, polar
+
+# Caps how far whitening can magnify float32's rounding of the kernel values.
+POINT_JITTER = 1e-6
+_UNIT_JITTER = 1e-10
+_MIN_CANDIDATES = 2048
+# Up to this many points, XLA takes longer to compile the loop than it saves.
+_FEW_POINTS = 256
+
+
+class Inducing(NamedTuple):
+    """`φ = basis(x) @ whitening`.
+
+    With no `terms` the basis is the kernel at the `points`. On the spectral route the points are
+    the units' directions and the basis is each unit's series, cut as `K_zz` was.
+    """
+
+    points: tf.Tensor  # [B, E], or [B, E + 1] on the spectral route
+    whitening: tf.Tensor  # [B, M]
+    length: tf.Tensor  # []
+    terms: tf.Tensor  # [DEGREES] on the spectral route, else [0]
+
+    def basis(self, family: KernelFamily, x: tf.Tensor, product: Product = tf.matmul) -> tf.Tensor:
+        if not self.terms.shape[0]:
+            return family.at(self.length, product).matrix(x, self.points)
+        radius, direction = polar(x)
+        cosine = product(direction, tf.transpose(self.points))
+        return radius * spectral.series(self.terms, cosine, self.points.shape[1])
+
+    def features(self, family: KernelFamily, x: tf.Tensor) -> tf.Tensor:
+        return self.basis(family, x) @ self.whitening
+
+    def padded(self, count: int) -> "Inducing":
+        """With points added, whose features are zero, until there are `count`."""
+        points = pad_to(self.points, count, self.points.shape[1])
+        return self._replace(points=points, whitening=pad_to(self.whitening, count, count))
+
+
+def at_points(family: KernelFamily, length: float, points: tf.Tensor) -> Inducing:
+    """Ordinary inducing points."""
+    scale = tf.constant(length, tf.float64)
+    gram = family.at(scale).matrix(points, points)
+    gram = add_diagonal(gram, POINT_JITTER * tf.linalg.diag_part(gram))
+    return Inducing(points, whitener(gram), scale, tf.zeros([0], tf.float64))
+
+
+def _unit_whitener(gram: tf.Tensor) -> tf.Tensor:
+    """Dead and duplicate units make `K_zz` singular, so the jitter follows each unit's size."""
+    scale = tf.math.reciprocal_no_nan(tf.sqrt(tf.linalg.diag_part(gram)))[:, None]
+    return scale * whitener(add_diagonal(scale * gram * tf.transpose(scale), _UNIT_JITTER))
+
+
+def spectral_gram(
+    family: KernelFamily, length: float, directions: tf.Tensor, slope: float
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """`K_zz` of leaky ReLU units with weights of norm one, and the terms of their series."""
+    profile, dim = family.at(tf.constant(length, tf.float64)).profile, directions.shape[1]
+    terms, inner = spectral.unit_series(
+        lambda c: profile(1 - c, tf.cast(length, c.dtype)), slope, dim
+    )
+    return spectral.series(inner, directions @ tf.transpose(directions), dim), terms
+
+
+def spectral_units(
+    family: KernelFamily, length: float, weights: tf.Tensor, slope: float
+) -> Inducing:
+    """Leaky ReLU units, from their weights `[H, d + 1]` with the bias last."""
+    norms = tf.norm(weights, axis=1, keepdims=True)
+    directions, alive = tf.math.divide_no_nan(weights, norms), tf.sign(norms)
+    gram, terms = spectral_gram(family, length, directions, slope)
+    whitening = _unit_whitener(alive * gram * tf.transpose(alive))
+    return Inducing(directions, whitening, tf.constant(length, tf.float64), terms)
+
+
+def node_units(nodes: Inducing, values: tf.Tensor) -> Inducing:
+    """Any units, from their `values` `[B, H]` at the nodes: `K_zz = z(X)ᵀ K_XX⁻¹ z(X)`."""
+    units = tf.matmul(nodes.whitening, values, transpose_a=True)
+    gram = tf.matmul(units, units, transpose_a=True)
+    return nodes._replace(whitening=nodes.whitening @ (units @ _unit_whitener(gram)))
+
+
+@lru_cache(maxsize=32)
+def _pivot_finder(family: KernelFamily, size: int, width: int, count: int) -> Any:
+    def pivots(candidates: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        kernel = family.at(tf.constant(family.usual_length, candidates.dtype))
+        matrix = tfp.experimental.linalg.LinearOperatorPSDKernel(kernel, candidates)
+        factor, rank, _ = tfp.math.low_rank_cholesky(matrix, count, trace_rtol=1e-12)
+        # TFP does not return the pivots, but each holds the largest entry of its column.
+        return tf.argmax(factor, 0), rank
+
+    compiled = tf.function(pivots, jit_compile=count > _FEW_POINTS, autograph=False)
+    return compiled.get_concrete_function(tf.TensorSpec([size, width], tf.float64))
+
+
+def choose_points(family: KernelFamily, rows: tf.Tensor, count: int) -> tf.Tensor:
+    """At most `count` distinct rows that leave the least prior variance unexplained."""
+    if len(rows) <= count:
+        return rows
+    most = max(_MIN_CANDIDATES, 3 * count)
+    # Repeating rows up to a power of two lets similar sample sizes share one trace.
+    size = min(most, 1 << (len(rows) - 1).bit_length())
+    index = tf.range(size) % len(rows)
+    pivots, rank = _pivot_finder(family, size, rows.shape[1], count)(tf.gather(rows, index))
+    return tf.gather(rows, tf.unique(tf.gather(index, pivots[:rank])).y)

@@ -1,0 +1,118 @@
+"""Zonal kernels `k = r r' κ(u·u')`, where `r u` is the input with a 1 appended.
+
+The radial factor lets the variance keep growing far from the data, as a ReLU network's error does.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from keras_nnip._core.linalg import Product, careful_product, squared_norm
+
+PSDKernel = tfp.math.psd_kernels.PositiveSemidefiniteKernel
+# κ, from the versine `1 - u·u'` and a length scale. A cosine would round the near ones to 1.
+Profile = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+
+
+def _angle_terms(versine: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    sine, cosine = tf.sqrt(tf.maximum(versine * (2 - versine), 1e-30)), 1 - versine
+    # LiteRT has no `acos`.
+    order_zero = 1 - tf.atan2(sine, cosine) / np.pi
+    return order_zero, cosine * order_zero + sine / np.pi
+
+
+def arc_cosine(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    return _angle_terms(versine)[1]
+
+
+def neural_tangent(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    order_zero, order_one = _angle_terms(versine)
+    return (order_one + (1 - versine) * order_zero) / 2
+
+
+def _chord(versine: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+    # The floor keeps the gradient finite on top of an inducing point.
+    return tf.sqrt(tf.maximum(versine, 1e-30)) * (2**0.5 * scale)
+
+
+def matern12(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    return tf.exp(_chord(versine, -1 / length))
+
+
+def matern32(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    exponent = _chord(versine, -(3**0.5) / length)
+    return (1 - exponent) * tf.exp(exponent)
+
+
+def matern52(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    exponent = _chord(versine, -(5**0.5) / length)
+    return (1 + (versine * (10 / 3 / tf.square(length)) - exponent)) * tf.exp(exponent)
+
+
+def rbf(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    return tf.exp(versine * (-1 / tf.square(length)))
+
+
+def polar(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Radius `[..., 1]` and direction `[..., E + 1]` of `x` with a 1 appended."""
+    radius = tf.sqrt(squared_norm(x) + 1)
+    return radius, tf.concat([x, tf.ones_like(radius)], -1) / radius
+
+
+class ZonalKernel(PSDKernel):  # type: ignore[valid-type, misc]
+    """A TFP kernel whose matrix is one product and one elementwise pass."""
+
+    def __init__(self, profile: Profile, length: tf.Tensor, product: Product = tf.matmul) -> None:
+        self.profile, self.length, self.product = profile, length, product
+        super().__init__(feature_ndims=1, dtype=length.dtype, name="ZonalKernel", parameters={})
+
+    def _batch_shape(self) -> tf.TensorShape:
+        return tf.TensorShape([])
+
+    def _batch_shape_tensor(self) -> tf.Tensor:
+        return tf.zeros([0], tf.int32)
+
+    def _apply(self, x1: tf.Tensor, x2: tf.Tensor, example_ndims: int = 0) -> tf.Tensor:
+        (r1, u1), (r2, u2) = polar(x1), polar(x2)
+        return (r1 * r2)[..., 0] * self.profile(1 - tf.reduce_sum(u1 * u2, -1), self.length)
+
+    def _matrix(self, x1: tf.Tensor, x2: tf.Tensor) -> tf.Tensor:
+        (r1, u1), (r2, u2) = polar(x1), polar(x2)
+        if self.product is careful_product:
+            versine = tf.reduce_sum(tf.square(u1[:, None] - u2), -1) / 2
+        else:
+            # The product takes the 1 too, which saves a pass over the matrix.
+            left, right = (
+                tf.concat([u1, tf.ones_like(r1)], -1),
+                tf.concat([-u2, tf.ones_like(r2)], -1),
+            )
+            versine = self.product(left, tf.linalg.matrix_transpose(right))
+        return r1 * self.profile(versine, self.length) * tf.linalg.matrix_transpose(r2)
+
+
+def diagonal(kernel: Any, x: tf.Tensor) -> tf.Tensor:
+    """`k(x, x)` as a column. For a zonal kernel `κ(1) = 1`, which rounding would spoil."""
+    return squared_norm(x) + 1 if isinstance(kernel, ZonalKernel) else kernel.apply(x, x)[:, None]
+
+
+@dataclass(frozen=True)
+class KernelFamily:
+    """A kernel up to its length scale: zonal with a `profile`, or else the user's `custom` one."""
+
+    profile: Profile | None = None
+    lengths: tuple[float, ...] = (1.0,)
+    custom: Callable[[tf.DType], Any] | None = None
+
+    @property
+    def usual_length(self) -> float:
+        return min(self.lengths, key=lambda length: abs(np.log(length)))
+
+    def at(self, length: tf.Tensor, product: Product = tf.matmul) -> Any:
+        if self.profile is not None:
+            return ZonalKernel(self.profile, length, product)
+        assert self.custom is not None
+        return self.custom(length.dtype)

@@ -1,0 +1,113 @@
+"""Input-dependent noise: a ridge Gamma regression of squared residuals, with a log link."""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip._core.linalg import Product, squared_norm
+from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.rows import weighted_mean
+from keras_nnip._gp.posterior import Coordinates
+
+# The factor never falls below this, so that a region wrongly taken for quiet does bounded harm.
+FLOOR = 0.03
+_RIDGES = np.logspace(-2, 5, 36)[:, None]
+_STEPS = 15
+_STEP_SIZE = 0.5
+_LEAST_ROWS = 20
+
+
+class NoiseShape(NamedTuple):
+    """A factor on the variance, about 1 on average. All zeros give the constant 1."""
+
+    basis_weights: tf.Tensor  # [B, K]
+    unit_weights: tf.Tensor  # [H, K]
+    bias: tf.Tensor  # [K]
+    least: tf.Tensor  # [K], the range of the log factor on the training rows
+    most: tf.Tensor  # [K]
+
+    @classmethod
+    def constant(cls, basis: int, units: int, outputs: int) -> "NoiseShape":
+        shapes = [(basis, outputs), (units, outputs), (outputs,), (outputs,), (outputs,)]
+        return cls(*(tf.zeros(shape, tf.float64) for shape in shapes))
+
+    def factor(self, at: Coordinates, units: tf.Tensor, product: Product = tf.matmul) -> tf.Tensor:
+        log = product(at.basis, self.basis_weights) * tf.math.rsqrt(at.prior)
+        log += product(units, self.unit_weights) + self.bias
+        return FLOOR + (1 - FLOOR) * tf.exp(tf.clip_by_value(log, self.least, self.most))
+
+
+def _gamma_regression(
+    recipe: Recipe, features: tf.Tensor, squares: tf.Tensor, weight: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Coefficients `[F, K]` and intercepts `[K]`, for centred features.
+
+    Fisher scoring, with the ridge set at each step by the working response's evidence. The Fisher
+    weights of a log-link Gamma model are constant, so one eigendecomposition serves all steps.
+    """
+    values, vectors = tf.linalg.eigh(tf.matmul(features * weight, features, transpose_a=True))
+    values, rotated, ridges = tf.nn.relu(values), features @ vectors, tf.constant(_RIDGES)
+    shrinkage = 1 / (values + ridges)  # [R, F]
+    complexity = tf.reduce_sum(tf.math.log1p(values / ridges), 1, keepdims=True)
+    slopes = tf.zeros([len(values), squares.shape[1]], tf.float64)
+    intercept = tf.zeros_like(squares[0])
+    for _ in range(_STEPS):
+        log = rotated @ slopes + intercept
+        response = log + tf.minimum(squares * tf.exp(-log), recipe.noise_largest_ratio) - 1
+        centre = weighted_mean(response, weight)
+        cross = tf.matmul(rotated, weight * response, transpose_a=True)
+        total = tf.reduce_sum(weight * tf.square(response - centre), 0)
+        residual = tf.maximum(total - shrinkage @ tf.square(cross), 1e-12)
+        cost = len(squares) * tf.math.log(residual) + complexity  # [R, K]
+        best = tf.transpose(tf.gather(shrinkage, tf.argmin(cost, 0)))
+        slopes += _STEP_SIZE * (best * cross - slopes)
+        intercept += _STEP_SIZE * (centre - intercept)
+    proven = tf.cast(cost[-1] - tf.reduce_min(cost, 0) > recipe.noise_least_gain, tf.float64)
+    return proven * (vectors @ slopes), proven * intercept
+
+
+def _standardiser(block: tf.Tensor, weight: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    centre = weighted_mean(block, weight)
+    spread = tf.sqrt(weighted_mean(squared_norm(block - centre), weight))
+    return centre, 1 / tf.maximum(spread, 1e-6)
+
+
+def _unit_sketch(width: int, most: int) -> tf.Tensor:
+    if width <= most:
+        return tf.eye(width, dtype=tf.float64)
+    return tf.random.stateless_normal([width, most], (0, 1), dtype=tf.float64)
+
+
+def fit_noise_shape(
+    recipe: Recipe,
+    at: Coordinates,
+    rotation: tf.Tensor,
+    units: tf.Tensor,
+    squares: tf.Tensor,
+    weight: tf.Tensor,
+) -> NoiseShape:
+    """Regresses `squares` on the GP's smoothest features and on the units."""
+    if len(squares) < _LEAST_ROWS:
+        return NoiseShape.constant(len(rotation), units.shape[1], squares.shape[1])
+    sketch = _unit_sketch(units.shape[1], recipe.noise_unit_features)
+    smooth, sketched = (
+        at.points[:, -recipe.noise_point_features :] * tf.math.rsqrt(at.prior),
+        units @ sketch,
+    )
+    (centre_a, scale_a), (centre_b, scale_b) = (
+        _standardiser(b, weight) for b in (smooth, sketched)
+    )
+    features = tf.concat([(smooth - centre_a) * scale_a, (sketched - centre_b) * scale_b], 1)
+    relative = tf.math.divide_no_nan(squares, weighted_mean(squares, weight))
+    slopes, intercept = _gamma_regression(recipe, features, relative, weight)
+    log = features @ slopes + intercept
+    on_points, on_units = slopes[: len(centre_a)] * scale_a, slopes[len(centre_a) :] * scale_b
+    offset = centre_a[None] @ on_points + centre_b[None] @ on_units
+    return NoiseShape(
+        basis_weights=rotation[:, -recipe.noise_point_features :] @ on_points,
+        unit_weights=sketch @ on_units,
+        bias=intercept - offset[0],
+        least=tf.reduce_min(log, 0),
+        most=tf.reduce_max(log, 0),
+    )

@@ -1,0 +1,189 @@
+"""The one posterior that all methods share, for a prior of scale 1.
+
+The features are the points' `φ` and, under "full", the units' `u`. With `G` their Gram matrix and
+`ρ = σ²/s²`, the variance is `k - Q + ρ [φ u] (G + ρI)⁻¹ [φ u]ᵀ`. The inverse is taken by blocks:
+the points' in its eigenbasis, and the units' by one Cholesky factor of its Schur complement. So the
+GP without the units, which were trained on the targets, comes out on the way.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip._core.linalg import Product, squared_norm, whitener
+from keras_nnip._core.recipe import Recipe
+
+# Candidates for σ²/s². Much below the least, the points' jitter would pass for noise.
+RIDGES = np.logspace(-5, 4, 91)[:, None]
+# The least variance of a standardised target: float32 resolves no less.
+MIN_VARIANCE = 1e-12
+_SCHUR_JITTER = 1e-12
+# Some four sds of the error that float32's kernel values leave: `benchmarks.speed.precision`.
+_VARIANCE_ROUNDING, _MEAN_ROUNDING = 6e-7, 6e-7
+
+
+class Statistics(NamedTuple):
+    """Weighted sums of the whitened features `φ` and the standardised targets, in float64."""
+
+    gram: tf.Tensor  # [P, P], Σ w φφᵀ
+    cross: tf.Tensor  # [P, K], Σ w φy
+    squares: tf.Tensor  # [K], Σ w y²
+    rows: tf.Tensor  # [], Σ w
+    categories: tf.Tensor  # [V], positive for those that some row had
+
+    @classmethod
+    def of(cls, features: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor) -> "Statistics":
+        root = tf.sqrt(weights)
+        features, targets = features * root, targets * root
+        return cls(
+            gram=tf.matmul(features, features, transpose_a=True),
+            cross=tf.matmul(features, targets, transpose_a=True),
+            squares=tf.reduce_sum(tf.square(targets), 0),
+            rows=tf.reduce_sum(weights),
+            categories=tf.zeros([0], features.dtype),
+        )
+
+    def plus(self, other: "Statistics") -> "Statistics":
+        return Statistics(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+
+    def times(self, factor: tf.Tensor) -> "Statistics":
+        return Statistics(*(factor * total for total in self))
+
+
+class Spectrum(NamedTuple):
+    """The points' block of the statistics in its eigenbasis, where every ridge is diagonal."""
+
+    values: tf.Tensor  # [M, 1]
+    vectors: tf.Tensor  # [M, M]
+    cross: tf.Tensor  # [M, K]
+    squares: tf.Tensor  # [K]
+    rows: tf.Tensor  # []
+
+    @classmethod
+    def of(cls, statistics: Statistics, size: int) -> "Spectrum":
+        # LAPACK's divide and conquer is quicker than TensorFlow's QR iteration.
+        values, vectors = np.linalg.eigh(np.asarray(statistics.gram)[:size, :size])
+        arrays = (
+            np.maximum(values, 0)[:, None],
+            vectors,
+            vectors.T @ statistics.cross.numpy()[:size],
+        )
+        return cls._make([*map(tf.constant, arrays), statistics.squares, statistics.rows])
+
+
+class Hyperparameters(NamedTuple):
+    signal: tf.Tensor  # [K], s²
+    ridge: tf.Tensor  # [K], σ²/s²
+
+    @classmethod
+    def fixed(cls, outputs: int, ridge: float) -> "Hyperparameters":
+        ones = tf.ones([outputs], tf.float64)
+        return cls(ones, ridge * ones)
+
+
+def maximise_evidence(
+    recipe: Recipe,
+    spectrum: Spectrum,
+    known_noise: tf.Tensor | None = None,
+    least_ridge: float = 0.0,
+) -> tuple[Hyperparameters, tf.Tensor]:
+    """The best hyperparameters of each output, and twice its negative log evidence there.
+
+    For a given ridge the best σ² is the penalised residual over the rows, unless it is known.
+    """
+    ridges = tf.constant(np.maximum(RIDGES, least_ridge))
+    values, rows = tf.transpose(spectrum.values), spectrum.rows
+    residual = spectrum.squares - (1 / (values + ridges)) @ tf.square(spectrum.cross)  # [R, K]
+    # The prior's row says that s² is about the target's variance, which is 1.
+    residual = tf.maximum(residual, 0) + recipe.evidence_prior_rows * tf.minimum(ridges, 1)
+    if known_noise is None:
+        noise = residual / rows
+    else:
+        noise = tf.maximum(known_noise, MIN_VARIANCE) + tf.zeros_like(residual)
+        # Targets far cleaner than their spread would otherwise leave s² too small to hold them.
+        noise = tf.concat([tf.maximum(noise[:1], residual[:1] / rows), noise[1:]], 0)
+    complexity = tf.reduce_sum(tf.math.log1p(values / ridges), 1, keepdims=True)
+    cost = rows * tf.math.log(noise) + residual / noise + complexity
+    cost -= 2 * recipe.ridge_prior_power * tf.math.log(tf.minimum(ridges, 1))
+    best = tf.argmin(cost, 0)
+    ridge = tf.gather(ridges[:, 0], best)
+    noise = tf.gather(tf.transpose(noise), best, batch_dims=1)
+    return Hyperparameters(noise / ridge, ridge), tf.reduce_min(cost, 0)
+
+
+class Coordinates(NamedTuple):
+    """Rows as the posterior sees them: its covariance is diagonal in these."""
+
+    basis: tf.Tensor  # [N, B]
+    points: tf.Tensor  # [N, M], φ in the eigenbasis
+    units: tf.Tensor  # [N, H], what the points leave of u, scaled to the posterior
+    prior: tf.Tensor  # [N, 1], the base kernel's k(x, x)
+
+
+class Posterior(NamedTuple):
+    rotation: tf.Tensor  # [B, M], from the basis to `Coordinates.points`
+    unit_factor: tf.Tensor  # [H, H]
+    unit_overlap: tf.Tensor  # [M, H]
+    remaining: tf.Tensor  # [M, K + 1], ρ/(λ + ρ): for each output, then for the shared ridge
+    point_mean: tf.Tensor  # [M, K]
+    unit_mean: tf.Tensor  # [H, K]
+
+    def locate(
+        self, basis: tf.Tensor, units: tf.Tensor, prior: tf.Tensor, product: Product = tf.matmul
+    ) -> Coordinates:
+        points = product(basis, self.rotation)
+        rest = product(units, self.unit_factor) - product(points, self.unit_overlap)
+        return Coordinates(basis, points, rest, prior)
+
+    def variance(self, at: Coordinates, product: Product = tf.matmul) -> tf.Tensor:
+        """`[N, K + 1]`: for each output, then for the shared ridge."""
+        # A column of ones gets `Q` from the same pass over the features.
+        columns = tf.concat([tf.ones_like(self.remaining[:, :1]), self.remaining], 1)
+        sums = product(tf.square(at.points), columns)
+        return tf.nn.relu(at.prior - sums[:, :1]) + sums[:, 1:] + squared_norm(at.units)
+
+    def rounding(self, at: Coordinates, trust: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Bounds on what float32 does to the variance and to the mean, with careful products."""
+        on_basis = self.rotation @ (self.point_mean - trust * self.unit_overlap @ self.unit_mean)
+        terms = tf.sqrt(tf.square(at.basis) @ tf.square(on_basis) + 1e-30)
+        return _VARIANCE_ROUNDING * at.prior, _MEAN_ROUNDING * terms
+
+    def mean(self, at: Coordinates, trust: tf.Tensor, product: Product = tf.matmul) -> tf.Tensor:
+        """From the mean without the units at `trust` 0 to that with them at 1."""
+        return product(at.points, self.point_mean) + trust * product(at.units, self.unit_mean)
+
+
+def unexplained(at: Coordinates) -> tf.Tensor:
+    """`k - Q`."""
+    return tf.nn.relu(at.prior - squared_norm(at.points))
+
+
+def shared_ridge(ridge: tf.Tensor) -> tf.Tensor:
+    """The units' block takes one ridge for all outputs, so that it needs one factor."""
+    return tf.exp(tf.reduce_mean(tf.math.log(ridge)))
+
+
+def condition(
+    whitening: tf.Tensor, statistics: Statistics, spectrum: Spectrum, ridge: tf.Tensor
+) -> Posterior:
+    """The optimal posterior given the statistics. In NumPy, since `update` waits for it."""
+    values, vectors, cross, gram, ridges = map(np.asarray, (*spectrum[:3], statistics.gram, ridge))
+    size, shared = len(values), float(shared_ridge(ridge))
+    coupling = vectors.T @ gram[:size, size:]
+    overlap = coupling / (values + shared)  # [M, H]
+    schur = gram[size:, size:] - coupling.T @ overlap
+    schur[np.diag_indices_from(schur)] += shared + _SCHUR_JITTER * np.trace(gram)
+    factor = np.sqrt(shared) * np.asarray(whitener(tf.constant(schur)))
+    point_mean = cross / (values + ridges)
+    missed = np.asarray(statistics.cross)[size:] - coupling.T @ point_mean
+    ridges = np.append(ridges, shared)
+    arrays = Posterior(
+        rotation=np.asarray(whitening) @ vectors,
+        unit_factor=factor,
+        unit_overlap=overlap @ factor,
+        remaining=ridges / (values + ridges),
+        point_mean=point_mean,
+        unit_mean=factor.T @ missed / shared,
+    )
+    return Posterior._make(map(tf.constant, arrays))

@@ -1,0 +1,222 @@
+"""The fitted GP, and all that is computed from it at prediction time."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from keras_nnip._core.linalg import Product, careful_product, squared_norm
+from keras_nnip._core.rows import Query, Rows
+from keras_nnip._gp.categories import Categories
+from keras_nnip._gp.extrapolation import Caution
+from keras_nnip._gp.inducing import Inducing
+from keras_nnip._gp.kernels import KernelFamily, diagonal
+from keras_nnip._gp.metric import Metric
+from keras_nnip._gp.noise import NoiseShape
+from keras_nnip._gp.posterior import (
+    Coordinates,
+    Hyperparameters,
+    Posterior,
+    Spectrum,
+    Statistics,
+    condition,
+    shared_ridge,
+    unexplained,
+)
+
+
+class Features(NamedTuple):
+    """How a row becomes features and a target. Fixed before the statistics are summed."""
+
+    metric: Metric | None  # None reads the inputs as they are
+    inducing: Inducing
+    unit_centre: tf.Tensor  # [H], or [0] where the units are already in `inducing`
+    unit_scale: tf.Tensor  # [H + 1]; the last is the constant feature
+    target_centre: tf.Tensor  # [K]
+    target_scale: tf.Tensor  # [K]
+    weight_scale: tf.Tensor  # []
+    categories: Categories | None = None
+
+    def embed(self, inputs: tf.Tensor, product: Product = tf.matmul) -> tf.Tensor:
+        if self.categories is not None:
+            inputs = inputs[:, self.categories.offsets.shape[0] :]
+        return inputs if self.metric is None else self.metric(inputs, product)
+
+    def units(self, units: tf.Tensor) -> tf.Tensor:
+        """`u`, with `u·u'` the units' term of the prior."""
+        if not self.unit_centre.shape[0]:
+            # Not an empty matrix: oneDNN aborts the process on a fused product with one.
+            return tf.zeros_like(units[:, :1])
+        return (
+            tf.concat([units - self.unit_centre, tf.ones_like(units[:, :1])], 1) * self.unit_scale
+        )
+
+    def standardise(self, values: tf.Tensor) -> tf.Tensor:
+        return (values - self.target_centre) / self.target_scale
+
+    def statistics(self, family: KernelFamily, rows: Rows) -> Statistics:
+        rows = rows.in_float64()
+        points = self.inducing.features(family, self.embed(rows.inputs))
+        features = tf.concat([points, self.units(rows.units)], 1)
+        targets = self.standardise(rows.target) if rows.target.shape[1] else 0 * rows.weight
+        sums = Statistics.of(features, targets, rows.weight * self.weight_scale)
+        if self.categories is None:
+            return sums
+        return sums._replace(categories=self.categories.counts(rows.inputs))
+
+
+class Scaling(NamedTuple):
+    """How the posterior variance `v` becomes error bars, in standardised units.
+
+    `v` up to `cap` is what rows like the training rows have. Their residuals set its factor
+    `within_cap`, but say nothing about the excess, which has its own, `beyond_cap`.
+    """
+
+    noise: tf.Tensor  # [K]
+    within_cap: tf.Tensor  # [K]
+    beyond_cap: tf.Tensor  # [K]
+    cap: tf.Tensor  # [K]
+    unknown: tf.Tensor  # [], the factor on the share that hangs on unseen categories
+    trust: tf.Tensor  # [], how far the GP's mean relies on the units
+    disagreement: tf.Tensor  # [], 1 to add (GP mean - network mean)², else 0
+    temperature: tf.Tensor  # [], a classifier's α
+
+    @classmethod
+    def plain(cls, outputs: int) -> "Scaling":
+        """The posterior variance as it is, with no noise."""
+        zeros, zero = tf.zeros([outputs], tf.float64), tf.zeros([], tf.float64)
+        return cls(zeros, zeros + 1, zeros + 1, zeros, zero + 1, zero, zero, zero + 1)
+
+
+class Moments(NamedTuple):
+    """In the target's own units, each `[N, K]` but for the last two, `[N, 1]`."""
+
+    function: tf.Tensor  # the GP's scaled variance
+    excess: tf.Tensor  # the part of it that ordinary rows do not have
+    unknown: tf.Tensor  # and the part that hangs on unseen categories
+    remoteness: tf.Tensor  # the share of the posterior variance that is above the cap
+    offset: tf.Tensor  # the GP's mean less the network's
+    disagreement: tf.Tensor  # what of that counts as the network's error
+    epistemic: tf.Tensor
+    noise: tf.Tensor
+    novelty: tf.Tensor  # the posterior variance over the prior's
+    temperature: tf.Tensor  # a classifier's α
+
+
+class GaussianProcess(NamedTuple):
+    """`f ~ GP(0, s² (k₀ + u·u'))`, given the training rows, and its variance's factors."""
+
+    features: Features
+    hyperparameters: Hyperparameters
+    posterior: Posterior
+    noise_shape: NoiseShape
+    scaling: Scaling
+    caution: Caution | None = None  # for regression under "full"
+
+    @classmethod
+    def unscaled(
+        cls,
+        features: Features,
+        hyperparameters: Hyperparameters,
+        statistics: Statistics,
+        spectrum: Spectrum,
+    ) -> "GaussianProcess":
+        whitening, outputs = features.inducing.whitening, len(features.target_scale)
+        posterior = condition(whitening, statistics, spectrum, hyperparameters.ridge)
+        shape = NoiseShape.constant(len(whitening), len(features.unit_scale), outputs)
+        return cls(features, hyperparameters, posterior, shape, Scaling.plain(outputs))
+
+    def given(self, statistics: Statistics) -> "GaussianProcess":
+        """The posterior under other statistics. All else stays."""
+        whitening = self.features.inducing.whitening
+        spectrum = Spectrum.of(statistics, whitening.shape[1])
+        return self._replace(
+            posterior=condition(whitening, statistics, spectrum, self.hyperparameters.ridge)
+        )
+
+    def visited(self, rows: Rows) -> "GaussianProcess":
+        """With these rows no longer far away."""
+        if self.caution is None:
+            return self
+        return self._replace(caution=self.caution.visited(self.features.embed(rows.inputs).numpy()))
+
+    def for_method(self, method: str) -> "GaussianProcess":
+        """The method "weights" is `k - Q` alone, without the posterior's own term."""
+        if method != "weights":
+            return self
+        remaining = tf.zeros_like(self.posterior.remaining)
+        return self._replace(posterior=self.posterior._replace(remaining=remaining))
+
+    def locate(
+        self,
+        family: KernelFamily,
+        inputs: tf.Tensor,
+        units: tf.Tensor,
+        product: Product = tf.matmul,
+    ) -> tuple[Coordinates, tf.Tensor]:
+        """The rows' coordinates, and their units' features."""
+        return self._locate(family, self.features.embed(inputs, product), units, product)
+
+    def _locate(
+        self, family: KernelFamily, embedded: tf.Tensor, units: tf.Tensor, product: Product
+    ) -> tuple[Coordinates, tf.Tensor]:
+        inducing = self.features.inducing
+        basis, units = inducing.basis(family, embedded, product), self.features.units(units)
+        prior = diagonal(family.at(inducing.length), embedded)
+        return self.posterior.locate(basis, units, prior, product), units
+
+    def moments(
+        self, family: KernelFamily, rows: Query | Rows, product: Product = tf.matmul
+    ) -> Moments:
+        # Classes share one variance, so a classifier's GP has one output.
+        inputs, mean = rows.inputs, rows.mean[:, : self.scaling.cap.shape[0]]
+        features, scaling, scale = self.features, self.scaling, self.features.target_scale
+        embedded = features.embed(inputs, product)
+        at, units = self._locate(family, embedded, rows.units, product)
+        variance = self.posterior.variance(at, product)
+        novelty = variance[:, -1:] / (at.prior + squared_norm(units))
+        shape = self.noise_shape.factor(at, units, product)
+        margins = self.posterior.rounding(at, scaling.trust) if product is careful_product else None
+        variance = variance[:, :-1] + margins[0] if margins else variance[:, :-1]
+        variance *= self.hyperparameters.signal
+        usual, unknown = tf.minimum(variance, scaling.cap), tf.zeros_like(variance)
+        gp_mean = self.posterior.mean(at, scaling.trust, product)
+        offset = gp_mean * scale - (mean - features.target_centre)
+        excess, disagreement = (
+            scaling.beyond_cap * (variance - usual),
+            scaling.disagreement * offset,
+        )
+        remoteness = (variance - usual) / tf.maximum(variance, 1e-20)
+        if self.caution is not None:
+            # By the remoteness, so that it goes where `update` brings rows.
+            excess += remoteness * self.caution.variance(embedded, product)
+            disagreement = self.caution.discounted(disagreement, scale)
+        if margins:
+            disagreement = tf.abs(disagreement) + scaling.disagreement * scale * margins[1]
+        excess *= tf.square(scale)
+        if features.categories is not None:
+            share = features.categories.unknown_share(inputs)
+            unknown = scaling.unknown * share * tf.square(scale)
+            novelty += tf.reduce_max(share, 1, keepdims=True)
+        function = scaling.within_cap * tf.square(scale) * shape * usual + excess + unknown
+        return Moments(
+            function=function,
+            excess=excess,
+            unknown=unknown,
+            remoteness=remoteness,
+            offset=offset,
+            disagreement=disagreement,
+            epistemic=function + tf.square(disagreement),
+            noise=self.scaling.noise * shape * tf.square(scale),
+            novelty=tf.minimum(novelty, 1),
+            temperature=self.scaling.temperature + tf.zeros_like(novelty),
+        )
+
+    def left_out(self, family: KernelFamily, rows: Rows) -> tuple[tf.Tensor, tf.Tensor]:
+        """For each training row: its unscaled variance and its novelty, had it not been seen."""
+        at, units = self.locate(family, rows.inputs, rows.units)
+        spread = self.posterior.variance(at)[:, -1:] - unexplained(at)
+        ridge = shared_ridge(self.hyperparameters.ridge)
+        leverage = rows.weight * self.features.weight_scale * spread / ridge
+        prior = at.prior + squared_norm(units)
+        variance = tf.minimum(unexplained(at) + spread / tf.maximum(1 - leverage, 1e-9), prior)
+        return variance, variance / prior

@@ -1,0 +1,213 @@
+"""What a calibration's figures mean, in plain words."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip._core.linalg import product_for_this_machine
+from keras_nnip._core.rows import Rows, weighted_mean
+from keras_nnip._gp.posterior import unexplained
+from keras_nnip._gp.process import GaussianProcess, Moments
+from keras_nnip._likelihoods.protocol import Blocks, Problem, Setup
+from keras_nnip._novelty import fit as novelty
+
+Notes = dict[str, Any]  # saved as JSON
+
+_USEFUL_SHARE = 0.5
+_FEW_ROWS = 50
+_FEW_VALIDATION_ROWS = 30
+# Weights can hide about their number's share of the noise. At this share, coverage nears 90%.
+_SAFE_WEIGHTS_A_ROW = 0.25
+_WORSE_THAN_A_CONSTANT = 5
+_PLACES_SHOWN = 5
+_ROWS = 1024
+_LEAST_ROWS = 30
+
+
+def wild_values(places: Mapping[str, int]) -> str:
+    most = sorted(places.items(), key=lambda item: -item[1])
+    where = ", ".join(f"{count:,} in {place}" for place, count in most[:_PLACES_SHOWN])
+    more = ", and elsewhere" * (len(most) > _PLACES_SHOWN)
+    return f"Set aside {sum(places.values()):,} wild values, with their rows: {where}{more}."
+
+
+def set_aside(places: Mapping[str, int]) -> str:
+    return (
+        f"{wild_values(places)} They lie far beyond all others, and "
+        "the error bars do not allow for more like them. If they are slips or stand for missing "
+        "values, correct them; if they are real, transform that column, as with a logarithm."
+    )
+
+
+def _mismatch(figures: Notes) -> list[str]:
+    signs = []
+    if figures.get("misfit", 0) > _WORSE_THAN_A_CONSTANT:
+        signs += ["the network predicts them far worse than their mean would"]
+    if share := figures.get("one_sided"):
+        signs += [
+            f"{abs(share):.0%} of them lie {'above' if share > 0 else 'below'} its predictions"
+        ]
+    if figures.get("log_rate"):
+        signs += ["they match the exponential of its predictions"]
+    if slope := figures.get("slope"):
+        signs += [f"they vary {slope:.2g} times as much as its predictions"]
+    if not signs:
+        return []
+    return [
+        f"These targets do not seem to be what the network predicts: {', and '.join(signs)}. Check "
+        "that they are in the units that it was trained on. The likely causes are a transform, "
+        "such as a logarithm or a standardisation; a network that outputs a log rate; a quantile "
+        "loss; or too little training."
+    ]
+
+
+def with_advice(setup: Setup, figures: Notes) -> Notes:
+    """Adds `warnings`, which calibration raises since nobody may read the report, and `hints`."""
+    return figures | {"warnings": _warnings(setup, figures), "hints": _hints(figures)}
+
+
+def _warnings(setup: Setup, figures: Notes) -> list[str]:
+    found, full = [], setup.layout.full
+    if not full and figures["explained"] < _USEFUL_SHARE:
+        found += [
+            f"The units explain only {figures['explained']:.1%} of the prior variance, so method="
+            f'"{setup.method}" is no better than a constant variance here. Use method="full".'
+        ]
+    if not figures["rows"]:
+        found += [
+            "With no data, the error bars show only where the units leave gaps: their size is a "
+            "guess, and they have no fitted noise. Call keras_nnip.calibrate(model, x, y)."
+        ]
+    if figures.get("all_copies"):
+        found += [
+            "Most of the validation rows are training rows, which would make the error bars too "
+            "narrow, so none was used. Pass rows that the network was not trained on."
+        ]
+    elif leaked := figures.get("leaked_rows"):
+        found += [
+            f"{leaked:,} of the validation rows are training rows or near-copies of them, which is "
+            "more than chance would give, so they were left out. Split the rows before you "
+            "oversample or augment them."
+        ]
+    # Real tables have a few extreme inputs, which need only their line in the report.
+    if (places := figures.get("set_aside")) and (
+        figures["flagrant"] or any("target" in p.split()[:2] for p in places)
+    ):
+        found += [set_aside(places)]
+    if figures.get("random_output"):
+        found += [
+            "The network's output is random at prediction time, so its error bars change from call "
+            "to call too. Turn off the dropout or noise that stays on, and calibrate again."
+        ]
+    found += _mismatch(figures)
+    held_out, rows = figures["validation_rows"], figures["distinct_rows"]
+    # The other methods count the last two layers too, whose fit the leverage partly corrects.
+    safe, unchecked = (
+        rows * (_SAFE_WEIGHTS_A_ROW if full else 1),
+        figures.get("unchecked_parameters", 0),
+    )
+    if unchecked > safe > 0 and held_out < _FEW_VALIDATION_ROWS:
+        found += [
+            f"The error bars may be too narrow: {int(unchecked):,} weights "
+            f"that the head cannot see past could have memorised much of the {rows:,} training "
+            f"rows. Pass at least {_FEW_VALIDATION_ROWS} other rows as validation_data (or use "
+            "validation_split in fit)."
+        ]
+    if "coverage" in figures and figures["coverage"] < 0.93 - 2 * math.sqrt(0.05 / held_out):
+        found += [
+            f"The 95% intervals hold only {figures['coverage']:.0%} of the validation rows: "
+            "they are too narrow. Pass more validation rows, or look for outliers."
+        ]
+    return found
+
+
+def _hints(figures: Notes) -> list[str]:
+    found, held_out = [], figures["validation_rows"]
+    if 0 < figures["distinct_rows"] < _FEW_ROWS:
+        found += [f"{figures['distinct_rows']} different rows are too few to calibrate well on."]
+    if copies := figures.get("near_copies"):
+        found += [
+            f"{copies:,} training rows are near-copies of others, as after augmentation. Each "
+            "group of them counted as one heavier row."
+        ]
+    if held_out and figures["nll"] > figures["baseline_nll"] + 0.03 + 1 / math.sqrt(held_out):
+        found += [
+            "On the validation rows the error bars score worse than the baseline. Look for "
+            "outliers, or for a difference between those rows and the training rows."
+        ]
+    return found
+
+
+def _mismatch_figures(rows: Rows) -> Notes:
+    """Signs that the targets are not what the network predicts, each from one output."""
+    if rows.size < _LEAST_ROWS:
+        return {}
+    varies = np.ptp(rows.target, axis=0) > 0
+    y, f, weight = (
+        np.asarray(rows.target)[:, varies],
+        np.asarray(rows.mean)[:, varies],
+        np.ravel(rows.weight),
+    )
+    average = partial(np.average, axis=0, weights=weight)
+    spread, bias = np.sqrt(average((y - average(y)) ** 2)), average(y - f)
+    above, below = average(y > f), average(y < f)
+    # Skew alone puts most targets on one side, and a precise network may be off by a hair.
+    biased = np.abs(bias) > np.maximum(0.5 * np.sqrt(average((y - f) ** 2)), 0.2 * spread)
+    covariance, variance = average((y - average(y)) * f), average((f - average(f)) ** 2) + 1e-300
+    slope, correlation = covariance / variance, covariance / (spread * np.sqrt(variance))
+    rate = average(np.exp(np.minimum(f, 100)))
+    signs = {
+        "one_sided": np.where(above > below, above, -below)[
+            biased & (np.maximum(above, below) > 0.8)
+        ],
+        "log_rate": rate[
+            (np.abs(rate - average(y)) < 0.2 * average(y)) & (y.min(0) >= 0) & (bias > 0.3 * spread)
+        ],
+        "slope": slope[(correlation > 0.85) & ((slope > 1.9) | (slope < 0.55))],
+    }
+    return {name: float(values[0]) for name, values in signs.items() if len(values)}
+
+
+def _float32_error(setup: Setup, process: GaussianProcess, rows: Rows, exact: Moments) -> float:
+    """`k - Q` cancels: by little on noisy data, and by much where the GP is very sure."""
+    process, rows = tf.nest.map_structure(
+        lambda t: t if t is None else tf.cast(t, tf.float32), (process, rows)
+    )
+    rough = process.moments(setup.family, rows, product_for_this_machine())
+    ratio = tf.math.divide_no_nan(tf.cast(rough.function, tf.float64), exact.function)
+    return float(np.nan_to_num(np.max(np.abs(np.sqrt(ratio) - 1)), nan=1, posinf=1))
+
+
+def summarise(problem: Problem, blocks: Blocks, extra: Notes | None = None) -> Notes:
+    setup, process = problem.setup, blocks["process"]
+    # The sample's last rows are the least likely to have been chosen as points.
+    rows = problem.rows.part(-_ROWS, problem.rows.size)
+    at, _ = process.locate(setup.family, rows.inputs, rows.units)
+    moments, findings = (
+        process.moments(setup.family, rows),
+        setup.likelihood.diagnose(problem, blocks),
+    )
+    figures = {
+        "rows": problem.training.seen,
+        "distinct_rows": problem.training.distinct,
+        "validation_rows": 0 if problem.validation is None else problem.validation.seen,
+        "explained": float(1 - tf.reduce_mean(unexplained(at) / at.prior)),
+        "usual_novelty": blocks["reference"].usual_novelty,
+        "float32_error": _float32_error(setup, process, rows, moments),
+    }
+    if not setup.likelihood.classifies:
+        errors = tf.square((rows.target - rows.mean) / process.features.target_scale)
+        figures |= {
+            "noise_sd": tf.sqrt(tf.reduce_mean(moments.noise, 0)).numpy().tolist(),
+            "misfit": float(tf.reduce_max(weighted_mean(errors, rows.weight))),
+            **(_mismatch_figures(rows) if problem.training.seen else {}),
+            "unchecked_parameters": problem.network.unchecked_parameters,
+        }
+    notes = with_advice(setup, {**figures, **findings.figures, **problem.notes, **(extra or {})})
+    notes["warnings"] += [*findings.warnings, *novelty.warnings(problem)]
+    notes["hints"] += findings.hints
+    return notes

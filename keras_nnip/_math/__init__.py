@@ -1,1 +1,0 @@
-"""The GP mathematics: tensors in, tensors out. Nothing here imports Keras."""

@@ -1,0 +1,1 @@
+"""`novelty()`: how unlike the training rows a row is."""

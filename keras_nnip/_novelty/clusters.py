@@ -1,0 +1,144 @@
+"""How near a row's directions are to centres of known rows, and whether those agree on a class."""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from scipy import linalg, sparse
+from scipy.cluster import hierarchy
+from scipy.spatial import distance
+
+from keras_nnip._core.linalg import Product
+from keras_nnip._gp.kernels import matern32
+
+# Under `1 - cos`, it keeps float32's rounding and the gradient small on top of a centre.
+_FLOOR = 1e-4
+_JITTER = 1e-6
+_EMPTY_GAP = 1e12
+
+
+class Place(NamedTuple):
+    """Where rows lie."""
+
+    inputs: tf.Tensor  # [N, D], the direction of the kernel's inputs
+    units: tf.Tensor  # [N, U], that of the hidden units
+    size: tf.Tensor  # [N, 1], the log of the inputs' length
+
+    @classmethod
+    def split(cls, side_by_side: np.ndarray, width: int) -> "Place":
+        """Undoes `np.hstack`, for inputs that are `width` wide."""
+        return cls(*map(tf.constant, np.split(side_by_side, [width, -1], 1)))
+
+
+def _means(
+    rows: np.ndarray, counts: np.ndarray, cluster: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the count of each cluster that has rows."""
+    cluster = np.unique(cluster, return_inverse=True)[1]
+    members = sparse.csr_array((counts, (cluster, np.arange(len(rows)))))
+    totals = members.sum(1)
+    return members @ rows / totals[:, None], totals
+
+
+def k_means(rows: np.ndarray, count: int, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """At most `count` centres and their counts, by Lloyd's steps from the first of the rows."""
+    rough, centres, counts = rows.astype("float32"), rows[:count], np.ones(len(rows))
+    totals = counts
+    for _ in range(steps if len(rows) > count else 0):
+        at = centres.astype("float32")
+        nearest = np.argmax(rough @ at.T - np.sum(at**2, 1) / 2, 1)
+        centres, totals = _means(rows, counts, nearest)
+    return centres, totals
+
+
+def merged(centres: np.ndarray, counts: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """At most `most` centres. The closest merge first, so a lone row far from all stays one."""
+    if len(centres) <= most:
+        return centres, counts
+    gram = centres @ centres.T
+    squares = np.maximum(np.diag(gram)[:, None] + np.diag(gram) - 2 * gram, 0)
+    tree = hierarchy.ward(distance.squareform(np.sqrt(squares), checks=False))
+    return _means(centres, counts, hierarchy.fcluster(tree, most, "maxclust"))
+
+
+def _gaps(cosines: tf.Tensor, used: tf.Tensor) -> tf.Tensor:
+    """`1 - cos`, and far more than any real gap at a slot with no centre."""
+    return tf.maximum(1 - cosines, 0) + (_FLOOR + _EMPTY_GAP * (1 - used))
+
+
+def soft_nearest(gaps: tf.Tensor) -> tf.Tensor:
+    """`(Σ r⁻¹²)^(-1/12)` for `r² = gaps`: the least `r`, and less where several are as near."""
+    least = tf.reduce_min(gaps, 1, keepdims=True)
+    squares = tf.square(least / gaps)
+    return tf.sqrt(least) * tf.reduce_sum(squares * tf.square(squares), 1, keepdims=True) ** (
+        -1 / 12
+    )
+
+
+def _kernel(gaps: tf.Tensor) -> tf.Tensor:
+    return matern32(gaps, tf.ones([], gaps.dtype))
+
+
+class Centres(NamedTuple):
+    """The `Place` of each cluster of rows, transposed."""
+
+    inputs: tf.Tensor  # [D, C], columns of length 1
+    units: tf.Tensor  # [U, C]
+    size: tf.Tensor  # [1, C]
+    counts: tf.Tensor  # [C], of rows; 0 at a slot with no centre
+
+    @classmethod
+    def of(cls, means: np.ndarray, counts: np.ndarray, width: int, slots: int) -> "Centres":
+        """From means of places side by side, whose inputs are `width` wide."""
+        spare = (0, slots - len(counts))
+        *directions, size = np.split(np.pad(means.T, [(0, 0), spare]), [width, -1])
+        directions = [d / np.maximum(np.linalg.norm(d, axis=0), 1e-12) for d in directions]
+        return cls(*map(tf.constant, (*directions, size, np.pad(counts, spare))))
+
+    def plus(self, rows: np.ndarray, steps: int) -> "Centres":
+        """With more rows, in as many slots."""
+        used, slots = np.asarray(self.counts) > 0, len(self.counts)
+        old = np.vstack(self[:3]).T[used], np.asarray(self.counts)[used]
+        means, counts = map(np.concatenate, zip(old, k_means(rows, 4 * slots, steps), strict=True))
+        return Centres.of(*merged(means, counts, slots), len(self.inputs), slots)
+
+    def gaps(self, place: Place, product: Product) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """Half the squared distances `[N, C]`: in either direction, and in the whole place."""
+        used = tf.minimum(self.counts, 1)
+        inputs = _gaps(product(place.inputs, self.inputs), used)
+        units = _gaps(product(place.units, self.units), used)
+        return inputs, units, inputs + units + tf.square(place.size - self.size) / 2
+
+
+def nearest(gaps: tf.Tensor) -> tf.Tensor:
+    return tf.sqrt(tf.reduce_min(gaps, 1, keepdims=True))
+
+
+def without_own_row(gaps: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+    """The mean of `n` rows is `n / (n - 1)` times as far from one of them once that has left."""
+    own = tf.one_hot(tf.argmin(gaps, 1), gaps.shape[1], on_value=True, off_value=False)
+    return tf.where(
+        own, gaps * tf.square(tf.maximum(counts, 1) / tf.maximum(counts - 1, 1e-6)), gaps
+    )
+
+
+def class_means(gaps: tf.Tensor, weights: tf.Tensor, product: Product) -> tf.Tensor:
+    """`μ`, `[N, classes]`: a GP's mean on one-hot labels, which falls between classes and afar."""
+    return product(_kernel(gaps), weights)
+
+
+def fit_class_weights(
+    centres: Centres, inputs: np.ndarray, classes: sparse.csr_array, ridge: float
+) -> tf.Tensor:
+    """`(K_zx K_xz + ρ K_zz)⁻¹ K_zx Y`, so that `μ = k_z(x) @ weights` is a sparse GP's mean."""
+    if not classes.nnz:
+        return tf.zeros([len(centres.counts), classes.shape[1]], tf.float64)
+    points = centres.inputs.numpy()[:, centres.counts.numpy() > 0]
+    cosines = np.vstack([points.T, inputs]).astype("float32") @ points.astype("float32")
+    # Float32 is twice as fast, and the ridge outweighs its rounding.
+    values = _kernel(_gaps(tf.constant(cosines), tf.ones([]))).numpy().astype("float64")
+    prior, cross = np.split(values, [points.shape[1]])
+    system = cross.T @ cross + ridge * prior
+    system[np.diag_indices_from(system)] *= 1 + _JITTER
+    weights = linalg.cho_solve(linalg.cho_factor(system), (classes.T @ cross).T)
+    return tf.constant(np.pad(weights, [(0, len(centres.counts) - len(weights)), (0, 0)]))

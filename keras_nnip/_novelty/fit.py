@@ -1,0 +1,202 @@
+"""The block "novelty". Without it, novelty is the GP's posterior variance over its prior's."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from scipy import sparse
+
+from keras_nnip._core.layout import MAX_AXES, Entry, Layout
+from keras_nnip._core.linalg import Product
+from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.rows import Query, Rows
+from keras_nnip._gp.process import Moments
+from keras_nnip._likelihoods.protocol import Blocks, Likelihood, Problem, Setup
+from keras_nnip._novelty.clusters import Centres, Place, fit_class_weights, k_means
+from keras_nnip._novelty.score import (
+    MAX_WIDTH,
+    SIGNALS,
+    SUMS,
+    Directions,
+    Familiarity,
+    Yardstick,
+    direction_width,
+    fit_directions,
+    place_of,
+    signs_of,
+)
+
+# With fewer validation rows than this, their 95th percentile is mostly chance.
+ENOUGH_ROWS = 100
+_FEWEST_ROWS = 20
+_MEMORISED = 0.98  # the mean top probability on the training rows
+_ORDINARY_ROWS = 1024
+_FOLDS, _FOLDED_ROWS = 4, 400
+
+
+def _slots(layout: Layout) -> tuple[int, int]:
+    """How many centres there are of the training rows, and of the rows from `update`."""
+    return 2 * layout.points, max(layout.points // 2, 1)
+
+
+def _class_columns(layout: Layout, likelihood: Likelihood) -> int:
+    return min(layout.outputs + 1, MAX_WIDTH) if likelihood.classifies else 1
+
+
+def _applies(layout: Layout, likelihood: Likelihood) -> bool:
+    """A regression gains only on features that are too wide for the GP's metric to keep whole."""
+    return layout.full and (likelihood.classifies or layout.inputs - layout.ids > MAX_AXES)
+
+
+def entries(layout: Layout, likelihood: Likelihood) -> Familiarity | None:
+    if not _applies(layout, likelihood):
+        return None
+    widths = {"inputs": layout.inputs - layout.ids, "units": layout.units}
+
+    def directions(name: str) -> Directions:
+        vectors = (Entry(f"{name}.{field}", widths[name]) for field in ("origin", "scale"))
+        return Directions._make([*vectors, Entry(f"{name}.lift")])
+
+    def centres(name: str, count: int) -> Centres:
+        parts = (Entry(f"{name}.{of}", direction_width(d), count) for of, d in widths.items())
+        return Centres._make(
+            [*parts, Entry(f"{name}.size", 1, count), Entry(f"{name}.counts", count)]
+        )
+
+    count, added = _slots(layout)
+    return Familiarity(
+        directions=tuple(map(directions, widths)),
+        centres=centres("centres", count),
+        class_weights=Entry("class_weights", count, _class_columns(layout, likelihood)),
+        added=centres("added", added),
+        yardstick=Yardstick(
+            Entry("yardstick.weights", SIGNALS, SUMS), Entry("yardstick.offsets", SUMS)
+        ),
+        present=Entry("present"),
+    )
+
+
+def _read(setup: Setup, rows: Query | Rows) -> tuple[tf.Tensor, tf.Tensor]:
+    """Ids are names, and stay out."""
+    return rows.inputs[:, setup.layout.ids :], rows.units
+
+
+def _classes(setup: Setup, rows: Rows) -> sparse.csr_array:
+    """Ones at each row's classes, or at one more if it has none. Many classes share columns."""
+    shape = rows.size, _class_columns(setup.layout, setup.likelihood)
+    if not setup.likelihood.classifies:
+        return sparse.csr_array(shape)
+    target, logits = np.asarray(rows.target), np.asarray(rows.mean)
+    scores = target - 0.5 if target.shape[1] else logits
+    if setup.likelihood.name == "categorical":
+        numbers = scores.argmax(1) if scores.shape == logits.shape else target[:, 0].astype(int)
+        row, column = np.arange(rows.size), numbers
+    else:
+        row, column = np.nonzero(np.c_[scores > 0, np.all(scores <= 0, 1)])
+    return sparse.csr_array((np.ones(len(row)), (row, column % shape[1])), shape).minimum(1)
+
+
+def fit(problem: Problem, blocks: Blocks) -> Familiarity | None:
+    setup, rows, recipe = problem.setup, problem.rows, problem.recipe
+    if not _applies(setup.layout, setup.likelihood) or rows.size < _FEWEST_ROWS:
+        return None
+    process, (slots, added_slots) = blocks["process"], _slots(setup.layout)
+    scales: tuple[Any, Any] = np.asarray(process.features.metric.scale), 1.0
+    maps = tuple(
+        fit_directions(np.asarray(x), scale, recipe.lift)
+        for x, scale in zip(_read(setup, rows), scales, strict=True)
+    )
+    places, classes = np.hstack(place_of(maps, *_read(setup, rows))), _classes(setup, rows)
+    width = direction_width(len(scales[0]))
+
+    def summary(index: np.ndarray) -> tuple[Centres, tf.Tensor]:
+        """No centre is to be one row alone, where that can be helped."""
+        found = k_means(places[index], min(slots, len(index) // 2), recipe.lloyd_steps)
+        centres = Centres.of(*found, width, slots)
+        inputs = places[index, :width]
+        return centres, fit_class_weights(centres, inputs, classes[index], recipe.class_ridge)
+
+    everything = np.arange(rows.size)
+    centres, class_weights = summary(everything)
+    validated, folds = [], []
+    if problem.held_out is not None:
+        held_out = problem.held_out.part(0, _ORDINARY_ROWS)
+        variance = process.moments(setup.family, held_out).novelty
+        place = place_of(maps, *_read(setup, held_out))
+        validated = [signs_of(centres, class_weights, place, variance)]
+    if problem.held_out is None or problem.held_out.size < ENOUGH_ROWS:
+        # The sample's last rows are the least likely to have been chosen as points.
+        size = min(rows.size // _FOLDS, _FOLDED_ROWS)
+        last = rows.part(-size * min(_FOLDS, -(-_FOLDED_ROWS // size)), rows.size)
+        variance = process.left_out(setup.family, last)[1].numpy()
+        for fold in everything[-last.size :].reshape(-1, size):
+            unseen = Place.split(places[fold], width)
+            rest = summary(np.delete(everything, fold))
+            folds.append(signs_of(*rest, unseen, variance[fold - rows.size]))
+    yardstick = Yardstick.of(np.vstack(validated + folds), recipe.variance_weight, recipe.handicaps)
+    added = Centres.of(places[:0], np.zeros(0), width, added_slots)
+    unseen_novelty = yardstick.novelty(tf.concat(folds, 0)) if folds else None
+    present = tf.ones([], tf.float64)
+    return Familiarity(maps, centres, class_weights, added, yardstick, present, unseen_novelty)
+
+
+def warnings(problem: Problem) -> list[str]:
+    """Rows left out of the centres are still rows that the network was trained on."""
+    rows, likelihood, held_out = problem.rows, problem.setup.likelihood, problem.held_out
+    validated = held_out is not None and held_out.size >= ENOUGH_ROWS
+    could_memorise = problem.network.unchecked_parameters > problem.training.distinct > 0
+    if validated or not (likelihood.classifies and could_memorise):
+        return []
+    probs = np.asarray(likelihood.probs(rows.mean[:_ORDINARY_ROWS]))
+    sure = probs.max(1) if likelihood.name == "categorical" else np.maximum(probs, 1 - probs)
+    if sure.mean() < _MEMORISED:
+        return []
+    return [
+        "usual_novelty and p_value may flag too many ordinary rows: the network is so sure of its "
+        "training rows that it may have memorised them, and new rows then look novel. Pass at "
+        f"least {ENOUGH_ROWS} other rows as validation_data."
+    ]
+
+
+def _present(blocks: Blocks) -> bool:
+    return blocks["novelty"] is not None and bool(blocks["novelty"].present)
+
+
+def update(setup: Setup, blocks: Blocks, rows: Rows) -> Familiarity | None:
+    if not _present(blocks):
+        return None
+    block = blocks["novelty"]
+    places = np.hstack(place_of(block.directions, *_read(setup, rows)))
+    return block._replace(added=block.added.plus(places, Recipe.lloyd_steps))
+
+
+def novelty(
+    setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments, product: Product = tf.matmul
+) -> tf.Tensor:
+    """`[N, 1]`, from 0 to 1."""
+    if not _applies(setup.layout, setup.likelihood):
+        return moments.novelty
+    block, categories = blocks["novelty"], blocks["process"].features.categories
+    value = block.novelty(*_read(setup, rows), moments.novelty, product)
+    if categories is not None:
+        # Only training ends a category's novelty, however many of its rows `update` has added.
+        unknown = tf.reduce_max(categories.unknown_share(rows.inputs), 1, keepdims=True)
+        value += (1 - value) * tf.minimum(unknown, 0.5)
+    return block.present * value + (1 - block.present) * moments.novelty
+
+
+def left_out(problem: Problem, blocks: Blocks) -> tf.Tensor:
+    """`[n, 1]`: the novelty of some training rows, had they not been seen."""
+    if _present(blocks):
+        return blocks["novelty"].left_out
+    # The sample's last rows are the least likely to have been chosen as points.
+    rows = problem.rows.part(-_ORDINARY_ROWS, problem.rows.size)
+    return blocks["process"].left_out(problem.setup.family, rows)[1]
+
+
+def left_out_of(setup: Setup, blocks: Blocks, rows: Rows) -> tf.Tensor:
+    """`[n, 1]`: the novelty of rows that `update` has just added, had each not been."""
+    variance = blocks["process"].left_out(setup.family, rows)[1]
+    if not _present(blocks):
+        return variance
+    return blocks["novelty"].novelty(*_read(setup, rows), variance, just_added=True)

@@ -1,0 +1,143 @@
+"""The block "reference": what ordinary rows are like, and which rows calibration has seen."""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from scipy import stats
+
+from keras_nnip._core.layout import Entry, Layout
+from keras_nnip._core.rows import SAMPLE_SIZE, Rows, Sample, row_keys
+from keras_nnip._likelihoods.protocol import Blocks, Likelihood, Problem, Setup
+from keras_nnip._novelty import fit as novelty
+from keras_nnip._screening import copies
+
+NOVELTIES = 1024
+
+
+class Keys(NamedTuple):
+    """The least hashes of a set of rows. They tell how many other rows repeat one of the set."""
+
+    least: tf.Tensor  # [SAMPLE_SIZE], ascending, as `Keys.shorten` gives them
+    count: tf.Tensor  # [], how many of them are in use
+    natural_rate: tf.Tensor  # [], the share of fresh rows that would repeat one by chance
+    reach: tf.Tensor  # [], the set's hashes up to this one are all here
+
+    @staticmethod
+    def shorten(keys: tf.Tensor) -> np.ndarray:
+        """`Rows.key` in the 52 bits that a float64 holds, in the same order."""
+        return (np.asarray(keys) >> 12).astype(float)
+
+    @classmethod
+    def of(cls, sample: Sample | None, natural_rate: float) -> "Keys":
+        empty = cls(np.zeros(0), 0, natural_rate, 2.0**52)
+        return empty.plus(sample if sample and sample.seen else None)
+
+    def plus(self, sample: Sample | None) -> "Keys":
+        least, reach = np.asarray(self.least)[: int(self.count)], float(self.reach)
+        if sample is not None:
+            least = np.union1d(least, self.shorten(sample.rows.key))
+            reach = min(reach, (sample.share - 0.5) * 2**52, *least[SAMPLE_SIZE - 1 :][:1])
+        least = least[least <= reach]
+        values = np.pad(least, (0, SAMPLE_SIZE - len(least))), len(least), self.natural_rate, reach
+        return Keys(*(tf.constant(value, tf.float64) for value in values))
+
+    def repeats(self, keys: tf.Tensor) -> tuple[int, int]:
+        """How many of `keys` repeat a row of the set, out of how many the hashes can judge."""
+        short = self.shorten(keys)
+        judged = short[short <= float(self.reach)]
+        return int(np.isin(judged, np.asarray(self.least)[: int(self.count)]).sum()), len(judged)
+
+
+class Reference(NamedTuple):
+    novelties: tf.Tensor  # [NOVELTIES], ascending: of ordinary rows that the GP has not seen
+    count: tf.Tensor  # [], how many of them are in use; the rest are 2, above any novelty
+    training: Keys
+    validation: Keys
+    inputs: Keys  # of both, without their targets: for rows that come with none, or in another form
+
+    @property
+    def usual_novelty(self) -> float:
+        return float(np.quantile(np.asarray(self.novelties)[: int(self.count)], 0.95))
+
+
+def entries(layout: Layout, likelihood: Likelihood) -> Reference:
+    def keys(name: str) -> Keys:
+        scalars = (Entry(f"{name}.{field}") for field in ("count", "natural_rate", "reach"))
+        return Keys(Entry(f"{name}.keys", SAMPLE_SIZE), *scalars)
+
+    novelties = Entry("novelties", NOVELTIES)
+    return Reference(
+        novelties, Entry("count"), keys("training"), keys("validation"), keys("inputs")
+    )
+
+
+def _thinned(values: np.ndarray, count: int) -> np.ndarray:
+    """`count` values in order, that are distributed as `values` are, rounded upwards."""
+    ranks = np.ceil(np.arange(1, count + 1) * np.size(values) / max(count, 1)).astype(int)
+    return np.sort(np.ravel(values))[ranks - 1]
+
+
+def _stored(values: np.ndarray) -> tuple[tf.Tensor, tf.Tensor]:
+    values = _thinned(values, min(np.size(values), NOVELTIES))
+    padded = np.pad(values, (0, NOVELTIES - len(values)), constant_values=2)
+    return tf.constant(padded, tf.float64), tf.constant(len(values), tf.float64)
+
+
+def _novelty(setup: Setup, blocks: Blocks, rows: Rows) -> np.ndarray:
+    moments = blocks["process"].moments(setup.family, rows)
+    return np.ravel(novelty.novelty(setup, blocks, rows, moments))
+
+
+def _input_keys(problem: Problem, rate: float) -> Keys:
+    samples = [
+        sample for sample in (problem.training, problem.validation) if sample and sample.seen
+    ]
+    raw = problem.network.raw_inputs
+    hashes = [row_keys(s.rows.inputs, s.rows.target[:, :0], raw) for s in samples]
+    # Inputs may repeat with other targets, and one that came twice is two rows with a copy.
+    pooled = np.concatenate(hashes) if hashes else np.zeros(1)
+    rate = rate * problem.training.share + 2 * (1 - len(np.unique(pooled)) / len(pooled))
+    keys = Keys.of(None, 1.0 if copies.recur_by_nature(problem.training.rows) else min(rate, 1))
+    for sample, key in zip(samples, hashes, strict=True):
+        keys = keys.plus(Sample(sample.rows._replace(key=key), sample.rows.size))
+    return keys
+
+
+def fit(problem: Problem, blocks: Blocks) -> Reference:
+    rows, rate = problem.held_out, problem.notes.get("natural_repeats", 0.0)
+    values = np.zeros(0) if rows is None else _novelty(problem.setup, blocks, rows)
+    if len(values) < novelty.ENOUGH_ROWS:
+        left_out = np.ravel(novelty.left_out(problem, blocks))
+        count = (
+            len(left_out)
+            if rows is None
+            else min(len(left_out), 3 * (novelty.ENOUGH_ROWS - len(values)))
+        )
+        values = np.r_[values, _thinned(left_out, count)]
+    keys = Keys.of(problem.training, rate), Keys.of(problem.validation, rate)
+    return Reference(*_stored(values), *keys, _input_keys(problem, rate))
+
+
+def updated(setup: Setup, old: Blocks, new: Blocks, sample: Sample, seen: int) -> Reference | None:
+    """Ordinary rows are now a mixture of the `seen` old ones and the new `sample`."""
+    reference, rows = old["reference"], sample.rows.part(0, NOVELTIES).in_float64()
+    values = np.asarray(reference.novelties)[: int(reference.count)]
+    if not len(values):
+        return None
+    reference = reference._replace(training=reference.training.plus(sample))
+    # Each value stands for as many rows; the places are drawn, so that single rows add up too.
+    rng, size = np.random.default_rng(seen), min(NOVELTIES, len(values) + rows.size)
+    count = int(size * sample.seen / (seen + sample.seen) + rng.random())
+    many = rows.size >= novelty.ENOUGH_ROWS / 2
+    if not count and not many and size == len(values):
+        return reference
+    fresh = np.ravel(novelty.left_out_of(setup, new, rows))
+    if many:
+        formerly = _novelty(setup, old, rows)
+        # More rows like the old ones make the old ones more familiar too.
+        if stats.ks_2samp(formerly, values, method="asymp").pvalue > 1e-3:
+            values = values * min(1, np.quantile(fresh, 0.9) / np.quantile(formerly, 0.9))
+    parts = zip((values, fresh), (size - count, count), strict=True)
+    novelties, size = _stored(np.concatenate([rng.choice(v, n, n > len(v)) for v, n in parts]))
+    return reference._replace(novelties=novelties, count=size)

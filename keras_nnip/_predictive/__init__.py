@@ -1,0 +1,1 @@
+"""`predictive()`: the best distribution of the target that we can give."""

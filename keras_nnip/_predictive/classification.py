@@ -1,0 +1,139 @@
+"""A classifier's `predictive()`: `a · tempered logits + b · μ + c · log μ + bias`.
+
+`μ` is the smoother's mean of the one-hot labels. The bias undoes `class_weight`.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from scipy import optimize, special
+
+from keras_nnip._core.layout import Entry, Layout
+from keras_nnip._core.linalg import Product
+from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.rows import Query, Rows
+from keras_nnip._gp.process import Features
+from keras_nnip._predictive.smoother import Regression, Smoother, choose_smoother, point_count
+
+# With more classes, the sample has too few rows of each for the smoother.
+_MOST_CLASSES = 512
+_LEAST_SHARE = 0.02
+_LOGITS_AT_ONCE = 2**20
+
+
+class Votes(NamedTuple):
+    smoother: Smoother
+    weights: tf.Tensor  # [M, K]
+    rates: tf.Tensor  # [K], μ far from the data
+
+    def __call__(
+        self, features: Features, rows: Query | Rows, exclusive: bool, product: Product = tf.matmul
+    ) -> list[tf.Tensor]:
+        """`μ` and `log μ`, or its log odds, less their values far away. Both fade there."""
+
+        def log(share: tf.Tensor) -> tf.Tensor:
+            share = tf.clip_by_value(share, 0, 1)
+            against = 0 if exclusive else tf.math.log(1 - share + _LEAST_SHARE)
+            return tf.math.log(share + _LEAST_SHARE) - against
+
+        means, distance = self.smoother(features.embed(rows.inputs, product), self.weights, product)
+        means /= 1 + tf.square(distance)
+        return [means, log(means + self.rates) - log(self.rates)]
+
+
+class Logits(NamedTuple):
+    """All zeros give `probs()`."""
+
+    votes: Votes | None
+    factors: tf.Tensor  # [3]: log a, b and c
+    bias: tf.Tensor  # [K]
+
+    @classmethod
+    def entries(cls, layout: Layout) -> "Logits":
+        k, votes = layout.outputs, None
+        if layout.full and k <= _MOST_CLASSES:
+            weights = Entry("votes.weights", point_count(layout), k)
+            votes = Votes(Smoother.entries(layout), weights, Entry("votes.rates", k))
+        return cls(votes, Entry("factors", 3), Entry("bias", k))
+
+    def __call__(
+        self,
+        features: Features,
+        rows: Query | Rows,
+        tempered: tf.Tensor,
+        exclusive: bool,
+        product: Product = tf.matmul,
+    ) -> tf.Tensor:
+        logits = tf.exp(self.factors[0]) * tempered + self.bias
+        if self.votes is None:
+            return logits
+        share, log = self.votes(features, rows, exclusive, product)
+        return logits + self.factors[1] * share + self.factors[2] * log
+
+
+def one_hot(target: np.ndarray, classes: int) -> np.ndarray:
+    """Class numbers as rows of probabilities; those stay as they are."""
+    return target if target.shape[1] == classes else (target == np.arange(classes)).astype(float)
+
+
+def class_totals(rows: Rows) -> np.ndarray:
+    """`[K]`: the rows of each class, by their relative weights."""
+    target, classes = rows.target.numpy(), rows.mean.shape[1]
+    weight = rows.weight.numpy()[:, 0] / np.mean(rows.weight)
+    if target.shape[1] == classes:
+        return weight @ target
+    return np.bincount(target[:, 0].astype(int), weight, classes)
+
+
+def fit_votes(recipe: Recipe, features: Features, rows: Rows, places: int) -> Votes:
+    embedded, rates = features.embed(rows.inputs).numpy(), class_totals(rows) / rows.size
+    labels = one_hot(rows.target.numpy(), len(rates)) - rates
+    weight = rows.weight.numpy() / np.mean(rows.weight)
+    assert features.metric is not None
+    smoother = choose_smoother(recipe, features.metric, embedded, labels, weight, places)
+    weights = Regression(smoother, embedded, weight).fit(labels, power=2, shared=True).weights
+    return tf.nest.map_structure(
+        lambda value: tf.convert_to_tensor(value, tf.float64), Votes(smoother, weights, rates)
+    )
+
+
+def fit_logits(
+    recipe: Recipe,
+    rows: Rows,
+    tempered: np.ndarray,
+    votes: list[np.ndarray],
+    totals: np.ndarray,
+    exclusive: bool,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The factors and the bias of least NLL on validation rows.
+
+    The biases are drawn towards a line in the log of the classes' `totals`, since `class_weight`
+    makes one, and so rare classes share what little each can tell.
+    """
+    classes, target = tempered.shape[1], rows.target.numpy()
+    weight, step = rows.weight.numpy() / np.mean(rows.weight), max(1, _LOGITS_AT_ONCE // classes)
+    line = np.stack([np.ones(classes), np.log(totals + 1) - np.log(totals + 1).mean()], 1)
+    precision = np.repeat(recipe.logit_priors, [1, 2, 2, classes])
+
+    def cost(at: np.ndarray) -> tuple[float, np.ndarray]:
+        total, gradient = precision @ at**2 / 2, precision * at
+        for part in (slice(start, start + step) for start in range(0, rows.size, step)):
+            columns = [np.exp(at[0]) * tempered[part], *(vote[part] for vote in votes)]
+            logits = sum(map(np.multiply, [1, *at[1:3]], columns)) + line @ at[3:5] + at[5:]
+            labels = one_hot(target[part], classes)
+            norm = (
+                special.logsumexp(logits, 1, keepdims=True)
+                if exclusive
+                else np.logaddexp(0, logits)
+            )
+            total += np.sum(weight[part] * norm) - np.sum(weight[part] * labels * logits)
+            pull = weight[part] * (np.exp(logits - norm) - labels)
+            gradient[: len(columns)] += [np.vdot(pull, column) for column in columns]
+            gradient[3:] += np.r_[pull.sum(0) @ line, pull.sum(0)]
+        return total, gradient
+
+    bounds = [(-5, 5), (0, None), (0, None), *(classes + 2) * [(None, None)]]
+    options = {"maxfun": 60, "ftol": 1e-6}
+    best = optimize.minimize(cost, 0 * precision, jac=True, bounds=bounds, options=options).x
+    return best[:3], line @ best[3:5] + best[5:]

@@ -1,0 +1,203 @@
+"""Fits a `Spread`: the spline and the slopes of the scale, and the shape."""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from scipy import special
+
+from keras_nnip._core.recipe import Recipe
+from keras_nnip._predictive.regression import KNOTS, SIGNS, Spread
+
+MOST_TAIL = 1.3
+_MOST_SKEW = 0.97
+_STEPS = 40
+_SETTLED = 0.02  # nats, over all rows
+# The prior is a Student's t, so that rows which plainly disagree with it overrule it.
+_PRIOR_DEGREES = 10.0
+_MOST_TARGETS, _LEAST_ROWS = 2**15, 200
+_LEVEL = KNOTS  # the place of the log scale's intercept among the coefficients
+_MOST_OPTIMISM = 0.5
+
+
+class Intervals(NamedTuple):
+    """Where the targets lie, less the centre, and what may explain their spread."""
+
+    low: np.ndarray  # [K, N], -inf where the target is on the lower bound
+    high: np.ndarray  # [K, N]
+    weight: np.ndarray  # [N]
+    shifts: np.ndarray  # [K, N, P], the features of the shift
+    scales: np.ndarray  # [K, N, Q], and those of the log scale
+
+
+def tail_and_skew(coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From the last two coefficients. Zeros give a mild tail and no skew."""
+    tail = 0.02 + (MOST_TAIL - 0.02) * special.expit(coefficients[:, -2] - 1)
+    return tail, _MOST_SKEW * np.tanh(coefficients[:, -1])
+
+
+def interval_nll(rows: Intervals, coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's negative log likelihood `[K, N]`, and its gradient `[K, N, P + Q + 3]`."""
+    first = rows.shifts.shape[2]
+    shift = (rows.shifts @ coefficients[:, :first, None])[..., 0]
+    scale = np.exp(np.clip(rows.scales @ coefficients[:, first:-3, None], -30, 30))[..., 0]
+    tail, skew = (value[:, None] for value in tail_and_skew(coefficients))
+    ends, rest = np.stack([rows.low, rows.high]), 1 - skew**2
+    finite = np.isfinite(ends)
+    standard = (np.where(finite, ends, 0) - shift) / scale
+    u = standard - coefficients[:, -3, None]
+    w = tail * u + skew
+    z, slope = (np.arcsinh(w / np.sqrt(rest)) - np.arctanh(skew)) / tail, np.sqrt(w**2 + rest)
+    scores = np.where(finite, z, ends)
+    # In the lower tail, the difference of two probabilities does not cancel.
+    less, more = special.log_ndtr(np.where(scores[0] > -scores[1], -scores[::-1], scores))
+    log_mass = more + np.log(-np.expm1(np.minimum(less - more, -1e-300)))
+    by_z = np.exp(np.minimum(-(scores**2) / 2 - log_mass, 200)) / np.sqrt(2 * np.pi)
+    by_z[1] *= -1
+    by_shift, by_scale, *by_rest = (
+        np.sum(by_z * change, 0)[..., None]
+        for change in (
+            -1 / (slope * scale),
+            -standard / slope,
+            -1 / slope,
+            (u / slope - z) / tail * (tail - 0.02) * (MOST_TAIL - tail) / (MOST_TAIL - 0.02),
+            ((rest + w * skew) / slope - 1) / (rest * tail) * (_MOST_SKEW - skew**2 / _MOST_SKEW),
+        )
+    )
+    return -log_mass, np.concatenate([by_shift * rows.shifts, by_scale * rows.scales, *by_rest], 2)
+
+
+def fit_shape(
+    rows: Intervals, start: np.ndarray, prior: np.ndarray, precision: np.ndarray
+) -> np.ndarray:
+    """Coefficients `[K, P + Q + 3]`, by Newton's method on the gradients' outer product."""
+    root = np.sqrt(rows.weight)[:, None]
+
+    def examine(at: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The cost, the step, and the gain that the step promises."""
+        costs, gradients = interval_nll(rows, at)
+        away = precision * (at - prior) ** 2 / _PRIOR_DEGREES
+        cost = costs @ rows.weight + _PRIOR_DEGREES / 2 * np.log1p(away).sum(1)
+        stiffness = precision / (1 + away)
+        slope = rows.weight @ gradients + stiffness * (at - prior)
+        gradients = np.clip(gradients, -1e4, 1e4) * root
+        curvature = gradients.swapaxes(1, 2) @ gradients + stiffness[:, None] * np.eye(at.shape[1])
+        step = np.linalg.solve(curvature, slope[..., None])[..., 0]
+        return (
+            cost,
+            step / np.maximum(np.abs(step).max(1, keepdims=True), 1),
+            np.sum(step * slope, 1),
+        )
+
+    best, size = start, np.ones(len(start))
+    cost, step, gain = examine(best)
+    for _ in range(_STEPS):
+        if np.all(gain * size < _SETTLED):
+            break
+        trial = best - size[:, None] * step
+        trial_cost, trial_step, trial_gain = examine(trial)
+        better = trial_cost < cost
+        best, step = np.where(better[:, None], [trial, trial_step], [best, step])
+        cost, gain = np.where(better, [trial_cost, trial_gain], [cost, gain])
+        size = np.where(better, np.minimum(1.5 * size, 4), size / 3)
+    return best
+
+
+class Targets(NamedTuple):
+    """Each `[N, K]`, in standardised units."""
+
+    low: np.ndarray  # the ends of the interval that a target stands for
+    middle: np.ndarray
+    high: np.ndarray
+    weight: np.ndarray  # [N, 1]
+    width: np.ndarray  # [K], half that of a usual count's interval; 0 for real targets
+
+
+class Fitted(NamedTuple):
+    spread: Spread
+    coefficients: np.ndarray  # [K, P]
+    usual_error: np.ndarray  # [K], the mean absolute one of the rows
+
+
+def rows_to_fit(outputs: int) -> int:
+    """Fewer for many outputs, which bounds the time and the memory."""
+    return max(_MOST_TARGETS // outputs, _LEAST_ROWS)
+
+
+def knots_for(centres: np.ndarray) -> np.ndarray:
+    """Mostly quantiles, but kept apart where many rows share a value."""
+    quantiles = np.quantile(centres, np.linspace(0.02, 0.98, KNOTS), 0)
+    return (0.8 * quantiles + 0.2 * np.linspace(quantiles[0], quantiles[-1], KNOTS)).T
+
+
+def _blurred(targets: Targets, blur: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Wider intervals, but none crosses a bound that some target is on, or its mass would leak."""
+    on_low, on_high = np.isinf(targets.low), np.isinf(targets.high)
+    floor = np.max(targets.high, 0, where=on_low, initial=-np.inf)
+    ceiling = np.min(targets.low, 0, where=on_high, initial=np.inf)
+    low, high = np.maximum(targets.low - blur, floor), np.minimum(targets.high + blur, ceiling)
+    on_bound = on_low | on_high
+    return np.where(on_bound, targets.low, low), np.where(on_bound, targets.high, high)
+
+
+def _precisions(recipe: Recipe, counts: bool) -> np.ndarray:
+    each = [recipe.shift_prior, recipe.level_prior, recipe.scale_prior, recipe.level_prior]
+    return np.repeat(
+        [*each, recipe.count_shape_prior if counts else recipe.shape_prior],
+        [KNOTS, 1, KNOTS + SIGNS, 1, 2],
+    )
+
+
+def fit_spread(
+    recipe: Recipe,
+    centre: np.ndarray,
+    signs: np.ndarray,
+    targets: Targets,
+    knots: np.ndarray,
+    unit: np.ndarray,
+    optimism: float,
+    before: Fitted | None = None,
+) -> Fitted:
+    """To training rows, or to validation rows with the training rows' fit, `before`, as the prior.
+
+    The scale is then widened by `exp(optimism)`, for what the centre has gained from these rows.
+    """
+    weight = targets.weight[:, 0]
+    usual = (np.average(np.abs(targets.middle - centre), 0, weight) + targets.width) / unit + 1e-3
+    blur = (targets.width == 0) * recipe.resolution * usual * unit
+    low, high = ((end - centre) / unit for end in _blurred(targets, blur))
+    least, most, middling = signs.min(0), signs.max(0), signs.mean(0)
+    spread = Spread(*len(Spread._fields) * [None])._replace(knots=tf.constant(knots))
+    hats = spread.hats(tf.constant(centre)).numpy()
+    scales = np.concatenate([np.ones_like(hats[..., :1]), hats, signs - middling], 2)
+    # Where mass lies on a bound, the median may have to leave the targets' mean far behind.
+    hats = hats * (np.any(np.isinf(low) | np.isinf(high), 0) | (targets.width > 0))[:, None]
+    rows = Intervals(
+        low.T,
+        high.T,
+        weight,
+        *(np.ascontiguousarray(v.swapaxes(0, 1)) for v in (hats, scales)),
+    )
+
+    precision = _precisions(recipe, bool(targets.width.any())) * (
+        1 if before else recipe.training_prior_share
+    )
+    prior = before.coefficients if before else np.zeros((len(knots), len(precision)))
+    start = prior.copy()
+    start[:, _LEVEL] += np.log(usual / (before.usual_error if before else 1))
+    found = fit_shape(rows, start, prior, precision)
+    found[:, _LEVEL] += min(optimism, _MOST_OPTIMISM)
+
+    shifts, level, log_scales, slopes, _ = np.split(found, np.cumsum([KNOTS, 1, KNOTS, SIGNS]), 1)
+    level = level + np.log(unit)[:, None] - np.sum(slopes * middling, 1, keepdims=True)
+    spread = Spread(
+        knots,
+        shifts * unit[:, None],
+        level + log_scales,
+        slopes,
+        least,
+        most,
+        found[:, -3],
+        *tail_and_skew(found),
+    )
+    return Fitted(spread, found, usual)

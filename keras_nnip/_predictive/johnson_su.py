@@ -1,0 +1,217 @@
+"""The predictive distributions of real targets and of counts: monotone maps of a standard normal.
+
+`W = loc + scale T(z)`, where `T(z) = (sinh(tz) + k (cosh(tz) - 1)) / t`. That is Johnson's SU, put
+so that `loc` is the median and `scale` the slope there. A tail `t` of 0 gives the Normal, and as
+the skew `k` nears ±1 it becomes a log-normal.
+"""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from keras_nnip._core.rows import align
+
+# `T` divides by the tail. At this one it is `z`, to float32's precision.
+LEAST_TAIL = 1e-3
+# The count `n` is the `W` from `sqrt(n - 1/4)` to `sqrt(n + 3/4)`. A Poisson's `W` is near normal.
+_COUNT_OFFSET = 0.25
+_MOMENT_SCORES, _SCORES_AT_ONCE = np.linspace(-8, 8, 129), 32
+
+
+def count_to_root(count: Any) -> Any:
+    """The scale on which a count's `W` lies."""
+    return tf.sqrt(tf.nn.relu(count + _COUNT_OFFSET))
+
+
+def _standard_normal() -> Any:
+    return tfp.distributions.Normal(tf.zeros([], tf.float64), 1)
+
+
+def _log_between(low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
+    """`log(Φ(high) - Φ(low))`, taken in the lower tail, where it does not cancel."""
+    flip = low > -high
+    low, high = tf.where(flip, -high, low), tf.where(flip, -low, high)
+    # Finite, so that the gradient is.
+    low, high = (_standard_normal().log_cdf(tf.clip_by_value(z, -1e10, 30)) for z in (low, high))
+    return high + tf.math.log(-tf.math.expm1(tf.minimum(low - high, -1e-300)))
+
+
+class Warped(tfp.distributions.AutoCompositeTensorDistribution):
+    """`Y = clip(W, low, high)`. `log_prob` is a log mass on a bound, and a log density between."""
+
+    def __init__(
+        self,
+        loc: tf.Tensor,
+        scale: tf.Tensor,
+        tail: tf.Tensor,
+        skew: tf.Tensor,
+        low: tf.Tensor,
+        high: tf.Tensor,
+        name: str | None = None,
+    ) -> None:
+        given = {"loc": loc, "scale": scale, "tail": tail, "skew": skew, "low": low, "high": high}
+        self.loc, self.scale, self.tail, self.skew, self.low, self.high = given.values()
+        super().__init__(
+            dtype=loc.dtype,
+            reparameterization_type=tfp.distributions.NOT_REPARAMETERIZED,
+            validate_args=False,
+            allow_nan_stats=True,
+            parameters={**given, "name": name},
+            name=name or type(self).__name__,
+        )
+
+    @classmethod
+    def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
+        names = ("loc", "scale", "tail", "skew", "low", "high")
+        return {name: tfp.util.ParameterProperties() for name in names}
+
+    def _event_shape(self) -> tf.TensorShape:
+        return tf.TensorShape([])
+
+    def _event_shape_tensor(self) -> tf.Tensor:
+        return tf.zeros([0], tf.int32)
+
+    def _in_float64(self) -> list[tf.Tensor]:
+        values = self.loc, self.scale, tf.maximum(self.tail, LEAST_TAIL), self.skew
+        return [tf.cast(value, tf.float64) for value in values]
+
+    def _latent(self, z: Any) -> tf.Tensor:
+        """`W`, by the ops that LiteRT and ONNX have: `sinh = tanh cosh` is exact near 0."""
+        tail = tf.maximum(self.tail, LEAST_TAIL)
+        angle = tail * z
+        sinh = tf.tanh(angle) * (tf.exp(angle) + tf.exp(-angle)) / 2
+        return self.loc + self.scale / tail * sinh * (1 + self.skew * tf.tanh(angle / 2))
+
+    def _inverse(self, latent: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """`z` and `dW/dz` at a value of `W`, in float64."""
+        loc, scale, tail, skew = self._in_float64()
+        # An infinite value, such as a missing bound, would make the gradient NaN.
+        latent = tf.cast(latent, tf.float64)
+        infinite = tf.math.is_inf(latent)
+        shifted = tail * (tf.where(infinite, loc, latent) - loc) / scale + skew
+        rest = 1 - tf.square(skew)
+        z = (tf.asinh(shifted * tf.math.rsqrt(rest)) - tf.atanh(skew)) / tail
+        return tf.where(infinite, latent, z), scale * tf.sqrt(tf.square(shifted) + rest)
+
+    def _at_score(self, z: Any) -> tf.Tensor:
+        """The quantile at `Φ(z)`. Infinite scores give the bounds."""
+        return tf.minimum(tf.maximum(self._latent(z), self.low), self.high)
+
+    def _exact_scores(self, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        z = self._inverse(y)[0]
+        return _ends(z, y <= self.low, y > self.high), _ends(z, y < self.low, y >= self.high)
+
+    def _scores(self, y: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        """`Φ⁻¹(P(Y < y))` and `Φ⁻¹(P(Y ≤ y))`."""
+        below, up_to = self._exact_scores(align(y, self.loc))
+        return tf.cast(below, self.dtype), tf.cast(up_to, self.dtype)
+
+    def _of_score(self, function: Any, y: tf.Tensor, sign: int = 1) -> tf.Tensor:
+        return tf.cast(function(sign * self._exact_scores(align(y, self.loc))[1]), self.dtype)
+
+    def _cdf(self, y: tf.Tensor) -> tf.Tensor:
+        return self._of_score(_standard_normal().cdf, y)
+
+    def _log_cdf(self, y: tf.Tensor) -> tf.Tensor:
+        return self._of_score(_standard_normal().log_cdf, y)
+
+    def _survival_function(self, y: tf.Tensor) -> tf.Tensor:
+        return self._of_score(_standard_normal().cdf, y, -1)
+
+    def _log_survival_function(self, y: tf.Tensor) -> tf.Tensor:
+        return self._of_score(_standard_normal().log_cdf, y, -1)
+
+    def _log_prob(self, y: tf.Tensor) -> tf.Tensor:
+        y = align(y, self.loc)
+        z, slope = self._inverse(y)
+        density = _standard_normal().log_prob(z) - tf.math.log(slope)
+        on_bound = (y == self.low) | (y == self.high)
+        value = tf.where(on_bound, _log_between(*self._exact_scores(y)), density)
+        return self._or_impossible(value, (y < self.low) | (y > self.high) | tf.math.is_inf(y))
+
+    def _or_impossible(self, log_prob: tf.Tensor, impossible: tf.Tensor) -> tf.Tensor:
+        return tf.where(impossible, tf.constant(-np.inf, self.dtype), tf.cast(log_prob, self.dtype))
+
+    def _quantile(self, level: tf.Tensor) -> tf.Tensor:
+        return self._at_score(tf.math.ndtri(level))
+
+    def _sample_n(self, n: tf.Tensor, seed: Any = None) -> tf.Tensor:
+        zeros = tf.zeros(self.batch_shape_tensor(), self.dtype)
+        return self._at_score(tfp.distributions.Normal(zeros, 1).sample(n, seed))
+
+    def _moments(self) -> list[tf.Tensor]:
+        """The median, and the first two moments about it. `W` is a sum of exponentials of `z`."""
+        loc, scale, tail, skew = self._in_float64()
+        median, (a, _), (b, _) = self._at_score(0.0), *map(self._inverse, (self.low, self.high))
+        median, cdf = tf.cast(median, tf.float64), _standard_normal().cdf
+        a, b = (tf.clip_by_value(z, -40, 40) for z in (a, b))
+        side = tf.where(a > 0, -tf.ones_like(a), 1)
+
+        def inside(power: int) -> tf.Tensor:
+            """`E[exp(power t z); a < z < b]`."""
+            m = power * tail
+            return tf.exp(tf.square(m) / 2) * side * (cdf(side * (b - m)) - cdf(side * (a - m)))
+
+        up, down = scale / tail * (skew + 1) / 2, scale / tail * (skew - 1) / 2
+        level, share = loc - median - scale / tail * skew, inside(0)
+        waves = up * inside(1) + down * inside(-1)
+        first = level * share + waves
+        second = (tf.square(level) + 2 * up * down) * share + 2 * level * waves
+        second += tf.square(up) * inside(2) + tf.square(down) * inside(-2)
+        for bound, mass in ((self.low, cdf(a)), (self.high, cdf(-b))):
+            step = tf.where(tf.math.is_inf(bound), median, tf.cast(bound, tf.float64)) - median
+            first, second = first + mass * step, second + mass * tf.square(step)
+        return [median, first, second]
+
+    def _mean(self) -> tf.Tensor:
+        median, first, _ = self._moments()
+        return tf.clip_by_value(tf.cast(median + first, self.dtype), self.low, self.high)
+
+    def _variance(self) -> tf.Tensor:
+        _, first, second = self._moments()
+        return tf.cast(tf.nn.relu(second - tf.square(first)), self.dtype)
+
+
+def _ends(z: tf.Tensor, nothing: tf.Tensor, everything: tf.Tensor) -> tf.Tensor:
+    infinity = tf.constant(np.inf, z.dtype)
+    return tf.where(nothing, -infinity, tf.where(everything, infinity, z))
+
+
+class WarpedCount(Warped):
+    """`Y = clip(round(W² - 1/4), low, high)`, where a negative `W` counts as 0."""
+
+    def _at_score(self, z: Any) -> tf.Tensor:
+        count = tf.math.ceil(tf.square(tf.nn.relu(self._latent(z))) - (_COUNT_OFFSET + 0.5))
+        # Adding 0 turns the -0 of `ceil` into 0.
+        return tf.minimum(tf.maximum(count, self.low), self.high) + 0.0
+
+    def _score_up_to(self, count: tf.Tensor) -> tf.Tensor:
+        z = self._inverse(count_to_root(tf.nn.relu(tf.cast(count, tf.float64)) + 0.5))[0]
+        return _ends(z, count < self.low, count >= self.high)
+
+    def _exact_scores(self, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return self._score_up_to(tf.math.ceil(y) - 1), self._score_up_to(tf.floor(y))
+
+    def _log_prob(self, y: tf.Tensor) -> tf.Tensor:
+        below, up_to = self._exact_scores(align(y, self.loc))
+        return self._or_impossible(_log_between(below, up_to), below >= up_to)
+
+    def _moments(self) -> list[tf.Tensor]:
+        """Sums over runs of counts, each at its middle. Small counts are runs of one."""
+        median, first, second = self._at_score(0.0), 0.0, 0.0
+        lowest = self._at_score(float(_MOMENT_SCORES[0]))
+        shape = tf.concat([[-1], tf.ones([tf.rank(median)], tf.int32)], 0)
+        # A few scores at a time, to bound the memory. Each piece starts where the last one ended.
+        for start in range(0, len(_MOMENT_SCORES) - 1, _SCORES_AT_ONCE):
+            scores = tf.constant(_MOMENT_SCORES[start : start + _SCORES_AT_ONCE + 1], self.dtype)
+            ends = self._at_score(tf.reshape(scores, shape))
+            if not start:
+                ends = tf.concat([lowest[None] - 1, ends], 0)
+            reached = _standard_normal().cdf(self._score_up_to(ends))
+            mass = reached[1:] - reached[:-1]
+            middle = tf.cast((ends[:-1] + 1 + ends[1:]) / 2 - median, tf.float64)
+            first += tf.reduce_sum(mass * middle, 0)
+            second += tf.reduce_sum(mass * tf.square(middle), 0)
+        return [tf.cast(median, tf.float64), first, second]

@@ -1,0 +1,177 @@
+"""The centre, scale and shape of a real or counted target's `predictive()`, row by row.
+
+With `f` the network's output, and `μ_y` and `μ_r` the smoother's means of the targets and of the
+network's residuals, the centre is `c = μ_y + β (f + μ_r - μ_y) + b μ_r`. The log scale is a spline
+of `c`, plus a linear term in four signs of a large error. Beyond the data the scale grows, the
+tails grow heavier, and the centre returns to `f`.
+"""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from keras_nnip._core.layout import Entry, Layout
+from keras_nnip._core.linalg import Product
+from keras_nnip._core.rows import Query, Rows
+from keras_nnip._gp.posterior import MIN_VARIANCE
+from keras_nnip._gp.process import Features, Moments
+from keras_nnip._predictive.johnson_su import count_to_root
+from keras_nnip._predictive.smoother import Smoother, point_count
+
+KNOTS, SIGNS = 6, 4
+_TINY = 1e-30
+# Far away, the size of the error is itself unknown.
+_FAR_TAIL = 0.9
+
+
+def normal_parameters(
+    rows: Query | Rows, moments: Moments, counts: bool
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The Normal's mean and sd; for counts, on the scale of their roots."""
+    sd = tf.sqrt(moments.epistemic + moments.noise)
+    if not counts:
+        return rows.mean, sd
+    rate = tf.nn.relu(rows.mean)
+    return count_to_root(rate), sd / (count_to_root(rate + sd) + count_to_root(rate))
+
+
+class Terms(NamedTuple):
+    """What the rows' parameters are made of, each `[N, K]` in standardised units."""
+
+    network: tf.Tensor  # f
+    centre: tf.Tensor  # c
+    disagreement: tf.Tensor  # f + μ_r - μ_y
+    local_error: tf.Tensor  # the log of μ_y's error nearby, less its mean
+    distance: tf.Tensor  # [N, 1], beyond the ordinary rows
+    visited: tf.Tensor  # [N, 1], near 1 where later rows have come to a far place
+
+
+class Spread(NamedTuple):
+    knots: tf.Tensor  # [K, KNOTS], values of c
+    shifts: tf.Tensor  # [K, KNOTS], what is added to c there
+    log_scales: tf.Tensor  # [K, KNOTS]
+    slopes: tf.Tensor  # [K, SIGNS]
+    least: tf.Tensor  # [K, SIGNS], the range in which the slopes were fitted
+    most: tf.Tensor  # [K, SIGNS]
+    offset: tf.Tensor  # [K], a further shift, in units of the scale
+    tail: tf.Tensor  # [K]
+    skew: tf.Tensor  # [K]
+
+    def hats(self, centre: tf.Tensor) -> tf.Tensor:
+        """`[N, K, KNOTS]`: the weights of linear interpolation, constant beyond the ends."""
+        widths = tf.maximum(self.knots[:, 1:] - self.knots[:, :-1], 1e-9)
+        ramps = tf.clip_by_value((centre[:, :, None] - self.knots[:, :-1]) / widths, 0, 1)
+        edge = tf.zeros_like(ramps[:, :, :1])
+        return tf.concat([edge + 1, ramps], 2) - tf.concat([ramps, edge], 2)
+
+    def __call__(self, centre: tf.Tensor, signs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The median and the scale of ordinary rows."""
+        hats = self.hats(centre)
+        signs = tf.minimum(tf.maximum(signs, self.least), self.most)
+        log = tf.reduce_sum(hats * self.log_scales, 2) + tf.reduce_sum(signs * self.slopes, 2)
+        scale = tf.exp(log)
+        return centre + tf.reduce_sum(hats * self.shifts, 2) + self.offset * scale, scale
+
+
+class Refinement(NamedTuple):
+    """All zeros give the Normal."""
+
+    smoother: Smoother
+    origin: tf.Tensor  # [K], the targets' mean
+    unit: tf.Tensor  # [K], and their sd
+    usual_error: tf.Tensor  # [K], μ_y's mean absolute one
+    lean: tf.Tensor  # [K], β
+    weights: tf.Tensor  # [M, 3K + 1]: of c - βf, μ_r - μ_y, the local error, and `visited`
+    spread: Spread
+    far: tf.Tensor  # [3], factors on the distance, the first GP's sd, and the disagreement
+    gram: tf.Tensor  # [M, M], for `update`
+    ridge: tf.Tensor  # [K], μ_y's
+
+    @classmethod
+    def entries(cls, layout: Layout) -> "Refinement":
+        m, k = point_count(layout), layout.outputs
+        spread = Spread(
+            knots=Entry("spread.knots", k, KNOTS),
+            shifts=Entry("spread.shifts", k, KNOTS),
+            log_scales=Entry("spread.log_scales", k, KNOTS),
+            slopes=Entry("spread.slopes", k, SIGNS),
+            least=Entry("spread.least", k, SIGNS),
+            most=Entry("spread.most", k, SIGNS),
+            offset=Entry("spread.offset", k),
+            tail=Entry("spread.tail", k),
+            skew=Entry("spread.skew", k),
+        )
+        return cls(
+            smoother=Smoother.entries(layout),
+            origin=Entry("origin", k),
+            unit=Entry("unit", k),
+            usual_error=Entry("usual_error", k),
+            lean=Entry("lean", k),
+            weights=Entry("weights", m, 3 * k + 1),
+            spread=spread,
+            far=Entry("far", 3),
+            gram=Entry("gram", m, m),
+            ridge=Entry("ridge", k),
+        )
+
+    def standardise(self, values: tf.Tensor) -> tf.Tensor:
+        return (values - self.origin) * self._per_unit
+
+    @property
+    def _per_unit(self) -> tf.Tensor:
+        """Without a fit the unit is 0, and so is this."""
+        return tf.sign(self.unit) / tf.maximum(self.unit, _TINY)
+
+    def rounding(self) -> tf.Tensor:
+        """`[K]`: a bound on what float32 does to the centre, in the units of `W`."""
+        return self.unit * self.smoother.rounding(self.weights[:, : len(self.unit)])
+
+    def terms(self, embedded: tf.Tensor, mean: tf.Tensor, product: Product = tf.matmul) -> Terms:
+        means, distance = self.smoother(embedded, self.weights, product)
+        centre, apart, local, visited = tf.split(means, [*3 * [mean.shape[1]], 1], 1)
+        network = self.standardise(mean)
+        return Terms(
+            network, centre + self.lean * network, apart + network, local, distance, visited
+        )
+
+    def signs(self, terms: Terms, sd: tf.Tensor, moments: Moments) -> tf.Tensor:
+        """`[N, K, SIGNS]`: logs of the Normal's sd and noise, the disagreement, the local error."""
+        sizes = [
+            sd,
+            tf.sqrt(moments.noise + _TINY),
+            tf.abs(terms.disagreement) + self.usual_error / 5,
+        ]
+        return tf.stack([*(tf.math.log(size + _TINY) for size in sizes), terms.local_error], 2)
+
+    def parameters(
+        self,
+        features: Features,
+        rows: Query | Rows,
+        moments: Moments,
+        counts: bool,
+        product: Product = tf.matmul,
+    ) -> dict[str, tf.Tensor]:
+        """The arguments of `Warped`, but for the bounds."""
+        mean, sd = normal_parameters(rows, moments, counts)
+        terms = self.terms(features.embed(rows.inputs, product), mean, product)
+        median, near = self.spread(terms.centre, self.signs(terms, sd, moments))
+        # Shares of the Normal's variance hold on the scale of roots too.
+        normal = tf.square(sd * self._per_unit) / (moments.epistemic + moments.noise + _TINY)
+        remote = normal * moments.excess * tf.square(self.far[1])
+        remote += moments.remoteness * tf.square(self.far[2] * terms.disagreement)
+        remote *= tf.square(tf.clip_by_value(1 - terms.visited, 0, 1))
+        far = (
+            tf.square(self.far[0] * terms.distance)
+            + moments.remoteness * remote
+            + normal * moments.unknown
+        )
+        share = far / (far + tf.square(near))
+        change = (median - terms.network) / (1 + tf.square(terms.distance))
+        scale = tf.maximum(near + tf.sqrt(far + _TINY), MIN_VARIANCE**0.5)
+        return {
+            "loc": mean + self.unit * change,
+            "scale": self.unit * scale + (1 - tf.sign(self.unit)) * sd,
+            "tail": self.spread.tail
+            + share * (_FAR_TAIL - tf.minimum(self.spread.tail, _FAR_TAIL)),
+            "skew": self.spread.skew * (1 - share),
+        }

@@ -1,0 +1,259 @@
+"""A second GP, of which only means are used. It gives `predictive()` its own centre.
+
+A mean costs one product with a vector, so it affords more points than the variance does. Its
+kernel is a Matérn-3/2, under a metric that the targets choose: each column's relevance, and one
+weight on the first GP's metric.
+"""
+
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from scipy import linalg, optimize
+from scipy.linalg import lapack
+
+from keras_nnip._core.distances import distances, farthest, usual_distance
+from keras_nnip._core.layout import Entry, Layout
+from keras_nnip._core.linalg import Product, squared_norm
+from keras_nnip._core.recipe import Recipe
+from keras_nnip._gp.metric import Metric
+
+_RIDGES = np.logspace(-7, 2, 19)
+_JITTER = 1e-8
+_FLOAT32_STEP = 1.2e-7
+# The squared distance to a place that holds no point.
+_VACANT = 1e12
+_MOST_POINTS, _MOST_WEIGHTS = 768, 2**18
+_RELEVANCE_TARGETS = 32
+_RIDGE_ENTRIES, _LEAST_RIDGE_ROWS = 2**14, 256
+_solve = partial(linalg.solve_triangular, lower=True, check_finite=False)
+ROOT_THREE = 3**0.5
+_PRIOR_DEGREES = 4.0
+_LOG_RIDGE_START, _LOG_RIDGE_RANGE, _LOG_FACTOR_RANGE = -4.0, (-14, 4), (-9, 5)
+
+
+def point_count(layout: Layout) -> int:
+    """Three times the first GP's, but fewer under so many outputs that the weights grow large."""
+    wanted = max(layout.points, min(3 * layout.points, _MOST_POINTS))
+    return min(wanted, max(_MOST_WEIGHTS // layout.outputs, 8))
+
+
+class Smoother(NamedTuple):
+    transform: tf.Tensor  # [E, E], from the first GP's coordinates
+    points: tf.Tensor  # [M, E]
+    vacant: tf.Tensor  # [M], 1 at the last places, which are kept for later rows
+    radius: tf.Tensor  # [], how far ordinary rows lie from their nearest point
+    unit: tf.Tensor  # [], one over the rows' root mean square norm
+
+    @classmethod
+    def entries(cls, layout: Layout) -> "Smoother":
+        m, e = point_count(layout), layout.coordinates
+        return cls(
+            transform=Entry("smoother.transform", e, e),
+            points=Entry("smoother.points", m, e),
+            vacant=Entry("smoother.vacant", m),
+            radius=Entry("smoother.radius"),
+            unit=Entry("smoother.unit"),
+        )
+
+    def __call__(
+        self, embedded: tf.Tensor, weights: tf.Tensor, product: Product = tf.matmul
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The means `[N, T]`, and how far `[N, 1]` each row lies beyond the ordinary ones."""
+        rows, points = product(embedded, self.transform), self.points
+        # One product gives 3r², since each further pass over `[N, M]` costs as much.
+        norms = squared_norm(points) + _VACANT * self.vacant[:, None]
+        left = tf.concat([rows, squared_norm(rows), tf.ones_like(rows[:, :1])], 1)
+        right = 3 * tf.concat([-2 * points, tf.ones_like(norms), norms], 1)
+        # The floor keeps the gradient finite on top of a point.
+        scaled = tf.sqrt(tf.maximum(product(left, tf.transpose(right)), 1e-30))
+        nearest = tf.reduce_min(scaled, 1, keepdims=True) / ROOT_THREE
+        means = product((1 + scaled) * tf.exp(-scaled), weights)
+        return means, tf.nn.relu(nearest - self.radius) * self.unit
+
+    def rounding(self, weights: tf.Tensor) -> tf.Tensor:
+        """`[T]`: about the most that float32 does to each mean."""
+        terms = _FLOAT32_STEP * (1 + squared_norm(self.points)) * weights
+        return tf.sqrt(tf.reduce_sum(tf.square(terms), 0))
+
+    @property
+    def used(self) -> np.ndarray:
+        return np.asarray(self.points)[np.asarray(self.vacant) == 0]
+
+    def holding(self, points: np.ndarray) -> "Smoother":
+        places = len(self.vacant)
+        vacant = (np.arange(places) >= len(points)).astype(float)
+        return self._replace(points=padded(points, places), vacant=vacant)
+
+    def extended(self, embedded: np.ndarray) -> "Smoother":
+        """With points on the rows that lie beyond the ordinary ones, in half the vacant places."""
+        free = int(np.sum(self.vacant))
+        rows = embedded @ np.asarray(self.transform)
+        return self.holding(farthest(rows, self.used, (free + 1) // 2, float(self.radius)))
+
+    def features(self, embedded: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`φ = k_z L⁻ᵀ` and the Cholesky factor `L`. Later points leave the first columns alone."""
+        points = self.used
+        factor = _kernel_factor(points.tobytes(), len(points))
+        basis = matern(distances(embedded @ np.asarray(self.transform), points))
+        return _solve(factor, basis.T, overwrite_b=True).T, factor
+
+
+@lru_cache(maxsize=2)
+def _kernel_factor(points: bytes, count: int) -> np.ndarray:
+    """Remembered, since one `update` after another seldom brings a new point."""
+    rows = np.frombuffer(points).reshape(count, -1)
+    return linalg.cholesky(matern(distances(rows, rows)) + _JITTER * np.eye(count), lower=True)
+
+
+def padded(matrix: np.ndarray, rows: int) -> np.ndarray:
+    return np.pad(matrix, [(0, rows - len(matrix)), (0, 0)])
+
+
+def _transform(
+    recipe: Recipe, metric: Metric, embedded: np.ndarray, targets: np.ndarray, weight: np.ndarray
+) -> np.ndarray:
+    axes, stretch = np.asarray(metric.axes), np.asarray(metric.stretch)
+    width = len(stretch)
+    columns = np.eye(width)
+    if axes.shape == (width, width):
+        # Back to the user's columns, each scaled by the network's slope along it.
+        slopes = axes**2 @ stretch**2
+        columns = axes.T / stretch[:, None] * np.sqrt(slopes)
+        columns /= max(np.sqrt((embedded @ columns).var(0).sum()), 0.1)
+    both = recipe.smoother_start * np.c_[columns, np.eye(width)]
+    some = targets[:, :: -(-targets.shape[1] // _RELEVANCE_TARGETS)]
+    groups = np.minimum(np.arange(2 * width), width)
+    factors, _ = learn_relevance(embedded @ both, some, weight, groups, recipe.relevance_steps)
+    return np.transpose(np.linalg.qr((both * factors).T, "r"))
+
+
+def choose_smoother(
+    recipe: Recipe,
+    metric: Metric,
+    embedded: np.ndarray,
+    targets: np.ndarray,
+    weight: np.ndarray,
+    places: int,
+) -> Smoother:
+    """Half the points are random rows, and half the farthest from those."""
+    few = slice(min(recipe.relevance_rows, 2 * places))
+    transform = _transform(recipe, metric, embedded[few], targets[few], weight[few])
+    rows, count = embedded @ transform, places - places // 8
+    first = np.unique(rows[: (count + 1) // 2], axis=0)
+    points = farthest(rows, first, count - len(first), 0.0)
+    size = np.sqrt(np.mean(np.sum(rows**2, 1)))
+    radius = usual_distance(distances(rows, points), size, recipe.radius_quantile)
+    unit = 1 / size if size > 1e-9 else 0.0
+    return Smoother(transform, points, np.zeros(places), radius, unit).holding(points)
+
+
+class Means(NamedTuple):
+    weights: np.ndarray  # [M, T]
+    left_out: np.ndarray  # [N, T], each row's mean, had it not been seen
+    ridge: np.ndarray  # [T]
+
+
+class Regression:
+    """Fits means to any targets of the same rows, each with its own ridge."""
+
+    def __init__(self, smoother: Smoother, embedded: np.ndarray, weight: np.ndarray) -> None:
+        features, factor = smoother.features(embedded)
+        self._root, self._places = np.sqrt(weight), len(smoother.vacant)
+        features *= self._root
+        self.gram = features.T @ features
+        values, vectors = linalg.eigh(self.gram, driver="evd")
+        self._values, self._rotated = np.maximum(values, 0)[:, None], features @ vectors
+        self._squares = self._rotated**2
+        self._to_weights = _solve(factor, vectors, trans="T")
+        self._rounding = _FLOAT32_STEP * (1 + np.sum(smoother.used**2, 1, keepdims=True))
+
+    def _errors(
+        self, targets: np.ndarray, cross: np.ndarray, ridge: np.ndarray | float, rows: slice
+    ) -> np.ndarray:
+        """Leave-one-out: the residual over one less the leverage."""
+        shrinkage = 1 / (self._values + ridge)
+        fitted = self._rotated[rows] @ (shrinkage * cross) / self._root[rows]
+        return (targets[rows] - fitted) / np.maximum(1 - self._squares[rows] @ shrinkage, 1e-9)
+
+    def fit(self, targets: np.ndarray, power: int = 1, shared: bool = False) -> Means:
+        """By the least leave-one-out error to a `power`, with what float32 would add to it."""
+        cross = self._rotated.T @ (self._root * targets)
+        rows = slice(-max(_RIDGE_ENTRIES // targets.shape[1], _LEAST_RIDGE_ROWS), None)
+        weight, costs = self._root[rows, 0] ** 2, []
+        for ridge in _RIDGES:
+            errors = np.abs(self._errors(targets, cross, ridge, rows))
+            weights = self._to_weights @ (cross / (self._values + ridge))
+            rounding = np.linalg.norm(self._rounding * weights, axis=0)
+            costs.append(np.average(errors**power, 0, weight) ** (1 / power) + rounding)
+        best = _RIDGES[np.argmin(np.sum(costs, 1, keepdims=True) if shared else costs, 0)]
+        weights = padded(self._to_weights @ (cross / (self._values + best)), self._places)
+        return Means(weights, targets - self._errors(targets, cross, best, slice(None)), best)
+
+
+def absorb(
+    smoother: Smoother,
+    gram: np.ndarray,
+    ridge: np.ndarray,
+    embedded: np.ndarray,
+    errors: np.ndarray,
+    weight: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Recursive least squares: the Gram matrix with new rows, and the step in the weights."""
+    features, factor = smoother.features(embedded)
+    features *= np.sqrt(weight)
+    used, gram = len(factor), np.array(gram)
+    gram[:used, :used] += np.dot(features.T, features)
+    cross, step = features.T @ (np.sqrt(weight) * errors), np.zeros((used, len(ridge)))
+    for value in np.unique(ridge):
+        # It is symmetric, and LAPACK takes the transpose without a copy.
+        shifted = gram[:used, :used].copy().T
+        shifted[np.diag_indices(used)] += value + 1e-14 * np.trace(gram)
+        root, _ = linalg.cho_factor(shifted, lower=True, overwrite_a=True, check_finite=False)
+        step[:, ridge == value] = _solve(root, _solve(root, cross[:, ridge == value]), trans="T")
+    return gram, padded(_solve(factor, step, trans="T"), len(gram))
+
+
+def matern(distance: np.ndarray) -> np.ndarray:
+    """Matérn-3/2: `(1 + √3 r) exp(-√3 r)`."""
+    exponent = -ROOT_THREE * distance
+    return (1 - exponent) * np.exp(exponent)
+
+
+def learn_relevance(
+    rows: np.ndarray, targets: np.ndarray, weight: np.ndarray, groups: np.ndarray, steps: int
+) -> tuple[np.ndarray, float]:
+    """A factor `[C]` for each column, and the noise over the signal, by an exact GP's evidence.
+
+    Columns with the same number in `groups` share a factor, whose log has a Student's t prior.
+    Each of the `targets` `[N, K]` has its own signal, which is at its best throughout.
+    """
+    count, targets = len(rows), targets - targets.mean(0)
+
+    def cost(logs: np.ndarray) -> tuple[float, np.ndarray]:
+        scaled, noise = rows * np.exp(logs[groups]), np.exp(logs[-1]) / weight[:, 0]
+        exponent = -ROOT_THREE * distances(scaled, scaled)
+        decay = np.exp(exponent)
+        factor, failed = lapack.dpotrf((1 - exponent) * decay + np.diag(noise), lower=True)
+        if failed:
+            return 1e6, np.zeros_like(logs)
+        inverse = lapack.dpotri(factor, lower=True)[0]
+        inverse += np.tril(inverse, -1).T
+        solved = inverse @ targets
+        fit = np.sum(targets * solved, 0) + 1e-12
+        value = count * np.log(fit).mean() + 2 * np.log(np.diag(factor)).sum()
+        by_entry = inverse - solved * (count / fit / len(fit)) @ solved.T  # d value / d K
+        pull = by_entry * decay
+        by_column = 6 * (np.sum(scaled * (pull @ scaled), 0) - pull.sum(1) @ scaled**2)
+        away = logs[:-1] ** 2 / _PRIOR_DEGREES
+        by_group = np.bincount(groups, by_column) + 2 * logs[:-1] / (1 + away)
+        gradient = np.r_[by_group, np.diag(by_entry) @ noise]
+        return (value + _PRIOR_DEGREES * np.log1p(away).sum()) / count, gradient / count
+
+    logs = np.r_[np.zeros(groups.max() + 1), _LOG_RIDGE_START]
+    if steps:
+        bounds = [*(len(logs) - 1) * [_LOG_FACTOR_RANGE], _LOG_RIDGE_RANGE]
+        options = {"maxfun": steps, "ftol": 1e-4}
+        logs = optimize.minimize(cost, logs, jac=True, bounds=bounds, options=options).x
+    return np.exp(logs[groups]), float(np.exp(logs[-1]))

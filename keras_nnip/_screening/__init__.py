@@ -1,0 +1,1 @@
+"""What calibration sets aside before it starts: wild values, and copies of rows."""

@@ -1,0 +1,206 @@
+"""Tells wild values, such as typing slips and sentinels, from a heavy tail.
+
+In a Pareto tail of index `α`, the gap below the `k` largest distances obeys
+`k α log(d_k / d_{k+1}) ~ Exp(1)`. Wild values lie above a gap that no such tail would leave.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_nnip._core.linalg import squared_norm
+from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.rows import Rows
+from keras_nnip._gp.process import GaussianProcess
+from keras_nnip._likelihoods.protocol import Problem, Setup
+
+# A Normal's tail has about this index, and an estimate above it is chance.
+_LARGEST_INDEX = 5.0
+_LEAST_BULK = 10
+_FEW_INPUTS = 5
+# A gap this wide needs no test: for columns of a few values, and for rows outside the sample.
+_PLAIN_GAP = 30.0
+# In more of a layer's outputs than this, only a row's length is judged.
+_WIDE = 256
+# Of the rows: to set more aside is worth a warning, however mild their values.
+_NOTICEABLE_SHARE = 0.01
+# What is wild in any `update`: in the target's sds and the row's own, and as a multiple of the
+# furthest inducing point's distance.
+_ABSURD_TARGET, _ABSURD_ERROR, _ABSURD_INPUT = 100, 20, 200
+# And in up to two rows of a small one, which cannot show a heavy tail. More rows are a change.
+_FEW_ROWS, _LONE_ROWS, _LONE_TARGET, _LONE_ERROR = 100, 2, 6, 10
+
+
+def _radius(
+    descending: np.ndarray, most: int, evidence: float, least_gap: float, few: int
+) -> float:
+    """The distance beyond which values are wild, from one column's positive distances.
+
+    More than a `few` different values above a modest gap are a segment of the data.
+    """
+    gaps = descending[:-1][:most] / descending[1:][:most]
+    for k in np.flatnonzero(gaps > least_gap)[::-1] + 1:
+        bulk = descending[k:]
+        if len(bulk) < max(_LEAST_BULK, k):
+            continue
+        tail = np.log(bulk[: max(_LEAST_BULK, len(bulk) // 10)])
+        index = 1 / max(np.mean(tail - tail[-1]), 1 / _LARGEST_INDEX)  # Hill's estimate
+        testable = len(np.unique(bulk)) >= _LEAST_BULK or gaps[k - 1] > _PLAIN_GAP
+        segment = gaps[k - 1] < _PLAIN_GAP and len(np.unique(descending[:k])) > few
+        if testable and not segment and k * index * np.log(gaps[k - 1]) > evidence:
+            return bulk[0] * min(np.sqrt(gaps[k - 1]), _PLAIN_GAP)
+    return _PLAIN_GAP * descending[0]
+
+
+def _radii(recipe: Recipe, distances: np.ndarray, few: int) -> np.ndarray:
+    """One for each column. Distances of 0, as in a sparse column, say nothing of its tail."""
+    most = max(1, int(recipe.most_wild_share * len(distances)))
+    ordered = np.sort(distances.T)[:, ::-1]
+    enough = np.count_nonzero(ordered, 1) >= _LEAST_BULK
+    radii = np.where(enough, _PLAIN_GAP * ordered[:, 0], np.inf)
+    top = ordered[:, : most + 1]
+    gapped = (top[:, :-1] > recipe.least_wild_gap * top[:, 1:]) & (top[:, 1:] > 0)
+    evidence = recipe.wild_evidence + np.log(len(ordered))
+    for j in np.flatnonzero(enough & gapped.any(1)):
+        radii[j] = _radius(ordered[j][ordered[j] > 0], most, evidence, recipe.least_wild_gap, few)
+    return radii
+
+
+class Limits(NamedTuple):
+    """A target is wild if it is both far from the network's prediction and outside the rest."""
+
+    ids: int  # the first inputs, which are not judged
+    centre: np.ndarray  # [d]
+    by_length: bool
+    input_radius: np.ndarray  # [d], or [1] by length
+    residual_radius: np.ndarray  # [K], or [0] for labels
+    low: np.ndarray  # [K]
+    high: np.ndarray  # [K]
+
+    @classmethod
+    def of(cls, recipe: Recipe, rows: Rows, ids: int, raw: bool, regression: bool) -> "Limits":
+        inputs, nothing = np.asarray(rows.inputs)[:, ids:], np.zeros(0)
+        by_length = not raw and inputs.shape[1] > _WIDE
+        centre = np.zeros(1) if by_length else np.median(inputs, 0)
+        limits = cls(ids, centre, by_length, nothing, nothing, nothing, nothing)
+        limits = limits._replace(input_radius=_radii(recipe, limits.distances(rows), _FEW_INPUTS))
+        if not regression:
+            return limits
+        tame = ~limits.wild(rows)[0].any(1)
+        if not tame.any():
+            return limits
+        target, mean = (np.asarray(column, float)[tame] for column in (rows.target, rows.mean))
+        # Where most targets are one value, as with claims, the others are the population.
+        residuals = np.abs(target - mean) * (target != np.median(target, 0))
+        radius = _radii(recipe, residuals, len(residuals))
+        kept = np.where(residuals <= radius, target, np.median(target, 0))
+        return limits._replace(residual_radius=radius, low=kept.min(0), high=kept.max(0))
+
+    def distances(self, rows: Rows) -> np.ndarray:
+        centred = np.asarray(rows.inputs)[:, self.ids :] - self.centre
+        if self.by_length:
+            return np.linalg.norm(centred, axis=1, keepdims=True)
+        return np.abs(centred)
+
+    def flagrant(self, rows: Rows) -> bool:
+        """Whether an input lies above a gap so wide that it can hardly be a real extreme."""
+        return bool(np.any(self.distances(rows) > np.sqrt(_PLAIN_GAP) * self.input_radius))
+
+    def wild(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """Booleans for the inputs and for the targets. A row with wild inputs has no others."""
+        inputs = self.distances(rows) > self.input_radius
+        width = len(self.residual_radius)
+        target, mean = (np.asarray(column)[:, :width] for column in (rows.target, rows.mean))
+        outside = (target < self.low) | (target > self.high)
+        targets = outside & (np.abs(target - mean) > self.residual_radius)
+        return inputs, targets & ~inputs.any(1, keepdims=True)
+
+
+def _kept(rows: Rows, inputs: np.ndarray, targets: np.ndarray) -> tuple[Rows, np.ndarray]:
+    """The rows with no wild value, and counts: of the other rows, then for each column."""
+    dropped = inputs.any(1) | targets.any(1)
+    counts = np.r_[dropped.sum(), inputs.sum(0), targets.sum(0)]
+    return (rows.take(np.flatnonzero(~dropped)) if dropped.any() else rows), counts
+
+
+def tame(limits: Limits, rows: Rows) -> tuple[Rows, np.ndarray]:
+    return _kept(rows, *limits.wild(rows))
+
+
+def _limits(recipe: Recipe, setup: Setup, raw: bool, rows: Rows) -> Limits:
+    return Limits.of(recipe, rows, setup.layout.ids, raw, not setup.likelihood.classifies)
+
+
+def places(counts: np.ndarray, limits: Limits, names: Any = None) -> dict[str, int]:
+    """The counts of `tame` that are not 0, by where the values were."""
+    width, outputs = len(limits.input_radius), len(limits.residual_radius)
+    names = names if names and len(names) == width else range(width)
+    labels = ["the inputs"] if limits.by_length else [f"input column {name!r}" for name in names]
+    labels += ["the target"] if outputs == 1 else [f"target column {k}" for k in range(outputs)]
+    return {label: int(count) for label, count in zip(labels, counts[1:], strict=True) if count}
+
+
+def without_wild_values(problem: Problem) -> tuple[Problem, Limits, np.ndarray, np.ndarray]:
+    """The problem, the limits, and the counts of `tame` for the two samples."""
+    training, validation = problem.training, problem.validation
+    pooled = training.rows
+    if validation is not None:
+        parts = [training.rows, validation.rows]
+        pooled = Rows.concat(
+            list(map(Rows.unlabelled, parts)) if problem.setup.likelihood.classifies else parts
+        )
+    limits = _limits(problem.recipe, problem.setup, problem.network.raw_inputs, pooled)
+    rows, counts = tame(limits, training.rows)
+    share = counts[0] / training.rows.size
+    notes = {
+        **problem.notes,
+        "flagrant": limits.flagrant(pooled) or bool(share > _NOTICEABLE_SHARE),
+    }
+    held_out_counts = 0 * counts
+    if validation is not None:
+        held_out, found = tame(limits, validation.rows)
+        # Many more than in training are a shift, which the error bars must answer for.
+        if (
+            found[0]
+            <= max(1, 2 * max(problem.recipe.most_wild_share, share) * validation.rows.size)
+            and held_out.size
+        ):
+            validation, held_out_counts = validation.narrowed(held_out), found
+    training = training.narrowed(rows) if rows.size else training
+    return (
+        replace(problem, training=training, validation=validation, notes=notes),
+        limits,
+        counts,
+        held_out_counts,
+    )
+
+
+def tame_update(
+    setup: Setup, process: GaussianProcess, raw: bool, rows: Rows
+) -> tuple[Rows, dict[str, int]]:
+    """New rows may well be far from the old ones, so they are mainly judged among themselves."""
+    if not rows.size:
+        return rows, {}
+    limits = _limits(Recipe(), setup, raw, rows)
+    inputs, targets = limits.wild(rows)
+    features, exact = process.features, rows.in_float64()
+    if features.metric is not None:
+        furthest = max(float(np.max(squared_norm(features.inducing.points))), 1.0)
+        absurd = (
+            np.asarray(squared_norm(features.embed(exact.inputs))) > _ABSURD_INPUT**2 * furthest
+        )
+        if absurd.any():
+            metric = features.metric
+            standard = np.abs((exact.inputs[:, limits.ids :] - metric.centre) * metric.scale)
+            inputs |= absurd & (limits.by_length or standard == standard.max(1, keepdims=True))
+    sizes = np.abs(features.standardise(exact.target)) if targets.size else targets
+    if targets.any() or np.any(sizes > _LONE_TARGET):
+        moments = process.moments(setup.family, exact)
+        errors = np.abs(exact.target - exact.mean) / np.sqrt(moments.function + moments.noise)
+        lone = (sizes > _LONE_TARGET) & (errors > _LONE_ERROR)
+        targets &= errors > _ABSURD_ERROR / 4
+        targets |= (sizes > _ABSURD_TARGET) & (errors > _ABSURD_ERROR)
+        targets |= lone & (rows.size < _FEW_ROWS and lone.any(1).sum() <= _LONE_ROWS)
+    rows, counts = _kept(rows, inputs, targets)
+    return rows, places(counts, limits)

@@ -1,0 +1,74 @@
+"""A calibration's steps under any recipe, with no Keras."""
+
+from dataclasses import replace
+
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip import kernels
+from keras_nnip._core.layout import Layout
+from keras_nnip._core.rows import Query, Rows, Sample
+from keras_nnip._gp.features import Network
+from keras_nnip._inference import steps
+from keras_nnip._likelihoods import LIKELIHOODS
+from keras_nnip._likelihoods.protocol import Problem, Setup
+
+
+def smooth(x):
+    return tf.tanh(x[:, :1]), tf.sin(x[:, :1])
+
+
+class Fitted:
+    """A GP around a network that is a plain function, on normal inputs."""
+
+    def __init__(self, recipe, rows=300, columns=2, noise=lambda x: 0.2, run=smooth, **options):
+        self.run, self.family, rng = (
+            run,
+            kernels.Matern()._family(),
+            np.random.default_rng(options.get("seed", 0)),
+        )
+        likelihood = LIKELIHOODS[options.get("likelihood", "gaussian")]
+
+        missed = options.get("missed", lambda x: 0)  # what the network has not learnt
+
+        def sample(count, noise):
+            x = rng.normal(size=(count, columns)) * options.get("spread", 1.0)
+            units, mean = run(tf.constant(x))
+            y = mean + missed(x) + noise(x) * rng.normal(size=(count, 1))
+            y = tf.cast(y > 0, tf.float64) if likelihood.classifies else y
+            keys = tf.range(count, dtype=tf.int64)
+            return Sample(Rows(tf.constant(x), units, mean, y, tf.ones_like(y), keys), count)
+
+        training = sample(rows, noise)
+        held_out = sample(*options["validation"]) if "validation" in options else None
+        layout = Layout(
+            "points", columns, training.rows.units.shape[1], options.get("points", 32), 1, 1
+        )
+        setup = Setup(layout, likelihood, self.family, "full", "auto", ((-np.inf,), (np.inf,)))
+        network = Network(run, True, options.get("parameters", 10), None, has_columns=True)
+        problem = Problem(setup, recipe, network, training, held_out)
+        features = steps.choose_features(problem)
+        statistics = steps.statistics_of(setup, features, problem.rows)
+        self.process = likelihood.fit_process(problem, features, statistics)
+        self.x, self.problem = training.rows.inputs.numpy(), problem
+        self.fresh = lambda: sample(1000, noise).rows
+
+    def at(self, *x):
+        x = tf.constant(np.array(x, float) if x else self.x)
+        return self.process.moments(self.family, Query(x, *self.run(x)))
+
+    def sd(self, *x):
+        moments = self.at(*x)
+        return np.sqrt(np.ravel(moments.epistemic + moments.noise))
+
+    def noise(self, *x):
+        return np.sqrt(np.ravel(self.at(*x).noise))
+
+    def predictive(self, recipe, rows):
+        """At `rows`, with only the last step under `recipe`."""
+        setup, blocks = self.problem.setup, {"process": self.process}
+        found = setup.likelihood.fit_predictive(replace(self.problem, recipe=recipe), blocks)
+        blocks["predictive"] = steps.absent("predictive", setup) if found is None else found
+        moments = self.process.moments(self.family, rows)
+        parameters = setup.likelihood.parameters(setup, blocks, rows, moments, tf.matmul)
+        return setup.likelihood.predictive(**parameters)

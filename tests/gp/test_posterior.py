@@ -1,0 +1,161 @@
+"""The posterior and its hyperparameters, against TFP's Gaussian processes and closed forms."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_probability as tfp
+from scipy import stats
+
+from keras_nnip import calibrate, joint, kernels, report, update
+from keras_nnip._core.recipe import Recipe
+from keras_nnip._gp import inducing
+from keras_nnip._gp.inducing import choose_points
+from keras_nnip._gp.kernels import diagonal
+from keras_nnip._gp.posterior import RIDGES, Spectrum, Statistics, condition, maximise_evidence
+from tests import support
+
+tfd, psd = tfp.distributions, tfp.math.psd_kernels
+FAMILY = kernels.Matern()._family()
+
+
+def _data(rows, seed=0):
+    return [tf.constant(a.reshape(rows, -1), tf.float64) for a in support.table(rows, seed=seed)]
+
+
+def _statistics(variables, x, y, family=FAMILY):
+    statistics = Statistics.of(variables.features(family, x), y, tf.ones_like(y[:, :1]))
+    return statistics, Spectrum.of(statistics, variables.whitening.shape[1])
+
+
+def _predict(variables, x, y, ridge, query, family=FAMILY):
+    posterior = condition(
+        variables.whitening, *_statistics(variables, x, y, family), tf.constant(ridge, tf.float64)
+    )
+    prior = diagonal(family.at(variables.length), query)
+    at = posterior.locate(variables.basis(family, query), query[:, :0], prior)
+    return posterior.mean(at, 0.0), posterior.variance(at)
+
+
+class WithUnits(psd.PositiveSemidefiniteKernel):
+    """TFP's Matérn kernel made zonal on three columns, and a linear kernel on the rest."""
+
+    def __init__(self, length):
+        self.matern = psd.MaternFiveHalves(length_scale=length)
+        super().__init__(1, dtype=tf.float64, parameters={})
+
+    def _batch_shape(self):
+        return tf.TensorShape([])
+
+    def _batch_shape_tensor(self):
+        return tf.zeros([0], tf.int32)
+
+    def _apply(self, x1, x2, example_ndims=0):
+        a, b = (tf.concat([t[..., :3], tf.ones_like(t[..., :1])], -1) for t in (x1, x2))
+        (u, r), (v, s) = (tf.linalg.normalize(t, axis=-1) for t in (a, b))
+        linear = tf.reduce_sum(x1[..., 3:] * x2[..., 3:], -1)
+        return (r * s)[..., 0] * self.matern.apply(u, v, example_ndims) + linear
+
+
+def test_full_is_the_exact_gp_when_every_row_is_a_point():
+    (x, y), query = support.table(40), support.table(10, seed=1)[0]
+    model = support.compiled(num_points=40)
+    calibrate(model, x, y)
+    gp = model.layers[-1]._state.blocks()["process"]
+    (ridge,) = gp.hyperparameters.ridge
+
+    def features(rows):
+        rows, units = (tf.cast(t, tf.float64) for t in (rows, model.layers[0](rows)))
+        return tf.concat([gp.features.embed(rows), gp.features.units(units)], 1)
+
+    prior = WithUnits(gp.features.inducing.length)
+    targets = gp.features.standardise(y[:, None].astype(float))[:, 0]
+    exact = tfd.GaussianProcessRegressionModel(
+        prior, features(query), features(x), targets, ridge, np.float64(0), jitter=1e-12
+    )
+    at, _ = gp.locate(FAMILY, *(tf.cast(t, tf.float64) for t in (query, model.layers[0](query))))
+    np.testing.assert_allclose(gp.posterior.mean(at, 1.0)[:, 0], exact.mean(), atol=2e-3)
+    np.testing.assert_allclose(gp.posterior.variance(at)[:, 0], exact.variance(), rtol=5e-3)
+    share = exact.variance() / prior.apply(features(query), features(query))
+    np.testing.assert_allclose(model(query).novelty()[:, 0], share, rtol=5e-3)
+    covariance, expected = joint(model, query, mean="gp").covariance(), exact.covariance()
+    correlations = [c / np.sqrt(np.outer(np.diag(c), np.diag(c))) for c in (covariance, expected)]
+    np.testing.assert_allclose(*correlations, atol=5e-3)
+
+
+def test_each_output_gets_tfps_optimal_variational_posterior():
+    (x, y), query, ridges = _data(60), _data(10, seed=1)[0], [0.1, 0.003]
+    variables = inducing.at_points(FAMILY, 1.0, x[:8])
+    mean, variance = _predict(variables, x, tf.concat([y, y], 1), ridges, query)
+    kernel = FAMILY.at(variables.length)
+    for column, ridge in enumerate(np.array(ridges)):
+        loc, scale = tfd.VariationalGaussianProcess.optimal_variational_posterior(
+            kernel, x[:8], x, y[:, 0], ridge, jitter=1e-12
+        )
+        # TFP's optimum is `S = scaleᵀ scale`, but its GP reads `scale scaleᵀ`.
+        optimal = loc, tf.transpose(scale)
+        oracle = tfd.VariationalGaussianProcess(
+            kernel, query, x[:8], *optimal, predictive_noise_variance=np.float64(0), jitter=1e-12
+        )
+        np.testing.assert_allclose(mean[:, column], oracle.mean(), atol=1e-3)
+        np.testing.assert_allclose(variance[:, column], oracle.variance(), rtol=1e-3)
+
+
+def test_units_get_the_optimal_s():
+    (x, y), query, family = _data(60), _data(10, seed=1)[0], kernels.ArcCosine()._family()
+    variables = inducing.spectral_units(family, 1.0, tf.concat(_data(6, seed=2), 1), 0.0)
+    gram = inducing.spectral_gram(family, 1.0, variables.points, 0.0)[0].numpy()
+    design, cross = (variables.basis(family, rows).numpy() for rows in (x, query))
+    s = gram @ np.linalg.solve(gram + design.T @ design / 0.1, gram)
+    a = np.linalg.solve(gram, cross.T).T
+    expected = np.sum(query**2, 1) + 1 - np.sum(a * cross, 1) + np.sum(a @ s * a, 1)
+    np.testing.assert_allclose(_predict(variables, x, y, [0.1], query, family)[1][:, 0], expected)
+
+
+def test_the_evidence_peaks_where_scipys_density_does():
+    x, y = _data(300)
+    variables = inducing.at_points(FAMILY, 1.0, x[:40])
+    ((signal,), (ridge,)), _ = maximise_evidence(Recipe(), _statistics(variables, x, y)[1])
+    features = variables.features(FAMILY, x).numpy()
+
+    def density(signal, noise):
+        covariance = float(signal) * features @ features.T + float(noise) * np.eye(300)
+        return stats.multivariate_normal(cov=covariance).logpdf(y[:, 0])
+
+    assert RIDGES.min() < ridge < RIDGES.max()
+    for a, b in [(2, 1), (0.5, 1), (1, 1.15), (1, 0.85)]:
+        assert density(signal, signal * ridge) > density(a * signal, b * signal * ridge)
+
+
+def test_points_are_the_greedy_pivots():
+    x = _data(100)[0]
+    residual, expected = FAMILY.at(tf.constant(1.0, tf.float64)).matrix(x, x).numpy(), []
+    for _ in range(12):
+        expected.append(pivot := np.argmax(np.diag(residual)))
+        residual -= np.outer(residual[pivot], residual[pivot]) / residual[pivot, pivot]
+    np.testing.assert_array_equal(choose_points(FAMILY, x, 12), x.numpy()[expected])
+
+
+@pytest.mark.parametrize("method", ["full", "units"])
+@pytest.mark.filterwarnings("ignore:The units explain")
+def test_update_gives_the_statistics_of_all_rows_and_never_raises_novelty(method):
+    model, (x, y), (more_x, more_y) = (
+        support.calibrated(method=method),
+        support.table(),
+        support.table(70, seed=1),
+    )
+    query, state = 3 * support.table(50, seed=2)[0], model.layers[-1]._state
+    before, old = model(query), state.blocks()["process"]
+    update(model, more_x, more_y)
+    new, statistics = state.blocks()["process"], state.blocks()["statistics"]
+    rows, targets = np.r_[x, more_x].astype(float), np.r_[y, more_y][:, None].astype(float)
+    points = old.features.inducing.features(state.setup.family, old.features.embed(rows))
+    features = np.c_[points, old.features.units(tf.cast(model.layers[0](rows), tf.float64))]
+    np.testing.assert_allclose(statistics.gram, features.T @ features, atol=1e-5)
+    np.testing.assert_allclose(
+        statistics.cross, features.T @ old.features.standardise(targets), atol=1e-5
+    )
+    assert report(model).rows == 270
+    np.testing.assert_array_equal(new.hyperparameters, old.hyperparameters)
+    np.testing.assert_allclose(model(query).noise_variance(), before.noise_variance(), rtol=1e-5)
+    assert np.all(model(query).novelty() <= before.novelty() + 1e-6)
+    assert np.mean(model(query).novelty()) < np.mean(before.novelty())
