@@ -9,7 +9,7 @@ from benchmarks.classification import networks, tasks
 from benchmarks.common import cached, mean_and_error, print_table
 from benchmarks.guarantees.splits import SPLITS, Stored, false_alarms, halves, thresholds
 from keras_nnip import attach, calibrate, conformalize
-from keras_nnip._conformal.histogram import Tally
+from keras_nnip._conformal.histogram import Histogram
 from keras_nnip._conformal.learn_then_test import acceptance
 from keras_nnip._conformal.nonconformity import odds_against
 
@@ -41,7 +41,7 @@ def _peers(root: Path, cache: Path, name: str) -> dict[str, Any]:
 
 
 def _limit(doubt: np.ndarray, wrong: np.ndarray) -> float:
-    tally = Tally()
+    tally = Histogram()
     tally.add(wrong, doubt, 1.0)
     return float(acceptance(tally).at(0, 1 - ERROR, -np.inf))
 

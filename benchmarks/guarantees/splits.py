@@ -9,7 +9,7 @@ import numpy as np
 from scipy import special
 from sklearn.base import BaseEstimator
 
-from keras_nnip._conformal.histogram import Tally
+from keras_nnip._conformal.histogram import Histogram
 from keras_nnip._conformal.thresholds import Thresholds
 
 SPLITS = 200
@@ -23,7 +23,7 @@ def halves(rows: int) -> list[np.ndarray]:
 
 def thresholds(scores: np.ndarray, held: np.ndarray, groups: np.ndarray) -> Any:
     """A function from a level to each row's threshold in each split, `[SPLITS, rows]`."""
-    cells, tally = np.arange(len(held))[:, None] * (groups.max() + 1) + groups, Tally()
+    cells, tally = np.arange(len(held))[:, None] * (groups.max() + 1) + groups, Histogram()
     tally.add(np.take_along_axis(cells, held, 1), scores[held], 1.0)
     table = Thresholds.of(tally, held.size)
     return lambda level: table.at(cells, level).numpy()

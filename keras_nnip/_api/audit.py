@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._api.monitoring import names
-from keras_nnip._api.monitoring.drift import InputTally, Standard
-from keras_nnip._api.monitoring.outcomes import OutcomeTally
+from keras_nnip._api.monitoring.drift import InputCounts, Standard
+from keras_nnip._api.monitoring.outcomes import OutcomeSums
 from keras_nnip._conformal import guarantees
 from keras_nnip._conformal.groups import group_keys
 from keras_nnip._data.batches import Batches, is_stream
@@ -138,8 +138,8 @@ class _Auditor:
         self._setup, self._level = head._setup(), level
         self._labels, self._grouped = labels, _are_groups(head, labels)
         conformal_rows = guarantees.in_force(head._state.blocks())[1]
-        self._inputs = InputTally(standard)
-        self._outcomes = OutcomeTally(level, conformal_rows or standard.validation_rows)
+        self._inputs = InputCounts(standard)
+        self._outcomes = OutcomeSums(level, conformal_rows or standard.validation_rows)
         self._rows = 0
 
     def add(self, seen: Seen) -> None:

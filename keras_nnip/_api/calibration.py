@@ -55,9 +55,7 @@ class _Job:
 
     def __init__(self, problem: Problem, workers: Workers, total: Callable[..., Any]) -> None:
         self._seen, whole = problem.training.seen, problem.training.is_whole
-        problem, self._limits, self._wild, self._wild_held_out = outliers.without_wild_values(
-            problem
-        )
+        problem, self._limits, self._wild, self._wild_validation = outliers.screened(problem)
         merged = copies.with_near_copies_merged(problem)
         self.problem = copies.without_leaks(
             merged, (lambda f: f(problem.training.rows)) if whole else total
@@ -65,14 +63,17 @@ class _Job:
         self._features = workers.first(steps.choose_features(self.problem))
 
     def summand(self, rows: Rows) -> tuple[Statistics, Any]:
-        rows, wild = outliers.tame(self._limits, rows)
+        rows, wild = outliers.without_wild(self._limits, rows)
         return steps.statistics_of(self.problem.setup, self._features, rows), wild
 
     def finish(self, sums: Any, batches: Batches, random: bool) -> tuple[Blocks, Notes]:
         """`sums` is the total of `summand`, which a sample that is whole does without."""
         problem = self.problem
         if problem.training.is_whole:
-            sums = steps.statistics_of(problem.setup, self._features, problem.rows), self._wild
+            sums = (
+                steps.statistics_of(problem.setup, self._features, problem.training_rows),
+                self._wild,
+            )
         blocks, wild = steps.fit(problem, self._features, sums[0]), np.asarray(sums[1])
         return blocks, diagnostics.summarise(
             problem,
@@ -80,7 +81,7 @@ class _Job:
             {
                 "rows": problem.training.distinct if batches.repeats else self._seen - int(wild[0]),
                 "set_aside": outliers.places(
-                    wild + self._wild_held_out, self._limits, batches.columns
+                    wild + self._wild_validation, self._limits, batches.columns
                 ),
                 "columns": batches.columns,
                 "random_output": random,
@@ -101,10 +102,10 @@ def run(
     samples = passes.samples(
         reader, _noting_randomness(model, reader, first_pass, random), workers, "training"
     )
-    held_out: list[Any] = len(samples) * [None]
+    validation_samples: list[Any] = len(samples) * [None]
     if validation is not None:
         arrays.check_columns(validation.columns, training.columns)
-        held_out = passes.samples(reader, validation, workers, "validation")
+        validation_samples = passes.samples(reader, validation, workers, "validation")
 
     def sums(summand: Callable[[int, Rows], Any]) -> list[Any]:
         return passes.sums(
@@ -116,7 +117,7 @@ def run(
 
     jobs = [
         _Job(_problem(model, reader, i, recipe, *pair), workers, partial(total, i))
-        for i, pair in enumerate(zip(samples, held_out, strict=True))
+        for i, pair in enumerate(zip(samples, validation_samples, strict=True))
     ]
     whole = all(sample.is_whole for sample in samples)
     totals = len(jobs) * [None] if whole else sums(lambda i, rows: jobs[i].summand(rows))

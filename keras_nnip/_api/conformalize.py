@@ -12,7 +12,7 @@ from keras_nnip._conformal import nonconformity
 from keras_nnip._conformal.fit import HeldOut
 from keras_nnip._conformal.groups import KEY_LIMIT, group_keys, wrong_count
 from keras_nnip._conformal.guarantees import MOST_GROUPS, in_force, is_multi_label
-from keras_nnip._conformal.histogram import Tally
+from keras_nnip._conformal.histogram import Histogram
 from keras_nnip._core.rows import Rows, row_keys
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import by_head, ready_heads
@@ -73,13 +73,13 @@ def _numbered(groups: Any, rows: int | None, workers: Workers) -> tuple[np.ndarr
     return padded, 1 + np.searchsorted(known, keys)
 
 
-def _pooled(tally: Tally, workers: Workers) -> Tally:
+def _pooled(histogram: Histogram, workers: Workers) -> Histogram:
     # A last entry of weight 0 carries each worker's stride.
-    own = map(np.append, tally.contents(), (tally.stride, 0, 0))
+    own = map(np.append, histogram.contents(), (histogram.stride, 0, 0))
     keys, weights, counts = map(np.asarray, workers.concatenated(list(map(tf.constant, own))))
     if len(strides := keys[weights == 0]) == 1:
-        return tally
-    pooled = Tally(int(strides.max()))
+        return histogram
+    pooled = Histogram(int(strides.max()))
     pooled.include(*(each[weights > 0] for each in (keys, weights, counts)))
     return pooled
 
@@ -130,7 +130,7 @@ def conformalize(
             )
         results, reports, warnings = {}, {}, []
         for head, each in held_out.items():
-            each.tallies = {name: _pooled(t, workers) for name, t in each.tallies.items()}
+            each.histograms = {name: _pooled(t, workers) for name, t in each.histograms.items()}
             each.repeats = np.asarray(workers.total(each.repeats))
             blocks, messages = each.blocks(keys)
             results[head] = head._state.packed(head._setup(), blocks)

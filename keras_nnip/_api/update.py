@@ -74,7 +74,7 @@ def update(
         def summand(i: int, rows: Rows) -> Statistics:
             head = reader.heads[i]
             process, raw = old[head]["process"], head._view.wiring.raw
-            rows, found = outliers.tame_update(head._setup(), process, raw, rows)
+            rows, found = outliers.without_wild_in_update(head._setup(), process, raw, rows)
             wild.update(found)
             samples[i] = passes.grown(samples.get(i), rows)
             return statistics_of(head._setup(), process.features, rows)

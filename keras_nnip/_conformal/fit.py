@@ -7,7 +7,7 @@ from scipy import special
 
 from keras_nnip._conformal import guarantees
 from keras_nnip._conformal.guarantees import Alarms, Conformal
-from keras_nnip._conformal.histogram import Tally
+from keras_nnip._conformal.histogram import Histogram
 from keras_nnip._conformal.learn_then_test import acceptance
 from keras_nnip._conformal.thresholds import NoRoomError, Thresholds
 from keras_nnip._likelihoods.protocol import Blocks, Setup
@@ -38,14 +38,14 @@ class HeldOut:
         self._slots = guarantees.slot_count(setup.layout, setup.likelihood)
         self._random = np.random.default_rng(0)
         self.labelled = False
-        self.tallies = {name: Tally() for name in ("novelty", "score", "doubt")}
+        self.histograms = {name: Histogram() for name in ("novelty", "score", "doubt")}
         # For each set of seen rows: the repeats, and the rows judged.
         self.repeats = np.zeros((len(self._seen), 2))
 
     def add(self, row: np.ndarray, group: np.ndarray | None, values: dict[str, np.ndarray]) -> None:
         """`row` ascends, and `group` counts from 1."""
         share = _shares(row)
-        self.tallies["novelty"].add(0, special.logit(values["novelty"].astype(float)), share)
+        self.histograms["novelty"].add(0, special.logit(values["novelty"].astype(float)), share)
         # Labels come in several forms. A real target has one, and tells a copy from a like row.
         exact = "score" in values and "label" not in values
         keys = values["key"], values["key"], values["input key"][: 0 if exact else None]
@@ -55,7 +55,7 @@ class HeldOut:
             # A binomial test needs independent rows, so one position stands for each sequence.
             _, starts, lengths = np.unique(row, return_index=True, return_counts=True)
             one = starts + self._random.integers(lengths)
-            self.tallies["doubt"].add(values["wrong"][one], values["doubt"][one], 1.0)
+            self.histograms["doubt"].add(values["wrong"][one], values["doubt"][one], 1.0)
             label, score = values["label"], values["score"][:, None]
             slots = np.stack([0 * label, 1 + label], 1)
             weight = np.stack([share, _shares(row * self._slots + label)], 1)
@@ -63,9 +63,9 @@ class HeldOut:
             slots, score, weight = np.arange(self._slots), values["score"], share[:, None]
         else:
             return
-        self.tallies["score"].add(slots, score, weight)
+        self.histograms["score"].add(slots, score, weight)
         if group is not None:
-            self.tallies["score"].add(self._slots * group[:, None] + slots, score, weight)
+            self.histograms["score"].add(self._slots * group[:, None] + slots, score, weight)
 
     def _repeated(self) -> list[str]:
         for (name, seen), (repeats, judged) in zip(self._seen.items(), self.repeats, strict=True):
@@ -94,10 +94,10 @@ class HeldOut:
         ]
 
     def _thresholds(self, warnings: list[str]) -> Thresholds:
-        setup, tally, slots = self._setup, self.tallies["score"], self._slots
+        setup, histogram, slots = self._setup, self.histograms["score"], self._slots
         size = guarantees.score_count(setup.layout, setup.likelihood)
         try:
-            return Thresholds.of(tally, size)
+            return Thresholds.of(histogram, size)
         except NoRoomError:
             if not setup.likelihood.classifies:
                 raise ValueError(
@@ -108,13 +108,13 @@ class HeldOut:
             "There is no room for the scores of each class within each group, so sets with both "
             "`groups` and `by_class` will be full. Either alone works. To have both, merge groups."
         ]
-        return Thresholds.of(tally, size, lambda cells: (cells < slots) | (cells % slots == 0))
+        return Thresholds.of(histogram, size, lambda cells: (cells < slots) | (cells % slots == 0))
 
     def blocks(self, groups: np.ndarray) -> tuple[dict[str, Any], list[str]]:
         """The blocks that change, and the warnings."""
         setup, warnings = self._setup, self._repeated()
-        rows = round(self.tallies["novelty"].contents()[1].sum())
-        logits = Thresholds.of(self.tallies["novelty"], guarantees.NOVELTIES)
+        rows = round(self.histograms["novelty"].contents()[1].sum())
+        logits = Thresholds.of(self.histograms["novelty"], guarantees.NOVELTIES)
         # Unused places become 1, which no novelty exceeds.
         novelties = logits._replace(scores=special.expit(logits.scores))
         blocks: dict[str, Any] = {"alarms": Alarms(rows, novelties)}
@@ -123,7 +123,7 @@ class HeldOut:
                 "A multi-label head has no sets, so `conformalize` set only its `p_value`."
             ]
         elif self.labelled:
-            accepted = acceptance(self.tallies["doubt"]) if setup.likelihood.classifies else None
+            accepted = acceptance(self.histograms["doubt"]) if setup.likelihood.classifies else None
             conformal = Conformal(rows, self._slots, groups, self._thresholds(warnings), accepted)
             blocks |= {"conformal": conformal, "tracking": None}
             warnings += [] if setup.likelihood.classifies else self._unlike(conformal)

@@ -15,7 +15,7 @@ _MARGIN, _MARGIN_AT_TIES = 1e-5, 1e-3
 Contents = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
-class Tally:
+class Histogram:
     """A sparse histogram for each of many numbered cells. It rounds every score up.
 
     When it is full its bins merge in pairs, so that neither order nor batching changes it.

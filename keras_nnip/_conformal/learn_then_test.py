@@ -9,7 +9,7 @@ are fixed beforehand. They share the risk, and one that reaches the next hands i
 import numpy as np
 from scipy import special
 
-from keras_nnip._conformal.histogram import Tally, with_margin
+from keras_nnip._conformal.histogram import Histogram, with_margin
 from keras_nnip._conformal.thresholds import Thresholds
 
 RISK = 0.1
@@ -29,9 +29,9 @@ def _error_bound(mistakes: np.ndarray, rows: np.ndarray, risk: np.ndarray) -> np
     return np.where(mistakes < rows, bound, 1)
 
 
-def acceptance(tally: Tally) -> Thresholds:
+def acceptance(histogram: Histogram) -> Thresholds:
     """The greatest doubt to accept, at the level `1 - error`. The mistakes are cell 1."""
-    wrong, doubts, weights, _ = tally.bins()
+    wrong, doubts, weights, _ = histogram.bins()
     doubts, place = np.unique(doubts, return_inverse=True)
     tied = np.bincount(place, weights)
     rows, mistakes = np.cumsum(tied), np.cumsum(np.bincount(place, weights * wrong))
@@ -46,7 +46,7 @@ def acceptance(tally: Tally) -> Thresholds:
         bounds = _error_bound(mistakes[tested[later]], rows[tested[later]], risk)
         least_error[later] = np.minimum(least_error[later], np.maximum.accumulate(bounds))
     # The margin must not reach rows that the test did not count.
-    halfway = np.r_[(doubts[:-1] + doubts[1:]) / 2, np.inf] if tally.stride == 1 else doubts
+    halfway = np.r_[(doubts[:-1] + doubts[1:]) / 2, np.inf] if histogram.stride == 1 else doubts
     limits = np.minimum(with_margin(doubts, tied), halfway)[tested]
     useful = least_error < np.minimum.accumulate(np.r_[least_error[1:], 1][::-1])[::-1]
     return Thresholds.padded(1 - least_error[useful], limits[useful], TESTS)

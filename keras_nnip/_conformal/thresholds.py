@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._conformal.histogram import Tally, with_margin
+from keras_nnip._conformal.histogram import Histogram, with_margin
 from keras_nnip._core.layout import Entry
 
 # So that 0.9 of 10 is 9, whichever way it was rounded.
@@ -96,9 +96,9 @@ class Thresholds(NamedTuple):
         return cls(np.r_[keys[order], spare], np.r_[scores[order], spare])
 
     @classmethod
-    def of(cls, tally: Tally, size: int, wanted: Any = None) -> "Thresholds":
+    def of(cls, histogram: Histogram, size: int, wanted: Any = None) -> "Thresholds":
         """Of all cells, or those for which `wanted(cells)` holds. The larger ones are thinned."""
-        bins = tally.bins()
+        bins = histogram.bins()
         cells, scores, weights, counts = (b[wanted(bins[0])] for b in bins) if wanted else bins
         starts = np.flatnonzero(np.diff(cells, prepend=-1))
         rows = np.add.reduceat(weights, starts).round().astype(int)

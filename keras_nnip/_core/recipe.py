@@ -70,7 +70,7 @@ class Recipe:
     resolution: float = 0.05  # half the interval that a target counts as, in mean absolute errors
     optimism_rows: float = 10.0  # fitted numbers besides the relevances, in the training rows
     validation_optimism_rows: float = 2.0
-    far_factors: tuple[float, float, float] = (0.7, 0.3, 0.5)  # see `Refinement.far`
+    far_factors: tuple[float, float, float] = (0.7, 0.3, 0.5)  # see `LocationScale.far`
 
     # A classifier's: on the log of the logits' factor, the votes', the biases' line, and each bias
     logit_priors: tuple[float, float, float, float] = (1.0, 1.0, 0.1, 20.0)

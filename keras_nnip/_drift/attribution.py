@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from keras_nnip._drift.pca import Summaries
+from keras_nnip._drift.pca import PCA
 from keras_nnip._gp.categories import Slot
 from keras_nnip._likelihoods.protocol import Blocks
 
@@ -18,14 +18,14 @@ _STEPS = 6
 _NEW_CATEGORY = 6.0**2  # it counts as a number that is 6 sd off
 
 
-def usual_rows(blocks: Blocks, ids: int) -> Summaries | None:
+def usual_rows(blocks: Blocks, ids: int) -> PCA | None:
     """A format 1 file has only each column's centre and scale, and those only under "full"."""
     if blocks["columns"].each.rows:
-        return blocks["columns"].arrays().summaries
+        return blocks["columns"].arrays().pca
     if (metric := blocks["process"].features.metric) is None:
         return None
     centre, scale = (np.pad(value, (ids, 0)) for value in (metric.centre, metric.scale))
-    return Summaries(centre, scale, np.zeros((len(centre), 0)), np.ones(1))
+    return PCA(centre, scale, np.zeros((len(centre), 0)), np.ones(1))
 
 
 def normalised(values: np.ndarray) -> np.ndarray:
@@ -52,7 +52,7 @@ def _integrated(
 
 
 def blame(
-    usual: Summaries,
+    usual: PCA,
     blocks: Blocks,
     slots: Sequence[Slot],
     gradient: Callable[[np.ndarray], np.ndarray],

@@ -19,7 +19,7 @@ def _units(inputs: np.ndarray, centre: np.ndarray) -> np.ndarray:
     return np.where(varies, units, np.where(centre != 0, np.abs(centre) / 8, typical))
 
 
-class Summaries(NamedTuple):
+class PCA(NamedTuple):
     """`z = (x − centre) scale ~ N(0, Σ)`, with `Σ = A diag(v) Aᵀ + v_rest (I − A Aᵀ)`."""
 
     centre: np.ndarray  # [d]
@@ -28,7 +28,7 @@ class Summaries(NamedTuple):
     variances: np.ndarray  # [R + 1], descending, and then that of the rest
 
     @classmethod
-    def of(cls, inputs: np.ndarray, ids: int) -> "Summaries":
+    def of(cls, inputs: np.ndarray, ids: int) -> "PCA":
         """The first `ids` columns are names, which have no distances."""
         centre, width = inputs.mean(0), inputs.shape[1]
         scale = (np.arange(width) >= ids) / _units(inputs, centre)

@@ -9,7 +9,7 @@ from scipy import special
 from keras_nnip._core.layout import MAX_AXES, Entry, Layout
 from keras_nnip._core.rows import Rows, Sample
 from keras_nnip._drift import two_sample
-from keras_nnip._drift.pca import AXES, LEADING_AXES, Summaries
+from keras_nnip._drift.pca import AXES, LEADING_AXES, PCA
 from keras_nnip._gp.categories import Slot
 from keras_nnip._likelihoods.protocol import Blocks, Likelihood, Problem
 from keras_nnip._screening import copies
@@ -109,10 +109,10 @@ class Sketch(NamedTuple):
 
 class Columns(NamedTuple):
     each: Sketch  # of the kernel's inputs in the training rows
-    summaries: Summaries
+    pca: PCA
     whole: Sketch  # of the summaries, in rows that their axes have not seen
     seen: Any  # [], all the rows that `whole` has a sample of
-    held_out: Any  # [], 1 if those are validation rows
+    from_validation: Any  # [], 1 if those are validation rows
     new: Any  # [C], the share of ordinary rows whose id no training row had
 
     def arrays(self) -> "Columns":
@@ -133,7 +133,7 @@ def entries(layout: Layout, likelihood: Likelihood) -> Columns:
     shapes = {"centre": (d,), "scale": (d,), "axes": (d, axes), "variances": (axes + 1,)}
     return Columns(
         sketch("each", d, _quantile_count(layout)),
-        Summaries._make(Entry(f"summaries.{name}", *shape) for name, shape in shapes.items()),
+        PCA._make(Entry(f"summaries.{name}", *shape) for name, shape in shapes.items()),
         sketch("whole", min(d, LEADING_AXES) + 2, _QUANTILES),
         Entry("seen"),
         Entry("held_out"),
@@ -165,13 +165,13 @@ def fit(problem: Problem, blocks: Blocks) -> Columns:
     each = Sketch.of(inputs, weight, sample, _quantile_count(layout))
     new = [_new_share(inputs[:, i], weight, slot) for i, slot in enumerate(network.slots)]
     taken = _taken_for_axes(weight)
-    summaries = Summaries.of(inputs[taken > 0] if taken.any() else inputs, layout.ids)
+    pca = PCA.of(inputs[taken > 0] if taken.any() else inputs, layout.ids)
     if (rest := weight > taken).any():
         inputs, weight = inputs[rest], (weight - taken)[rest]
     # A trained layer or a vocabulary treats its training rows unlike any others.
-    held_out = network.unchecked_parameters > 0 or layout.inputs > MAX_AXES
-    if held_out and problem.validation and problem.validation.rows.size >= _FEW_ROWS:
+    from_validation = network.unchecked_parameters > 0 or layout.inputs > MAX_AXES
+    if from_validation and problem.validation and problem.validation.rows.size >= _FEW_ROWS:
         sample = problem.validation
         inputs, weight = _arrays(sample.rows)
-    whole = Sketch.of(summaries(inputs), weight, sample, _QUANTILES)
-    return Columns(each, summaries, whole, sample.seen, sample is problem.validation, np.array(new))
+    whole = Sketch.of(pca(inputs), weight, sample, _QUANTILES)
+    return Columns(each, pca, whole, sample.seen, sample is problem.validation, np.array(new))

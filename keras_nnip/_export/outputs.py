@@ -54,7 +54,7 @@ def _interval(dist: PredictiveNormal, level: float, coarse: bool) -> tuple[tf.Te
     if not coarse or not dist._layout.full or dist._likelihood.name != "gaussian":
         return low, high
     with tf.init_scope():
-        margin = dist._source.head._state.blocks()["predictive"].refinement.rounding().numpy()
+        margin = dist._source.head._state.blocks()["predictive"].location_scale.rounding().numpy()
     bounded = dist.predictive()
     return tf.maximum(low - margin, bounded.low), tf.minimum(high + margin, bounded.high)
 

@@ -24,7 +24,7 @@ def filled(landmarks: np.ndarray, count: int) -> tf.Tensor:
     return tf.constant(np.r_[landmarks, np.repeat(landmarks[:1], count - len(landmarks), 0)])
 
 
-class Caution(NamedTuple):
+class Extrapolation(NamedTuple):
     """In standardised units. All zeros change nothing."""
 
     landmarks: tf.Tensor  # [L, E]
@@ -34,7 +34,7 @@ class Caution(NamedTuple):
     discount: tf.Tensor  # [K], the share of that which is the GP's error
 
     @classmethod
-    def entries(cls, layout: Layout) -> "Caution":
+    def entries(cls, layout: Layout) -> "Extrapolation":
         return cls(
             landmarks=Entry("caution.landmarks", landmark_count(layout.points), layout.coordinates),
             radius=Entry("caution.radius"),
@@ -54,7 +54,7 @@ class Caution(NamedTuple):
         usual = self.usual_offset * scale
         return offset - self.discount * tf.minimum(tf.maximum(offset, -usual), usual)
 
-    def visited(self, embedded: np.ndarray) -> "Caution":
+    def with_rows(self, embedded: np.ndarray) -> "Extrapolation":
         """With landmarks on the rows beyond the radius, in up to half of the vacant places."""
         places, count = np.asarray(self.landmarks), len(self.landmarks)
         used = np.r_[places[:1], places[np.any(places != places[0], 1)]]

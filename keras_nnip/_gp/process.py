@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras_nnip._core.linalg import Product, careful_product, squared_norm
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.categories import Categories
-from keras_nnip._gp.extrapolation import Caution
+from keras_nnip._gp.extrapolation import Extrapolation
 from keras_nnip._gp.inducing import Inducing
 from keras_nnip._gp.kernels import KernelFamily, diagonal
 from keras_nnip._gp.metric import Metric
@@ -93,7 +93,7 @@ class Moments(NamedTuple):
     function: tf.Tensor  # the GP's scaled variance
     excess: tf.Tensor  # the part of it that ordinary rows do not have
     unknown: tf.Tensor  # and the part that hangs on unseen categories
-    remoteness: tf.Tensor  # the share of the posterior variance that is above the cap
+    excess_share: tf.Tensor  # the share of the posterior variance that is above the cap
     offset: tf.Tensor  # the GP's mean less the network's
     disagreement: tf.Tensor  # what of that counts as the network's error
     epistemic: tf.Tensor
@@ -110,7 +110,7 @@ class GaussianProcess(NamedTuple):
     posterior: Posterior
     noise_shape: NoiseShape
     scaling: Scaling
-    caution: Caution | None = None  # for regression under "full"
+    extrapolation: Extrapolation | None = None  # for regression under "full"
 
     @classmethod
     def unscaled(
@@ -133,11 +133,13 @@ class GaussianProcess(NamedTuple):
             posterior=condition(whitening, statistics, spectrum, self.hyperparameters.ridge)
         )
 
-    def visited(self, rows: Rows) -> "GaussianProcess":
+    def with_rows(self, rows: Rows) -> "GaussianProcess":
         """With these rows no longer far away."""
-        if self.caution is None:
+        if self.extrapolation is None:
             return self
-        return self._replace(caution=self.caution.visited(self.features.embed(rows.inputs).numpy()))
+        return self._replace(
+            extrapolation=self.extrapolation.with_rows(self.features.embed(rows.inputs).numpy())
+        )
 
     def for_method(self, method: str) -> "GaussianProcess":
         """The method "weights" is `k - Q` alone, without the posterior's own term."""
@@ -185,11 +187,11 @@ class GaussianProcess(NamedTuple):
             scaling.beyond_cap * (variance - usual),
             scaling.disagreement * offset,
         )
-        remoteness = (variance - usual) / tf.maximum(variance, 1e-20)
-        if self.caution is not None:
+        excess_share = (variance - usual) / tf.maximum(variance, 1e-20)
+        if self.extrapolation is not None:
             # By the remoteness, so that it goes where `update` brings rows.
-            excess += remoteness * self.caution.variance(embedded, product)
-            disagreement = self.caution.discounted(disagreement, scale)
+            excess += excess_share * self.extrapolation.variance(embedded, product)
+            disagreement = self.extrapolation.discounted(disagreement, scale)
         if margins:
             disagreement = tf.abs(disagreement) + scaling.disagreement * scale * margins[1]
         excess *= tf.square(scale)
@@ -202,7 +204,7 @@ class GaussianProcess(NamedTuple):
             function=function,
             excess=excess,
             unknown=unknown,
-            remoteness=remoteness,
+            excess_share=excess_share,
             offset=offset,
             disagreement=disagreement,
             epistemic=function + tf.square(disagreement),

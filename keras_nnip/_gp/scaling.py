@@ -13,7 +13,7 @@ from keras_nnip._core.distances import distances, usual_distance
 from keras_nnip._core.linalg import squared_norm
 from keras_nnip._core.recipe import Recipe
 from keras_nnip._core.rows import Rows, weighted_mean
-from keras_nnip._gp.extrapolation import Caution, filled, landmark_count
+from keras_nnip._gp.extrapolation import Extrapolation, filled, landmark_count
 from keras_nnip._gp.kernels import KernelFamily
 from keras_nnip._gp.noise import NoiseShape, fit_noise_shape
 from keras_nnip._gp.posterior import MIN_VARIANCE, shared_ridge, unexplained
@@ -41,9 +41,9 @@ def _error_share(recipe: Recipe, network: tf.Tensor, process: tf.Tensor, trust: 
     return tf.minimum(ratio**trust, ratio / max(trust, 1e-9) ** recipe.hidden_error)
 
 
-def _caution(
+def _fit_extrapolation(
     recipe: Recipe, features: Features, rows: Rows, offsets: tf.Tensor, share: tf.Tensor
-) -> Caution:
+) -> Extrapolation:
     padded = features.inducing.points.numpy()
     points = padded[np.any(features.inducing.whitening, 1)]
     apart = distances(features.embed(rows.inputs).numpy(), points)
@@ -51,7 +51,7 @@ def _caution(
     usual = np.quantile(np.abs(offsets), recipe.cap_quantile, axis=0)
     values = radius, recipe.far_slope, usual, 1 - np.sqrt(share)
     landmarks = filled(points, landmark_count(len(padded)))
-    return Caution(landmarks, *(tf.constant(value, tf.float64) for value in values))
+    return Extrapolation(landmarks, *(tf.constant(value, tf.float64) for value in values))
 
 
 def _best_factor(
@@ -108,7 +108,9 @@ def fit_regression_scaling(
         )
         share = _error_share(recipe, network, left_out, trust)
         offsets = errors - (1 - trust) * without - trust * with_units
-        process = process._replace(caution=_caution(recipe, process.features, rows, offsets, share))
+        process = process._replace(
+            extrapolation=_fit_extrapolation(recipe, process.features, rows, offsets, share)
+        )
         squares *= share
 
     variance = signal * (unexplained(at) + spread / kept + squared_norm(at.units))
@@ -145,18 +147,22 @@ def fit_validation_scale(
     recipe: Recipe, process: GaussianProcess, family: KernelFamily, rows: Rows, known_noise: bool
 ) -> GaussianProcess:
     """For each output, a factor and the disagreement's discount. Neither shrinks the excess."""
-    scaling, caution, moments = process.scaling, process.caution, process.moments(family, rows)
+    scaling, extrapolation, moments = (
+        process.scaling,
+        process.extrapolation,
+        process.moments(family, rows),
+    )
     fixed = moments.excess + moments.unknown + float(known_noise) * moments.noise
     scaled = tf.nn.relu(moments.function + moments.noise - fixed)
     weight, squares = rows.weight / tf.reduce_mean(rows.weight), tf.square(rows.target - rows.mean)
     fit = partial(
         _best_factor, squares, scaled, weight=weight, prior_rows=recipe.validation_prior_rows
     )
-    if caution is None:
+    if extrapolation is None:
         factor, _ = fit(fixed + tf.square(moments.disagreement))
     else:
         tried, scale = (
-            [caution._replace(discount=d) for d in recipe.discounts],
+            [extrapolation._replace(discount=d) for d in recipe.discounts],
             process.features.target_scale,
         )
         factors, costs = zip(
@@ -166,13 +172,15 @@ def fit_validation_scale(
         # Few rows cannot tell, and then the disagreement counts in full.
         best = np.argmin(costs - 4 * np.log1p(-np.c_[list(recipe.discounts)]), 0)
         factor = np.choose(best, factors)
-        caution = caution._replace(discount=tf.constant(np.take(recipe.discounts, best)))
+        extrapolation = extrapolation._replace(
+            discount=tf.constant(np.take(recipe.discounts, best))
+        )
     scaling = scaling._replace(
         noise=scaling.noise * (1 if known_noise else factor),
         within_cap=scaling.within_cap * factor,
         beyond_cap=tf.maximum(scaling.beyond_cap, recipe.far_margin * scaling.within_cap * factor),
     )
-    return process._replace(scaling=scaling, caution=caution)
+    return process._replace(scaling=scaling, extrapolation=extrapolation)
 
 
 def fit_classifier_scaling(

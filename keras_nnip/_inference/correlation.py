@@ -42,11 +42,11 @@ def loadings_of(errors: np.ndarray, weight: np.ndarray) -> np.ndarray:
 
 
 def fit(problem: Problem, blocks: Blocks) -> Correlation | None:
-    setup, rows = problem.setup, problem.held_out
+    setup, rows = problem.setup, problem.validation_rows
     if setup.likelihood.classifies or setup.layout.outputs == 1:
         return None
     if rows is None or rows.size < _FEWEST_VALIDATION_ROWS:
-        rows = problem.rows
+        rows = problem.training_rows
     if setup.layout.outputs > _MOST_SIDE:
         rows = rows.part(-_MOST_SIDE, rows.size)
     moments = blocks["process"].moments(setup.family, rows)

@@ -104,20 +104,20 @@ def _warnings(setup: Setup, figures: Notes) -> list[str]:
             "to call too. Turn off the dropout or noise that stays on, and calibrate again."
         ]
     found += _mismatch(figures)
-    held_out, rows = figures["validation_rows"], figures["distinct_rows"]
+    validation_rows, rows = figures["validation_rows"], figures["distinct_rows"]
     # The other methods count the last two layers too, whose fit the leverage partly corrects.
     safe, unchecked = (
         rows * (_SAFE_WEIGHTS_A_ROW if full else 1),
         figures.get("unchecked_parameters", 0),
     )
-    if unchecked > safe > 0 and held_out < _FEW_VALIDATION_ROWS:
+    if unchecked > safe > 0 and validation_rows < _FEW_VALIDATION_ROWS:
         found += [
             f"The error bars may be too narrow: {int(unchecked):,} weights "
             f"that the head cannot see past could have memorised much of the {rows:,} training "
             f"rows. Pass at least {_FEW_VALIDATION_ROWS} other rows as validation_data (or use "
             "validation_split in fit)."
         ]
-    if "coverage" in figures and figures["coverage"] < 0.93 - 2 * math.sqrt(0.05 / held_out):
+    if "coverage" in figures and figures["coverage"] < 0.93 - 2 * math.sqrt(0.05 / validation_rows):
         found += [
             f"The 95% intervals hold only {figures['coverage']:.0%} of the validation rows: "
             "they are too narrow. Pass more validation rows, or look for outliers."
@@ -126,7 +126,7 @@ def _warnings(setup: Setup, figures: Notes) -> list[str]:
 
 
 def _hints(figures: Notes) -> list[str]:
-    found, held_out = [], figures["validation_rows"]
+    found, validation_rows = [], figures["validation_rows"]
     if 0 < figures["distinct_rows"] < _FEW_ROWS:
         found += [f"{figures['distinct_rows']} different rows are too few to calibrate well on."]
     if copies := figures.get("near_copies"):
@@ -134,7 +134,9 @@ def _hints(figures: Notes) -> list[str]:
             f"{copies:,} training rows are near-copies of others, as after augmentation. Each "
             "group of them counted as one heavier row."
         ]
-    if held_out and figures["nll"] > figures["baseline_nll"] + 0.03 + 1 / math.sqrt(held_out):
+    if validation_rows and figures["nll"] > figures["baseline_nll"] + 0.03 + 1 / math.sqrt(
+        validation_rows
+    ):
         found += [
             "On the validation rows the error bars score worse than the baseline. Look for "
             "outliers, or for a difference between those rows and the training rows."
@@ -185,7 +187,7 @@ def _float32_error(setup: Setup, process: GaussianProcess, rows: Rows, exact: Mo
 def summarise(problem: Problem, blocks: Blocks, extra: Notes | None = None) -> Notes:
     setup, process = problem.setup, blocks["process"]
     # The sample's last rows are the least likely to have been chosen as points.
-    rows = problem.rows.part(-_ROWS, problem.rows.size)
+    rows = problem.training_rows.part(-_ROWS, problem.training_rows.size)
     at, _ = process.locate(setup.family, rows.inputs, rows.units)
     moments, findings = (
         process.moments(setup.family, rows),

@@ -15,7 +15,7 @@ from keras_nnip._conformal import guarantees
 from keras_nnip._core.layout import MAX_AXES, Entry, Layout
 from keras_nnip._drift import sketch
 from keras_nnip._gp.categories import Categories
-from keras_nnip._gp.extrapolation import Caution
+from keras_nnip._gp.extrapolation import Extrapolation
 from keras_nnip._gp.inducing import Inducing
 from keras_nnip._gp.metric import Metric
 from keras_nnip._gp.noise import NoiseShape
@@ -114,7 +114,9 @@ def _process(layout: Layout, likelihood: Likelihood) -> GaussianProcess:
             disagreement=Entry("scaling.disagreement"),
             temperature=Entry("scaling.temperature"),
         ),
-        caution=Caution.entries(layout) if layout.full and not likelihood.classifies else None,
+        extrapolation=Extrapolation.entries(layout)
+        if layout.full and not likelihood.classifies
+        else None,
     )
 
 

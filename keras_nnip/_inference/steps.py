@@ -38,7 +38,7 @@ def _fit_process(problem: Problem, blocks: Blocks) -> GaussianProcess:
 
 
 def _update_process(setup: Setup, blocks: Blocks, rows: Rows) -> GaussianProcess:
-    process = blocks["process"].given(blocks["statistics"]).visited(rows).for_method(setup.method)
+    process = blocks["process"].given(blocks["statistics"]).with_rows(rows).for_method(setup.method)
     if setup.method != "units" or setup.likelihood.classifies:
         return process
     # The GP now knows rows that the network does not, so their distance counts.
@@ -67,10 +67,13 @@ def absent(block: str, setup: Setup) -> Any:
 def choose_features(problem: Problem) -> Features:
     setup, network = problem.setup, problem.network
     if not setup.layout.full:
-        rows = _as_fitted(setup, problem.rows)
+        rows = _as_fitted(setup, problem.training_rows)
         return unit_features(setup.family, network, rows, setup.layout)
     categories = fit_categories(
-        network.slots, problem.rows.inputs, lambda x: network.run(x)[1], setup.likelihood.classifies
+        network.slots,
+        problem.training_rows.inputs,
+        lambda x: network.run(x)[1],
+        setup.likelihood.classifies,
     )
     return setup.likelihood.choose_features(problem)._replace(categories=categories)
 
@@ -119,7 +122,7 @@ def stand_in_sample(network: Network, width: int) -> Sample:
 def fit_from_weights(problem: Problem) -> dict[str, Any]:
     """The paper's variance with no data: `s²` is the spread of the outputs on stand-in rows."""
     setup, features = problem.setup, choose_features(problem)
-    nothing = statistics_of(setup, features, problem.rows.part(0, 0))
+    nothing = statistics_of(setup, features, problem.training_rows.part(0, 0))
     hyperparameters = Hyperparameters.fixed(setup.layout.variances, problem.recipe.classifier_ridge)
     spectrum = Spectrum.of(nothing, setup.layout.features[0])
     process = GaussianProcess.unscaled(features, hyperparameters, nothing, spectrum)

@@ -14,7 +14,7 @@ from keras_nnip._gp.posterior import Hyperparameters, Spectrum, Statistics
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
 from keras_nnip._gp.scaling import temper
 from keras_nnip._likelihoods.protocol import Blocks, Findings, Problem, Setup
-from keras_nnip._predictive.classification import Logits, class_totals, fit_logits, fit_votes
+from keras_nnip._predictive.classification import Logits, class_totals, fit_class_shares, fit_logits
 from keras_nnip._predictive.smoother import point_count
 
 # The report warns of a mean probability that is off by this factor, and by so many standard errors.
@@ -51,7 +51,11 @@ class Classifier:
     def choose_features(self, problem: Problem) -> Features:
         setup = problem.setup
         return classification_features(
-            problem.recipe, setup.family, problem.network, problem.rows, setup.layout.points
+            problem.recipe,
+            setup.family,
+            problem.network,
+            problem.training_rows,
+            setup.layout.points,
         )
 
     def fit_process(
@@ -68,8 +72,8 @@ class Classifier:
             recipe,
             process.for_method(setup.method),
             setup.family,
-            problem.rows,
-            problem.held_out,
+            problem.training_rows,
+            problem.validation_rows,
             trust,
             self.negative_log_likelihood,
         )
@@ -83,25 +87,25 @@ class Classifier:
 
     def fit_predictive(self, problem: Problem, blocks: Blocks) -> Any:
         """Only validation rows can tell how far the network's logits are to be trusted."""
-        setup, recipe, rows, held_out = (
+        setup, recipe, rows, validation = (
             problem.setup,
             problem.recipe,
-            problem.rows,
-            problem.held_out,
+            problem.training_rows,
+            problem.validation_rows,
         )
-        if held_out is None:
+        if validation is None:
             return None
         features, labelled = blocks["process"].features, bool(rows.target.shape[1])
-        votes, columns = self.entries(setup.layout).votes, []
-        if votes is not None and labelled and rows.size >= recipe.least_rows:
-            votes = fit_votes(recipe, features, rows, point_count(setup.layout))
-            columns = [vote.numpy() for vote in votes(features, held_out, self.exclusive)]
-        elif votes is not None:
-            votes = tf.nest.map_structure(lambda entry: tf.zeros(entry.shape, tf.float64), votes)
-        tempered = self._tempered(setup, blocks, held_out).numpy()
-        totals = class_totals(rows if labelled else held_out)
-        found = fit_logits(recipe, held_out, tempered, columns, totals, self.exclusive)
-        return Logits(votes, *map(tf.constant, found))
+        shares, columns = self.entries(setup.layout).shares, []
+        if shares is not None and labelled and rows.size >= recipe.least_rows:
+            shares = fit_class_shares(recipe, features, rows, point_count(setup.layout))
+            columns = [vote.numpy() for vote in shares(features, validation, self.exclusive)]
+        elif shares is not None:
+            shares = tf.nest.map_structure(lambda entry: tf.zeros(entry.shape, tf.float64), shares)
+        tempered = self._tempered(setup, blocks, validation).numpy()
+        totals = class_totals(rows if labelled else validation)
+        found = fit_logits(recipe, validation, tempered, columns, totals, self.exclusive)
+        return Logits(shares, *map(tf.constant, found))
 
     def update_predictive(self, setup: Setup, blocks: Blocks, rows: Rows) -> Any:
         """It follows through the tempered logits."""
@@ -139,8 +143,8 @@ class Classifier:
         )
 
     def diagnose(self, problem: Problem, blocks: Blocks) -> Findings:
-        setup, validated = problem.setup, problem.held_out is not None
-        rows = problem.rows if problem.held_out is None else problem.held_out
+        setup, validated = problem.setup, problem.validation_rows is not None
+        rows = problem.training_rows if problem.validation_rows is None else problem.validation_rows
         if not problem.training.seen or not rows.target.shape[1]:
             return Findings({})
         moments = blocks["process"].moments(setup.family, rows)

@@ -14,9 +14,9 @@ from keras_nnip._gp.kernels import diagonal
 from keras_nnip._gp.posterior import Spectrum, Statistics, maximise_evidence
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
 from keras_nnip._likelihoods.protocol import Blocks, Findings, Problem, Setup
-from keras_nnip._predictive.fit_centre import Refiner
+from keras_nnip._predictive.fit_centre import CentreFit
 from keras_nnip._predictive.johnson_su import Warped
-from keras_nnip._predictive.regression import Refinement, normal_parameters
+from keras_nnip._predictive.regression import LocationScale, normal_parameters
 from keras_nnip._predictive.scoring import Z95, Scores, normal_scores, scores
 from keras_nnip._predictive.smoother import point_count
 
@@ -28,13 +28,13 @@ def _least_ridge(problem: Problem, features: Features) -> float:
     """Units that explain little would get a huge s², as this evidence is blind to `k - Q`."""
     if problem.setup.layout.full:
         return 0.0
-    family, inputs = problem.setup.family, problem.rows.inputs
+    family, inputs = problem.setup.family, problem.training_rows.inputs
     prior = diagonal(family.at(features.inducing.length), inputs)
     return float(tf.reduce_mean(prior - squared_norm(features.inducing.features(family, inputs))))
 
 
 class Predictive(NamedTuple):
-    refinement: Refinement
+    location_scale: LocationScale
     scores: Any  # its `Scores` on the validation rows, before it learnt from them
 
 
@@ -66,7 +66,11 @@ class Gaussian:
     def choose_features(self, problem: Problem) -> Features:
         setup = problem.setup
         return regression_features(
-            problem.recipe, setup.family, problem.network, problem.rows, setup.layout.points
+            problem.recipe,
+            setup.family,
+            problem.network,
+            problem.training_rows,
+            setup.layout.points,
         )
 
     def fit_process(
@@ -85,56 +89,69 @@ class Gaussian:
             problem.network.parameters, float(statistics.rows)
         )
         process = scaling.fit_regression_scaling(
-            recipe, process, setup.family, problem.rows, trust, setup.noise, setup.layout.full
+            recipe,
+            process,
+            setup.family,
+            problem.training_rows,
+            trust,
+            setup.noise,
+            setup.layout.full,
         ).for_method(setup.method)
-        if problem.held_out is None:
+        if problem.validation_rows is None:
             return process
         return scaling.fit_validation_scale(
-            recipe, process, setup.family, problem.held_out, known is not None
+            recipe, process, setup.family, problem.validation_rows, known is not None
         )
 
     def entries(self, layout: Layout) -> Any:
-        return Predictive(Refinement.entries(layout), Entry("scores", 3)) if layout.full else None
+        return (
+            Predictive(LocationScale.entries(layout), Entry("scores", 3)) if layout.full else None
+        )
 
     def bounds(self, setup: Setup) -> np.ndarray:
         """`[2, K]`."""
         return np.array(setup.bounds) + np.zeros(setup.layout.outputs)
 
-    def _refiner(self, setup: Setup, blocks: Blocks) -> Refiner:
-        return Refiner(blocks["process"], setup.family, self.counts, self.bounds(setup))
+    def _centre_fit(self, setup: Setup, blocks: Blocks) -> CentreFit:
+        return CentreFit(blocks["process"], setup.family, self.counts, self.bounds(setup))
 
     def fit_predictive(self, problem: Problem, blocks: Blocks) -> Any:
-        setup, recipe, rows, held_out = (
+        setup, recipe, rows, validation = (
             problem.setup,
             problem.recipe,
-            problem.rows,
-            problem.held_out,
+            problem.training_rows,
+            problem.validation_rows,
         )
-        layout, network, refiner = setup.layout, problem.network, self._refiner(setup, blocks)
+        layout, network, centre_fit = setup.layout, problem.network, self._centre_fit(setup, blocks)
         if not layout.full or rows.size < recipe.least_rows:
             return None
         sees_all = network.raw_inputs and layout.coordinates <= MAX_AXES and not layout.ids
-        load = network.parameters / rows.size if sees_all else None
+        parameters_per_row = network.parameters / rows.size if sees_all else None
         block = Predictive(
-            refiner.fit(recipe, rows, held_out, point_count(layout), load), np.zeros(3)
+            centre_fit.fit(recipe, rows, validation, point_count(layout), parameters_per_row),
+            np.zeros(3),
         )
-        if held_out is None:
+        if validation is None:
             return block
         # Scored now, since the centre is about to see these rows.
-        dist = self._on(setup, {**blocks, "predictive": block}, held_out)
-        block = block._replace(scores=tf.constant(scores(dist, held_out), tf.float64))
+        dist = self._on(setup, {**blocks, "predictive": block}, validation)
+        block = block._replace(scores=tf.constant(scores(dist, validation), tf.float64))
         if not recipe.learn_from_validation:
             return block
-        weight = held_out.weight.numpy() / np.mean(held_out.weight)
-        return block._replace(refinement=refiner.with_rows(block.refinement, held_out, weight))
+        weight = validation.weight.numpy() / np.mean(validation.weight)
+        return block._replace(
+            location_scale=centre_fit.with_rows(block.location_scale, validation, weight)
+        )
 
     def update_predictive(self, setup: Setup, blocks: Blocks, rows: Rows) -> Any:
         block = blocks["predictive"]
-        if block is None or not np.any(block.refinement.unit):
+        if block is None or not np.any(block.location_scale.target_sd):
             return None
         weight = (rows.weight * blocks["process"].features.weight_scale).numpy()
-        refinement = self._refiner(setup, blocks).with_rows(block.refinement, rows, weight)
-        return block._replace(refinement=refinement)
+        location_scale = self._centre_fit(setup, blocks).with_rows(
+            block.location_scale, rows, weight
+        )
+        return block._replace(location_scale=location_scale)
 
     def parameters(
         self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments, product: Product
@@ -142,8 +159,11 @@ class Gaussian:
         zeros = tf.zeros_like(rows.mean)
         low, high = (zeros + tf.constant(bound, zeros.dtype) for bound in self.bounds(setup))
         if setup.layout.full:
-            refinement, features = blocks["predictive"].refinement, blocks["process"].features
-            shape = refinement.parameters(features, rows, moments, self.counts, product)
+            location_scale, features = (
+                blocks["predictive"].location_scale,
+                blocks["process"].features,
+            )
+            shape = location_scale.parameters(features, rows, moments, self.counts, product)
         else:
             loc, scale = normal_parameters(rows, moments, self.counts)
             shape = {"loc": loc, "scale": scale, "tail": zeros, "skew": zeros}
@@ -164,10 +184,14 @@ class Gaussian:
 
     def _hints(self, problem: Problem, blocks: Blocks) -> tuple[str, ...]:
         rows, lows = (
-            problem.rows.part(-_HINT_ROWS, problem.rows.size),
+            problem.training_rows.part(-_HINT_ROWS, problem.training_rows.size),
             self.bounds(problem.setup)[0],
         )
-        known = [each.target for each in (problem.rows, problem.held_out) if each is not None]
+        known = [
+            each.target
+            for each in (problem.training_rows, problem.validation_rows)
+            if each is not None
+        ]
         suspects = np.all(np.concatenate(known) >= 0, 0) & (lows < 0)
         if not problem.training.seen or not suspects.any():
             return ()
@@ -180,7 +204,11 @@ class Gaussian:
         )
 
     def diagnose(self, problem: Problem, blocks: Blocks) -> Findings:
-        rows, hints, block = problem.held_out, self._hints(problem, blocks), blocks["predictive"]
+        rows, hints, block = (
+            problem.validation_rows,
+            self._hints(problem, blocks),
+            blocks["predictive"],
+        )
         if rows is None:
             return Findings({}, hints=hints)
         moments = blocks["process"].moments(problem.setup.family, rows)

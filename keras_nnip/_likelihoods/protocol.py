@@ -46,11 +46,11 @@ class Problem:
     notes: Mapping[str, Any] = field(default_factory=dict)  # figures for the report
 
     @cached_property
-    def rows(self) -> Rows:
+    def training_rows(self) -> Rows:
         return self.training.rows.in_float64()
 
     @cached_property
-    def held_out(self) -> Rows | None:
+    def validation_rows(self) -> Rows | None:
         return None if self.validation is None else self.validation.rows.in_float64()
 
 

@@ -17,7 +17,7 @@ _JITTER = 1e-6
 _EMPTY_GAP = 1e12
 
 
-class Place(NamedTuple):
+class Directions(NamedTuple):
     """Where rows lie."""
 
     inputs: tf.Tensor  # [N, D], the direction of the kernel's inputs
@@ -25,7 +25,7 @@ class Place(NamedTuple):
     size: tf.Tensor  # [N, 1], the log of the inputs' length
 
     @classmethod
-    def split(cls, side_by_side: np.ndarray, width: int) -> "Place":
+    def split(cls, side_by_side: np.ndarray, width: int) -> "Directions":
         """Undoes `np.hstack`, for inputs that are `width` wide."""
         return cls(*map(tf.constant, np.split(side_by_side, [width, -1], 1)))
 
@@ -80,7 +80,7 @@ def _kernel(gaps: tf.Tensor) -> tf.Tensor:
 
 
 class Centres(NamedTuple):
-    """The `Place` of each cluster of rows, transposed."""
+    """The `Directions` of each cluster of rows, transposed."""
 
     inputs: tf.Tensor  # [D, C], columns of length 1
     units: tf.Tensor  # [U, C]
@@ -102,12 +102,14 @@ class Centres(NamedTuple):
         means, counts = map(np.concatenate, zip(old, k_means(rows, 4 * slots, steps), strict=True))
         return Centres.of(*merged(means, counts, slots), len(self.inputs), slots)
 
-    def gaps(self, place: Place, product: Product) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    def gaps(
+        self, directions: Directions, product: Product
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Half the squared distances `[N, C]`: in either direction, and in the whole place."""
         used = tf.minimum(self.counts, 1)
-        inputs = _gaps(product(place.inputs, self.inputs), used)
-        units = _gaps(product(place.units, self.units), used)
-        return inputs, units, inputs + units + tf.square(place.size - self.size) / 2
+        inputs = _gaps(product(directions.inputs, self.inputs), used)
+        units = _gaps(product(directions.units, self.units), used)
+        return inputs, units, inputs + units + tf.square(directions.size - self.size) / 2
 
 
 def nearest(gaps: tf.Tensor) -> tf.Tensor:

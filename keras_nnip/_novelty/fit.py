@@ -12,18 +12,18 @@ from keras_nnip._core.recipe import Recipe
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.process import Moments
 from keras_nnip._likelihoods.protocol import Blocks, Likelihood, Problem, Setup
-from keras_nnip._novelty.clusters import Centres, Place, fit_class_weights, k_means
+from keras_nnip._novelty.clusters import Centres, Directions, fit_class_weights, k_means
 from keras_nnip._novelty.score import (
     MAX_WIDTH,
     SIGNALS,
     SUMS,
-    Directions,
-    Familiarity,
-    Yardstick,
+    Normaliser,
+    NoveltyScore,
+    Standardiser,
     direction_width,
-    fit_directions,
-    place_of,
-    signs_of,
+    directions_of,
+    fit_normaliser,
+    signals_of,
 )
 
 # With fewer validation rows than this, their 95th percentile is mostly chance.
@@ -48,14 +48,14 @@ def _applies(layout: Layout, likelihood: Likelihood) -> bool:
     return layout.full and (likelihood.classifies or layout.inputs - layout.ids > MAX_AXES)
 
 
-def entries(layout: Layout, likelihood: Likelihood) -> Familiarity | None:
+def entries(layout: Layout, likelihood: Likelihood) -> NoveltyScore | None:
     if not _applies(layout, likelihood):
         return None
     widths = {"inputs": layout.inputs - layout.ids, "units": layout.units}
 
-    def directions(name: str) -> Directions:
+    def normalisers(name: str) -> Normaliser:
         vectors = (Entry(f"{name}.{field}", widths[name]) for field in ("origin", "scale"))
-        return Directions._make([*vectors, Entry(f"{name}.lift")])
+        return Normaliser._make([*vectors, Entry(f"{name}.lift")])
 
     def centres(name: str, count: int) -> Centres:
         parts = (Entry(f"{name}.{of}", direction_width(d), count) for of, d in widths.items())
@@ -64,12 +64,12 @@ def entries(layout: Layout, likelihood: Likelihood) -> Familiarity | None:
         )
 
     count, added = _slots(layout)
-    return Familiarity(
-        directions=tuple(map(directions, widths)),
+    return NoveltyScore(
+        normalisers=tuple(map(normalisers, widths)),
         centres=centres("centres", count),
         class_weights=Entry("class_weights", count, _class_columns(layout, likelihood)),
         added=centres("added", added),
-        yardstick=Yardstick(
+        standardiser=Standardiser(
             Entry("yardstick.weights", SIGNALS, SUMS), Entry("yardstick.offsets", SUMS)
         ),
         present=Entry("present"),
@@ -96,54 +96,65 @@ def _classes(setup: Setup, rows: Rows) -> sparse.csr_array:
     return sparse.csr_array((np.ones(len(row)), (row, column % shape[1])), shape).minimum(1)
 
 
-def fit(problem: Problem, blocks: Blocks) -> Familiarity | None:
-    setup, rows, recipe = problem.setup, problem.rows, problem.recipe
+def fit(problem: Problem, blocks: Blocks) -> NoveltyScore | None:
+    setup, rows, recipe = problem.setup, problem.training_rows, problem.recipe
     if not _applies(setup.layout, setup.likelihood) or rows.size < _FEWEST_ROWS:
         return None
     process, (slots, added_slots) = blocks["process"], _slots(setup.layout)
     scales: tuple[Any, Any] = np.asarray(process.features.metric.scale), 1.0
-    maps = tuple(
-        fit_directions(np.asarray(x), scale, recipe.lift)
+    normalisers = tuple(
+        fit_normaliser(np.asarray(x), scale, recipe.lift)
         for x, scale in zip(_read(setup, rows), scales, strict=True)
     )
-    places, classes = np.hstack(place_of(maps, *_read(setup, rows))), _classes(setup, rows)
+    directions, classes = (
+        np.hstack(directions_of(normalisers, *_read(setup, rows))),
+        _classes(setup, rows),
+    )
     width = direction_width(len(scales[0]))
 
     def summary(index: np.ndarray) -> tuple[Centres, tf.Tensor]:
         """No centre is to be one row alone, where that can be helped."""
-        found = k_means(places[index], min(slots, len(index) // 2), recipe.lloyd_steps)
+        found = k_means(directions[index], min(slots, len(index) // 2), recipe.lloyd_steps)
         centres = Centres.of(*found, width, slots)
-        inputs = places[index, :width]
+        inputs = directions[index, :width]
         return centres, fit_class_weights(centres, inputs, classes[index], recipe.class_ridge)
 
     everything = np.arange(rows.size)
     centres, class_weights = summary(everything)
     validated, folds = [], []
-    if problem.held_out is not None:
-        held_out = problem.held_out.part(0, _ORDINARY_ROWS)
-        variance = process.moments(setup.family, held_out).novelty
-        place = place_of(maps, *_read(setup, held_out))
-        validated = [signs_of(centres, class_weights, place, variance)]
-    if problem.held_out is None or problem.held_out.size < ENOUGH_ROWS:
+    if problem.validation_rows is not None:
+        validation = problem.validation_rows.part(0, _ORDINARY_ROWS)
+        variance = process.moments(setup.family, validation).novelty
+        unseen = directions_of(normalisers, *_read(setup, validation))
+        validated = [signals_of(centres, class_weights, unseen, variance)]
+    if problem.validation_rows is None or problem.validation_rows.size < ENOUGH_ROWS:
         # The sample's last rows are the least likely to have been chosen as points.
         size = min(rows.size // _FOLDS, _FOLDED_ROWS)
         last = rows.part(-size * min(_FOLDS, -(-_FOLDED_ROWS // size)), rows.size)
         variance = process.left_out(setup.family, last)[1].numpy()
         for fold in everything[-last.size :].reshape(-1, size):
-            unseen = Place.split(places[fold], width)
+            unseen = Directions.split(directions[fold], width)
             rest = summary(np.delete(everything, fold))
-            folds.append(signs_of(*rest, unseen, variance[fold - rows.size]))
-    yardstick = Yardstick.of(np.vstack(validated + folds), recipe.variance_weight, recipe.handicaps)
-    added = Centres.of(places[:0], np.zeros(0), width, added_slots)
-    unseen_novelty = yardstick.novelty(tf.concat(folds, 0)) if folds else None
+            folds.append(signals_of(*rest, unseen, variance[fold - rows.size]))
+    standardiser = Standardiser.of(
+        np.vstack(validated + folds), recipe.variance_weight, recipe.handicaps
+    )
+    added = Centres.of(directions[:0], np.zeros(0), width, added_slots)
+    unseen_novelty = standardiser.novelty(tf.concat(folds, 0)) if folds else None
     present = tf.ones([], tf.float64)
-    return Familiarity(maps, centres, class_weights, added, yardstick, present, unseen_novelty)
+    return NoveltyScore(
+        normalisers, centres, class_weights, added, standardiser, present, unseen_novelty
+    )
 
 
 def warnings(problem: Problem) -> list[str]:
     """Rows left out of the centres are still rows that the network was trained on."""
-    rows, likelihood, held_out = problem.rows, problem.setup.likelihood, problem.held_out
-    validated = held_out is not None and held_out.size >= ENOUGH_ROWS
+    rows, likelihood, validation = (
+        problem.training_rows,
+        problem.setup.likelihood,
+        problem.validation_rows,
+    )
+    validated = validation is not None and validation.size >= ENOUGH_ROWS
     could_memorise = problem.network.unchecked_parameters > problem.training.distinct > 0
     if validated or not (likelihood.classifies and could_memorise):
         return []
@@ -162,12 +173,12 @@ def _present(blocks: Blocks) -> bool:
     return blocks["novelty"] is not None and bool(blocks["novelty"].present)
 
 
-def update(setup: Setup, blocks: Blocks, rows: Rows) -> Familiarity | None:
+def update(setup: Setup, blocks: Blocks, rows: Rows) -> NoveltyScore | None:
     if not _present(blocks):
         return None
     block = blocks["novelty"]
-    places = np.hstack(place_of(block.directions, *_read(setup, rows)))
-    return block._replace(added=block.added.plus(places, Recipe.lloyd_steps))
+    directions = np.hstack(directions_of(block.normalisers, *_read(setup, rows)))
+    return block._replace(added=block.added.plus(directions, Recipe.lloyd_steps))
 
 
 def novelty(
@@ -190,7 +201,7 @@ def left_out(problem: Problem, blocks: Blocks) -> tf.Tensor:
     if _present(blocks):
         return blocks["novelty"].left_out
     # The sample's last rows are the least likely to have been chosen as points.
-    rows = problem.rows.part(-_ORDINARY_ROWS, problem.rows.size)
+    rows = problem.training_rows.part(-_ORDINARY_ROWS, problem.training_rows.size)
     return blocks["process"].left_out(problem.setup.family, rows)[1]
 
 

@@ -105,7 +105,7 @@ def _input_keys(problem: Problem, rate: float) -> Keys:
 
 
 def fit(problem: Problem, blocks: Blocks) -> Reference:
-    rows, rate = problem.held_out, problem.notes.get("natural_repeats", 0.0)
+    rows, rate = problem.validation_rows, problem.notes.get("natural_repeats", 0.0)
     values = np.zeros(0) if rows is None else _novelty(problem.setup, blocks, rows)
     if len(values) < novelty.ENOUGH_ROWS:
         left_out = np.ravel(novelty.left_out(problem, blocks))

@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from keras_nnip._core.linalg import Product, squared_norm
 from keras_nnip._novelty import clusters
-from keras_nnip._novelty.clusters import Centres, Place
+from keras_nnip._novelty.clusters import Centres, Directions
 
 # Wider rows are folded to this width, which changes a distance by about 3%.
 MAX_WIDTH = 512
@@ -33,7 +33,7 @@ def direction_width(columns: int) -> int:
     return min(columns, MAX_WIDTH) + 1
 
 
-class Directions(NamedTuple):
+class Normaliser(NamedTuple):
     """`[S (x - origin), lift]` at length 1, where `S` scales the columns and folds them."""
 
     origin: tf.Tensor  # [d]
@@ -56,42 +56,44 @@ class Directions(NamedTuple):
         return x * tf.math.rsqrt(squares), tf.math.log(squares) / 2
 
 
-def fit_directions(x: np.ndarray, scale: np.ndarray | float, lift: float) -> Directions:
+def fit_normaliser(x: np.ndarray, scale: np.ndarray | float, lift: float) -> Normaliser:
     """For rows of mean squared length 1. A column that rests at zero, as a ReLU does, keeps it."""
     mean, variance = x.mean(0), x.var(0)
     origin = np.where(np.square(x.min(0)) <= variance, 0, mean)
     size = np.sqrt(np.sum((variance + np.square(mean - origin)) * np.square(scale)))
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], x.shape[1])
-    values = origin, signs * scale / (size if size > 1e-9 else 1), lift
-    return Directions(*(tf.constant(value, tf.float64) for value in values))
+    signals = np.random.default_rng(0).choice([-1.0, 1.0], x.shape[1])
+    values = origin, signals * scale / (size if size > 1e-9 else 1), lift
+    return Normaliser(*(tf.constant(value, tf.float64) for value in values))
 
 
-def place_of(directions: Sequence[Directions], inputs: tf.Tensor, units: tf.Tensor) -> Place:
-    inputs, size = directions[0](inputs)
-    return Place(inputs, directions[1](units)[0], size)
+def directions_of(
+    normalisers: Sequence[Normaliser], inputs: tf.Tensor, units: tf.Tensor
+) -> Directions:
+    inputs, size = normalisers[0](inputs)
+    return Directions(inputs, normalisers[1](units)[0], size)
 
 
-def signs_of(
+def signals_of(
     centres: Centres,
     class_weights: tf.Tensor,
-    place: Place,
+    directions: Directions,
     variance: tf.Tensor,
     product: Product = tf.matmul,
 ) -> tf.Tensor:
     """`[N, SIGNS]`: the five, and the nearest centre's distance, to compare added centres with."""
-    input_gaps, unit_gaps, gaps = centres.gaps(place, product)
+    input_gaps, unit_gaps, gaps = centres.gaps(directions, product)
     columns = [
         clusters.soft_nearest(input_gaps),
         clusters.soft_nearest(unit_gaps),
         -tf.reduce_max(clusters.class_means(input_gaps, class_weights, product), 1, True),
         tf.math.log(variance + _LEAST_VARIANCE),
-        tf.exp(place.size / 2),
+        tf.exp(directions.size / 2),
         clusters.nearest(gaps),
     ]
     return tf.concat(columns, 1)
 
 
-class Yardstick(NamedTuple):
+class Standardiser(NamedTuple):
     """Standardised sums of the signs: the mix, and each of the last three alone."""
 
     weights: tf.Tensor  # [SIGNS, SUMS]
@@ -99,19 +101,21 @@ class Yardstick(NamedTuple):
 
     @classmethod
     def of(
-        cls, signs: np.ndarray, variance_weight: float, handicaps: tuple[float, float]
-    ) -> "Yardstick":
+        cls, signals: np.ndarray, variance_weight: float, handicaps: tuple[float, float]
+    ) -> "Standardiser":
         """From the signs of ordinary rows."""
-        weights = np.diag(1 / np.hypot(signs.std(0), _LEAST_SPREADS))
+        weights = np.diag(1 / np.hypot(signals.std(0), _LEAST_SPREADS))
         mix = weights @ [1, 1, 1, variance_weight, 0, 0]
-        weights = np.c_[mix / max(np.std(signs @ mix), 1), weights[:, 3:]]
-        return cls(tf.constant(weights), tf.constant(-signs.mean(0) @ weights - [0, *handicaps, 0]))
+        weights = np.c_[mix / max(np.std(signals @ mix), 1), weights[:, 3:]]
+        return cls(
+            tf.constant(weights), tf.constant(-signals.mean(0) @ weights - [0, *handicaps, 0])
+        )
 
     def novelty(
-        self, signs: tf.Tensor, added: tf.Tensor | None = None, product: Product = tf.matmul
+        self, signals: tf.Tensor, added: tf.Tensor | None = None, product: Product = tf.matmul
     ) -> tf.Tensor:
         """`added` is the distance to the nearest centre of the rows from `update`."""
-        sums = (product(signs, self.weights) + self.offsets)[:, :-1]
+        sums = (product(signals, self.weights) + self.offsets)[:, :-1]
         most = tf.reduce_max(sums, 1, keepdims=True)
         score = most + tf.math.log(tf.reduce_sum(tf.exp(2 * (sums - most)), 1, keepdims=True)) / 2
         if added is not None:
@@ -120,12 +124,12 @@ class Yardstick(NamedTuple):
         return 0.5 + 0.5 * excess / (1 + tf.abs(excess))
 
 
-class Familiarity(NamedTuple):
-    directions: tuple[Directions, ...]  # of the kernel's inputs, and of the hidden units
+class NoveltyScore(NamedTuple):
+    normalisers: tuple[Normaliser, ...]  # of the kernel's inputs, and of the hidden units
     centres: Centres  # of the training rows
     class_weights: tf.Tensor  # [C, classes]
     added: Centres  # of the rows from `update`
-    yardstick: Yardstick
+    standardiser: Standardiser
     present: tf.Tensor  # [], 1; with 0, novelty is the GP's variance over its prior's
     left_out: tf.Tensor | None = None  # [n, 1], training rows' novelty if unseen; it is not saved
 
@@ -138,9 +142,9 @@ class Familiarity(NamedTuple):
         just_added: bool = False,
     ) -> tf.Tensor:
         """With `just_added`, each row is first taken out of the added centre that it is in."""
-        place = place_of(self.directions, inputs, units)
-        signs = signs_of(self.centres, self.class_weights, place, variance, product)
-        gaps = self.added.gaps(place, product)[-1]
+        directions = directions_of(self.normalisers, inputs, units)
+        signals = signals_of(self.centres, self.class_weights, directions, variance, product)
+        gaps = self.added.gaps(directions, product)[-1]
         if just_added:
             gaps = clusters.without_own_row(gaps, self.added.counts)
-        return self.yardstick.novelty(signs, clusters.nearest(gaps), product)
+        return self.standardiser.novelty(signals, clusters.nearest(gaps), product)

@@ -14,7 +14,7 @@ from keras_nnip._core.linalg import Product
 from keras_nnip._core.recipe import Recipe
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.process import Features
-from keras_nnip._predictive.smoother import Regression, Smoother, choose_smoother, point_count
+from keras_nnip._predictive.smoother import RidgeSolver, Smoother, choose_smoother, point_count
 
 # With more classes, the sample has too few rows of each for the smoother.
 _MOST_CLASSES = 512
@@ -22,7 +22,7 @@ _LEAST_SHARE = 0.02
 _LOGITS_AT_ONCE = 2**20
 
 
-class Votes(NamedTuple):
+class ClassShares(NamedTuple):
     smoother: Smoother
     weights: tf.Tensor  # [M, K]
     rates: tf.Tensor  # [K], μ far from the data
@@ -45,17 +45,17 @@ class Votes(NamedTuple):
 class Logits(NamedTuple):
     """All zeros give `probs()`."""
 
-    votes: Votes | None
+    shares: ClassShares | None
     factors: tf.Tensor  # [3]: log a, b and c
     bias: tf.Tensor  # [K]
 
     @classmethod
     def entries(cls, layout: Layout) -> "Logits":
-        k, votes = layout.outputs, None
+        k, shares = layout.outputs, None
         if layout.full and k <= _MOST_CLASSES:
             weights = Entry("votes.weights", point_count(layout), k)
-            votes = Votes(Smoother.entries(layout), weights, Entry("votes.rates", k))
-        return cls(votes, Entry("factors", 3), Entry("bias", k))
+            shares = ClassShares(Smoother.entries(layout), weights, Entry("votes.rates", k))
+        return cls(shares, Entry("factors", 3), Entry("bias", k))
 
     def __call__(
         self,
@@ -66,9 +66,9 @@ class Logits(NamedTuple):
         product: Product = tf.matmul,
     ) -> tf.Tensor:
         logits = tf.exp(self.factors[0]) * tempered + self.bias
-        if self.votes is None:
+        if self.shares is None:
             return logits
-        share, log = self.votes(features, rows, exclusive, product)
+        share, log = self.shares(features, rows, exclusive, product)
         return logits + self.factors[1] * share + self.factors[2] * log
 
 
@@ -86,15 +86,15 @@ def class_totals(rows: Rows) -> np.ndarray:
     return np.bincount(target[:, 0].astype(int), weight, classes)
 
 
-def fit_votes(recipe: Recipe, features: Features, rows: Rows, places: int) -> Votes:
+def fit_class_shares(recipe: Recipe, features: Features, rows: Rows, capacity: int) -> ClassShares:
     embedded, rates = features.embed(rows.inputs).numpy(), class_totals(rows) / rows.size
     labels = one_hot(rows.target.numpy(), len(rates)) - rates
     weight = rows.weight.numpy() / np.mean(rows.weight)
     assert features.metric is not None
-    smoother = choose_smoother(recipe, features.metric, embedded, labels, weight, places)
-    weights = Regression(smoother, embedded, weight).fit(labels, power=2, shared=True).weights
+    smoother = choose_smoother(recipe, features.metric, embedded, labels, weight, capacity)
+    weights = RidgeSolver(smoother, embedded, weight).fit(labels, power=2, shared=True).weights
     return tf.nest.map_structure(
-        lambda value: tf.convert_to_tensor(value, tf.float64), Votes(smoother, weights, rates)
+        lambda value: tf.convert_to_tensor(value, tf.float64), ClassShares(smoother, weights, rates)
     )
 
 
@@ -102,7 +102,7 @@ def fit_logits(
     recipe: Recipe,
     rows: Rows,
     tempered: np.ndarray,
-    votes: list[np.ndarray],
+    shares: list[np.ndarray],
     totals: np.ndarray,
     exclusive: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -119,7 +119,7 @@ def fit_logits(
     def cost(at: np.ndarray) -> tuple[float, np.ndarray]:
         total, gradient = precision @ at**2 / 2, precision * at
         for part in (slice(start, start + step) for start in range(0, rows.size, step)):
-            columns = [np.exp(at[0]) * tempered[part], *(vote[part] for vote in votes)]
+            columns = [np.exp(at[0]) * tempered[part], *(vote[part] for vote in shares)]
             logits = sum(map(np.multiply, [1, *at[1:3]], columns)) + line @ at[3:5] + at[5:]
             labels = one_hot(target[part], classes)
             norm = (

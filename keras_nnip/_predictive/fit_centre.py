@@ -1,4 +1,4 @@
-"""Fits a `Refinement`: to leave-one-out errors of the training rows, then to validation rows."""
+"""Fits a `LocationScale`: to leave-one-out errors of the training rows, then to validation rows."""
 
 from typing import Any, NamedTuple
 
@@ -9,10 +9,10 @@ from keras_nnip._core.recipe import Recipe
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.kernels import KernelFamily
 from keras_nnip._gp.process import GaussianProcess
-from keras_nnip._predictive.fit_scale import Targets, fit_spread, knots_for, rows_to_fit
+from keras_nnip._predictive.fit_scale import Targets, fit_scale, knots_for, rows_to_fit
 from keras_nnip._predictive.johnson_su import count_to_root
-from keras_nnip._predictive.regression import Refinement, Terms, normal_parameters
-from keras_nnip._predictive.smoother import Regression, absorb, choose_smoother
+from keras_nnip._predictive.regression import LocationScale, Terms, normal_parameters
+from keras_nnip._predictive.smoother import RidgeSolver, absorb, choose_smoother
 
 _LEAST_ERROR = 1e-6
 _STACKING_STEPS = 8
@@ -27,12 +27,16 @@ def _relative(rows: Rows) -> np.ndarray:
     return rows.weight.numpy() / np.mean(rows.weight)
 
 
-def prior_lean(recipe: Recipe, own: np.ndarray, network: np.ndarray, load: float) -> np.ndarray:
-    """β from the training errors of `μ_y` and of `f + μ_r`, with `load` weights for each row.
+def prior_network_weight(
+    recipe: Recipe, own: np.ndarray, network: np.ndarray, parameters_per_row: float
+) -> np.ndarray:
+    """β from the training errors of `μ_y` (`own`) and of `f + μ_r` (`network`).
 
-    The more weights, the less a network's small training error counts.
+    The more parameters a network has for each row, the less its small training error counts.
     """
-    guess = recipe.network_doubt * np.maximum(network, own * (network / own) ** (1 / (1 + load)))
+    guess = recipe.network_doubt * np.maximum(
+        network, own * (network / own) ** (1 / (1 + parameters_per_row))
+    )
     return 1 / (1 + (guess / own) ** 4)
 
 
@@ -50,7 +54,7 @@ def _stacked(
     return found
 
 
-class Refiner(NamedTuple):
+class CentreFit(NamedTuple):
     """What stays the same through the fit."""
 
     process: GaussianProcess
@@ -64,15 +68,17 @@ class Refiner(NamedTuple):
     def _embedded(self, rows: Rows) -> np.ndarray:
         return self.process.features.embed(rows.inputs).numpy()
 
-    def _terms(self, block: Refinement, rows: Rows, embedded: np.ndarray) -> Terms:
+    def _terms(self, block: LocationScale, rows: Rows, embedded: np.ndarray) -> Terms:
         mean = self._latent(rows.mean)
         return Terms(*map(np.array, _as_tensors(block).terms(embedded, mean)))
 
-    def _signs(self, block: Refinement, terms: Terms, rows: Rows) -> np.ndarray:
+    def _covariates(self, block: LocationScale, terms: Terms, rows: Rows) -> np.ndarray:
         moments = self.process.moments(self.family, rows)
-        return block.signs(terms, normal_parameters(rows, moments, self.counts)[1], moments).numpy()
+        return block.covariates(
+            terms, normal_parameters(rows, moments, self.counts)[1], moments
+        ).numpy()
 
-    def _targets(self, block: Refinement, rows: Rows) -> Targets:
+    def _targets(self, block: LocationScale, rows: Rows) -> Targets:
         y, half = rows.target, 0.5 * self.counts
         low, middle, high = (
             block.standardise(self._latent(y + step)).numpy() for step in (-half, 0, half)
@@ -84,72 +90,86 @@ class Refiner(NamedTuple):
         return Targets(low, middle, high, _relative(rows), width)
 
     def fit(
-        self, recipe: Recipe, rows: Rows, held_out: Rows | None, places: int, load: float | None
-    ) -> Refinement:
-        """`load` is the network's weights for each row; None if it sees more than the smoother."""
+        self,
+        recipe: Recipe,
+        rows: Rows,
+        validation: Rows | None,
+        capacity: int,
+        parameters_per_row: float | None,
+    ) -> LocationScale:
+        """`parameters_per_row` is None if the network sees inputs that the smoother does not."""
         features, weight, embedded = self.process.features, _relative(rows), self._embedded(rows)
         y, f = (self._latent(v).numpy() for v in (rows.target, rows.mean))
-        origin, unit = features.target_centre.numpy(), features.target_scale.numpy()
+        target_mean, target_sd = features.target_centre.numpy(), features.target_scale.numpy()
         if self.counts:
-            origin = _mean(y, weight)
-            unit = np.sqrt(_mean((y - origin) ** 2, weight) + 1 / rows.size)
-        y, f = (y - origin) / unit, (f - origin) / unit
+            target_mean = _mean(y, weight)
+            target_sd = np.sqrt(_mean((y - target_mean) ** 2, weight) + 1 / rows.size)
+        y, f = (y - target_mean) / target_sd, (f - target_mean) / target_sd
         assert features.metric is not None
-        smoother = choose_smoother(recipe, features.metric, embedded, y, weight, places)
-        regression = Regression(smoother, embedded, weight)
+        smoother = choose_smoother(recipe, features.metric, embedded, y, weight, capacity)
+        solver = RidgeSolver(smoother, embedded, weight)
         # By the absolute error, rare counts would be best foretold by interpolating their zeros.
-        own, residual = (regression.fit(each, power=1 + self.counts) for each in (y, y - f))
+        own, residual = (solver.fit(each, power=1 + self.counts) for each in (y, y - f))
         errors = np.abs(y - own.left_out)
         usual = _mean(errors, weight) + _LEAST_ERROR
         logs = np.log(errors + usual / 10)
-        local = regression.fit(logs - _mean(logs, weight), power=2)
-        lean = np.ones_like(usual)
-        if load is not None:
-            lean = prior_lean(recipe, usual, _mean(np.abs(y - f - residual.left_out), weight), load)
+        local = solver.fit(logs - _mean(logs, weight), power=2)
+        network_weight = np.ones_like(usual)
+        if parameters_per_row is not None:
+            network_weight = prior_network_weight(
+                recipe, usual, _mean(np.abs(y - f - residual.left_out), weight), parameters_per_row
+            )
         apart = residual.weights - own.weights
-        block = Refinement(
+        block = LocationScale(
             smoother=smoother,
-            origin=origin,
-            unit=unit,
+            target_mean=target_mean,
+            target_sd=target_sd,
             usual_error=usual,
-            lean=lean,
-            weights=np.c_[own.weights + lean * apart, apart, local.weights, np.zeros(places)],
-            spread=None,  # type: ignore[arg-type]  # It is fitted to the other fields.
+            network_weight=network_weight,
+            weights=np.c_[
+                own.weights + network_weight * apart, apart, local.weights, np.zeros(capacity)
+            ],
+            scale_model=None,  # type: ignore[arg-type]  # It is fitted to the other fields.
             far=np.array(recipe.far_factors),
-            gram=np.pad(regression.gram, (0, places - len(regression.gram))),
+            gram=np.pad(solver.gram, (0, capacity - len(solver.gram))),
             ridge=own.ridge,
         )
         optimism = (recipe.optimism_rows + embedded.shape[1]) / rows.size
         # The metric was learnt on the first rows, so the last are the fairest.
-        count = min(rows_to_fit(len(unit)), _MOST_TRAINING_ROWS)
+        count = min(rows_to_fit(len(target_sd)), _MOST_TRAINING_ROWS)
         rows = rows.part(-count, rows.size)
         means = f, own.left_out, f + residual.left_out - own.left_out, local.left_out
         terms = Terms._make([*(mean[-count:] for mean in means), None, None])
-        knots = knots_for(terms.centre + lean * terms.disagreement)
+        knots = knots_for(terms.centre + network_weight * terms.disagreement)
         # The Normal's sd and the disagreement depend on a training row's own target. Among rare
         # counts its neighbours' errors do too.
-        signs = self._signs(block, terms, rows)
-        signs[..., [0, 2, 3] if self.counts else [0, 2]] = 0
+        covariates = self._covariates(block, terms, rows)
+        covariates[..., [0, 2, 3] if self.counts else [0, 2]] = 0
         targets = self._targets(block, rows)
         # Small counts vary by little, but their `W` may fill their intervals.
         usual = usual + targets.width
-        fitted = fit_spread(recipe, terms.centre, signs, targets, knots, usual, optimism)
-        if held_out is not None:
-            rows = held_out.part(0, rows_to_fit(len(unit)))
+        fitted = fit_scale(recipe, terms.centre, covariates, targets, knots, usual, optimism)
+        if validation is not None:
+            rows = validation.part(0, rows_to_fit(len(target_sd)))
             targets, optimism = (
                 self._targets(block, rows),
                 recipe.validation_optimism_rows / rows.size,
             )
             block, terms = self._restacked(recipe, block, rows, targets, residual.weights)
-            signs = self._signs(block, terms, rows)
-            fitted = fit_spread(
-                recipe, terms.centre, signs, targets, knots, usual, optimism, fitted
+            covariates = self._covariates(block, terms, rows)
+            fitted = fit_scale(
+                recipe, terms.centre, covariates, targets, knots, usual, optimism, fitted
             )
-        return _as_tensors(block._replace(spread=fitted.spread))
+        return _as_tensors(block._replace(scale_model=fitted.scale_model))
 
     def _restacked(
-        self, recipe: Recipe, block: Refinement, rows: Rows, targets: Targets, residuals: np.ndarray
-    ) -> tuple[Refinement, Terms]:
+        self,
+        recipe: Recipe,
+        block: LocationScale,
+        rows: Rows,
+        targets: Targets,
+        residuals: np.ndarray,
+    ) -> tuple[LocationScale, Terms]:
         """With the β and `b` that suit the validation rows, given the weights of `μ_r`."""
         embedded = self._embedded(rows)
         terms = self._terms(block, rows, embedded)
@@ -159,16 +179,18 @@ class Refiner(NamedTuple):
         centre, apart, local = np.split(block.weights, [len(found), 2 * len(found)], 1)
         weights = np.c_[centre + found[:, 0] * apart + found[:, 1] * residuals, apart, local]
         terms = terms._replace(centre=terms.centre + np.sum(columns * found, 2))
-        return block._replace(lean=block.lean + found[:, 0], weights=weights), terms
+        return block._replace(
+            network_weight=block.network_weight + found[:, 0], weights=weights
+        ), terms
 
-    def with_rows(self, block: Refinement, rows: Rows, weight: np.ndarray) -> Refinement:
+    def with_rows(self, block: LocationScale, rows: Rows, weight: np.ndarray) -> LocationScale:
         """With a centre that has also seen these rows. The scale and the shape stay."""
         embedded = self._embedded(rows)
         terms, smoother = self._terms(block, rows, embedded), block.smoother.extended(embedded)
         # Far rows also settle the two means' disagreement there, and mark the place as known.
         far, ridge = terms.distance > 0, block.ridge.numpy()
         errors = block.standardise(self._latent(rows.target)).numpy() - terms.centre
-        errors = np.c_[errors, -terms.disagreement * far, 0 * errors, (1 - terms.visited) * far]
+        errors = np.c_[errors, -terms.disagreement * far, 0 * errors, (1 - terms.revisited) * far]
         ridges = np.r_[np.tile(ridge, 3), ridge.max()]
         gram, step = absorb(smoother, block.gram, ridges, embedded, errors, weight)
         weights = block.weights + step

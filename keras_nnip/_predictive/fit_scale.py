@@ -1,4 +1,4 @@
-"""Fits a `Spread`: the spline and the slopes of the scale, and the shape."""
+"""Fits a `ScaleModel`: the spline and the slopes of the scale, and the shape."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ import tensorflow as tf
 from scipy import special
 
 from keras_nnip._core.recipe import Recipe
-from keras_nnip._predictive.regression import KNOTS, SIGNS, Spread
+from keras_nnip._predictive.regression import COVARIATES, KNOTS, ScaleModel
 
 MOST_TAIL = 1.3
 _MOST_SKEW = 0.97
@@ -114,7 +114,7 @@ class Targets(NamedTuple):
 
 
 class Fitted(NamedTuple):
-    spread: Spread
+    scale_model: ScaleModel
     coefficients: np.ndarray  # [K, P]
     usual_error: np.ndarray  # [K], the mean absolute one of the rows
 
@@ -144,17 +144,17 @@ def _precisions(recipe: Recipe, counts: bool) -> np.ndarray:
     each = [recipe.shift_prior, recipe.level_prior, recipe.scale_prior, recipe.level_prior]
     return np.repeat(
         [*each, recipe.count_shape_prior if counts else recipe.shape_prior],
-        [KNOTS, 1, KNOTS + SIGNS, 1, 2],
+        [KNOTS, 1, KNOTS + COVARIATES, 1, 2],
     )
 
 
-def fit_spread(
+def fit_scale(
     recipe: Recipe,
     centre: np.ndarray,
-    signs: np.ndarray,
+    covariates: np.ndarray,
     targets: Targets,
     knots: np.ndarray,
-    unit: np.ndarray,
+    error_unit: np.ndarray,
     optimism: float,
     before: Fitted | None = None,
 ) -> Fitted:
@@ -163,20 +163,26 @@ def fit_spread(
     The scale is then widened by `exp(optimism)`, for what the centre has gained from these rows.
     """
     weight = targets.weight[:, 0]
-    usual = (np.average(np.abs(targets.middle - centre), 0, weight) + targets.width) / unit + 1e-3
-    blur = (targets.width == 0) * recipe.resolution * usual * unit
-    low, high = ((end - centre) / unit for end in _blurred(targets, blur))
-    least, most, middling = signs.min(0), signs.max(0), signs.mean(0)
-    spread = Spread(*len(Spread._fields) * [None])._replace(knots=tf.constant(knots))
-    hats = spread.hats(tf.constant(centre)).numpy()
-    scales = np.concatenate([np.ones_like(hats[..., :1]), hats, signs - middling], 2)
+    usual = (
+        np.average(np.abs(targets.middle - centre), 0, weight) + targets.width
+    ) / error_unit + 1e-3
+    blur = (targets.width == 0) * recipe.resolution * usual * error_unit
+    low, high = ((end - centre) / error_unit for end in _blurred(targets, blur))
+    least, most, average = covariates.min(0), covariates.max(0), covariates.mean(0)
+    scale_model = ScaleModel(*len(ScaleModel._fields) * [None])._replace(knots=tf.constant(knots))
+    spline_basis = scale_model.spline_basis(tf.constant(centre)).numpy()
+    scales = np.concatenate(
+        [np.ones_like(spline_basis[..., :1]), spline_basis, covariates - average], 2
+    )
     # Where mass lies on a bound, the median may have to leave the targets' mean far behind.
-    hats = hats * (np.any(np.isinf(low) | np.isinf(high), 0) | (targets.width > 0))[:, None]
+    spline_basis = (
+        spline_basis * (np.any(np.isinf(low) | np.isinf(high), 0) | (targets.width > 0))[:, None]
+    )
     rows = Intervals(
         low.T,
         high.T,
         weight,
-        *(np.ascontiguousarray(v.swapaxes(0, 1)) for v in (hats, scales)),
+        *(np.ascontiguousarray(v.swapaxes(0, 1)) for v in (spline_basis, scales)),
     )
 
     precision = _precisions(recipe, bool(targets.width.any())) * (
@@ -188,11 +194,13 @@ def fit_spread(
     found = fit_shape(rows, start, prior, precision)
     found[:, _LEVEL] += min(optimism, _MOST_OPTIMISM)
 
-    shifts, level, log_scales, slopes, _ = np.split(found, np.cumsum([KNOTS, 1, KNOTS, SIGNS]), 1)
-    level = level + np.log(unit)[:, None] - np.sum(slopes * middling, 1, keepdims=True)
-    spread = Spread(
+    shifts, level, log_scales, slopes, _ = np.split(
+        found, np.cumsum([KNOTS, 1, KNOTS, COVARIATES]), 1
+    )
+    level = level + np.log(error_unit)[:, None] - np.sum(slopes * average, 1, keepdims=True)
+    scale_model = ScaleModel(
         knots,
-        shifts * unit[:, None],
+        shifts * error_unit[:, None],
         level + log_scales,
         slopes,
         least,
@@ -200,4 +208,4 @@ def fit_spread(
         found[:, -3],
         *tail_and_skew(found),
     )
-    return Fitted(spread, found, usual)
+    return Fitted(scale_model, found, usual)

@@ -18,7 +18,7 @@ from keras_nnip._gp.process import Features, Moments
 from keras_nnip._predictive.johnson_su import count_to_root
 from keras_nnip._predictive.smoother import Smoother, point_count
 
-KNOTS, SIGNS = 6, 4
+KNOTS, COVARIATES = 6, 4
 _TINY = 1e-30
 # Far away, the size of the error is itself unknown.
 _FAR_TAIL = 0.9
@@ -43,10 +43,10 @@ class Terms(NamedTuple):
     disagreement: tf.Tensor  # f + μ_r - μ_y
     local_error: tf.Tensor  # the log of μ_y's error nearby, less its mean
     distance: tf.Tensor  # [N, 1], beyond the ordinary rows
-    visited: tf.Tensor  # [N, 1], near 1 where later rows have come to a far place
+    revisited: tf.Tensor  # [N, 1], near 1 where later rows have come to a far place
 
 
-class Spread(NamedTuple):
+class ScaleModel(NamedTuple):
     knots: tf.Tensor  # [K, KNOTS], values of c
     shifts: tf.Tensor  # [K, KNOTS], what is added to c there
     log_scales: tf.Tensor  # [K, KNOTS]
@@ -57,84 +57,91 @@ class Spread(NamedTuple):
     tail: tf.Tensor  # [K]
     skew: tf.Tensor  # [K]
 
-    def hats(self, centre: tf.Tensor) -> tf.Tensor:
+    def spline_basis(self, centre: tf.Tensor) -> tf.Tensor:
         """`[N, K, KNOTS]`: the weights of linear interpolation, constant beyond the ends."""
         widths = tf.maximum(self.knots[:, 1:] - self.knots[:, :-1], 1e-9)
         ramps = tf.clip_by_value((centre[:, :, None] - self.knots[:, :-1]) / widths, 0, 1)
         edge = tf.zeros_like(ramps[:, :, :1])
         return tf.concat([edge + 1, ramps], 2) - tf.concat([ramps, edge], 2)
 
-    def __call__(self, centre: tf.Tensor, signs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def __call__(self, centre: tf.Tensor, covariates: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The median and the scale of ordinary rows."""
-        hats = self.hats(centre)
-        signs = tf.minimum(tf.maximum(signs, self.least), self.most)
-        log = tf.reduce_sum(hats * self.log_scales, 2) + tf.reduce_sum(signs * self.slopes, 2)
+        spline_basis = self.spline_basis(centre)
+        covariates = tf.minimum(tf.maximum(covariates, self.least), self.most)
+        log = tf.reduce_sum(spline_basis * self.log_scales, 2) + tf.reduce_sum(
+            covariates * self.slopes, 2
+        )
         scale = tf.exp(log)
-        return centre + tf.reduce_sum(hats * self.shifts, 2) + self.offset * scale, scale
+        return centre + tf.reduce_sum(spline_basis * self.shifts, 2) + self.offset * scale, scale
 
 
-class Refinement(NamedTuple):
+class LocationScale(NamedTuple):
     """All zeros give the Normal."""
 
     smoother: Smoother
-    origin: tf.Tensor  # [K], the targets' mean
-    unit: tf.Tensor  # [K], and their sd
+    target_mean: tf.Tensor  # [K], the targets' mean
+    target_sd: tf.Tensor  # [K], and their sd
     usual_error: tf.Tensor  # [K], μ_y's mean absolute one
-    lean: tf.Tensor  # [K], β
-    weights: tf.Tensor  # [M, 3K + 1]: of c - βf, μ_r - μ_y, the local error, and `visited`
-    spread: Spread
+    network_weight: tf.Tensor  # [K], β
+    weights: tf.Tensor  # [M, 3K + 1]: of c - βf, μ_r - μ_y, the local error, and `revisited`
+    scale_model: ScaleModel
     far: tf.Tensor  # [3], factors on the distance, the first GP's sd, and the disagreement
     gram: tf.Tensor  # [M, M], for `update`
     ridge: tf.Tensor  # [K], μ_y's
 
     @classmethod
-    def entries(cls, layout: Layout) -> "Refinement":
+    def entries(cls, layout: Layout) -> "LocationScale":
         m, k = point_count(layout), layout.outputs
-        spread = Spread(
+        scale_model = ScaleModel(
             knots=Entry("spread.knots", k, KNOTS),
             shifts=Entry("spread.shifts", k, KNOTS),
             log_scales=Entry("spread.log_scales", k, KNOTS),
-            slopes=Entry("spread.slopes", k, SIGNS),
-            least=Entry("spread.least", k, SIGNS),
-            most=Entry("spread.most", k, SIGNS),
+            slopes=Entry("spread.slopes", k, COVARIATES),
+            least=Entry("spread.least", k, COVARIATES),
+            most=Entry("spread.most", k, COVARIATES),
             offset=Entry("spread.offset", k),
             tail=Entry("spread.tail", k),
             skew=Entry("spread.skew", k),
         )
         return cls(
             smoother=Smoother.entries(layout),
-            origin=Entry("origin", k),
-            unit=Entry("unit", k),
+            target_mean=Entry("origin", k),
+            target_sd=Entry("unit", k),
             usual_error=Entry("usual_error", k),
-            lean=Entry("lean", k),
+            network_weight=Entry("lean", k),
             weights=Entry("weights", m, 3 * k + 1),
-            spread=spread,
+            scale_model=scale_model,
             far=Entry("far", 3),
             gram=Entry("gram", m, m),
             ridge=Entry("ridge", k),
         )
 
     def standardise(self, values: tf.Tensor) -> tf.Tensor:
-        return (values - self.origin) * self._per_unit
+        return (values - self.target_mean) * self._inverse_sd
 
     @property
-    def _per_unit(self) -> tf.Tensor:
+    def _inverse_sd(self) -> tf.Tensor:
         """Without a fit the unit is 0, and so is this."""
-        return tf.sign(self.unit) / tf.maximum(self.unit, _TINY)
+        return tf.sign(self.target_sd) / tf.maximum(self.target_sd, _TINY)
 
     def rounding(self) -> tf.Tensor:
         """`[K]`: a bound on what float32 does to the centre, in the units of `W`."""
-        return self.unit * self.smoother.rounding(self.weights[:, : len(self.unit)])
+        return self.target_sd * self.smoother.rounding(self.weights[:, : len(self.target_sd)])
 
     def terms(self, embedded: tf.Tensor, mean: tf.Tensor, product: Product = tf.matmul) -> Terms:
         means, distance = self.smoother(embedded, self.weights, product)
-        centre, apart, local, visited = tf.split(means, [*3 * [mean.shape[1]], 1], 1)
+        centre, apart, local, revisited = tf.split(means, [*3 * [mean.shape[1]], 1], 1)
         network = self.standardise(mean)
         return Terms(
-            network, centre + self.lean * network, apart + network, local, distance, visited
+            network,
+            centre + self.network_weight * network,
+            apart + network,
+            local,
+            distance,
+            revisited,
         )
 
-    def signs(self, terms: Terms, sd: tf.Tensor, moments: Moments) -> tf.Tensor:
+    def covariates(self, terms: Terms, sd: tf.Tensor, moments: Moments) -> tf.Tensor:
         """`[N, K, SIGNS]`: logs of the Normal's sd and noise, the disagreement, the local error."""
         sizes = [
             sd,
@@ -154,24 +161,24 @@ class Refinement(NamedTuple):
         """The arguments of `Warped`, but for the bounds."""
         mean, sd = normal_parameters(rows, moments, counts)
         terms = self.terms(features.embed(rows.inputs, product), mean, product)
-        median, near = self.spread(terms.centre, self.signs(terms, sd, moments))
+        median, near = self.scale_model(terms.centre, self.covariates(terms, sd, moments))
         # Shares of the Normal's variance hold on the scale of roots too.
-        normal = tf.square(sd * self._per_unit) / (moments.epistemic + moments.noise + _TINY)
+        normal = tf.square(sd * self._inverse_sd) / (moments.epistemic + moments.noise + _TINY)
         remote = normal * moments.excess * tf.square(self.far[1])
-        remote += moments.remoteness * tf.square(self.far[2] * terms.disagreement)
-        remote *= tf.square(tf.clip_by_value(1 - terms.visited, 0, 1))
+        remote += moments.excess_share * tf.square(self.far[2] * terms.disagreement)
+        remote *= tf.square(tf.clip_by_value(1 - terms.revisited, 0, 1))
         far = (
             tf.square(self.far[0] * terms.distance)
-            + moments.remoteness * remote
+            + moments.excess_share * remote
             + normal * moments.unknown
         )
         share = far / (far + tf.square(near))
         change = (median - terms.network) / (1 + tf.square(terms.distance))
         scale = tf.maximum(near + tf.sqrt(far + _TINY), MIN_VARIANCE**0.5)
         return {
-            "loc": mean + self.unit * change,
-            "scale": self.unit * scale + (1 - tf.sign(self.unit)) * sd,
-            "tail": self.spread.tail
-            + share * (_FAR_TAIL - tf.minimum(self.spread.tail, _FAR_TAIL)),
-            "skew": self.spread.skew * (1 - share),
+            "loc": mean + self.target_sd * change,
+            "scale": self.target_sd * scale + (1 - tf.sign(self.target_sd)) * sd,
+            "tail": self.scale_model.tail
+            + share * (_FAR_TAIL - tf.minimum(self.scale_model.tail, _FAR_TAIL)),
+            "skew": self.scale_model.skew * (1 - share),
         }

@@ -44,7 +44,7 @@ class Smoother(NamedTuple):
     points: tf.Tensor  # [M, E]
     vacant: tf.Tensor  # [M], 1 at the last places, which are kept for later rows
     radius: tf.Tensor  # [], how far ordinary rows lie from their nearest point
-    unit: tf.Tensor  # [], one over the rows' root mean square norm
+    inverse_norm: tf.Tensor  # [], one over the rows' root mean square norm
 
     @classmethod
     def entries(cls, layout: Layout) -> "Smoother":
@@ -54,7 +54,7 @@ class Smoother(NamedTuple):
             points=Entry("smoother.points", m, e),
             vacant=Entry("smoother.vacant", m),
             radius=Entry("smoother.radius"),
-            unit=Entry("smoother.unit"),
+            inverse_norm=Entry("smoother.unit"),
         )
 
     def __call__(
@@ -70,7 +70,7 @@ class Smoother(NamedTuple):
         scaled = tf.sqrt(tf.maximum(product(left, tf.transpose(right)), 1e-30))
         nearest = tf.reduce_min(scaled, 1, keepdims=True) / ROOT_THREE
         means = product((1 + scaled) * tf.exp(-scaled), weights)
-        return means, tf.nn.relu(nearest - self.radius) * self.unit
+        return means, tf.nn.relu(nearest - self.radius) * self.inverse_norm
 
     def rounding(self, weights: tf.Tensor) -> tf.Tensor:
         """`[T]`: about the most that float32 does to each mean."""
@@ -82,9 +82,9 @@ class Smoother(NamedTuple):
         return np.asarray(self.points)[np.asarray(self.vacant) == 0]
 
     def holding(self, points: np.ndarray) -> "Smoother":
-        places = len(self.vacant)
-        vacant = (np.arange(places) >= len(points)).astype(float)
-        return self._replace(points=padded(points, places), vacant=vacant)
+        capacity = len(self.vacant)
+        vacant = (np.arange(capacity) >= len(points)).astype(float)
+        return self._replace(points=padded(points, capacity), vacant=vacant)
 
     def extended(self, embedded: np.ndarray) -> "Smoother":
         """With points on the rows that lie beyond the ordinary ones, in half the vacant places."""
@@ -135,18 +135,18 @@ def choose_smoother(
     embedded: np.ndarray,
     targets: np.ndarray,
     weight: np.ndarray,
-    places: int,
+    capacity: int,
 ) -> Smoother:
     """Half the points are random rows, and half the farthest from those."""
-    few = slice(min(recipe.relevance_rows, 2 * places))
+    few = slice(min(recipe.relevance_rows, 2 * capacity))
     transform = _transform(recipe, metric, embedded[few], targets[few], weight[few])
-    rows, count = embedded @ transform, places - places // 8
+    rows, count = embedded @ transform, capacity - capacity // 8
     first = np.unique(rows[: (count + 1) // 2], axis=0)
     points = farthest(rows, first, count - len(first), 0.0)
     size = np.sqrt(np.mean(np.sum(rows**2, 1)))
     radius = usual_distance(distances(rows, points), size, recipe.radius_quantile)
-    unit = 1 / size if size > 1e-9 else 0.0
-    return Smoother(transform, points, np.zeros(places), radius, unit).holding(points)
+    inverse_norm = 1 / size if size > 1e-9 else 0.0
+    return Smoother(transform, points, np.zeros(capacity), radius, inverse_norm).holding(points)
 
 
 class Means(NamedTuple):
@@ -155,12 +155,12 @@ class Means(NamedTuple):
     ridge: np.ndarray  # [T]
 
 
-class Regression:
+class RidgeSolver:
     """Fits means to any targets of the same rows, each with its own ridge."""
 
     def __init__(self, smoother: Smoother, embedded: np.ndarray, weight: np.ndarray) -> None:
         features, factor = smoother.features(embedded)
-        self._root, self._places = np.sqrt(weight), len(smoother.vacant)
+        self._root, self._capacity = np.sqrt(weight), len(smoother.vacant)
         features *= self._root
         self.gram = features.T @ features
         values, vectors = linalg.eigh(self.gram, driver="evd")
@@ -188,7 +188,7 @@ class Regression:
             rounding = np.linalg.norm(self._rounding * weights, axis=0)
             costs.append(np.average(errors**power, 0, weight) ** (1 / power) + rounding)
         best = _RIDGES[np.argmin(np.sum(costs, 1, keepdims=True) if shared else costs, 0)]
-        weights = padded(self._to_weights @ (cross / (self._values + best)), self._places)
+        weights = padded(self._to_weights @ (cross / (self._values + best)), self._capacity)
         return Means(weights, targets - self._errors(targets, cross, best, slice(None)), best)
 
 

@@ -87,10 +87,12 @@ class Limits(NamedTuple):
         limits = limits._replace(input_radius=_radii(recipe, limits.distances(rows), _FEW_INPUTS))
         if not regression:
             return limits
-        tame = ~limits.wild(rows)[0].any(1)
-        if not tame.any():
+        without_wild = ~limits.wild(rows)[0].any(1)
+        if not without_wild.any():
             return limits
-        target, mean = (np.asarray(column, float)[tame] for column in (rows.target, rows.mean))
+        target, mean = (
+            np.asarray(column, float)[without_wild] for column in (rows.target, rows.mean)
+        )
         # Where most targets are one value, as with claims, the others are the population.
         residuals = np.abs(target - mean) * (target != np.median(target, 0))
         radius = _radii(recipe, residuals, len(residuals))
@@ -124,7 +126,7 @@ def _kept(rows: Rows, inputs: np.ndarray, targets: np.ndarray) -> tuple[Rows, np
     return (rows.take(np.flatnonzero(~dropped)) if dropped.any() else rows), counts
 
 
-def tame(limits: Limits, rows: Rows) -> tuple[Rows, np.ndarray]:
+def without_wild(limits: Limits, rows: Rows) -> tuple[Rows, np.ndarray]:
     return _kept(rows, *limits.wild(rows))
 
 
@@ -133,7 +135,7 @@ def _limits(recipe: Recipe, setup: Setup, raw: bool, rows: Rows) -> Limits:
 
 
 def places(counts: np.ndarray, limits: Limits, names: Any = None) -> dict[str, int]:
-    """The counts of `tame` that are not 0, by where the values were."""
+    """The counts of `without_wild` that are not 0, by where the values were."""
     width, outputs = len(limits.input_radius), len(limits.residual_radius)
     names = names if names and len(names) == width else range(width)
     labels = ["the inputs"] if limits.by_length else [f"input column {name!r}" for name in names]
@@ -141,8 +143,8 @@ def places(counts: np.ndarray, limits: Limits, names: Any = None) -> dict[str, i
     return {label: int(count) for label, count in zip(labels, counts[1:], strict=True) if count}
 
 
-def without_wild_values(problem: Problem) -> tuple[Problem, Limits, np.ndarray, np.ndarray]:
-    """The problem, the limits, and the counts of `tame` for the two samples."""
+def screened(problem: Problem) -> tuple[Problem, Limits, np.ndarray, np.ndarray]:
+    """The problem, the limits, and the counts of `without_wild` for the two samples."""
     training, validation = problem.training, problem.validation
     pooled = training.rows
     if validation is not None:
@@ -151,32 +153,32 @@ def without_wild_values(problem: Problem) -> tuple[Problem, Limits, np.ndarray, 
             list(map(Rows.unlabelled, parts)) if problem.setup.likelihood.classifies else parts
         )
     limits = _limits(problem.recipe, problem.setup, problem.network.raw_inputs, pooled)
-    rows, counts = tame(limits, training.rows)
+    rows, counts = without_wild(limits, training.rows)
     share = counts[0] / training.rows.size
     notes = {
         **problem.notes,
         "flagrant": limits.flagrant(pooled) or bool(share > _NOTICEABLE_SHARE),
     }
-    held_out_counts = 0 * counts
+    validation_counts = 0 * counts
     if validation is not None:
-        held_out, found = tame(limits, validation.rows)
+        kept, found = without_wild(limits, validation.rows)
         # Many more than in training are a shift, which the error bars must answer for.
         if (
             found[0]
             <= max(1, 2 * max(problem.recipe.most_wild_share, share) * validation.rows.size)
-            and held_out.size
+            and kept.size
         ):
-            validation, held_out_counts = validation.narrowed(held_out), found
+            validation, validation_counts = validation.narrowed(kept), found
     training = training.narrowed(rows) if rows.size else training
     return (
         replace(problem, training=training, validation=validation, notes=notes),
         limits,
         counts,
-        held_out_counts,
+        validation_counts,
     )
 
 
-def tame_update(
+def without_wild_in_update(
     setup: Setup, process: GaussianProcess, raw: bool, rows: Rows
 ) -> tuple[Rows, dict[str, int]]:
     """New rows may well be far from the old ones, so they are mainly judged among themselves."""

@@ -10,7 +10,7 @@ from scipy import special, stats
 
 from keras_nnip._conformal import histogram
 from keras_nnip._conformal.adaptive import tracked
-from keras_nnip._conformal.histogram import Tally
+from keras_nnip._conformal.histogram import Histogram
 from keras_nnip._conformal.learn_then_test import acceptance
 from keras_nnip._conformal.nonconformity import odds_against, side_scores
 from keras_nnip._conformal.thresholds import Thresholds, count_below, rows_needed
@@ -18,7 +18,7 @@ from keras_nnip._inference.correlation import loadings_of
 
 
 def tally_of(cells, scores, weights=1.0):
-    tally = Tally()
+    tally = Histogram()
     tally.add(cells, scores, weights)
     return tally
 
@@ -66,7 +66,7 @@ def test_sequences_are_covered_whether_the_long_or_the_short_are_harder(harder):
 
 def test_a_full_tally_stays_small_rounds_up_and_ignores_the_order(monkeypatch):
     monkeypatch.setattr(histogram, "_MOST_BINS", 500)
-    scores, pieces = np.random.default_rng(0).normal(size=20000), Tally()
+    scores, pieces = np.random.default_rng(0).normal(size=20000), Histogram()
     for part in np.array_split(np.sort(scores), 37):
         pieces.add(0, part, 1.0)
     np.testing.assert_array_equal(pieces.contents(), tally_of(0, scores).contents())

@@ -48,7 +48,7 @@ class Fitted:
         network = Network(run, True, options.get("parameters", 10), None, has_columns=True)
         problem = Problem(setup, recipe, network, training, held_out)
         features = steps.choose_features(problem)
-        statistics = steps.statistics_of(setup, features, problem.rows)
+        statistics = steps.statistics_of(setup, features, problem.training_rows)
         self.process = likelihood.fit_process(problem, features, statistics)
         self.x, self.problem = training.rows.inputs.numpy(), problem
         self.fresh = lambda: sample(1000, noise).rows

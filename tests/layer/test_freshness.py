@@ -108,11 +108,11 @@ def test_mixed_precision_neither_fakes_a_change_nor_hides_one(inner, outer, meth
     model = keras.Model(start, support.head(method=method, dtype=inner)(units))
     calibrate(model, x, y)
 
-    class Spread(keras.Model):
+    class ScaleModel(keras.Model):
         def call(self, x):
             return model(x).stddev()
 
-    spread, before = Spread(dtype=outer, autocast=False), model.get_weights()
+    spread, before = ScaleModel(dtype=outer, autocast=False), model.get_weights()
     expected = keras_nnip.predict(model, x).stddev()
     for call in (spread, tf.function(spread), tf.function(lambda x: model(x).stddev())):
         np.testing.assert_allclose(call(x), expected, rtol=1e-2)

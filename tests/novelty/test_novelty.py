@@ -11,8 +11,8 @@ from scipy.spatial import distance
 
 from keras_nnip import attach, calibrate, report, update
 from keras_nnip._novelty import clusters
-from keras_nnip._novelty.clusters import Place, k_means, merged
-from keras_nnip._novelty.score import MAX_WIDTH, SIGNALS, Yardstick, fit_directions
+from keras_nnip._novelty.clusters import Directions, k_means, merged
+from keras_nnip._novelty.score import MAX_WIDTH, SIGNALS, Standardiser, fit_normaliser
 from tests import support
 
 WIDTH, KNOWN = 600, 6
@@ -143,7 +143,7 @@ def test_the_class_means_are_a_gps_where_the_centres_are_the_rows():
     labels = np.eye(3)[rng.integers(3, size=30)]
     centres = clusters.Centres.of(np.c_[x, x, np.zeros(30)], np.ones(30), 5, 40)
     weights = clusters.fit_class_weights(centres, x, sparse.csr_array(labels), 0.1)
-    gaps = centres.gaps(Place(new, new, np.zeros((10, 1))), tf.matmul)[0]
+    gaps = centres.gaps(Directions(new, new, np.zeros((10, 1))), tf.matmul)[0]
     kernel = tfp.math.psd_kernels.MaternThreeHalves(np.float64(1), np.float64(1))
     exact = tfp.distributions.GaussianProcessRegressionModel(kernel, new, x, labels.T, 0.1).mean()
     means = clusters.class_means(gaps, weights, tf.matmul)
@@ -154,7 +154,7 @@ def test_the_class_means_are_a_gps_where_the_centres_are_the_rows():
 
 def test_folding_keeps_the_angles_between_wide_rows():
     x = np.maximum(np.random.default_rng(0).normal(size=(40, 3000)), 0)
-    folded = distance.pdist(fit_directions(x, 1.0, 0.0)(x)[0])
+    folded = distance.pdist(fit_normaliser(x, 1.0, 0.0)(x)[0])
     assert np.median(np.abs(folded / distance.pdist(_at_length_one(x)) - 1)) < 0.03
 
 
@@ -168,7 +168,9 @@ def test_centres_keep_the_rows_mean_and_a_lone_far_row():
 
 def test_novelty_keeps_its_order_in_float32_far_beyond_ordinary_rows():
     ordinary = np.random.default_rng(0).normal(size=(500, SIGNALS))
-    yardstick = Yardstick(*(tf.cast(t, tf.float32) for t in Yardstick.of(ordinary, 0.25, (1, 2))))
+    yardstick = Standardiser(
+        *(tf.cast(t, tf.float32) for t in Standardiser.of(ordinary, 0.25, (1, 2)))
+    )
     steps = np.r_[-np.geomspace(1e3, 1, 20), np.geomspace(1, 1e4, 30)]
     novelty = yardstick.novelty(np.float32(steps[:, None] * np.ones(SIGNALS))).numpy()[:, 0]
     assert 0 < novelty[0] < novelty[-1] < 1 and np.all(np.diff(novelty) > 0)

@@ -41,7 +41,7 @@ def _category(column: Column, code: float) -> str:
     return repr(np.asarray(words[int(code)]).item()) if 0 <= code < len(words) else f"{code:g}"
 
 
-class InputTally:
+class InputCounts:
     """Counts of a size that does not depend on the number of rows."""
 
     def __init__(self, standard: Standard) -> None:
@@ -60,7 +60,7 @@ class InputTally:
         self._positions += len(inputs)
         self._each += block.each.below(inputs)
         with np.errstate(all="ignore"):
-            self._whole += block.whole.below(block.summaries(inputs))
+            self._whole += block.whole.below(block.pca(inputs))
         self._novel += np.sum(~(novelty[:, None] <= self._cuts), 0)
         self._missing += np.sum(~np.isfinite(inputs), 0)
         self._low = np.minimum(self._low, inputs.min(0))
@@ -132,7 +132,7 @@ class InputTally:
         standard, block, length = self._standard, self._standard.block, self._positions / rows
         each, new = self._columns(min(float(block.each.rows), standard.rows / length), rows)
         m = min(float(block.whole.rows), block.seen / length)
-        in_sample = standard.fitted and not block.held_out
+        in_sample = standard.fitted and not block.from_validation
         m = min(m, _IN_SAMPLE_ROWS) if in_sample else m
         whole = block.whole.compare(self._whole / self._positions, m, rows).p_value
         columns = standard.columns

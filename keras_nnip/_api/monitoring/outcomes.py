@@ -62,7 +62,7 @@ def _segment(sums: np.ndarray) -> Segment:
     return Segment(round(sums[_ROWS]), flagged, coverage, None if score is None else float(score))
 
 
-class OutcomeTally:
+class OutcomeSums:
     """Sums for each segment. `checked` is how many held-out rows set the error bars' size."""
 
     def __init__(self, level: float, checked: int) -> None:
