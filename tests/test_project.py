@@ -13,8 +13,8 @@ from tests import support
 PACKAGE = support.ROOT / "keras_nnip"
 # A module may import from its own tier and from those before it.
 WITHOUT_KERAS = [
-    *["_warnings", "_core", "_gp", "_predictive", "_likelihoods"],
-    *["_screening", "_novelty", "_conformal", "_drift", "_inference"],
+    *["_warnings", "_core", "_gp", "_predictive", "_conformal", "_likelihoods"],
+    *["_screening", "_novelty", "_drift", "_inference"],
 ]
 TIERS = [
     *WITHOUT_KERAS,

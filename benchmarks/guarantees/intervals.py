@@ -11,7 +11,7 @@ from benchmarks.guarantees.splits import SPLITS, Stored, false_alarms, halves, t
 from benchmarks.regression import data, networks
 from benchmarks.regression.baselines import last_layer
 from keras_nnip import attach, calibrate, conformalize
-from keras_nnip._api.conformalize import _target_scores
+from keras_nnip._conformal.fit import HeldOutTargets
 
 TABLES = [name for name in data.SETS if name not in data.UCI]
 LEVELS = (0.5, 0.9, 0.99)
@@ -62,7 +62,10 @@ def _ours(root: Path, cache: Path, name: str) -> dict[str, Any]:
     (x, y), model = split.test, attach(network)
     calibrate(model, *split.train, validation_data=split.validation)
     dist, (held, rest) = model(x), halves(len(y))
-    scores, fifth = _target_scores(dist, y)["score"].numpy()[:, 0], _fifths(dist.numpy()[:, 0])
+    scores, fifth = (
+        HeldOutTargets.measure(dist, y)["score"].numpy()[:, 0],
+        _fifths(dist.numpy()[:, 0]),
+    )
     conformalize(model, x[held[0]], y[held[0]], groups=fifth[held[0]])
     public, results = model(x[rest[0]]), {}
     for kind, groups in (("overall", 0 * fifth), ("grouped", fifth)):

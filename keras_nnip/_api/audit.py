@@ -139,13 +139,10 @@ class _Auditor:
         self._labels, self._grouped = labels, _are_groups(head, labels)
         conformal_rows = guarantees.in_force(head._state.blocks())[1]
         self._inputs = InputCounts(standard)
-        self._outcomes = OutcomeSums(level, conformal_rows or standard.validation_rows)
+        self._outcomes = OutcomeSums(self._setup, level, conformal_rows or standard.validation_rows)
         self._rows = 0
 
     def add(self, seen: Seen) -> None:
-        known = seen.target[np.isfinite(seen.target).all(1)]
-        if known.size and self._setup.likelihood.classifies:
-            self._setup.likelihood.check_targets(self._setup, tf.constant(known))
         _, row, lengths = np.unique(seen.row, return_inverse=True, return_counts=True)
         labels = None if self._labels is None else self._labels[seen.row]
         self._rows += len(lengths)
@@ -154,8 +151,7 @@ class _Auditor:
 
     def result(self) -> Audit:
         drift, overall = self._inputs.verdict(self._rows), self._outcomes.overall
-        classifies = self._setup.likelihood.classifies
-        warnings = drift.warnings + self._outcomes.warnings("sets" if classifies else "intervals")
+        warnings = drift.warnings + self._outcomes.warnings()
         return Audit(
             self._rows,
             drift.p_value,
@@ -166,7 +162,7 @@ class _Auditor:
             overall.coverage,
             overall.score,
             self._outcomes.segments,
-            classifies,
+            self._setup.likelihood.audit_words,
         )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from keras_nnip import _private
 from keras_nnip._api.commit import commit
 from keras_nnip._conformal import guarantees
+from keras_nnip._core.layout import Blocks
 from keras_nnip._core.recipe import Recipe
 from keras_nnip._core.rows import Rows, Sample
 from keras_nnip._data import arrays, passes
@@ -20,7 +21,7 @@ from keras_nnip._gp.posterior import Statistics
 from keras_nnip._graph.losses import decide
 from keras_nnip._inference import diagnostics, steps
 from keras_nnip._inference.diagnostics import Notes
-from keras_nnip._likelihoods.protocol import Blocks, Problem
+from keras_nnip._likelihoods.protocol import Problem
 from keras_nnip._screening import copies, outliers
 
 

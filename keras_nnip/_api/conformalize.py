@@ -8,10 +8,9 @@ import tensorflow as tf
 
 from keras_nnip._api.commit import commit
 from keras_nnip._api.outcomes import outcomes
-from keras_nnip._conformal import nonconformity
 from keras_nnip._conformal.fit import HeldOut
 from keras_nnip._conformal.groups import KEY_LIMIT, group_keys, wrong_count
-from keras_nnip._conformal.guarantees import MOST_GROUPS, in_force, is_multi_label
+from keras_nnip._conformal.guarantees import MOST_GROUPS, in_force
 from keras_nnip._conformal.histogram import Histogram
 from keras_nnip._core.rows import Rows, row_keys
 from keras_nnip._data.batches import Batches
@@ -22,39 +21,16 @@ from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.report import make_report
 
 
-def _class_scores(dist: PredictiveNormal, target: tf.Tensor) -> dict[str, tf.Tensor]:
-    own, logits = dist._logits("conformalize")
-    odds, guess = nonconformity.odds_against(logits), tf.argmax(own, 1)
-    label = tf.argmax(target, 1) if target.shape[1] > 1 else tf.round(target[:, 0])
-    label = tf.cast(label, tf.int64)
-    return {
-        "label": label,
-        "score": nonconformity.of_class(odds, label),
-        "doubt": nonconformity.of_class(odds, guess),
-        "wrong": guess != label,
-    }
-
-
-def _target_scores(dist: PredictiveNormal, target: tf.Tensor) -> dict[str, tf.Tensor]:
-    total, size = dist.total(), tf.abs(target)
-    below, up_to = dist.predictive()._scores(target)
-    each = nonconformity.side_scores(below, up_to, size / dist.stddev())
-    z = (tf.reduce_sum(target, 1, keepdims=True) - total.loc) / total.scale
-    summed = nonconformity.side_scores(z, z, tf.reduce_sum(size, 1, keepdims=True) / total.scale)
-    sides = tf.concat([each, summed], 1)  # [N, K + 1, SIDES]
-    return {"score": tf.reshape(sides, [-1, sides.shape[1] * sides.shape[2]])}
-
-
 def _measure(head: SparseGPHead, dist: PredictiveNormal, rows: Rows) -> dict[str, tf.Tensor]:
     unlabelled = row_keys(rows.inputs, rows.target[:, :0], head._view.wiring.raw)
     found = {"novelty": dist.novelty()[:, 0], "key": rows.key, "input key": unlabelled}
-    if rows.target.shape[1] and is_multi_label(dist._layout, dist._likelihood):
-        return found | {"labels": rows.target[:, :0]}
-    if rows.target.shape[1]:
-        found |= (_class_scores if dist._likelihood.classifies else _target_scores)(
-            dist, rows.target
-        )
-    return found
+    kind = dist._likelihood.held_out(head._view.outputs)
+    return found | (kind.measure(dist, rows.target) if rows.target.shape[1] else {})
+
+
+def _gatherer(head: SparseGPHead) -> HeldOut:
+    outputs = head._view.outputs
+    return head._setup().likelihood.held_out(outputs)(outputs, head._state.blocks()["reference"])
 
 
 def _numbered(groups: Any, rows: int | None, workers: Workers) -> tuple[np.ndarray, np.ndarray]:
@@ -114,7 +90,7 @@ def conformalize(
     ('conformal', 99)
     """
     with together(model) as workers:
-        held_out = {h: HeldOut(h._setup(), h._state.blocks()) for h in ready_heads(model)}
+        held_out = {head: _gatherer(head) for head in ready_heads(model)}
         batches = Batches.for_calibrated(model, (x, y, None), batch_size, steps)
         (keys, numbers), read = _numbered(groups, batches.rows, workers), 0
         for head, (row, values, read) in outcomes(model, batches, _measure):

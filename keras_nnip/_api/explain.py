@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._api.monitoring.saliency import kernel_inputs, saliency, with_leaves
+from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rows import Query
 from keras_nnip._data.batches import Batches, is_stream
 from keras_nnip._data.models import Compiled, by_head, kept, ready_heads
@@ -18,7 +19,7 @@ from keras_nnip._graph.origins import Origin, origins_of, spans
 from keras_nnip._inference.prediction import PARTS
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.state import LazyBlocks
-from keras_nnip._likelihoods.protocol import Blocks, Setup
+from keras_nnip._likelihoods.protocol import Setup
 
 _NEAR = 0.1  # in sd: a column this near its average has no clear way to it
 
@@ -48,7 +49,7 @@ def _gradient(head: SparseGPHead) -> Callable[[np.ndarray], np.ndarray]:
     def function(inputs: tf.Tensor) -> tf.Tensor:
         blocks = LazyBlocks(setup, head._state.read_all())
         return novelty_gradient(
-            setup, blocks, lambda rows: view.run(rows, setup.likelihood.classifies), inputs
+            setup, blocks, lambda rows: view.run(rows, setup.likelihood), inputs
         )
 
     signature = [tf.TensorSpec([None, view.wiring.input_width], tf.float64)]

@@ -25,7 +25,7 @@ def _check_size(rows: int, head: SparseGPHead) -> None:
 
 def _distribution(head: SparseGPHead, queries: list[Query], centre_on_gp: bool, noise: bool) -> Any:
     setup = head._setup()
-    if centre_on_gp and (setup.likelihood.classifies or not head._state.stamp().rows):
+    if centre_on_gp and (setup.likelihood.takes_logits or not head._state.stamp().rows):
         raise ValueError(
             'mean="gp" needs a regression head calibrated on data. Use mean="network".'
         )

@@ -11,6 +11,7 @@ from keras_nnip._api.outcomes import outcomes
 from keras_nnip._conformal.adaptive import LEAST_FACTOR, tracked
 from keras_nnip._conformal.guarantees import Tracking, side_slot
 from keras_nnip._conformal.nonconformity import factor_needed
+from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rows import Rows
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import ready_heads
@@ -18,13 +19,16 @@ from keras_nnip._data.workers import together
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.lookups import check_share, normal_score
-from keras_nnip._likelihoods.protocol import Blocks
+
+
+def _has_intervals(head: SparseGPHead) -> bool:
+    return head._setup().likelihood.regions(head._view.outputs) == "intervals"
 
 
 def _measure(
     head: SparseGPHead, dist: PredictiveNormal, rows: Rows, z: tf.Tensor
 ) -> dict[str, tf.Tensor]:
-    if dist._likelihood.classifies or not rows.target.shape[1]:
+    if not _has_intervals(head) or not rows.target.shape[1]:
         return {}
     return {"needed": factor_needed(dist.predictive(), rows.target, tf.cast(z, dist.dtype))}
 
@@ -74,7 +78,7 @@ def track(
     """
     with together(model) as workers:
         level, heads = check_share("level", level, 0.9), ready_heads(model)
-        if all(head._setup().likelihood.classifies for head in heads):
+        if not any(map(_has_intervals, heads)):
             raise ValueError("`track` is for regression and counts. Use `conformalize` instead.")
         batches = Batches.for_calibrated(model, (x, y, None), batch_size, steps)
         z, warnings = tf.constant(normal_score(level, "both"), tf.float64), list[str]()

@@ -7,6 +7,7 @@ import keras
 
 from keras_nnip._api.commit import commit
 from keras_nnip._conformal import guarantees
+from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rows import Rows, Sample
 from keras_nnip._data import passes
 from keras_nnip._data.batches import Batches
@@ -18,7 +19,6 @@ from keras_nnip._inference import diagnostics, steps
 from keras_nnip._inference.steps import statistics_of
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.state import Vectors
-from keras_nnip._likelihoods.protocol import Blocks
 from keras_nnip._screening import outliers
 
 

@@ -7,43 +7,44 @@ import tensorflow as tf
 from keras_nnip._conformal.learn_then_test import TESTS
 from keras_nnip._conformal.nonconformity import SIDES
 from keras_nnip._conformal.thresholds import Thresholds, count_below
-from keras_nnip._core.layout import Entry, Layout
-from keras_nnip._likelihoods.protocol import Blocks, Likelihood
+from keras_nnip._core.layout import Blocks, Entry
 
 # What an `update` ends. A new calibration ends all three.
 ENDED_BY_UPDATE = ("conformal", "alarms")
 MOST_GROUPS = 1024
-NOVELTIES = 8192
-
-
-def is_multi_label(layout: Layout, likelihood: Likelihood) -> bool:
-    return likelihood.name == "bernoulli" and layout.outputs > 1
-
-
-def slot_count(layout: Layout, likelihood: Likelihood) -> int:
-    """A group's cells: all classes and then each, or the sides of each output and of the sum."""
-    if likelihood.classifies:
-        return 1 + max(layout.outputs, 2)
-    return len(SIDES) * (layout.outputs + 1)
+ALARM_SCORES = 8192
 
 
 def side_slot(output: Any, side: str) -> Any:
     return len(SIDES) * output + SIDES.index(side)
 
 
-def score_count(layout: Layout, likelihood: Likelihood) -> int:
-    """Enough for `MOST_GROUPS` with one output, and for any number of outputs with no groups."""
-    return 36 * MOST_GROUPS + 32 * slot_count(layout, likelihood)
-
-
 class Conformal(NamedTuple):
-    """A cell's number is `slots * group + slot`, where group 0 is all rows."""
+    """Thresholds for each slot (a side of an output, or a class) in each group of rows.
+
+    Such a pair is a cell. Its number is `slots * group + slot`, where group 0 is all rows.
+    """
 
     rows: Any  # [], how many were held out
     slots: Any  # []
     groups: Any  # [MOST_GROUPS], ascending: the labels' keys, and then a number above any key
     thresholds: Thresholds
     acceptance: Thresholds | None  # a classifier's
+
+    @staticmethod
+    def room(slots: int) -> int:
+        """Enough scores for `MOST_GROUPS` with one output, and for any outputs with no groups."""
+        return 36 * MOST_GROUPS + 32 * slots
+
+    @classmethod
+    def entries(cls, slots: int, accepts: bool) -> "Conformal":
+        return cls(
+            rows=Entry("rows"),
+            slots=Entry("slots"),
+            groups=Entry("groups", MOST_GROUPS),
+            thresholds=Thresholds.entries("thresholds", cls.room(slots)),
+            acceptance=Thresholds.entries("acceptance", TESTS) if accepts else None,
+        )
 
     def at(self, level: float, slots: Any, keys: tf.Tensor | None = None) -> tf.Tensor:
         """The threshold of each slot, for the groups with these keys. It may be infinite."""
@@ -56,8 +57,14 @@ class Conformal(NamedTuple):
 
 
 class Alarms(NamedTuple):
+    """The held-out rows' novelties, which `p_value` ranks a row's among."""
+
     rows: Any  # []
     novelties: Thresholds  # one cell
+
+    @classmethod
+    def entries(cls) -> "Alarms":
+        return cls(Entry("rows"), Thresholds.entries("novelties", ALARM_SCORES))
 
 
 class Tracking(NamedTuple):
@@ -66,23 +73,9 @@ class Tracking(NamedTuple):
     rows: Any  # [], how many outcomes have arrived
     log_factors: Any  # [K], on the scale of `predictive()`
 
-
-def conformal_entries(layout: Layout, likelihood: Likelihood) -> Conformal:
-    return Conformal(
-        rows=Entry("rows"),
-        slots=Entry("slots"),
-        groups=Entry("groups", MOST_GROUPS),
-        thresholds=Thresholds.entries("thresholds", score_count(layout, likelihood)),
-        acceptance=Thresholds.entries("acceptance", TESTS) if likelihood.classifies else None,
-    )
-
-
-def alarm_entries(layout: Layout, likelihood: Likelihood) -> Alarms:
-    return Alarms(Entry("rows"), Thresholds.entries("novelties", NOVELTIES))
-
-
-def tracking_entries(layout: Layout, likelihood: Likelihood) -> Tracking:
-    return Tracking(Entry("rows"), Entry("log_factors", layout.outputs))
+    @classmethod
+    def entries(cls, outputs: int) -> "Tracking":
+        return cls(Entry("rows"), Entry("log_factors", outputs))
 
 
 def in_force(blocks: Blocks) -> tuple[str | None, int]:

@@ -1,7 +1,11 @@
 """The sizes of a head's state, which are known before there is any data."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+# A calibration: named tuples of tensors, by the names in `_inference/schema.py`.
+Blocks = Mapping[str, Any]
 
 DEGREES = 11  # the terms of a unit's series, on the spectral route
 MAX_AXES = 128  # the most directions that the metric keeps of wide inputs

@@ -46,6 +46,14 @@ class Rows(NamedTuple):
             return self
         return Rows(*(column[start:stop] for column in self))
 
+    def last(self, count: int) -> "Rows":
+        """Points and metrics are chosen among a sample's first rows, so these are the fairest."""
+        return self.part(-count, self.size)
+
+    def relative_weight(self) -> np.ndarray:
+        """`[N, 1]`, with a mean of 1."""
+        return self.weight.numpy() / np.mean(self.weight)
+
     def average(self, values: tf.Tensor) -> float:
         """The weighted mean over the rows, and the plain one over the columns."""
         return float(tf.reduce_mean(weighted_mean(tf.cast(values, self.weight.dtype), self.weight)))

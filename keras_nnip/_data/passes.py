@@ -35,7 +35,8 @@ def _no_rows(name: str) -> ValueError:
 
 def _require_targets(reader: Reader, chunk: list[Rows], name: str) -> None:
     for head, setup, rows in zip(reader.heads, reader.setups, chunk, strict=True):
-        if not rows.target.shape[1] and (name == "validation" or not setup.likelihood.classifies):
+        needed = name == "validation" or setup.likelihood.needs_targets
+        if needed and not rows.target.shape[1]:
             raise ValueError(
                 f"{head.name!r} needs targets, and the {name} data has no targets for it. Pass y "
                 "as you would to fit: one array for each output, or a data set of (x, y) batches."

@@ -109,7 +109,7 @@ def read_labelled(model: keras.Model, x: Any, y: Any, weight: Any) -> list[Label
             given, view.wiring, loss, previous.likelihood.name if previous else None
         )
         check_loss(likelihood, given is not None, view.wiring, loss)
-        reading = view.read(reading.tensors, likelihood.classifies)
+        reading = view.read(reading.tensors, likelihood)
         weights = _weights(
             _for_output(model, outputs, place, weight, True), reading.mask, reading.mean
         )

@@ -10,9 +10,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from keras_nnip._core.layout import Blocks
 from keras_nnip._drift.pca import PCA
 from keras_nnip._gp.categories import Slot
-from keras_nnip._likelihoods.protocol import Blocks
 
 _STEPS = 6
 _NEW_CATEGORY = 6.0**2  # it counts as a number that is 6 sd off

@@ -6,12 +6,12 @@ import numpy as np
 import tensorflow as tf
 from scipy import special
 
-from keras_nnip._core.layout import MAX_AXES, Entry, Layout
+from keras_nnip._core.layout import MAX_AXES, Blocks, Entry, Layout
 from keras_nnip._core.rows import Rows, Sample
 from keras_nnip._drift import two_sample
 from keras_nnip._drift.pca import AXES, LEADING_AXES, PCA
 from keras_nnip._gp.categories import Slot
-from keras_nnip._likelihoods.protocol import Blocks, Likelihood, Problem
+from keras_nnip._likelihoods.protocol import Likelihood, Problem
 from keras_nnip._screening import copies
 
 # The share of the rows that a bounded sample may seem to lack by chance: three standard errors.

@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
-from keras_nnip._conformal.guarantees import is_multi_label
 from keras_nnip._data.models import distinct, paths_of
 from keras_nnip._data.reader import HEAD_SUFFIX
 from keras_nnip._layer.distribution import PredictiveNormal
@@ -44,52 +43,37 @@ def signature_of(model: keras.Model) -> Any:
     return tf.TensorSpec([None, *shape[1:]], model.input_dtype, "inputs")
 
 
-def _is_multi_label(dist: PredictiveNormal) -> bool:
-    return is_multi_label(dist._layout, dist._likelihood)
+def _has_regions(output: Any) -> bool:
+    return isinstance(output, PredictiveNormal) and output._regions is not None
 
 
-def _interval(dist: PredictiveNormal, level: float, coarse: bool) -> tuple[tf.Tensor, tf.Tensor]:
+def _region(dist: PredictiveNormal, level: float, coarse: bool) -> dict[str, tf.Tensor]:
     """If float32 is too `coarse` for the head, the ends allow for the rounding of the centre."""
-    low, high = dist.interval(level)
+    region = dist._likelihood.region(dist, level)
     if not coarse or not dist._layout.full or dist._likelihood.name != "gaussian":
-        return low, high
+        return region
     with tf.init_scope():
         margin = dist._source.head._state.blocks()["predictive"].location_scale.rounding().numpy()
     bounded = dist.predictive()
-    return tf.maximum(low - margin, bounded.low), tf.minimum(high + margin, bounded.high)
-
-
-def _decisions(
-    dist: PredictiveNormal, levels: Sequence[float], coarse: bool
-) -> dict[str, tf.Tensor]:
-    named = {}
-    for level in levels:
-        name = _percent(level)
-        if dist._likelihood.classifies:
-            named[f"set_{name}"] = dist.prediction_set(level)
-        else:
-            named[f"lower_{name}"], named[f"upper_{name}"] = _interval(dist, level, coarse)
-    return named
+    return {
+        "lower": tf.maximum(region["lower"] - margin, bounded.low),
+        "upper": tf.minimum(region["upper"] + margin, bounded.high),
+    }
 
 
 def _tensors(
-    output: Any, levels: Sequence[float], only_multi_label: bool, coarse: bool
+    output: Any, levels: Sequence[float], any_regions: bool, coarse: bool
 ) -> dict[str, tf.Tensor]:
     if not isinstance(output, PredictiveNormal):
         return {"output": output}
-    named = {"mean": output.mean(), "stddev": output.stddev(), "novelty": output.novelty()}
-    if output._likelihood.classifies:
-        named["probs"] = output.probs()
-    if not levels:
-        return named
+    named = {method: getattr(output, method)() for method in output._likelihood.exported}
     # A multi-label head has no sets, which must not cost the other heads their intervals.
-    skipped = _is_multi_label(output) and not only_multi_label
+    skipped = any_regions and not _has_regions(output)
     try:
-        return (
-            named
-            | _decisions(output, () if skipped else levels, coarse)
-            | {"p_value": output.p_value()}
-        )
+        for level in () if skipped else levels:
+            region = _region(output, level, coarse)
+            named |= {f"{name}_{_percent(level)}": tensor for name, tensor in region.items()}
+        return named | ({"p_value": output.p_value()} if levels else {})
     except (ValueError, RuntimeError) as error:
         raise RefusedByHeadError from error
 
@@ -106,12 +90,12 @@ def named_outputs(
 ) -> dict[str, tf.Tensor]:
     """`structure` is what `model` has returned."""
     outputs = keras.tree.flatten(structure)
-    only_multi_label = all(_is_multi_label(o) for o in outputs if isinstance(o, PredictiveNormal))
+    any_regions = any(map(_has_regions, outputs))
     if len(outputs) == 1:
-        return _tensors(outputs[0], levels, only_multi_label, coarse)
+        return _tensors(outputs[0], levels, any_regions, coarse)
     prefixes = distinct([_prefix(model, *each) for each in enumerate(paths_of(structure))])
     return {
         f"{prefix}_{name}": tensor
         for prefix, output in zip(prefixes, outputs, strict=True)
-        for name, tensor in _tensors(output, levels, only_multi_label, coarse).items()
+        for name, tensor in _tensors(output, levels, any_regions, coarse).items()
     }

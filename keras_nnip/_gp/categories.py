@@ -54,11 +54,14 @@ class Categories(NamedTuple):
 
 
 def fit_categories(
-    slots: Sequence[Slot], inputs: tf.Tensor, output: Callable[[tf.Tensor], tf.Tensor], pooled: bool
+    slots: Sequence[Slot],
+    inputs: tf.Tensor,
+    output: Callable[[tf.Tensor], tf.Tensor],
+    variances: int,
 ) -> Categories | None:
     """A slot's share is half the mean squared change when rows swap its vectors.
 
-    `pooled` averages it over the outputs, for classes that share a variance.
+    Where the outputs share one variance, as classes do, the share is their average.
     """
     if not slots:
         return None
@@ -70,7 +73,7 @@ def fit_categories(
         swapped = tf.concat([inputs[:, : columns.start], others, inputs[:, columns.stop :]], 1)
         change = tf.reduce_mean(tf.square(output(swapped) - usual), 0)
         share = tf.math.divide_no_nan(change, 2 * variance)
-        shares.append(tf.reduce_mean(share, keepdims=True) if pooled else share)
+        shares.append(tf.reduce_mean(share, keepdims=True) if variances == 1 else share)
     offsets = tf.constant([slot.vocabulary.start for slot in slots], tf.float64)
     unseen = tf.ones([vocabulary_size(slots)], tf.float64)
     return Categories(offsets, tf.stack(shares), unseen)

@@ -101,6 +101,10 @@ class Moments(NamedTuple):
     novelty: tf.Tensor  # the posterior variance over the prior's
     temperature: tf.Tensor  # a classifier's α
 
+    @property
+    def variance(self) -> tf.Tensor:
+        return self.epistemic + self.noise
+
 
 class GaussianProcess(NamedTuple):
     """`f ~ GP(0, s² (k₀ + u·u'))`, given the training rows, and its variance's factors."""

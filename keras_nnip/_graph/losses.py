@@ -80,7 +80,7 @@ def possible_likelihoods(given: str | None, wiring: Wiring, outputs: int) -> lis
     found = [
         kind
         for kind in map(LIKELIHOODS.__getitem__, names)
-        if not kind.classifies or wiring.linear or kind.name == link
+        if not kind.takes_logits or wiring.linear or kind.name == link
     ]
     if not found:
         raise ValueError(
@@ -106,7 +106,7 @@ def decide(
     )
     if name == "poisson" and not given and not whole_targets:
         name = "gaussian"
-    if LIKELIHOODS[name].classifies and not (given or wiring.link or wiring.linear):
+    if LIKELIHOODS[name].takes_logits and not (given or wiring.link or wiring.linear):
         name = "gaussian"
     return LIKELIHOODS[name]
 
@@ -114,8 +114,8 @@ def decide(
 def check_loss(likelihood: Likelihood, given: bool, wiring: Wiring, loss: LossKind) -> None:
     """Raises where the loss shows that the outputs are not what the head takes them for."""
     theirs = LIKELIHOODS.get(loss.likelihood or "")
-    unlinked = not given and theirs and theirs.classifies and not (wiring.link or wiring.linear)
-    if unlinked or (likelihood.classifies and wiring.distorted_by):
+    unlinked = not given and theirs and theirs.takes_logits and not (wiring.link or wiring.linear)
+    if unlinked or (likelihood.takes_logits and wiring.distorted_by):
         culprit = f"{wiring.distorted_by!r}" if wiring.distorted_by else "its last activation"
         raise ValueError(
             f"After {culprit}, the network's outputs are neither logits nor a plain softmax or "
@@ -124,7 +124,7 @@ def check_loss(likelihood: Likelihood, given: bool, wiring: Wiring, loss: LossKi
         )
     if given:
         # Only Keras' own word that the outputs are logits outranks the user's.
-        contradicts = loss.from_logits and not likelihood.classifies
+        contradicts = loss.from_logits and not likelihood.takes_logits
     else:
         # Binary cross-entropy on a softmax still fits the classes' probabilities.
         agrees = (likelihood.name, loss.likelihood) == ("categorical", "bernoulli")
@@ -134,7 +134,7 @@ def check_loss(likelihood: Likelihood, given: bool, wiring: Wiring, loss: LossKi
             f"The head's likelihood is {likelihood.name!r}, but the compiled loss is a "
             f"{loss.likelihood!r} one. Change the loss, or pass likelihood={loss.likelihood!r}."
         )
-    if likelihood.classifies and wiring.linear and loss.from_logits is False:
+    if likelihood.takes_logits and wiring.linear and loss.from_logits is False:
         raise ValueError(
             "The loss expects probabilities, but the head's read-out is linear. Give the loss "
             "from_logits=True, or end the network in a softmax or sigmoid. Several sigmoid units "

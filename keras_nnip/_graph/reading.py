@@ -14,7 +14,7 @@ from keras_nnip._core.rows import Query
 from keras_nnip._gp.features import Network
 from keras_nnip._graph.sources import are_raw, width_of
 from keras_nnip._graph.wiring import Wiring
-from keras_nnip._likelihoods.protocol import Setup
+from keras_nnip._likelihoods.protocol import Likelihood, Setup
 
 STATE_PREFIX = "nnip_"
 
@@ -72,13 +72,13 @@ class NetworkView:
     def outputs(self) -> int:
         return self.readout.units if self.readout else self.wiring.output.shape[-1]
 
-    def read(self, tensors: Sequence[tf.Tensor], classifies: bool) -> Reading:
-        """Unless it `classifies`, the output of a sigmoid or a softmax is the mean as it is."""
+    def read(self, tensors: Sequence[tf.Tensor], likelihood: Likelihood) -> Reading:
+        """Before the likelihood's own link, the mean is the logits. Otherwise it is the output."""
         wiring, count = self.wiring, len(self.wiring.tensors)
         _, units, logits, *sources = tensors[:count]
         mask = _private.mask_of(tensors[-1 if len(tensors) > count else 0])
         mean = output = self.readout(tensors[0]) if self.readout else tensors[0]
-        if wiring.link and classifies:
+        if wiring.link == likelihood.name:
             with _private.uncast_weights():
                 mean = wiring.fused_logits(units, output) if wiring.fused else logits
         leading, mean = len(wiring.output.shape) - 1, _widened(mean)
@@ -98,15 +98,15 @@ class NetworkView:
 
         return Reading(output, mean, mask, query, tensors)
 
-    def run(self, inputs: tf.Tensor, classifies: bool) -> tuple[tf.Tensor, tf.Tensor]:
+    def run(self, inputs: tf.Tensor, likelihood: Likelihood) -> tuple[tf.Tensor, tf.Tensor]:
         """The units and the mean, in float64, from the kernel's inputs `[N, d]`."""
-        query = self.read(self.wiring.run(inputs), classifies).query()
+        query = self.read(self.wiring.run(inputs), likelihood).query()
         return tf.cast(query.units, tf.float64), tf.cast(query.mean, tf.float64)
 
     def within(self, model: keras.Layer, setup: Setup) -> Network:
         """What calibration needs to know."""
         wiring, trained, full = self.wiring, _trained_weights(model), setup.layout.full
-        run = partial(self.run, classifies=setup.likelihood.classifies)
+        run = partial(self.run, likelihood=setup.likelihood)
         visible = [*wiring.graph.weights, *(self.readout.weights if self.readout else [])]
         trained_ids, checked = set(map(id, trained)), set(map(id, visible if full else []))
         slots = [

@@ -43,7 +43,7 @@ def _format_1_name(name: str) -> str:
 def _format_1_notes(arrays: Mapping[str, np.ndarray], setup: Setup) -> dict[str, Any]:
     old = {name.removeprefix("summary."): value.tolist() for name, value in arrays.items()}
     kept = ["explained", "usual_novelty", "misfit", "unchecked_parameters"]
-    if not setup.likelihood.classifies:
+    if setup.likelihood.name == "gaussian":  # its only kind of regression
         kept += ["noise_sd", *bool(old["validation_rows"]) * ["coverage", "baseline_coverage"]]
     kept += bool(old["validation_rows"]) * ["nll", "baseline_nll"]
     figures = {name: old[name] for name in kept}

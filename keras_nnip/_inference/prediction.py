@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from keras_nnip._core.layout import Blocks
 from keras_nnip._core.linalg import Product
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.process import Moments
-from keras_nnip._likelihoods.protocol import Blocks, Setup
+from keras_nnip._likelihoods.protocol import Setup
 from keras_nnip._novelty import fit as novelty
 
 Part = dict[str, tf.Tensor]  # each [N, K] or [N, 1]

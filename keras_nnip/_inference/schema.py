@@ -11,17 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._conformal import guarantees
+from keras_nnip._conformal.guarantees import Alarms, Tracking
 from keras_nnip._core.layout import MAX_AXES, Entry, Layout
 from keras_nnip._drift import sketch
 from keras_nnip._gp.categories import Categories
-from keras_nnip._gp.extrapolation import Extrapolation
 from keras_nnip._gp.inducing import Inducing
 from keras_nnip._gp.metric import Metric
 from keras_nnip._gp.noise import NoiseShape
 from keras_nnip._gp.posterior import Hyperparameters, Posterior, Statistics
 from keras_nnip._gp.process import Features, GaussianProcess, Scaling
-from keras_nnip._inference import correlation
 from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._novelty import fit as novelty
 from keras_nnip._novelty import reference
@@ -114,9 +112,7 @@ def _process(layout: Layout, likelihood: Likelihood) -> GaussianProcess:
             disagreement=Entry("scaling.disagreement"),
             temperature=Entry("scaling.temperature"),
         ),
-        extrapolation=Extrapolation.entries(layout)
-        if layout.full and not likelihood.classifies
-        else None,
+        extrapolation=likelihood.entries(layout).get("extrapolation"),
     )
 
 
@@ -136,14 +132,14 @@ BLOCKS: dict[str, Callable[[Layout, Likelihood], Any]] = {
     "stamp": _stamp,
     "process": _process,
     "statistics": _statistics,
-    "predictive": lambda layout, likelihood: likelihood.entries(layout),
+    "predictive": lambda layout, likelihood: likelihood.entries(layout).get("predictive"),
     "novelty": novelty.entries,
     "reference": reference.entries,
-    "correlation": correlation.entries,
+    "correlation": lambda layout, likelihood: likelihood.entries(layout).get("correlation"),
     "columns": sketch.entries,
-    "conformal": guarantees.conformal_entries,
-    "alarms": guarantees.alarm_entries,
-    "tracking": guarantees.tracking_entries,
+    "conformal": lambda layout, likelihood: likelihood.entries(layout).get("conformal"),
+    "alarms": lambda layout, likelihood: Alarms.entries(),
+    "tracking": lambda layout, likelihood: Tracking.entries(layout.outputs),
 }
 
 

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rows import Rows, Sample
 from keras_nnip._drift import sketch
 from keras_nnip._gp.categories import fit_categories
 from keras_nnip._gp.features import Network, unit_features
 from keras_nnip._gp.posterior import Hyperparameters, Spectrum, Statistics
 from keras_nnip._gp.process import Features, GaussianProcess
-from keras_nnip._inference import correlation
 from keras_nnip._inference.schema import BLOCKS, packing
-from keras_nnip._likelihoods.protocol import Blocks, Problem, Setup
+from keras_nnip._likelihoods.protocol import Problem, Setup
 from keras_nnip._novelty import fit as novelty
 from keras_nnip._novelty import reference
 
@@ -39,10 +39,7 @@ def _fit_process(problem: Problem, blocks: Blocks) -> GaussianProcess:
 
 def _update_process(setup: Setup, blocks: Blocks, rows: Rows) -> GaussianProcess:
     process = blocks["process"].given(blocks["statistics"]).with_rows(rows).for_method(setup.method)
-    if setup.method != "units" or setup.likelihood.classifies:
-        return process
-    # The GP now knows rows that the network does not, so their distance counts.
-    return process._replace(scaling=process.scaling._replace(disagreement=tf.ones([], tf.float64)))
+    return setup.likelihood.update_process(setup, process)
 
 
 STEPS = (
@@ -54,7 +51,10 @@ STEPS = (
         lambda setup, blocks, rows: setup.likelihood.update_predictive(setup, blocks, rows),
     ),
     Step("reference", reference.fit),
-    Step("correlation", correlation.fit),
+    Step(
+        "correlation",
+        lambda problem, blocks: problem.setup.likelihood.fit_correlation(problem, blocks),
+    ),
     Step("columns", sketch.fit),
 )
 
@@ -67,26 +67,19 @@ def absent(block: str, setup: Setup) -> Any:
 def choose_features(problem: Problem) -> Features:
     setup, network = problem.setup, problem.network
     if not setup.layout.full:
-        rows = _as_fitted(setup, problem.training_rows)
+        rows = setup.likelihood.regressed(problem.training_rows)
         return unit_features(setup.family, network, rows, setup.layout)
     categories = fit_categories(
         network.slots,
         problem.training_rows.inputs,
         lambda x: network.run(x)[1],
-        setup.likelihood.classifies,
+        setup.layout.variances,
     )
     return setup.likelihood.choose_features(problem)._replace(categories=categories)
 
 
-def _as_fitted(setup: Setup, rows: Rows) -> Rows:
-    """A classifier's variance depends on neither its labels nor its logits."""
-    if setup.likelihood.classifies:
-        return rows.unlabelled()._replace(mean=rows.mean[:, :1])
-    return rows
-
-
 def statistics_of(setup: Setup, features: Features, rows: Rows) -> Statistics:
-    return features.statistics(setup.family, _as_fitted(setup, rows))
+    return features.statistics(setup.family, setup.likelihood.regressed(rows))
 
 
 def fit(problem: Problem, features: Features, statistics: Statistics) -> dict[str, Any]:

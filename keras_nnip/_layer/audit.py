@@ -48,10 +48,10 @@ class Audit:
     coverage: float | None = None
     score: float | None = None
     segments: Mapping[Hashable, Segment] = field(default_factory=dict)
-    _classifies: bool = field(default=False, repr=False)
+    _words: tuple[str, str] = field(default=("intervals", "CRPS"), repr=False)
 
     def _outcomes(self, of: "Audit | Segment") -> list[str]:
-        kind, score = ("sets", "NLL") if self._classifies else ("intervals", "CRPS")
+        kind, score = self._words
         held = f"the {100 * self.level:g}% {kind} hold {of.coverage or 0:.1%} of the targets"
         figures = [(held, of.coverage), (f"the {score} is {of.score or 0:.4g}", of.score)]
         return [text for text, figure in figures if figure is not None]

@@ -19,8 +19,6 @@ from keras_nnip._likelihoods import LIKELIHOODS
 from keras_nnip._likelihoods.protocol import Bounds, Setup
 
 METHODS = ("full", "units", "weights")
-REGRESSION_POINTS = 256
-CLASSIFICATION_POINTS = 512
 
 
 def _check_bounds(bounds: Any) -> Any:
@@ -116,14 +114,11 @@ class Choices:
         return replace(self, num_points=points, noise=_check_noise(self.noise), bounds=bounds)
 
     def resolved(self, wiring: Wiring, outputs: int) -> "Choices":
-        kinds = [kind.classifies for kind in possible_likelihoods(self.likelihood, wiring, outputs)]
-        if all(kinds) and not isinstance(self.noise, str):
-            raise ValueError('A classifier has no noise sd. Leave `noise` at "auto".')
-        if all(kinds) and self.bounds:
-            raise ValueError("A classifier's targets have no bounds. Leave out `bounds`.")
+        kinds = possible_likelihoods(self.likelihood, wiring, outputs)
+        if all(refusals := [kind.refusal(self.noise, self.bounds) for kind in kinds]):
+            raise ValueError(refusals[0])
         # The shapes are fixed before the loss is known, and several linear outputs may be logits.
-        classifies = all(kinds) or (any(kinds) and outputs > 2)
-        points = CLASSIFICATION_POINTS if classifies else REGRESSION_POINTS
+        points = (max if outputs > 2 else min)(kind.default_points for kind in kinds)
         kernel = kernels.Matern() if wiring.relu_slope is None else kernels.ArcCosine()
         return replace(self, kernel=self.kernel or kernel, num_points=self.num_points or points)
 
@@ -143,7 +138,7 @@ class Choices:
                 units=wiring.units.shape[-1],
                 points=self.num_points,
                 outputs=outputs,
-                variances=1 if likelihood.classifies else outputs,
+                variances=likelihood.variances(outputs),
                 ids=len(wiring.slots),
                 vocabulary=vocabulary_size(wiring.slots),
             )

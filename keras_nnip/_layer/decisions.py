@@ -8,7 +8,7 @@ import tensorflow_probability as tfp
 
 from keras_nnip._conformal import nonconformity
 from keras_nnip._conformal.groups import keys_for_rows
-from keras_nnip._conformal.guarantees import is_multi_label, side_slot
+from keras_nnip._conformal.guarantees import side_slot
 from keras_nnip._conformal.learn_then_test import fewest_rows
 from keras_nnip._conformal.thresholds import Thresholds, count_below
 from keras_nnip._inference.schema import packing
@@ -201,7 +201,7 @@ class Decisions:
         return lookups.unpacked(places, self._source.table(name))
 
     def _require_regression(self: Any, method: str) -> None:
-        if self._likelihood.classifies:
+        if self._likelihood.regions(self._layout.outputs) != "intervals":
             raise ValueError(
                 f"`{method}` is for regression and counts. For a classifier, use `prediction_set`."
             )
@@ -224,9 +224,9 @@ class Decisions:
     def _logits(self: Any, method: str) -> tuple[tf.Tensor, tf.Tensor]:
         """The network's own and those of `predictive()`, each `[..., classes]`."""
         outputs = self._layout.outputs
-        if not self._likelihood.classifies:
+        if (regions := self._likelihood.regions(outputs)) == "intervals":
             raise ValueError(f"`{method}` is for classifiers. For regression, use `interval`.")
-        if is_multi_label(self._layout, self._likelihood):
+        if regions is None:
             raise ValueError(
                 f"`{method}` needs one class a row, and this model is multi-label. Use the "
                 "probabilities of `predictive()`, or give each label an output of its own."

@@ -106,6 +106,10 @@ class PredictiveNormal(tfp.distributions.Normal, Decisions):
         return Layout(*self._sizes)
 
     @property
+    def _regions(self) -> str | None:
+        return self._likelihood.regions(self._layout.outputs)
+
+    @property
     def _outputs(self) -> tf.Tensor:
         """Which of the network's outputs each entry is. It broadcasts against `mean()`."""
         return tf.range(self._layout.outputs) if self._picked is None else self._picked

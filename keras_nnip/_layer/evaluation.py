@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from keras_nnip._core.layout import Blocks
 from keras_nnip._core.linalg import Product, product_for_this_machine
 from keras_nnip._core.rows import Query
 from keras_nnip._gp.process import Moments
@@ -13,7 +14,7 @@ from keras_nnip._graph.reading import Reading
 from keras_nnip._inference.prediction import PARTS, ROW_BLOCKS, Part
 from keras_nnip._inference.schema import Stamp
 from keras_nnip._layer.state import LazyBlocks, State
-from keras_nnip._likelihoods.protocol import Blocks, Setup
+from keras_nnip._likelihoods.protocol import Setup
 
 FLOAT32_TOLERANCE = 1e-3
 # A variance of 1, for a head that has no error bars to give.

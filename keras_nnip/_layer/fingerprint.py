@@ -89,7 +89,7 @@ def probe(view: NetworkView, setup: Setup) -> np.ndarray:
     inputs = tf.random.stateless_normal(
         [_PROBE_ROWS, setup.layout.inputs], (0, 5), dtype=tf.float64
     )
-    runs = quietly(lambda: [view.run(inputs, setup.likelihood.classifies)[1] for _ in range(2)])
+    runs = quietly(lambda: [view.run(inputs, setup.likelihood)[1] for _ in range(2)])
     mean, again = np.nan_to_num(runs or [[0], [1]], posinf=0, neginf=0)
     if not np.allclose(mean, again, rtol=1e-3):
         return np.zeros(PROBE_SIZE)

@@ -158,7 +158,7 @@ class SparseGPHead(keras.layers.Layer):
         )
         models = models or [self]
         setup = self._setup(models)
-        reading = self._view.read(tensors, setup.likelihood.classifies)
+        reading = self._view.read(tensors, setup.likelihood)
         dist = self._distribution(reading, setup, models, phase, bool(training))
         if phase is Phase.SERVE:
             _private.leave_graphs_as(dist, reading.output)

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._conformal import guarantees
+from keras_nnip._core.layout import Blocks
 from keras_nnip._core.recipe import Recipe
 from keras_nnip._graph.reading import NetworkView
 from keras_nnip._inference import diagnostics, steps
@@ -18,7 +19,7 @@ from keras_nnip._inference.schema import BLOCKS, Stamp
 from keras_nnip._layer import fingerprint
 from keras_nnip._layer.state import State, Vectors
 from keras_nnip._likelihoods import LIKELIHOODS
-from keras_nnip._likelihoods.protocol import Blocks, Problem, Setup
+from keras_nnip._likelihoods.protocol import Problem, Setup
 from keras_nnip._warnings import warn
 
 _REFRESHING = threading.RLock()

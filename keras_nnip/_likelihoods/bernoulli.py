@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from keras_nnip._core.rows import Rows
 from keras_nnip._likelihoods.classifier import Classifier
 from keras_nnip._likelihoods.protocol import Setup
 
@@ -15,6 +17,12 @@ class Bernoulli(Classifier):
 
     def check_targets(self, setup: Setup, target: tf.Tensor) -> None:
         self.require(target, (target >= 0) & (target <= 1), "values from 0 to 1")
+
+    def memberships(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """Rows with no label make one more class. Without labels, the network's own stand in."""
+        present = np.asarray(rows.target > 0.5 if rows.target.shape[1] else rows.mean > 0)
+        row, label = np.nonzero(np.c_[present, ~present.any(1)])
+        return row, label
 
     def negative_log_likelihood(self, logits: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
         each = tf.nn.sigmoid_cross_entropy_with_logits(target, logits)

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from keras_nnip._core.rows import Rows
 from keras_nnip._likelihoods.classifier import Classifier
 from keras_nnip._likelihoods.protocol import Setup
 
@@ -26,6 +28,12 @@ class Categorical(Classifier):
         else:
             valid = (target >= 0) & (target < classes) & (target == tf.round(target))
             self.require(target, valid, f"class numbers from 0 to {classes - 1}")
+
+    def memberships(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """Without labels, the network's own classes stand in."""
+        scores = np.asarray(rows.target if rows.target.shape[1] else rows.mean)
+        classes = scores.argmax(1) if scores.shape[1] > 1 else scores[:, 0].astype(int)
+        return np.arange(rows.size), classes
 
     def negative_log_likelihood(self, logits: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
         if target.shape[1] == logits.shape[1]:

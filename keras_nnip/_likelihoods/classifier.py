@@ -1,11 +1,14 @@
 """What the likelihoods of class labels share: `p = link(logits / sqrt(α + βv))`."""
 
+from abc import abstractmethod
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.layout import Layout
+from keras_nnip._conformal.fit import HeldOut, HeldOutClasses, HeldOutLabels
+from keras_nnip._conformal.guarantees import Conformal
+from keras_nnip._core.layout import Blocks, Layout
 from keras_nnip._core.linalg import Product
 from keras_nnip._core.rows import Query, Rows, weighted_mean
 from keras_nnip._gp import scaling
@@ -13,25 +16,39 @@ from keras_nnip._gp.features import classification_features
 from keras_nnip._gp.posterior import Hyperparameters, Spectrum, Statistics
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
 from keras_nnip._gp.scaling import temper
-from keras_nnip._likelihoods.protocol import Blocks, Findings, Problem, Setup
+from keras_nnip._likelihoods.protocol import Findings, Likelihood, Problem, Setup
 from keras_nnip._predictive.classification import Logits, class_totals, fit_class_shares, fit_logits
 from keras_nnip._predictive.smoother import point_count
 
 # The report warns of a mean probability that is off by this factor, and by so many standard errors.
 _RATE_FACTOR, _RATE_ERRORS = 1.5, 4.0
+_MEMORISED = 0.98
 
 
-class Classifier:
-    name: str
+class Classifier(Likelihood):
     exclusive: bool  # whether a row has just one class
-    classifies = True
+    takes_logits = True
+    needs_targets = False
+    default_points = 512
+    exported = ("mean", "stddev", "novelty", "probs")
+    audit_words = ("sets", "NLL")
 
+    def variances(self, outputs: int) -> int:
+        """All the logits share one."""
+        return 1
+
+    def entries(self, layout: Layout) -> dict[str, Any]:
+        conformal = Conformal.entries(HeldOutClasses.slot_count(layout.outputs), True)
+        return {"predictive": Logits.entries(layout), "conformal": conformal}
+
+    def refusal(self, noise: str | float, bounds: Any) -> str | None:
+        if not isinstance(noise, str):
+            return 'A classifier has no noise sd. Leave `noise` at "auto".'
+        return bounds and "A classifier's targets have no bounds. Leave out `bounds`."
+
+    @abstractmethod
     def negative_log_likelihood(self, logits: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
         """`[N, 1]`."""
-        raise NotImplementedError
-
-    def probs(self, logits: tf.Tensor) -> tf.Tensor:
-        raise NotImplementedError
 
     def require(self, target: tf.Tensor, valid: tf.Tensor, wanted: str) -> None:
         if not tf.reduce_all(valid):
@@ -47,6 +64,13 @@ class Classifier:
                 f"The target has {width} values a row, but the head has {outputs} outputs. "
                 f"Reshape y, or give the model a read-out that is {width} wide."
             )
+
+    def regressed(self, rows: Rows) -> Rows:
+        """A classifier's variance depends on neither its labels nor its logits."""
+        return rows.unlabelled()._replace(mean=rows.mean[:, :1])
+
+    def class_count(self, outputs: int) -> int:
+        return outputs
 
     def choose_features(self, problem: Problem) -> Features:
         setup = problem.setup
@@ -78,9 +102,6 @@ class Classifier:
             self.negative_log_likelihood,
         )
 
-    def entries(self, layout: Layout) -> Any:
-        return Logits.entries(layout)
-
     def _tempered(self, setup: Setup, blocks: Blocks, rows: Rows) -> tf.Tensor:
         moments = blocks["process"].moments(setup.family, rows)
         return temper(rows.mean, moments.epistemic, moments.temperature)
@@ -96,7 +117,7 @@ class Classifier:
         if validation is None:
             return None
         features, labelled = blocks["process"].features, bool(rows.target.shape[1])
-        shares, columns = self.entries(setup.layout).shares, []
+        shares, columns = Logits.entries(setup.layout).shares, []
         if shares is not None and labelled and rows.size >= recipe.least_rows:
             shares = fit_class_shares(recipe, features, rows, point_count(setup.layout))
             columns = [vote.numpy() for vote in shares(features, validation, self.exclusive)]
@@ -107,16 +128,52 @@ class Classifier:
         found = fit_logits(recipe, validation, tempered, columns, totals, self.exclusive)
         return Logits(shares, *map(tf.constant, found))
 
-    def update_predictive(self, setup: Setup, blocks: Blocks, rows: Rows) -> Any:
-        """It follows through the tempered logits."""
-        return None
-
     def parameters(
         self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments, product: Product
     ) -> dict[str, tf.Tensor]:
         tempered = temper(rows.mean, moments.epistemic, moments.temperature)
         features = blocks["process"].features
         return {"logits": blocks["predictive"](features, rows, tempered, self.exclusive, product)}
+
+    def regions(self, outputs: int) -> str | None:
+        return "sets" if self.exclusive or outputs == 1 else None
+
+    def region(self, dist: Any, level: float) -> dict[str, tf.Tensor]:
+        return {"set": dist.prediction_set(level)}
+
+    def held_out(self, outputs: int) -> type[HeldOut]:
+        return HeldOutClasses if self.regions(outputs) else HeldOutLabels
+
+    def judge(
+        self, setup: Setup, dist: Any, target: np.ndarray, level: float, groups: Any
+    ) -> list[np.ndarray]:
+        known = np.isfinite(target).all(1)
+        self.check_targets(setup, tf.constant(target[known]))
+        target = np.where(known[:, None], target, 0)
+        logits = tf.cast(dist.predictive().logits_parameter(), tf.float64)
+        nll = self.negative_log_likelihood(logits, tf.cast(target, tf.float64))
+        covered = np.full(len(target), np.nan)
+        if self.regions(setup.layout.outputs):
+            labels = target.argmax(1) if target.shape[1] > 1 else target[:, 0].round().astype(int)
+            sets = np.asarray(dist.prediction_set(level, groups=groups))
+            covered = sets[range(len(labels)), labels]
+        return [covered, np.asarray(nll)[:, 0], np.full((len(target), 1), 0.5)]
+
+    def _memorised_warnings(self, problem: Problem) -> tuple[str, ...]:
+        """Rows left out of novelty's centres are still rows that the network was trained on."""
+        validation, enough = problem.validation_rows, 100
+        could_memorise = problem.network.unchecked_parameters > problem.training.distinct > 0
+        if (validation and validation.size >= enough) or not could_memorise:
+            return ()
+        probs = np.asarray(self.probs(problem.training_rows.mean[:1024]))
+        sure = probs.max(1) if self.exclusive else np.maximum(probs, 1 - probs)
+        if sure.mean() < _MEMORISED:
+            return ()
+        return (
+            "usual_novelty and p_value may flag too many ordinary rows: the network is so sure of "
+            "its training rows that it may have memorised them, and new rows then look novel. Pass "
+            f"at least {enough} other rows as validation_data.",
+        )
 
     def _base_rate_warnings(
         self, rows: Rows, tempered: tf.Tensor, validated: bool
@@ -142,20 +199,20 @@ class Classifier:
             f"{remedy}use predictive().",
         )
 
-    def diagnose(self, problem: Problem, blocks: Blocks) -> Findings:
-        setup, validated = problem.setup, problem.validation_rows is not None
-        rows = problem.training_rows if problem.validation_rows is None else problem.validation_rows
+    def diagnose(self, problem: Problem, blocks: Blocks, rows: Rows, moments: Moments) -> Findings:
+        setup, validation = problem.setup, problem.validation_rows
+        rows, warnings = validation or problem.training_rows, self._memorised_warnings(problem)
         if not problem.training.seen or not rows.target.shape[1]:
-            return Findings({})
+            return Findings({}, warnings)
         moments = blocks["process"].moments(setup.family, rows)
         tempered = temper(rows.mean, moments.epistemic, moments.temperature)
-        hints = self._base_rate_warnings(rows, tempered, validated)
-        if not validated:
-            return Findings({}, hints=hints)
+        hints = self._base_rate_warnings(rows, tempered, validation is not None)
+        if validation is None:
+            return Findings({}, warnings, hints)
         refined = self.parameters(setup, blocks, rows, moments, tf.matmul)["logits"]
         logits = {"nll": tempered, "baseline_nll": rows.mean, "predictive_nll": refined}
         figures = {
             name: rows.average(self.negative_log_likelihood(each, rows.target))
             for name, each in logits.items()
         }
-        return Findings(figures, hints=hints)
+        return Findings(figures, warnings, hints)

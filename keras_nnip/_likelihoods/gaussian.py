@@ -4,20 +4,33 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from scipy import special
 
-from keras_nnip._core.layout import MAX_AXES, Entry, Layout
+from keras_nnip._conformal.fit import HeldOut, HeldOutTargets
+from keras_nnip._conformal.guarantees import Conformal
+from keras_nnip._core.layout import MAX_AXES, Blocks, Entry, Layout
 from keras_nnip._core.linalg import Product, squared_norm
 from keras_nnip._core.rows import Query, Rows, weighted_mean
 from keras_nnip._gp import scaling
+from keras_nnip._gp.extrapolation import Extrapolation
 from keras_nnip._gp.features import regression_features
 from keras_nnip._gp.kernels import diagonal
 from keras_nnip._gp.posterior import Spectrum, Statistics, maximise_evidence
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
-from keras_nnip._likelihoods.protocol import Blocks, Findings, Problem, Setup
+from keras_nnip._likelihoods.protocol import Findings, Likelihood, Problem, Setup
+from keras_nnip._predictive.correlation import Correlation, fit_correlation
 from keras_nnip._predictive.fit_centre import CentreFit
 from keras_nnip._predictive.johnson_su import Warped
 from keras_nnip._predictive.regression import LocationScale, normal_parameters
-from keras_nnip._predictive.scoring import Z95, Scores, normal_scores, scores
+from keras_nnip._predictive.scoring import (
+    EVEN_IN_Z,
+    Z95,
+    Scores,
+    crps,
+    mismatch_figures,
+    normal_scores,
+    scores,
+)
 from keras_nnip._predictive.smoother import point_count
 
 _HINT_ROWS = 512
@@ -38,10 +51,27 @@ class Predictive(NamedTuple):
     scores: Any  # its `Scores` on the validation rows, before it learnt from them
 
 
-class Gaussian:
+class Gaussian(Likelihood):
     name = "gaussian"
-    classifies = False
+    takes_logits = False
+    needs_targets = True
+    default_points = 256
+    exported = ("mean", "stddev", "novelty")
+    audit_words = ("intervals", "CRPS")
     counts = False
+
+    def variances(self, outputs: int) -> int:
+        return outputs
+
+    def entries(self, layout: Layout) -> dict[str, Any]:
+        found: dict[str, Any] = {
+            "correlation": Correlation.entries(layout.outputs),
+            "conformal": Conformal.entries(HeldOutTargets.slot_count(layout.outputs), False),
+        }
+        if layout.full:
+            found["extrapolation"] = Extrapolation.entries(layout)
+            found["predictive"] = Predictive(LocationScale.entries(layout), Entry("scores", 3))
+        return found
 
     def check_width(self, width: int, outputs: int) -> None:
         if width != outputs:
@@ -62,6 +92,9 @@ class Gaussian:
                 f"Some targets, such as {float(outside[0]):g}, lie outside the head's `bounds`. "
                 "Correct them, or widen the bounds, which are in the units of the network's output."
             )
+
+    def regressed(self, rows: Rows) -> Rows:
+        return rows
 
     def choose_features(self, problem: Problem) -> Features:
         setup = problem.setup
@@ -103,10 +136,12 @@ class Gaussian:
             recipe, process, setup.family, problem.validation_rows, known is not None
         )
 
-    def entries(self, layout: Layout) -> Any:
-        return (
-            Predictive(LocationScale.entries(layout), Entry("scores", 3)) if layout.full else None
-        )
+    def update_process(self, setup: Setup, process: GaussianProcess) -> GaussianProcess:
+        if setup.method != "units":
+            return process
+        # The GP now knows rows that the network does not, so the gap between their means counts.
+        scaling = process.scaling._replace(disagreement=tf.ones([], tf.float64))
+        return process._replace(scaling=scaling)
 
     def bounds(self, setup: Setup) -> np.ndarray:
         """`[2, K]`."""
@@ -138,7 +173,7 @@ class Gaussian:
         block = block._replace(scores=tf.constant(scores(dist, validation), tf.float64))
         if not recipe.learn_from_validation:
             return block
-        weight = validation.weight.numpy() / np.mean(validation.weight)
+        weight = validation.relative_weight()
         return block._replace(
             location_scale=centre_fit.with_rows(block.location_scale, validation, weight)
         )
@@ -152,6 +187,12 @@ class Gaussian:
             block.location_scale, rows, weight
         )
         return block._replace(location_scale=location_scale)
+
+    def fit_correlation(self, problem: Problem, blocks: Blocks) -> Correlation | None:
+        if problem.setup.layout.outputs == 1:
+            return None
+        rows = problem.training_rows, problem.validation_rows
+        return fit_correlation(blocks["process"], problem.setup.family, *rows)
 
     def parameters(
         self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments, product: Product
@@ -182,9 +223,28 @@ class Gaussian:
             "with a cross-entropy loss or pass `likelihood` to the head, and then calibrate."
         )
 
+    def regions(self, outputs: int) -> str:
+        return "intervals"
+
+    def region(self, dist: Any, level: float) -> dict[str, tf.Tensor]:
+        return dict(zip(("lower", "upper"), dist.interval(level), strict=True))
+
+    def held_out(self, outputs: int) -> type[HeldOut]:
+        return HeldOutTargets
+
+    def judge(
+        self, setup: Setup, dist: Any, target: np.ndarray, level: float, groups: Any
+    ) -> list[np.ndarray]:
+        predictive, target = dist.predictive(), np.where(np.isfinite(target), target, 0)
+        low, high = map(np.asarray, dist.interval(level, groups=groups))
+        covered = np.mean((low <= target) & (target <= high), 1)
+        # The mid-rank is `(P(Y < y) + P(Y ≤ y)) / 2`.
+        rank = np.mean(special.ndtr(np.asarray(predictive._scores(target), float)), 0)
+        return [covered, crps(predictive, target, EVEN_IN_Z).mean(1), rank]
+
     def _hints(self, problem: Problem, blocks: Blocks) -> tuple[str, ...]:
         rows, lows = (
-            problem.training_rows.part(-_HINT_ROWS, problem.training_rows.size),
+            problem.training_rows.last(_HINT_ROWS),
             self.bounds(problem.setup)[0],
         )
         known = [
@@ -203,28 +263,31 @@ class Gaussian:
             'likelihood="poisson" for counts, and use interval() or predictive().',
         )
 
-    def diagnose(self, problem: Problem, blocks: Blocks) -> Findings:
-        rows, hints, block = (
-            problem.validation_rows,
-            self._hints(problem, blocks),
-            blocks["predictive"],
-        )
-        if rows is None:
-            return Findings({}, hints=hints)
-        moments = blocks["process"].moments(problem.setup.family, rows)
+    def _validation_figures(self, setup: Setup, blocks: Blocks, rows: Rows) -> dict[str, float]:
+        moments, block = blocks["process"].moments(setup.family, rows), blocks["predictive"]
         constant = weighted_mean(tf.square(rows.target - rows.mean), rows.weight) + 1e-100
-        ours = normal_scores(rows, moments.epistemic + moments.noise)
-        refined = block is not None and np.any(block.scores)
-        by_prefix = {
-            "": ours,
+        scored = block is not None and np.any(block.scores)
+        predictive = block.scores if scored else scores(self._on(setup, blocks, rows), rows)
+        by_prefix: dict[str, Any] = {
+            "": normal_scores(rows, moments.variance),
             "baseline_": normal_scores(rows, constant),
-            "predictive_": np.asarray(block.scores)
-            if refined
-            else scores(self._on(problem.setup, blocks, rows), rows),
+            "predictive_": np.asarray(predictive),
         }
-        figures = {
+        return {
             prefix + name: float(value)
             for prefix, values in by_prefix.items()
             for name, value in zip(Scores._fields, values, strict=True)
         }
-        return Findings(figures, hints=hints)
+
+    def diagnose(self, problem: Problem, blocks: Blocks, rows: Rows, moments: Moments) -> Findings:
+        errors = tf.square((rows.target - rows.mean) / blocks["process"].features.target_scale)
+        figures = {
+            "noise_sd": tf.sqrt(tf.reduce_mean(moments.noise, 0)).numpy().tolist(),
+            "misfit": float(tf.reduce_max(weighted_mean(errors, rows.weight))),
+            "unchecked_parameters": problem.network.unchecked_parameters,
+        }
+        if problem.training.seen:
+            figures |= mismatch_figures(rows)
+        if problem.validation_rows is not None:
+            figures |= self._validation_figures(problem.setup, blocks, problem.validation_rows)
+        return Findings(figures, hints=self._hints(problem, blocks))

@@ -1,13 +1,16 @@
-"""What a kind of target must provide, and what it is given."""
+"""What each kind of target does for the rest of the package, and what it is given."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.layout import Layout
+from keras_nnip._conformal.fit import HeldOut
+from keras_nnip._core.layout import Blocks, Layout
 from keras_nnip._core.linalg import Product
 from keras_nnip._core.recipe import Recipe
 from keras_nnip._core.rows import Query, Rows, Sample
@@ -15,9 +18,8 @@ from keras_nnip._gp.features import Network
 from keras_nnip._gp.kernels import KernelFamily
 from keras_nnip._gp.posterior import Statistics
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
+from keras_nnip._predictive.correlation import Correlation
 
-# A calibration: named tuples of tensors, by the names in `_inference/schema.py`.
-Blocks = Mapping[str, Any]
 # The least and the greatest target of each output, infinite where there is no bound.
 Bounds = tuple[tuple[float, ...], tuple[float, ...]]
 
@@ -62,46 +64,107 @@ class Findings(NamedTuple):
     hints: tuple[str, ...] = ()  # only reported
 
 
-class Likelihood(Protocol):
+class Likelihood(ABC):
+    """A method with a body here is one that a kind of target may have no use for."""
+
     name: str
-    # A classifier's GP reads no labels, and has one variance for all its logits.
-    classifies: bool
+    takes_logits: bool  # whether `mean()` is the network's logits, rather than its output
+    needs_targets: bool  # of the training rows
+    default_points: int
+    exported: tuple[str, ...]  # the distribution's methods that an export always serves
+    audit_words: tuple[str, str]  # what `audit` calls its regions and its score
 
-    def __hash__(self) -> int: ...
+    @abstractmethod
+    def variances(self, outputs: int) -> int:
+        """How many outputs the GP has."""
 
+    @abstractmethod
+    def entries(self, layout: Layout) -> dict[str, Any]:
+        """Its own parts of the saved state, by name, with an `Entry` for each array."""
+
+    def refusal(self, noise: str | float, bounds: Any) -> str | None:
+        """Why these arguments of the head do not suit it, if they do not."""
+        return None
+
+    @abstractmethod
     def check_width(self, width: int, outputs: int) -> None:
         """Raises unless targets that are `width` wide suit the head's outputs."""
 
+    @abstractmethod
     def check_targets(self, setup: Setup, target: tf.Tensor) -> None:
         """Raises unless the finite values `[N, width]` are of this kind."""
 
+    @abstractmethod
+    def regressed(self, rows: Rows) -> Rows:
+        """The rows with only those targets that the GP regresses on."""
+
+    @abstractmethod
     def choose_features(self, problem: Problem) -> Features:
         """The metric and the inducing points of the method "full"."""
 
+    @abstractmethod
     def fit_process(
         self, problem: Problem, features: Features, statistics: Statistics
     ) -> GaussianProcess:
         """The posterior, and the factors that turn its variance into error bars."""
 
-    def entries(self, layout: Layout) -> Any:
-        """The block "predictive", with an `Entry` for each tensor. Zeros must mean the Normal."""
+    def update_process(self, setup: Setup, process: GaussianProcess) -> GaussianProcess:
+        """What else changes once the posterior has taken in new rows."""
+        return process
 
+    @abstractmethod
     def fit_predictive(self, problem: Problem, blocks: Blocks) -> Any:
         """The block "predictive", or None to leave it out."""
 
     def update_predictive(self, setup: Setup, blocks: Blocks, rows: Rows) -> Any:
-        """That block after new rows, which `blocks["process"]` already has."""
+        """That block after new rows, or None to keep it."""
+        return None
 
+    def fit_correlation(self, problem: Problem, blocks: Blocks) -> Correlation | None:
+        return None
+
+    def class_count(self, outputs: int) -> int:
+        return 0
+
+    def memberships(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """Pairs of a row and a class that it has, as two arrays of indices."""
+        return np.zeros(0, int), np.zeros(0, int)
+
+    @abstractmethod
+    def diagnose(self, problem: Problem, blocks: Blocks, rows: Rows, moments: Moments) -> Findings:
+        """Its part of the report. `rows` are some training rows, and `moments` are theirs."""
+
+    @abstractmethod
     def parameters(
         self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments, product: Product
     ) -> dict[str, tf.Tensor]:
         """The arguments of `predictive`, each `[N, K]` or `[N, 1]`."""
 
+    @abstractmethod
     def predictive(self, **parameters: tf.Tensor) -> Any:
         """The TFP distribution of the target, from parameters that all have one shape."""
 
+    @abstractmethod
     def probs(self, logits: tf.Tensor) -> tf.Tensor:
         """The inverse link of a classifier."""
 
-    def diagnose(self, problem: Problem, blocks: Blocks) -> Findings:
-        """Scores on the validation rows, and what is amiss."""
+    @abstractmethod
+    def regions(self, outputs: int) -> str | None:
+        """What it gives at a level: "intervals", "sets", or None for neither."""
+
+    @abstractmethod
+    def region(self, dist: Any, level: float) -> dict[str, tf.Tensor]:
+        """The interval or the set of a `PredictiveNormal`, by the names that an export uses."""
+
+    @abstractmethod
+    def held_out(self, outputs: int) -> type[HeldOut]:
+        """How `conformalize` scores its outcomes."""
+
+    @abstractmethod
+    def judge(
+        self, setup: Setup, dist: Any, target: np.ndarray, level: float, groups: Any
+    ) -> list[np.ndarray]:
+        """For `audit`: each row's coverage `[N]`, its score `[N]`, and its targets' mid-ranks.
+
+        The figures of a row whose target is not finite mean nothing.
+        """

@@ -6,12 +6,12 @@ import numpy as np
 import tensorflow as tf
 from scipy import sparse
 
-from keras_nnip._core.layout import MAX_AXES, Entry, Layout
+from keras_nnip._core.layout import MAX_AXES, Blocks, Entry, Layout
 from keras_nnip._core.linalg import Product
 from keras_nnip._core.recipe import Recipe
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.process import Moments
-from keras_nnip._likelihoods.protocol import Blocks, Likelihood, Problem, Setup
+from keras_nnip._likelihoods.protocol import Likelihood, Problem, Setup
 from keras_nnip._novelty.clusters import Centres, Directions, fit_class_weights, k_means
 from keras_nnip._novelty.score import (
     MAX_WIDTH,
@@ -29,7 +29,6 @@ from keras_nnip._novelty.score import (
 # With fewer validation rows than this, their 95th percentile is mostly chance.
 ENOUGH_ROWS = 100
 _FEWEST_ROWS = 20
-_MEMORISED = 0.98  # the mean top probability on the training rows
 _ORDINARY_ROWS = 1024
 _FOLDS, _FOLDED_ROWS = 4, 400
 
@@ -40,12 +39,13 @@ def _slots(layout: Layout) -> tuple[int, int]:
 
 
 def _class_columns(layout: Layout, likelihood: Likelihood) -> int:
-    return min(layout.outputs + 1, MAX_WIDTH) if likelihood.classifies else 1
+    return min(likelihood.class_count(layout.outputs) + 1, MAX_WIDTH)
 
 
 def _applies(layout: Layout, likelihood: Likelihood) -> bool:
     """A regression gains only on features that are too wide for the GP's metric to keep whole."""
-    return layout.full and (likelihood.classifies or layout.inputs - layout.ids > MAX_AXES)
+    wide = layout.inputs - layout.ids > MAX_AXES
+    return layout.full and (wide or likelihood.class_count(layout.outputs) > 0)
 
 
 def entries(layout: Layout, likelihood: Likelihood) -> NoveltyScore | None:
@@ -82,17 +82,9 @@ def _read(setup: Setup, rows: Query | Rows) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def _classes(setup: Setup, rows: Rows) -> sparse.csr_array:
-    """Ones at each row's classes, or at one more if it has none. Many classes share columns."""
+    """Ones at each row's classes. Where there are very many, they share columns."""
     shape = rows.size, _class_columns(setup.layout, setup.likelihood)
-    if not setup.likelihood.classifies:
-        return sparse.csr_array(shape)
-    target, logits = np.asarray(rows.target), np.asarray(rows.mean)
-    scores = target - 0.5 if target.shape[1] else logits
-    if setup.likelihood.name == "categorical":
-        numbers = scores.argmax(1) if scores.shape == logits.shape else target[:, 0].astype(int)
-        row, column = np.arange(rows.size), numbers
-    else:
-        row, column = np.nonzero(np.c_[scores > 0, np.all(scores <= 0, 1)])
+    row, column = setup.likelihood.memberships(rows)
     return sparse.csr_array((np.ones(len(row)), (row, column % shape[1])), shape).minimum(1)
 
 
@@ -128,9 +120,8 @@ def fit(problem: Problem, blocks: Blocks) -> NoveltyScore | None:
         unseen = directions_of(normalisers, *_read(setup, validation))
         validated = [signals_of(centres, class_weights, unseen, variance)]
     if problem.validation_rows is None or problem.validation_rows.size < ENOUGH_ROWS:
-        # The sample's last rows are the least likely to have been chosen as points.
         size = min(rows.size // _FOLDS, _FOLDED_ROWS)
-        last = rows.part(-size * min(_FOLDS, -(-_FOLDED_ROWS // size)), rows.size)
+        last = rows.last(size * min(_FOLDS, -(-_FOLDED_ROWS // size)))
         variance = process.left_out(setup.family, last)[1].numpy()
         for fold in everything[-last.size :].reshape(-1, size):
             unseen = Directions.split(directions[fold], width)
@@ -145,28 +136,6 @@ def fit(problem: Problem, blocks: Blocks) -> NoveltyScore | None:
     return NoveltyScore(
         normalisers, centres, class_weights, added, standardiser, present, unseen_novelty
     )
-
-
-def warnings(problem: Problem) -> list[str]:
-    """Rows left out of the centres are still rows that the network was trained on."""
-    rows, likelihood, validation = (
-        problem.training_rows,
-        problem.setup.likelihood,
-        problem.validation_rows,
-    )
-    validated = validation is not None and validation.size >= ENOUGH_ROWS
-    could_memorise = problem.network.unchecked_parameters > problem.training.distinct > 0
-    if validated or not (likelihood.classifies and could_memorise):
-        return []
-    probs = np.asarray(likelihood.probs(rows.mean[:_ORDINARY_ROWS]))
-    sure = probs.max(1) if likelihood.name == "categorical" else np.maximum(probs, 1 - probs)
-    if sure.mean() < _MEMORISED:
-        return []
-    return [
-        "usual_novelty and p_value may flag too many ordinary rows: the network is so sure of its "
-        "training rows that it may have memorised them, and new rows then look novel. Pass at "
-        f"least {ENOUGH_ROWS} other rows as validation_data."
-    ]
 
 
 def _present(blocks: Blocks) -> bool:
@@ -200,8 +169,7 @@ def left_out(problem: Problem, blocks: Blocks) -> tf.Tensor:
     """`[n, 1]`: the novelty of some training rows, had they not been seen."""
     if _present(blocks):
         return blocks["novelty"].left_out
-    # The sample's last rows are the least likely to have been chosen as points.
-    rows = problem.training_rows.part(-_ORDINARY_ROWS, problem.training_rows.size)
+    rows = problem.training_rows.last(_ORDINARY_ROWS)
     return blocks["process"].left_out(problem.setup.family, rows)[1]
 
 

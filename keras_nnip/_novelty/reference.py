@@ -6,9 +6,9 @@ import numpy as np
 import tensorflow as tf
 from scipy import stats
 
-from keras_nnip._core.layout import Entry, Layout
+from keras_nnip._core.layout import Blocks, Entry, Layout
 from keras_nnip._core.rows import SAMPLE_SIZE, Rows, Sample, row_keys
-from keras_nnip._likelihoods.protocol import Blocks, Likelihood, Problem, Setup
+from keras_nnip._likelihoods.protocol import Likelihood, Problem, Setup
 from keras_nnip._novelty import fit as novelty
 from keras_nnip._screening import copies
 

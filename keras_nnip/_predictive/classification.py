@@ -80,7 +80,7 @@ def one_hot(target: np.ndarray, classes: int) -> np.ndarray:
 def class_totals(rows: Rows) -> np.ndarray:
     """`[K]`: the rows of each class, by their relative weights."""
     target, classes = rows.target.numpy(), rows.mean.shape[1]
-    weight = rows.weight.numpy()[:, 0] / np.mean(rows.weight)
+    weight = rows.relative_weight()[:, 0]
     if target.shape[1] == classes:
         return weight @ target
     return np.bincount(target[:, 0].astype(int), weight, classes)
@@ -89,7 +89,7 @@ def class_totals(rows: Rows) -> np.ndarray:
 def fit_class_shares(recipe: Recipe, features: Features, rows: Rows, capacity: int) -> ClassShares:
     embedded, rates = features.embed(rows.inputs).numpy(), class_totals(rows) / rows.size
     labels = one_hot(rows.target.numpy(), len(rates)) - rates
-    weight = rows.weight.numpy() / np.mean(rows.weight)
+    weight = rows.relative_weight()
     assert features.metric is not None
     smoother = choose_smoother(recipe, features.metric, embedded, labels, weight, capacity)
     weights = RidgeSolver(smoother, embedded, weight).fit(labels, power=2, shared=True).weights
@@ -112,7 +112,7 @@ def fit_logits(
     makes one, and so rare classes share what little each can tell.
     """
     classes, target = tempered.shape[1], rows.target.numpy()
-    weight, step = rows.weight.numpy() / np.mean(rows.weight), max(1, _LOGITS_AT_ONCE // classes)
+    weight, step = rows.relative_weight(), max(1, _LOGITS_AT_ONCE // classes)
     line = np.stack([np.ones(classes), np.log(totals + 1) - np.log(totals + 1).mean()], 1)
     precision = np.repeat(recipe.logit_priors, [1, 2, 2, classes])
 

@@ -23,10 +23,6 @@ def _mean(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
     return np.average(values, 0, weight[:, 0])
 
 
-def _relative(rows: Rows) -> np.ndarray:
-    return rows.weight.numpy() / np.mean(rows.weight)
-
-
 def prior_network_weight(
     recipe: Recipe, own: np.ndarray, network: np.ndarray, parameters_per_row: float
 ) -> np.ndarray:
@@ -87,7 +83,7 @@ class CentreFit(NamedTuple):
         # The targets were float32, perhaps, and the bounds are not.
         y, (least, most) = y.numpy().astype("f"), self.bounds.astype("f")
         low, high = np.where(y <= least, -np.inf, low), np.where(y >= most, np.inf, high)
-        return Targets(low, middle, high, _relative(rows), width)
+        return Targets(low, middle, high, rows.relative_weight(), width)
 
     def fit(
         self,
@@ -98,7 +94,11 @@ class CentreFit(NamedTuple):
         parameters_per_row: float | None,
     ) -> LocationScale:
         """`parameters_per_row` is None if the network sees inputs that the smoother does not."""
-        features, weight, embedded = self.process.features, _relative(rows), self._embedded(rows)
+        features, weight, embedded = (
+            self.process.features,
+            rows.relative_weight(),
+            self._embedded(rows),
+        )
         y, f = (self._latent(v).numpy() for v in (rows.target, rows.mean))
         target_mean, target_sd = features.target_centre.numpy(), features.target_scale.numpy()
         if self.counts:
@@ -135,9 +135,8 @@ class CentreFit(NamedTuple):
             ridge=own.ridge,
         )
         optimism = (recipe.optimism_rows + embedded.shape[1]) / rows.size
-        # The metric was learnt on the first rows, so the last are the fairest.
         count = min(rows_to_fit(len(target_sd)), _MOST_TRAINING_ROWS)
-        rows = rows.part(-count, rows.size)
+        rows = rows.last(count)
         means = f, own.left_out, f + residual.left_out - own.left_out, local.left_out
         terms = Terms._make([*(mean[-count:] for mean in means), None, None])
         knots = knots_for(terms.centre + network_weight * terms.disagreement)

@@ -28,7 +28,7 @@ def normal_parameters(
     rows: Query | Rows, moments: Moments, counts: bool
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The Normal's mean and sd; for counts, on the scale of their roots."""
-    sd = tf.sqrt(moments.epistemic + moments.noise)
+    sd = tf.sqrt(moments.variance)
     if not counts:
         return rows.mean, sd
     rate = tf.nn.relu(rows.mean)
@@ -163,7 +163,7 @@ class LocationScale(NamedTuple):
         terms = self.terms(features.embed(rows.inputs, product), mean, product)
         median, near = self.scale_model(terms.centre, self.covariates(terms, sd, moments))
         # Shares of the Normal's variance hold on the scale of roots too.
-        normal = tf.square(sd * self._inverse_sd) / (moments.epistemic + moments.noise + _TINY)
+        normal = tf.square(sd * self._inverse_sd) / (moments.variance + _TINY)
         remote = normal * moments.excess * tf.square(self.far[1])
         remote += moments.excess_share * tf.square(self.far[2] * terms.disagreement)
         remote *= tf.square(tf.clip_by_value(1 - terms.revisited, 0, 1))

@@ -1,5 +1,6 @@
 """How well a regression's distribution foretold some rows."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +10,20 @@ from scipy import special
 from keras_nnip._core.rows import Rows
 
 Z95 = 1.959964
-_LEVELS = (np.arange(64) + 0.5)[:, None, None] / 64
+_LEAST_ROWS = 30
 _QUANTILES_AT_ONCE = 2**21
+
+
+class Quadrature(NamedTuple):
+    """A rule for integrals over the probability `p = Φ(z)`."""
+
+    scores: np.ndarray  # z
+    masses: np.ndarray
+
+
+_GRID = np.linspace(-4.5, 4.5, 91)
+EVEN_IN_P = Quadrature(special.ndtri((np.arange(64) + 0.5) / 64), np.full(64, 1 / 64))
+EVEN_IN_Z = Quadrature(_GRID, special.softmax(-(_GRID**2) / 2))
 
 
 class Scores(NamedTuple):
@@ -23,8 +36,8 @@ def normal_scores(rows: Rows, variance: tf.Tensor) -> Scores:
     sd = np.sqrt(variance)
     z = np.asarray(rows.target - rows.mean) / sd
     log_density = -(z**2 + np.log(2 * np.pi)) / 2
-    crps = sd * (z * special.erf(z / 2**0.5) + 2 * np.exp(log_density) - np.pi**-0.5)
-    return Scores(*map(rows.average, (np.log(sd) - log_density, np.abs(z) <= Z95, crps)))
+    each = sd * (z * special.erf(z / 2**0.5) + 2 * np.exp(log_density) - np.pi**-0.5)
+    return Scores(*map(rows.average, (np.log(sd) - log_density, np.abs(z) <= Z95, each)))
 
 
 def share_inside(below: Any, up_to: Any, level: float) -> np.ndarray:
@@ -40,16 +53,52 @@ def share_inside(below: Any, up_to: Any, level: float) -> np.ndarray:
     )
 
 
+def crps(dist: Any, target: np.ndarray, rule: Quadrature) -> np.ndarray:
+    """`2 ∫ (1[y < q(p)] - p) (q(p) - y) dp`, with `q` the quantile function of a `Warped`."""
+    total, step = np.zeros(target.shape), max(1, _QUANTILES_AT_ONCE // target.size)
+    for part in (slice(start, start + step) for start in range(0, len(rule.scores), step)):
+        z = rule.scores[part, None, None]
+        gap = np.asarray(dist._at_score(tf.constant(z, dist.dtype)), float) - target
+        total += 2 * np.tensordot(rule.masses[part], ((gap > 0) - special.ndtr(z)) * gap, 1)
+    return total
+
+
 def scores(dist: Any, rows: Rows) -> Scores:
-    """Of a `Warped`. The CRPS is twice the mean pinball loss of its quantiles."""
+    """Of a `Warped`."""
     # Targets that were float32 must still be on their bounds.
     y = rows.target
     for bound in (dist.low, dist.high):
         y = tf.where(tf.cast(y, tf.float32) == tf.cast(bound, tf.float32), bound, y)
-    pinball, parts = 0.0, -(-len(_LEVELS) * int(tf.size(y)) // _QUANTILES_AT_ONCE)
-    for levels in np.array_split(_LEVELS, min(parts, len(_LEVELS))):
-        errors = np.asarray(y - dist._at_score(special.ndtri(levels)))
-        pinball += np.sum(errors * (levels - (errors < 0)), 0)
     below, up_to = dist._scores(y)
-    each = -dist.log_prob(y), share_inside(below, up_to, 0.95), 2 * pinball / len(_LEVELS)
+    each = -dist.log_prob(y), share_inside(below, up_to, 0.95), crps(dist, y.numpy(), EVEN_IN_P)
     return Scores(*map(rows.average, each))
+
+
+def mismatch_figures(rows: Rows) -> dict[str, float]:
+    """Signs that the targets are not what the network predicts, each from one output."""
+    if rows.size < _LEAST_ROWS:
+        return {}
+    varies = np.ptp(rows.target, axis=0) > 0
+    y, f, weight = (
+        np.asarray(rows.target)[:, varies],
+        np.asarray(rows.mean)[:, varies],
+        np.ravel(rows.weight),
+    )
+    average = partial(np.average, axis=0, weights=weight)
+    spread, bias = np.sqrt(average((y - average(y)) ** 2)), average(y - f)
+    above, below = average(y > f), average(y < f)
+    # Skew alone puts most targets on one side, and a precise network may be off by a hair.
+    biased = np.abs(bias) > np.maximum(0.5 * np.sqrt(average((y - f) ** 2)), 0.2 * spread)
+    covariance, variance = average((y - average(y)) * f), average((f - average(f)) ** 2) + 1e-300
+    slope, correlation = covariance / variance, covariance / (spread * np.sqrt(variance))
+    rate = average(np.exp(np.minimum(f, 100)))
+    signs = {
+        "one_sided": np.where(above > below, above, -below)[
+            biased & (np.maximum(above, below) > 0.8)
+        ],
+        "log_rate": rate[
+            (np.abs(rate - average(y)) < 0.2 * average(y)) & (y.min(0) >= 0) & (bias > 0.3 * spread)
+        ],
+        "slope": slope[(correlation > 0.85) & ((slope > 1.9) | (slope < 0.55))],
+    }
+    return {name: float(values[0]) for name, values in signs.items() if len(values)}

@@ -139,10 +139,15 @@ def recur_by_nature(rows: Rows) -> bool:
     return bool(np.isin(codes[rows.size :], codes[: rows.size]).mean() > 0.2)
 
 
+def _has_real_targets(problem: Problem) -> bool:
+    """Equal ones can betray a copy, where equal labels cannot."""
+    return problem.setup.likelihood.regressed(problem.training.rows).target.shape[1] > 0
+
+
 def with_near_copies_merged(problem: Problem) -> Problem:
     """As `Sample` merges exact ones: apart, they would pass for proof that there is no noise."""
-    sample, regression = problem.training, not problem.setup.likelihood.classifies
-    groups = augmented_groups(problem.recipe, sample.rows, regression)
+    sample = problem.training
+    groups = augmented_groups(problem.recipe, sample.rows, _has_real_targets(problem))
     if groups is None:
         return problem
     first = np.sort(np.unique(groups, return_index=True)[1])
@@ -176,7 +181,7 @@ def without_leaks(problem: Problem, total: Total) -> Problem:
     known, queries = space(training.rows), space(validation.rows)
     own = Neighbours.of(recipe, known[:_JUDGED_ROWS], known, among=True)
     target, tied = np.asarray(training.rows.target), np.zeros(len(own.rows), bool)
-    if not problem.setup.likelihood.classifies:
+    if _has_real_targets(problem):
         tied = (own.is_copy & (target[own.rows] == target[: len(tied), None]).all(2)).any(1)
     # Rows on a grid are never near each other, but a fresh one often falls near one of them.
     on_a_grid = np.pi * recipe.copy_gap ** -float(training.rows.inputs.shape[1])

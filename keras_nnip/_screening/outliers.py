@@ -79,13 +79,13 @@ class Limits(NamedTuple):
     high: np.ndarray  # [K]
 
     @classmethod
-    def of(cls, recipe: Recipe, rows: Rows, ids: int, raw: bool, regression: bool) -> "Limits":
+    def of(cls, recipe: Recipe, rows: Rows, ids: int, raw: bool) -> "Limits":
         inputs, nothing = np.asarray(rows.inputs)[:, ids:], np.zeros(0)
         by_length = not raw and inputs.shape[1] > _WIDE
         centre = np.zeros(1) if by_length else np.median(inputs, 0)
         limits = cls(ids, centre, by_length, nothing, nothing, nothing, nothing)
         limits = limits._replace(input_radius=_radii(recipe, limits.distances(rows), _FEW_INPUTS))
-        if not regression:
+        if not rows.target.shape[1]:
             return limits
         without_wild = ~limits.wild(rows)[0].any(1)
         if not without_wild.any():
@@ -131,7 +131,7 @@ def without_wild(limits: Limits, rows: Rows) -> tuple[Rows, np.ndarray]:
 
 
 def _limits(recipe: Recipe, setup: Setup, raw: bool, rows: Rows) -> Limits:
-    return Limits.of(recipe, rows, setup.layout.ids, raw, not setup.likelihood.classifies)
+    return Limits.of(recipe, setup.likelihood.regressed(rows), setup.layout.ids, raw)
 
 
 def places(counts: np.ndarray, limits: Limits, names: Any = None) -> dict[str, int]:
@@ -146,12 +146,8 @@ def places(counts: np.ndarray, limits: Limits, names: Any = None) -> dict[str, i
 def screened(problem: Problem) -> tuple[Problem, Limits, np.ndarray, np.ndarray]:
     """The problem, the limits, and the counts of `without_wild` for the two samples."""
     training, validation = problem.training, problem.validation
-    pooled = training.rows
-    if validation is not None:
-        parts = [training.rows, validation.rows]
-        pooled = Rows.concat(
-            list(map(Rows.unlabelled, parts)) if problem.setup.likelihood.classifies else parts
-        )
+    samples = filter(None, (training, validation))
+    pooled = Rows.concat([problem.setup.likelihood.regressed(each.rows) for each in samples])
     limits = _limits(problem.recipe, problem.setup, problem.network.raw_inputs, pooled)
     rows, counts = without_wild(limits, training.rows)
     share = counts[0] / training.rows.size

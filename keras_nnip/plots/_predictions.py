@@ -27,7 +27,7 @@ def checked_predict(model: keras.Model, x: Any) -> PredictiveNormal:
 
 
 def classifies(dist: PredictiveNormal) -> bool:
-    return dist._likelihood.classifies
+    return dist._likelihood.takes_logits
 
 
 def to_numpy(tensor: Any) -> np.ndarray:

@@ -143,7 +143,7 @@ class Estimator(BaseEstimator):
             # The head keeps a frame's names, for `audit`.
             inputs = type(given)(inputs, columns=given.columns)
         calibrate(model, inputs, y[train], **shared)
-        if heads_of(model)[0]._setup().likelihood.classifies != isinstance(self, ClassifierMixin):
+        if heads_of(model)[0]._setup().likelihood.takes_logits != isinstance(self, ClassifierMixin):
             raise ValueError(
                 f"The network's loss and last activation do not suit a {type(self).__name__}. A "
                 "Classifier needs a cross-entropy loss, and a Regressor any other."

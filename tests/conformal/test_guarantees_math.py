@@ -14,7 +14,7 @@ from keras_nnip._conformal.histogram import Histogram
 from keras_nnip._conformal.learn_then_test import acceptance
 from keras_nnip._conformal.nonconformity import odds_against, side_scores
 from keras_nnip._conformal.thresholds import Thresholds, count_below, rows_needed
-from keras_nnip._inference.correlation import loadings_of
+from keras_nnip._predictive.correlation import loadings_of
 
 
 def tally_of(cells, scores, weights=1.0):

@@ -35,7 +35,7 @@ class Fitted:
             x = rng.normal(size=(count, columns)) * options.get("spread", 1.0)
             units, mean = run(tf.constant(x))
             y = mean + missed(x) + noise(x) * rng.normal(size=(count, 1))
-            y = tf.cast(y > 0, tf.float64) if likelihood.classifies else y
+            y = tf.cast(y > 0, tf.float64) if likelihood.takes_logits else y
             keys = tf.range(count, dtype=tf.int64)
             return Sample(Rows(tf.constant(x), units, mean, y, tf.ones_like(y), keys), count)
 

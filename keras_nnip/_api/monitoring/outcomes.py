@@ -1,56 +1,22 @@
 """The half of `audit` that judges the model's answers: flags, coverage and scores, by segment."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from scipy import special
 
 from keras_nnip._drift import two_sample
 from keras_nnip._layer.audit import FLAG_LEVEL, Segment
 from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip._likelihoods.protocol import Setup
 
-# Normal scores at which the predictive quantiles are read, and each one's probability.
-_SCORES = np.linspace(-4.5, 4.5, 91)
-_MASSES = np.exp(-(_SCORES**2) / 2) / np.exp(-(_SCORES**2) / 2).sum()
 _WARNING_LEVEL = 0.01
 _LEAST_OFFSET = 0.3  # in sd. It costs a 90% interval 1.5 points.
-_NUMBERS_AT_ONCE = 2**22
 # What the training rows' verdict on the error bars is worth, without rows held out.
 _LEAST_CALIBRATION_ROWS = 100
 _SEGMENTS_NAMED = 5
 # The sums that are kept for each segment.
 _ROWS, _POSITIONS, _FLAGGED, _BROKEN, _SCORED, _COVERED, _SCORE, _RANK = range(8)
-
-
-def _crps_and_rank(predictive: Any, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`CRPS = 2 ∫ (1[y < q(p)] - p) (q(p) - y) dp`, and `(P(Y < y) + P(Y ≤ y)) / 2`."""
-    crps = np.zeros(target.shape)
-    for part in np.array_split(
-        np.arange(len(_SCORES)), 1 + target.size * len(_SCORES) // _NUMBERS_AT_ONCE
-    ):
-        z = _SCORES[part, None, None]
-        gap = np.asarray(predictive._at_score(tf.constant(z, predictive.dtype)), float) - target
-        crps += 2 * np.tensordot(_MASSES[part], ((gap > 0) - special.ndtr(z)) * gap, 1)
-    return crps, np.mean(special.ndtr(np.asarray(predictive._scores(target), float)), 0)
-
-
-def _judged(dist: PredictiveNormal, target: np.ndarray, level: float, groups: Any) -> list[Any]:
-    """For each row: how much of it is covered, its score, and its targets' mid-ranks `[N, K]`."""
-    predictive, outputs = dist.predictive(), dist.shape[-1]
-    if not dist._likelihood.classifies:
-        low, high = map(np.asarray, dist.interval(level, groups=groups))
-        crps, rank = _crps_and_rank(predictive, target)
-        return [np.mean((low <= target) & (target <= high), 1), crps.mean(1), rank]
-    logits = tf.cast(predictive.logits_parameter(), tf.float64)
-    likelihood: Any = dist._likelihood
-    nll = likelihood.negative_log_likelihood(logits, tf.cast(target, tf.float64))
-    covered = np.full(len(target), np.nan)
-    if likelihood.name == "categorical" or outputs == 1:
-        labels = target.argmax(1) if target.shape[1] > 1 else target[:, 0].round().astype(int)
-        covered = np.asarray(dist.prediction_set(level, groups=groups))[range(len(labels)), labels]
-    return [covered, np.asarray(nll)[:, 0], np.full((len(target), 1), 0.5)]
 
 
 def _segment(sums: np.ndarray) -> Segment:
@@ -65,8 +31,8 @@ def _segment(sums: np.ndarray) -> Segment:
 class OutcomeSums:
     """Sums for each segment. `checked` is how many held-out rows set the error bars' size."""
 
-    def __init__(self, level: float, checked: int) -> None:
-        self._level, self._checked = level, checked
+    def __init__(self, setup: Setup, level: float, checked: int) -> None:
+        self._setup, self._level, self._checked = setup, level, checked
         self._sums: dict[Hashable, np.ndarray] = {}
         self._total, self._labelled = np.zeros(()), False
 
@@ -86,7 +52,7 @@ class OutcomeSums:
         judged = 3 * [scored]
         if target.shape[1]:
             self._labelled, groups = True, labels if grouped else None
-            judged = _judged(dist, np.where(scored[:, None], target, 0), self._level, groups)
+            judged = self._setup.likelihood.judge(self._setup, dist, target, self._level, groups)
         table = np.column_stack([*values, scored, *judged]).astype(float)
         table[~scored, _SCORED:] = 0
         places: dict[Hashable, list[int]] = {}
@@ -133,10 +99,9 @@ class OutcomeSums:
             "train and calibrate on recent rows."
         ]
 
-    def warnings(self, kind: str) -> list[str]:
-        """`kind` is "intervals" or "sets"."""
+    def warnings(self) -> list[str]:
         sums, found = self._total, []
-        hold = f"{100 * self._level:g}% {kind} hold only"
+        hold = f"{100 * self._level:g}% {self._setup.likelihood.audit_words[0]} hold only"
         if sums[_BROKEN]:
             found += [
                 f"{sums[_BROKEN]:,.0f} rows give NaN or infinity. They count as flagged, and are "

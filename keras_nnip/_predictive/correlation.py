@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.layout import Entry, Layout
-from keras_nnip._likelihoods.protocol import Blocks, Likelihood, Problem
+from keras_nnip._core.layout import Entry
+from keras_nnip._core.rows import Rows
+from keras_nnip._gp.kernels import KernelFamily
+from keras_nnip._gp.process import GaussianProcess
 
 _RANK = 32
 _FEWEST_VALIDATION_ROWS = 30
@@ -22,11 +24,9 @@ class Correlation(NamedTuple):
     rows: Any  # [], how many it was fitted to
     loadings: Any  # [K, rank], L
 
-
-def entries(layout: Layout, likelihood: Likelihood) -> Correlation | None:
-    if likelihood.classifies:
-        return None
-    return Correlation(Entry("rows"), Entry("loadings", layout.outputs, min(layout.outputs, _RANK)))
+    @classmethod
+    def entries(cls, outputs: int) -> "Correlation":
+        return cls(Entry("rows"), Entry("loadings", outputs, min(outputs, _RANK)))
 
 
 def loadings_of(errors: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -41,17 +41,13 @@ def loadings_of(errors: np.ndarray, weight: np.ndarray) -> np.ndarray:
     return np.pad(axes[:rank].T * np.sqrt(kept), [(0, 0), (0, min(outputs, _RANK) - rank)])
 
 
-def fit(problem: Problem, blocks: Blocks) -> Correlation | None:
-    setup, rows = problem.setup, problem.validation_rows
-    if setup.likelihood.classifies or setup.layout.outputs == 1:
-        return None
-    if rows is None or rows.size < _FEWEST_VALIDATION_ROWS:
-        rows = problem.training_rows
-    if setup.layout.outputs > _MOST_SIDE:
-        rows = rows.part(-_MOST_SIDE, rows.size)
-    moments = blocks["process"].moments(setup.family, rows)
-    errors = tf.math.divide_no_nan(
-        rows.target - rows.mean, tf.sqrt(moments.epistemic + moments.noise)
-    )
+def fit_correlation(
+    process: GaussianProcess, family: KernelFamily, training: Rows, validation: Rows | None
+) -> Correlation:
+    rows = validation if validation and validation.size >= _FEWEST_VALIDATION_ROWS else training
+    if rows.mean.shape[1] > _MOST_SIDE:
+        rows = rows.last(_MOST_SIDE)
+    moments = process.moments(family, rows)
+    errors = tf.math.divide_no_nan(rows.target - rows.mean, tf.sqrt(moments.variance))
     loadings = loadings_of(errors.numpy(), rows.weight.numpy())
     return Correlation(tf.constant(rows.size, tf.float64), tf.constant(loadings))
