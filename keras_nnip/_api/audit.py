@@ -1,6 +1,5 @@
 """`audit`."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -13,17 +12,13 @@ from keras_nnip._api.monitoring.outcomes import OutcomeSums
 from keras_nnip._conformal import guarantees
 from keras_nnip._conformal.groups import group_keys
 from keras_nnip._data.batches import Batches, is_stream
-from keras_nnip._data.models import Compiled, by_head, kept, ready_heads
-from keras_nnip._data.reader import read_labelled
+from keras_nnip._data.models import by_head, ready_heads
+from keras_nnip._data.reader import Chunk, Labelled, Reader
 from keras_nnip._graph.origins import origins_of
-from keras_nnip._layer import distribution
 from keras_nnip._layer.audit import Audit
+from keras_nnip._layer.checks import check_share
 from keras_nnip._layer.distribution import PredictiveNormal
-from keras_nnip._layer.evaluation import Arithmetic
 from keras_nnip._layer.head import SparseGPHead
-from keras_nnip._layer.lookups import check_share
-
-_CHUNK = 2048
 
 
 class Seen(NamedTuple):
@@ -33,49 +28,19 @@ class Seen(NamedTuple):
     inputs: Any
     target: Any
     weight: Any
-    row: Any  # which of x's rows it belongs to
 
 
-def _read(model: keras.Model, x: Any, y: Any, weight: Any) -> dict[str, Seen]:
-    found = {}
-    for head, reading, _, _, rows in read_labelled(model, x, y, weight):
-        dist = head._distribution(reading, head._setup(), [model], arithmetic=Arithmetic())
-        if dist.ndim > 2:
-            dist = dist._with(lambda value: tf.reshape(value, [-1, value.shape[-1]]))
-        count, positions = tf.shape(reading.mean)[0], tf.shape(rows.inputs)[0]
-        row = tf.range(positions) // (positions // count)
-        found[head.name] = Seen(dist, rows.inputs, rows.target, rows.weight[:, 0], row)
-    return found
+def _measure(labelled: Labelled) -> Seen:
+    rows = labelled.rows
+    return Seen(labelled.distribution(), rows.inputs, rows.target, rows.weight[:, 0])
 
 
-def _joined(parts: list[Seen]) -> Seen:
-    """Less the padding, and the rows of weight 0."""
-    dists, *arrays = zip(*parts, strict=True)
-    dist = distribution.concatenate(dists[0], list(map(distribution.rows_of, dists[1:])))
-    seen = Seen(dist, *map(np.concatenate, arrays))
-    if seen.weight.all():
-        return seen
-    keep = np.flatnonzero(seen.weight)
-    return Seen(seen.dist._with(lambda v: tf.gather(v, keep)), *(a[keep] for a in seen[1:]))
-
-
-def _chunks(
-    model: keras.Model, batches: Batches
-) -> Iterator[tuple[Any, dict[str, list[Seen]], int]]:
-    """The first batch's inputs, some thousand rows for each head, and how many have been read."""
-    read = kept(model, "audit", lambda: Compiled(lambda *batch: _read(model, *batch), model))
-    parts: dict[str, list[Seen]] = {}
-    first, start = None, 0
-    for batch in batches:
-        first = batch[0] if first is None else first
-        for name, seen in read(*batch).items():
-            parts.setdefault(name, []).append(seen._replace(row=seen.row.numpy() + start))
-        start += keras.tree.flatten(batch[0])[0].shape[0]
-        if max(sum(len(seen.row) for seen in each) for each in parts.values()) >= _CHUNK:
-            yield first, parts, start
-            parts = {}
-    if parts:
-        yield first, parts, start
+def _counted(chunk: Chunk) -> tuple[Seen, np.ndarray]:
+    """The entries and their rows, less the padding and the rows of weight 0."""
+    dist, keep = chunk.values.dist, np.flatnonzero(chunk.values.weight)
+    if len(keep) < len(chunk.row):
+        dist = dist._with(lambda value: tf.gather(value, keep))
+    return Seen(dist, *(np.asarray(each)[keep] for each in chunk.values[1:])), chunk.row[keep]
 
 
 def _standard(model: keras.Model, head: SparseGPHead, x: Any, batch: Any, seen: Seen) -> Standard:
@@ -142,9 +107,9 @@ class _Auditor:
         self._outcomes = OutcomeSums(self._setup, level, conformal_rows or standard.validation_rows)
         self._rows = 0
 
-    def add(self, seen: Seen) -> None:
-        _, row, lengths = np.unique(seen.row, return_inverse=True, return_counts=True)
-        labels = None if self._labels is None else self._labels[seen.row]
+    def add(self, seen: Seen, rows: np.ndarray) -> None:
+        _, row, lengths = np.unique(rows, return_inverse=True, return_counts=True)
+        labels = None if self._labels is None else self._labels[rows]
         self._rows += len(lengths)
         self._inputs.add(seen.inputs.astype(float), np.asarray(seen.dist.novelty())[:, 0])
         self._outcomes.add(seen.dist, seen.target, 1 / lengths[row], labels, self._grouped)
@@ -204,19 +169,21 @@ def audit(
         )
     batches = Batches.for_calibrated(model, (x, y, None), batch_size, steps)
     labels, auditors = _labels(by, x, batches.rows), dict[str, _Auditor]()
-    read = 0
-    for first, chunk, read in _chunks(model, batches):
+    reader, read = Reader.of(model, _measure), 0
+    for chunks in reader.chunks(batches):
+        read = chunks[0].rows_read
         if labels is not None and read > len(labels):
             break
-        for name, parts in chunk.items():
-            if not len((seen := _joined(parts)).row):
+        for head, chunk in zip(reader.heads, chunks, strict=True):
+            seen, rows = _counted(chunk)
+            if not len(rows):
                 continue
             if y is not None and not seen.target.shape[1] and len(heads) == 1:
                 raise ValueError("y has no targets for the head. Pass it as you would to fit.")
-            if name not in auditors:
-                standard = _standard(model, heads[name], x, first, parts[0])
-                auditors[name] = _Auditor(heads[name], standard, level, labels)
-            auditors[name].add(seen)
+            if head.name not in auditors:
+                standard = _standard(model, head, x, *chunk.first)
+                auditors[head.name] = _Auditor(head, standard, level, labels)
+            auditors[head.name].add(seen, rows)
     if labels is not None and batches.rows is None and read != len(labels):
         raise ValueError(f"`by` must have one label for each row of x. Got {len(labels):,}.")
     if len(auditors) < len(heads):

@@ -9,7 +9,9 @@ from keras_nnip._conformal import guarantees
 from keras_nnip._data.batches import Batch, Batches
 from keras_nnip._data.models import by_head, forget_traces, heads_of, ready_heads
 from keras_nnip._data.workers import together
+from keras_nnip._layer import from_weights
 from keras_nnip._layer.report import Report, make_report
+from keras_nnip._layer.state import commit
 
 
 def _unpack(validation_data: Any) -> Batch:
@@ -53,8 +55,12 @@ def calibrate(
             raise ValueError(
                 'Pass the training rows: only a built method="weights" head needs none.'
             )
+        results, warnings = {}, []
         for head in heads:
-            head._freshness.calibrate_from_weights(model, head._setup([model]))
+            setup = head._setup([model])
+            results[head._state], found = from_weights.calibration(head._freshness, model, setup)
+            warnings += found
+        commit(results, warnings)
         return report(model)
     forget_traces(model)
     with together(model) as workers:

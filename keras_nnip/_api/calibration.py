@@ -8,7 +8,6 @@ import keras
 import numpy as np
 
 from keras_nnip import _private
-from keras_nnip._api.commit import commit
 from keras_nnip._conformal import guarantees
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.recipe import Recipe
@@ -125,8 +124,8 @@ def run(
     results, warnings = {}, []
     for i, (head, job) in enumerate(zip(reader.heads, jobs, strict=True)):
         blocks, notes = job.finish(totals[i], training, bool(random.get(i)))
-        results[head] = head._freshness.stamped(model, job.problem.setup, blocks, notes)
+        results[head._state] = head._freshness.stamped(model, job.problem.setup, blocks, notes)
         warnings += notes["warnings"]
         if head._state.setup:
             warnings += guarantees.ending(head._state.blocks(), "calibrate")
-    commit(workers, results, warnings)
+    workers.commit(results, warnings)

@@ -6,8 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._api.commit import commit
-from keras_nnip._api.outcomes import outcomes
+from keras_nnip._api.outcomes import outcomes, slim
 from keras_nnip._conformal.fit import HeldOut
 from keras_nnip._conformal.groups import KEY_LIMIT, group_keys, wrong_count
 from keras_nnip._conformal.guarantees import MOST_GROUPS, in_force
@@ -15,17 +14,19 @@ from keras_nnip._conformal.histogram import Histogram
 from keras_nnip._core.rows import Rows, row_keys
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import by_head, ready_heads
+from keras_nnip._data.reader import Labelled
 from keras_nnip._data.workers import Workers, together
-from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.report import make_report
 
 
-def _measure(head: SparseGPHead, dist: PredictiveNormal, rows: Rows) -> dict[str, tf.Tensor]:
-    unlabelled = row_keys(rows.inputs, rows.target[:, :0], head._view.wiring.raw)
+def _measure(labelled: Labelled) -> tuple[Rows, dict[str, tf.Tensor]]:
+    view, rows, dist = labelled.head._view, labelled.rows, labelled.distribution()
+    unlabelled = row_keys(rows.inputs, rows.target[:, :0], view.wiring.raw)
     found = {"novelty": dist.novelty()[:, 0], "key": rows.key, "input key": unlabelled}
-    kind = dist._likelihood.held_out(head._view.outputs)
-    return found | (kind.measure(dist, rows.target) if rows.target.shape[1] else {})
+    if rows.target.shape[1]:
+        found |= dist._likelihood.held_out(view.outputs).measure(dist, rows.target)
+    return slim(rows), found
 
 
 def _gatherer(head: SparseGPHead) -> HeldOut:
@@ -93,7 +94,7 @@ def conformalize(
         held_out = {head: _gatherer(head) for head in ready_heads(model)}
         batches = Batches.for_calibrated(model, (x, y, None), batch_size, steps)
         (keys, numbers), read = _numbered(groups, batches.rows, workers), 0
-        for head, (row, values, read) in outcomes(model, batches, _measure):
+        for head, (values, row, read, _) in outcomes(model, batches, _measure):
             if groups is not None and read > len(numbers):
                 raise wrong_count(numbers.shape, None)
             held_out[head].add(row, None if groups is None else numbers[row], values)
@@ -109,9 +110,9 @@ def conformalize(
             each.histograms = {name: _pooled(t, workers) for name, t in each.histograms.items()}
             each.repeats = np.asarray(workers.total(each.repeats))
             blocks, messages = each.blocks(keys)
-            results[head] = head._state.packed(head._setup(), blocks)
+            results[head._state] = head._state.packed(head._setup(), blocks)
             after = blocks if "conformal" in blocks else head._state.blocks()
             reports[head.name] = make_report(head._state.notes(), *in_force(after))
             warnings += messages
-        commit(workers, results, warnings)
+        workers.commit(results, warnings)
     return by_head(reports)

@@ -14,17 +14,16 @@ from keras_nnip._data.batches import Batches, is_stream
 from keras_nnip._data.models import Compiled, by_head, kept, ready_heads
 from keras_nnip._drift import attribution
 from keras_nnip._drift.attribution import finite, normalised
-from keras_nnip._gp.process import Moments
 from keras_nnip._graph.origins import Origin, origins_of, spans
-from keras_nnip._inference.prediction import PARTS
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.state import LazyBlocks
 from keras_nnip._likelihoods.protocol import Setup
+from keras_nnip._novelty.fit import novelty
 
 _NEAR = 0.1  # in sd: a column this near its average has no clear way to it
 
 
-def novelty_gradient(
+def _novelty_gradient(
     setup: Setup,
     blocks: Blocks,
     run: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]],
@@ -34,13 +33,12 @@ def novelty_gradient(
         tape.watch(inputs)
         direct = tf.identity(inputs)
         rows = Query(direct, *run(inputs))
-        moments = Moments(**PARTS["normal"](setup, blocks, rows, None, tf.matmul))
-        novelty = PARTS["novelty"](setup, blocks, rows, moments, tf.matmul)["novelty"]
+        value = novelty(setup, blocks, rows, blocks["process"].moments(setup.family, rows))
     try:
-        return tape.gradient(novelty, inputs, unconnected_gradients="zero")
+        return tape.gradient(value, inputs, unconnected_gradients="zero")
     except (LookupError, TypeError, ValueError, tf.errors.OpError):
         # Keras has no gradient for some quantised layers, but the kernel's own is still there.
-        return tape.gradient(novelty, direct, unconnected_gradients="zero")
+        return tape.gradient(value, direct, unconnected_gradients="zero")
 
 
 def _gradient(head: SparseGPHead) -> Callable[[np.ndarray], np.ndarray]:
@@ -48,7 +46,7 @@ def _gradient(head: SparseGPHead) -> Callable[[np.ndarray], np.ndarray]:
 
     def function(inputs: tf.Tensor) -> tf.Tensor:
         blocks = LazyBlocks(setup, head._state.read_all())
-        return novelty_gradient(
+        return _novelty_gradient(
             setup, blocks, lambda rows: view.run(rows, setup.likelihood), inputs
         )
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._api.predict import as_ready
-from keras_nnip._core.linalg import Product, careful_product, split_product
+from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._data.models import heads_of, ready_heads
 from keras_nnip._export import formats, onnx, trial
 from keras_nnip._export.formats import Program, Served
@@ -21,7 +21,8 @@ from keras_nnip._export.outputs import (
     named_outputs,
     signature_of,
 )
-from keras_nnip._layer.evaluation import FLOAT32_TOLERANCE, Arithmetic
+from keras_nnip._inference.schema import FLOAT32_TOLERANCE
+from keras_nnip._layer.evaluation import Serving
 from keras_nnip._warnings import warn
 
 _NOTICEABLE_ERROR = 0.02
@@ -38,23 +39,24 @@ def _float32_error(model: keras.Model) -> float:
 
 def _function(model: keras.Model, levels: Sequence[float], format: str | None) -> Served:
     """What an artifact of that format computes; with None, what the live model does."""
-    dtype = tf.float32 if format == "litert" else None
 
     @tf.autograph.experimental.do_not_convert
     def serve(inputs: Any) -> dict[str, tf.Tensor]:
         outputs = model(inputs, training=False)
 
-        def tensors(product: Product | None) -> dict[str, tf.Tensor]:
-            arithmetic = Arithmetic(dtype, product, frozen=format is not None)
-            ready = as_ready(model, outputs, arithmetic)
-            return named_outputs(model, ready, levels, coarse=product is careful_product)
+        def tensors(serving: Serving | None) -> dict[str, tf.Tensor]:
+            coarse = serving is not None and serving.usual is Arithmetic.COMPENSATED
+            return named_outputs(model, as_ready(outputs, serving), levels, coarse)
 
-        if format == "litert" and _float32_error(model) >= FLOAT32_TOLERANCE:
-            return tensors(careful_product)
+        if format == "litert":  # It has no float64 to fall back on.
+            suffices = _float32_error(model) < FLOAT32_TOLERANCE
+            only = Arithmetic.FLOAT32 if suffices else Arithmetic.COMPENSATED
+            return tensors(Serving(only, fallback=only))
+        on_cpu, on_gpu = Serving(Arithmetic.FLOAT32), Serving(Arithmetic.SPLIT)
         if format != "tf_saved_model":
-            return tensors(tf.matmul if format else None)
+            return tensors(on_cpu if format else None)
         # The file may be served on a GPU, whatever this machine has.
-        return _private.by_device(lambda: tensors(tf.matmul), lambda: tensors(split_product))
+        return _private.by_device(lambda: tensors(on_cpu), lambda: tensors(on_gpu))
 
     return serve
 

@@ -5,40 +5,26 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import Compiled, kept, ready_heads
-from keras_nnip._layer import distribution
-from keras_nnip._layer.distribution import PredictiveNormal
-from keras_nnip._layer.evaluation import Arithmetic
+from keras_nnip._layer.distribution import (
+    PredictiveNormal,
+    concatenate,
+    evaluation_of,
+    without_tables,
+)
+from keras_nnip._layer.evaluation import Serving
 
 
-def call_ready(model: keras.Model, x: Any, arithmetic: Arithmetic) -> Any:
-    """`model(x, training=False)` for heads that are known to be ready, and so do not check."""
-    return as_ready(model, model(x, training=False), arithmetic)
+def as_ready(outputs: Any, serving: Serving | None = None) -> Any:
+    """A model's outputs, for heads that are known to be ready and so need not check."""
 
-
-def as_ready(model: keras.Model, outputs: Any, arithmetic: Arithmetic) -> Any:
     def again(output: Any) -> Any:
-        source = output._source if isinstance(output, PredictiveNormal) else None
-        if source is None or source.head is None:
-            return output
-        return source.head._distribution(
-            source.reading,
-            source.head._setup(),
-            [model],
-            training=source.training,
-            arithmetic=arithmetic,
-        )
+        evaluation = evaluation_of(output)
+        return PredictiveNormal._of(evaluation.as_ready(serving)) if evaluation else output
 
     return keras.tree.map_structure(again, outputs)
-
-
-def _joined(*parts: Any) -> Any:
-    if isinstance(parts[0], PredictiveNormal):
-        return distribution.concatenate(parts[0], parts[1:])
-    return tf.concat(parts, 0)
 
 
 def predict(
@@ -53,16 +39,17 @@ def predict(
     TensorShape([200, 1])
     """
     ready_heads(model)
-    xla = bool(model.jit_compile)
-    compiled = kept(
-        model, "predict", lambda: Compiled(lambda x: call_ready(model, x, Arithmetic()), model, xla)
-    )
+
+    def function(x: Any) -> Any:
+        return as_ready(model(x, training=False))
+
+    compiled = kept(model, "predict", lambda: Compiled(function, model, bool(model.jit_compile)))
     batches = Batches.for_calibrated(model, (x, None, None), batch_size, steps)
     results = (compiled(inputs) for inputs, _, _ in batches)
     parts = list(itertools.islice(results, 1))
-    parts += [keras.tree.map_structure(distribution.rows_of, result) for result in results]
+    parts += [keras.tree.map_structure(without_tables, result) for result in results]
     if not parts:
         if batches.rows is None:
             raise ValueError("There are no rows to predict: the data is empty or used up.")
         return model(keras.tree.map_structure(np.asarray, x), training=False)
-    return keras.tree.map_structure(_joined, *parts)
+    return keras.tree.map_structure(concatenate, *parts)

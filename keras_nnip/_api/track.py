@@ -6,31 +6,33 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._api.commit import commit
-from keras_nnip._api.outcomes import outcomes
+from keras_nnip._api.outcomes import outcomes, slim
 from keras_nnip._conformal.adaptive import LEAST_FACTOR, tracked
+from keras_nnip._conformal.decisions import normal_score
 from keras_nnip._conformal.guarantees import Tracking, side_slot
 from keras_nnip._conformal.nonconformity import factor_needed
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rows import Rows
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import ready_heads
+from keras_nnip._data.reader import Labelled
 from keras_nnip._data.workers import together
-from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip._layer.checks import check_share
 from keras_nnip._layer.head import SparseGPHead
-from keras_nnip._layer.lookups import check_share, normal_score
 
 
 def _has_intervals(head: SparseGPHead) -> bool:
     return head._setup().likelihood.regions(head._view.outputs) == "intervals"
 
 
-def _measure(
-    head: SparseGPHead, dist: PredictiveNormal, rows: Rows, z: tf.Tensor
-) -> dict[str, tf.Tensor]:
-    if not _has_intervals(head) or not rows.target.shape[1]:
-        return {}
-    return {"needed": factor_needed(dist.predictive(), rows.target, tf.cast(z, dist.dtype))}
+def _measure(labelled: Labelled, z: tf.Tensor) -> tuple[Rows, dict[str, tf.Tensor]]:
+    rows = labelled.rows
+    if not _has_intervals(labelled.head) or not rows.target.shape[1]:
+        return slim(rows), {}
+    predictive = labelled.distribution().predictive()
+    return slim(rows), {
+        "needed": factor_needed(predictive, rows.target, tf.cast(z, predictive.dtype))
+    }
 
 
 def _present(blocks: Blocks, level: float, warnings: list[str]) -> tuple[float, np.ndarray]:
@@ -83,7 +85,7 @@ def track(
         batches = Batches.for_calibrated(model, (x, y, None), batch_size, steps)
         z, warnings = tf.constant(normal_score(level, "both"), tf.float64), list[str]()
         before, logs, counts = {}, {}, dict.fromkeys(heads, 0)
-        for head, (row, values, _) in outcomes(model, batches, _measure, z):
+        for head, (values, row, _, _) in outcomes(model, batches, _measure, z):
             if values:
                 if head not in logs:
                     before[head], logs[head] = _present(head._state.blocks(), level, warnings)
@@ -96,5 +98,5 @@ def track(
             # Each worker has followed its own rows, and has a say by their number.
             summed, count = workers.total((counts[head] * logs[head], np.float64(counts[head])))
             block = Tracking(before[head] + count, summed / count)
-            results[head] = head._state.packed(head._setup(), {"tracking": block})
-        commit(workers, results, warnings)
+            results[head._state] = head._state.packed(head._setup(), {"tracking": block})
+        workers.commit(results, warnings)

@@ -5,7 +5,6 @@ from typing import Any
 
 import keras
 
-from keras_nnip._api.commit import commit
 from keras_nnip._conformal import guarantees
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rows import Rows, Sample
@@ -86,6 +85,6 @@ def update(
             sample = workers.sample(samples[i])
             if not sample.seen:
                 continue
-            results[head] = _updated(head, old[head], totals[i], sample, batches.weighted)
+            results[head._state] = _updated(head, old[head], totals[i], sample, batches.weighted)
             warnings += guarantees.ending(old[head], "update")
-        commit(workers, results, warnings)
+        workers.commit(results, warnings)

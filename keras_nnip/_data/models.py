@@ -9,9 +9,7 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._layer.checks import require_keras3_on_tensorflow
-from keras_nnip._layer.evaluation import float32_suffices
 from keras_nnip._layer.head import SparseGPHead
-from keras_nnip._layer.status import require_ready
 
 _TABLE_BATCH = 2048
 _BATCH = 32
@@ -37,7 +35,7 @@ def heads_of(model: keras.Model) -> list[SparseGPHead]:
 def ready_heads(model: keras.Model) -> list[SparseGPHead]:
     heads = heads_of(model)
     for head in heads:
-        require_ready(head._status(_private.all_models(model)))
+        head._require_ready(_private.all_models(model))
     return heads
 
 
@@ -127,7 +125,7 @@ def kept(model: keras.Model, purpose: Any, make: Callable[[], Any]) -> Any:
     scalers = (a for a in _private.all_layers(model) if isinstance(a, keras.layers.Normalization))
     objects += [getattr(layer, "mean", None) for layer in scalers]
     setups = (
-        head._state and (head._state.setup, float32_suffices(head._state.stamp())) for head in heads
+        head._state and (head._state.setup, head._state.stamp().float32_suffices) for head in heads
     )
     key = (purpose, bool(model.jit_compile), *map(id, objects), *setups)
     cache = heads[0]._functions.setdefault(model, {})

@@ -1,4 +1,4 @@
-"""The two passes over the data: one for a bounded sample, and one to sum statistics."""
+"""Passes over the data: for a bounded sample of the rows, and for sums over all of them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_nnip._core.rows import SAMPLE_SIZE, Rows, Sample
 from keras_nnip._data.batches import Batch, Batches
-from keras_nnip._data.reader import Reader
+from keras_nnip._data.reader import Reader, checked
 from keras_nnip._data.workers import Workers
 
 
@@ -44,8 +44,10 @@ def _require_targets(reader: Reader, chunk: list[Rows], name: str) -> None:
 
 
 def _chunks(reader: Reader, batches: Iterable[Batch], name: str) -> Iterator[list[Rows]]:
+    """Each head's rows, less those that are masked or weigh 0."""
     chunk = None
-    for chunk in reader.chunks(batches):
+    for read in reader.chunks(batches):
+        chunk = list(map(checked, (each.values for each in read), reader.setups))
         _require_targets(reader, chunk, name)
         yield chunk
     if chunk is None:

@@ -1,6 +1,7 @@
-"""Runs a model over batches and yields what each of its heads sees, as checked `Rows`."""
+"""Runs a model over batches, and yields what each of its heads sees."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -13,7 +14,8 @@ from keras_nnip._data.models import Compiled, TooGeneralError, heads_of, kept, p
 from keras_nnip._graph.losses import LossKind, check_loss, decide
 from keras_nnip._graph.reading import Reading
 from keras_nnip._graph.subgraph import always_training
-from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip._layer.distribution import PredictiveNormal, concatenate, evaluation_of
+from keras_nnip._layer.evaluation import Evaluation
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._likelihoods.protocol import Setup
 
@@ -23,26 +25,24 @@ HEAD_SUFFIX = "_gp"
 
 def read_outputs(model: keras.Model, x: Any) -> tuple[Any, list[tuple[int, SparseGPHead, Reading]]]:
     """The model's outputs, and for each head its place among them and its reading."""
-    outputs = model(x, training=False)
-    found: list[Any] = []
-    for place, output in enumerate(keras.tree.flatten(outputs)):
-        source = output._source if isinstance(output, PredictiveNormal) else None
-        if source and source.training:
-            names = ", ".join(map(repr, always_training(source.head._view.wiring.output)))
+    outputs, found = model(x, training=False), []
+    calls = dict(enumerate(map(evaluation_of, keras.tree.flatten(outputs))))
+    for head in heads_of(model):
+        own = [(i, call) for i, call in calls.items() if call and call.freshness is head._freshness]
+        if any(call.training for _, call in own):
+            names = ", ".join(map(repr, always_training(head._view.wiring.output)))
             raise ValueError(
                 f"The model calls {names or 'a layer'} with training=True, as for MC dropout, so "
                 "it has no one prediction to put error bars on. Build it without that, and load "
                 "the weights."
             )
-        if source and source.head:
-            found.append((place, source.head, source.reading))
-    for head in heads_of(model):
-        if sum(head is other for _, other, _ in found) != 1:
+        if len(own) != 1:
             raise ValueError(
                 f"The result of {head.name!r} must be exactly one of the model's outputs, as it "
                 "is. Move the head to the end, after any activation or Rescaling."
             )
-    return outputs, found
+        found.append((own[0][0], head, own[0][1].reading))
+    return outputs, sorted(found, key=lambda each: each[0])
 
 
 def _for_output(model: keras.Model, outputs: Any, place: int, given: Any, shared: bool) -> Any:
@@ -96,6 +96,12 @@ class Labelled(NamedTuple):
     setup: Setup  # what a calibration would use, if the targets were not whole numbers
     rows: Rows  # with no columns of targets if there are none, and weight 0 at padding
 
+    def distribution(self) -> PredictiveNormal:
+        """`[N, K]`, like the rows. The head must be ready."""
+        flat = self.reading._replace(mean=self.rows.mean, output=self.rows.mean, mask=None)
+        evaluation = Evaluation(self.head._freshness, self.head._setup(), flat, [], ready=True)
+        return PredictiveNormal._of(evaluation)
+
 
 def read_labelled(model: keras.Model, x: Any, y: Any, weight: Any) -> list[Labelled]:
     """Each head with its share of the targets and weights. It runs eagerly or in a graph."""
@@ -147,41 +153,70 @@ def checked(rows: Rows, setup: Setup) -> Rows:
     return rows
 
 
-class Reader:
-    """`heads`, `losses` and `setups` are known once the first batch has been read."""
+def _rows(labelled: Labelled) -> Rows:
+    return labelled.rows
 
-    def __init__(self, model: keras.Model) -> None:
-        self._model = model
+
+class Chunk(NamedTuple):
+    """What was measured of one head over some batches. Each position has an entry."""
+
+    values: Any  # a structure of tensors `[N, ...]` and distributions
+    row: np.ndarray  # [N], ascending: the entry's row, counted from the start of the data
+    rows_read: int  # so far
+    first: tuple[Any, Any]  # the first of these batches' inputs, and its values
+
+
+class Reader:
+    """Runs `measure(labelled, *more)` for each head in a graph. By default that gives the `Rows`.
+
+    `heads`, `losses` and `setups` are known once the first batch has been read.
+    """
+
+    def __init__(self, model: keras.Model, measure: Callable[..., Any]) -> None:
+        self._model, self._measure = model, measure
         self._compiled = Compiled(self._read, model)
         self.heads: list[SparseGPHead] = []
         self.losses: list[LossKind] = []
         self.setups: list[Setup] = []
 
     @classmethod
-    def of(cls, model: keras.Model) -> "Reader":
+    def of(cls, model: keras.Model, measure: Callable[..., Any] = _rows) -> "Reader":
         """One that has been traced already, if there is one."""
-        return kept(model, "read", lambda: cls(model))
+        return kept(model, measure, lambda: cls(model, measure))
 
-    def _read(self, x: Any, y: Any, weight: Any) -> list[Rows]:
+    def _read(self, x: Any, y: Any, weight: Any, *more: tf.Tensor) -> list[tuple[Any, tf.Tensor]]:
+        """For each head, its values and their number: of rows, and of positions in each."""
         found = read_labelled(self._model, x, y, weight)
-        self.heads, _, self.losses, self.setups, rows = map(list, zip(*found, strict=True))
-        return rows
+        self.heads, _, self.losses, self.setups, _ = map(list, zip(*found, strict=True))
+        shapes = (tf.shape(each.reading.mean) for each in found)
+        sizes = (tf.stack([shape[0], tf.reduce_prod(shape[1:-1])]) for shape in shapes)
+        return list(zip((self._measure(each, *more) for each in found), sizes, strict=True))
 
-    def batch(self, batch: Batch) -> list[Rows]:
-        """Each head's rows, unchecked."""
-        return self._compiled(*batch)
+    def batch(self, batch: Batch) -> list[Any]:
+        return [values for values, _ in self._compiled(*batch)]
 
-    def _checked(self, parts: list[list[Rows]]) -> list[Rows]:
-        return list(map(checked, map(Rows.concat, zip(*parts, strict=True)), self.setups))
+    def chunks(
+        self, batches: Iterable[Batch], *more: tf.Tensor, most_numbers: int | None = None
+    ) -> Iterator[list[Chunk]]:
+        """One for each head, of some thousand entries, or fewer if they have `most_numbers`."""
+        start, remaining = 0, iter(batches)
+        for first in remaining:
+            parts, entries, numbers = [], 0, 0
+            for batch in itertools.chain([first], remaining):
+                parts.append(self._compiled(*batch, *more))
+                entries += max(int(np.prod(size)) for _, size in parts[-1])
+                if most_numbers:
+                    numbers += sum(leaf.shape.num_elements() for leaf in tf.nest.flatten(parts[-1]))
+                if entries >= _CHUNK or (most_numbers and numbers >= most_numbers):
+                    break
+            chunks = [_joined(own, start, first[0]) for own in zip(*parts, strict=True)]
+            start = chunks[0].rows_read
+            yield chunks
 
-    def chunks(self, batches: Iterable[Batch]) -> Iterator[list[Rows]]:
-        """Some thousand rows at a time for each head, less those that are masked or weigh 0."""
-        parts, size = [], 0
-        for batch in batches:
-            parts.append(self.batch(batch))
-            size += max(rows.size for rows in parts[-1])
-            if size >= _CHUNK:
-                yield self._checked(parts)
-                parts, size = [], 0
-        if parts:
-            yield self._checked(parts)
+
+def _joined(parts: Sequence[tuple[Any, tf.Tensor]], start: int, first_inputs: Any) -> Chunk:
+    values, sizes = zip(*parts, strict=True)
+    rows, positions = np.transpose([np.asarray(size) for size in sizes])
+    row = start + np.repeat(np.arange(rows.sum()), np.repeat(positions, rows))
+    joined = tf.nest.map_structure(concatenate, *values)
+    return Chunk(joined, row, start + int(rows.sum()), (first_inputs, values[0]))

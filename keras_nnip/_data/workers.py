@@ -9,6 +9,8 @@ import keras
 import tensorflow as tf
 
 from keras_nnip._core.rows import Rows, Sample
+from keras_nnip._layer.state import State, Vectors, commit
+from keras_nnip._warnings import warn
 
 _FAILED = -1
 
@@ -93,6 +95,12 @@ class Workers:
             return sample
         rows = Rows(*self.concatenated(list(sample.rows)))
         return Sample.of([rows], int(self.total(tf.constant(sample.seen, tf.int64))))
+
+    def commit(self, results: dict[State, Vectors], warnings: list[str]) -> None:
+        """All workers' heads change alike. A warning that is made an error stops them all."""
+        for message in warnings:
+            warn(message)
+        commit(dict(zip(results, self.first(list(results.values())), strict=True)))
 
 
 @contextmanager

@@ -11,8 +11,8 @@ import tensorflow as tf
 from keras_nnip import _private
 from keras_nnip._data.models import distinct, paths_of
 from keras_nnip._data.reader import HEAD_SUFFIX
+from keras_nnip._layer.checks import check_share
 from keras_nnip._layer.distribution import PredictiveNormal
-from keras_nnip._layer.lookups import check_share
 
 
 class RefusedByHeadError(Exception):
@@ -53,7 +53,9 @@ def _region(dist: PredictiveNormal, level: float, coarse: bool) -> dict[str, tf.
     if not coarse or not dist._layout.full or dist._likelihood.name != "gaussian":
         return region
     with tf.init_scope():
-        margin = dist._source.head._state.blocks()["predictive"].location_scale.rounding().numpy()
+        margin = (
+            dist._source.freshness.state.blocks()["predictive"].location_scale.rounding().numpy()
+        )
     bounded = dist.predictive()
     return {
         "lower": tf.maximum(region["lower"] - margin, bounded.low),

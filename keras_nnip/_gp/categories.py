@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from keras_nnip._core.arithmetic import matmul
+
 _ROWS = 512
 
 
@@ -50,7 +52,7 @@ class Categories(NamedTuple):
 
     def unknown_share(self, inputs: tf.Tensor) -> tf.Tensor:
         """`[N, K]`: the share of each output's variance that hangs on unseen categories."""
-        return tf.gather(self.unseen, self._places(inputs)) @ self.shares
+        return matmul(tf.gather(self.unseen, self._places(inputs)), self.shares)
 
 
 def fit_categories(

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._core.arithmetic import matmul
 from keras_nnip._core.distances import farthest
 from keras_nnip._core.layout import Entry, Layout
-from keras_nnip._core.linalg import Product, squared_norm
+from keras_nnip._core.linalg import squared_norm
 
 
 def landmark_count(points: int) -> int:
@@ -43,10 +44,10 @@ class Extrapolation(NamedTuple):
             discount=Entry("caution.discount", layout.variances),
         )
 
-    def variance(self, embedded: tf.Tensor, product: Product) -> tf.Tensor:
+    def variance(self, embedded: tf.Tensor) -> tf.Tensor:
         left = tf.concat([embedded, tf.ones_like(embedded[:, :1])], 1)
         right = tf.concat([-2 * self.landmarks, squared_norm(self.landmarks)], 1)
-        nearest = tf.reduce_min(product(left, tf.transpose(right)), 1, keepdims=True)
+        nearest = tf.reduce_min(matmul(left, tf.transpose(right)), 1, keepdims=True)
         distance = tf.sqrt(tf.maximum(nearest + squared_norm(embedded), 1e-30))
         return tf.square(self.slope * tf.nn.relu(distance - self.radius))
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from keras_nnip._core.linalg import Product, add_diagonal, pad_to, whitener
+from keras_nnip._core.arithmetic import matmul
+from keras_nnip._core.linalg import add_diagonal, pad_to, whitener
 from keras_nnip._gp import spectral
 from keras_nnip._gp.kernels import KernelFamily, polar
 
@@ -33,11 +34,11 @@ class Inducing(NamedTuple):
     length: tf.Tensor  # []
     terms: tf.Tensor  # [DEGREES] on the spectral route, else [0]
 
-    def basis(self, family: KernelFamily, x: tf.Tensor, product: Product = tf.matmul) -> tf.Tensor:
+    def basis(self, family: KernelFamily, x: tf.Tensor) -> tf.Tensor:
         if not self.terms.shape[0]:
-            return family.at(self.length, product).matrix(x, self.points)
+            return family.at(self.length).matrix(x, self.points)
         radius, direction = polar(x)
-        cosine = product(direction, tf.transpose(self.points))
+        cosine = matmul(direction, tf.transpose(self.points))
         return radius * spectral.series(self.terms, cosine, self.points.shape[1])
 
     def features(self, family: KernelFamily, x: tf.Tensor) -> tf.Tensor:

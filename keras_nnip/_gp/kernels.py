@@ -11,7 +11,8 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from keras_nnip._core.linalg import Product, careful_product, squared_norm
+from keras_nnip._core.arithmetic import Arithmetic, matmul
+from keras_nnip._core.linalg import squared_norm
 
 PSDKernel = tfp.math.psd_kernels.PositiveSemidefiniteKernel
 # κ, from the versine `1 - u·u'` and a length scale. A cosine would round the near ones to 1.
@@ -66,8 +67,8 @@ def polar(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 class ZonalKernel(PSDKernel):  # type: ignore[valid-type, misc]
     """A TFP kernel whose matrix is one product and one elementwise pass."""
 
-    def __init__(self, profile: Profile, length: tf.Tensor, product: Product = tf.matmul) -> None:
-        self.profile, self.length, self.product = profile, length, product
+    def __init__(self, profile: Profile, length: tf.Tensor) -> None:
+        self.profile, self.length = profile, length
         super().__init__(feature_ndims=1, dtype=length.dtype, name="ZonalKernel", parameters={})
 
     def _batch_shape(self) -> tf.TensorShape:
@@ -82,7 +83,7 @@ class ZonalKernel(PSDKernel):  # type: ignore[valid-type, misc]
 
     def _matrix(self, x1: tf.Tensor, x2: tf.Tensor) -> tf.Tensor:
         (r1, u1), (r2, u2) = polar(x1), polar(x2)
-        if self.product is careful_product:
+        if Arithmetic.current() is Arithmetic.COMPENSATED:
             versine = tf.reduce_sum(tf.square(u1[:, None] - u2), -1) / 2
         else:
             # The product takes the 1 too, which saves a pass over the matrix.
@@ -90,7 +91,7 @@ class ZonalKernel(PSDKernel):  # type: ignore[valid-type, misc]
                 tf.concat([u1, tf.ones_like(r1)], -1),
                 tf.concat([-u2, tf.ones_like(r2)], -1),
             )
-            versine = self.product(left, tf.linalg.matrix_transpose(right))
+            versine = matmul(left, tf.linalg.matrix_transpose(right))
         return r1 * self.profile(versine, self.length) * tf.linalg.matrix_transpose(r2)
 
 
@@ -111,8 +112,8 @@ class KernelFamily:
     def usual_length(self) -> float:
         return min(self.lengths, key=lambda length: abs(np.log(length)))
 
-    def at(self, length: tf.Tensor, product: Product = tf.matmul) -> Any:
+    def at(self, length: tf.Tensor) -> Any:
         if self.profile is not None:
-            return ZonalKernel(self.profile, length, product)
+            return ZonalKernel(self.profile, length)
         assert self.custom is not None
         return self.custom(length.dtype)

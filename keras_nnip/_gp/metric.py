@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._core.arithmetic import matmul
 from keras_nnip._core.layout import MAX_AXES
-from keras_nnip._core.linalg import Product, add_diagonal, squared_norm
+from keras_nnip._core.linalg import add_diagonal, squared_norm
 from keras_nnip._core.recipe import Recipe
 
 _ROUNDING = 1e-6
@@ -29,9 +30,9 @@ class Metric(NamedTuple):
     axes: tf.Tensor  # [d, R], orthonormal
     stretch: tf.Tensor  # [E]
 
-    def __call__(self, inputs: tf.Tensor, product: Product = tf.matmul) -> tf.Tensor:
+    def __call__(self, inputs: tf.Tensor) -> tf.Tensor:
         standard = (inputs - self.centre) * self.scale
-        along = product(standard, self.axes)
+        along = matmul(standard, self.axes)
         if self.stretch.shape[0] > self.axes.shape[1]:
             rest = tf.maximum(squared_norm(standard) - squared_norm(along), 1e-30)
             along = tf.concat([along, tf.sqrt(rest)], 1)

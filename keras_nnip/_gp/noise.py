@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.linalg import Product, squared_norm
+from keras_nnip._core.arithmetic import matmul
+from keras_nnip._core.linalg import squared_norm
 from keras_nnip._core.recipe import Recipe
 from keras_nnip._core.rows import weighted_mean
 from keras_nnip._gp.posterior import Coordinates
@@ -32,9 +33,9 @@ class NoiseShape(NamedTuple):
         shapes = [(basis, outputs), (units, outputs), (outputs,), (outputs,), (outputs,)]
         return cls(*(tf.zeros(shape, tf.float64) for shape in shapes))
 
-    def factor(self, at: Coordinates, units: tf.Tensor, product: Product = tf.matmul) -> tf.Tensor:
-        log = product(at.basis, self.basis_weights) * tf.math.rsqrt(at.prior)
-        log += product(units, self.unit_weights) + self.bias
+    def factor(self, at: Coordinates, units: tf.Tensor) -> tf.Tensor:
+        log = matmul(at.basis, self.basis_weights) * tf.math.rsqrt(at.prior)
+        log += matmul(units, self.unit_weights) + self.bias
         return FLOOR + (1 - FLOOR) * tf.exp(tf.clip_by_value(log, self.least, self.most))
 
 

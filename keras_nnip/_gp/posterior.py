@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.linalg import Product, squared_norm, whitener
+from keras_nnip._core.arithmetic import matmul
+from keras_nnip._core.linalg import squared_norm, whitener
 from keras_nnip._core.recipe import Recipe
 
 # Candidates for σ²/s². Much below the least, the points' jitter would pass for noise.
@@ -129,18 +130,16 @@ class Posterior(NamedTuple):
     point_mean: tf.Tensor  # [M, K]
     unit_mean: tf.Tensor  # [H, K]
 
-    def locate(
-        self, basis: tf.Tensor, units: tf.Tensor, prior: tf.Tensor, product: Product = tf.matmul
-    ) -> Coordinates:
-        points = product(basis, self.rotation)
-        rest = product(units, self.unit_factor) - product(points, self.unit_overlap)
+    def locate(self, basis: tf.Tensor, units: tf.Tensor, prior: tf.Tensor) -> Coordinates:
+        points = matmul(basis, self.rotation)
+        rest = matmul(units, self.unit_factor) - matmul(points, self.unit_overlap)
         return Coordinates(basis, points, rest, prior)
 
-    def variance(self, at: Coordinates, product: Product = tf.matmul) -> tf.Tensor:
+    def variance(self, at: Coordinates) -> tf.Tensor:
         """`[N, K + 1]`: for each output, then for the shared ridge."""
         # A column of ones gets `Q` from the same pass over the features.
         columns = tf.concat([tf.ones_like(self.remaining[:, :1]), self.remaining], 1)
-        sums = product(tf.square(at.points), columns)
+        sums = matmul(tf.square(at.points), columns)
         return tf.nn.relu(at.prior - sums[:, :1]) + sums[:, 1:] + squared_norm(at.units)
 
     def rounding(self, at: Coordinates, trust: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -149,9 +148,9 @@ class Posterior(NamedTuple):
         terms = tf.sqrt(tf.square(at.basis) @ tf.square(on_basis) + 1e-30)
         return _VARIANCE_ROUNDING * at.prior, _MEAN_ROUNDING * terms
 
-    def mean(self, at: Coordinates, trust: tf.Tensor, product: Product = tf.matmul) -> tf.Tensor:
+    def mean(self, at: Coordinates, trust: tf.Tensor) -> tf.Tensor:
         """From the mean without the units at `trust` 0 to that with them at 1."""
-        return product(at.points, self.point_mean) + trust * product(at.units, self.unit_mean)
+        return matmul(at.points, self.point_mean) + trust * matmul(at.units, self.unit_mean)
 
 
 def unexplained(at: Coordinates) -> tf.Tensor:

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_nnip._core.linalg import Product, careful_product, squared_norm
+from keras_nnip._core.arithmetic import Arithmetic
+from keras_nnip._core.linalg import squared_norm
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.categories import Categories
 from keras_nnip._gp.extrapolation import Extrapolation
@@ -36,10 +37,10 @@ class Features(NamedTuple):
     weight_scale: tf.Tensor  # []
     categories: Categories | None = None
 
-    def embed(self, inputs: tf.Tensor, product: Product = tf.matmul) -> tf.Tensor:
+    def embed(self, inputs: tf.Tensor) -> tf.Tensor:
         if self.categories is not None:
             inputs = inputs[:, self.categories.offsets.shape[0] :]
-        return inputs if self.metric is None else self.metric(inputs, product)
+        return inputs if self.metric is None else self.metric(inputs)
 
     def units(self, units: tf.Tensor) -> tf.Tensor:
         """`u`, with `u·u'` the units' term of the prior."""
@@ -157,35 +158,33 @@ class GaussianProcess(NamedTuple):
         family: KernelFamily,
         inputs: tf.Tensor,
         units: tf.Tensor,
-        product: Product = tf.matmul,
     ) -> tuple[Coordinates, tf.Tensor]:
         """The rows' coordinates, and their units' features."""
-        return self._locate(family, self.features.embed(inputs, product), units, product)
+        return self._locate(family, self.features.embed(inputs), units)
 
     def _locate(
-        self, family: KernelFamily, embedded: tf.Tensor, units: tf.Tensor, product: Product
+        self, family: KernelFamily, embedded: tf.Tensor, units: tf.Tensor
     ) -> tuple[Coordinates, tf.Tensor]:
         inducing = self.features.inducing
-        basis, units = inducing.basis(family, embedded, product), self.features.units(units)
+        basis, units = inducing.basis(family, embedded), self.features.units(units)
         prior = diagonal(family.at(inducing.length), embedded)
-        return self.posterior.locate(basis, units, prior, product), units
+        return self.posterior.locate(basis, units, prior), units
 
-    def moments(
-        self, family: KernelFamily, rows: Query | Rows, product: Product = tf.matmul
-    ) -> Moments:
+    def moments(self, family: KernelFamily, rows: Query | Rows) -> Moments:
         # Classes share one variance, so a classifier's GP has one output.
         inputs, mean = rows.inputs, rows.mean[:, : self.scaling.cap.shape[0]]
         features, scaling, scale = self.features, self.scaling, self.features.target_scale
-        embedded = features.embed(inputs, product)
-        at, units = self._locate(family, embedded, rows.units, product)
-        variance = self.posterior.variance(at, product)
+        embedded = features.embed(inputs)
+        at, units = self._locate(family, embedded, rows.units)
+        variance = self.posterior.variance(at)
         novelty = variance[:, -1:] / (at.prior + squared_norm(units))
-        shape = self.noise_shape.factor(at, units, product)
-        margins = self.posterior.rounding(at, scaling.trust) if product is careful_product else None
+        shape = self.noise_shape.factor(at, units)
+        compensated = Arithmetic.current() is Arithmetic.COMPENSATED
+        margins = self.posterior.rounding(at, scaling.trust) if compensated else None
         variance = variance[:, :-1] + margins[0] if margins else variance[:, :-1]
         variance *= self.hyperparameters.signal
         usual, unknown = tf.minimum(variance, scaling.cap), tf.zeros_like(variance)
-        gp_mean = self.posterior.mean(at, scaling.trust, product)
+        gp_mean = self.posterior.mean(at, scaling.trust)
         offset = gp_mean * scale - (mean - features.target_centre)
         excess, disagreement = (
             scaling.beyond_cap * (variance - usual),
@@ -194,7 +193,7 @@ class GaussianProcess(NamedTuple):
         excess_share = (variance - usual) / tf.maximum(variance, 1e-20)
         if self.extrapolation is not None:
             # By the remoteness, so that it goes where `update` brings rows.
-            excess += excess_share * self.extrapolation.variance(embedded, product)
+            excess += excess_share * self.extrapolation.variance(embedded)
             disagreement = self.extrapolation.discounted(disagreement, scale)
         if margins:
             disagreement = tf.abs(disagreement) + scaling.disagreement * scale * margins[1]

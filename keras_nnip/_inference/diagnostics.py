@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._core.layout import Blocks
-from keras_nnip._core.linalg import product_for_this_machine
+from keras_nnip._core.linalg import cast
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.posterior import unexplained
 from keras_nnip._gp.process import GaussianProcess, Moments
@@ -144,10 +145,9 @@ def _hints(figures: Notes) -> list[str]:
 
 def _float32_error(setup: Setup, process: GaussianProcess, rows: Rows, exact: Moments) -> float:
     """`k - Q` cancels: by little on noisy data, and by much where the GP is very sure."""
-    process, rows = tf.nest.map_structure(
-        lambda t: t if t is None else tf.cast(t, tf.float32), (process, rows)
-    )
-    rough = process.moments(setup.family, rows, product_for_this_machine())
+    process, rows = cast((process, rows), tf.float32)
+    with Arithmetic.float32_here().in_use():
+        rough = process.moments(setup.family, rows)
     ratio = tf.math.divide_no_nan(tf.cast(rough.function, tf.float64), exact.function)
     return float(np.nan_to_num(np.max(np.abs(np.sqrt(ratio) - 1)), nan=1, posinf=1))
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from keras_nnip._core.layout import Entry
 from keras_nnip._inference import diagnostics
-from keras_nnip._inference.schema import FORMAT_VERSION, packing
+from keras_nnip._inference.schema import FORMAT_VERSION, saved_entries
 from keras_nnip._likelihoods.protocol import Setup
 
 # Format 1's names, by how format 2's start. The first match counts.
@@ -25,6 +26,18 @@ _FORMAT_1_PREFIXES = {
     "process.": "model.features.",
     "statistics.": "statistics.",
 }
+_NEW_IN_FORMAT_2 = (
+    "stamp.ordered",
+    "stamp.probe",
+    "stamp.lookups",
+    "stamp.version",
+    "process.caution.",
+)
+_FORMAT_1_FIGURES = (
+    *("rows", "distinct_rows", "validation_rows", "validation_refused", "unchecked_parameters"),
+    *("explained", "usual_novelty", "misfit", "noise_sd", "float32_error"),
+    *("nll", "baseline_nll", "coverage", "baseline_coverage"),
+)
 
 
 def check_format(version: int) -> None:
@@ -38,6 +51,19 @@ def check_format(version: int) -> None:
 def _format_1_name(name: str) -> str:
     prefix = next(filter(name.startswith, _FORMAT_1_PREFIXES))
     return _FORMAT_1_PREFIXES[prefix] + name.removeprefix(prefix)
+
+
+def _format_1_entries(setup: Setup) -> dict[str, Entry]:
+    blocks = (saved_entries(block, setup) for block in ("stamp", "process", "statistics"))
+    return {
+        n: e for block in blocks for n, e in block.items() if not n.startswith(_NEW_IN_FORMAT_2)
+    }
+
+
+def format_1_names(setup: Setup) -> set[str]:
+    """All the arrays that format 1 wrote."""
+    figures = {f"summary.{name}" for name in _FORMAT_1_FIGURES}
+    return figures | set(map(_format_1_name, _format_1_entries(setup)))
 
 
 def _format_1_notes(arrays: Mapping[str, np.ndarray], setup: Setup) -> dict[str, Any]:
@@ -56,11 +82,9 @@ def from_format_1(
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """Format 2's arrays and notes. The optional blocks stay absent."""
     new = {}
-    for block in ("stamp", "process", "statistics"):
-        for entry in packing(block, setup.layout, setup.likelihood).starts:
-            name = f"{block}.{entry.name}"
-            if (value := arrays.get(_format_1_name(name))) is not None:
-                # Logits that were laid out as a regression's outputs have columns to spare.
-                new[name] = value[..., : entry.shape[-1]] if entry.shape else value
+    for name, entry in _format_1_entries(setup).items():
+        value = arrays[_format_1_name(name)]
+        # Logits that were laid out as a regression's outputs have columns to spare.
+        new[name] = value[..., : entry.shape[-1]] if entry.shape else value
     figures = {name: value for name, value in arrays.items() if name.startswith("summary.")}
     return new, _format_1_notes(figures, setup)

@@ -1,39 +1,32 @@
 """All that is computed for each row, in three parts. The later two build on the first."""
 
-from collections.abc import Callable
-
 import tensorflow as tf
 
+from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._core.layout import Blocks
-from keras_nnip._core.linalg import Product
-from keras_nnip._core.rows import Query, Rows
+from keras_nnip._core.linalg import cast
+from keras_nnip._core.rows import Query
 from keras_nnip._gp.process import Moments
 from keras_nnip._likelihoods.protocol import Setup
-from keras_nnip._novelty import fit as novelty
+from keras_nnip._novelty.fit import novelty
 
 Part = dict[str, tf.Tensor]  # each [N, K] or [N, 1]
+PARTS = ("normal", "novelty", "predictive")
 # The blocks that the parts may read.
 ROW_BLOCKS = ("process", "novelty", "predictive")
 
 
-def _normal(setup: Setup, blocks: Blocks, rows: Query | Rows, _: None, product: Product) -> Part:
-    return blocks["process"].moments(setup.family, rows, product)._asdict()
-
-
-def _novelty(
-    setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments, product: Product
+def compute(
+    part: str, setup: Setup, blocks: Blocks, arithmetic: Arithmetic, rows: Query, normal: Part
 ) -> Part:
-    return {"novelty": novelty.novelty(setup, blocks, rows, moments, product)}
-
-
-def _predictive(
-    setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments, product: Product
-) -> Part:
-    return setup.likelihood.parameters(setup, blocks, rows, moments, product)
-
-
-PARTS: dict[str, Callable[..., Part]] = {
-    "normal": _normal,
-    "novelty": _novelty,
-    "predictive": _predictive,
-}
+    """One part, in the rows' dtype. `blocks` must be in the arithmetic's."""
+    dtype = rows.mean.dtype
+    rows, normal = cast((rows, normal), arithmetic.dtype)
+    with arithmetic.in_use():
+        if part == "normal":
+            found = blocks["process"].moments(setup.family, rows)._asdict()
+        elif part == "novelty":
+            found = {"novelty": novelty(setup, blocks, rows, Moments(**normal))}
+        else:
+            found = setup.likelihood.parameters(setup, blocks, rows, Moments(**normal))
+    return cast(found, dtype)

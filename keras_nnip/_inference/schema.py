@@ -5,6 +5,7 @@ absent is all zeros, which each block takes to mean "as if I were not there".
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._conformal.guarantees import Alarms, Tracking
+from keras_nnip._core.devices import is_on_host
 from keras_nnip._core.layout import MAX_AXES, Entry, Layout
 from keras_nnip._drift import sketch
 from keras_nnip._gp.categories import Categories
@@ -20,12 +22,13 @@ from keras_nnip._gp.metric import Metric
 from keras_nnip._gp.noise import NoiseShape
 from keras_nnip._gp.posterior import Hyperparameters, Posterior, Statistics
 from keras_nnip._gp.process import Features, GaussianProcess, Scaling
-from keras_nnip._likelihoods.protocol import Likelihood
+from keras_nnip._likelihoods.protocol import Likelihood, Setup
 from keras_nnip._novelty import fit as novelty
 from keras_nnip._novelty import reference
 
 FORMAT_VERSION = 2
 PROBE_SIZE = 20
+FLOAT32_TOLERANCE = 1e-3
 # TensorFlow slices without copying only at multiples of 64 bytes.
 _ALIGNMENT = 8
 
@@ -41,6 +44,10 @@ class Stamp(NamedTuple):
     probe: Any  # what the network and the kernel compute from fixed inputs
     lookups: Any  # the number of its vocabularies and bins, and their hash
     version: Any = 0  # a hash of the other blocks
+
+    @property
+    def float32_suffices(self) -> Any:
+        return (self.float32_error > 0) & (self.float32_error < FLOAT32_TOLERANCE)
 
 
 def _stamp(layout: Layout, likelihood: Likelihood) -> Stamp:
@@ -165,10 +172,15 @@ class Packing:
 
     def unpack(self, vector: tf.Tensor, dtype: tf.DType = tf.float64) -> Any:
         """The block. From an eager vector it is made of constants, also inside a graph."""
-        if tf.is_symbolic_tensor(vector):
+        if tf.is_symbolic_tensor(vector) or (tf.executing_eagerly() and not is_on_host(vector)):
             return self._filled(lambda entry: self._sliced(vector, entry, dtype))
         values = np.asarray(vector)
         return self._filled(lambda entry: tf.constant(self.view(values, entry), dtype))
+
+    def table(self, vector: tf.Tensor) -> Any:
+        """The block in float64. From an eager vector it is eager, also inside a graph."""
+        with nullcontext() if tf.is_symbolic_tensor(vector) else tf.init_scope():
+            return self.unpack(vector)
 
     def _sliced(self, vector: tf.Tensor, entry: Entry, dtype: tf.DType) -> tf.Tensor:
         part = tf.slice(vector, [self.starts[entry]], [entry.size])
@@ -198,6 +210,12 @@ class Packing:
 @lru_cache(maxsize=1024)
 def packing(block: str, layout: Layout, likelihood: Likelihood) -> Packing:
     return Packing(BLOCKS[block](layout, likelihood))
+
+
+def saved_entries(block: str, setup: Setup) -> dict[str, Entry]:
+    """The arrays that a file holds of a block, by their names there."""
+    entries = packing(block, setup.layout, setup.likelihood).starts
+    return {f"{block}.{entry.name}": entry for entry in entries if entry.size}
 
 
 def bytes_needed(layout: Layout, likelihood: Likelihood) -> int:

@@ -4,6 +4,8 @@ import numbers
 from typing import Any
 
 import keras
+import numpy as np
+import tensorflow as tf
 
 MEMORY_LIMIT = 8 * 2**30
 
@@ -35,3 +37,13 @@ def check_count(name: str, value: Any) -> int | None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise ValueError(f"`{name}` must be a positive integer or None. Got {value!r}.")
     return int(value)
+
+
+def check_share(name: str, value: Any, example: float) -> float:
+    number = np.asarray(value)[()] if tf.is_tensor(value) and hasattr(value, "numpy") else value
+    if not isinstance(number, numbers.Real) or not 0 < float(number) < 1:
+        raise ValueError(
+            f"`{name}` must be one plain number between 0 and 1, such as {example}. Got {value!r}."
+        )
+    # As it was written: a float32's 0.99 is a little more than 0.99.
+    return float(str(number)) if isinstance(number, np.floating) else float(number)

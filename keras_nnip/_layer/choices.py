@@ -171,4 +171,5 @@ class Choices:
                     f"The file holds a SparseGPHead with {name}={theirs!r}, and this one has "
                     f"{name}={value!r}. Build the head with the arguments that it was saved with."
                 )
-        return replace(self, **{name: value for name, value in saved.items() if value is not None})
+        known = {name: value for name, value in saved.items() if value is not None}
+        return replace(self, **known).checked()

@@ -1,8 +1,7 @@
 """What a model with a head returns."""
 
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,46 +9,25 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from keras_nnip import _private
+from keras_nnip._conformal import decisions
+from keras_nnip._conformal.decisions import CALIBRATE_AGAIN
+from keras_nnip._conformal.groups import keys_for_rows
+from keras_nnip._conformal.nonconformity import class_logits
 from keras_nnip._core.layout import Layout
 from keras_nnip._core.rows import align
 from keras_nnip._gp.scaling import temper
-from keras_nnip._graph.reading import Reading
 from keras_nnip._inference.prediction import PARTS, Part
 from keras_nnip._inference.schema import packing
-from keras_nnip._layer.decisions import Decisions
+from keras_nnip._layer.checks import check_share
+from keras_nnip._layer.evaluation import TABLES, Computed, Evaluation
 from keras_nnip._layer.status import Status, complain
+from keras_nnip._layer.total import Total, checked_weights
 from keras_nnip._likelihoods import LIKELIHOODS
-from keras_nnip._likelihoods.protocol import Likelihood, Setup
-
-# The blocks that a distribution keeps, since its decisions depend on them.
-TABLES = ("reference", "correlation", "conformal", "alarms", "tracking")
+from keras_nnip._likelihoods.protocol import Likelihood
+from keras_nnip._predictive.correlation import multivariate_normal, sd_of_sum
 
 
-@dataclass(frozen=True, eq=False)
-class Source:
-    """Where a distribution gets all but its mean, when it is asked."""
-
-    part: Callable[[str], Part]  # each tensor has the mean's shape, or 1 on the last axis
-    table: Callable[[str], tf.Tensor]
-    status: Callable[[], tf.Tensor]
-    status_now: Callable[[], int] | None = None  # the status while a graph is being traced
-    # The call that made it, unless it has since been sliced or has left a graph.
-    head: Any = None
-    reading: Reading | None = None
-    training: bool = False
-
-    def tensors(self) -> dict[str, Any]:
-        parts, tables = {n: self.part(n) for n in PARTS}, {n: self.table(n) for n in TABLES}
-        return {"parts": parts, "tables": tables, "status": self.status()}
-
-    @classmethod
-    def of(cls, tensors: dict[str, Any]) -> "Source":
-        return cls(
-            tensors["parts"].__getitem__, tensors["tables"].__getitem__, lambda: tensors["status"]
-        )
-
-
-class PredictiveNormal(tfp.distributions.Normal, Decisions):
+class PredictiveNormal(tfp.distributions.Normal):
     """A Normal over a new target, or over a classifier's logits, of batch shape `(..., outputs)`.
 
     Wherever a tensor is wanted it acts as the network's own output. It is a snapshot: later calls
@@ -70,32 +48,35 @@ class PredictiveNormal(tfp.distributions.Normal, Decisions):
         self,
         loc: tf.Tensor,
         network_output: tf.Tensor,
-        spread: Source | dict[str, Any],
+        spread: Evaluation | Computed | dict[str, Any],
         kind: str,
         sizes: tuple[Any, ...],
         picked: tf.Tensor | None = None,
         name: str = "PredictiveNormal",
     ) -> None:
         # TFP rebuilds it at a graph's edge from the attributes that have these arguments' names.
-        source = spread if isinstance(spread, Source) else Source.of(spread)
+        source = Computed(**spread) if isinstance(spread, dict) else spread
         self.__dict__.update(_loc=loc, _network_output=network_output, _source=source)
-        self.__dict__.update(_kind=kind, _sizes=tuple(sizes), _picked=picked)
+        self.__dict__.update(_kind=kind, _sizes=tuple(sizes), _picked=picked, _slice_of=None)
         # Not Normal's constructor, which would need the scale now.
         tfp.distributions.Distribution.__init__(
             self, loc.dtype, tfp.distributions.FULLY_REPARAMETERIZED, False, True, {}, name=name
         )
 
     @classmethod
-    def _of(cls, reading: Reading, source: Source, setup: Setup) -> "PredictiveNormal":
-        output, dtype = reading.output, reading.mean.dtype
-        widened = output if output.dtype == dtype else tf.cast(output, dtype)
-        dist = cls(reading.mean, widened, source, setup.likelihood.name, setup.layout)
+    def _of(cls, evaluation: Evaluation) -> "PredictiveNormal":
+        output, mean, setup = evaluation.reading.output, evaluation.reading.mean, evaluation.setup
+        widened = output if output.dtype == mean.dtype else tf.cast(output, mean.dtype)
+        dist = cls(mean, widened, evaluation, setup.likelihood.name, setup.layout)
         _private.copy_annotations(output, dist, logits=widened is output)
         return dist
 
     @property
     def _spread(self) -> dict[str, Any]:
-        return self._source.tensors()
+        """The fields of `Computed`."""
+        parts = {name: self._unchecked_part(name) for name in PARTS}
+        tables = {name: self._source.table(name) for name in TABLES}
+        return {"parts": parts, "tables": tables, "status": self._source.status}
 
     @property
     def _likelihood(self) -> Likelihood:
@@ -115,6 +96,7 @@ class PredictiveNormal(tfp.distributions.Normal, Decisions):
         return tf.range(self._layout.outputs) if self._picked is None else self._picked
 
     def _whole(self, value: tf.Tensor) -> tf.Tensor:
+        """Broadcast to the mean's shape."""
         if value.shape.rank == self.loc.shape.rank and value.shape[-1:] == self.loc.shape[-1:]:
             return value
         return value + tf.zeros_like(self.loc, value.dtype)
@@ -122,17 +104,20 @@ class PredictiveNormal(tfp.distributions.Normal, Decisions):
     @tf.autograph.experimental.do_not_convert
     def _part(self, name: str) -> Part:
         """Every request for an error bar comes through here, and is checked."""
-        source = self._source
-        status = source.status_now() if source.status_now else source.status()
+        status = self._source.status_when_asked()
         if not tf.is_symbolic_tensor(status):
             # A graph only warns: XLA drops asserts, and the graph may run after calibration.
             complain(int(status), [Status.UNCALIBRATED] if tf.executing_eagerly() else [])
-        return source.part(name)
+        return self._unchecked_part(name)
+
+    def _unchecked_part(self, name: str) -> Part:
+        if self._slice_of is None:
+            return self._source.part(name)
+        whole, change = self._slice_of
+        return {key: change(whole._whole(v)) for key, v in whole._unchecked_part(name).items()}
 
     def _table(self, name: str) -> Any:
-        """A block in `TABLES`, in the distribution's dtype."""
-        places = packing(name, self._layout, self._likelihood)
-        return places.unpack(self._source.table(name), self.dtype)
+        return packing(name, self._layout, self._likelihood).table(self._source.table(name))
 
     @classmethod
     def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
@@ -179,6 +164,170 @@ class PredictiveNormal(tfp.distributions.Normal, Decisions):
         """The best TFP distribution of the target that we can give. It may leave `mean()`."""
         parameters = self._part("predictive").items()
         return self._likelihood.predictive(**{name: self._whole(p) for name, p in parameters})
+
+    @tf.autograph.experimental.do_not_convert
+    def interval(
+        self, level: float = 0.9, *, side: str = "both", groups: Any = None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """`(low, high)`, each shaped like `mean()`, which hold a share `level` of the targets.
+
+        It is the central interval of `predictive()`: an estimate, until `conformalize` makes it a
+        guarantee or `track` adjusts it. Both ends belong to it, and each output has its own.
+
+        Args:
+            level: Between 0 and 1.
+            side: With "upper" only `high` limits the target, and with "lower" only `low`. The other
+                end is the bound, or infinite.
+            groups: A label for each row, as given to `conformalize`, for the level in each group.
+
+        >>> low, high = calibrated_model(x).interval(0.9)
+        >>> bool(tf.reduce_all(low < high))
+        True
+        """
+        self._require("intervals", "interval")
+        level, keys = check_share("level", level, 0.9), keys_for_rows(groups, self.loc)
+        outputs = np.arange(self._layout.outputs) if self._picked is None else self._picked
+        tables = self._table("conformal"), self._table("tracking")
+        return decisions.interval(self.predictive(), *tables, outputs, level, side, keys)
+
+    @tf.autograph.experimental.do_not_convert
+    def prediction_set(
+        self, level: float = 0.9, *, groups: Any = None, by_class: bool = False
+    ) -> tf.Tensor:
+        """Booleans `[..., classes]`: sets that hold the true class in a share `level` of the rows.
+
+        After `conformalize` that is a guarantee, and a set has every class whose probability under
+        `predictive()` passes a threshold, so it may be empty. Before, it is the smallest set whose
+        probabilities sum to `level`. One sigmoid gives two classes.
+
+        Args:
+            level: Between 0 and 1.
+            groups: A label for each row, as given to `conformalize`, for the level in each group.
+            by_class: After `conformalize`, keeps the level among the rows of each true class.
+
+        >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(8, "relu")])
+        >>> model.add(SparseGPHead(3, likelihood="categorical", num_points=16))
+        >>> _ = calibrate(model, x)
+        >>> model(x).prediction_set(0.9).shape
+        TensorShape([200, 3])
+        """
+        level, (_, logits) = check_share("level", level, 0.9), self._logits("prediction_set")
+        keys = keys_for_rows(groups, logits)
+        return decisions.prediction_set(logits, self._table("conformal"), level, keys, by_class)
+
+    @tf.autograph.experimental.do_not_convert
+    def accept(self, error: float = 0.05) -> tf.Tensor:
+        """Booleans `[...]`: the rows on which to trust the network's own class.
+
+        With 90% confidence, the long-run error among such rows is at most `error`. It needs
+        `conformalize`, and accepts no row if the held-out ones cannot show so low an error.
+
+        >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(8, "relu")])
+        >>> model.add(SparseGPHead(3, likelihood="categorical", num_points=16))
+        >>> _ = calibrate(model, x[:100])
+        >>> _ = conformalize(model, x[100:], np.argmax(model(x[100:]), 1))
+        >>> model(x).accept(0.05).shape
+        TensorShape([200])
+        """
+        error, (own, logits) = check_share("error", error, 0.05), self._logits("accept")
+        return decisions.accept(tf.argmax(own, -1), logits, self._table("conformal"), error)
+
+    @tf.autograph.experimental.do_not_convert
+    def p_value(self) -> tf.Tensor:
+        """`(1 + held-out rows at least as novel) / (n + 1)`, shaped like `novelty()`.
+
+        After `conformalize`, flagging `p_value() <= a` flags at most a share `a` of ordinary rows,
+        on average. Before, it is an estimate from the rows of the calibration. It is 0 for a row
+        on which the network gives NaN.
+
+        >>> float(calibrated_model(x[:1] + 50).p_value()[0, 0]) < 0.01
+        True
+        """
+        novelty = self._part("novelty")["novelty"]
+        tables = self._table("alarms"), self._table("reference")
+        return self._whole(decisions.p_value(novelty, *tables))
+
+    @tf.autograph.experimental.do_not_convert
+    def multivariate(self) -> Any:
+        """A multivariate Normal over the last axis, with the correlation of the outputs' errors.
+
+        Its means and variances are this distribution's. It treats rows as independent.
+
+        >>> calibrated_model(x).multivariate().event_shape
+        TensorShape([1])
+        """
+        sd, loadings = self.stddev(), self._loadings("multivariate")
+        return multivariate_normal(self.loc, sd, loadings)
+
+    @tf.autograph.experimental.do_not_convert
+    def total(self, weights: Any = None) -> Total:
+        """A Normal around the network's weighted sum over the last axis, with an `interval`.
+
+        It is one output wide, counts the outputs' correlation, and ignores `bounds` and `track`.
+        After `conformalize`, the interval of the plain sum of all outputs is guaranteed.
+
+        Args:
+            weights: One for each output, or an array shaped like `mean()`. With None, all are 1.
+
+        >>> calibrated_model(x).total().stddev().shape
+        TensorShape([200, 1])
+        """
+        mean, sd, loadings = self.loc, self.stddev(), self._loadings("total")
+        plain = tf.constant(loadings.shape[0] == self._layout.outputs)
+        if weights is not None:
+            weights = checked_weights(weights, mean)
+            mean, sd, plain = weights * mean, weights * sd, plain & tf.reduce_all(weights == 1)
+        loc, scale = tf.reduce_sum(mean, -1, keepdims=True), sd_of_sum(sd, loadings)
+        return Total(loc, scale, self._source.table("conformal"), plain, self._sizes)
+
+    def _require(self, regions: str, method: str) -> None:
+        if self._regions == regions:
+            return
+        if regions == "intervals":
+            raise ValueError(
+                f"`{method}` is for regression and counts. For a classifier, use `prediction_set`."
+            )
+        if self._regions:
+            raise ValueError(f"`{method}` is for classifiers. For regression, use `interval`.")
+        raise ValueError(
+            f"`{method}` needs one class a row, and this model is multi-label. Use the "
+            "probabilities of `predictive()`, or give each label an output of its own."
+        )
+
+    def _logits(self, method: str) -> tuple[tf.Tensor, tf.Tensor]:
+        """The network's own and those of `predictive()`, each `[..., classes]`."""
+        self._require("sets", method)
+        outputs = self._layout.outputs
+        dist = self[..., None] if outputs == 1 and self.loc.shape[-1:] != [1] else self
+        known = None if dist._picked is None else tf.get_static_value(dist._picked)
+        whole = dist.loc.shape[-1:] == [outputs]
+        if not whole or (known is not None and np.any(known != np.arange(outputs))):
+            raise ValueError(f"`{method}` needs all the classes. Slice its result instead.")
+        logits = dist._whole(dist._part("predictive")["logits"])
+        return class_logits(dist.loc), class_logits(logits)
+
+    def _last_axis(self, method: str) -> Any:
+        """Which outputs lie along it. It raises if a slice is known to have left rows there."""
+        if self._picked is None:
+            return np.arange(self._layout.outputs)
+        width = self.loc.shape[-1] if self.loc.shape.rank else None
+        if width is not None and width <= self._layout.outputs:
+            outputs = tf.nn.relu(tf.reduce_max(tf.reshape(self._picked, [-1, width]), 0))
+            known = None if 0 in self.loc.shape else tf.get_static_value(outputs)
+            if known is None or len(set(known)) == width:
+                return outputs
+        raise ValueError(
+            f"`{method}` works along the outputs, which are no longer this slice's last axis. "
+            "Slice its result instead. For totals across rows, use joint(..., noise=True)."
+        )
+
+    def _loadings(self, method: str) -> tf.Tensor:
+        """The correlation's loadings, for the outputs on the last axis."""
+        self._require("intervals", method)
+        block, outputs = self._table("correlation"), self._last_axis(method)
+        if decisions.is_present(block) is False and outputs.shape[0] > 1:
+            raise RuntimeError(f"`{method}` needs the outputs' correlation, {CALIBRATE_AGAIN}")
+        return decisions.folded(self.dtype, tf.gather, block.loadings, outputs)
 
     def _batch_shape(self) -> tf.TensorShape:
         return self.loc.shape
@@ -248,42 +397,41 @@ class PredictiveNormal(tfp.distributions.Normal, Decisions):
         return self._with(lambda value: value[index])
 
     def _with(self, change: Callable[[tf.Tensor], tf.Tensor]) -> "PredictiveNormal":
-        """With `change` applied to everything that has the mean's shape."""
-
-        def part(name: str) -> Part:
-            return {
-                key: change(self._whole(value)) for key, value in self._source.part(name).items()
-            }
-
-        source = replace(self._source, part=part, head=None, reading=None)
+        """With `change` applied to everything that has the mean's shape, as it is asked for."""
         tensors = change(self.loc), change(self._network_output)
         picked = change(self._whole(self._outputs))
-        return PredictiveNormal(*tensors, source, self._kind, self._sizes, picked)
+        changed = PredictiveNormal(*tensors, self._source, self._kind, self._sizes, picked)
+        changed.__dict__.update(_slice_of=(self, change))
+        return changed
 
 
 def _as_array(value: Any) -> Any:
     return value.numpy() if isinstance(value, PredictiveNormal) else value
 
 
-@dataclass(frozen=True)
-class _Rows:
-    tensors: Any
+def evaluation_of(output: Any) -> Evaluation | None:
+    """The head's call that gave a model's output, unless that was sliced or has left a graph."""
+    whole = isinstance(output, PredictiveNormal) and output._slice_of is None
+    return output._source if whole and isinstance(output._source, Evaluation) else None
 
 
-def rows_of(output: Any) -> Any:
-    """A distribution without its tables, of which each batch has its own copy under XLA."""
+def without_tables(output: Any) -> Any:
+    """For `concatenate`, after the first batch. Under XLA each batch has its own copy of them."""
     if not isinstance(output, PredictiveNormal):
         return output
-    return _Rows((output.loc, output._network_output, output._spread["parts"], output._picked))
+    spread = output._spread | {"tables": dict.fromkeys(TABLES)}
+    fixed = output._kind, output._sizes, output._picked
+    return PredictiveNormal(output.loc, output._network_output, spread, *fixed)
 
 
-def concatenate(first: PredictiveNormal, rest: Sequence[_Rows]) -> PredictiveNormal:
-    if not rest:
+def concatenate(first: Any, *rest: Any) -> Any:
+    """Tensors or distributions, along the rows."""
+    if not rest or first is None:
         return first
-    loc, output, parts, picked = tf.nest.map_structure(
-        lambda *values: None if values[0] is None else tf.concat(values, 0),
-        *(rows.tensors for rows in (rows_of(first), *rest)),
-    )
+    if not isinstance(first, PredictiveNormal):
+        return tf.concat([first, *rest], 0)
+    rows = ((d.loc, d._network_output, d._spread["parts"], d._picked) for d in (first, *rest))
+    loc, output, parts, picked = tf.nest.map_structure(concatenate, *rows)
     spread = first._spread | {"parts": parts}
     return PredictiveNormal(loc, output, spread, first._kind, first._sizes, picked)
 

@@ -1,103 +1,140 @@
-"""Computes the parts of one call's distribution, each when it is first asked for."""
+"""Where a distribution gets all but its mean: from a head's call, or from finished tensors."""
 
-from collections.abc import Callable, Mapping
-from functools import lru_cache
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import keras
 import tensorflow as tf
 
-from keras_nnip._core.layout import Blocks
-from keras_nnip._core.linalg import Product, product_for_this_machine
+from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._core.rows import Query
 from keras_nnip._gp.process import Moments
 from keras_nnip._graph.reading import Reading
-from keras_nnip._inference.prediction import PARTS, ROW_BLOCKS, Part
-from keras_nnip._inference.schema import Stamp
-from keras_nnip._layer.state import LazyBlocks, State
+from keras_nnip._inference.prediction import ROW_BLOCKS, Part, compute
+from keras_nnip._layer import from_weights
+from keras_nnip._layer.state import LazyBlocks, Vectors
+from keras_nnip._layer.status import Freshness, Status
 from keras_nnip._likelihoods.protocol import Setup
+from keras_nnip._private import Phase
 
-FLOAT32_TOLERANCE = 1e-3
+# The blocks that a distribution keeps, since its decisions depend on them.
+TABLES = ("reference", "correlation", "conformal", "alarms", "tracking")
 # A variance of 1, for a head that has no error bars to give.
 _CONSTANT = {"noise": 1.0, "temperature": 1.0}
 # What the distribution keeps of the part "normal". The other parts read all of it.
 _KEPT = ("epistemic", "noise", "temperature")
 
 
-class Arithmetic(NamedTuple):
-    dtype: tf.DType | None = None  # with None, float32 where calibration found that it suffices
-    product: Product | None = None  # for float32; with None, what suits this machine
-    settled: bool = True  # the precision is chosen as a graph is traced, and not as it runs
-    frozen: bool = False  # the state as constants: for export
+class Serving(NamedTuple):
+    """How an export computes. It holds the head's state as constants."""
+
+    usual: Arithmetic
+    fallback: Arithmetic = Arithmetic.FLOAT64  # where calibration found float32 too coarse
 
 
-def float32_suffices(stamp: Stamp) -> Any:
-    return (stamp.float32_error > 0) & (stamp.float32_error < FLOAT32_TOLERANCE)
+@dataclass(frozen=True, eq=False)
+class Computed:
+    """What is left of an `Evaluation` once its distribution has left a graph, or was pickled."""
+
+    parts: dict[str, Part]
+    tables: dict[str, tf.Tensor]
+    status: tf.Tensor
+
+    def part(self, name: str) -> Part:
+        return self.parts[name]
+
+    def table(self, name: str) -> tf.Tensor:
+        return self.tables[name]
+
+    def status_when_asked(self) -> tf.Tensor:
+        return self.status
 
 
-def _cast(structure: Any, dtype: tf.DType) -> Any:
-    return tf.nest.map_structure(lambda tensor: tf.cast(tensor, dtype), structure)
-
-
-def _compute(
-    name: str,
-    setup: Setup,
-    blocks: Blocks,
-    dtype: tf.DType,
-    product: Product,
-    rows: Query,
-    normal: Part,
-) -> Part:
-    moments = Moments(**_cast(normal, dtype)) if normal else None
-    return _cast(PARTS[name](setup, blocks, _cast(rows, dtype), moments, product), rows.mean.dtype)
-
-
-@lru_cache(maxsize=256)
-def _compiled(name: str, setup: Setup, dtype: tf.DType, product: Product, specs: Any) -> Any:
-    """Heads of one shape share it. That saves tracing, and eagerly the cost of each op."""
-    blocks, fields, given = specs
+@functools.lru_cache(maxsize=256)
+def _traced(part: str, setup: Setup, arithmetic: Arithmetic, specs: Any) -> Any:
+    """`compute` as a graph, which heads of one shape share. Flat arguments are quick to pass."""
+    sizes, widths, dtype = specs
 
     def function(*flat: tf.Tensor) -> Part:
-        vectors = dict(zip(dict(blocks), flat, strict=False))
-        rows, normal = flat[len(blocks) :][:3], flat[len(blocks) + 3 :]
-        normal_part = dict(zip(Moments._fields, normal, strict=False))
-        lazy = LazyBlocks(setup, vectors, dtype)
-        return _compute(name, setup, lazy, dtype, product, Query(*rows), normal_part)
+        blocks = LazyBlocks(setup, dict(zip(dict(sizes), flat, strict=False)), arithmetic.dtype)
+        inputs, units, mean, *moments = flat[len(sizes) :]
+        normal = dict(zip(Moments._fields, moments, strict=False))
+        return compute(part, setup, blocks, arithmetic, Query(inputs, units, mean), normal)
 
-    signature = [tf.TensorSpec([size], tf.float64) for _, size in blocks]
-    signature += [tf.TensorSpec([None, width], given) for width in fields]
+    signature = [tf.TensorSpec([size], tf.float64) for _, size in sizes]
+    signature += [tf.TensorSpec([None, width], dtype) for width in widths]
     with tf.init_scope():
         return tf.function(function, autograph=False).get_concrete_function(*signature)
 
 
-class Evaluation:
-    def __init__(
-        self,
-        setup: Setup,
-        state: State,
-        reading: Reading,
-        usable: Callable[[], Any],
-        arithmetic: Arithmetic,
-    ) -> None:
-        self._setup, self._state, self._reading = setup, state, reading
-        self._usable, self._arithmetic = usable, arithmetic
-        self._graph = tf.compat.v1.get_default_graph()
-        self._known: dict[str, Any] = {}
-        # A graph reads the state as it runs, so that it follows later calibrations.
-        self._snapshot = state.now() if tf.executing_eagerly() or arithmetic.frozen else None
+def _once(method: Callable[..., Any]) -> Any:
+    """Remembers a result, unless it was made in a loop or a branch, outside which it is useless."""
 
-    def _once(self, key: str, compute: Callable[[], Any]) -> Any:
-        if key in self._known:
+    @functools.wraps(method)
+    def remembered(self: "Evaluation", *args: str) -> Any:
+        if (key := (method, *args)) in self._known:
             return self._known[key]
-        value = compute()
-        # What is made in a loop's body or a branch cannot be used outside it.
+        value = method(self, *args)
         if tf.compat.v1.get_default_graph() is self._graph:
             self._known[key] = value
         return value
 
-    def _vectors(self) -> Mapping[str, tf.Tensor]:
-        return (
-            self._snapshot.vectors if self._snapshot else self._once("state", self._state.read_all)
+    return remembered
+
+
+class Evaluation:
+    """One call of a head. It computes each part when that is first asked for."""
+
+    def __init__(
+        self,
+        freshness: Freshness,
+        setup: Setup,
+        reading: Reading,
+        models: Sequence[keras.Layer],
+        phase: Phase = Phase.CALL,
+        training: bool = False,
+        ready: bool = False,  # the caller has checked the head, and will trace anew if it changes
+        serving: Serving | None = None,
+    ) -> None:
+        self.freshness, self.setup, self.reading, self.training = (
+            freshness,
+            setup,
+            reading,
+            training,
         )
+        self._models, self._phase, self._ready, self._serving = models, phase, ready, serving
+        self._graph, self._known = tf.compat.v1.get_default_graph(), dict[Any, Any]()
+        self._status: Status | None = None  # a graph finds it out as it runs
+        if phase is Phase.FIT or training:
+            self._status = Status.IN_FIT if phase is Phase.FIT else Status.TRAINING
+        elif ready:
+            self._status = Status.READY
+        elif tf.executing_eagerly():
+            from_weights.keep_current(freshness, models, setup)
+            self._status = freshness.status(models)
+        # A graph also reads the state as it runs, so that it follows later calibrations.
+        self._snapshot = freshness.state.now() if tf.executing_eagerly() or serving else None
+
+    def as_ready(self, serving: Serving | None = None) -> "Evaluation":
+        call = self.freshness, self.setup, self.reading, self._models
+        return Evaluation(*call, training=self.training, ready=True, serving=serving)
+
+    @property
+    def status(self) -> tf.Tensor:
+        if self._status is None:
+            return self.freshness.status_in_graph(self._models)
+        return tf.constant(int(self._status))
+
+    def status_when_asked(self) -> Status:
+        """In a graph, this is the status as the graph is traced."""
+        if self._phase is Phase.TEST:
+            return self.freshness.note_scoring(self._models)
+        if self._status is not None:
+            return self._status
+        from_weights.keep_current(self.freshness, self._models, self.setup)
+        return self.freshness.status(self._models)
 
     def table(self, name: str) -> tf.Tensor:
         vectors = self._vectors()
@@ -105,7 +142,7 @@ class Evaluation:
 
     def part(self, name: str) -> Part:
         """In the mean's shape, or with 1 on the last axis."""
-        flat, mean = self._flat(name), self._reading.mean
+        flat, mean = self._flat_part(name), self.reading.mean
         flat = {key: flat[key] for key in _KEPT} if name == "normal" else flat
         if mean.shape.rank == 2:
             return flat
@@ -114,16 +151,21 @@ class Evaluation:
             for key, value in flat.items()
         }
 
-    def _flat(self, name: str) -> Part:
-        return self._once(name, lambda: self._or_constant(name))
-
-    def _or_constant(self, name: str) -> Part:
-        usable = True if name == "predictive" else self._once("usable", self._usable)
+    @_once
+    def _flat_part(self, name: str) -> Part:
+        """With a row for each position, and a variance of 1 where there are no error bars."""
+        usable = name == "predictive" or self._usable()
         if usable is False:
-            zeros = tf.zeros_like(tf.reshape(self._reading.mean[..., :1], [-1, 1]))
+            zeros = tf.zeros_like(tf.reshape(self.reading.mean[..., :1], [-1, 1]))
             keys = Moments._fields if name == "normal" else ["novelty"]
             return {key: zeros + _CONSTANT.get(key, 0.0) for key in keys}
-        part = self._in_chosen_precision(name)
+        normal = {} if name == "normal" else self._flat_part("normal")
+        run = functools.partial(self._run, name, self._vectors(), self._rows(), normal)
+        usual, fallback = self._serving or (Arithmetic.float32_here(), Arithmetic.FLOAT64)
+        if isinstance(suffices := self._float32_suffices(), bool):
+            part = run(usual if suffices else fallback)
+        else:
+            part = tf.cond(suffices, lambda: run(usual), lambda: run(fallback))
         if usable is True:
             return part
         return {
@@ -131,43 +173,45 @@ class Evaluation:
             for key, value in part.items()
         }
 
-    def _in_chosen_precision(self, name: str) -> Part:
-        rows = self._once("query", self._reading.query)
-        normal, vectors = {} if name == "normal" else self._flat("normal"), self._vectors()
-
-        def run(dtype: tf.DType) -> Part:
-            return self._run(name, dtype, vectors, rows, normal)
-
-        if self._arithmetic.dtype:
-            return run(self._arithmetic.dtype)
-        # A user's kernel has no guard against TF32.
-        if rows.mean.dtype == tf.float64 or self._setup.family.profile is None:
-            return run(tf.float64)
-        if self._snapshot or self._arithmetic.settled:
-            stamp = (self._snapshot or self._state.now()).stamp
-            return run(tf.float32 if float32_suffices(stamp) else tf.float64)
-        suffices = float32_suffices(self._state.stamp_in_graph())
-        return tf.cond(suffices, lambda: run(tf.float32), lambda: run(tf.float64))
-
     def _run(
-        self,
-        name: str,
-        dtype: tf.DType,
-        vectors: Mapping[str, tf.Tensor],
-        rows: Query,
-        normal: Part,
+        self, name: str, vectors: Vectors, rows: Query, normal: Part, arithmetic: Arithmetic
     ) -> Part:
-        setup, product = self._setup, tf.matmul
-        if dtype == tf.float32:
-            product = self._arithmetic.product or product_for_this_machine()
-        if self._arithmetic.frozen:
-            blocks: Blocks = LazyBlocks(setup, vectors, dtype)
-            return _compute(name, setup, blocks, dtype, product, rows, normal)
+        if self._serving:
+            blocks = LazyBlocks(self.setup, vectors, arithmetic.dtype)
+            return compute(name, self.setup, blocks, arithmetic, rows, normal)
         read = {block: vectors[block] for block in ROW_BLOCKS if block in vectors}
         per_row = [*rows, *(normal[field] for field in Moments._fields if normal)]
         sizes = tuple((block, vector.shape[0]) for block, vector in read.items())
         specs = sizes, tuple(tensor.shape[1] for tensor in per_row), rows.mean.dtype
-        part = _compiled(name, setup, dtype, product, specs)(*read.values(), *per_row)
+        part = _traced(name, self.setup, arithmetic, specs)(*read.values(), *per_row)
         for value in () if tf.executing_eagerly() else part.values():
             value.set_shape([rows.mean.shape[0], None])
         return part
+
+    @_once
+    def _vectors(self) -> Vectors:
+        return self._snapshot.vectors if self._snapshot else self.freshness.state.read_all()
+
+    @_once
+    def _rows(self) -> Query:
+        return self.reading.query()
+
+    @_once
+    def _usable(self) -> Any:
+        """Whether there are error bars to give: a bool, or a tensor in a graph."""
+        # Stale ones are given with a warning, but no score should rest on them.
+        scoring = self._phase is Phase.TEST
+        if self._status is not None:
+            return self._status == Status.READY or (self._status == Status.STALE and not scoring)
+        if scoring:  # One graph serves `fit`'s validation and any later `evaluate`.
+            return self.status == int(Status.READY)
+        return self.freshness.state.stamp_in_graph().likelihood > 0
+
+    def _float32_suffices(self) -> Any:
+        """A bool, or a tensor in a graph that is to follow later calibrations."""
+        # A user's kernel has no guard against TF32.
+        if self.reading.mean.dtype == tf.float64 or self.setup.family.profile is None:
+            return False
+        if self._snapshot or self._ready:
+            return bool((self._snapshot or self.freshness.state.now()).stamp.float32_suffices)
+        return self.freshness.state.stamp_in_graph().float32_suffices

@@ -1,39 +1,96 @@
 """A head's part of a `.keras` or `.weights.h5` file: a JSON header, and the schema's arrays."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from keras_nnip._core.layout import Layout
+from keras_nnip._graph.reading import NetworkView
 from keras_nnip._inference import migration
-from keras_nnip._inference.schema import FORMAT_VERSION
-from keras_nnip._layer.state import State
+from keras_nnip._inference.schema import BLOCKS, FORMAT_VERSION, saved_entries
+from keras_nnip._layer.choices import Choices
+from keras_nnip._layer.state import State, Vectors, packed, versioned
 from keras_nnip._likelihoods import LIKELIHOODS
+from keras_nnip._likelihoods.protocol import Setup
+
+# What the header of each format holds, and what the notes of a calibrated head do.
+_FORMAT_1_HEADER = {
+    "layout": dict,
+    "method": str,
+    "likelihood": str | None,
+    "kernel": dict,
+    "num_points": int,
+    "noise": str | float,
+}
+_HEADER = _FORMAT_1_HEADER | {"bounds": list | None, "notes": dict}
+_NOTES = {
+    "rows": int,
+    "validation_rows": int,
+    "explained": float,
+    "usual_novelty": float,
+    "warnings": list,
+    "hints": list,
+}
 
 
 def write(store: Any, state: State, choices: dict[str, Any]) -> None:
-    layout = (state.setup or next(iter(state.setups.values()))).layout
-    notes = state.notes() if state.setup else {}
-    header = {"format": FORMAT_VERSION, "layout": layout._asdict(), "notes": notes, **choices}
+    layout, arrays = (state.setup or next(iter(state.setups.values()))).layout, state.arrays()
+    header = {
+        "format": FORMAT_VERSION,
+        "layout": layout._asdict(),
+        "blocks": sorted(_blocks_of(arrays)),
+        "notes": state.notes() if state.setup else {},
+        **choices,
+    }
     store["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
-    for name, value in state.arrays().items():
+    for name, value in arrays.items():
         store[name] = value
 
 
-def read_header(store: Any) -> dict[str, Any]:
-    if "header" not in store.keys():  # noqa: SIM118 (a Keras store is no dict)
+def _blocks_of(arrays: Mapping[str, Any]) -> set[str]:
+    return {name.split(".")[0] for name in arrays}
+
+
+def _damaged(how: str) -> ValueError:
+    return ValueError(
+        f"The file's SparseGPHead is damaged: {how}. The head was left as it was. Load another "
+        "copy of the file; or load this one into the network without its head, and then call "
+        "keras_nnip.attach and keras_nnip.calibrate."
+    )
+
+
+def _check_fields(found: Mapping[str, Any], kinds: Mapping[str, Any]) -> None:
+    for name, kind in kinds.items():
+        if name not in found or not isinstance(found[name], kind):
+            raise _damaged(f"its header has no valid {name!r}")
+
+
+def _header(store: Any) -> dict[str, Any]:
+    if not (names := list(store.keys())):
         raise ValueError(
             "This file has no SparseGPHead state. Load it into the model without the head, "
             "then call keras_nnip.attach and keras_nnip.calibrate."
         )
-    header = json.loads(np.asarray(store["header"]).tobytes())
+    try:
+        header = dict(
+            json.loads(np.asarray(store["header"] if "header" in names else []).tobytes())
+        )
+    except (TypeError, ValueError):
+        raise _damaged("its header is missing or unreadable") from None
+    _check_fields(header, {"format": int})
+    if header["format"] < 1:
+        raise _damaged("its header has no valid 'format'")
     migration.check_format(header["format"])
+    _check_fields(header, _FORMAT_1_HEADER if header["format"] == 1 else _HEADER)
+    _check_fields({"blocks": []} | header, {"blocks": list})
+    if {*header["layout"], "variances"} != set(Layout._fields):
+        raise _damaged("its header has no valid 'layout'")
     return header
 
 
-def check_layout(header: dict[str, Any], layout: Layout) -> None:
-    saved = header["layout"]
+def _check_layout(saved: Mapping[str, Any], layout: Layout) -> None:
     # Format 1's `outputs` were the GP's, and the read-out's own weights check the network's.
     if any(saved[n] != getattr(layout, n) for n in saved.keys() - {"outputs", "variances"}):
         raise ValueError(
@@ -42,19 +99,60 @@ def check_layout(header: dict[str, Any], layout: Layout) -> None:
         )
 
 
-def read(store: Any, header: dict[str, Any], state: State) -> None:
-    arrays = {name: np.asarray(store[name][()]) for name in set(store.keys()) - {"header"}}
-    number = int(arrays.get("likelihood" if header["format"] == 1 else "stamp.likelihood", 0))
-    if not number:
-        state.restore(next(iter(state.setups.values())), {}, {})
-        return
-    name = list(LIKELIHOODS)[number - 1]
-    if name not in state.setups:
+def _saved_setup(number: Any, setups: Mapping[str, Setup]) -> Setup:
+    if np.ndim(number) or number not in range(1, len(LIKELIHOODS) + 1):
+        raise _damaged("the array that names its likelihood is missing or invalid")
+    name = list(LIKELIHOODS)[int(number) - 1]
+    if name not in setups:
         raise ValueError(
             f"The file holds a SparseGPHead with likelihood={name!r}, which this one cannot have. "
             "Build the model as it was saved."
         )
-    setup, notes = state.setups[name], header.get("notes", {})
-    if header["format"] == 1:
+    return setups[name]
+
+
+def _check_names(found: Mapping[str, Any], expected: set[str]) -> None:
+    """An array that was read as zeros could leave a guarantee that does not hold."""
+    if unknown := sorted(found.keys() - expected):
+        raise _damaged(f"it has unknown blocks or arrays, {unknown[:5]}")
+    if missing := sorted(expected - found.keys()):
+        raise _damaged(f"it lacks the arrays {missing[:5]}")
+
+
+def _expected_names(arrays: Mapping[str, Any], header: dict[str, Any], setup: Setup) -> set[str]:
+    """A block is saved whole or not at all."""
+    blocks = [*_blocks_of(arrays), *header.get("blocks", ()), "stamp", "process"]
+    blocks += ["statistics"] if np.any(arrays.get("stamp.rows", 0)) else []
+    names = {name for block in BLOCKS if block in blocks for name in saved_entries(block, setup)}
+    # Early files of format 2 list no blocks, and the earliest have no hash of the vocabularies.
+    return names if "blocks" in header or "stamp.lookups" in arrays else names - {"stamp.lookups"}
+
+
+def read(
+    store: Any, given: Choices, view: NetworkView
+) -> tuple[Choices, dict[str, Setup], Vectors]:
+    """The head as it was saved. It raises unless the file is whole, and suits this head."""
+    header = _header(store)
+    choices, notes, old = given.with_saved(header), header.get("notes", {}), header["format"] == 1
+    setups = choices.setups(view.wiring, view.outputs, header["layout"]["route"])
+    setup = next(iter(setups.values()))
+    _check_layout(header["layout"], setup.layout)
+    arrays = {name: np.asarray(store[name][()]) for name in set(store.keys()) - {"header"}}
+    # Of an uncalibrated head, format 1 wrote zeros, and later formats write only the header.
+    if old and np.any(arrays.get("likelihood", 1)):
+        setup = _saved_setup(arrays.get("likelihood"), setups)
+        _check_names(arrays, migration.format_1_names(setup))
         arrays, notes = migration.from_format_1(arrays, setup)
-    state.restore(setup, arrays, notes)
+    elif not old and (arrays or notes):
+        setup = _saved_setup(arrays.get("stamp.likelihood"), setups)
+        _check_names(arrays, _expected_names(arrays, header, setup))
+        _check_fields(notes, _NOTES)
+    else:
+        arrays = {}
+    named: dict[str, dict[str, np.ndarray]] = {block: {} for block in BLOCKS}
+    for name, value in arrays.items():
+        block, entry = name.split(".", 1)
+        named[block][entry] = value
+    vectors = packed(setups, setup, named, notes)
+    # A file's own version is kept, so that saving and loading changes no weight.
+    return choices, setups, vectors if "stamp.version" in arrays else versioned(vectors, setup)

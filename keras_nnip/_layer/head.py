@@ -10,19 +10,19 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._graph.losses import LossKind, decide
-from keras_nnip._graph.reading import NetworkView, Reading
+from keras_nnip._graph.reading import NetworkView
 from keras_nnip._graph.sources import lost_mask_carrier
 from keras_nnip._graph.subgraph import Subgraph
 from keras_nnip._graph.wiring import ADOPT_BY_NAME, Wiring, wire
 from keras_nnip._inference.migration import check_format
 from keras_nnip._inference.schema import FORMAT_VERSION
-from keras_nnip._layer import files
+from keras_nnip._layer import files, from_weights
 from keras_nnip._layer.checks import check_count, require_keras3_on_tensorflow
 from keras_nnip._layer.choices import Choices
-from keras_nnip._layer.distribution import PredictiveNormal, Source
-from keras_nnip._layer.evaluation import Arithmetic, Evaluation
-from keras_nnip._layer.state import State, sizes
-from keras_nnip._layer.status import Freshness, Status
+from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip._layer.evaluation import Evaluation
+from keras_nnip._layer.state import State, commit, sizes
+from keras_nnip._layer.status import Freshness, Status, complain
 from keras_nnip._likelihoods.protocol import Setup
 from keras_nnip._private import Phase
 from keras_nnip.kernels import Kernel
@@ -81,8 +81,8 @@ class SparseGPHead(keras.layers.Layer):
         self._readout: keras.layers.Dense | None = None
         self._hidden_graph: Subgraph | None = None
         self._wiring: Wiring | None = None
-        # The parts of a built head. With `_setup`, `_status` and `_distribution`, they are all
-        # that the entry points use.
+        # The parts of a built head. With `_setup` and `_require_ready`, they are all that the entry
+        # points use.
         self._view: NetworkView = None  # type: ignore[assignment]
         self._state: State = None  # type: ignore[assignment]
         self._freshness: Freshness = None  # type: ignore[assignment]
@@ -135,7 +135,7 @@ class SparseGPHead(keras.layers.Layer):
     def _assemble(self, choices: Choices, wiring: Wiring, state: State) -> None:
         self._choices, self._state = choices, state
         self._view = NetworkView(wiring, self._readout)
-        self._freshness = Freshness(self._view, state, self._functions.clear)
+        self._freshness = Freshness(self._view, state, self._functions)
         self._functions.clear()
 
     def get_build_config(self) -> dict[str, Any] | None:
@@ -159,7 +159,8 @@ class SparseGPHead(keras.layers.Layer):
         models = models or [self]
         setup = self._setup(models)
         reading = self._view.read(tensors, setup.likelihood)
-        dist = self._distribution(reading, setup, models, phase, bool(training))
+        evaluation = Evaluation(self._freshness, setup, reading, models, phase, bool(training))
+        dist = PredictiveNormal._of(evaluation)
         if phase is Phase.SERVE:
             _private.leave_graphs_as(dist, reading.output)
         return dist
@@ -172,52 +173,12 @@ class SparseGPHead(keras.layers.Layer):
         loss = next((loss for loss in losses if loss.likelihood), LossKind(None))
         return self._state.setups[decide(self._choices.likelihood, self._view.wiring, loss).name]
 
-    def _status(self, models: Sequence[keras.Layer]) -> Status:
-        if self._state is None:
-            return Status.UNCALIBRATED
-        return self._freshness.refreshed(models, self._setup(models))
-
-    def _distribution(
-        self,
-        reading: Reading,
-        setup: Setup,
-        models: Sequence[keras.Layer],
-        phase: Phase = Phase.CALL,
-        training: bool = False,
-        arithmetic: Arithmetic | None = None,
-    ) -> PredictiveNormal:
-        """Nothing is computed until it is asked for. With `arithmetic`, the head must be ready."""
-        known: Status | None = None
-        if phase is Phase.FIT or training:
-            known = Status.IN_FIT if phase is Phase.FIT else Status.TRAINING
-        elif arithmetic:
-            known = Status.READY
-        elif tf.executing_eagerly():
-            known = self._freshness.refreshed(models, setup)
-
-        def status() -> Any:
-            return self._freshness.in_graph(models) if known is None else tf.constant(int(known))
-
-        def status_now() -> Status:
-            if phase is Phase.TEST:
-                return self._freshness.note_scoring(models)
-            return self._status(models) if known is None else known
-
-        def usable() -> Any:
-            """Otherwise the variance is 1. One graph serves validation and any later evaluation."""
-            if known is not None:
-                return known == Status.READY or (known == Status.STALE and phase is not Phase.TEST)
-            if phase is Phase.TEST:
-                return status() == int(Status.READY)
-            return self._state.stamp_in_graph().likelihood > 0
-
-        evaluation = Evaluation(
-            setup, self._state, reading, usable, arithmetic or Arithmetic(settled=False)
-        )
-        source = Source(
-            evaluation.part, evaluation.table, status, status_now, self, reading, training
-        )
-        return PredictiveNormal._of(reading, source, setup)
+    def _require_ready(self, models: Sequence[keras.Layer]) -> None:
+        status = Status.UNCALIBRATED
+        if self._state is not None:
+            from_weights.keep_current(self._freshness, models, self._setup(models))
+            status = self._freshness.status(models)
+        complain(status, fatal=list(Status))
 
     @property
     def metrics(self) -> list[keras.Metric]:
@@ -260,13 +221,11 @@ class SparseGPHead(keras.layers.Layer):
             if list(store.keys()):
                 raise ValueError(f"{self.name!r} is not built. Call the model before loading.")
             return
-        header, wiring = files.read_header(store), self._view.wiring
-        choices = self._given.with_saved(header)
-        setups = choices.setups(wiring, self._view.outputs, header["layout"]["route"])
-        files.check_layout(header, next(iter(setups.values())).layout)
+        # All that can fail comes first, so that a bad file changes nothing.
+        choices, setups, vectors = files.read(store, self._given, self._view)
         if sizes(setups) != sizes(state.setups):
             old = list(state.variables.values())
             state = _private.replace_weights(self, old, lambda: State(self, setups))
         state.setups = setups
-        self._assemble(choices, wiring, state)
-        files.read(store, header, state)
+        self._assemble(choices, self._view.wiring, state)
+        commit({state: vectors})

@@ -2,8 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterator, Mapping
-from functools import reduce
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -13,9 +12,10 @@ import tensorflow as tf
 from keras_nnip._core.layout import Blocks
 from keras_nnip._graph.reading import STATE_PREFIX
 from keras_nnip._inference.diagnostics import Notes
-from keras_nnip._inference.schema import BLOCKS, Packing, Stamp, packing
+from keras_nnip._inference.schema import BLOCKS, Packing, Stamp, packing, saved_entries
 from keras_nnip._likelihoods import LIKELIHOODS
 from keras_nnip._likelihoods.protocol import Setup
+from keras_nnip._warnings import warn
 
 Vectors = dict[str, Any]
 
@@ -44,6 +44,23 @@ def _encoded(notes: Notes, size: int) -> np.ndarray:
             "or pass an array in place of the frame."
         )
     return np.frombuffer(data.ljust(4 * size, b"\0"), "<u4").astype(float)
+
+
+def packed(
+    setups: Mapping[str, Setup], setup: Setup, named: Mapping[str, Any], notes: Notes | None
+) -> Vectors:
+    """A vector for each block in `named`, which holds each block's arrays by name."""
+    room = sizes(setups)
+    vectors = {b: _packing(b, setup).pack(named[b], room[b]) for b in room if b in named}
+    return vectors if notes is None else vectors | {"notes": _encoded(notes, room["notes"])}
+
+
+def versioned(vectors: Vectors, setup: Setup) -> Vectors:
+    """With a hash of the other vectors in the stamp, by which `State.now` notices a change."""
+    version = _packing("stamp", setup).arrays(vectors["stamp"]).version
+    for vector in (vector for block, vector in vectors.items() if block != "stamp"):
+        version[...] = zlib.crc32(vector.data, int(version))
+    return vectors
 
 
 class LazyBlocks(Mapping[str, Any]):
@@ -137,40 +154,18 @@ class State:
         return json.loads(zlib.decompress(data))
 
     def packed(self, setup: Setup, blocks: Blocks, notes: Notes | None = None) -> Vectors:
-        """What `assign` takes. A block that is None becomes absent, and one left out stays."""
+        """What `commit` takes. A block that is None becomes absent, and one left out stays."""
         named = {name: _packing(name, setup).named(block) for name, block in blocks.items()}
-        vectors = self._packed(setup, named, notes)
+        vectors = {"stamp": np.array(self.now().vectors["stamp"])}
+        vectors |= packed(self.setups, setup, named, notes)
         if not all(np.isfinite(vector).all() for vector in vectors.values()):
             raise ValueError(
                 "Calibration gave numbers that are not finite. Look for extreme values in the "
                 "data, and check that a kernel of your own is positive definite."
             )
-        return vectors
+        return versioned(vectors, setup)
 
-    def _packed(
-        self,
-        setup: Setup,
-        named: Mapping[str, Any],
-        notes: Notes | None,
-        keep_version: bool = False,
-    ) -> Vectors:
-        vectors = {
-            block: _packing(block, setup).pack(named[block], variable.shape[0])
-            for block, variable in self.variables.items()
-            if block in named
-        }
-        size = self.variables["notes"].shape[0]
-        vectors |= {} if notes is None else {"notes": _encoded(notes, size)}
-        stamp = vectors.pop("stamp", np.array(self.now().vectors["stamp"]))
-        version = self._stamp.arrays(stamp).version
-        # That of a file is kept, so that saving and loading changes no weight.
-        if not keep_version:
-            version[...] = reduce(
-                lambda crc, v: zlib.crc32(v.data, crc), vectors.values(), int(version)
-            )
-        return vectors | {"stamp": stamp}
-
-    def assign(self, vectors: Vectors) -> None:
+    def _assign(self, vectors: Vectors) -> None:
         """The head is uncalibrated meanwhile, so that a half-written state never looks ready."""
         stamp, self._last = vectors["stamp"], None
         self.variables["stamp"].assign(np.zeros(len(stamp)))
@@ -184,15 +179,20 @@ class State:
         _, setup, vectors = self.now()
         for block in (block for block in BLOCKS if block in self.variables):
             if setup and (vector := np.asarray(vectors[block])).any():
-                places = _packing(block, setup)
-                found |= {
-                    f"{block}.{e.name}": places.view(vector, e) for e in places.starts if e.size
-                }
+                for name, entry in saved_entries(block, setup).items():
+                    found[name] = _packing(block, setup).view(vector, entry)
         return found
 
-    def restore(self, setup: Setup, arrays: Mapping[str, np.ndarray], notes: Notes) -> None:
-        named: dict[str, dict[str, np.ndarray]] = {block: {} for block in BLOCKS}
-        for name, value in arrays.items():
-            block, entry = name.split(".", 1)
-            named[block][entry] = value
-        self.assign(self._packed(setup, named, notes, "version" in named["stamp"]))
+
+def commit(results: Mapping[State, Vectors], warnings: Iterable[str] = ()) -> None:
+    """The one way to change heads. All change, or none does: also if a warning is made an error."""
+    for message in warnings:
+        warn(message)
+    old = {state: state.now().vectors for state in results}
+    try:
+        for state, vectors in results.items():
+            state._assign(vectors)
+    except BaseException:
+        for state, vectors in old.items():
+            state._assign(vectors)
+        raise

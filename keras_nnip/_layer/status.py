@@ -1,7 +1,6 @@
 """Whether a head's error bars belong to the network's present weights."""
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import MutableMapping, Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -10,19 +9,16 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
-from keras_nnip._conformal import guarantees
 from keras_nnip._core.layout import Blocks
-from keras_nnip._core.recipe import Recipe
 from keras_nnip._graph.reading import NetworkView
-from keras_nnip._inference import diagnostics, steps
+from keras_nnip._inference import diagnostics
 from keras_nnip._inference.schema import BLOCKS, Stamp
 from keras_nnip._layer import fingerprint
 from keras_nnip._layer.state import State, Vectors
 from keras_nnip._likelihoods import LIKELIHOODS
-from keras_nnip._likelihoods.protocol import Problem, Setup
+from keras_nnip._likelihoods.protocol import Setup
 from keras_nnip._warnings import warn
 
-_REFRESHING = threading.RLock()
 _REMEDY = (
     "Call keras_nnip.calibrate(model, x, y), or pass callbacks=[UncertaintyCallback()] to fit."
 )
@@ -47,21 +43,21 @@ _PROBLEMS = {
 
 
 def complain(status: int, fatal: Sequence[Status] = ()) -> None:
-    if status in fatal:
-        raise RuntimeError(_PROBLEMS[Status(status)])
-    if status in _PROBLEMS:
-        warn(_PROBLEMS[Status(status)])
-
-
-def require_ready(status: int) -> None:
-    complain(status, fatal=list(_PROBLEMS))
+    if problem := _PROBLEMS.get(Status(status)):
+        if status in fatal:
+            raise RuntimeError(problem)
+        warn(problem)
 
 
 class Freshness:
-    """Stamps a calibration, and later compares the stamp with the models around the head."""
+    """Stamps a calibration, and later compares the stamp with the models around the head.
 
-    def __init__(self, view: NetworkView, state: State, forget_traces: Callable[[], None]) -> None:
-        self._view, self._state, self._forget_traces = view, state, forget_traces
+    It never changes the head.
+    """
+
+    def __init__(self, view: NetworkView, state: State, traces: MutableMapping) -> None:
+        self.view, self.state = view, state
+        self.traces = traces  # of the models around the head, which a calibration outdates
         self._probed: tuple[bytes, bool] = (b"", False)
         # The test function of each model whose loss or metrics read the variance.
         self._scoring: dict[int, Any] = {}
@@ -76,14 +72,17 @@ class Freshness:
             ordered=1,
             float32_error=notes["float32_error"],
             rows=notes["rows"],
-            probe=fingerprint.probe(self._view, setup),
+            probe=fingerprint.probe(self.view, setup),
             lookups=np.array(fingerprint.lookups(model)),
         )
-        return self._state.packed(setup, {**dict.fromkeys(BLOCKS), **blocks, "stamp": stamp}, notes)
+        return self.state.packed(setup, {**dict.fromkeys(BLOCKS), **blocks, "stamp": stamp}, notes)
 
-    def now(self, models: Sequence[keras.Layer]) -> Status:
+    def status(self, models: Sequence[keras.Layer]) -> Status:
         """Ready if any of `models` is the one that it was calibrated in, unchanged."""
-        stamp, setup, _ = self._state.now()
+        if not tf.executing_eagerly():
+            with tf.init_scope():
+                return self.status(models)
+        stamp, setup, _ = self.state.now()
         if setup is None:
             return Status.UNCALIBRATED
         if not any(fingerprint.matches(stamp, model) for model in models[::-1]):
@@ -91,45 +90,17 @@ class Freshness:
         # With the weights known, the probe's verdict cannot change.
         key = np.append(stamp.probe, stamp.checksum).tobytes()
         if self._probed[0] != key:
-            found = fingerprint.probe(self._view, setup)
+            found = fingerprint.probe(self.view, setup)
             self._probed = key, fingerprint.probes_agree(stamp.probe, found)
         return Status.READY if self._probed[1] else Status.STALE
 
-    def in_graph(self, models: Sequence[keras.Layer]) -> tf.Tensor:
+    def status_in_graph(self, models: Sequence[keras.Layer]) -> tf.Tensor:
         """The same as a graph runs, by the checksum alone."""
-        stamp = self._state.stamp_in_graph()
+        stamp = self.state.stamp_in_graph()
         stored, ordered = (tf.cast(number, tf.int64) for number in (stamp.checksum, stamp.ordered))
         fresh = tf.reduce_any([fingerprint.checksum(m, ordered) == stored for m in models])
         known = tf.where(fresh, int(Status.READY), int(Status.STALE))
         return tf.where(stamp.likelihood > 0, known, int(Status.UNCALIBRATED))
-
-    def refreshed(self, models: Sequence[keras.Layer], setup: Setup) -> Status:
-        """`now`, even while tracing. A "weights" head with no data keeps itself ready."""
-        if not tf.executing_eagerly():
-            with tf.init_scope():
-                return self.refreshed(models, setup)
-        status = self.now(models)
-        if status == Status.READY or setup.method != "weights" or self._state.stamp().rows:
-            return status
-        with _REFRESHING:
-            if self.now(models) != Status.READY:
-                self.calibrate_from_weights(models[-1], setup)
-        return Status.READY
-
-    def calibrate_from_weights(self, model: keras.Layer, setup: Setup) -> None:
-        self._forget_traces()
-        with _private.uncast_weights():
-            network = self._view.within(model, setup)._replace(unchecked_parameters=0)
-            sample = steps.stand_in_sample(network, setup.layout.inputs)
-            problem = Problem(setup, Recipe(), network, sample)
-            blocks = steps.fit_from_weights(problem)
-            notes = diagnostics.summarise(problem, blocks)
-            ended = (
-                guarantees.ending(self._state.blocks(), "calibrate") if self._state.setup else []
-            )
-            self._state.assign(self.stamped(model, setup, blocks, notes))
-        for message in [*notes["warnings"], *ended]:
-            warn(message)
 
     def note_scoring(self, models: Sequence[keras.Layer]) -> Status:
         self._scoring |= {id(model): getattr(model, "test_function", None) for model in models}
@@ -140,7 +111,7 @@ class Freshness:
         model = self._scoring and tf.executing_eagerly() and _private.evaluating()
         if not model or self._scoring.get(id(model)) is not model.test_function:
             return
-        if (status := self.now(_private.all_models(model))) != Status.READY:
+        if (status := self.status(_private.all_models(model))) != Status.READY:
             warn(
                 "evaluate used a variance of 1, so the losses and metrics that read the error bars "
                 f"mean nothing. {_PROBLEMS[status]}"

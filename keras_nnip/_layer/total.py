@@ -6,13 +6,24 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from keras_nnip._conformal import decisions
 from keras_nnip._conformal.groups import keys_for_rows
-from keras_nnip._conformal.guarantees import side_slot
 from keras_nnip._core.layout import Layout
 from keras_nnip._core.rows import align
 from keras_nnip._inference.schema import packing
-from keras_nnip._layer import lookups
+from keras_nnip._layer.checks import check_share
 from keras_nnip._likelihoods import LIKELIHOODS
+
+
+def checked_weights(weights: Any, mean: tf.Tensor) -> tf.Tensor:
+    weights = tf.cast(tf.convert_to_tensor(weights, dtype_hint=mean.dtype), mean.dtype)
+    rank = weights.shape.rank
+    if not rank or not weights.shape.is_compatible_with(mean.shape[-rank:]):
+        raise ValueError(
+            f"`weights` must have one value for each of the {mean.shape[-1]} outputs, or "
+            f"the mean's shape. Got shape {weights.shape}."
+        )
+    return weights
 
 
 class Total(tfp.distributions.Normal):
@@ -52,16 +63,13 @@ class Total(tfp.distributions.Normal):
         >>> low.shape
         TensorShape([200, 1])
         """
-        level, layout = lookups.check_share("level", level, 0.9), Layout(*self._sizes)
-        t = estimate = tf.constant(lookups.normal_score(level, side), self.dtype)
+        level, layout = check_share("level", level, 0.9), Layout(*self._sizes)
+        limit = tf.constant(decisions.normal_score(level, side), self.dtype)
         keys, plain = keys_for_rows(groups, self.loc), tf.get_static_value(self._plain)
-        places = packing("conformal", layout, LIKELIHOODS["gaussian"])
-        conformal, slot = lookups.unpacked(places, self._conformal), side_slot(layout.outputs, side)
         if plain is None or np.all(plain):
-            t = lookups.if_present(
-                conformal,
-                lambda: lookups.threshold(conformal, level, slot, keys, self.dtype),
-                lambda: estimate,
-            )
-            t = tf.where(self._plain, t, estimate)
-        return lookups.ends(lambda z: self.loc + self.scale * z, t, side)
+            table = packing("conformal", layout, LIKELIHOODS["gaussian"]).table(self._conformal)
+            # The sum's slots follow the last output's.
+            found = decisions.score_limit(table, layout.outputs, level, side, keys, self.dtype)
+            limit = tf.where(self._plain, found, limit)
+        low, high = decisions.end_scores(limit, side)
+        return self.loc + self.scale * low, self.loc + self.scale * high

@@ -9,7 +9,6 @@ import tensorflow as tf
 from keras_nnip._conformal.fit import HeldOut, HeldOutClasses, HeldOutLabels
 from keras_nnip._conformal.guarantees import Conformal
 from keras_nnip._core.layout import Blocks, Layout
-from keras_nnip._core.linalg import Product
 from keras_nnip._core.rows import Query, Rows, weighted_mean
 from keras_nnip._gp import scaling
 from keras_nnip._gp.features import classification_features
@@ -129,11 +128,11 @@ class Classifier(Likelihood):
         return Logits(shares, *map(tf.constant, found))
 
     def parameters(
-        self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments, product: Product
+        self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments
     ) -> dict[str, tf.Tensor]:
         tempered = temper(rows.mean, moments.epistemic, moments.temperature)
         features = blocks["process"].features
-        return {"logits": blocks["predictive"](features, rows, tempered, self.exclusive, product)}
+        return {"logits": blocks["predictive"](features, rows, tempered, self.exclusive)}
 
     def regions(self, outputs: int) -> str | None:
         return "sets" if self.exclusive or outputs == 1 else None
@@ -209,7 +208,7 @@ class Classifier(Likelihood):
         hints = self._base_rate_warnings(rows, tempered, validation is not None)
         if validation is None:
             return Findings({}, warnings, hints)
-        refined = self.parameters(setup, blocks, rows, moments, tf.matmul)["logits"]
+        refined = self.parameters(setup, blocks, rows, moments)["logits"]
         logits = {"nll": tempered, "baseline_nll": rows.mean, "predictive_nll": refined}
         figures = {
             name: rows.average(self.negative_log_likelihood(each, rows.target))

@@ -9,7 +9,7 @@ from scipy import special
 from keras_nnip._conformal.fit import HeldOut, HeldOutTargets
 from keras_nnip._conformal.guarantees import Conformal
 from keras_nnip._core.layout import MAX_AXES, Blocks, Entry, Layout
-from keras_nnip._core.linalg import Product, squared_norm
+from keras_nnip._core.linalg import squared_norm
 from keras_nnip._core.rows import Query, Rows, weighted_mean
 from keras_nnip._gp import scaling
 from keras_nnip._gp.extrapolation import Extrapolation
@@ -195,7 +195,7 @@ class Gaussian(Likelihood):
         return fit_correlation(blocks["process"], problem.setup.family, *rows)
 
     def parameters(
-        self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments, product: Product
+        self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments
     ) -> dict[str, tf.Tensor]:
         zeros = tf.zeros_like(rows.mean)
         low, high = (zeros + tf.constant(bound, zeros.dtype) for bound in self.bounds(setup))
@@ -204,7 +204,7 @@ class Gaussian(Likelihood):
                 blocks["predictive"].location_scale,
                 blocks["process"].features,
             )
-            shape = location_scale.parameters(features, rows, moments, self.counts, product)
+            shape = location_scale.parameters(features, rows, moments, self.counts)
         else:
             loc, scale = normal_parameters(rows, moments, self.counts)
             shape = {"loc": loc, "scale": scale, "tail": zeros, "skew": zeros}
@@ -212,7 +212,7 @@ class Gaussian(Likelihood):
 
     def _on(self, setup: Setup, blocks: Blocks, rows: Rows) -> Any:
         moments = blocks["process"].moments(setup.family, rows)
-        return self.predictive(**self.parameters(setup, blocks, rows, moments, tf.matmul))
+        return self.predictive(**self.parameters(setup, blocks, rows, moments))
 
     def predictive(self, **parameters: tf.Tensor) -> Any:
         return Warped(**parameters)

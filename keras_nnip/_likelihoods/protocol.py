@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from keras_nnip._conformal.fit import HeldOut
 from keras_nnip._core.layout import Blocks, Layout
-from keras_nnip._core.linalg import Product
 from keras_nnip._core.recipe import Recipe
 from keras_nnip._core.rows import Query, Rows, Sample
 from keras_nnip._gp.features import Network
@@ -136,7 +135,7 @@ class Likelihood(ABC):
 
     @abstractmethod
     def parameters(
-        self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments, product: Product
+        self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments
     ) -> dict[str, tf.Tensor]:
         """The arguments of `predictive`, each `[N, K]` or `[N, 1]`."""
 

@@ -8,7 +8,7 @@ from scipy import linalg, sparse
 from scipy.cluster import hierarchy
 from scipy.spatial import distance
 
-from keras_nnip._core.linalg import Product
+from keras_nnip._core.arithmetic import matmul
 from keras_nnip._gp.kernels import matern32
 
 # Under `1 - cos`, it keeps float32's rounding and the gradient small on top of a centre.
@@ -102,13 +102,11 @@ class Centres(NamedTuple):
         means, counts = map(np.concatenate, zip(old, k_means(rows, 4 * slots, steps), strict=True))
         return Centres.of(*merged(means, counts, slots), len(self.inputs), slots)
 
-    def gaps(
-        self, directions: Directions, product: Product
-    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    def gaps(self, directions: Directions) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Half the squared distances `[N, C]`: in either direction, and in the whole place."""
         used = tf.minimum(self.counts, 1)
-        inputs = _gaps(product(directions.inputs, self.inputs), used)
-        units = _gaps(product(directions.units, self.units), used)
+        inputs = _gaps(matmul(directions.inputs, self.inputs), used)
+        units = _gaps(matmul(directions.units, self.units), used)
         return inputs, units, inputs + units + tf.square(directions.size - self.size) / 2
 
 
@@ -124,9 +122,9 @@ def without_own_row(gaps: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
     )
 
 
-def class_means(gaps: tf.Tensor, weights: tf.Tensor, product: Product) -> tf.Tensor:
+def class_means(gaps: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
     """`μ`, `[N, classes]`: a GP's mean on one-hot labels, which falls between classes and afar."""
-    return product(_kernel(gaps), weights)
+    return matmul(_kernel(gaps), weights)
 
 
 def fit_class_weights(

@@ -7,7 +7,6 @@ import tensorflow as tf
 from scipy import sparse
 
 from keras_nnip._core.layout import MAX_AXES, Blocks, Entry, Layout
-from keras_nnip._core.linalg import Product
 from keras_nnip._core.recipe import Recipe
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.process import Moments
@@ -150,14 +149,12 @@ def update(setup: Setup, blocks: Blocks, rows: Rows) -> NoveltyScore | None:
     return block._replace(added=block.added.plus(directions, Recipe.lloyd_steps))
 
 
-def novelty(
-    setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments, product: Product = tf.matmul
-) -> tf.Tensor:
+def novelty(setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments) -> tf.Tensor:
     """`[N, 1]`, from 0 to 1."""
     if not _applies(setup.layout, setup.likelihood):
         return moments.novelty
     block, categories = blocks["novelty"], blocks["process"].features.categories
-    value = block.novelty(*_read(setup, rows), moments.novelty, product)
+    value = block.novelty(*_read(setup, rows), moments.novelty)
     if categories is not None:
         # Only training ends a category's novelty, however many of its rows `update` has added.
         unknown = tf.reduce_max(categories.unknown_share(rows.inputs), 1, keepdims=True)

@@ -15,7 +15,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.linalg import Product, squared_norm
+from keras_nnip._core.arithmetic import matmul
+from keras_nnip._core.linalg import squared_norm
 from keras_nnip._novelty import clusters
 from keras_nnip._novelty.clusters import Centres, Directions
 
@@ -78,14 +79,13 @@ def signals_of(
     class_weights: tf.Tensor,
     directions: Directions,
     variance: tf.Tensor,
-    product: Product = tf.matmul,
 ) -> tf.Tensor:
     """`[N, SIGNS]`: the five, and the nearest centre's distance, to compare added centres with."""
-    input_gaps, unit_gaps, gaps = centres.gaps(directions, product)
+    input_gaps, unit_gaps, gaps = centres.gaps(directions)
     columns = [
         clusters.soft_nearest(input_gaps),
         clusters.soft_nearest(unit_gaps),
-        -tf.reduce_max(clusters.class_means(input_gaps, class_weights, product), 1, True),
+        -tf.reduce_max(clusters.class_means(input_gaps, class_weights), 1, True),
         tf.math.log(variance + _LEAST_VARIANCE),
         tf.exp(directions.size / 2),
         clusters.nearest(gaps),
@@ -111,11 +111,9 @@ class Standardiser(NamedTuple):
             tf.constant(weights), tf.constant(-signals.mean(0) @ weights - [0, *handicaps, 0])
         )
 
-    def novelty(
-        self, signals: tf.Tensor, added: tf.Tensor | None = None, product: Product = tf.matmul
-    ) -> tf.Tensor:
+    def novelty(self, signals: tf.Tensor, added: tf.Tensor | None = None) -> tf.Tensor:
         """`added` is the distance to the nearest centre of the rows from `update`."""
-        sums = (product(signals, self.weights) + self.offsets)[:, :-1]
+        sums = (matmul(signals, self.weights) + self.offsets)[:, :-1]
         most = tf.reduce_max(sums, 1, keepdims=True)
         score = most + tf.math.log(tf.reduce_sum(tf.exp(2 * (sums - most)), 1, keepdims=True)) / 2
         if added is not None:
@@ -138,13 +136,12 @@ class NoveltyScore(NamedTuple):
         inputs: tf.Tensor,
         units: tf.Tensor,
         variance: tf.Tensor,
-        product: Product = tf.matmul,
         just_added: bool = False,
     ) -> tf.Tensor:
         """With `just_added`, each row is first taken out of the added centre that it is in."""
         directions = directions_of(self.normalisers, inputs, units)
-        signals = signals_of(self.centres, self.class_weights, directions, variance, product)
-        gaps = self.added.gaps(directions, product)[-1]
+        signals = signals_of(self.centres, self.class_weights, directions, variance)
+        gaps = self.added.gaps(directions)[-1]
         if just_added:
             gaps = clusters.without_own_row(gaps, self.added.counts)
-        return self.standardiser.novelty(signals, clusters.nearest(gaps), product)
+        return self.standardiser.novelty(signals, clusters.nearest(gaps))

@@ -10,7 +10,7 @@ import tensorflow as tf
 from scipy import optimize, special
 
 from keras_nnip._core.layout import Entry, Layout
-from keras_nnip._core.linalg import Product
+from keras_nnip._core.linalg import cast
 from keras_nnip._core.recipe import Recipe
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.process import Features
@@ -27,9 +27,7 @@ class ClassShares(NamedTuple):
     weights: tf.Tensor  # [M, K]
     rates: tf.Tensor  # [K], μ far from the data
 
-    def __call__(
-        self, features: Features, rows: Query | Rows, exclusive: bool, product: Product = tf.matmul
-    ) -> list[tf.Tensor]:
+    def __call__(self, features: Features, rows: Query | Rows, exclusive: bool) -> list[tf.Tensor]:
         """`μ` and `log μ`, or its log odds, less their values far away. Both fade there."""
 
         def log(share: tf.Tensor) -> tf.Tensor:
@@ -37,7 +35,7 @@ class ClassShares(NamedTuple):
             against = 0 if exclusive else tf.math.log(1 - share + _LEAST_SHARE)
             return tf.math.log(share + _LEAST_SHARE) - against
 
-        means, distance = self.smoother(features.embed(rows.inputs, product), self.weights, product)
+        means, distance = self.smoother(features.embed(rows.inputs), self.weights)
         means /= 1 + tf.square(distance)
         return [means, log(means + self.rates) - log(self.rates)]
 
@@ -63,12 +61,11 @@ class Logits(NamedTuple):
         rows: Query | Rows,
         tempered: tf.Tensor,
         exclusive: bool,
-        product: Product = tf.matmul,
     ) -> tf.Tensor:
         logits = tf.exp(self.factors[0]) * tempered + self.bias
         if self.shares is None:
             return logits
-        share, log = self.shares(features, rows, exclusive, product)
+        share, log = self.shares(features, rows, exclusive)
         return logits + self.factors[1] * share + self.factors[2] * log
 
 
@@ -93,9 +90,7 @@ def fit_class_shares(recipe: Recipe, features: Features, rows: Rows, capacity: i
     assert features.metric is not None
     smoother = choose_smoother(recipe, features.metric, embedded, labels, weight, capacity)
     weights = RidgeSolver(smoother, embedded, weight).fit(labels, power=2, shared=True).weights
-    return tf.nest.map_structure(
-        lambda value: tf.convert_to_tensor(value, tf.float64), ClassShares(smoother, weights, rates)
-    )
+    return cast(ClassShares(smoother, weights, rates), tf.float64)
 
 
 def fit_logits(

@@ -4,8 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+import tensorflow_probability as tfp
 
+from keras_nnip._core.arithmetic import Arithmetic, matmul
 from keras_nnip._core.layout import Entry
+from keras_nnip._core.linalg import squared_norm
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.kernels import KernelFamily
 from keras_nnip._gp.process import GaussianProcess
@@ -51,3 +54,23 @@ def fit_correlation(
     errors = tf.math.divide_no_nan(rows.target - rows.mean, tf.sqrt(moments.variance))
     loadings = loadings_of(errors.numpy(), rows.weight.numpy())
     return Correlation(tf.constant(rows.size, tf.float64), tf.constant(loadings))
+
+
+def _own_shares(loadings: tf.Tensor) -> tf.Tensor:
+    """The share of each output's variance that no other output has a part in."""
+    return 1 - tf.reduce_sum(tf.square(loadings), 1)
+
+
+def multivariate_normal(mean: tf.Tensor, sd: tf.Tensor, loadings: tf.Tensor) -> Any:
+    return tfp.distributions.MultivariateNormalDiagPlusLowRankCovariance(
+        mean, tf.square(sd) * _own_shares(loadings), sd[..., None] * loadings
+    )
+
+
+def sd_of_sum(sd: tf.Tensor, loadings: tf.Tensor) -> tf.Tensor:
+    """`[..., 1]`: `sqrt(sdᵀ C sd)`, for the correlation matrix `C`."""
+    own = tf.reduce_sum(tf.square(sd) * _own_shares(loadings), -1, keepdims=True)
+    arithmetic = Arithmetic.float32_here() if sd.dtype == tf.float32 else Arithmetic.FLOAT64
+    with arithmetic.in_use():
+        shared = squared_norm(matmul(tf.reshape(sd, [-1, loadings.shape[0]]), loadings))
+    return tf.sqrt(own + tf.reshape(shared, tf.shape(own)))

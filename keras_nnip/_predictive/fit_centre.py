@@ -1,10 +1,11 @@
 """Fits a `LocationScale`: to leave-one-out errors of the training rows, then to validation rows."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._core.linalg import cast
 from keras_nnip._core.recipe import Recipe
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.kernels import KernelFamily
@@ -66,7 +67,7 @@ class CentreFit(NamedTuple):
 
     def _terms(self, block: LocationScale, rows: Rows, embedded: np.ndarray) -> Terms:
         mean = self._latent(rows.mean)
-        return Terms(*map(np.array, _as_tensors(block).terms(embedded, mean)))
+        return Terms(*map(np.array, cast(block, tf.float64).terms(embedded, mean)))
 
     def _covariates(self, block: LocationScale, terms: Terms, rows: Rows) -> np.ndarray:
         moments = self.process.moments(self.family, rows)
@@ -159,7 +160,7 @@ class CentreFit(NamedTuple):
             fitted = fit_scale(
                 recipe, terms.centre, covariates, targets, knots, usual, optimism, fitted
             )
-        return _as_tensors(block._replace(scale_model=fitted.scale_model))
+        return cast(block._replace(scale_model=fitted.scale_model), tf.float64)
 
     def _restacked(
         self,
@@ -172,7 +173,7 @@ class CentreFit(NamedTuple):
         """With the β and `b` that suit the validation rows, given the weights of `μ_r`."""
         embedded = self._embedded(rows)
         terms = self._terms(block, rows, embedded)
-        residual, _ = _as_tensors(block.smoother)(embedded, residuals)
+        residual, _ = cast(block.smoother, tf.float64)(embedded, residuals)
         columns = np.stack([terms.disagreement, residual], 2)
         found = _stacked(recipe, columns, targets.middle - terms.centre, targets.weight)
         centre, apart, local = np.split(block.weights, [len(found), 2 * len(found)], 1)
@@ -193,10 +194,4 @@ class CentreFit(NamedTuple):
         ridges = np.r_[np.tile(ridge, 3), ridge.max()]
         gram, step = absorb(smoother, block.gram, ridges, embedded, errors, weight)
         weights = block.weights + step
-        return _as_tensors(block._replace(smoother=smoother, weights=weights, gram=gram))
-
-
-def _as_tensors(block: Any) -> Any:
-    return tf.nest.map_structure(
-        lambda v: v if v is None or isinstance(v, tf.Tensor) else tf.constant(v, tf.float64), block
-    )
+        return cast(block._replace(smoother=smoother, weights=weights, gram=gram), tf.float64)

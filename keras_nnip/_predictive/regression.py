@@ -11,7 +11,6 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_nnip._core.layout import Entry, Layout
-from keras_nnip._core.linalg import Product
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.posterior import MIN_VARIANCE
 from keras_nnip._gp.process import Features, Moments
@@ -128,8 +127,8 @@ class LocationScale(NamedTuple):
         """`[K]`: a bound on what float32 does to the centre, in the units of `W`."""
         return self.target_sd * self.smoother.rounding(self.weights[:, : len(self.target_sd)])
 
-    def terms(self, embedded: tf.Tensor, mean: tf.Tensor, product: Product = tf.matmul) -> Terms:
-        means, distance = self.smoother(embedded, self.weights, product)
+    def terms(self, embedded: tf.Tensor, mean: tf.Tensor) -> Terms:
+        means, distance = self.smoother(embedded, self.weights)
         centre, apart, local, revisited = tf.split(means, [*3 * [mean.shape[1]], 1], 1)
         network = self.standardise(mean)
         return Terms(
@@ -156,11 +155,10 @@ class LocationScale(NamedTuple):
         rows: Query | Rows,
         moments: Moments,
         counts: bool,
-        product: Product = tf.matmul,
     ) -> dict[str, tf.Tensor]:
         """The arguments of `Warped`, but for the bounds."""
         mean, sd = normal_parameters(rows, moments, counts)
-        terms = self.terms(features.embed(rows.inputs, product), mean, product)
+        terms = self.terms(features.embed(rows.inputs), mean)
         median, near = self.scale_model(terms.centre, self.covariates(terms, sd, moments))
         # Shares of the Normal's variance hold on the scale of roots too.
         normal = tf.square(sd * self._inverse_sd) / (moments.variance + _TINY)

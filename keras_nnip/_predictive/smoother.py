@@ -13,9 +13,10 @@ import tensorflow as tf
 from scipy import linalg, optimize
 from scipy.linalg import lapack
 
+from keras_nnip._core.arithmetic import matmul
 from keras_nnip._core.distances import distances, farthest, usual_distance
 from keras_nnip._core.layout import Entry, Layout
-from keras_nnip._core.linalg import Product, squared_norm
+from keras_nnip._core.linalg import squared_norm
 from keras_nnip._core.recipe import Recipe
 from keras_nnip._gp.metric import Metric
 
@@ -57,19 +58,17 @@ class Smoother(NamedTuple):
             inverse_norm=Entry("smoother.unit"),
         )
 
-    def __call__(
-        self, embedded: tf.Tensor, weights: tf.Tensor, product: Product = tf.matmul
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+    def __call__(self, embedded: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The means `[N, T]`, and how far `[N, 1]` each row lies beyond the ordinary ones."""
-        rows, points = product(embedded, self.transform), self.points
+        rows, points = matmul(embedded, self.transform), self.points
         # One product gives 3r², since each further pass over `[N, M]` costs as much.
         norms = squared_norm(points) + _VACANT * self.vacant[:, None]
         left = tf.concat([rows, squared_norm(rows), tf.ones_like(rows[:, :1])], 1)
         right = 3 * tf.concat([-2 * points, tf.ones_like(norms), norms], 1)
         # The floor keeps the gradient finite on top of a point.
-        scaled = tf.sqrt(tf.maximum(product(left, tf.transpose(right)), 1e-30))
+        scaled = tf.sqrt(tf.maximum(matmul(left, tf.transpose(right)), 1e-30))
         nearest = tf.reduce_min(scaled, 1, keepdims=True) / ROOT_THREE
-        means = product((1 + scaled) * tf.exp(-scaled), weights)
+        means = matmul((1 + scaled) * tf.exp(-scaled), weights)
         return means, tf.nn.relu(nearest - self.radius) * self.inverse_norm
 
     def rounding(self, weights: tf.Tensor) -> tf.Tensor:

@@ -24,7 +24,7 @@ _BLOCK = 512
 _RARE_TIES = 0.01
 
 # Sums a function of rows over all the training data, which takes one more pass.
-Total = Callable[[Callable[[Rows], Any]], Any]
+SumOverRows = Callable[[Callable[[Rows], Any]], Any]
 
 
 _JUDGED_ROWS = 1024
@@ -170,7 +170,7 @@ def _beyond_chance(hits: np.ndarray, rate: float) -> bool:
     return bool(hits.sum() > expected + 4 * np.sqrt(expected * (1 - min(rate, 1))) + 1)
 
 
-def without_leaks(problem: Problem, total: Total) -> Problem:
+def without_leaks(problem: Problem, total: SumOverRows) -> Problem:
     """Drops the validation rows that repeat a training row, if more do than chance would give."""
     recipe, training, validation = problem.recipe, problem.training, problem.validation
     notes = {**problem.notes, "natural_repeats": _honest_repeats(recipe, training)}

@@ -11,7 +11,7 @@ from keras import layers
 from scipy import special, stats
 
 from keras_nnip import UncertaintyWarning, calibrate, conformalize, report, track, update
-from keras_nnip._api import outcomes
+from keras_nnip._data import reader
 from tests import support
 
 pytestmark = pytest.mark.filterwarnings("error::keras_nnip.UncertaintyWarning")
@@ -52,7 +52,7 @@ def restoring(build):
 @pytest.fixture
 def untraced(monkeypatch):
     """A trace takes seconds, so only one test of each kind of head reads its rows in a graph."""
-    monkeypatch.setattr(outcomes, "Compiled", lambda function, model: function)
+    monkeypatch.setattr(reader, "Compiled", lambda function, model: function)
 
 
 def labelled(model, rows, seed):

@@ -70,5 +70,5 @@ class Fitted:
         found = setup.likelihood.fit_predictive(replace(self.problem, recipe=recipe), blocks)
         blocks["predictive"] = steps.absent("predictive", setup) if found is None else found
         moments = self.process.moments(self.family, rows)
-        parameters = setup.likelihood.parameters(setup, blocks, rows, moments, tf.matmul)
+        parameters = setup.likelihood.parameters(setup, blocks, rows, moments)
         return setup.likelihood.predictive(**parameters)

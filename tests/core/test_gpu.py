@@ -8,15 +8,20 @@ from tensorflow.python.framework import kernels as registry
 from tensorflow.python.ops import gen_math_ops
 
 from keras_nnip import UncertaintyCallback, calibrate, conformalize, predict
-from keras_nnip._api.predict import call_ready
-from keras_nnip._core.linalg import split_product
+from keras_nnip._api.predict import as_ready
+from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._core.rows import Rows
+from keras_nnip._inference.schema import FLOAT32_TOLERANCE
 from keras_nnip._layer import evaluation
-from keras_nnip._layer.evaluation import FLOAT32_TOLERANCE, Arithmetic
+from keras_nnip._layer.evaluation import Serving
 from tests import support
 
 X, Y = support.table(1000, 8)
 pytestmark = pytest.mark.filterwarnings("ignore:The units explain")
+
+
+def _in(arithmetic, model, x):
+    return as_ready(model(x), Serving(arithmetic, arithmetic))
 
 
 def _model(method="full"):
@@ -33,14 +38,14 @@ def _functions(model):
         rows = Rows(x, model.layers[0](x), x[:, :1], x[:, :1], tf.ones_like(x[:, :1]), x[:, 0])
         return features.statistics(family, rows).gram
 
-    def prediction(dtype):
+    def prediction(arithmetic):
         def sd(x):
-            dist = call_ready(model, x, Arithmetic(dtype, split_product))
+            dist = _in(arithmetic, model, x)
             return tf.concat([dist.stddev(), dist.novelty(), *dist.interval(), dist.p_value()], 1)
 
         return sd
 
-    return statistics, prediction(tf.float32), prediction(tf.float64)
+    return statistics, prediction(Arithmetic.SPLIT), prediction(Arithmetic.FLOAT64)
 
 
 def _has_gpu_kernel(node):
@@ -58,7 +63,7 @@ def _classifier_functions():
     conformalize(model, X[500:], X[500:, :3].argmax(1))
 
     def decisions(x):
-        dist = call_ready(model, x, Arithmetic(tf.float32, split_product))
+        dist = _in(Arithmetic.SPLIT, model, x)
         chosen = tf.cast([dist.prediction_set()[:, 0], dist.accept(0.9)], tf.float32)
         shares = 0 * dist.probs()[:, :2] + tf.reduce_mean(chosen, 1)
         return tf.concat([dist.novelty(), dist.predictive().probs_parameter(), shares], 1)
@@ -86,13 +91,13 @@ def test_statistics_and_prediction_compile_and_have_gpu_kernels(method):
 
 
 def test_the_sd_holds_under_tf32_products(monkeypatch, request):
-    request.addfinalizer(evaluation._compiled.cache_clear)
+    request.addfinalizer(evaluation._traced.cache_clear)
     model, matmul = _model(), tf.raw_ops.MatMul
     assert model.layers[-1]._state.stamp().float32_error < FLOAT32_TOLERANCE
-    exact = call_ready(model, X, Arithmetic(tf.float64)).stddev()
+    exact = _in(Arithmetic.FLOAT64, model, X).stddev()
 
     def traced_anew():
-        evaluation._compiled.cache_clear()
+        evaluation._traced.cache_clear()
         return tf.function(lambda x: model(x).stddev())(X)
 
     def rounded(tensor):
@@ -120,5 +125,5 @@ def test_a_gpu_agrees_with_the_cpu():
         found = predict(model, X).stddev()
     assert "GPU" in found.device
     with tf.device("CPU"):
-        exact = call_ready(model, X, Arithmetic(tf.float64)).stddev()
+        exact = _in(Arithmetic.FLOAT64, model, X).stddev()
     np.testing.assert_allclose(found, exact, rtol=0.02)

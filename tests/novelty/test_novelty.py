@@ -143,10 +143,10 @@ def test_the_class_means_are_a_gps_where_the_centres_are_the_rows():
     labels = np.eye(3)[rng.integers(3, size=30)]
     centres = clusters.Centres.of(np.c_[x, x, np.zeros(30)], np.ones(30), 5, 40)
     weights = clusters.fit_class_weights(centres, x, sparse.csr_array(labels), 0.1)
-    gaps = centres.gaps(Directions(new, new, np.zeros((10, 1))), tf.matmul)[0]
+    gaps = centres.gaps(Directions(new, new, np.zeros((10, 1))))[0]
     kernel = tfp.math.psd_kernels.MaternThreeHalves(np.float64(1), np.float64(1))
     exact = tfp.distributions.GaussianProcessRegressionModel(kernel, new, x, labels.T, 0.1).mean()
-    means = clusters.class_means(gaps, weights, tf.matmul)
+    means = clusters.class_means(gaps, weights)
     np.testing.assert_allclose(means, tf.transpose(exact), atol=5e-3)
     soft = np.sum(distance.cdist(new, x, "cosine") ** -6, 1) ** (-1 / 12)
     np.testing.assert_allclose(clusters.soft_nearest(gaps)[:, 0], soft, rtol=5e-3)

@@ -1,0 +1,43 @@
+"""Calibration with no data, which only the method "weights" allows."""
+
+import threading
+from collections.abc import Sequence
+
+import keras
+import tensorflow as tf
+
+from keras_nnip import _private
+from keras_nnip._conformal import guarantees
+from keras_nnip._core.recipe import Recipe
+from keras_nnip._inference import diagnostics, steps
+from keras_nnip._layer.state import Vectors, commit
+from keras_nnip._layer.status import Freshness, Status
+from keras_nnip._likelihoods.protocol import Problem, Setup
+
+_CALIBRATING = threading.RLock()
+
+
+def calibration(
+    freshness: Freshness, model: keras.Layer, setup: Setup
+) -> tuple[Vectors, list[str]]:
+    """The new state and the warnings, for `commit`."""
+    freshness.traces.clear()
+    state = freshness.state
+    with _private.uncast_weights():
+        network = freshness.view.within(model, setup)._replace(unchecked_parameters=0)
+        sample = steps.stand_in_sample(network, setup.layout.inputs)
+        problem = Problem(setup, Recipe(), network, sample)
+        blocks = steps.fit_from_weights(problem)
+        notes = diagnostics.summarise(problem, blocks)
+        ended = guarantees.ending(state.blocks(), "calibrate") if state.setup else []
+        return freshness.stamped(model, setup, blocks, notes), [*notes["warnings"], *ended]
+
+
+def keep_current(freshness: Freshness, models: Sequence[keras.Layer], setup: Setup) -> None:
+    """A "weights" head that has seen no rows follows the network, with no `calibrate`."""
+    if setup.method != "weights" or freshness.state.stamp().rows:
+        return
+    with _CALIBRATING, tf.init_scope():
+        if freshness.status(models) != Status.READY:
+            vectors, warnings = calibration(freshness, models[-1], setup)
+            commit({freshness.state: vectors}, warnings)
