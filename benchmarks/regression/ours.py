@@ -11,15 +11,20 @@ from benchmarks.regression.baselines import reshaped
 from benchmarks.regression.data import Split
 from benchmarks.regression.networks import Weights, as_keras
 from keras_nnip._api.calibration import run
-from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.recipe import PredictiveRecipe, Recipe, ScaleRecipe, SmootherRecipe
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.workers import Workers
 
+
+def _with(**predictive: Any) -> Recipe:
+    return Recipe(predictive=PredictiveRecipe(**predictive))
+
+
 MAIN, UNVALIDATED, FEW_POINTS = "", ", no validation rows", ", 64 points"
 ABLATIONS = {
-    ", relevance not learnt": Recipe(relevance_steps=0),
-    ", constant scale": Recipe(scale_prior=1e9),
-    ", centre not shown the validation rows": Recipe(learn_from_validation=False),
+    ", relevance not learnt": _with(smoother=SmootherRecipe(relevance_steps=0)),
+    ", constant scale": _with(scale=ScaleRecipe(scale_prior=1e9)),
+    ", centre not shown the validation rows": _with(learn_from_validation=False),
 }
 
 

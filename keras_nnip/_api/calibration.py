@@ -95,7 +95,7 @@ def run(
     training: Batches,
     validation: Batches | None,
     verbose: int = 0,
-    recipe: Recipe = Recipe(),  # noqa: B008 (it is frozen)
+    recipe: Recipe = Recipe(),  # noqa: B008 (it is a tuple)
 ) -> None:
     reader, random = Reader.of(model), dict[int, bool]()
     first_pass = passes.shown(training, verbose, "Calibrating the error bars")

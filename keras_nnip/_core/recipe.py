@@ -1,83 +1,233 @@
-"""The tuned constants of calibration. None is read at prediction, so none is part of the format."""
+"""The tuned constants of calibration, grouped by the step that reads them.
 
-from dataclasses import dataclass
+None is read at prediction, so none is part of the saved format. A constant that stands beside its
+code instead is part of the format, guards against rounding, or only bounds time and memory.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
 
 
-@dataclass(frozen=True)
-class Recipe:
-    # The prior
-    unit_share: float = 0.1  # the units' part of its variance, relative to the base kernel's
+class WildRecipe(NamedTuple):
+    """Setting wild values aside. A gap is the ratio of two neighbouring values' distances."""
+
+    most_wild_share: float = 0.06  # of a column; more are part of its distribution
+    least_wild_gap: float = 3.0
+    plain_gap: float = 30.0  # so wide that it needs no test
+    wild_evidence: float = 8.0  # minus the log chance that a heavy tail leaves such a gap
+    largest_index: float = 5.0  # about a Normal's tail index; an estimate above it is chance
+    least_bulk: int = 10  # the values that are needed to judge a tail
+    few_inputs: int = 5  # more different values above a modest gap are a segment of the data
+    wide_layer: int = 256  # in more of a layer's outputs, only a row's length is judged
+    noticeable_share: float = 0.01  # of the rows: to set more aside gets a warning
+
+    # In `update`, a target is wild if both it and its error are this many sds out.
+    absurd_target: tuple[float, float] = (100, 20)
+    absurd_input: float = 200  # times the furthest inducing point's distance
+    # A small update cannot show a heavy tail, so less will do for its lone rows. More are a change.
+    lone_target: tuple[float, float] = (6, 10)
+    lone_rows: int = 2
+    small_update: int = 100
+
+
+class CopyRecipe(NamedTuple):
+    """Finding near-copies of rows, and validation rows that repeat training rows."""
+
+    copy_gap: float = 3.0  # other neighbours are at least this many times as far as a copy
+    copy_reach: float = 0.5  # the most that a copy differs in any column, in its sds
+    directions: int = 16  # wider rows are projected onto this many
+    neighbours: int = 24
+    judged_rows: int = 1024
+    augmented_share: float = 0.6  # of rows with near-copies, above which they are merged
+    rare_ties: float = 0.01  # targets that tie less often are continuous, so a tie shows a copy
+    honest_repeats: float = 0.35  # the most that continuous data repeats itself by nature
+    surprise: float = 4.0  # repeats this many standard errors above that rate are a leak
+    # Inputs recur by nature if a smaller share than this, or fewer than this many, are distinct;
+    distinct_share: float = 0.9
+    distinct_inputs: int = 30
+    shuffled_matches: float = 0.2  # or if shuffling each column gives back this share of them
+
+
+class PriorRecipe(NamedTuple):
+    """The metric, the inducing points, and the hyperparameters of greatest evidence."""
+
+    unit_share: float = 0.1  # the units' part of the variance, relative to the base kernel's
+    constant_share: float = 0.05  # of that part, for the constant beside the units
     regression_isotropy: float = 0.05  # the metric's share that ignores the network's gradient
     classifier_isotropy: float = 0.5
     constant_stretch: float = 2.0  # one unit of a constant column, in typical distances
+    gradient_rows: int = 1024
+    category_rows: int = 512  # that swap their categories, to show how much each matters
+    stand_in_rows: int = 1024  # made-up rows, where there is no data
+    least_candidates: int = 2048  # the rows among which the points are chosen
+    length_rows: int = 2048  # the kernel's length is chosen on these rows and points
+    length_points: int = 256
     classifier_length: float = 2.0
     classifier_ridge: float = 0.01  # σ²/s²; the labels' evidence gave about this
-
-    # The evidence
+    # Candidates for σ²/s². Much below the least, the points' jitter would pass for noise.
+    ridges: tuple[float, ...] = tuple(np.logspace(-5, 4, 91))
     evidence_prior_rows: float = 1.0  # keeps a handful of rows from claiming to be noiseless
-    ridge_prior_power: float = 1.0  # `ρ^a` on `log ρ`: noise, where few rows cannot tell
+    ridge_prior_power: float = 1.0  # a prior `ρ^a` on `log ρ`: where few rows cannot tell, noise
 
-    # The variance's factors
-    far_margin: float = 2.0  # away from the data, the kernel's own assumptions fail too
-    cap_quantile: float = 0.95  # of the training rows' variance; above it, a row is far away
-    scale_prior_rows: float = 1.0
-    validation_prior_rows: float = 15.0  # the worth of the training rows' verdict on the scale
-    least_noise_share: float = 0.1  # of the evidence's noise, once `k - Q` is taken out of it
 
-    far_slope: float = 1.0  # the sd, in the targets', that a typical distance beyond the data adds
-    hidden_error: float = 1.5  # `p` weights hide at most exp(this p/N) of the squared error
-    discounts: tuple[float, ...] = (0.0, 0.3, 0.5, 0.7, 0.85)  # tried on the usual disagreement
+class NoiseRecipe(NamedTuple):
+    """Noise that depends on the input."""
 
-    # Input-dependent noise
+    least_rows: int = 20
     noise_point_features: int = 96
     noise_unit_features: int = 64
     noise_largest_ratio: float = 50.0  # a residual pulls on the fit no more than one of 7 sd
     noise_least_gain: float = 4.0  # twice the log Bayes factor to gain over a constant
+    ridges: tuple[float, ...] = tuple(np.logspace(-2, 5, 36))
+    steps: int = 15
+    step_size: float = 0.5
 
-    # A classifier's `α + βv`, with `β` in units of the typical `1/v`
+
+class ScalingRecipe(NamedTuple):
+    """The factors on the variance."""
+
+    far_margin: float = 2.0  # away from the data, the kernel's own assumptions fail too
+    far_slope: float = 1.0  # the sd, in the targets', that a typical distance beyond the data adds
+    cap_quantile: float = 0.95  # of the training rows' variance; above it, a row is far away
+    scale_prior_rows: float = 1.0
+    validation_prior_rows: float = 15.0  # the training rows' estimate counts as this many
+    least_noise_share: float = 0.1  # of the evidence's noise, once `k - Q` is taken out of it
+    hidden_error: float = 1.5  # `p` weights hide at most exp(this p/N) of the squared error
+    discounts: tuple[float, ...] = (0.0, 0.3, 0.5, 0.7, 0.85)  # tried on the usual disagreement
+    discount_penalty: float = 4.0  # on `-log(1 - discount)`
+    noise: NoiseRecipe = NoiseRecipe()
+
+    # A classifier's `α + βv`, with `β` in units of the typical `1/v`.
     temperature_prior: tuple[float, float] = (0.8, 0.2)  # the centre of a log-normal
     least_softening: float = 0.02  # `β` without validation rows,
     softening: float = 0.2  # and what a network that may have overfitted adds to it
 
-    # Wild values
-    most_wild_share: float = 0.06  # of a column; more are part of its distribution
-    least_wild_gap: float = 3.0  # the ratio of the nearest wild value's distance to the rest's
-    wild_evidence: float = 8.0  # minus the log chance that a heavy tail leaves such a gap
 
-    # Copies
-    copy_gap: float = 3.0  # other neighbours are at least this many times as far as a copy
-    copy_reach: float = 0.5  # the most that a copy differs in any column, in its sds
-    augmented_share: float = 0.6  # of rows with near-copies, above which they are merged
-    honest_repeats: float = 0.35  # the most that continuous data repeats itself by nature
+class SmootherRecipe(NamedTuple):
+    """The second GP, whose means move `predictive()`."""
 
-    # The smoother, whose means refine `predictive()`
     smoother_start: float = 0.35  # one over the length scale, before the relevance is learnt
     relevance_rows: int = 512
+    relevance_targets: int = 32
     relevance_steps: int = 25
+    relevance_degrees: float = 4.0  # of the Student's t prior on a relevance's log
+    log_relevance_range: tuple[float, float] = (-9, 5)
+    log_ridge_range: tuple[float, float] = (-14, 4)
+    log_ridge_start: float = -4.0
+    vacant_share: float = 1 / 8  # of the places for points, kept for later rows
     radius_quantile: float = 0.98  # of the training rows' distances to a point; beyond it is far
-    learn_from_validation: bool = True  # once they have set the scale, the centre takes them in
+    ridges: tuple[float, ...] = tuple(np.logspace(-7, 2, 19))
+    ridge_targets: int = 2**14  # a ridge is chosen on this many, but on no fewer rows than this:
+    least_ridge_rows: int = 256
 
-    # A regression's `predictive()`. Priors are precisions; one row adds about 1.
-    least_rows: int = 20  # with fewer, it is the Normal
-    network_doubt: float = 1.25  # on the guess of the network's error, without validation rows
-    centre_prior: float = 20.0  # on the weights of the network and of its residuals' mean
+
+class ScaleRecipe(NamedTuple):
+    """The scale and shape of `predictive()`. Priors are precisions, to which a row adds about 1."""
+
     shift_prior: float = 100.0
     level_prior: float = 60.0
     scale_prior: float = 30.0
     shape_prior: float = 8.0
     count_shape_prior: float = 40.0  # a few values tell less of a shape
-    training_prior_share: float = 0.3  # of those, in the fit to training rows that comes first
+    prior_degrees: float = 10.0  # a Student's t, so that rows which plainly disagree overrule it
+    training_prior_share: float = 0.3  # of those priors, in the first fit, to training rows
     resolution: float = 0.05  # half the interval that a target counts as, in mean absolute errors
-    optimism_rows: float = 10.0  # fitted numbers besides the relevances, in the training rows
+    outer_knot: float = 0.02  # a quantile of the centres
+    even_knots: float = 0.2  # how far the knots move from quantiles towards even spacing
+    most_targets: int = 2**15  # it is fitted to this many, but to no fewer rows than this:
+    least_rows: int = 200
+    most_training_rows: int = 1500
+    optimism_rows: float = 10.0  # the numbers fitted to the training rows, besides the relevances
     validation_optimism_rows: float = 2.0
+    most_optimism: float = 0.5
+    steps: int = 40
+    settled: float = 0.02  # it stops once a step would gain fewer nats than this
+
+
+class PredictiveRecipe(NamedTuple):
+    """The centre of `predictive()`, or a classifier's logits."""
+
+    least_rows: int = 20  # with fewer, it is the Normal
+    network_doubt: float = 1.25  # on the guess of the network's error, without validation rows
+    centre_prior: float = 20.0  # on the weights of the network and of its residuals' mean
+    stacking_steps: int = 8
+    learn_from_validation: bool = True  # once they have set the scale, the centre takes them in
     far_factors: tuple[float, float, float] = (0.7, 0.3, 0.5)  # see `LocationScale.far`
-
-    # A classifier's: on the log of the logits' factor, the votes', the biases' line, and each bias
+    # On the log of the logits' factor, the class shares' factors, the biases' line and each bias.
     logit_priors: tuple[float, float, float, float] = (1.0, 1.0, 0.1, 20.0)
+    smoother: SmootherRecipe = SmootherRecipe()
+    scale: ScaleRecipe = ScaleRecipe()
 
-    # Novelty from directions
+
+class CorrelationRecipe(NamedTuple):
+    """The correlation of the outputs' errors."""
+
+    least_validation_rows: int = 30
+    most_side: int = 512  # the smaller side of the matrix that is factorised
+    largest_error: float = 6  # in sds: one wild row would otherwise set every correlation
+
+
+class NoveltyRecipe(NamedTuple):
+    """Novelty from directions, and the novelty of ordinary rows."""
+
+    least_rows: int = 20
     lift: float = 0.1  # a constant coordinate beside a row, relative to a typical row's length
     lloyd_steps: int = 2
     class_ridge: float = 0.1
-    variance_weight: float = 0.25  # in the mix, where the other three signs have 1
-    handicaps: tuple[float, float] = (1.5, 3.0)  # of the variance and the length, on their own
+    variance_weight: float = 0.25  # in the mix, where the other three signals have 1
+    handicaps: tuple[float, float] = (1.5, 3.0)  # taken off the variance's and the length's scores
+    ordinary_rows: int = 1024
+    enough_rows: int = 100  # the 95th percentile of fewer validation rows is mostly chance
+    folds: int = 4  # of training rows, which then stand in for validation rows
+    fold_rows: int = 400
+    alike_p_value: float = 1e-3  # above it, an update's rows are taken to be like the old ones
+
+
+class DriftRecipe(NamedTuple):
+    """The summary of the training rows that `audit` compares with."""
+
+    axis_rows: int = 512
+    axis_steps: int = 3
+    ridge: float = 0.03  # on each variance, so that ties between one-hot columns do not rule
+    least_validation_rows: int = 30
+
+
+class AdviceRecipe(NamedTuple):
+    """When the report warns."""
+
+    judged_rows: int = 1024
+    few_rows: int = 50
+    few_validation_rows: int = 30
+    useful_share: float = 0.5  # of the prior, which the units must explain
+    safe_weights_a_row: float = 0.25  # weights hide about their share of the noise: 90% coverage
+    least_coverage: float = 0.93  # of the 95% interval, less two standard errors
+    nll_margin: float = 0.03  # over the baseline's, besides chance
+    memorised: float = 0.98  # the mean top probability on the training rows
+    rate_factor: float = 1.5  # a mean probability is off by this factor, and these standard errors
+    rate_errors: float = 4.0
+    negative_share: float = 0.1  # of the intervals that reach below 0, on this many rows:
+    negative_rows: int = 512
+
+    # Targets that are not what the network predicts.
+    mismatch_rows: int = 30
+    worse_than_a_constant: float = 5
+    large_bias: tuple[float, float] = (0.5, 0.2)  # of the RMSE, and of the targets' sd
+    one_sided_share: float = 0.8
+    log_rate: tuple[float, float] = (0.2, 0.3)  # the relative error of `exp(f)`; the bias, in sds
+    usual_slopes: tuple[float, float] = (0.55, 1.9)  # of the targets on the predictions,
+    clear_correlation: float = 0.85  # where they are this correlated
+
+
+class Recipe(NamedTuple):
+    """In the order of the steps."""
+
+    wild: WildRecipe = WildRecipe()
+    copies: CopyRecipe = CopyRecipe()
+    prior: PriorRecipe = PriorRecipe()
+    scaling: ScalingRecipe = ScalingRecipe()
+    novelty: NoveltyRecipe = NoveltyRecipe()
+    predictive: PredictiveRecipe = PredictiveRecipe()
+    correlation: CorrelationRecipe = CorrelationRecipe()
+    drift: DriftRecipe = DriftRecipe()
+    advice: AdviceRecipe = AdviceRecipe()

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
+from keras_nnip._core.recipe import DriftRecipe
+
 AXES = 32
 LEADING_AXES = 8
-# Added to each variance, so that exact ties between columns, as among one-hot ones, do not rule.
-_RIDGE = 0.03
 
 
 def _units(inputs: np.ndarray, centre: np.ndarray) -> np.ndarray:
@@ -28,18 +28,20 @@ class PCA(NamedTuple):
     variances: np.ndarray  # [R + 1], descending, and then that of the rest
 
     @classmethod
-    def of(cls, inputs: np.ndarray, ids: int) -> "PCA":
+    def of(cls, recipe: DriftRecipe, inputs: np.ndarray, ids: int) -> "PCA":
         """The first `ids` columns are names, which have no distances."""
         centre, width = inputs.mean(0), inputs.shape[1]
         scale = (np.arange(width) >= ids) / _units(inputs, centre)
         standard, count = (inputs - centre) * scale, min(width, AXES)
         axes = np.random.default_rng(0).normal(size=(width, count))
-        for _ in range(3):
+        for _ in range(recipe.axis_steps):
             axes = linalg.qr(standard.T @ (standard @ axes), mode="economic")[0]
         along = standard @ axes
         squares, turn = np.linalg.eigh(along.T @ along / len(inputs))
         rest = (np.sum(standard**2) / len(inputs) - squares.sum()) / max(width - count, 1)
-        return cls(centre, scale, axes @ turn[:, ::-1], np.append(squares[::-1], rest) + _RIDGE)
+        return cls(
+            centre, scale, axes @ turn[:, ::-1], np.append(squares[::-1], rest) + recipe.ridge
+        )
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         """A few numbers for a whole row, which move when its columns stop fitting together.

@@ -7,6 +7,7 @@ import tensorflow as tf
 from scipy import special
 
 from keras_nnip._core.layout import MAX_AXES, Blocks, Entry, Layout
+from keras_nnip._core.recipe import CopyRecipe, DriftRecipe
 from keras_nnip._core.rows import Rows, Sample
 from keras_nnip._drift import two_sample
 from keras_nnip._drift.pca import AXES, LEADING_AXES, PCA
@@ -21,8 +22,6 @@ _SAMPLING_ERROR = 0.05
 _ALWAYS_COUNTED = 500
 _QUANTILES = 32
 _QUANTILES_IN_ALL = 8192  # wide inputs have fewer for each column, and at least 4
-_AXIS_ROWS = 512
-_FEW_ROWS = 30
 
 
 class Verdict(NamedTuple):
@@ -56,7 +55,9 @@ class Sketch(NamedTuple):
     rows: np.ndarray  # [], how many independent rows the shares are worth; 0 for no sketch
 
     @classmethod
-    def of(cls, values: np.ndarray, weight: np.ndarray, sample: Sample, count: int) -> "Sketch":
+    def of(
+        cls, recipe: CopyRecipe, values: np.ndarray, weight: np.ndarray, sample: Sample, count: int
+    ) -> "Sketch":
         """From `values` `[N, d]` and `weight` `[N]`, for some of the rows of `sample`."""
         levels = (np.arange(count) + 0.5) / count
         quantiles = np.array([_quantiles(column, weight, levels) for column in values.T])
@@ -69,7 +70,7 @@ class Sketch(NamedTuple):
         held = all_weights.sum() * sample.distinct / sample.rows.size / sample.seen
         whole_numbers = np.array_equal(all_weights, all_weights.round())
         if sample.is_whole and whole_numbers and np.isclose(held, 1):
-            rows = weight.sum() if copies.recur_by_nature(sample.rows) else rows
+            rows = weight.sum() if copies.recur_by_nature(recipe, sample.rows) else rows
         elif np.ptp(weight):
             plain = sketch.below(values) / len(values)
             least, most = np.minimum(least, plain), np.maximum(most, plain)
@@ -152,26 +153,30 @@ def _new_share(ids: np.ndarray, weight: np.ndarray, slot: Slot) -> float:
     return float(np.average(new, weights=weight))
 
 
-def _taken_for_axes(weight: np.ndarray) -> np.ndarray:
+def _taken_for_axes(recipe: DriftRecipe, weight: np.ndarray) -> np.ndarray:
     """A random part of the rows' weight. Copies are drawn one by one, to leave a fair sample."""
     copies = weight if np.array_equal(weight, weight.round()) else np.ones_like(weight)
-    share = min(1 / 3, _AXIS_ROWS / len(weight))
+    share = min(1 / 3, recipe.axis_rows / len(weight))
     return weight / copies * np.random.default_rng(0).binomial(copies.astype(int), share)
 
 
 def fit(problem: Problem, blocks: Blocks) -> Columns:
     layout, sample, network = problem.setup.layout, problem.training, problem.network
-    inputs, weight = _arrays(sample.rows)
-    each = Sketch.of(inputs, weight, sample, _quantile_count(layout))
+    recipe, (inputs, weight) = problem.recipe.drift, _arrays(sample.rows)
+    each = Sketch.of(problem.recipe.copies, inputs, weight, sample, _quantile_count(layout))
     new = [_new_share(inputs[:, i], weight, slot) for i, slot in enumerate(network.slots)]
-    taken = _taken_for_axes(weight)
-    pca = PCA.of(inputs[taken > 0] if taken.any() else inputs, layout.ids)
+    taken = _taken_for_axes(recipe, weight)
+    pca = PCA.of(recipe, inputs[taken > 0] if taken.any() else inputs, layout.ids)
     if (rest := weight > taken).any():
         inputs, weight = inputs[rest], (weight - taken)[rest]
     # A trained layer or a vocabulary treats its training rows unlike any others.
     from_validation = network.unchecked_parameters > 0 or layout.inputs > MAX_AXES
-    if from_validation and problem.validation and problem.validation.rows.size >= _FEW_ROWS:
+    if (
+        from_validation
+        and problem.validation
+        and problem.validation.rows.size >= recipe.least_validation_rows
+    ):
         sample = problem.validation
         inputs, weight = _arrays(sample.rows)
-    whole = Sketch.of(pca(inputs), weight, sample, _QUANTILES)
+    whole = Sketch.of(problem.recipe.copies, pca(inputs), weight, sample, _QUANTILES)
     return Columns(each, pca, whole, sample.seen, sample is problem.validation, np.array(new))

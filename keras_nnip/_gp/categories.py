@@ -11,8 +11,6 @@ import tensorflow as tf
 
 from keras_nnip._core.arithmetic import matmul
 
-_ROWS = 512
-
 
 class Slot(NamedTuple):
     """One id of a row."""
@@ -67,8 +65,7 @@ def fit_categories(
     """
     if not slots:
         return None
-    inputs, shares = inputs[:_ROWS], []
-    usual = output(inputs)
+    usual, shares = output(inputs), []
     variance = tf.math.reduce_variance(usual, 0)
     for columns in (slot.columns for slot in slots):
         others = tf.roll(inputs[:, columns], 1, 0)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_nnip._core.layout import Layout
 from keras_nnip._core.linalg import squared_norm
-from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.recipe import PriorRecipe
 from keras_nnip._core.rows import Rows, weighted_mean
 from keras_nnip._gp import inducing
 from keras_nnip._gp.categories import Slot
@@ -17,10 +17,6 @@ from keras_nnip._gp.kernels import KernelFamily
 from keras_nnip._gp.metric import Metric, fit_metric
 from keras_nnip._gp.posterior import Spectrum, Statistics, maximise_evidence
 from keras_nnip._gp.process import Features
-
-_GRADIENT_ROWS = 1024
-_LENGTH_ROWS = 2048
-_LENGTH_POINTS = 256
 
 
 class Network(NamedTuple):
@@ -51,17 +47,19 @@ def _target_moments(rows: Rows) -> tuple[tf.Tensor, tf.Tensor]:
     return centre, tf.where(spread > 1e-9 * tf.abs(centre), spread, size)
 
 
-def _gradients(network: Network, rows: Rows, output_scale: tf.Tensor) -> list[tf.Tensor]:
+def _gradients(
+    recipe: PriorRecipe, network: Network, rows: Rows, output_scale: tf.Tensor
+) -> list[tf.Tensor]:
     """Each row's gradient of a random signed sum of the outputs, and of one of the units."""
-    inputs, keys = rows.inputs[:_GRADIENT_ROWS], rows.key[:_GRADIENT_ROWS]
+    inputs, keys = rows.inputs[: recipe.gradient_rows], rows.key[: recipe.gradient_rows]
     with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch(inputs)
         units, mean = network.run(inputs)
 
     def gradient(values: tf.Tensor, scale: tf.Tensor | float) -> tf.Tensor:
-        shape = [_GRADIENT_ROWS, values.shape[1]]
+        shape = [recipe.gradient_rows, values.shape[1]]
         draws = tf.random.stateless_normal(shape, (0, 2), dtype=values.dtype)
-        signs = tf.sign(tf.gather(draws, keys % _GRADIENT_ROWS)) * scale
+        signs = tf.sign(tf.gather(draws, keys % recipe.gradient_rows)) * scale
         try:
             found = tape.gradient(values, inputs, signs, unconnected_gradients="zero")
         except (LookupError, TypeError, ValueError, tf.errors.OpError):
@@ -77,12 +75,12 @@ def _gradients(network: Network, rows: Rows, output_scale: tf.Tensor) -> list[tf
 
 
 def _embedded(
-    recipe: Recipe, network: Network, rows: Rows, output_scale: tf.Tensor, isotropy: float
+    recipe: PriorRecipe, network: Network, rows: Rows, output_scale: tf.Tensor, isotropy: float
 ) -> tuple[Metric, tf.Tensor]:
     """The metric, and the rows in it. It skips the category ids, which have no distances."""
     inputs, of_outputs, of_units = (
         part[:, len(network.slots) :]
-        for part in (rows.inputs, *_gradients(network, rows, output_scale))
+        for part in (rows.inputs, *_gradients(recipe, network, rows, output_scale))
     )
     influence = tf.sqrt(tf.reduce_mean(tf.square(of_units), 0)) if network.has_columns else None
     metric = fit_metric(recipe, inputs, of_outputs, isotropy, influence)
@@ -90,15 +88,17 @@ def _embedded(
 
 
 def _best_length(
-    recipe: Recipe, family: KernelFamily, points: tf.Tensor, embedded: tf.Tensor, rows: Rows
+    recipe: PriorRecipe, family: KernelFamily, points: tf.Tensor, embedded: tf.Tensor, rows: Rows
 ) -> float:
     """Climbs the evidence from the usual length, through its neighbours."""
-    rows, embedded = rows.part(0, _LENGTH_ROWS), embedded[:_LENGTH_ROWS]
+    rows, embedded = rows.part(0, recipe.length_rows), embedded[: recipe.length_rows]
     costs: dict[int, float] = {}
 
     def cost(index: int) -> float:
         if index not in costs:
-            variables = inducing.at_points(family, family.lengths[index], points[:_LENGTH_POINTS])
+            variables = inducing.at_points(
+                family, family.lengths[index], points[: recipe.length_points]
+            )
             features = variables.features(family, embedded)
             statistics = Statistics.of(features, rows.target, rows.weight)
             spectrum = Spectrum.of(statistics, features.shape[1])
@@ -112,45 +112,48 @@ def _best_length(
     return family.lengths[best]
 
 
-def _with_units(features: Features, rows: Rows, share: float) -> Features:
-    """Gives the units, and a constant beside them, `share` of the base kernel's mean of 2."""
+def _with_units(recipe: PriorRecipe, features: Features, rows: Rows) -> Features:
+    """Scales the units and a constant beside them to a share of the base kernel's mean, 2."""
     centre = tf.reduce_mean(rows.units, 0)
     spread = tf.sqrt(tf.reduce_mean(squared_norm(rows.units - centre)))
     varies = spread > 1e-6 * tf.norm(centre)
     each = tf.where(varies, 1 / spread, tf.zeros_like(centre))
-    scale = tf.concat([1.9**0.5 * each, [0.1**0.5]], 0) * share**0.5
+    constant = 2 * recipe.constant_share
+    scale = tf.concat([(2 - constant) ** 0.5 * each, [constant**0.5]], 0) * recipe.unit_share**0.5
     return features._replace(unit_centre=centre, unit_scale=scale)
 
 
 def regression_features(
-    recipe: Recipe, family: KernelFamily, network: Network, rows: Rows, count: int
+    recipe: PriorRecipe, family: KernelFamily, network: Network, rows: Rows, count: int
 ) -> Features:
     """The units, and `count` points for what they cannot express."""
     centre, scale = _target_moments(rows)
     metric, embedded = _embedded(recipe, network, rows, scale, recipe.regression_isotropy)
-    points = choose_points(family, embedded, count)
+    points = choose_points(recipe, family, embedded, count)
     weight = rows.weight / tf.reduce_mean(rows.weight)
     standard = rows._replace(target=(rows.target - centre) / scale, weight=weight)
     length = _best_length(recipe, family, points, embedded, standard)
     features = _unscaled(rows, inducing.at_points(family, length, points).padded(count), len(scale))
     features = features._replace(metric=metric, target_centre=centre, target_scale=scale)
-    return _with_units(features, rows, recipe.unit_share)
+    return _with_units(recipe, features, rows)
 
 
 def classification_features(
-    recipe: Recipe, family: KernelFamily, network: Network, rows: Rows, count: int
+    recipe: PriorRecipe, family: KernelFamily, network: Network, rows: Rows, count: int
 ) -> Features:
     """As for regression, but blind to the labels, and more alert to what the network ignores."""
     metric, embedded = _embedded(
         recipe, network, rows, tf.ones([1], tf.float64), recipe.classifier_isotropy
     )
-    points = choose_points(family, embedded, count)
+    points = choose_points(recipe, family, embedded, count)
     length = min(family.lengths, key=lambda length: abs(length - recipe.classifier_length))
     features = _unscaled(rows, inducing.at_points(family, length, points).padded(count), 1)
-    return _with_units(features._replace(metric=metric), rows, recipe.unit_share)
+    return _with_units(recipe, features._replace(metric=metric), rows)
 
 
-def unit_features(family: KernelFamily, network: Network, rows: Rows, layout: Layout) -> Features:
+def unit_features(
+    recipe: PriorRecipe, family: KernelFamily, network: Network, rows: Rows, layout: Layout
+) -> Features:
     """The units alone, as in the paper: by the spectral route, or else on nodes."""
     length, count = family.usual_length, layout.points
     if network.relu is not None and layout.route == "spectral":
@@ -160,7 +163,7 @@ def unit_features(family: KernelFamily, network: Network, rows: Rows, layout: La
         noise = tf.random.stateless_normal(rows.inputs.shape, (0, 3), dtype=tf.float64)
         around = rows.inputs + noise * tf.math.reduce_std(rows.inputs, 0) / 2
         candidates = tf.reshape(tf.stack([rows.inputs, around], 1), [2 * rows.size, -1])
-        nodes = inducing.at_points(family, length, choose_points(family, candidates, count))
+        nodes = inducing.at_points(family, length, choose_points(recipe, family, candidates, count))
         nodes = nodes.padded(count)
         variables = inducing.node_units(nodes, network.run(nodes.points)[0])
     features = _unscaled(rows, variables, 1)

@@ -11,13 +11,13 @@ import tensorflow_probability as tfp
 
 from keras_nnip._core.arithmetic import matmul
 from keras_nnip._core.linalg import add_diagonal, pad_to, whitener
+from keras_nnip._core.recipe import PriorRecipe
 from keras_nnip._gp import spectral
 from keras_nnip._gp.kernels import KernelFamily, polar
 
 # Caps how far whitening can magnify float32's rounding of the kernel values.
 POINT_JITTER = 1e-6
 _UNIT_JITTER = 1e-10
-_MIN_CANDIDATES = 2048
 # Up to this many points, XLA takes longer to compile the loop than it saves.
 _FEW_POINTS = 256
 
@@ -106,11 +106,13 @@ def _pivot_finder(family: KernelFamily, size: int, width: int, count: int) -> An
     return compiled.get_concrete_function(tf.TensorSpec([size, width], tf.float64))
 
 
-def choose_points(family: KernelFamily, rows: tf.Tensor, count: int) -> tf.Tensor:
+def choose_points(
+    recipe: PriorRecipe, family: KernelFamily, rows: tf.Tensor, count: int
+) -> tf.Tensor:
     """At most `count` distinct rows that leave the least prior variance unexplained."""
     if len(rows) <= count:
         return rows
-    most = max(_MIN_CANDIDATES, 3 * count)
+    most = max(recipe.least_candidates, 3 * count)
     # Repeating rows up to a power of two lets similar sample sizes share one trace.
     size = min(most, 1 << (len(rows) - 1).bit_length())
     index = tf.range(size) % len(rows)

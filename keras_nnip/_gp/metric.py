@@ -14,7 +14,7 @@ import tensorflow as tf
 from keras_nnip._core.arithmetic import matmul
 from keras_nnip._core.layout import MAX_AXES
 from keras_nnip._core.linalg import add_diagonal, squared_norm
-from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.recipe import PriorRecipe
 
 _ROUNDING = 1e-6
 
@@ -84,7 +84,7 @@ def _second_moment(rows: tf.Tensor) -> tf.Tensor:
 
 
 def fit_metric(
-    recipe: Recipe,
+    recipe: PriorRecipe,
     inputs: tf.Tensor,
     gradients: tf.Tensor,
     isotropy: float,

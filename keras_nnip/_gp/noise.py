@@ -7,16 +7,12 @@ import tensorflow as tf
 
 from keras_nnip._core.arithmetic import matmul
 from keras_nnip._core.linalg import squared_norm
-from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.recipe import NoiseRecipe
 from keras_nnip._core.rows import weighted_mean
 from keras_nnip._gp.posterior import Coordinates
 
 # The factor never falls below this, so that a region wrongly taken for quiet does bounded harm.
 FLOOR = 0.03
-_RIDGES = np.logspace(-2, 5, 36)[:, None]
-_STEPS = 15
-_STEP_SIZE = 0.5
-_LEAST_ROWS = 20
 
 
 class NoiseShape(NamedTuple):
@@ -40,7 +36,7 @@ class NoiseShape(NamedTuple):
 
 
 def _gamma_regression(
-    recipe: Recipe, features: tf.Tensor, squares: tf.Tensor, weight: tf.Tensor
+    recipe: NoiseRecipe, features: tf.Tensor, squares: tf.Tensor, weight: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Coefficients `[F, K]` and intercepts `[K]`, for centred features.
 
@@ -48,12 +44,16 @@ def _gamma_regression(
     weights of a log-link Gamma model are constant, so one eigendecomposition serves all steps.
     """
     values, vectors = tf.linalg.eigh(tf.matmul(features * weight, features, transpose_a=True))
-    values, rotated, ridges = tf.nn.relu(values), features @ vectors, tf.constant(_RIDGES)
+    values, rotated, ridges = (
+        tf.nn.relu(values),
+        features @ vectors,
+        tf.constant(np.c_[list(recipe.ridges)]),
+    )
     shrinkage = 1 / (values + ridges)  # [R, F]
     complexity = tf.reduce_sum(tf.math.log1p(values / ridges), 1, keepdims=True)
     slopes = tf.zeros([len(values), squares.shape[1]], tf.float64)
     intercept = tf.zeros_like(squares[0])
-    for _ in range(_STEPS):
+    for _ in range(recipe.steps):
         log = rotated @ slopes + intercept
         response = log + tf.minimum(squares * tf.exp(-log), recipe.noise_largest_ratio) - 1
         centre = weighted_mean(response, weight)
@@ -62,8 +62,8 @@ def _gamma_regression(
         residual = tf.maximum(total - shrinkage @ tf.square(cross), 1e-12)
         cost = len(squares) * tf.math.log(residual) + complexity  # [R, K]
         best = tf.transpose(tf.gather(shrinkage, tf.argmin(cost, 0)))
-        slopes += _STEP_SIZE * (best * cross - slopes)
-        intercept += _STEP_SIZE * (centre - intercept)
+        slopes += recipe.step_size * (best * cross - slopes)
+        intercept += recipe.step_size * (centre - intercept)
     proven = tf.cast(cost[-1] - tf.reduce_min(cost, 0) > recipe.noise_least_gain, tf.float64)
     return proven * (vectors @ slopes), proven * intercept
 
@@ -81,7 +81,7 @@ def _unit_sketch(width: int, most: int) -> tf.Tensor:
 
 
 def fit_noise_shape(
-    recipe: Recipe,
+    recipe: NoiseRecipe,
     at: Coordinates,
     rotation: tf.Tensor,
     units: tf.Tensor,
@@ -89,7 +89,7 @@ def fit_noise_shape(
     weight: tf.Tensor,
 ) -> NoiseShape:
     """Regresses `squares` on the GP's smoothest features and on the units."""
-    if len(squares) < _LEAST_ROWS:
+    if len(squares) < recipe.least_rows:
         return NoiseShape.constant(len(rotation), units.shape[1], squares.shape[1])
     sketch = _unit_sketch(units.shape[1], recipe.noise_unit_features)
     smooth, sketched = (

@@ -13,10 +13,8 @@ import tensorflow as tf
 
 from keras_nnip._core.arithmetic import matmul
 from keras_nnip._core.linalg import squared_norm, whitener
-from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.recipe import PriorRecipe
 
-# Candidates for σ²/s². Much below the least, the points' jitter would pass for noise.
-RIDGES = np.logspace(-5, 4, 91)[:, None]
 # The least variance of a standardised target: float32 resolves no less.
 MIN_VARIANCE = 1e-12
 _SCHUR_JITTER = 1e-12
@@ -84,7 +82,7 @@ class Hyperparameters(NamedTuple):
 
 
 def maximise_evidence(
-    recipe: Recipe,
+    recipe: PriorRecipe,
     spectrum: Spectrum,
     known_noise: tf.Tensor | None = None,
     least_ridge: float = 0.0,
@@ -93,7 +91,7 @@ def maximise_evidence(
 
     For a given ridge the best σ² is the penalised residual over the rows, unless it is known.
     """
-    ridges = tf.constant(np.maximum(RIDGES, least_ridge))
+    ridges = tf.constant(np.maximum(np.c_[list(recipe.ridges)], least_ridge))
     values, rows = tf.transpose(spectrum.values), spectrum.rows
     residual = spectrum.squares - (1 / (values + ridges)) @ tf.square(spectrum.cross)  # [R, K]
     # The prior's row says that s² is about the target's variance, which is 1.

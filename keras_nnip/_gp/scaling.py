@@ -11,7 +11,7 @@ from scipy import optimize
 
 from keras_nnip._core.distances import distances, usual_distance
 from keras_nnip._core.linalg import squared_norm
-from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.recipe import ScalingRecipe
 from keras_nnip._core.rows import Rows, weighted_mean
 from keras_nnip._gp.extrapolation import Extrapolation, filled, landmark_count
 from keras_nnip._gp.kernels import KernelFamily
@@ -31,7 +31,9 @@ def trust_in_training_residuals(parameters: int, rows: float) -> float:
     return math.exp(-parameters / rows)
 
 
-def _error_share(recipe: Recipe, network: tf.Tensor, process: tf.Tensor, trust: float) -> tf.Tensor:
+def _error_share(
+    recipe: ScalingRecipe, network: tf.Tensor, process: tf.Tensor, trust: float
+) -> tf.Tensor:
     """A guess of the network's squared error over the GP's, from its own on the training rows.
 
     It is the less of two upper bounds: the ratio to the power `trust`, and the ratio times all
@@ -42,7 +44,7 @@ def _error_share(recipe: Recipe, network: tf.Tensor, process: tf.Tensor, trust: 
 
 
 def _fit_extrapolation(
-    recipe: Recipe, features: Features, rows: Rows, offsets: tf.Tensor, share: tf.Tensor
+    recipe: ScalingRecipe, features: Features, rows: Rows, offsets: tf.Tensor, share: tf.Tensor
 ) -> Extrapolation:
     padded = features.inducing.points.numpy()
     points = padded[np.any(features.inducing.whitening, 1)]
@@ -71,7 +73,7 @@ def _best_factor(
 
 
 def fit_regression_scaling(
-    recipe: Recipe,
+    recipe: ScalingRecipe,
     process: GaussianProcess,
     family: KernelFamily,
     rows: Rows,
@@ -125,7 +127,7 @@ def fit_regression_scaling(
         factor = total / (tf.reduce_sum(weight) + recipe.scale_prior_rows)
         floor *= factor
         if noise == "auto":
-            shape = fit_noise_shape(recipe, at, posterior.rotation, units, ratios, weight)
+            shape = fit_noise_shape(recipe.noise, at, posterior.rotation, units, ratios, weight)
     else:
         floor = tf.square(noise / process.features.target_scale)
         factor = tf.constant(
@@ -144,7 +146,11 @@ def fit_regression_scaling(
 
 
 def fit_validation_scale(
-    recipe: Recipe, process: GaussianProcess, family: KernelFamily, rows: Rows, known_noise: bool
+    recipe: ScalingRecipe,
+    process: GaussianProcess,
+    family: KernelFamily,
+    rows: Rows,
+    known_noise: bool,
 ) -> GaussianProcess:
     """For each output, a factor and the disagreement's discount. Neither shrinks the excess."""
     scaling, extrapolation, moments = (
@@ -170,7 +176,9 @@ def fit_validation_scale(
             strict=True,
         )
         # Few rows cannot tell, and then the disagreement counts in full.
-        best = np.argmin(costs - 4 * np.log1p(-np.c_[list(recipe.discounts)]), 0)
+        best = np.argmin(
+            costs - recipe.discount_penalty * np.log1p(-np.c_[list(recipe.discounts)]), 0
+        )
         factor = np.choose(best, factors)
         extrapolation = extrapolation._replace(
             discount=tf.constant(np.take(recipe.discounts, best))
@@ -184,7 +192,7 @@ def fit_validation_scale(
 
 
 def fit_classifier_scaling(
-    recipe: Recipe,
+    recipe: ScalingRecipe,
     process: GaussianProcess,
     family: KernelFamily,
     rows: Rows,
@@ -216,7 +224,7 @@ def temper(logits: tf.Tensor, variance: tf.Tensor, alpha: tf.Tensor) -> tf.Tenso
 
 
 def fit_temperature(
-    recipe: Recipe, rows: Rows, variance: tf.Tensor, loss: Loss
+    recipe: ScalingRecipe, rows: Rows, variance: tf.Tensor, loss: Loss
 ) -> tuple[float, float]:
     """α and β, from validation rows and their latent variance `[N, 1]`."""
     centre = np.log(recipe.temperature_prior)

@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.linalg import cast
+from keras_nnip._core.recipe import AdviceRecipe
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.posterior import unexplained
 from keras_nnip._gp.process import GaussianProcess, Moments
@@ -17,14 +18,7 @@ from keras_nnip._likelihoods.protocol import Problem, Setup
 
 Notes = dict[str, Any]  # saved as JSON
 
-_USEFUL_SHARE = 0.5
-_FEW_ROWS = 50
-_FEW_VALIDATION_ROWS = 30
-# Weights can hide about their number's share of the noise. At this share, coverage nears 90%.
-_SAFE_WEIGHTS_A_ROW = 0.25
-_WORSE_THAN_A_CONSTANT = 5
 _PLACES_SHOWN = 5
-_ROWS = 1024
 
 
 def wild_values(places: Mapping[str, int]) -> str:
@@ -42,9 +36,9 @@ def set_aside(places: Mapping[str, int]) -> str:
     )
 
 
-def _mismatch(figures: Notes) -> list[str]:
+def _mismatch(recipe: AdviceRecipe, figures: Notes) -> list[str]:
     signs = []
-    if figures.get("misfit", 0) > _WORSE_THAN_A_CONSTANT:
+    if figures.get("misfit", 0) > recipe.worse_than_a_constant:
         signs += ["the network predicts them far worse than their mean would"]
     if share := figures.get("one_sided"):
         signs += [
@@ -64,14 +58,17 @@ def _mismatch(figures: Notes) -> list[str]:
     ]
 
 
-def with_advice(setup: Setup, figures: Notes) -> Notes:
+def with_advice(recipe: AdviceRecipe, setup: Setup, figures: Notes) -> Notes:
     """Adds `warnings`, which calibration raises since nobody may read the report, and `hints`."""
-    return figures | {"warnings": _warnings(setup, figures), "hints": _hints(figures)}
+    return figures | {
+        "warnings": _warnings(recipe, setup, figures),
+        "hints": _hints(recipe, figures),
+    }
 
 
-def _warnings(setup: Setup, figures: Notes) -> list[str]:
+def _warnings(recipe: AdviceRecipe, setup: Setup, figures: Notes) -> list[str]:
     found, full = [], setup.layout.full
-    if not full and figures["explained"] < _USEFUL_SHARE:
+    if not full and figures["explained"] < recipe.useful_share:
         found += [
             f"The units explain only {figures['explained']:.1%} of the prior variance, so method="
             f'"{setup.method}" is no better than a constant variance here. Use method="full".'
@@ -102,21 +99,23 @@ def _warnings(setup: Setup, figures: Notes) -> list[str]:
             "The network's output is random at prediction time, so its error bars change from call "
             "to call too. Turn off the dropout or noise that stays on, and calibrate again."
         ]
-    found += _mismatch(figures)
+    found += _mismatch(recipe, figures)
     validation_rows, rows = figures["validation_rows"], figures["distinct_rows"]
     # The other methods count the last two layers too, whose fit the leverage partly corrects.
     safe, unchecked = (
-        rows * (_SAFE_WEIGHTS_A_ROW if full else 1),
+        rows * (recipe.safe_weights_a_row if full else 1),
         figures.get("unchecked_parameters", 0),
     )
-    if unchecked > safe > 0 and validation_rows < _FEW_VALIDATION_ROWS:
+    if unchecked > safe > 0 and validation_rows < recipe.few_validation_rows:
         found += [
             f"The error bars may be too narrow: {int(unchecked):,} weights "
             f"that the head cannot see past could have memorised much of the {rows:,} training "
-            f"rows. Pass at least {_FEW_VALIDATION_ROWS} other rows as validation_data (or use "
-            "validation_split in fit)."
+            f"rows. Pass at least {recipe.few_validation_rows} other rows as validation_data (or "
+            "use validation_split in fit)."
         ]
-    if "coverage" in figures and figures["coverage"] < 0.93 - 2 * math.sqrt(0.05 / validation_rows):
+    if "coverage" in figures and figures["coverage"] < recipe.least_coverage - 2 * math.sqrt(
+        0.05 / validation_rows
+    ):
         found += [
             f"The 95% intervals hold only {figures['coverage']:.0%} of the validation rows: "
             "they are too narrow. Pass more validation rows, or look for outliers."
@@ -124,18 +123,18 @@ def _warnings(setup: Setup, figures: Notes) -> list[str]:
     return found
 
 
-def _hints(figures: Notes) -> list[str]:
+def _hints(recipe: AdviceRecipe, figures: Notes) -> list[str]:
     found, validation_rows = [], figures["validation_rows"]
-    if 0 < figures["distinct_rows"] < _FEW_ROWS:
+    if 0 < figures["distinct_rows"] < recipe.few_rows:
         found += [f"{figures['distinct_rows']} different rows are too few to calibrate well on."]
     if copies := figures.get("near_copies"):
         found += [
             f"{copies:,} training rows are near-copies of others, as after augmentation. Each "
             "group of them counted as one heavier row."
         ]
-    if validation_rows and figures["nll"] > figures["baseline_nll"] + 0.03 + 1 / math.sqrt(
-        validation_rows
-    ):
+    if validation_rows and figures["nll"] > figures[
+        "baseline_nll"
+    ] + recipe.nll_margin + 1 / math.sqrt(validation_rows):
         found += [
             "On the validation rows the error bars score worse than the baseline. Look for "
             "outliers, or for a difference between those rows and the training rows."
@@ -154,7 +153,7 @@ def _float32_error(setup: Setup, process: GaussianProcess, rows: Rows, exact: Mo
 
 def summarise(problem: Problem, blocks: Blocks, extra: Notes | None = None) -> Notes:
     setup, process = problem.setup, blocks["process"]
-    rows = problem.training_rows.last(_ROWS)
+    rows = problem.training_rows.last(problem.recipe.advice.judged_rows)
     at, _ = process.locate(setup.family, rows.inputs, rows.units)
     moments = process.moments(setup.family, rows)
     findings = setup.likelihood.diagnose(problem, blocks, rows, moments)
@@ -166,7 +165,11 @@ def summarise(problem: Problem, blocks: Blocks, extra: Notes | None = None) -> N
         "usual_novelty": blocks["reference"].usual_novelty,
         "float32_error": _float32_error(setup, process, rows, moments),
     }
-    notes = with_advice(setup, {**figures, **findings.figures, **problem.notes, **(extra or {})})
+    notes = with_advice(
+        problem.recipe.advice,
+        setup,
+        {**figures, **findings.figures, **problem.notes, **(extra or {})},
+    )
     notes["warnings"] += findings.warnings
     notes["hints"] += findings.hints
     return notes

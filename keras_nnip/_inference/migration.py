@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_nnip._core.layout import Entry
+from keras_nnip._core.recipe import AdviceRecipe
 from keras_nnip._inference import diagnostics
 from keras_nnip._inference.schema import FORMAT_VERSION, saved_entries
 from keras_nnip._likelihoods.protocol import Setup
@@ -74,7 +75,9 @@ def _format_1_notes(arrays: Mapping[str, np.ndarray], setup: Setup) -> dict[str,
     kept += bool(old["validation_rows"]) * ["nll", "baseline_nll"]
     figures = {name: old[name] for name in kept}
     figures |= {name: int(old[name]) for name in ("rows", "distinct_rows", "validation_rows")}
-    return diagnostics.with_advice(setup, figures | {"all_copies": bool(old["validation_refused"])})
+    return diagnostics.with_advice(
+        AdviceRecipe(), setup, figures | {"all_copies": bool(old["validation_refused"])}
+    )
 
 
 def from_format_1(

@@ -18,8 +18,6 @@ from keras_nnip._likelihoods.protocol import Problem, Setup
 from keras_nnip._novelty import fit as novelty
 from keras_nnip._novelty import reference
 
-_STAND_IN_ROWS = 1024
-
 
 class Step(NamedTuple):
     """Makes one block from the rows and the blocks before it. None leaves the block out."""
@@ -65,16 +63,12 @@ def absent(block: str, setup: Setup) -> Any:
 
 
 def choose_features(problem: Problem) -> Features:
-    setup, network = problem.setup, problem.network
+    setup, network, recipe = problem.setup, problem.network, problem.recipe.prior
     if not setup.layout.full:
         rows = setup.likelihood.regressed(problem.training_rows)
-        return unit_features(setup.family, network, rows, setup.layout)
-    categories = fit_categories(
-        network.slots,
-        problem.training_rows.inputs,
-        lambda x: network.run(x)[1],
-        setup.layout.variances,
-    )
+        return unit_features(recipe, setup.family, network, rows, setup.layout)
+    inputs, variances = problem.training_rows.inputs[: recipe.category_rows], setup.layout.variances
+    categories = fit_categories(network.slots, inputs, lambda x: network.run(x)[1], variances)
     return setup.likelihood.choose_features(problem)._replace(categories=categories)
 
 
@@ -104,11 +98,11 @@ def update(
     return new
 
 
-def stand_in_sample(network: Network, width: int) -> Sample:
+def stand_in_sample(network: Network, rows: int, width: int) -> Sample:
     """Standard normal inputs with the network's own outputs as targets, for want of data."""
-    inputs = tf.random.stateless_normal([_STAND_IN_ROWS, width], (0, 4), dtype=tf.float64)
+    inputs = tf.random.stateless_normal([rows, width], (0, 4), dtype=tf.float64)
     units, mean = network.run(inputs)
-    keys = tf.range(_STAND_IN_ROWS, dtype=tf.int64)
+    keys = tf.range(rows, dtype=tf.int64)
     return Sample(Rows(inputs, units, mean, mean, tf.ones_like(inputs[:, :1]), keys), 0)
 
 
@@ -116,7 +110,8 @@ def fit_from_weights(problem: Problem) -> dict[str, Any]:
     """The paper's variance with no data: `s²` is the spread of the outputs on stand-in rows."""
     setup, features = problem.setup, choose_features(problem)
     nothing = statistics_of(setup, features, problem.training_rows.part(0, 0))
-    hyperparameters = Hyperparameters.fixed(setup.layout.variances, problem.recipe.classifier_ridge)
+    ridge = problem.recipe.prior.classifier_ridge
+    hyperparameters = Hyperparameters.fixed(setup.layout.variances, ridge)
     spectrum = Spectrum.of(nothing, setup.layout.features[0])
     process = GaussianProcess.unscaled(features, hyperparameters, nothing, spectrum)
     if not isinstance(setup.noise, str):

@@ -22,11 +22,11 @@ def calibration(
 ) -> tuple[Vectors, list[str]]:
     """The new state and the warnings, for `commit`."""
     freshness.traces.clear()
-    state = freshness.state
+    state, recipe = freshness.state, Recipe()
     with _private.uncast_weights():
         network = freshness.view.within(model, setup)._replace(unchecked_parameters=0)
-        sample = steps.stand_in_sample(network, setup.layout.inputs)
-        problem = Problem(setup, Recipe(), network, sample)
+        sample = steps.stand_in_sample(network, recipe.prior.stand_in_rows, setup.layout.inputs)
+        problem = Problem(setup, recipe, network, sample)
         blocks = steps.fit_from_weights(problem)
         notes = diagnostics.summarise(problem, blocks)
         ended = guarantees.ending(state.blocks(), "calibrate") if state.setup else []

@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras_nnip._conformal.fit import HeldOut, HeldOutClasses, HeldOutLabels
 from keras_nnip._conformal.guarantees import Conformal
 from keras_nnip._core.layout import Blocks, Layout
+from keras_nnip._core.recipe import AdviceRecipe
 from keras_nnip._core.rows import Query, Rows, weighted_mean
 from keras_nnip._gp import scaling
 from keras_nnip._gp.features import classification_features
@@ -18,10 +19,6 @@ from keras_nnip._gp.scaling import temper
 from keras_nnip._likelihoods.protocol import Findings, Likelihood, Problem, Setup
 from keras_nnip._predictive.classification import Logits, class_totals, fit_class_shares, fit_logits
 from keras_nnip._predictive.smoother import point_count
-
-# The report warns of a mean probability that is off by this factor, and by so many standard errors.
-_RATE_FACTOR, _RATE_ERRORS = 1.5, 4.0
-_MEMORISED = 0.98
 
 
 class Classifier(Likelihood):
@@ -74,7 +71,7 @@ class Classifier(Likelihood):
     def choose_features(self, problem: Problem) -> Features:
         setup = problem.setup
         return classification_features(
-            problem.recipe,
+            problem.recipe.prior,
             setup.family,
             problem.network,
             problem.training_rows,
@@ -86,13 +83,13 @@ class Classifier(Likelihood):
     ) -> GaussianProcess:
         setup, recipe = problem.setup, problem.recipe
         spectrum = Spectrum.of(statistics, setup.layout.features[0])
-        hyperparameters = Hyperparameters.fixed(1, recipe.classifier_ridge)
+        hyperparameters = Hyperparameters.fixed(1, recipe.prior.classifier_ridge)
         process = GaussianProcess.unscaled(features, hyperparameters, statistics, spectrum)
         trust = scaling.trust_in_training_residuals(
             problem.network.parameters, float(statistics.rows)
         )
         return scaling.fit_classifier_scaling(
-            recipe,
+            recipe.scaling,
             process.for_method(setup.method),
             setup.family,
             problem.training_rows,
@@ -109,7 +106,7 @@ class Classifier(Likelihood):
         """Only validation rows can tell how far the network's logits are to be trusted."""
         setup, recipe, rows, validation = (
             problem.setup,
-            problem.recipe,
+            problem.recipe.predictive,
             problem.training_rows,
             problem.validation_rows,
         )
@@ -160,13 +157,14 @@ class Classifier(Likelihood):
 
     def _memorised_warnings(self, problem: Problem) -> tuple[str, ...]:
         """Rows left out of novelty's centres are still rows that the network was trained on."""
-        validation, enough = problem.validation_rows, 100
+        recipe, validation = problem.recipe, problem.validation_rows
+        enough = recipe.novelty.enough_rows
         could_memorise = problem.network.unchecked_parameters > problem.training.distinct > 0
         if (validation and validation.size >= enough) or not could_memorise:
             return ()
-        probs = np.asarray(self.probs(problem.training_rows.mean[:1024]))
+        probs = np.asarray(self.probs(problem.training_rows.mean[: recipe.novelty.ordinary_rows]))
         sure = probs.max(1) if self.exclusive else np.maximum(probs, 1 - probs)
-        if sure.mean() < _MEMORISED:
+        if sure.mean() < recipe.advice.memorised:
             return ()
         return (
             "usual_novelty and p_value may flag too many ordinary rows: the network is so sure of "
@@ -175,7 +173,7 @@ class Classifier(Likelihood):
         )
 
     def _base_rate_warnings(
-        self, rows: Rows, tempered: tf.Tensor, validated: bool
+        self, recipe: AdviceRecipe, rows: Rows, tempered: tf.Tensor, validated: bool
     ) -> tuple[str, ...]:
         rates, found = (
             class_totals(rows) / rows.size,
@@ -183,14 +181,16 @@ class Classifier(Likelihood):
         )
         # Both the class and its complement count, and chance must not explain the difference.
         larger, smaller = np.maximum(rates, found), np.minimum(rates, found)
-        far = (larger > _RATE_FACTOR * smaller) | (1 - smaller > _RATE_FACTOR * (1 - larger))
+        far = (larger > recipe.rate_factor * smaller) | (
+            1 - smaller > recipe.rate_factor * (1 - larger)
+        )
         chance = (
             np.sqrt((found * (1 - found) + rates * (1 - rates)) / 2 / rows.size) + 1 / rows.size
         )
         surprise = far * (larger - smaller) / chance
         worst = int(surprise.argmax())
         remedy = "" if validated else "pass validation_data with the true mix of classes, and "
-        return bool(surprise[worst] > _RATE_ERRORS) * (
+        return bool(surprise[worst] > recipe.rate_errors) * (
             f"probs() gives {'class' if self.exclusive else 'output'} {worst} a mean of "
             f"{found[worst]:.1%}, but its rate in the {'validation' if validated else 'training'} "
             f"rows is {rates[worst]:.1%}. Was the network trained with class_weight or on "
@@ -205,7 +205,9 @@ class Classifier(Likelihood):
             return Findings({}, warnings)
         moments = blocks["process"].moments(setup.family, rows)
         tempered = temper(rows.mean, moments.epistemic, moments.temperature)
-        hints = self._base_rate_warnings(rows, tempered, validation is not None)
+        hints = self._base_rate_warnings(
+            problem.recipe.advice, rows, tempered, validation is not None
+        )
         if validation is None:
             return Findings({}, warnings, hints)
         refined = self.parameters(setup, blocks, rows, moments)["logits"]

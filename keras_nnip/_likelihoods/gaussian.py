@@ -33,9 +33,6 @@ from keras_nnip._predictive.scoring import (
 )
 from keras_nnip._predictive.smoother import point_count
 
-_HINT_ROWS = 512
-_OFTEN = 0.1
-
 
 def _least_ridge(problem: Problem, features: Features) -> float:
     """Units that explain little would get a huge s², as this evidence is blind to `k - Q`."""
@@ -99,7 +96,7 @@ class Gaussian(Likelihood):
     def choose_features(self, problem: Problem) -> Features:
         setup = problem.setup
         return regression_features(
-            problem.recipe,
+            problem.recipe.prior,
             setup.family,
             problem.network,
             problem.training_rows,
@@ -115,14 +112,14 @@ class Gaussian(Likelihood):
             known = tf.square(setup.noise / features.target_scale)
         spectrum = Spectrum.of(statistics, setup.layout.features[0])
         hyperparameters, _ = maximise_evidence(
-            recipe, spectrum, known, _least_ridge(problem, features)
+            recipe.prior, spectrum, known, _least_ridge(problem, features)
         )
         process = GaussianProcess.unscaled(features, hyperparameters, statistics, spectrum)
         trust = scaling.trust_in_training_residuals(
             problem.network.parameters, float(statistics.rows)
         )
         process = scaling.fit_regression_scaling(
-            recipe,
+            recipe.scaling,
             process,
             setup.family,
             problem.training_rows,
@@ -133,7 +130,7 @@ class Gaussian(Likelihood):
         if problem.validation_rows is None:
             return process
         return scaling.fit_validation_scale(
-            recipe, process, setup.family, problem.validation_rows, known is not None
+            recipe.scaling, process, setup.family, problem.validation_rows, known is not None
         )
 
     def update_process(self, setup: Setup, process: GaussianProcess) -> GaussianProcess:
@@ -153,7 +150,7 @@ class Gaussian(Likelihood):
     def fit_predictive(self, problem: Problem, blocks: Blocks) -> Any:
         setup, recipe, rows, validation = (
             problem.setup,
-            problem.recipe,
+            problem.recipe.predictive,
             problem.training_rows,
             problem.validation_rows,
         )
@@ -192,7 +189,9 @@ class Gaussian(Likelihood):
         if problem.setup.layout.outputs == 1:
             return None
         rows = problem.training_rows, problem.validation_rows
-        return fit_correlation(blocks["process"], problem.setup.family, *rows)
+        return fit_correlation(
+            problem.recipe.correlation, blocks["process"], problem.setup.family, *rows
+        )
 
     def parameters(
         self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments
@@ -244,7 +243,7 @@ class Gaussian(Likelihood):
 
     def _hints(self, problem: Problem, blocks: Blocks) -> tuple[str, ...]:
         rows, lows = (
-            problem.training_rows.last(_HINT_ROWS),
+            problem.training_rows.last(problem.recipe.advice.negative_rows),
             self.bounds(problem.setup)[0],
         )
         known = [
@@ -257,7 +256,7 @@ class Gaussian(Likelihood):
             return ()
         low = self._on(problem.setup, blocks, rows)._at_score(-Z95).numpy()
         share = np.mean(low[:, suspects] < 0, 0).max()
-        return bool(share > _OFTEN) * (
+        return bool(share > problem.recipe.advice.negative_share) * (
             f"No target is negative, but {share:.0%} of the 95% intervals reach below 0. If "
             "targets cannot be negative, pass bounds=(0, None) to the head, or "
             'likelihood="poisson" for counts, and use interval() or predictive().',
@@ -287,7 +286,7 @@ class Gaussian(Likelihood):
             "unchecked_parameters": problem.network.unchecked_parameters,
         }
         if problem.training.seen:
-            figures |= mismatch_figures(rows)
+            figures |= mismatch_figures(problem.recipe.advice, rows)
         if problem.validation_rows is not None:
             figures |= self._validation_figures(problem.setup, blocks, problem.validation_rows)
         return Findings(figures, hints=self._hints(problem, blocks))

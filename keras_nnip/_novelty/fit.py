@@ -7,7 +7,7 @@ import tensorflow as tf
 from scipy import sparse
 
 from keras_nnip._core.layout import MAX_AXES, Blocks, Entry, Layout
-from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.recipe import NoveltyRecipe
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.process import Moments
 from keras_nnip._likelihoods.protocol import Likelihood, Problem, Setup
@@ -24,12 +24,6 @@ from keras_nnip._novelty.score import (
     fit_normaliser,
     signals_of,
 )
-
-# With fewer validation rows than this, their 95th percentile is mostly chance.
-ENOUGH_ROWS = 100
-_FEWEST_ROWS = 20
-_ORDINARY_ROWS = 1024
-_FOLDS, _FOLDED_ROWS = 4, 400
 
 
 def _slots(layout: Layout) -> tuple[int, int]:
@@ -88,8 +82,8 @@ def _classes(setup: Setup, rows: Rows) -> sparse.csr_array:
 
 
 def fit(problem: Problem, blocks: Blocks) -> NoveltyScore | None:
-    setup, rows, recipe = problem.setup, problem.training_rows, problem.recipe
-    if not _applies(setup.layout, setup.likelihood) or rows.size < _FEWEST_ROWS:
+    setup, rows, recipe = problem.setup, problem.training_rows, problem.recipe.novelty
+    if not _applies(setup.layout, setup.likelihood) or rows.size < recipe.least_rows:
         return None
     process, (slots, added_slots) = blocks["process"], _slots(setup.layout)
     scales: tuple[Any, Any] = np.asarray(process.features.metric.scale), 1.0
@@ -114,13 +108,13 @@ def fit(problem: Problem, blocks: Blocks) -> NoveltyScore | None:
     centres, class_weights = summary(everything)
     validated, folds = [], []
     if problem.validation_rows is not None:
-        validation = problem.validation_rows.part(0, _ORDINARY_ROWS)
+        validation = problem.validation_rows.part(0, recipe.ordinary_rows)
         variance = process.moments(setup.family, validation).novelty
         unseen = directions_of(normalisers, *_read(setup, validation))
         validated = [signals_of(centres, class_weights, unseen, variance)]
-    if problem.validation_rows is None or problem.validation_rows.size < ENOUGH_ROWS:
-        size = min(rows.size // _FOLDS, _FOLDED_ROWS)
-        last = rows.last(size * min(_FOLDS, -(-_FOLDED_ROWS // size)))
+    if problem.validation_rows is None or problem.validation_rows.size < recipe.enough_rows:
+        size = min(rows.size // recipe.folds, recipe.fold_rows)
+        last = rows.last(size * min(recipe.folds, -(-recipe.fold_rows // size)))
         variance = process.left_out(setup.family, last)[1].numpy()
         for fold in everything[-last.size :].reshape(-1, size):
             unseen = Directions.split(directions[fold], width)
@@ -146,7 +140,7 @@ def update(setup: Setup, blocks: Blocks, rows: Rows) -> NoveltyScore | None:
         return None
     block = blocks["novelty"]
     directions = np.hstack(directions_of(block.normalisers, *_read(setup, rows)))
-    return block._replace(added=block.added.plus(directions, Recipe.lloyd_steps))
+    return block._replace(added=block.added.plus(directions, NoveltyRecipe().lloyd_steps))
 
 
 def novelty(setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments) -> tf.Tensor:
@@ -166,7 +160,7 @@ def left_out(problem: Problem, blocks: Blocks) -> tf.Tensor:
     """`[n, 1]`: the novelty of some training rows, had they not been seen."""
     if _present(blocks):
         return blocks["novelty"].left_out
-    rows = problem.training_rows.last(_ORDINARY_ROWS)
+    rows = problem.training_rows.last(problem.recipe.novelty.ordinary_rows)
     return blocks["process"].left_out(problem.setup.family, rows)[1]
 
 

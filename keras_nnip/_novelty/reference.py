@@ -7,6 +7,7 @@ import tensorflow as tf
 from scipy import stats
 
 from keras_nnip._core.layout import Blocks, Entry, Layout
+from keras_nnip._core.recipe import NoveltyRecipe
 from keras_nnip._core.rows import SAMPLE_SIZE, Rows, Sample, row_keys
 from keras_nnip._likelihoods.protocol import Likelihood, Problem, Setup
 from keras_nnip._novelty import fit as novelty
@@ -98,7 +99,8 @@ def _input_keys(problem: Problem, rate: float) -> Keys:
     # Inputs may repeat with other targets, and one that came twice is two rows with a copy.
     pooled = np.concatenate(hashes) if hashes else np.zeros(1)
     rate = rate * problem.training.share + 2 * (1 - len(np.unique(pooled)) / len(pooled))
-    keys = Keys.of(None, 1.0 if copies.recur_by_nature(problem.training.rows) else min(rate, 1))
+    recurring = copies.recur_by_nature(problem.recipe.copies, problem.training.rows)
+    keys = Keys.of(None, 1.0 if recurring else min(rate, 1))
     for sample, key in zip(samples, hashes, strict=True):
         keys = keys.plus(Sample(sample.rows._replace(key=key), sample.rows.size))
     return keys
@@ -106,13 +108,14 @@ def _input_keys(problem: Problem, rate: float) -> Keys:
 
 def fit(problem: Problem, blocks: Blocks) -> Reference:
     rows, rate = problem.validation_rows, problem.notes.get("natural_repeats", 0.0)
+    recipe = problem.recipe.novelty
     values = np.zeros(0) if rows is None else _novelty(problem.setup, blocks, rows)
-    if len(values) < novelty.ENOUGH_ROWS:
+    if len(values) < recipe.enough_rows:
         left_out = np.ravel(novelty.left_out(problem, blocks))
         count = (
             len(left_out)
             if rows is None
-            else min(len(left_out), 3 * (novelty.ENOUGH_ROWS - len(values)))
+            else min(len(left_out), 3 * (recipe.enough_rows - len(values)))
         )
         values = np.r_[values, _thinned(left_out, count)]
     keys = Keys.of(problem.training, rate), Keys.of(problem.validation, rate)
@@ -129,14 +132,15 @@ def updated(setup: Setup, old: Blocks, new: Blocks, sample: Sample, seen: int) -
     # Each value stands for as many rows; the places are drawn, so that single rows add up too.
     rng, size = np.random.default_rng(seen), min(NOVELTIES, len(values) + rows.size)
     count = int(size * sample.seen / (seen + sample.seen) + rng.random())
-    many = rows.size >= novelty.ENOUGH_ROWS / 2
+    recipe = NoveltyRecipe()
+    many = rows.size >= recipe.enough_rows / 2
     if not count and not many and size == len(values):
         return reference
     fresh = np.ravel(novelty.left_out_of(setup, new, rows))
     if many:
         formerly = _novelty(setup, old, rows)
         # More rows like the old ones make the old ones more familiar too.
-        if stats.ks_2samp(formerly, values, method="asymp").pvalue > 1e-3:
+        if stats.ks_2samp(formerly, values, method="asymp").pvalue > recipe.alike_p_value:
             values = values * min(1, np.quantile(fresh, 0.9) / np.quantile(formerly, 0.9))
     parts = zip((values, fresh), (size - count, count), strict=True)
     novelties, size = _stored(np.concatenate([rng.choice(v, n, n > len(v)) for v, n in parts]))

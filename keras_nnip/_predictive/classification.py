@@ -11,7 +11,7 @@ from scipy import optimize, special
 
 from keras_nnip._core.layout import Entry, Layout
 from keras_nnip._core.linalg import cast
-from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.recipe import PredictiveRecipe
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.process import Features
 from keras_nnip._predictive.smoother import RidgeSolver, Smoother, choose_smoother, point_count
@@ -83,18 +83,24 @@ def class_totals(rows: Rows) -> np.ndarray:
     return np.bincount(target[:, 0].astype(int), weight, classes)
 
 
-def fit_class_shares(recipe: Recipe, features: Features, rows: Rows, capacity: int) -> ClassShares:
+def fit_class_shares(
+    recipe: PredictiveRecipe, features: Features, rows: Rows, capacity: int
+) -> ClassShares:
     embedded, rates = features.embed(rows.inputs).numpy(), class_totals(rows) / rows.size
     labels = one_hot(rows.target.numpy(), len(rates)) - rates
     weight = rows.relative_weight()
     assert features.metric is not None
-    smoother = choose_smoother(recipe, features.metric, embedded, labels, weight, capacity)
-    weights = RidgeSolver(smoother, embedded, weight).fit(labels, power=2, shared=True).weights
+    smoother = choose_smoother(recipe.smoother, features.metric, embedded, labels, weight, capacity)
+    weights = (
+        RidgeSolver(recipe.smoother, smoother, embedded, weight)
+        .fit(labels, power=2, shared=True)
+        .weights
+    )
     return cast(ClassShares(smoother, weights, rates), tf.float64)
 
 
 def fit_logits(
-    recipe: Recipe,
+    recipe: PredictiveRecipe,
     rows: Rows,
     tempered: np.ndarray,
     shares: list[np.ndarray],

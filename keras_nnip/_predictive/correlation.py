@@ -9,16 +9,12 @@ import tensorflow_probability as tfp
 from keras_nnip._core.arithmetic import Arithmetic, matmul
 from keras_nnip._core.layout import Entry
 from keras_nnip._core.linalg import squared_norm
+from keras_nnip._core.recipe import CorrelationRecipe
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.kernels import KernelFamily
 from keras_nnip._gp.process import GaussianProcess
 
 _RANK = 32
-_FEWEST_VALIDATION_ROWS = 30
-# The smaller side of the matrix that is factorised.
-_MOST_SIDE = 512
-# In sds: one wild row would otherwise set every correlation.
-_LARGEST_ERROR = 6
 # Of each variance, so that the covariance can be inverted in float32.
 _LEAST_OWN_SHARE = 1e-3
 
@@ -35,7 +31,7 @@ class Correlation(NamedTuple):
 def loadings_of(errors: np.ndarray, weight: np.ndarray) -> np.ndarray:
     """Probabilistic PCA of errors `[n, K]`. They are not centred: a shared bias adds up too."""
     n, outputs = errors.shape
-    errors = np.clip(errors, -_LARGEST_ERROR, _LARGEST_ERROR) * np.sqrt(weight)
+    errors = errors * np.sqrt(weight)
     errors /= np.maximum(np.linalg.norm(errors, axis=0), 1e-100)
     _, singular, axes = np.linalg.svd(errors, full_matrices=False)
     rank = min(_RANK, outputs - 1, max(1, n // 4))
@@ -45,14 +41,20 @@ def loadings_of(errors: np.ndarray, weight: np.ndarray) -> np.ndarray:
 
 
 def fit_correlation(
-    process: GaussianProcess, family: KernelFamily, training: Rows, validation: Rows | None
+    recipe: CorrelationRecipe,
+    process: GaussianProcess,
+    family: KernelFamily,
+    training: Rows,
+    validation: Rows | None,
 ) -> Correlation:
-    rows = validation if validation and validation.size >= _FEWEST_VALIDATION_ROWS else training
-    if rows.mean.shape[1] > _MOST_SIDE:
-        rows = rows.last(_MOST_SIDE)
+    enough = recipe.least_validation_rows
+    rows = validation if validation and validation.size >= enough else training
+    if rows.mean.shape[1] > recipe.most_side:
+        rows = rows.last(recipe.most_side)
     moments = process.moments(family, rows)
     errors = tf.math.divide_no_nan(rows.target - rows.mean, tf.sqrt(moments.variance))
-    loadings = loadings_of(errors.numpy(), rows.weight.numpy())
+    errors = np.clip(errors, -recipe.largest_error, recipe.largest_error)
+    loadings = loadings_of(errors, rows.weight.numpy())
     return Correlation(tf.constant(rows.size, tf.float64), tf.constant(loadings))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.linalg import cast
-from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.recipe import PredictiveRecipe
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.kernels import KernelFamily
 from keras_nnip._gp.process import GaussianProcess
@@ -16,8 +16,6 @@ from keras_nnip._predictive.regression import LocationScale, Terms, normal_param
 from keras_nnip._predictive.smoother import RidgeSolver, absorb, choose_smoother
 
 _LEAST_ERROR = 1e-6
-_STACKING_STEPS = 8
-_MOST_TRAINING_ROWS = 1500
 
 
 def _mean(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -25,7 +23,7 @@ def _mean(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
 
 
 def prior_network_weight(
-    recipe: Recipe, own: np.ndarray, network: np.ndarray, parameters_per_row: float
+    recipe: PredictiveRecipe, own: np.ndarray, network: np.ndarray, parameters_per_row: float
 ) -> np.ndarray:
     """β from the training errors of `μ_y` (`own`) and of `f + μ_r` (`network`).
 
@@ -38,11 +36,11 @@ def prior_network_weight(
 
 
 def _stacked(
-    recipe: Recipe, columns: np.ndarray, errors: np.ndarray, weight: np.ndarray
+    recipe: PredictiveRecipe, columns: np.ndarray, errors: np.ndarray, weight: np.ndarray
 ) -> np.ndarray:
     """Huber's regression of `errors` `[N, K]` on `columns` `[N, K, P]`, drawn towards 0."""
     found, prior = np.zeros(columns.shape[1:]), recipe.centre_prior * np.eye(columns.shape[2])
-    for _ in range(_STACKING_STEPS):
+    for _ in range(recipe.stacking_steps):
         sizes = np.abs(errors - np.sum(columns * found, 2))
         usual = _mean(sizes, weight) + _LEAST_ERROR
         pull = columns * (weight / (usual * np.maximum(sizes, usual)))[..., None]
@@ -88,7 +86,7 @@ class CentreFit(NamedTuple):
 
     def fit(
         self,
-        recipe: Recipe,
+        recipe: PredictiveRecipe,
         rows: Rows,
         validation: Rows | None,
         capacity: int,
@@ -107,8 +105,8 @@ class CentreFit(NamedTuple):
             target_sd = np.sqrt(_mean((y - target_mean) ** 2, weight) + 1 / rows.size)
         y, f = (y - target_mean) / target_sd, (f - target_mean) / target_sd
         assert features.metric is not None
-        smoother = choose_smoother(recipe, features.metric, embedded, y, weight, capacity)
-        solver = RidgeSolver(smoother, embedded, weight)
+        smoother = choose_smoother(recipe.smoother, features.metric, embedded, y, weight, capacity)
+        solver = RidgeSolver(recipe.smoother, smoother, embedded, weight)
         # By the absolute error, rare counts would be best foretold by interpolating their zeros.
         own, residual = (solver.fit(each, power=1 + self.counts) for each in (y, y - f))
         errors = np.abs(y - own.left_out)
@@ -135,12 +133,13 @@ class CentreFit(NamedTuple):
             gram=np.pad(solver.gram, (0, capacity - len(solver.gram))),
             ridge=own.ridge,
         )
-        optimism = (recipe.optimism_rows + embedded.shape[1]) / rows.size
-        count = min(rows_to_fit(len(target_sd)), _MOST_TRAINING_ROWS)
+        optimism = (recipe.scale.optimism_rows + embedded.shape[1]) / rows.size
+        most_rows = rows_to_fit(recipe.scale, len(target_sd))
+        count = min(most_rows, recipe.scale.most_training_rows)
         rows = rows.last(count)
         means = f, own.left_out, f + residual.left_out - own.left_out, local.left_out
         terms = Terms._make([*(mean[-count:] for mean in means), None, None])
-        knots = knots_for(terms.centre + network_weight * terms.disagreement)
+        knots = knots_for(recipe.scale, terms.centre + network_weight * terms.disagreement)
         # The Normal's sd and the disagreement depend on a training row's own target. Among rare
         # counts its neighbours' errors do too.
         covariates = self._covariates(block, terms, rows)
@@ -148,23 +147,23 @@ class CentreFit(NamedTuple):
         targets = self._targets(block, rows)
         # Small counts vary by little, but their `W` may fill their intervals.
         usual = usual + targets.width
-        fitted = fit_scale(recipe, terms.centre, covariates, targets, knots, usual, optimism)
+        fitted = fit_scale(recipe.scale, terms.centre, covariates, targets, knots, usual, optimism)
         if validation is not None:
-            rows = validation.part(0, rows_to_fit(len(target_sd)))
+            rows = validation.part(0, most_rows)
             targets, optimism = (
                 self._targets(block, rows),
-                recipe.validation_optimism_rows / rows.size,
+                recipe.scale.validation_optimism_rows / rows.size,
             )
             block, terms = self._restacked(recipe, block, rows, targets, residual.weights)
             covariates = self._covariates(block, terms, rows)
             fitted = fit_scale(
-                recipe, terms.centre, covariates, targets, knots, usual, optimism, fitted
+                recipe.scale, terms.centre, covariates, targets, knots, usual, optimism, fitted
             )
         return cast(block._replace(scale_model=fitted.scale_model), tf.float64)
 
     def _restacked(
         self,
-        recipe: Recipe,
+        recipe: PredictiveRecipe,
         block: LocationScale,
         rows: Rows,
         targets: Targets,

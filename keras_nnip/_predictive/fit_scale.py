@@ -6,18 +6,12 @@ import numpy as np
 import tensorflow as tf
 from scipy import special
 
-from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.recipe import ScaleRecipe
 from keras_nnip._predictive.regression import COVARIATES, KNOTS, ScaleModel
 
 MOST_TAIL = 1.3
 _MOST_SKEW = 0.97
-_STEPS = 40
-_SETTLED = 0.02  # nats, over all rows
-# The prior is a Student's t, so that rows which plainly disagree with it overrule it.
-_PRIOR_DEGREES = 10.0
-_MOST_TARGETS, _LEAST_ROWS = 2**15, 200
 _LEVEL = KNOTS  # the place of the log scale's intercept among the coefficients
-_MOST_OPTIMISM = 0.5
 
 
 class Intervals(NamedTuple):
@@ -68,7 +62,11 @@ def interval_nll(rows: Intervals, coefficients: np.ndarray) -> tuple[np.ndarray,
 
 
 def fit_shape(
-    rows: Intervals, start: np.ndarray, prior: np.ndarray, precision: np.ndarray
+    recipe: ScaleRecipe,
+    rows: Intervals,
+    start: np.ndarray,
+    prior: np.ndarray,
+    precision: np.ndarray,
 ) -> np.ndarray:
     """Coefficients `[K, P + Q + 3]`, by Newton's method on the gradients' outer product."""
     root = np.sqrt(rows.weight)[:, None]
@@ -76,8 +74,8 @@ def fit_shape(
     def examine(at: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The cost, the step, and the gain that the step promises."""
         costs, gradients = interval_nll(rows, at)
-        away = precision * (at - prior) ** 2 / _PRIOR_DEGREES
-        cost = costs @ rows.weight + _PRIOR_DEGREES / 2 * np.log1p(away).sum(1)
+        away = precision * (at - prior) ** 2 / recipe.prior_degrees
+        cost = costs @ rows.weight + recipe.prior_degrees / 2 * np.log1p(away).sum(1)
         stiffness = precision / (1 + away)
         slope = rows.weight @ gradients + stiffness * (at - prior)
         gradients = np.clip(gradients, -1e4, 1e4) * root
@@ -91,8 +89,8 @@ def fit_shape(
 
     best, size = start, np.ones(len(start))
     cost, step, gain = examine(best)
-    for _ in range(_STEPS):
-        if np.all(gain * size < _SETTLED):
+    for _ in range(recipe.steps):
+        if np.all(gain * size < recipe.settled):
             break
         trial = best - size[:, None] * step
         trial_cost, trial_step, trial_gain = examine(trial)
@@ -119,15 +117,18 @@ class Fitted(NamedTuple):
     usual_error: np.ndarray  # [K], the mean absolute one of the rows
 
 
-def rows_to_fit(outputs: int) -> int:
+def rows_to_fit(recipe: ScaleRecipe, outputs: int) -> int:
     """Fewer for many outputs, which bounds the time and the memory."""
-    return max(_MOST_TARGETS // outputs, _LEAST_ROWS)
+    return max(recipe.most_targets // outputs, recipe.least_rows)
 
 
-def knots_for(centres: np.ndarray) -> np.ndarray:
+def knots_for(recipe: ScaleRecipe, centres: np.ndarray) -> np.ndarray:
     """Mostly quantiles, but kept apart where many rows share a value."""
-    quantiles = np.quantile(centres, np.linspace(0.02, 0.98, KNOTS), 0)
-    return (0.8 * quantiles + 0.2 * np.linspace(quantiles[0], quantiles[-1], KNOTS)).T
+    quantiles = np.quantile(
+        centres, np.linspace(recipe.outer_knot, 1 - recipe.outer_knot, KNOTS), 0
+    )
+    even = np.linspace(quantiles[0], quantiles[-1], KNOTS)
+    return ((1 - recipe.even_knots) * quantiles + recipe.even_knots * even).T
 
 
 def _blurred(targets: Targets, blur: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -140,7 +141,7 @@ def _blurred(targets: Targets, blur: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return np.where(on_bound, targets.low, low), np.where(on_bound, targets.high, high)
 
 
-def _precisions(recipe: Recipe, counts: bool) -> np.ndarray:
+def _precisions(recipe: ScaleRecipe, counts: bool) -> np.ndarray:
     each = [recipe.shift_prior, recipe.level_prior, recipe.scale_prior, recipe.level_prior]
     return np.repeat(
         [*each, recipe.count_shape_prior if counts else recipe.shape_prior],
@@ -149,7 +150,7 @@ def _precisions(recipe: Recipe, counts: bool) -> np.ndarray:
 
 
 def fit_scale(
-    recipe: Recipe,
+    recipe: ScaleRecipe,
     centre: np.ndarray,
     covariates: np.ndarray,
     targets: Targets,
@@ -191,8 +192,8 @@ def fit_scale(
     prior = before.coefficients if before else np.zeros((len(knots), len(precision)))
     start = prior.copy()
     start[:, _LEVEL] += np.log(usual / (before.usual_error if before else 1))
-    found = fit_shape(rows, start, prior, precision)
-    found[:, _LEVEL] += min(optimism, _MOST_OPTIMISM)
+    found = fit_shape(recipe, rows, start, prior, precision)
+    found[:, _LEVEL] += min(optimism, recipe.most_optimism)
 
     shifts, level, log_scales, slopes, _ = np.split(
         found, np.cumsum([KNOTS, 1, KNOTS, COVARIATES]), 1

@@ -7,10 +7,10 @@ import numpy as np
 import tensorflow as tf
 from scipy import special
 
+from keras_nnip._core.recipe import AdviceRecipe
 from keras_nnip._core.rows import Rows
 
 Z95 = 1.959964
-_LEAST_ROWS = 30
 _QUANTILES_AT_ONCE = 2**21
 
 
@@ -74,31 +74,26 @@ def scores(dist: Any, rows: Rows) -> Scores:
     return Scores(*map(rows.average, each))
 
 
-def mismatch_figures(rows: Rows) -> dict[str, float]:
+def mismatch_figures(recipe: AdviceRecipe, rows: Rows) -> dict[str, float]:
     """Signs that the targets are not what the network predicts, each from one output."""
-    if rows.size < _LEAST_ROWS:
+    if rows.size < recipe.mismatch_rows:
         return {}
     varies = np.ptp(rows.target, axis=0) > 0
-    y, f, weight = (
-        np.asarray(rows.target)[:, varies],
-        np.asarray(rows.mean)[:, varies],
-        np.ravel(rows.weight),
-    )
-    average = partial(np.average, axis=0, weights=weight)
-    spread, bias = np.sqrt(average((y - average(y)) ** 2)), average(y - f)
-    above, below = average(y > f), average(y < f)
+    y, f = np.asarray(rows.target)[:, varies], np.asarray(rows.mean)[:, varies]
+    average = partial(np.average, axis=0, weights=np.ravel(rows.weight))
+    sd, rmse = np.sqrt(average((y - average(y)) ** 2)), np.sqrt(average((y - f) ** 2))
+    bias, above, below = average(y - f), average(y > f), average(y < f)
     # Skew alone puts most targets on one side, and a precise network may be off by a hair.
-    biased = np.abs(bias) > np.maximum(0.5 * np.sqrt(average((y - f) ** 2)), 0.2 * spread)
-    covariance, variance = average((y - average(y)) * f), average((f - average(f)) ** 2) + 1e-300
-    slope, correlation = covariance / variance, covariance / (spread * np.sqrt(variance))
+    biased = np.abs(bias) > np.maximum(recipe.large_bias[0] * rmse, recipe.large_bias[1] * sd)
+    one_sided = biased & (np.maximum(above, below) > recipe.one_sided_share)
     rate = average(np.exp(np.minimum(f, 100)))
+    is_rate = (np.abs(rate - average(y)) < recipe.log_rate[0] * average(y)) & (y.min(0) >= 0)
+    covariance, variance = average((y - average(y)) * f), average((f - average(f)) ** 2) + 1e-300
+    slope, correlation = covariance / variance, covariance / (sd * np.sqrt(variance))
+    odd_slope = (slope < recipe.usual_slopes[0]) | (slope > recipe.usual_slopes[1])
     signs = {
-        "one_sided": np.where(above > below, above, -below)[
-            biased & (np.maximum(above, below) > 0.8)
-        ],
-        "log_rate": rate[
-            (np.abs(rate - average(y)) < 0.2 * average(y)) & (y.min(0) >= 0) & (bias > 0.3 * spread)
-        ],
-        "slope": slope[(correlation > 0.85) & ((slope > 1.9) | (slope < 0.55))],
+        "one_sided": np.where(above > below, above, -below)[one_sided],
+        "log_rate": rate[is_rate & (bias > recipe.log_rate[1] * sd)],
+        "slope": slope[odd_slope & (correlation > recipe.clear_correlation)],
     }
     return {name: float(values[0]) for name, values in signs.items() if len(values)}

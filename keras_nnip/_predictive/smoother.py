@@ -17,21 +17,16 @@ from keras_nnip._core.arithmetic import matmul
 from keras_nnip._core.distances import distances, farthest, usual_distance
 from keras_nnip._core.layout import Entry, Layout
 from keras_nnip._core.linalg import squared_norm
-from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.recipe import SmootherRecipe
 from keras_nnip._gp.metric import Metric
 
-_RIDGES = np.logspace(-7, 2, 19)
 _JITTER = 1e-8
 _FLOAT32_STEP = 1.2e-7
 # The squared distance to a place that holds no point.
 _VACANT = 1e12
 _MOST_POINTS, _MOST_WEIGHTS = 768, 2**18
-_RELEVANCE_TARGETS = 32
-_RIDGE_ENTRIES, _LEAST_RIDGE_ROWS = 2**14, 256
 _solve = partial(linalg.solve_triangular, lower=True, check_finite=False)
 ROOT_THREE = 3**0.5
-_PRIOR_DEGREES = 4.0
-_LOG_RIDGE_START, _LOG_RIDGE_RANGE, _LOG_FACTOR_RANGE = -4.0, (-14, 4), (-9, 5)
 
 
 def point_count(layout: Layout) -> int:
@@ -111,7 +106,11 @@ def padded(matrix: np.ndarray, rows: int) -> np.ndarray:
 
 
 def _transform(
-    recipe: Recipe, metric: Metric, embedded: np.ndarray, targets: np.ndarray, weight: np.ndarray
+    recipe: SmootherRecipe,
+    metric: Metric,
+    embedded: np.ndarray,
+    targets: np.ndarray,
+    weight: np.ndarray,
 ) -> np.ndarray:
     axes, stretch = np.asarray(metric.axes), np.asarray(metric.stretch)
     width = len(stretch)
@@ -122,14 +121,14 @@ def _transform(
         columns = axes.T / stretch[:, None] * np.sqrt(slopes)
         columns /= max(np.sqrt((embedded @ columns).var(0).sum()), 0.1)
     both = recipe.smoother_start * np.c_[columns, np.eye(width)]
-    some = targets[:, :: -(-targets.shape[1] // _RELEVANCE_TARGETS)]
+    some = targets[:, :: -(-targets.shape[1] // recipe.relevance_targets)]
     groups = np.minimum(np.arange(2 * width), width)
-    factors, _ = learn_relevance(embedded @ both, some, weight, groups, recipe.relevance_steps)
+    factors, _ = learn_relevance(recipe, embedded @ both, some, weight, groups)
     return np.transpose(np.linalg.qr((both * factors).T, "r"))
 
 
 def choose_smoother(
-    recipe: Recipe,
+    recipe: SmootherRecipe,
     metric: Metric,
     embedded: np.ndarray,
     targets: np.ndarray,
@@ -139,7 +138,7 @@ def choose_smoother(
     """Half the points are random rows, and half the farthest from those."""
     few = slice(min(recipe.relevance_rows, 2 * capacity))
     transform = _transform(recipe, metric, embedded[few], targets[few], weight[few])
-    rows, count = embedded @ transform, capacity - capacity // 8
+    rows, count = embedded @ transform, capacity - int(recipe.vacant_share * capacity)
     first = np.unique(rows[: (count + 1) // 2], axis=0)
     points = farthest(rows, first, count - len(first), 0.0)
     size = np.sqrt(np.mean(np.sum(rows**2, 1)))
@@ -157,9 +156,11 @@ class Means(NamedTuple):
 class RidgeSolver:
     """Fits means to any targets of the same rows, each with its own ridge."""
 
-    def __init__(self, smoother: Smoother, embedded: np.ndarray, weight: np.ndarray) -> None:
+    def __init__(
+        self, recipe: SmootherRecipe, smoother: Smoother, embedded: np.ndarray, weight: np.ndarray
+    ) -> None:
         features, factor = smoother.features(embedded)
-        self._root, self._capacity = np.sqrt(weight), len(smoother.vacant)
+        self._recipe, self._root, self._capacity = recipe, np.sqrt(weight), len(smoother.vacant)
         features *= self._root
         self.gram = features.T @ features
         values, vectors = linalg.eigh(self.gram, driver="evd")
@@ -179,14 +180,16 @@ class RidgeSolver:
     def fit(self, targets: np.ndarray, power: int = 1, shared: bool = False) -> Means:
         """By the least leave-one-out error to a `power`, with what float32 would add to it."""
         cross = self._rotated.T @ (self._root * targets)
-        rows = slice(-max(_RIDGE_ENTRIES // targets.shape[1], _LEAST_RIDGE_ROWS), None)
+        recipe = self._recipe
+        rows = slice(-max(recipe.ridge_targets // targets.shape[1], recipe.least_ridge_rows), None)
         weight, costs = self._root[rows, 0] ** 2, []
-        for ridge in _RIDGES:
+        for ridge in recipe.ridges:
             errors = np.abs(self._errors(targets, cross, ridge, rows))
             weights = self._to_weights @ (cross / (self._values + ridge))
             rounding = np.linalg.norm(self._rounding * weights, axis=0)
             costs.append(np.average(errors**power, 0, weight) ** (1 / power) + rounding)
-        best = _RIDGES[np.argmin(np.sum(costs, 1, keepdims=True) if shared else costs, 0)]
+        totals = np.sum(costs, 1, keepdims=True) if shared else costs
+        best = np.take(recipe.ridges, np.argmin(totals, 0))
         weights = padded(self._to_weights @ (cross / (self._values + best)), self._capacity)
         return Means(weights, targets - self._errors(targets, cross, best, slice(None)), best)
 
@@ -221,7 +224,11 @@ def matern(distance: np.ndarray) -> np.ndarray:
 
 
 def learn_relevance(
-    rows: np.ndarray, targets: np.ndarray, weight: np.ndarray, groups: np.ndarray, steps: int
+    recipe: SmootherRecipe,
+    rows: np.ndarray,
+    targets: np.ndarray,
+    weight: np.ndarray,
+    groups: np.ndarray,
 ) -> tuple[np.ndarray, float]:
     """A factor `[C]` for each column, and the noise over the signal, by an exact GP's evidence.
 
@@ -245,14 +252,14 @@ def learn_relevance(
         by_entry = inverse - solved * (count / fit / len(fit)) @ solved.T  # d value / d K
         pull = by_entry * decay
         by_column = 6 * (np.sum(scaled * (pull @ scaled), 0) - pull.sum(1) @ scaled**2)
-        away = logs[:-1] ** 2 / _PRIOR_DEGREES
+        away = logs[:-1] ** 2 / recipe.relevance_degrees
         by_group = np.bincount(groups, by_column) + 2 * logs[:-1] / (1 + away)
         gradient = np.r_[by_group, np.diag(by_entry) @ noise]
-        return (value + _PRIOR_DEGREES * np.log1p(away).sum()) / count, gradient / count
+        return (value + recipe.relevance_degrees * np.log1p(away).sum()) / count, gradient / count
 
-    logs = np.r_[np.zeros(groups.max() + 1), _LOG_RIDGE_START]
-    if steps:
-        bounds = [*(len(logs) - 1) * [_LOG_FACTOR_RANGE], _LOG_RIDGE_RANGE]
-        options = {"maxfun": steps, "ftol": 1e-4}
+    logs = np.r_[np.zeros(groups.max() + 1), recipe.log_ridge_start]
+    if recipe.relevance_steps:
+        bounds = [*(len(logs) - 1) * [recipe.log_relevance_range], recipe.log_ridge_range]
+        options = {"maxfun": recipe.relevance_steps, "ftol": 1e-4}
         logs = optimize.minimize(cost, logs, jac=True, bounds=bounds, options=options).x
     return np.exp(logs[groups]), float(np.exp(logs[-1]))

@@ -12,38 +12,33 @@ import numpy as np
 import tensorflow as tf
 from scipy import sparse
 
-from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.recipe import CopyRecipe
 from keras_nnip._core.rows import Rows, Sample
 from keras_nnip._likelihoods.protocol import Problem
 
 EXACT = 1e-6  # a distance that is only rounding
-_WIDTH = 16
-_NEIGHBOURS = 24
 _BLOCK = 512
-# Targets that tie less often than this are taken for continuous, so a tie betrays a copy.
-_RARE_TIES = 0.01
 
 # Sums a function of rows over all the training data, which takes one more pass.
 SumOverRows = Callable[[Callable[[Rows], Any]], Any]
 
 
-_JUDGED_ROWS = 1024
-
-
 class Space(NamedTuple):
-    """Standardised inputs and targets, each projected onto at most `_WIDTH` directions."""
+    """Standardised inputs and targets, each projected onto a few directions."""
 
     centres: tuple[np.ndarray, ...]
     maps: tuple[np.ndarray, ...]
 
     @classmethod
-    def of(cls, rows: Rows, with_targets: bool) -> "Space":
+    def of(cls, recipe: CopyRecipe, rows: Rows, with_targets: bool) -> "Space":
         parts, maps = [np.asarray(p) for p in (rows.inputs, rows.target)[: 1 + with_targets]], []
         for part in parts:
             sd, width = part.std(0, dtype=float), part.shape[1]
             axes = np.eye(width)
-            if width > _WIDTH:
-                axes = np.random.default_rng(0).normal(size=(width, _WIDTH)) / np.sqrt(width)
+            if width > recipe.directions:
+                axes = np.random.default_rng(0).normal(size=(width, recipe.directions)) / np.sqrt(
+                    width
+                )
             maps.append(axes / np.where(sd > 0, sd, np.inf)[:, None])
         return cls(tuple(part.mean(0, dtype=float) for part in parts), tuple(maps))
 
@@ -65,9 +60,11 @@ class Neighbours(NamedTuple):
     is_copy: np.ndarray  # [N, k]
 
     @classmethod
-    def of(cls, recipe: Recipe, queries: np.ndarray, rows: np.ndarray, among: bool) -> "Neighbours":
+    def of(
+        cls, recipe: CopyRecipe, queries: np.ndarray, rows: np.ndarray, among: bool
+    ) -> "Neighbours":
         """With `among`, the queries are the first rows, and none is its own neighbour."""
-        count, found = min(_NEIGHBOURS, len(rows) - among), []
+        count, found = min(recipe.neighbours, len(rows) - among), []
         for start in range(0, len(queries), _BLOCK):
             squares = _squared_distances(queries[start : start + _BLOCK], rows)
             if among:
@@ -101,16 +98,16 @@ def _codes(values: np.ndarray) -> np.ndarray:
     )[1]
 
 
-def augmented_groups(recipe: Recipe, rows: Rows, regression: bool) -> np.ndarray | None:
+def augmented_groups(recipe: CopyRecipe, rows: Rows, regression: bool) -> np.ndarray | None:
     """A group for each row, if most rows have jittered copies with the very same target."""
     labels = _codes(np.asarray(rows.target, float))
     sizes = np.bincount(labels)
     # Without a pair of equal targets there is nothing to look for, which is the usual case.
-    if rows.size <= _NEIGHBOURS or np.mean(sizes[labels] > 1) < recipe.augmented_share:
+    if rows.size <= recipe.neighbours or np.mean(sizes[labels] > 1) < recipe.augmented_share:
         return None
     points, rare = (
-        Space.of(rows, with_targets=False)(rows),
-        regression and np.sum(sizes**2.0) < _RARE_TIES * rows.size**2,
+        Space.of(recipe, rows, with_targets=False)(rows),
+        regression and np.sum(sizes**2.0) < recipe.rare_ties * rows.size**2,
     )
 
     def links(count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -127,16 +124,16 @@ def augmented_groups(recipe: Recipe, rows: Rows, regression: bool) -> np.ndarray
     return sparse.csgraph.connected_components(graph, directed=False)[1]
 
 
-def recur_by_nature(rows: Rows) -> bool:
+def recur_by_nature(recipe: CopyRecipe, rows: Rows) -> bool:
     """Whether the inputs take so few values that different cases share them."""
     inputs = np.asarray(rows.inputs, float)[:, :128]
     distinct = _codes(np.asarray(rows.inputs, float)).max() + 1
-    if distinct < max(0.9 * rows.size, 30):
+    if distinct < max(recipe.distinct_share * rows.size, recipe.distinct_inputs):
         return True
-    if max(len(np.unique(column)) for column in inputs.T) > 0.9 * distinct:
+    if max(len(np.unique(column)) for column in inputs.T) > recipe.distinct_share * distinct:
         return False
     codes = _codes(np.r_[inputs, np.random.default_rng(0).permuted(inputs, axis=0)])
-    return bool(np.isin(codes[rows.size :], codes[: rows.size]).mean() > 0.2)
+    return bool(np.isin(codes[rows.size :], codes[: rows.size]).mean() > recipe.shuffled_matches)
 
 
 def _has_real_targets(problem: Problem) -> bool:
@@ -147,7 +144,7 @@ def _has_real_targets(problem: Problem) -> bool:
 def with_near_copies_merged(problem: Problem) -> Problem:
     """As `Sample` merges exact ones: apart, they would pass for proof that there is no noise."""
     sample = problem.training
-    groups = augmented_groups(problem.recipe, sample.rows, _has_real_targets(problem))
+    groups = augmented_groups(problem.recipe.copies, sample.rows, _has_real_targets(problem))
     if groups is None:
         return problem
     first = np.sort(np.unique(groups, return_index=True)[1])
@@ -157,29 +154,31 @@ def with_near_copies_merged(problem: Problem) -> Problem:
     return replace(problem, training=sample._replace(rows=rows), notes=notes)
 
 
-def _honest_repeats(recipe: Recipe, sample: Sample, tied: float = 0.0) -> float:
+def _honest_repeats(recipe: CopyRecipe, sample: Sample, tied: float = 0.0) -> float:
     """The chance that a fresh row repeats a training row. `tied` of them have a jittered copy."""
     # A row that came twice is two rows with a copy.
     rate = min(1.0, 2 * (1 - sample.distinct / sample.seen) + tied / sample.share)
-    suspect = rate > recipe.honest_repeats and not recur_by_nature(sample.rows)
+    suspect = rate > recipe.honest_repeats and not recur_by_nature(recipe, sample.rows)
     return recipe.honest_repeats if suspect else rate
 
 
-def _beyond_chance(hits: np.ndarray, rate: float) -> bool:
+def _beyond_chance(recipe: CopyRecipe, hits: np.ndarray, rate: float) -> bool:
     expected = len(hits) * min(rate, 1)
-    return bool(hits.sum() > expected + 4 * np.sqrt(expected * (1 - min(rate, 1))) + 1)
+    return bool(
+        hits.sum() > expected + recipe.surprise * np.sqrt(expected * (1 - min(rate, 1))) + 1
+    )
 
 
 def without_leaks(problem: Problem, total: SumOverRows) -> Problem:
     """Drops the validation rows that repeat a training row, if more do than chance would give."""
-    recipe, training, validation = problem.recipe, problem.training, problem.validation
+    recipe, training, validation = problem.recipe.copies, problem.training, problem.validation
     notes = {**problem.notes, "natural_repeats": _honest_repeats(recipe, training)}
     if validation is None:
         return replace(problem, notes=notes)
     widths = training.rows.target.shape[1], validation.rows.target.shape[1]
-    space = Space.of(training.rows, with_targets=widths[0] == widths[1])
+    space = Space.of(recipe, training.rows, with_targets=widths[0] == widths[1])
     known, queries = space(training.rows), space(validation.rows)
-    own = Neighbours.of(recipe, known[:_JUDGED_ROWS], known, among=True)
+    own = Neighbours.of(recipe, known[: recipe.judged_rows], known, among=True)
     target, tied = np.asarray(training.rows.target), np.zeros(len(own.rows), bool)
     if _has_real_targets(problem):
         tied = (own.is_copy & (target[own.rows] == target[: len(tied), None]).all(2)).any(1)
@@ -187,11 +186,11 @@ def without_leaks(problem: Problem, total: SumOverRows) -> Problem:
     on_a_grid = np.pi * recipe.copy_gap ** -float(training.rows.inputs.shape[1])
     near_by_chance = max(np.mean(own.is_copy.any(1) & ~tied), on_a_grid)
     rate = _honest_repeats(recipe, training, tied.mean()) * training.share
-    found = Neighbours.of(recipe, queries[:_JUDGED_ROWS], known, among=False)
+    found = Neighbours.of(recipe, queries[: recipe.judged_rows], known, among=False)
     hits = found.is_copy[:, 0]
-    if not _beyond_chance(hits, rate + near_by_chance):
+    if not _beyond_chance(recipe, hits, rate + near_by_chance):
         hits = found.distance[:, 0] < EXACT
-        if not _beyond_chance(hits, rate):
+        if not _beyond_chance(recipe, hits, rate):
             return replace(problem, notes=notes)
     # The copies that were found tell how far one lies from its row.
     radius = 3 * float(np.median(found.distance[hits, 0])) + 1e-5

@@ -10,60 +10,44 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_nnip._core.linalg import squared_norm
-from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.recipe import WildRecipe
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.process import GaussianProcess
 from keras_nnip._likelihoods.protocol import Problem, Setup
 
-# A Normal's tail has about this index, and an estimate above it is chance.
-_LARGEST_INDEX = 5.0
-_LEAST_BULK = 10
-_FEW_INPUTS = 5
-# A gap this wide needs no test: for columns of a few values, and for rows outside the sample.
-_PLAIN_GAP = 30.0
-# In more of a layer's outputs than this, only a row's length is judged.
-_WIDE = 256
-# Of the rows: to set more aside is worth a warning, however mild their values.
-_NOTICEABLE_SHARE = 0.01
-# What is wild in any `update`: in the target's sds and the row's own, and as a multiple of the
-# furthest inducing point's distance.
-_ABSURD_TARGET, _ABSURD_ERROR, _ABSURD_INPUT = 100, 20, 200
-# And in up to two rows of a small one, which cannot show a heavy tail. More rows are a change.
-_FEW_ROWS, _LONE_ROWS, _LONE_TARGET, _LONE_ERROR = 100, 2, 6, 10
-
 
 def _radius(
-    descending: np.ndarray, most: int, evidence: float, least_gap: float, few: int
+    recipe: WildRecipe, descending: np.ndarray, most: int, evidence: float, few: int
 ) -> float:
     """The distance beyond which values are wild, from one column's positive distances.
 
     More than a `few` different values above a modest gap are a segment of the data.
     """
     gaps = descending[:-1][:most] / descending[1:][:most]
-    for k in np.flatnonzero(gaps > least_gap)[::-1] + 1:
+    for k in np.flatnonzero(gaps > recipe.least_wild_gap)[::-1] + 1:
         bulk = descending[k:]
-        if len(bulk) < max(_LEAST_BULK, k):
+        if len(bulk) < max(recipe.least_bulk, k):
             continue
-        tail = np.log(bulk[: max(_LEAST_BULK, len(bulk) // 10)])
-        index = 1 / max(np.mean(tail - tail[-1]), 1 / _LARGEST_INDEX)  # Hill's estimate
-        testable = len(np.unique(bulk)) >= _LEAST_BULK or gaps[k - 1] > _PLAIN_GAP
-        segment = gaps[k - 1] < _PLAIN_GAP and len(np.unique(descending[:k])) > few
+        tail = np.log(bulk[: max(recipe.least_bulk, len(bulk) // 10)])
+        index = 1 / max(np.mean(tail - tail[-1]), 1 / recipe.largest_index)  # Hill's estimate
+        testable = len(np.unique(bulk)) >= recipe.least_bulk or gaps[k - 1] > recipe.plain_gap
+        segment = gaps[k - 1] < recipe.plain_gap and len(np.unique(descending[:k])) > few
         if testable and not segment and k * index * np.log(gaps[k - 1]) > evidence:
-            return bulk[0] * min(np.sqrt(gaps[k - 1]), _PLAIN_GAP)
-    return _PLAIN_GAP * descending[0]
+            return bulk[0] * min(np.sqrt(gaps[k - 1]), recipe.plain_gap)
+    return recipe.plain_gap * descending[0]
 
 
-def _radii(recipe: Recipe, distances: np.ndarray, few: int) -> np.ndarray:
+def _radii(recipe: WildRecipe, distances: np.ndarray, few: int) -> np.ndarray:
     """One for each column. Distances of 0, as in a sparse column, say nothing of its tail."""
     most = max(1, int(recipe.most_wild_share * len(distances)))
     ordered = np.sort(distances.T)[:, ::-1]
-    enough = np.count_nonzero(ordered, 1) >= _LEAST_BULK
-    radii = np.where(enough, _PLAIN_GAP * ordered[:, 0], np.inf)
+    enough = np.count_nonzero(ordered, 1) >= recipe.least_bulk
+    radii = np.where(enough, recipe.plain_gap * ordered[:, 0], np.inf)
     top = ordered[:, : most + 1]
     gapped = (top[:, :-1] > recipe.least_wild_gap * top[:, 1:]) & (top[:, 1:] > 0)
     evidence = recipe.wild_evidence + np.log(len(ordered))
     for j in np.flatnonzero(enough & gapped.any(1)):
-        radii[j] = _radius(ordered[j][ordered[j] > 0], most, evidence, recipe.least_wild_gap, few)
+        radii[j] = _radius(recipe, ordered[j][ordered[j] > 0], most, evidence, few)
     return radii
 
 
@@ -79,12 +63,14 @@ class Limits(NamedTuple):
     high: np.ndarray  # [K]
 
     @classmethod
-    def of(cls, recipe: Recipe, rows: Rows, ids: int, raw: bool) -> "Limits":
+    def of(cls, recipe: WildRecipe, rows: Rows, ids: int, raw: bool) -> "Limits":
         inputs, nothing = np.asarray(rows.inputs)[:, ids:], np.zeros(0)
-        by_length = not raw and inputs.shape[1] > _WIDE
+        by_length = not raw and inputs.shape[1] > recipe.wide_layer
         centre = np.zeros(1) if by_length else np.median(inputs, 0)
         limits = cls(ids, centre, by_length, nothing, nothing, nothing, nothing)
-        limits = limits._replace(input_radius=_radii(recipe, limits.distances(rows), _FEW_INPUTS))
+        limits = limits._replace(
+            input_radius=_radii(recipe, limits.distances(rows), recipe.few_inputs)
+        )
         if not rows.target.shape[1]:
             return limits
         without_wild = ~limits.wild(rows)[0].any(1)
@@ -105,9 +91,9 @@ class Limits(NamedTuple):
             return np.linalg.norm(centred, axis=1, keepdims=True)
         return np.abs(centred)
 
-    def flagrant(self, rows: Rows) -> bool:
+    def flagrant(self, recipe: WildRecipe, rows: Rows) -> bool:
         """Whether an input lies above a gap so wide that it can hardly be a real extreme."""
-        return bool(np.any(self.distances(rows) > np.sqrt(_PLAIN_GAP) * self.input_radius))
+        return bool(np.any(self.distances(rows) > np.sqrt(recipe.plain_gap) * self.input_radius))
 
     def wild(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Booleans for the inputs and for the targets. A row with wild inputs has no others."""
@@ -130,7 +116,7 @@ def without_wild(limits: Limits, rows: Rows) -> tuple[Rows, np.ndarray]:
     return _kept(rows, *limits.wild(rows))
 
 
-def _limits(recipe: Recipe, setup: Setup, raw: bool, rows: Rows) -> Limits:
+def _limits(recipe: WildRecipe, setup: Setup, raw: bool, rows: Rows) -> Limits:
     return Limits.of(recipe, setup.likelihood.regressed(rows), setup.layout.ids, raw)
 
 
@@ -145,23 +131,22 @@ def places(counts: np.ndarray, limits: Limits, names: Any = None) -> dict[str, i
 
 def screened(problem: Problem) -> tuple[Problem, Limits, np.ndarray, np.ndarray]:
     """The problem, the limits, and the counts of `without_wild` for the two samples."""
-    training, validation = problem.training, problem.validation
+    recipe, training, validation = problem.recipe.wild, problem.training, problem.validation
     samples = filter(None, (training, validation))
     pooled = Rows.concat([problem.setup.likelihood.regressed(each.rows) for each in samples])
-    limits = _limits(problem.recipe, problem.setup, problem.network.raw_inputs, pooled)
+    limits = _limits(recipe, problem.setup, problem.network.raw_inputs, pooled)
     rows, counts = without_wild(limits, training.rows)
     share = counts[0] / training.rows.size
     notes = {
         **problem.notes,
-        "flagrant": limits.flagrant(pooled) or bool(share > _NOTICEABLE_SHARE),
+        "flagrant": limits.flagrant(recipe, pooled) or bool(share > recipe.noticeable_share),
     }
     validation_counts = 0 * counts
     if validation is not None:
         kept, found = without_wild(limits, validation.rows)
         # Many more than in training are a shift, which the error bars must answer for.
         if (
-            found[0]
-            <= max(1, 2 * max(problem.recipe.most_wild_share, share) * validation.rows.size)
+            found[0] <= max(1, 2 * max(recipe.most_wild_share, share) * validation.rows.size)
             and kept.size
         ):
             validation, validation_counts = validation.narrowed(kept), found
@@ -180,25 +165,30 @@ def without_wild_in_update(
     """New rows may well be far from the old ones, so they are mainly judged among themselves."""
     if not rows.size:
         return rows, {}
-    limits = _limits(Recipe(), setup, raw, rows)
+    recipe = WildRecipe()
+    (absurd_size, absurd_error), (lone_size, lone_error) = recipe.absurd_target, recipe.lone_target
+    limits = _limits(recipe, setup, raw, rows)
     inputs, targets = limits.wild(rows)
     features, exact = process.features, rows.in_float64()
     if features.metric is not None:
         furthest = max(float(np.max(squared_norm(features.inducing.points))), 1.0)
         absurd = (
-            np.asarray(squared_norm(features.embed(exact.inputs))) > _ABSURD_INPUT**2 * furthest
+            np.asarray(squared_norm(features.embed(exact.inputs)))
+            > recipe.absurd_input**2 * furthest
         )
         if absurd.any():
             metric = features.metric
             standard = np.abs((exact.inputs[:, limits.ids :] - metric.centre) * metric.scale)
             inputs |= absurd & (limits.by_length or standard == standard.max(1, keepdims=True))
     sizes = np.abs(features.standardise(exact.target)) if targets.size else targets
-    if targets.any() or np.any(sizes > _LONE_TARGET):
+    if targets.any() or np.any(sizes > lone_size):
         moments = process.moments(setup.family, exact)
         errors = np.abs(exact.target - exact.mean) / np.sqrt(moments.function + moments.noise)
-        lone = (sizes > _LONE_TARGET) & (errors > _LONE_ERROR)
-        targets &= errors > _ABSURD_ERROR / 4
-        targets |= (sizes > _ABSURD_TARGET) & (errors > _ABSURD_ERROR)
-        targets |= lone & (rows.size < _FEW_ROWS and lone.any(1).sum() <= _LONE_ROWS)
+        lone = (sizes > lone_size) & (errors > lone_error)
+        targets &= errors > absurd_error / 4
+        targets |= (sizes > absurd_size) & (errors > absurd_error)
+        targets |= lone & (
+            rows.size < recipe.small_update and lone.any(1).sum() <= recipe.lone_rows
+        )
     rows, counts = _kept(rows, inputs, targets)
     return rows, places(counts, limits)

@@ -72,3 +72,10 @@ class Fitted:
         moments = self.process.moments(self.family, rows)
         parameters = setup.likelihood.parameters(setup, blocks, rows, moments)
         return setup.likelihood.predictive(**parameters)
+
+
+def changed(recipe, **constants):
+    """With other values for some constants, in whichever step they are."""
+    own = {name: value for name, value in constants.items() if name in recipe._fields}
+    steps = {name: step for name, step in recipe._asdict().items() if hasattr(step, "_fields")}
+    return recipe._replace(**own, **{name: changed(s, **constants) for name, s in steps.items()})

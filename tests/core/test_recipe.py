@@ -4,7 +4,6 @@ The screening and a classifier's novelty are tested with real data and with nove
 """
 
 import functools
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ import tensorflow as tf
 
 from keras_nnip._core.recipe import Recipe
 from keras_nnip._gp.noise import _gamma_regression
-from tests.core.fitted import Fitted
+from tests.core.fitted import Fitted, changed
 
 KINKS = np.linspace(-2, 2, 9)
 
@@ -47,7 +46,7 @@ def _softening(recipe, **options):
 
 
 def _far_variance(recipe, x, **options):
-    return float(Fitted(replace(recipe, far_slope=0.0), **options).at(x).function[0, 0])
+    return float(Fitted(changed(recipe, far_slope=0.0), **options).at(x).function[0, 0])
 
 
 def _on_equal_targets(recipe):
@@ -60,7 +59,9 @@ def _slope_error_after_one_loud_row(recipe):
     squares = np.exp(features[:, :1]) * rng.chisquare(1, (1000, 1))
     squares[0] = 2000
     given = features - features.mean(0), squares / squares.mean(), np.ones_like(squares)
-    return abs(float(_gamma_regression(recipe, *map(tf.constant, given))[0][0, 0]) - 1)
+    return abs(
+        float(_gamma_regression(recipe.scaling.noise, *map(tf.constant, given))[0][0, 0]) - 1
+    )
 
 
 # What to change, a figure that must be greater with the step than without, and by what factor.
@@ -184,7 +185,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_a_step_is_missed_when_it_is_gone(case):
     changes, figure, factor = CASES[case]
-    assert figure(Recipe()) / figure(replace(Recipe(), **changes)) > factor
+    assert figure(Recipe()) / figure(changed(Recipe(), **changes)) > factor
 
 
 SITUATIONS = {
@@ -223,5 +224,5 @@ def _nll(situation, recipe):
 def test_the_predictive_distribution_loses_nats_without_a_constant(
     situation, constant, value, loss
 ):
-    changed = replace(Recipe(), **{constant: value})
-    assert _nll(situation, changed) - _nll(situation, Recipe()) > loss
+    other = changed(Recipe(), **{constant: value})
+    assert _nll(situation, other) - _nll(situation, Recipe()) > loss

@@ -9,6 +9,7 @@ from keras import layers
 from scipy import stats
 
 from keras_nnip import attach, audit, calibrate, conformalize, predict
+from keras_nnip._core.recipe import CopyRecipe
 from keras_nnip._core.rows import Rows, Sample
 from keras_nnip._drift import two_sample
 from keras_nnip._drift.sketch import Sketch
@@ -21,7 +22,9 @@ def _sketch(values, weight=None):
     keys = tf.bitcast(tf.fingerprint(values), tf.int64)
     rows = Rows(*map(tf.constant, [*4 * [values], weight[:, None]]), keys)
     sample = Sample.of([rows], len(values))
-    return Sketch.of(sample.rows.inputs.numpy(), sample.rows.weight.numpy()[:, 0], sample, 32)
+    return Sketch.of(
+        CopyRecipe(), sample.rows.inputs.numpy(), sample.rows.weight.numpy()[:, 0], sample, 32
+    )
 
 
 def _p_values(sketch, values):

@@ -7,11 +7,11 @@ import tensorflow_probability as tfp
 from scipy import stats
 
 from keras_nnip import calibrate, joint, kernels, report, update
-from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.recipe import PriorRecipe
 from keras_nnip._gp import inducing
 from keras_nnip._gp.inducing import choose_points
 from keras_nnip._gp.kernels import diagonal
-from keras_nnip._gp.posterior import RIDGES, Spectrum, Statistics, condition, maximise_evidence
+from keras_nnip._gp.posterior import Spectrum, Statistics, condition, maximise_evidence
 from tests import support
 
 tfd, psd = tfp.distributions, tfp.math.psd_kernels
@@ -114,14 +114,14 @@ def test_units_get_the_optimal_s():
 def test_the_evidence_peaks_where_scipys_density_does():
     x, y = _data(300)
     variables = inducing.at_points(FAMILY, 1.0, x[:40])
-    ((signal,), (ridge,)), _ = maximise_evidence(Recipe(), _statistics(variables, x, y)[1])
+    ((signal,), (ridge,)), _ = maximise_evidence(PriorRecipe(), _statistics(variables, x, y)[1])
     features = variables.features(FAMILY, x).numpy()
 
     def density(signal, noise):
         covariance = float(signal) * features @ features.T + float(noise) * np.eye(300)
         return stats.multivariate_normal(cov=covariance).logpdf(y[:, 0])
 
-    assert RIDGES.min() < ridge < RIDGES.max()
+    assert min(PriorRecipe().ridges) < ridge < max(PriorRecipe().ridges)
     for a, b in [(2, 1), (0.5, 1), (1, 1.15), (1, 0.85)]:
         assert density(signal, signal * ridge) > density(a * signal, b * signal * ridge)
 
@@ -132,7 +132,7 @@ def test_points_are_the_greedy_pivots():
     for _ in range(12):
         expected.append(pivot := np.argmax(np.diag(residual)))
         residual -= np.outer(residual[pivot], residual[pivot]) / residual[pivot, pivot]
-    np.testing.assert_array_equal(choose_points(FAMILY, x, 12), x.numpy()[expected])
+    np.testing.assert_array_equal(choose_points(PriorRecipe(), FAMILY, x, 12), x.numpy()[expected])
 
 
 @pytest.mark.parametrize("method", ["full", "units"])
