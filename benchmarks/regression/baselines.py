@@ -12,7 +12,7 @@ from keras_nnip._core.distances import distances
 from keras_nnip._core.recipe import ScaleRecipe, SmootherRecipe
 from keras_nnip._predictive.fit_scale import Intervals, fit_shape, tail_and_skew
 from keras_nnip._predictive.johnson_su import Warped
-from keras_nnip._predictive.smoother import learn_relevance, matern
+from keras_nnip._predictive.smoother import learn_relevance
 
 Prediction = tuple[np.ndarray, np.ndarray]
 
@@ -77,6 +77,10 @@ def reshaped(split: Split, on_validation: Prediction, on_test: Prediction) -> Fo
     return of_distribution(split, Warped(*(tf.constant(np.float32(v)) for v in values)))
 
 
+def _matern(distance: np.ndarray) -> np.ndarray:
+    return (1 + 3**0.5 * distance) * np.exp(-(3**0.5) * distance)
+
+
 def exact_gp(split: Split) -> Prediction:
     """With no network: a Matérn-3/2 with a length for each column, on all the training rows.
 
@@ -89,11 +93,13 @@ def exact_gp(split: Split) -> Prediction:
         recipe, start * x[:few], y[:few], np.ones((few, 1)), np.arange(width)
     )
     points = start * factors * x
-    factor = linalg.cholesky(matern(distances(points, points)) + noise * np.eye(len(x)), lower=True)
+    factor = linalg.cholesky(
+        _matern(distances(points, points)) + noise * np.eye(len(x)), lower=True
+    )
     whitened = linalg.solve_triangular(factor, y, lower=True)
 
     def moments(rows: np.ndarray) -> Prediction:
-        cross = matern(distances(points, start * factors * rows))
+        cross = _matern(distances(points, start * factors * rows))
         cross = linalg.solve_triangular(factor, cross, lower=True)
         return cross.T @ whitened, noise + np.maximum(1 - np.sum(cross**2, 0), 0)[:, None]
 

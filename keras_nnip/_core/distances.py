@@ -1,13 +1,38 @@
 """Euclidean distances between rows."""
 
+from typing import Any
+
 import numpy as np
+import tensorflow as tf
+
+from keras_nnip._core.arithmetic import matmul
+from keras_nnip._core.linalg import squared_norm
 
 
-def distances(rows: np.ndarray, points: np.ndarray) -> np.ndarray:
+def squared_distances(rows: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """`[N, M]`, in NumPy, for the fits."""
     squares = rows @ (-2 * points.T)
     squares += np.sum(rows**2, 1)[:, None]
     squares += np.sum(points**2, 1)
-    return np.sqrt(np.maximum(squares, 0, out=squares), out=squares)
+    return np.maximum(squares, 0, out=squares)
+
+
+def distances(rows: np.ndarray, points: np.ndarray) -> np.ndarray:
+    squares = squared_distances(rows, points)
+    return np.sqrt(squares, out=squares)
+
+
+def squared_distance_matrix(
+    rows: tf.Tensor, points: tf.Tensor, factor: float = 1, added: Any = 0
+) -> tf.Tensor:
+    """`factor (|row - point|² + added)`, on the device. Rounding may leave it a little below 0.
+
+    It is a single product, since each further pass over `[N, M]` would cost as much again.
+    """
+    norms = squared_norm(points) + added
+    left = tf.concat([rows, squared_norm(rows), tf.ones_like(rows[:, :1])], 1)
+    right = factor * tf.concat([-2 * points, tf.ones_like(norms), norms], 1)
+    return matmul(left, tf.transpose(right))
 
 
 def usual_distance(apart: np.ndarray, size: float, quantile: float) -> float:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 
@@ -32,3 +33,18 @@ def cast(structure: Any, dtype: tf.DType) -> Any:
         ),
         structure,
     )
+
+
+def leading_axes(rows: Any, start: Any, steps: int) -> tf.Tensor:
+    """About the top right singular vectors, by subspace iteration from the columns of `start`."""
+    for _ in range(steps):
+        start = tf.linalg.qr(tf.matmul(rows, tf.matmul(rows, start), transpose_a=True)).q
+    return start
+
+
+def column_spreads(centred: np.ndarray) -> np.ndarray:
+    """Each column's sd, or an eighth of its largest value if that is more.
+
+    By its sd alone, a rare one-hot column would put its rows far from all others.
+    """
+    return np.maximum(centred.std(0), np.abs(centred).max(0) / 8)

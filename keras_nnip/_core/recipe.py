@@ -58,6 +58,7 @@ class PriorRecipe(NamedTuple):
     classifier_isotropy: float = 0.5
     constant_stretch: float = 2.0  # one unit of a constant column, in typical distances
     gradient_rows: int = 1024
+    axis_steps: int = 2  # of subspace iteration, for wide inputs
     category_rows: int = 512  # that swap their categories, to show how much each matters
     stand_in_rows: int = 1024  # made-up rows, where there is no data
     least_candidates: int = 2048  # the rows among which the points are chosen

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._core.devices import on_cpu
+
 SAMPLE_SIZE = 4096
 _NARROW = 16
 
@@ -112,7 +114,9 @@ def weighted_mean(values: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(values * weight, 0) / tf.reduce_sum(weight)
 
 
+@on_cpu
 def row_keys(inputs: tf.Tensor, target: tf.Tensor, raw: bool) -> tf.Tensor:
+    """A hash of each row. Files hold these, and only a CPU has the op that makes them."""
     if not raw and inputs.shape[1] > _NARROW:
         # A layer's last bits change with the batch size, and a row's key should not.
         inputs = tf.cast(tf.cast(inputs, tf.bfloat16), inputs.dtype)

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
 
+from keras_nnip._core.devices import on_cpu
+from keras_nnip._core.linalg import column_spreads, leading_axes
 from keras_nnip._core.recipe import DriftRecipe
 
 AXES = 32
@@ -12,8 +13,7 @@ LEADING_AXES = 8
 
 
 def _units(inputs: np.ndarray, centre: np.ndarray) -> np.ndarray:
-    # By its sd alone, a rare one-hot column would put its rows far from all others.
-    units = np.maximum(inputs.std(0), np.abs(inputs - centre).max(0) / 8)
+    units = column_spreads(inputs - centre)
     varies = units > 1e-6 * np.abs(centre) + 1e-30
     typical = np.median(units[varies]) if varies.any() else 1.0
     return np.where(varies, units, np.where(centre != 0, np.abs(centre) / 8, typical))
@@ -28,14 +28,14 @@ class PCA(NamedTuple):
     variances: np.ndarray  # [R + 1], descending, and then that of the rest
 
     @classmethod
+    @on_cpu
     def of(cls, recipe: DriftRecipe, inputs: np.ndarray, ids: int) -> "PCA":
         """The first `ids` columns are names, which have no distances."""
         centre, width = inputs.mean(0), inputs.shape[1]
         scale = (np.arange(width) >= ids) / _units(inputs, centre)
         standard, count = (inputs - centre) * scale, min(width, AXES)
-        axes = np.random.default_rng(0).normal(size=(width, count))
-        for _ in range(recipe.axis_steps):
-            axes = linalg.qr(standard.T @ (standard @ axes), mode="economic")[0]
+        start = np.random.default_rng(0).normal(size=(width, count))
+        axes = leading_axes(standard, start, recipe.axis_steps).numpy()
         along = standard @ axes
         squares, turn = np.linalg.eigh(along.T @ along / len(inputs))
         rest = (np.sum(standard**2) / len(inputs) - squares.sum()) / max(width - count, 1)

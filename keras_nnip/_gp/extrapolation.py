@@ -9,10 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.arithmetic import matmul
-from keras_nnip._core.distances import farthest
+from keras_nnip._core.distances import farthest, squared_distance_matrix
 from keras_nnip._core.layout import Entry, Layout
-from keras_nnip._core.linalg import squared_norm
 
 
 def landmark_count(points: int) -> int:
@@ -45,10 +43,9 @@ class Extrapolation(NamedTuple):
         )
 
     def variance(self, embedded: tf.Tensor) -> tf.Tensor:
-        left = tf.concat([embedded, tf.ones_like(embedded[:, :1])], 1)
-        right = tf.concat([-2 * self.landmarks, squared_norm(self.landmarks)], 1)
-        nearest = tf.reduce_min(matmul(left, tf.transpose(right)), 1, keepdims=True)
-        distance = tf.sqrt(tf.maximum(nearest + squared_norm(embedded), 1e-30))
+        """`(slope (D - radius)₊)²`, where `D` is the distance to the nearest landmark."""
+        nearest = tf.reduce_min(squared_distance_matrix(embedded, self.landmarks), 1, keepdims=True)
+        distance = tf.sqrt(tf.maximum(nearest, 1e-30))
         return tf.square(self.slope * tf.nn.relu(distance - self.radius))
 
     def discounted(self, offset: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:

@@ -12,8 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.arithmetic import matmul
+from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.layout import MAX_AXES
-from keras_nnip._core.linalg import add_diagonal, squared_norm
+from keras_nnip._core.linalg import add_diagonal, column_spreads, leading_axes, squared_norm
 from keras_nnip._core.recipe import PriorRecipe
 
 _ROUNDING = 1e-6
@@ -61,8 +62,7 @@ def _column_units(inputs: tf.Tensor, influence: tf.Tensor | None) -> tf.Tensor:
         # A pixel that is hardly ever on should not count as much as one that varies.
         units = np.maximum(sd, np.sqrt(np.mean(moved**2)) * per_move)
     else:
-        # By its sd alone, a rare one-hot column would put its rows far from all others.
-        units = np.maximum(sd, np.abs(centred).max(0) / 8)
+        units = column_spreads(centred)
         # A constant has no spread, only its size and what the network would make of a change.
         felt, size = moved.max() / 2 * per_move, np.abs(values[0])
         # A size that the network's arithmetic would lose is a 0 with rounding error.
@@ -71,18 +71,11 @@ def _column_units(inputs: tf.Tensor, influence: tf.Tensor | None) -> tf.Tensor:
     return tf.constant(np.where((units > 0) & (units < np.inf), units, 1))
 
 
-def _leading_axes(rows: tf.Tensor, count: int) -> tf.Tensor:
-    """About the top `count` right singular vectors, by two steps of subspace iteration."""
-    axes = tf.random.stateless_normal([rows.shape[1], count], (0, 0), dtype=rows.dtype)
-    for _ in range(2):
-        axes = tf.linalg.qr(tf.matmul(rows, rows @ axes, transpose_a=True)).q
-    return axes
-
-
 def _second_moment(rows: tf.Tensor) -> tf.Tensor:
     return tf.matmul(rows, rows, transpose_a=True) / len(rows)
 
 
+@on_cpu
 def fit_metric(
     recipe: PriorRecipe,
     inputs: tf.Tensor,
@@ -97,7 +90,8 @@ def fit_metric(
     if narrow:
         span = tf.eye(width, dtype=inputs.dtype)
     else:
-        leading = [_leading_axes(rows, MAX_AXES // 2) for rows in (gradients, standard)]
+        start = tf.random.stateless_normal([width, MAX_AXES // 2], (0, 0), dtype=inputs.dtype)
+        leading = [leading_axes(rows, start, recipe.axis_steps) for rows in (gradients, standard)]
         span = tf.linalg.qr(tf.concat(leading, 1)).q
     sensitivity = _second_moment(gradients @ span)
     size = tf.reduce_sum(sensitivity * _second_moment(standard @ span))

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.arithmetic import matmul
+from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.linalg import squared_norm
 from keras_nnip._core.recipe import NoiseRecipe
 from keras_nnip._core.rows import weighted_mean
@@ -80,6 +81,7 @@ def _unit_sketch(width: int, most: int) -> tf.Tensor:
     return tf.random.stateless_normal([width, most], (0, 1), dtype=tf.float64)
 
 
+@on_cpu
 def fit_noise_shape(
     recipe: NoiseRecipe,
     at: Coordinates,

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.arithmetic import matmul
+from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.linalg import squared_norm, whitener
 from keras_nnip._core.recipe import PriorRecipe
 
@@ -60,6 +61,7 @@ class Spectrum(NamedTuple):
     rows: tf.Tensor  # []
 
     @classmethod
+    @on_cpu
     def of(cls, statistics: Statistics, size: int) -> "Spectrum":
         # LAPACK's divide and conquer is quicker than TensorFlow's QR iteration.
         values, vectors = np.linalg.eigh(np.asarray(statistics.gram)[:size, :size])
@@ -81,6 +83,7 @@ class Hyperparameters(NamedTuple):
         return cls(ones, ridge * ones)
 
 
+@on_cpu
 def maximise_evidence(
     recipe: PriorRecipe,
     spectrum: Spectrum,
@@ -161,6 +164,7 @@ def shared_ridge(ridge: tf.Tensor) -> tf.Tensor:
     return tf.exp(tf.reduce_mean(tf.math.log(ridge)))
 
 
+@on_cpu
 def condition(
     whitening: tf.Tensor, statistics: Statistics, spectrum: Spectrum, ridge: tf.Tensor
 ) -> Posterior:

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from scipy import optimize
 
+from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.distances import distances, usual_distance
 from keras_nnip._core.linalg import squared_norm
 from keras_nnip._core.recipe import ScalingRecipe
@@ -223,6 +224,7 @@ def temper(logits: tf.Tensor, variance: tf.Tensor, alpha: tf.Tensor) -> tf.Tenso
     return logits * tf.math.rsqrt(alpha + PROBIT * variance)
 
 
+@on_cpu
 def fit_temperature(
     recipe: ScalingRecipe, rows: Rows, variance: tf.Tensor, loss: Loss
 ) -> tuple[float, float]:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras import layers
 
 from keras_nnip import _private
+from keras_nnip._core.devices import on_cpu
 from keras_nnip._gp.categories import Slot
 from keras_nnip._graph import categories, sources
 from keras_nnip._graph.stage import Stage
@@ -64,7 +65,11 @@ class Wiring:
         return self.graph.run(values, self.tensors, training=False)
 
     def fused_logits(self, units: tf.Tensor, probs: tf.Tensor) -> tf.Tensor:
-        """Worked out again where the read-out is a plain product, since `probs` saturate."""
+        """Worked out again where the read-out is a plain product, since `probs` saturate.
+
+        The product is the network's, so it is rounded as the network's is, also to TF32. More exact
+        logits could have another arg-max than the network's output.
+        """
         layer = self.fused
         if self.tempered or type(layer) not in sources.READOUTS:
             return _inverse(self.link, tf.cast(probs, tf.float32))
@@ -81,8 +86,12 @@ class Wiring:
         flattened = len(self.units.shape) > len(self.output.shape)
         return tf.reshape(logits, [-1, logits.shape[-1]]) if flattened else logits
 
+    @on_cpu
     def relu_weights(self) -> tf.Tensor:
-        """`[H, d + 1]`, read off the affine layers before the ReLU so that they are folded in."""
+        """`[H, d + 1]`, read off the affine layers before the ReLU so that they are folded in.
+
+        On a GPU, those layers' products would round the weights to TF32.
+        """
         layer = self.graph.nodes[0].operation
         if type(layer) is layers.Dense and not layer.quantization_mode:
             kernel = tf.cast(tf.convert_to_tensor(layer.kernel), layer.variable_dtype)

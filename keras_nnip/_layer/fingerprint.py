@@ -2,6 +2,7 @@
 
 import zlib
 from collections import Counter
+from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
+from keras_nnip._core.devices import is_on_host
 from keras_nnip._graph.probe import quietly
 from keras_nnip._graph.reading import NetworkView, network_weights
 from keras_nnip._inference.schema import PROBE_SIZE, Stamp
@@ -23,34 +25,54 @@ _PROBE_TOLERANCE = 0.03
 _TABLE_HASHES: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
-def _hash_in_graph(value: tf.Tensor) -> tf.Tensor:
+def _hash_on_device(value: tf.Tensor) -> tf.Tensor:
     """Integer sums are exact, so the result is the same on every device."""
-    bits = tf.bitcast(tf.cast(value, tf.float32), tf.int32)
+    # In int64, since TensorFlow sums and reshapes int32 in the host's memory.
+    bits = tf.cast(tf.bitcast(tf.cast(value, tf.float32), tf.int32), tf.int64)
     # A plain sum misses swapped rows and columns, and pairs of flipped signs.
     row_sums = tf.reshape(tf.reduce_sum(bits, list(range(1, bits.shape.rank))), [-1])
-    entries = tf.cast(tf.concat([tf.reshape(bits, [-1])[:_ORDERED_ENTRIES], row_sums], 0), tf.int64)
+    row_sums = (row_sums + 2**31) % 2**32 - 2**31  # They wrap round as int32 does.
+    entries = tf.concat([tf.reshape(bits, [-1])[:_ORDERED_ENTRIES], row_sums], 0)
     return tf.reduce_sum(entries * tf.range(1, entries.shape[0] + 1, dtype=tf.int64))
 
 
-def _hash_now(value: tf.Tensor) -> int:
-    """The same number, without the cost of a dozen eager ops for each weight."""
+@lru_cache(maxsize=16)
+def _traced_hashes(specs: tuple[tf.TensorSpec, ...]) -> Any:
+    """One graph for all of a network's weights, so that only their hashes leave the device."""
+    function = tf.function(
+        lambda *each: tf.stack(list(map(_hash_on_device, each))), autograph=False
+    )
+    return function.get_concrete_function(*specs)
+
+
+def _hash_on_host(value: tf.Tensor) -> int:
+    """The same number, with no graph to trace and no copy."""
     bits = np.asarray(value, np.float32).view(np.int32)
     row_sums = bits.sum(tuple(range(1, bits.ndim)), np.int32).ravel()
     entries = np.concatenate([bits.ravel()[:_ORDERED_ENTRIES], row_sums], dtype=np.int64)
     return int(entries @ np.arange(1, len(entries) + 1))
 
 
+def _hashes(values: list[tf.Tensor]) -> list[Any]:
+    if not tf.executing_eagerly():
+        return list(map(_hash_on_device, values))
+    if all(map(is_on_host, values)):
+        return list(map(_hash_on_host, values))
+    specs = tuple(tf.TensorSpec(value.shape, value.dtype) for value in values)
+    return _traced_hashes(specs)(*values).numpy().tolist()
+
+
 def checksum(model: keras.Layer, ordered: Any = 1) -> Any:
     """With `ordered`, each weight counts by its place among those of its shape."""
-    eager, places, total = tf.executing_eagerly(), Counter[Any](), 0
     with _private.uncast_weights():
-        for weight in _private.effective_weights(model, network_weights(model)):
-            value = tf.convert_to_tensor(
-                weight.value if isinstance(weight, keras.Variable) else weight
-            )
-            factor = 1 + 2 * places[tuple(weight.shape)] * ordered
-            places[tuple(weight.shape)] += 1
-            total += factor * (_hash_now if eager else _hash_in_graph)(value)
+        weights = _private.effective_weights(model, network_weights(model))
+        values = [
+            tf.convert_to_tensor(w.value if isinstance(w, keras.Variable) else w) for w in weights
+        ]
+    places, total = Counter[Any](), 0
+    for value, found in zip(values, _hashes(values), strict=True):
+        total += (1 + 2 * places[tuple(value.shape)] * ordered) * found
+        places[tuple(value.shape)] += 1
     return total % _MODULUS
 
 

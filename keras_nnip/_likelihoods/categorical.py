@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from keras_nnip._conformal.nonconformity import of_class
 from keras_nnip._core.rows import Rows
 from keras_nnip._likelihoods.classifier import Classifier
 from keras_nnip._likelihoods.protocol import Setup
@@ -38,8 +39,8 @@ class Categorical(Classifier):
     def negative_log_likelihood(self, logits: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
         if target.shape[1] == logits.shape[1]:
             return -tf.reduce_sum(target * tf.nn.log_softmax(logits), 1, keepdims=True)
-        labels = tf.cast(target[:, 0], tf.int32)
-        return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)[:, None]
+        # TensorFlow's own sparse loss has no GPU kernel in float64.
+        return -of_class(tf.nn.log_softmax(logits), target[:, 0])[:, None]
 
     def probs(self, logits: tf.Tensor) -> tf.Tensor:
         return tf.nn.softmax(logits)

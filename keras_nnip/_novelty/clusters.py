@@ -9,6 +9,7 @@ from scipy.cluster import hierarchy
 from scipy.spatial import distance
 
 from keras_nnip._core.arithmetic import matmul
+from keras_nnip._core.distances import distances
 from keras_nnip._gp.kernels import matern32
 
 # Under `1 - cos`, it keeps float32's rounding and the gradient small on top of a centre.
@@ -55,9 +56,7 @@ def merged(centres: np.ndarray, counts: np.ndarray, most: int) -> tuple[np.ndarr
     """At most `most` centres. The closest merge first, so a lone row far from all stays one."""
     if len(centres) <= most:
         return centres, counts
-    gram = centres @ centres.T
-    squares = np.maximum(np.diag(gram)[:, None] + np.diag(gram) - 2 * gram, 0)
-    tree = hierarchy.ward(distance.squareform(np.sqrt(squares), checks=False))
+    tree = hierarchy.ward(distance.squareform(distances(centres, centres), checks=False))
     return _means(centres, counts, hierarchy.fcluster(tree, most, "maxclust"))
 
 

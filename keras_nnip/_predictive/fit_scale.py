@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 from scipy import special
 
+from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.recipe import ScaleRecipe
 from keras_nnip._predictive.regression import COVARIATES, KNOTS, ScaleModel
 
@@ -149,6 +150,7 @@ def _precisions(recipe: ScaleRecipe, counts: bool) -> np.ndarray:
     )
 
 
+@on_cpu
 def fit_scale(
     recipe: ScaleRecipe,
     centre: np.ndarray,

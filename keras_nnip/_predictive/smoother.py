@@ -5,8 +5,8 @@ kernel is a Matérn-3/2, under a metric that the targets choose: each column's r
 weight on the first GP's metric.
 """
 
-from functools import lru_cache, partial
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -14,9 +14,9 @@ from scipy import linalg, optimize
 from scipy.linalg import lapack
 
 from keras_nnip._core.arithmetic import matmul
-from keras_nnip._core.distances import distances, farthest, usual_distance
+from keras_nnip._core.distances import distances, farthest, squared_distance_matrix, usual_distance
 from keras_nnip._core.layout import Entry, Layout
-from keras_nnip._core.linalg import squared_norm
+from keras_nnip._core.linalg import add_diagonal, squared_norm, whitener
 from keras_nnip._core.recipe import SmootherRecipe
 from keras_nnip._gp.metric import Metric
 
@@ -25,7 +25,6 @@ _FLOAT32_STEP = 1.2e-7
 # The squared distance to a place that holds no point.
 _VACANT = 1e12
 _MOST_POINTS, _MOST_WEIGHTS = 768, 2**18
-_solve = partial(linalg.solve_triangular, lower=True, check_finite=False)
 ROOT_THREE = 3**0.5
 
 
@@ -33,6 +32,23 @@ def point_count(layout: Layout) -> int:
     """Three times the first GP's, but fewer under so many outputs that the weights grow large."""
     wanted = max(layout.points, min(3 * layout.points, _MOST_POINTS))
     return min(wanted, max(_MOST_WEIGHTS // layout.outputs, 8))
+
+
+def _scaled_distances(rows: tf.Tensor, points: tf.Tensor, added: Any = 0) -> tf.Tensor:
+    """`√3 r`. The floor keeps the gradient finite on top of a point."""
+    return tf.sqrt(tf.maximum(squared_distance_matrix(rows, points, 3, added), 1e-30))
+
+
+def _matern(scaled: tf.Tensor) -> tf.Tensor:
+    """Matérn-3/2: `(1 + √3 r) exp(-√3 r)`."""
+    return (1 + scaled) * tf.exp(-scaled)
+
+
+@lru_cache(maxsize=2)
+def _whitening(points: bytes, count: int) -> tf.Tensor:
+    """`L⁻ᵀ`, for `K_zz = L Lᵀ`. It is remembered, since an `update` seldom brings a new point."""
+    rows = tf.constant(np.frombuffer(points).reshape(count, -1))
+    return whitener(add_diagonal(_matern(_scaled_distances(rows, rows)), _JITTER))
 
 
 class Smoother(NamedTuple):
@@ -55,16 +71,12 @@ class Smoother(NamedTuple):
 
     def __call__(self, embedded: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The means `[N, T]`, and how far `[N, 1]` each row lies beyond the ordinary ones."""
-        rows, points = matmul(embedded, self.transform), self.points
-        # One product gives 3r², since each further pass over `[N, M]` costs as much.
-        norms = squared_norm(points) + _VACANT * self.vacant[:, None]
-        left = tf.concat([rows, squared_norm(rows), tf.ones_like(rows[:, :1])], 1)
-        right = 3 * tf.concat([-2 * points, tf.ones_like(norms), norms], 1)
-        # The floor keeps the gradient finite on top of a point.
-        scaled = tf.sqrt(tf.maximum(matmul(left, tf.transpose(right)), 1e-30))
+        rows = matmul(embedded, self.transform)
+        scaled = _scaled_distances(rows, self.points, _VACANT * self.vacant[:, None])
         nearest = tf.reduce_min(scaled, 1, keepdims=True) / ROOT_THREE
-        means = matmul((1 + scaled) * tf.exp(-scaled), weights)
-        return means, tf.nn.relu(nearest - self.radius) * self.inverse_norm
+        return matmul(_matern(scaled), weights), tf.nn.relu(
+            nearest - self.radius
+        ) * self.inverse_norm
 
     def rounding(self, weights: tf.Tensor) -> tf.Tensor:
         """`[T]`: about the most that float32 does to each mean."""
@@ -87,18 +99,11 @@ class Smoother(NamedTuple):
         return self.holding(farthest(rows, self.used, (free + 1) // 2, float(self.radius)))
 
     def features(self, embedded: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`φ = k_z L⁻ᵀ` and the Cholesky factor `L`. Later points leave the first columns alone."""
-        points = self.used
-        factor = _kernel_factor(points.tobytes(), len(points))
-        basis = matern(distances(embedded @ np.asarray(self.transform), points))
-        return _solve(factor, basis.T, overwrite_b=True).T, factor
-
-
-@lru_cache(maxsize=2)
-def _kernel_factor(points: bytes, count: int) -> np.ndarray:
-    """Remembered, since one `update` after another seldom brings a new point."""
-    rows = np.frombuffer(points).reshape(count, -1)
-    return linalg.cholesky(matern(distances(rows, rows)) + _JITTER * np.eye(count), lower=True)
+        """`φ = k_z L⁻ᵀ`, and `L⁻ᵀ`. Points that are added later leave the first columns alone."""
+        points, rows = self.used, tf.matmul(embedded, self.transform)
+        whitening = _whitening(points.tobytes(), len(points))
+        basis = _matern(_scaled_distances(rows, tf.constant(points)))
+        return (basis @ whitening).numpy(), np.asarray(whitening)
 
 
 def padded(matrix: np.ndarray, rows: int) -> np.ndarray:
@@ -159,14 +164,14 @@ class RidgeSolver:
     def __init__(
         self, recipe: SmootherRecipe, smoother: Smoother, embedded: np.ndarray, weight: np.ndarray
     ) -> None:
-        features, factor = smoother.features(embedded)
+        features, whitening = smoother.features(embedded)
         self._recipe, self._root, self._capacity = recipe, np.sqrt(weight), len(smoother.vacant)
         features *= self._root
         self.gram = features.T @ features
         values, vectors = linalg.eigh(self.gram, driver="evd")
         self._values, self._rotated = np.maximum(values, 0)[:, None], features @ vectors
         self._squares = self._rotated**2
-        self._to_weights = _solve(factor, vectors, trans="T")
+        self._to_weights = whitening @ vectors
         self._rounding = _FLOAT32_STEP * (1 + np.sum(smoother.used**2, 1, keepdims=True))
 
     def _errors(
@@ -203,24 +208,20 @@ def absorb(
     weight: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Recursive least squares: the Gram matrix with new rows, and the step in the weights."""
-    features, factor = smoother.features(embedded)
+    features, whitening = smoother.features(embedded)
     features *= np.sqrt(weight)
-    used, gram = len(factor), np.array(gram)
+    used, gram = len(whitening), np.array(gram)
     gram[:used, :used] += np.dot(features.T, features)
     cross, step = features.T @ (np.sqrt(weight) * errors), np.zeros((used, len(ridge)))
     for value in np.unique(ridge):
         # It is symmetric, and LAPACK takes the transpose without a copy.
         shifted = gram[:used, :used].copy().T
         shifted[np.diag_indices(used)] += value + 1e-14 * np.trace(gram)
-        root, _ = linalg.cho_factor(shifted, lower=True, overwrite_a=True, check_finite=False)
-        step[:, ridge == value] = _solve(root, _solve(root, cross[:, ridge == value]), trans="T")
-    return gram, padded(_solve(factor, step, trans="T"), len(gram))
-
-
-def matern(distance: np.ndarray) -> np.ndarray:
-    """Matérn-3/2: `(1 + √3 r) exp(-√3 r)`."""
-    exponent = -ROOT_THREE * distance
-    return (1 - exponent) * np.exp(exponent)
+        factor = linalg.cho_factor(shifted, lower=True, overwrite_a=True, check_finite=False)
+        step[:, ridge == value] = linalg.cho_solve(
+            factor, cross[:, ridge == value], check_finite=False
+        )
+    return gram, padded(whitening @ step, len(gram))
 
 
 def learn_relevance(

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 from scipy import sparse
 
+from keras_nnip._core.distances import squared_distances
 from keras_nnip._core.recipe import CopyRecipe
 from keras_nnip._core.rows import Rows, Sample
 from keras_nnip._likelihoods.protocol import Problem
@@ -47,13 +48,6 @@ class Space(NamedTuple):
         return np.hstack([(np.asarray(part) - centre) @ axes for part, centre, axes in parts])
 
 
-def _squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return (
-        np.c_[-2 * a, np.sum(a * a, 1), np.ones(len(a))]
-        @ np.c_[b, np.ones(len(b)), np.sum(b * b, 1)].T
-    )
-
-
 class Neighbours(NamedTuple):
     rows: np.ndarray  # [N, k], nearest first
     distance: np.ndarray  # [N, k]
@@ -66,7 +60,7 @@ class Neighbours(NamedTuple):
         """With `among`, the queries are the first rows, and none is its own neighbour."""
         count, found = min(recipe.neighbours, len(rows) - among), []
         for start in range(0, len(queries), _BLOCK):
-            squares = _squared_distances(queries[start : start + _BLOCK], rows)
+            squares = squared_distances(queries[start : start + _BLOCK], rows)
             if among:
                 np.fill_diagonal(squares[:, start:], np.inf)
             found.append(np.argpartition(squares, max(count - 1, 0))[:, :count].copy())
@@ -87,7 +81,7 @@ class Neighbours(NamedTuple):
 def counts_within(queries: np.ndarray, radius: float, rows: np.ndarray) -> np.ndarray:
     """How many of the rows lie within `radius` of each query."""
     blocks = (rows[start : start + _BLOCK] for start in range(0, len(rows), _BLOCK))
-    near = (np.sum(_squared_distances(queries, block) <= radius**2, 1) for block in blocks)
+    near = (np.sum(squared_distances(queries, block) <= radius**2, 1) for block in blocks)
     return sum(near, np.zeros(len(queries)))
 
 
