@@ -24,7 +24,10 @@ TIERS = [
 
 
 def _imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    """All but those that only an annotation needs."""
+    body = ast.parse(path.read_text(encoding="utf-8")).body
+    run = (s for s in body if not ast.unparse(s).startswith("if TYPE_CHECKING:"))
+    for node in (node for statement in run for node in ast.walk(statement)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

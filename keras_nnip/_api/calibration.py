@@ -1,4 +1,4 @@
-"""One calibration of a model: two passes over the data, then all results at once into the heads."""
+"""One calibration of a model: its passes over the data, then all results at once into the heads."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -17,10 +17,10 @@ from keras_nnip._data.batches import Batch, Batches
 from keras_nnip._data.reader import Reader
 from keras_nnip._data.workers import Workers
 from keras_nnip._gp.posterior import Statistics
+from keras_nnip._gp.problem import Problem
 from keras_nnip._graph.losses import decide
 from keras_nnip._inference import diagnostics, steps
 from keras_nnip._inference.diagnostics import Notes
-from keras_nnip._likelihoods.protocol import Problem
 from keras_nnip._screening import copies, outliers
 
 

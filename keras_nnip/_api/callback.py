@@ -107,10 +107,10 @@ class UncertaintyCallback(keras.callbacks.Callback):
             # Keras carries a stream on from one epoch to the next, and shuffles arrays anew.
             epoch = fit.steps if is_stream(fit.training[0]) else None
             steps = epoch and epoch * max(self._epochs, 1)
-            training, validation = (
-                Batches(self.model, fit.training, size, steps, epoch=epoch, preprocessed=True),
-                None,
+            training = Batches(
+                self.model, fit.training, size, steps, epoch=epoch, preprocessed=True
             )
+            validation = None
             if fit.validation:
                 steps = fit.validation_steps if is_stream(fit.validation[0]) else None
                 validation = Batches(

@@ -14,10 +14,10 @@ from keras_nnip._data.batches import Batches, is_stream
 from keras_nnip._data.models import Compiled, by_head, kept, ready_heads
 from keras_nnip._drift import attribution
 from keras_nnip._drift.attribution import finite, normalised
+from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.origins import Origin, origins_of, spans
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.state import LazyBlocks
-from keras_nnip._likelihoods.protocol import Setup
 from keras_nnip._novelty.fit import novelty
 
 _NEAR = 0.1  # in sd: a column this near its average has no clear way to it
@@ -110,10 +110,8 @@ class _Explainer:
         places, direction = {p for among, _ in mixed for p in among}, direction.reshape(way.shape)
         found = saliency(self._model, self._head, self._read, x, places, direction)
         for among, span in mixed:
-            parts, total = (
-                [found[place] for place in among],
-                blame[:, span].reshape(rows, -1).sum(1),
-            )
+            parts = [found[place] for place in among]
+            total = blame[:, span].reshape(rows, -1).sum(1)
             spread = total[:, None] * normalised(np.hstack(parts))
             yield from zip(among, _split(spread, parts), strict=True)
 

@@ -18,7 +18,7 @@ from keras_nnip._core.layout import Entry
 # So that 0.9 of 10 is 9, whichever way it was rounded.
 _LEVEL_TOLERANCE = 1e-12
 _UNUSED = 1e15
-# When a cell must be thinned these levels stay exact, the earlier ones the longest.
+# Where a cell has no room for all its scores, these levels stay exact, the first ones first.
 _ROUND_LEVELS = np.array(
     list(
         dict.fromkeys(
@@ -66,7 +66,7 @@ def kept_ranks(rows: int, room: int) -> np.ndarray:
 
 
 def _reaching(passed: np.ndarray, first: np.ndarray, end: np.ndarray, share: Any) -> np.ndarray:
-    """The bin at which the running sum `passed` has gone through a share of those of a cell."""
+    """The first bin at which the running sum `passed` reaches a share of a cell's total."""
     # The weights of a sequence sum to 1 only up to rounding.
     wanted = passed[first] + share * (passed[end] - passed[first]) - 1e-6
     return np.minimum(np.searchsorted(passed, wanted), end) - 1

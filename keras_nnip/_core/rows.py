@@ -78,7 +78,7 @@ class Sample(NamedTuple):
 
     rows: Rows
     seen: int
-    share: float = 1.0  # of the different rows that were seen. Keys are uniform, so they tell it.
+    share: float = 1.0  # of all the distinct rows, estimated from the largest key
 
     @property
     def is_whole(self) -> bool:
@@ -90,7 +90,7 @@ class Sample(NamedTuple):
         return min(round(self.rows.size / self.share), self.seen)
 
     def narrowed(self, rows: Rows) -> "Sample":
-        """With only some of its rows, and as large a part of those that were seen."""
+        """With only some of its rows. The count of rows seen shrinks in proportion."""
         return self._replace(rows=rows, seen=round(self.seen * rows.size / self.rows.size))
 
     @classmethod
@@ -127,7 +127,7 @@ def align(value: Any, like: tf.Tensor) -> tf.Tensor:
     """Targets `(N,)` against a prediction `(N, 1)` would broadcast to `(N, N)`."""
     value = tf.cast(tf.convert_to_tensor(value, dtype_hint=like.dtype), like.dtype)
     rank = like.shape.rank
-    # Under leading axes of size 1, as in `dist[None]`, `(N, 1)` has its last axis already.
+    # `(N, 1)` against `dist[None]`, of shape `(1, N, 1)`, lacks the first axis and not the last.
     lacks_last_axis = rank and like.shape[-1] == 1 and value.shape.rank == rank - 1
     if lacks_last_axis and rank > 1 and value.shape[-1] == 1 and like.shape[-2] != 1:
         lacks_last_axis = rank == 2

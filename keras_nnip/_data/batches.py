@@ -84,10 +84,8 @@ class Batches:
             if not self._preprocesses:
                 arrays.check_batch_axis(model, x)
                 arrays.check_numbers(model, x)
-            y, weight = (
-                arrays.per_row(y, self.rows, "y"),
-                arrays.per_row(weight, self.rows, "sample_weight"),
-            )
+            y = arrays.per_row(y, self.rows, "y")
+            weight = arrays.per_row(weight, self.rows, "sample_weight")
         elif y is not None or weight is not None:
             raise ValueError(
                 "With a data set or a generator, targets and weights come in its batches."

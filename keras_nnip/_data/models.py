@@ -94,7 +94,7 @@ class Compiled:
         self._function, self._xla = function, xla
         inputs = getattr(model, "inputs", None) or []
         self._fixed_batch = bool(inputs) and inputs[0].shape[0] is not None
-        # TensorFlow would meet two ranks with a trace that knows no rank.
+        # One function for each rank: given two, TensorFlow would trace for an unknown rank.
         self._by_ranks: dict[tuple[int, ...], Any] = {}
 
     def __call__(self, *args: Any) -> Any:

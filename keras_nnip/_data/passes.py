@@ -70,10 +70,7 @@ def samples(reader: Reader, batches: Iterable[Batch], workers: Workers, name: st
 
 
 def sums(
-    reader: Reader,
-    batches: Iterable[Batch],
-    workers: Workers,
-    summand: Callable[[int, Rows], Any],
+    reader: Reader, batches: Iterable[Batch], workers: Workers, summand: Callable[[int, Rows], Any]
 ) -> list[Any]:
     """For each head `i`, the total of `summand(i, rows)`, a structure of tensors, over all rows."""
     totals: dict[int, Any] = {}

@@ -11,13 +11,13 @@ import tensorflow as tf
 from keras_nnip._core.rows import Rows, row_keys
 from keras_nnip._data.batches import Batch
 from keras_nnip._data.models import Compiled, TooGeneralError, heads_of, kept, paths_of
+from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.losses import LossKind, check_loss, decide
 from keras_nnip._graph.reading import Reading
 from keras_nnip._graph.subgraph import always_training
 from keras_nnip._layer.distribution import PredictiveNormal, concatenate, evaluation_of
 from keras_nnip._layer.evaluation import Evaluation
 from keras_nnip._layer.head import SparseGPHead
-from keras_nnip._likelihoods.protocol import Setup
 
 _CHUNK = 4096
 HEAD_SUFFIX = "_gp"

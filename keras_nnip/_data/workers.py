@@ -27,7 +27,7 @@ class Workers:
         self._several = isinstance(self._strategy, tf.distribute.MultiWorkerMirroredStrategy)
 
     def _gather(self, tensor: tf.Tensor) -> tf.Tensor:
-        # Each worker speaks once, however many replicas it has.
+        # Only one of a worker's replicas contributes the tensor.
         local = iter([tensor])
         spread = self._strategy.experimental_distribute_values_from_function(
             lambda _: tf.identity(next(local, tensor[:0]))

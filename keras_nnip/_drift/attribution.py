@@ -2,7 +2,7 @@
 
 `shareⱼ ∝ sⱼ (1/d + |gⱼ| / Σ|g|)`. The surprise `sⱼ` says how far the column is from what the others
 imply, and finds it even where the network ignores it. `gⱼ` is the novelty's gradient, integrated
-from the average row to this one, and says how much the head minds.
+from the average row to this one, and says how much the novelty depends on it.
 """
 
 from collections.abc import Callable, Sequence

@@ -53,7 +53,7 @@ class PCA(NamedTuple):
         along = standard @ self.axes
         rest = np.sum(standard**2, 1) - np.sum(along**2, 1)
         lengths = np.stack([np.sum(along**2 / self.variances[:-1], 1), rest], 1)
-        # The 1 makes a tie of values that are 0 but for rounding.
+        # Adding 1 makes values that are 0 but for rounding tie with each other.
         return 1 + np.hstack([along[:, :LEADING_AXES], lengths])
 
     def surprise(self, inputs: np.ndarray) -> np.ndarray:

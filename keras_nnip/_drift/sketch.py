@@ -1,4 +1,7 @@
-"""What each column of some rows looks like, in a few quantiles. It keeps no row together."""
+"""The block "columns": a few quantiles of each column, which `audit` compares a batch with.
+
+It keeps no row together. `update` leaves it, so the network's training rows stay the standard.
+"""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +15,8 @@ from keras_nnip._core.rows import Rows, Sample
 from keras_nnip._drift import two_sample
 from keras_nnip._drift.pca import AXES, LEADING_AXES, PCA
 from keras_nnip._gp.categories import Slot
-from keras_nnip._likelihoods.protocol import Likelihood, Problem
+from keras_nnip._gp.problem import Problem
+from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._screening import copies
 
 # The share of the rows that a bounded sample may seem to lack by chance: three standard errors.
@@ -66,7 +70,7 @@ class Sketch(NamedTuple):
         sketch = cls(quantiles, slack, *3 * [np.zeros(())])
         least = most = sketch.below(values, weight) / weight.sum()
         rows, all_weights = weight.sum() ** 2 / np.sum(weight**2), sample.rows.weight.numpy()
-        # What the weights would come to if they did nothing but count copies.
+        # The share of all rows that the sample accounts for, if its weights only count copies.
         held = all_weights.sum() * sample.distinct / sample.rows.size / sample.seen
         whole_numbers = np.array_equal(all_weights, all_weights.round())
         if sample.is_whole and whole_numbers and np.isclose(held, 1):
@@ -101,10 +105,8 @@ class Sketch(NamedTuple):
             # Ids have no order, or one by frequency in the training rows, which flatters the first.
             own = [np.maximum(shares[i, 1::2] - shares[i, ::2], 0) for shares in (usual, found)]
             scores = np.abs(two_sample.share_scores(own[0], own[1], m, n))[own[0] + own[1] > 0]
-            p_value[i], score[i] = (
-                two_sample.simes(2 * special.ndtr(-scores)),
-                scores.max(initial=0),
-            )
+            p_value[i] = two_sample.simes(2 * special.ndtr(-scores))
+            score[i] = scores.max(initial=0)
         return Verdict(np.minimum(p_value, 1), score, usual)
 
 

@@ -16,7 +16,7 @@ class Slot(NamedTuple):
     """One id of a row."""
 
     vocabulary: range  # its ids' places among those of all Embedding layers
-    strays: range  # its ids that stand for any value out of the vocabulary
+    strays: range  # its out-of-vocabulary ids, which never count as seen
     columns: slice  # its vector's place in the inputs
     learnt: bool = True  # from these rows, rather than trained elsewhere and frozen
 
@@ -40,7 +40,7 @@ class Categories(NamedTuple):
         return tf.math.unsorted_segment_sum(ones, places, self.unseen.shape[0])
 
     def given(self, slots: Sequence[Slot], counts: tf.Tensor) -> "Categories":
-        """One stray value tells nothing of the next, so their ids never count as seen."""
+        """With the ids of `counts` as seen. An out-of-vocabulary id stands for ever new values."""
         unseen = counts.numpy() == 0
         for slot in slots:
             own = unseen[slot.vocabulary.start : slot.vocabulary.stop]
@@ -49,7 +49,7 @@ class Categories(NamedTuple):
         return self._replace(unseen=tf.constant(unseen.astype("float64")))
 
     def unknown_share(self, inputs: tf.Tensor) -> tf.Tensor:
-        """`[N, K]`: the share of each output's variance that hangs on unseen categories."""
+        """`[N, K]`: the share of each output's variance that is due to unseen categories."""
         return matmul(tf.gather(self.unseen, self._places(inputs)), self.shares)
 
 

@@ -1,4 +1,4 @@
-"""What a regression's Normal assumes beyond the GP.
+"""Two terms that a regression's Normal adds to the GP's variance.
 
 Far from the data a trend may change, however smooth it has been, so the sd grows with the distance.
 Near the data, part of `μ_GP - f` may be the GP's own error and not the network's.
@@ -14,12 +14,12 @@ from keras_nnip._core.layout import Entry, Layout
 
 
 def landmark_count(points: int) -> int:
-    """The inducing points, and room for places that `update` brings."""
+    """One for each inducing point, and spare ones for the far rows that `update` brings."""
     return points + max(points // 4, 16)
 
 
 def filled(landmarks: np.ndarray, count: int) -> tf.Tensor:
-    """Vacant places repeat the first, and so change no distance."""
+    """Padded to `count` with copies of the first landmark, which change no distance."""
     return tf.constant(np.r_[landmarks, np.repeat(landmarks[:1], count - len(landmarks), 0)])
 
 
@@ -49,11 +49,12 @@ class Extrapolation(NamedTuple):
         return tf.square(self.slope * tf.nn.relu(distance - self.radius))
 
     def discounted(self, offset: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+        """`μ_GP - f`, less the part of a usual difference that is the GP's own error."""
         usual = self.usual_offset * scale
         return offset - self.discount * tf.minimum(tf.maximum(offset, -usual), usual)
 
     def with_rows(self, embedded: np.ndarray) -> "Extrapolation":
-        """With landmarks on the rows beyond the radius, in up to half of the vacant places."""
+        """With landmarks on the rows beyond the radius. They take up to half of the spare ones."""
         places, count = np.asarray(self.landmarks), len(self.landmarks)
         used = np.r_[places[:1], places[np.any(places != places[0], 1)]]
         found = farthest(embedded, used, (count - len(used) + 1) // 2, float(self.radius))

@@ -1,34 +1,18 @@
 """From a sample of rows to the `Features` of each method."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
-
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.layout import Layout
 from keras_nnip._core.linalg import squared_norm
 from keras_nnip._core.recipe import PriorRecipe
 from keras_nnip._core.rows import Rows, weighted_mean
 from keras_nnip._gp import inducing
-from keras_nnip._gp.categories import Slot
 from keras_nnip._gp.inducing import choose_points
 from keras_nnip._gp.kernels import KernelFamily
 from keras_nnip._gp.metric import Metric, fit_metric
 from keras_nnip._gp.posterior import Spectrum, Statistics, maximise_evidence
+from keras_nnip._gp.problem import Network, Problem
 from keras_nnip._gp.process import Features
-
-
-class Network(NamedTuple):
-    """What the GP needs to know of the network between its `inputs` and its output."""
-
-    run: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]  # inputs -> units, mean
-    raw_inputs: bool
-    parameters: int  # all that may have been fitted to the targets
-    relu: tuple[tf.Tensor, float] | None  # weights [H, d + 1] and slope, if the units are ReLUs
-    slots: Sequence[Slot] = ()  # the inputs start with one id for each
-    unchecked_parameters: int = 0  # those that shape features which the GP takes on trust
-    has_columns: bool = False  # some inputs are the user's own, each in its own units
 
 
 def _unscaled(rows: Rows, variables: inducing.Inducing, outputs: int) -> Features:
@@ -41,7 +25,7 @@ def _target_moments(rows: Rows) -> tuple[tf.Tensor, tf.Tensor]:
     """The prior has zero mean and about unit scale, so the targets must too."""
     centre = weighted_mean(rows.target, rows.weight)
     spread = tf.sqrt(weighted_mean(tf.square(rows.target - centre), rows.weight))
-    # A constant target has no spread, but its size and the network's error have its units.
+    # A constant target has an sd of 0, so its size and the network's error give its scale.
     size = tf.sqrt(tf.square(centre) + weighted_mean(tf.square(rows.mean - centre), rows.weight))
     size = tf.where(size > 0, size, tf.ones_like(size))
     return centre, tf.where(spread > 1e-9 * tf.abs(centre), spread, size)
@@ -90,7 +74,7 @@ def _embedded(
 def _best_length(
     recipe: PriorRecipe, family: KernelFamily, points: tf.Tensor, embedded: tf.Tensor, rows: Rows
 ) -> float:
-    """Climbs the evidence from the usual length, through its neighbours."""
+    """The length of greatest evidence, found by stepping from the usual one to its neighbours."""
     rows, embedded = rows.part(0, recipe.length_rows), embedded[: recipe.length_rows]
     costs: dict[int, float] = {}
 
@@ -123,10 +107,10 @@ def _with_units(recipe: PriorRecipe, features: Features, rows: Rows) -> Features
     return features._replace(unit_centre=centre, unit_scale=scale)
 
 
-def regression_features(
-    recipe: PriorRecipe, family: KernelFamily, network: Network, rows: Rows, count: int
-) -> Features:
-    """The units, and `count` points for what they cannot express."""
+def regression_features(problem: Problem) -> Features:
+    """The hidden units, and inducing points for what those cannot express."""
+    recipe, network, rows = problem.recipe.prior, problem.network, problem.training_rows
+    family, count = problem.setup.family, problem.setup.layout.points
     centre, scale = _target_moments(rows)
     metric, embedded = _embedded(recipe, network, rows, scale, recipe.regression_isotropy)
     points = choose_points(recipe, family, embedded, count)
@@ -138,10 +122,10 @@ def regression_features(
     return _with_units(recipe, features, rows)
 
 
-def classification_features(
-    recipe: PriorRecipe, family: KernelFamily, network: Network, rows: Rows, count: int
-) -> Features:
-    """As for regression, but blind to the labels, and more alert to what the network ignores."""
+def classification_features(problem: Problem) -> Features:
+    """As for regression, but with no labels, and more weight on what the network ignores."""
+    recipe, network, rows = problem.recipe.prior, problem.network, problem.training_rows
+    family, count = problem.setup.family, problem.setup.layout.points
     metric, embedded = _embedded(
         recipe, network, rows, tf.ones([1], tf.float64), recipe.classifier_isotropy
     )
@@ -151,12 +135,12 @@ def classification_features(
     return _with_units(recipe, features._replace(metric=metric), rows)
 
 
-def unit_features(
-    recipe: PriorRecipe, family: KernelFamily, network: Network, rows: Rows, layout: Layout
-) -> Features:
+def unit_features(problem: Problem) -> Features:
     """The units alone, as in the paper: by the spectral route, or else on nodes."""
-    length, count = family.usual_length, layout.points
-    if network.relu is not None and layout.route == "spectral":
+    recipe, network, setup = problem.recipe.prior, problem.network, problem.setup
+    family, rows = setup.family, setup.likelihood.regressed(problem.training_rows)
+    length, count = family.usual_length, setup.layout.points
+    if network.relu is not None and setup.layout.route == "spectral":
         variables = inducing.spectral_units(family, length, *network.relu)
     else:
         # Nodes on the data alone would say nothing of the units between and around it.

@@ -26,7 +26,7 @@ def joint_factor(
         left = tf.concat([at.points * (remaining - 1), at.units], 1)
         right = tf.concat([at.points, at.units], 1)
         variance = at.prior * (1 + _JITTER) + tf.reduce_sum(left * right, 1, keepdims=True)
-        # Each row's factors on the variance are split over the two sides.
+        # A row's factor on its variance scales its row and its column by its square root.
         sides = tf.sqrt(moments.function[:, k, None] / variance)
         offset = float(not centre_on_gp) * moments.disagreement[:, k, None]
         left, right = (tf.concat([side * sides, offset], 1) for side in (left, right))

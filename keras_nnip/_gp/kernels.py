@@ -87,10 +87,8 @@ class ZonalKernel(PSDKernel):  # type: ignore[valid-type, misc]
             versine = tf.reduce_sum(tf.square(u1[:, None] - u2), -1) / 2
         else:
             # The product takes the 1 too, which saves a pass over the matrix.
-            left, right = (
-                tf.concat([u1, tf.ones_like(r1)], -1),
-                tf.concat([-u2, tf.ones_like(r2)], -1),
-            )
+            left = tf.concat([u1, tf.ones_like(r1)], -1)
+            right = tf.concat([-u2, tf.ones_like(r2)], -1)
             versine = matmul(left, tf.linalg.matrix_transpose(right))
         return r1 * self.profile(versine, self.length) * tf.linalg.matrix_transpose(r2)
 

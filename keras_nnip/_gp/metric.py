@@ -63,9 +63,10 @@ def _column_units(inputs: tf.Tensor, influence: tf.Tensor | None) -> tf.Tensor:
         units = np.maximum(sd, np.sqrt(np.mean(moved**2)) * per_move)
     else:
         units = column_spreads(centred)
-        # A constant has no spread, only its size and what the network would make of a change.
+        # A constant column has no sd. It gets its own size, or the change in it that would move
+        # the network as much as the others do, whichever is less.
         felt, size = moved.max() / 2 * per_move, np.abs(values[0])
-        # A size that the network's arithmetic would lose is a 0 with rounding error.
+        # A size too small for the network's arithmetic to notice counts as 0.
         known = np.stack([size * (size > _ROUNDING * np.where(felt > 0, felt, 1)), felt])
         units = np.where(varies, units, np.where(known > 0, known, np.inf).min(0))
     return tf.constant(np.where((units > 0) & (units < np.inf), units, 1))

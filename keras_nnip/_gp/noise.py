@@ -45,11 +45,9 @@ def _gamma_regression(
     weights of a log-link Gamma model are constant, so one eigendecomposition serves all steps.
     """
     values, vectors = tf.linalg.eigh(tf.matmul(features * weight, features, transpose_a=True))
-    values, rotated, ridges = (
-        tf.nn.relu(values),
-        features @ vectors,
-        tf.constant(np.c_[list(recipe.ridges)]),
-    )
+    values = tf.nn.relu(values)
+    rotated = features @ vectors
+    ridges = tf.constant(np.c_[list(recipe.ridges)])
     shrinkage = 1 / (values + ridges)  # [R, F]
     complexity = tf.reduce_sum(tf.math.log1p(values / ridges), 1, keepdims=True)
     slopes = tf.zeros([len(values), squares.shape[1]], tf.float64)
@@ -94,10 +92,8 @@ def fit_noise_shape(
     if len(squares) < recipe.least_rows:
         return NoiseShape.constant(len(rotation), units.shape[1], squares.shape[1])
     sketch = _unit_sketch(units.shape[1], recipe.noise_unit_features)
-    smooth, sketched = (
-        at.points[:, -recipe.noise_point_features :] * tf.math.rsqrt(at.prior),
-        units @ sketch,
-    )
+    smooth = at.points[:, -recipe.noise_point_features :] * tf.math.rsqrt(at.prior)
+    sketched = units @ sketch
     (centre_a, scale_a), (centre_b, scale_b) = (
         _standardiser(b, weight) for b in (smooth, sketched)
     )

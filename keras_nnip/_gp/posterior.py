@@ -4,6 +4,9 @@ The features are the points' `φ` and, under "full", the units' `u`. With `G` th
 `ρ = σ²/s²`, the variance is `k - Q + ρ [φ u] (G + ρI)⁻¹ [φ u]ᵀ`. The inverse is taken by blocks:
 the points' in its eigenbasis, and the units' by one Cholesky factor of its Schur complement. So the
 GP without the units, which were trained on the targets, comes out on the way.
+
+It needs only sums over the rows, which add across batches and machines. `s²` and `σ²` maximise the
+evidence of the targets (DTC, with no trace term).
 """
 
 from typing import NamedTuple
@@ -19,7 +22,7 @@ from keras_nnip._core.recipe import PriorRecipe
 # The least variance of a standardised target: float32 resolves no less.
 MIN_VARIANCE = 1e-12
 _SCHUR_JITTER = 1e-12
-# Some four sds of the error that float32's kernel values leave: `benchmarks.speed.precision`.
+# About four sds of the error that float32's kernel values leave: `benchmarks.speed.precision`.
 _VARIANCE_ROUNDING, _MEAN_ROUNDING = 6e-7, 6e-7
 
 
@@ -97,7 +100,7 @@ def maximise_evidence(
     ridges = tf.constant(np.maximum(np.c_[list(recipe.ridges)], least_ridge))
     values, rows = tf.transpose(spectrum.values), spectrum.rows
     residual = spectrum.squares - (1 / (values + ridges)) @ tf.square(spectrum.cross)  # [R, K]
-    # The prior's row says that s² is about the target's variance, which is 1.
+    # A made-up row acts as a prior that s² is about the target's variance, which is 1.
     residual = tf.maximum(residual, 0) + recipe.evidence_prior_rows * tf.minimum(ridges, 1)
     if known_noise is None:
         noise = residual / rows
@@ -144,13 +147,13 @@ class Posterior(NamedTuple):
         return tf.nn.relu(at.prior - sums[:, :1]) + sums[:, 1:] + squared_norm(at.units)
 
     def rounding(self, at: Coordinates, trust: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Bounds on what float32 does to the variance and to the mean, with careful products."""
+        """Bounds on what float32 does to the variance and the mean, with compensated products."""
         on_basis = self.rotation @ (self.point_mean - trust * self.unit_overlap @ self.unit_mean)
         terms = tf.sqrt(tf.square(at.basis) @ tf.square(on_basis) + 1e-30)
         return _VARIANCE_ROUNDING * at.prior, _MEAN_ROUNDING * terms
 
     def mean(self, at: Coordinates, trust: tf.Tensor) -> tf.Tensor:
-        """From the mean without the units at `trust` 0 to that with them at 1."""
+        """The GP's mean: without the units at a `trust` of 0, and with them at 1."""
         return matmul(at.points, self.point_mean) + trust * matmul(at.units, self.unit_mean)
 
 
@@ -168,7 +171,7 @@ def shared_ridge(ridge: tf.Tensor) -> tf.Tensor:
 def condition(
     whitening: tf.Tensor, statistics: Statistics, spectrum: Spectrum, ridge: tf.Tensor
 ) -> Posterior:
-    """The optimal posterior given the statistics. In NumPy, since `update` waits for it."""
+    """The optimal posterior given the statistics. NumPy keeps a small `update` quick."""
     values, vectors, cross, gram, ridges = map(np.asarray, (*spectrum[:3], statistics.gram, ridge))
     size, shared = len(values), float(shared_ridge(ridge))
     coupling = vectors.T @ gram[:size, size:]

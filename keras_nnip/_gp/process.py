@@ -68,15 +68,15 @@ class Features(NamedTuple):
 class Scaling(NamedTuple):
     """How the posterior variance `v` becomes error bars, in standardised units.
 
-    `v` up to `cap` is what rows like the training rows have. Their residuals set its factor
-    `within_cap`, but say nothing about the excess, which has its own, `beyond_cap`.
+    Rows like the training rows have a `v` of up to `cap`, and their residuals set its factor,
+    `within_cap`. They say nothing about any excess over the cap, whose factor is `beyond_cap`.
     """
 
     noise: tf.Tensor  # [K]
     within_cap: tf.Tensor  # [K]
     beyond_cap: tf.Tensor  # [K]
     cap: tf.Tensor  # [K]
-    unknown: tf.Tensor  # [], the factor on the share that hangs on unseen categories
+    unknown: tf.Tensor  # [], the factor on the variance that is due to unseen categories
     trust: tf.Tensor  # [], how far the GP's mean relies on the units
     disagreement: tf.Tensor  # [], 1 to add (GP mean - network mean)², else 0
     temperature: tf.Tensor  # [], a classifier's α
@@ -93,10 +93,10 @@ class Moments(NamedTuple):
 
     function: tf.Tensor  # the GP's scaled variance
     excess: tf.Tensor  # the part of it that ordinary rows do not have
-    unknown: tf.Tensor  # and the part that hangs on unseen categories
+    unknown: tf.Tensor  # and the part that is due to unseen categories
     excess_share: tf.Tensor  # the share of the posterior variance that is above the cap
     offset: tf.Tensor  # the GP's mean less the network's
-    disagreement: tf.Tensor  # what of that counts as the network's error
+    disagreement: tf.Tensor  # the part of that which counts as the network's error
     epistemic: tf.Tensor
     noise: tf.Tensor
     novelty: tf.Tensor  # the posterior variance over the prior's
@@ -139,12 +139,11 @@ class GaussianProcess(NamedTuple):
         )
 
     def with_rows(self, rows: Rows) -> "GaussianProcess":
-        """With these rows no longer far away."""
+        """With landmarks at these rows, so that they no longer count as far from the data."""
         if self.extrapolation is None:
             return self
-        return self._replace(
-            extrapolation=self.extrapolation.with_rows(self.features.embed(rows.inputs).numpy())
-        )
+        embedded = self.features.embed(rows.inputs).numpy()
+        return self._replace(extrapolation=self.extrapolation.with_rows(embedded))
 
     def for_method(self, method: str) -> "GaussianProcess":
         """The method "weights" is `k - Q` alone, without the posterior's own term."""
@@ -154,10 +153,7 @@ class GaussianProcess(NamedTuple):
         return self._replace(posterior=self.posterior._replace(remaining=remaining))
 
     def locate(
-        self,
-        family: KernelFamily,
-        inputs: tf.Tensor,
-        units: tf.Tensor,
+        self, family: KernelFamily, inputs: tf.Tensor, units: tf.Tensor
     ) -> tuple[Coordinates, tf.Tensor]:
         """The rows' coordinates, and their units' features."""
         return self._locate(family, self.features.embed(inputs), units)
@@ -171,6 +167,14 @@ class GaussianProcess(NamedTuple):
         return self.posterior.locate(basis, units, prior), units
 
     def moments(self, family: KernelFamily, rows: Query | Rows) -> Moments:
+        """The Normal's variance, from the posterior variance `v`, in units of the target's:
+
+            epistemic = within_cap g min(v, cap) + beyond_cap (v - cap)₊ + far + unseen + d²
+            noise     = σ² g
+
+        `g` is the noise's shape, `far` grows with the distance from the data, `unseen` is for new
+        categories, and `d` is the disagreement between the GP's mean and the network's.
+        """
         # Classes share one variance, so a classifier's GP has one output.
         inputs, mean = rows.inputs, rows.mean[:, : self.scaling.cap.shape[0]]
         features, scaling, scale = self.features, self.scaling, self.features.target_scale
@@ -186,13 +190,11 @@ class GaussianProcess(NamedTuple):
         usual, unknown = tf.minimum(variance, scaling.cap), tf.zeros_like(variance)
         gp_mean = self.posterior.mean(at, scaling.trust)
         offset = gp_mean * scale - (mean - features.target_centre)
-        excess, disagreement = (
-            scaling.beyond_cap * (variance - usual),
-            scaling.disagreement * offset,
-        )
+        excess = scaling.beyond_cap * (variance - usual)
+        disagreement = scaling.disagreement * offset
         excess_share = (variance - usual) / tf.maximum(variance, 1e-20)
         if self.extrapolation is not None:
-            # By the remoteness, so that it goes where `update` brings rows.
+            # `update` lowers the excess share around its rows, so this term fades there too.
             excess += excess_share * self.extrapolation.variance(embedded)
             disagreement = self.extrapolation.discounted(disagreement, scale)
         if margins:

@@ -1,8 +1,7 @@
-"""Sets the size of the error bars from residuals: leave-one-out ones, then validation rows."""
+"""Fits the GP, and sizes its error bars by residuals: leave-one-out, then of validation rows."""
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,18 @@ from keras_nnip._core.linalg import squared_norm
 from keras_nnip._core.recipe import ScalingRecipe
 from keras_nnip._core.rows import Rows, weighted_mean
 from keras_nnip._gp.extrapolation import Extrapolation, filled, landmark_count
-from keras_nnip._gp.kernels import KernelFamily
+from keras_nnip._gp.kernels import diagonal
 from keras_nnip._gp.noise import NoiseShape, fit_noise_shape
-from keras_nnip._gp.posterior import MIN_VARIANCE, shared_ridge, unexplained
+from keras_nnip._gp.posterior import (
+    MIN_VARIANCE,
+    Hyperparameters,
+    Spectrum,
+    Statistics,
+    maximise_evidence,
+    shared_ridge,
+    unexplained,
+)
+from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import Features, GaussianProcess, Scaling
 
 # The probit approximation: a variance `V` of the logits divides them by `sqrt(1 + πV/8)`.
@@ -27,9 +35,18 @@ _LOGITS_AT_ONCE = 2**20
 Loss = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 
-def trust_in_training_residuals(parameters: int, rows: float) -> float:
-    """A network with `p` parameters can hide about `p/N` of the noise on `N` rows, and no more."""
-    return math.exp(-parameters / rows)
+def _trust(problem: Problem, statistics: Statistics) -> float:
+    """`exp(-p/N)`: a network with `p` parameters can hide about `p/N` of the noise on `N` rows."""
+    return math.exp(-problem.network.parameters / float(statistics.rows))
+
+
+def _least_ridge(problem: Problem, features: Features) -> float:
+    """The mean of `k - Q`. The evidence ignores it, so units that explain little get a huge s²."""
+    if problem.setup.layout.full:
+        return 0.0
+    family, inputs = problem.setup.family, problem.training_rows.inputs
+    prior = diagonal(family.at(features.inducing.length), inputs)
+    return float(tf.reduce_mean(prior - squared_norm(features.inducing.features(family, inputs))))
 
 
 def _error_share(
@@ -58,11 +75,11 @@ def _fit_extrapolation(
 
 
 def _best_factor(
-    squares: Any, scaled: Any, fixed: Any, weight: Any, prior_rows: float
+    recipe: ScalingRecipe, squares: Any, scaled: Any, fixed: Any, weight: Any
 ) -> tuple[np.ndarray, np.ndarray]:
     """The `s` `[K]` of least NLL under `s scaled + fixed`, drawn towards 1, and its cost."""
     squares, scaled, fixed, weight = map(np.asarray, (squares, scaled, fixed, weight))
-    best = np.zeros(squares.shape[1])
+    best, prior_rows = np.zeros(squares.shape[1]), recipe.validation_prior_rows
     for reach in (12.0, 3.0, 0.75, 0.19, 0.05):
         costs, steps = [], np.linspace(-reach, reach, 7)
         for step in steps:
@@ -73,54 +90,44 @@ def _best_factor(
     return np.exp(best), np.min(costs, 0)
 
 
-def fit_regression_scaling(
-    recipe: ScalingRecipe,
-    process: GaussianProcess,
-    family: KernelFamily,
-    rows: Rows,
-    trust: float,
-    noise: str | float,
-    full: bool,
+def _scaled_by_training_rows(
+    problem: Problem, process: GaussianProcess, trust: float
 ) -> GaussianProcess:
     """Fits the noise and the variance's factor to leave-one-out residuals of the training rows.
 
     Those of the GP without the units are honest, but too large where the network beats that GP.
     Those with the units are too small where the network has overfitted. `trust` weighs the two.
     """
+    recipe, rows, setup = problem.recipe.scaling, problem.training_rows, problem.setup
+    noise, full = setup.noise, setup.layout.full
     posterior, (signal, ridge) = process.posterior, process.hyperparameters
-    weight, target = (
-        rows.weight * process.features.weight_scale,
-        process.features.standardise(rows.target),
-    )
-    at, units = process.locate(family, rows.inputs, rows.units)
+    weight = rows.weight * process.features.weight_scale
+    target = process.features.standardise(rows.target)
+    at, units = process.locate(setup.family, rows.inputs, rows.units)
     spread = tf.square(at.points) @ posterior.remaining[:, :-1]
     kept = tf.maximum(1 - weight * spread / ridge, 1e-6)  # one less the leverage
     kept_with_units = tf.maximum(kept - weight * squared_norm(at.units) / shared_ridge(ridge), 1e-6)
     without, with_units = (target - posterior.mean(at, t) for t in (0.0, 1.0))
-    squares = (1 - trust) * tf.square(without / kept) + trust * tf.square(
-        with_units / kept_with_units
-    )
+    squares = (1 - trust) * tf.square(without / kept)
+    squares += trust * tf.square(with_units / kept_with_units)
     errors = target - process.features.standardise(rows.mean)
     if not full:
         # These methods have no term for the network's own distance from the GP.
         squares = tf.square(errors / kept)
     squares += MIN_VARIANCE
     if full:
-        network, left_out = (
-            weighted_mean(s, weight) for s in (tf.square(errors) + MIN_VARIANCE, squares)
-        )
-        share = _error_share(recipe, network, left_out, trust)
+        network = weighted_mean(tf.square(errors) + MIN_VARIANCE, weight)
+        share = _error_share(recipe, network, weighted_mean(squares, weight), trust)
         offsets = errors - (1 - trust) * without - trust * with_units
-        process = process._replace(
-            extrapolation=_fit_extrapolation(recipe, process.features, rows, offsets, share)
-        )
+        extrapolation = _fit_extrapolation(recipe, process.features, rows, offsets, share)
+        process = process._replace(extrapolation=extrapolation)
         squares *= share
 
     variance = signal * (unexplained(at) + spread / kept + squared_norm(at.units))
     cap = tf.constant(np.quantile(variance, recipe.cap_quantile, axis=0))
     shape = NoiseShape.constant(at.basis.shape[1], units.shape[1], len(signal))
     if isinstance(noise, str):
-        # The evidence books k - Q as noise, and the variance already has it.
+        # The evidence counts k - Q as noise. It is in the variance too, so it is taken out here.
         unheld = weighted_mean(unexplained(at), weight)
         floor = signal * tf.maximum(ridge - unheld, recipe.least_noise_share * ridge)
         ratios = squares / (floor + variance)
@@ -131,9 +138,7 @@ def fit_regression_scaling(
             shape = fit_noise_shape(recipe.noise, at, posterior.rotation, units, ratios, weight)
     else:
         floor = tf.square(noise / process.features.target_scale)
-        factor = tf.constant(
-            _best_factor(squares, variance, floor, weight, recipe.validation_prior_rows)[0]
-        )
+        factor = tf.constant(_best_factor(recipe, squares, variance, floor, weight)[0])
     scaling = Scaling.plain(len(signal))._replace(
         noise=floor,
         within_cap=factor,
@@ -146,44 +151,32 @@ def fit_regression_scaling(
     return process._replace(noise_shape=shape, scaling=scaling)
 
 
-def fit_validation_scale(
-    recipe: ScalingRecipe,
-    process: GaussianProcess,
-    family: KernelFamily,
-    rows: Rows,
-    known_noise: bool,
+def _scaled_by_validation_rows(
+    problem: Problem, process: GaussianProcess, rows: Rows
 ) -> GaussianProcess:
-    """For each output, a factor and the disagreement's discount. Neither shrinks the excess."""
-    scaling, extrapolation, moments = (
-        process.scaling,
-        process.extrapolation,
-        process.moments(family, rows),
-    )
+    """Fits a factor and the disagreement's discount for each output. Neither shrinks the excess."""
+    recipe, scaling, extrapolation = problem.recipe.scaling, process.scaling, process.extrapolation
+    moments = process.moments(problem.setup.family, rows)
+    known_noise = not isinstance(problem.setup.noise, str)
     fixed = moments.excess + moments.unknown + float(known_noise) * moments.noise
     scaled = tf.nn.relu(moments.function + moments.noise - fixed)
     weight, squares = rows.weight / tf.reduce_mean(rows.weight), tf.square(rows.target - rows.mean)
-    fit = partial(
-        _best_factor, squares, scaled, weight=weight, prior_rows=recipe.validation_prior_rows
-    )
+
+    def fit(disagreement: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
+        return _best_factor(recipe, squares, scaled, fixed + tf.square(disagreement), weight)
+
     if extrapolation is None:
-        factor, _ = fit(fixed + tf.square(moments.disagreement))
+        factor, _ = fit(moments.disagreement)
     else:
-        tried, scale = (
-            [extrapolation._replace(discount=d) for d in recipe.discounts],
-            process.features.target_scale,
-        )
+        discounts, scale = np.array(recipe.discounts), process.features.target_scale
+        tried = (extrapolation._replace(discount=d) for d in recipe.discounts)
         factors, costs = zip(
-            *(fit(fixed + tf.square(c.discounted(moments.offset, scale))) for c in tried),
-            strict=True,
+            *(fit(e.discounted(moments.offset, scale)) for e in tried), strict=True
         )
-        # Few rows cannot tell, and then the disagreement counts in full.
-        best = np.argmin(
-            costs - recipe.discount_penalty * np.log1p(-np.c_[list(recipe.discounts)]), 0
-        )
+        # Where the rows are too few to tell, the penalty leaves the disagreement undiscounted.
+        best = np.argmin(costs - recipe.discount_penalty * np.log1p(-discounts[:, None]), 0)
         factor = np.choose(best, factors)
-        extrapolation = extrapolation._replace(
-            discount=tf.constant(np.take(recipe.discounts, best))
-        )
+        extrapolation = extrapolation._replace(discount=tf.constant(discounts[best]))
     scaling = scaling._replace(
         noise=scaling.noise * (1 if known_noise else factor),
         within_cap=scaling.within_cap * factor,
@@ -192,35 +185,48 @@ def fit_validation_scale(
     return process._replace(scaling=scaling, extrapolation=extrapolation)
 
 
-def fit_classifier_scaling(
-    recipe: ScalingRecipe,
-    process: GaussianProcess,
-    family: KernelFamily,
-    rows: Rows,
-    validation: Rows | None,
-    trust: float,
-    loss: Loss,
+def fit_regression(problem: Problem, features: Features, statistics: Statistics) -> GaussianProcess:
+    setup, validation = problem.setup, problem.validation_rows
+    least = _least_ridge(problem, features)
+    known = None if isinstance(setup.noise, str) else tf.square(setup.noise / features.target_scale)
+    spectrum = Spectrum.of(statistics, setup.layout.features[0])
+    hyperparameters, _ = maximise_evidence(problem.recipe.prior, spectrum, known, least)
+    process = GaussianProcess.unscaled(features, hyperparameters, statistics, spectrum)
+    process = _scaled_by_training_rows(problem, process, _trust(problem, statistics))
+    process = process.for_method(setup.method)
+    return _scaled_by_validation_rows(problem, process, validation) if validation else process
+
+
+def unfitted(problem: Problem, features: Features, statistics: Statistics) -> GaussianProcess:
+    """The posterior under fixed hyperparameters, for where there are no targets to fit them to."""
+    layout, ridge = problem.setup.layout, problem.recipe.prior.classifier_ridge
+    spectrum = Spectrum.of(statistics, layout.features[0])
+    fixed = Hyperparameters.fixed(layout.variances, ridge)
+    process = GaussianProcess.unscaled(features, fixed, statistics, spectrum)
+    return process.for_method(problem.setup.method)
+
+
+def fit_classifier(
+    problem: Problem, features: Features, statistics: Statistics, loss: Loss
 ) -> GaussianProcess:
     """Without validation rows the probabilities are only ever softened, and by little."""
-    if validation is None:
-        typical = np.median(process.left_out(family, rows)[0])
-        alpha, beta = 1.0, (recipe.least_softening + recipe.softening * (1 - trust)) / typical
+    recipe, family, rows = problem.recipe.scaling, problem.setup.family, problem.validation_rows
+    process = unfitted(problem, features, statistics)
+    if rows is None:
+        softening = recipe.least_softening + recipe.softening * (1 - _trust(problem, statistics))
+        alpha, beta = 1.0, softening / np.median(process.left_out(family, problem.training_rows)[0])
     else:
-        validation = validation._replace(
-            weight=validation.weight / tf.reduce_mean(validation.weight)
-        )
-        variance = process.moments(family, validation).function
-        alpha, beta = fit_temperature(recipe, validation, variance, loss)
-    factor = tf.constant([beta / PROBIT], tf.float64)
-    temperature = tf.constant(alpha, tf.float64)
-    return process._replace(
-        scaling=process.scaling._replace(
-            within_cap=factor, beyond_cap=factor, unknown=factor[0], temperature=temperature
-        )
+        rows = rows._replace(weight=rows.weight / tf.reduce_mean(rows.weight))
+        alpha, beta = fit_temperature(recipe, rows, process.moments(family, rows).function, loss)
+    factor, temperature = tf.constant([beta / PROBIT], tf.float64), tf.constant(alpha, tf.float64)
+    scaling = process.scaling._replace(
+        within_cap=factor, beyond_cap=factor, unknown=factor[0], temperature=temperature
     )
+    return process._replace(scaling=scaling)
 
 
 def temper(logits: tf.Tensor, variance: tf.Tensor, alpha: tf.Tensor) -> tf.Tensor:
+    """`logits / sqrt(α + βv)`, where `variance` already has `β` as its factor."""
     return logits * tf.math.rsqrt(alpha + PROBIT * variance)
 
 

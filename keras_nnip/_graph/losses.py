@@ -15,7 +15,7 @@ _REGRESSION_LOSSES = ("meansquared", "meanabsolute", "huber", "logcosh", "gaussi
 
 
 def _rewards_logits(loss: Any, labels: np.ndarray, right: np.ndarray, shift: float = 0) -> bool:
-    """Whether the loss falls on as the right logits grow, whatever `shift` is added to all."""
+    """Whether the loss keeps falling as the right logits grow, and ignores a `shift` of all."""
 
     def score(logits: np.ndarray) -> float:
         return np.mean(loss(tf.constant(labels, "float32"), tf.constant(logits, "float32")))

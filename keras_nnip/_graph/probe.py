@@ -45,7 +45,7 @@ def _words(model: Any) -> list[str]:
 def _values(
     shape: list[int], dtype: str, bold: bool, words: list[str], rng: np.random.Generator
 ) -> np.ndarray:
-    """Bold rows show the most. The others hold only 0 and 1, which any layer takes as ids."""
+    """`bold` rows vary widely. Others hold only 0 and 1, which any layer can take as ids."""
     if dtype == "string":
         return rng.choice([*words, "probe"] if bold else ["0", "1"], shape)
     values = rng.integers(_IDS if bold and dtype != "bool" else 2, size=shape).astype(float)

@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._core.rows import Query
-from keras_nnip._gp.features import Network
+from keras_nnip._gp.problem import Network, Setup
 from keras_nnip._graph.sources import are_raw, width_of
 from keras_nnip._graph.wiring import Wiring
-from keras_nnip._likelihoods.protocol import Likelihood, Setup
+from keras_nnip._likelihoods.protocol import Likelihood
 
 STATE_PREFIX = "nnip_"
 
@@ -53,7 +53,7 @@ def _flattened(value: tf.Tensor, row_shape: tuple[int, ...]) -> tf.Tensor:
 
 
 def _trained_weights(model: keras.Layer) -> list[keras.Variable]:
-    """A frozen base was trained elsewhere, but a model frozen whole was trained on these rows."""
+    """Those fitted to these rows: not a frozen base's, unless the whole model is frozen."""
     return model.trainable_weights or network_weights(model)
 
 
@@ -118,7 +118,7 @@ class NetworkView:
             0 if wiring.raw and full else _size([w for w in trained if id(w) not in checked])
         )
         own = [source for source in wiring.graph.sources if are_raw([source])]
-        # Beside a layer's outputs, such as an Embedding's, and beyond the ids behind those.
+        # Whether the kernel reads both a layer's outputs and the user's own columns, ids apart.
         mixed = len(own) < len(wiring.graph.sources) and width_of(
             own, len(wiring.output.shape) - 1
         ) > len(slots)

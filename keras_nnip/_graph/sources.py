@@ -128,7 +128,7 @@ def reach_back(output: keras.KerasTensor, units: keras.KerasTensor) -> Subgraph:
 
 
 def are_raw(sources: list[keras.KerasTensor]) -> bool:
-    """Whether no layer with weights has had a hand in them."""
+    """Whether they have passed through no layer that has weights."""
     return not any(Subgraph.behind(source, masks=False).weights for source in sources)
 
 

@@ -1,4 +1,4 @@
-"""What a calibration's figures mean, in plain words."""
+"""The figures that tell a user how a calibration went, and what they mean in plain words."""
 
 import math
 from collections.abc import Mapping
@@ -13,8 +13,8 @@ from keras_nnip._core.linalg import cast
 from keras_nnip._core.recipe import AdviceRecipe
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.posterior import unexplained
+from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import GaussianProcess, Moments
-from keras_nnip._likelihoods.protocol import Problem, Setup
 
 Notes = dict[str, Any]  # saved as JSON
 
@@ -102,10 +102,8 @@ def _warnings(recipe: AdviceRecipe, setup: Setup, figures: Notes) -> list[str]:
     found += _mismatch(recipe, figures)
     validation_rows, rows = figures["validation_rows"], figures["distinct_rows"]
     # The other methods count the last two layers too, whose fit the leverage partly corrects.
-    safe, unchecked = (
-        rows * (recipe.safe_weights_a_row if full else 1),
-        figures.get("unchecked_parameters", 0),
-    )
+    safe = rows * (recipe.safe_weights_a_row if full else 1)
+    unchecked = figures.get("unchecked_parameters", 0)
     if unchecked > safe > 0 and validation_rows < recipe.few_validation_rows:
         found += [
             f"The error bars may be too narrow: {int(unchecked):,} weights "

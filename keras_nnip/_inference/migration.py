@@ -7,9 +7,9 @@ import numpy as np
 
 from keras_nnip._core.layout import Entry
 from keras_nnip._core.recipe import AdviceRecipe
+from keras_nnip._gp.problem import Setup
 from keras_nnip._inference import diagnostics
 from keras_nnip._inference.schema import FORMAT_VERSION, saved_entries
-from keras_nnip._likelihoods.protocol import Setup
 
 # Format 1's names, by how format 2's start. The first match counts.
 _FORMAT_1_PREFIXES = {

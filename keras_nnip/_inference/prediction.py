@@ -6,8 +6,8 @@ from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.linalg import cast
 from keras_nnip._core.rows import Query
+from keras_nnip._gp.problem import Setup
 from keras_nnip._gp.process import Moments
-from keras_nnip._likelihoods.protocol import Setup
 from keras_nnip._novelty.fit import novelty
 
 Part = dict[str, tf.Tensor]  # each [N, K] or [N, 1]

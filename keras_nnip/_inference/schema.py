@@ -21,8 +21,9 @@ from keras_nnip._gp.inducing import Inducing
 from keras_nnip._gp.metric import Metric
 from keras_nnip._gp.noise import NoiseShape
 from keras_nnip._gp.posterior import Hyperparameters, Posterior, Statistics
+from keras_nnip._gp.problem import Setup
 from keras_nnip._gp.process import Features, GaussianProcess, Scaling
-from keras_nnip._likelihoods.protocol import Likelihood, Setup
+from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._novelty import fit as novelty
 from keras_nnip._novelty import reference
 

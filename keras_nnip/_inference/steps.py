@@ -10,11 +10,12 @@ from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rows import Rows, Sample
 from keras_nnip._drift import sketch
 from keras_nnip._gp.categories import fit_categories
-from keras_nnip._gp.features import Network, unit_features
-from keras_nnip._gp.posterior import Hyperparameters, Spectrum, Statistics
+from keras_nnip._gp.features import unit_features
+from keras_nnip._gp.posterior import Statistics
+from keras_nnip._gp.problem import Network, Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess
+from keras_nnip._gp.scaling import unfitted
 from keras_nnip._inference.schema import BLOCKS, packing
-from keras_nnip._likelihoods.protocol import Problem, Setup
 from keras_nnip._novelty import fit as novelty
 from keras_nnip._novelty import reference
 
@@ -65,8 +66,7 @@ def absent(block: str, setup: Setup) -> Any:
 def choose_features(problem: Problem) -> Features:
     setup, network, recipe = problem.setup, problem.network, problem.recipe.prior
     if not setup.layout.full:
-        rows = setup.likelihood.regressed(problem.training_rows)
-        return unit_features(recipe, setup.family, network, rows, setup.layout)
+        return unit_features(problem)
     inputs, variances = problem.training_rows.inputs[: recipe.category_rows], setup.layout.variances
     categories = fit_categories(network.slots, inputs, lambda x: network.run(x)[1], variances)
     return setup.likelihood.choose_features(problem)._replace(categories=categories)
@@ -110,13 +110,10 @@ def fit_from_weights(problem: Problem) -> dict[str, Any]:
     """The paper's variance with no data: `s²` is the spread of the outputs on stand-in rows."""
     setup, features = problem.setup, choose_features(problem)
     nothing = statistics_of(setup, features, problem.training_rows.part(0, 0))
-    ridge = problem.recipe.prior.classifier_ridge
-    hyperparameters = Hyperparameters.fixed(setup.layout.variances, ridge)
-    spectrum = Spectrum.of(nothing, setup.layout.features[0])
-    process = GaussianProcess.unscaled(features, hyperparameters, nothing, spectrum)
+    process = unfitted(problem, features, nothing)
     if not isinstance(setup.noise, str):
         noise = tf.square(setup.noise / features.target_scale)
         process = process._replace(scaling=process.scaling._replace(noise=noise))
     blocks = {step.block: absent(step.block, setup) for step in STEPS}
-    blocks |= {"process": process.for_method(setup.method), "statistics": nothing}
+    blocks |= {"process": process, "statistics": nothing}
     return blocks | {"reference": reference.fit(problem, blocks)}

@@ -11,12 +11,12 @@ import numpy as np
 from keras_nnip import kernels
 from keras_nnip._core.layout import Layout
 from keras_nnip._gp.categories import vocabulary_size
+from keras_nnip._gp.problem import Bounds, Setup
 from keras_nnip._graph.losses import possible_likelihoods
 from keras_nnip._graph.wiring import Wiring
 from keras_nnip._inference.schema import bytes_needed
 from keras_nnip._layer.checks import check_count, require_memory
 from keras_nnip._likelihoods import LIKELIHOODS
-from keras_nnip._likelihoods.protocol import Bounds, Setup
 
 METHODS = ("full", "units", "weights")
 

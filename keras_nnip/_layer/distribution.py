@@ -141,7 +141,7 @@ class PredictiveNormal(tfp.distributions.Normal):
     @property
     def scale(self) -> tf.Tensor:
         """The standard deviation."""
-        return tf.sqrt(self._variance())
+        return self._stddev()
 
     def epistemic_variance(self) -> tf.Tensor:
         """The part of the variance that comes from not knowing the function."""
@@ -346,7 +346,7 @@ class PredictiveNormal(tfp.distributions.Normal):
         return self._whole(normal["epistemic"] + normal["noise"])
 
     def _stddev(self) -> tf.Tensor:
-        return self.scale
+        return tf.sqrt(self._variance())
 
     def _log_prob(self, x: tf.Tensor) -> tf.Tensor:
         return super()._log_prob(align(x, self.loc))

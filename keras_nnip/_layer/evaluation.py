@@ -10,13 +10,13 @@ import tensorflow as tf
 
 from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._core.rows import Query
+from keras_nnip._gp.problem import Setup
 from keras_nnip._gp.process import Moments
 from keras_nnip._graph.reading import Reading
 from keras_nnip._inference.prediction import ROW_BLOCKS, Part, compute
 from keras_nnip._layer import from_weights
 from keras_nnip._layer.state import LazyBlocks, Vectors
 from keras_nnip._layer.status import Freshness, Status
-from keras_nnip._likelihoods.protocol import Setup
 from keras_nnip._private import Phase
 
 # The blocks that a distribution keeps, since its decisions depend on them.
@@ -98,12 +98,8 @@ class Evaluation:
         ready: bool = False,  # the caller has checked the head, and will trace anew if it changes
         serving: Serving | None = None,
     ) -> None:
-        self.freshness, self.setup, self.reading, self.training = (
-            freshness,
-            setup,
-            reading,
-            training,
-        )
+        self.freshness, self.setup = freshness, setup
+        self.reading, self.training = reading, training
         self._models, self._phase, self._ready, self._serving = models, phase, ready, serving
         self._graph, self._known = tf.compat.v1.get_default_graph(), dict[Any, Any]()
         self._status: Status | None = None  # a graph finds it out as it runs

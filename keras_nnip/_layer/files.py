@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from keras_nnip._core.layout import Layout
+from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.reading import NetworkView
 from keras_nnip._inference import migration
 from keras_nnip._inference.schema import BLOCKS, FORMAT_VERSION, saved_entries
 from keras_nnip._layer.choices import Choices
 from keras_nnip._layer.state import State, Vectors, packed, versioned
 from keras_nnip._likelihoods import LIKELIHOODS
-from keras_nnip._likelihoods.protocol import Setup
 
 # What the header of each format holds, and what the notes of a calibrated head do.
 _FORMAT_1_HEADER = {

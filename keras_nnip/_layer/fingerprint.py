@@ -12,10 +12,10 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._core.devices import is_on_host
+from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.probe import quietly
 from keras_nnip._graph.reading import NetworkView, network_weights
 from keras_nnip._inference.schema import PROBE_SIZE, Stamp
-from keras_nnip._likelihoods.protocol import Setup
 
 _ORDERED_ENTRIES = 1024
 _MODULUS = 2**52  # what a float64 holds exactly

@@ -9,10 +9,10 @@ import tensorflow as tf
 from keras_nnip import _private
 from keras_nnip._conformal import guarantees
 from keras_nnip._core.recipe import Recipe
+from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._inference import diagnostics, steps
 from keras_nnip._layer.state import Vectors, commit
 from keras_nnip._layer.status import Freshness, Status
-from keras_nnip._likelihoods.protocol import Problem, Setup
 
 _CALIBRATING = threading.RLock()
 

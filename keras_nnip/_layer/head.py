@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from keras_nnip import _private
+from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.losses import LossKind, decide
 from keras_nnip._graph.reading import NetworkView
 from keras_nnip._graph.sources import lost_mask_carrier
@@ -23,7 +24,6 @@ from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.evaluation import Evaluation
 from keras_nnip._layer.state import State, commit, sizes
 from keras_nnip._layer.status import Freshness, Status, complain
-from keras_nnip._likelihoods.protocol import Setup
 from keras_nnip._private import Phase
 from keras_nnip.kernels import Kernel
 

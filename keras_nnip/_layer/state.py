@@ -10,11 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.layout import Blocks
+from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.reading import STATE_PREFIX
 from keras_nnip._inference.diagnostics import Notes
 from keras_nnip._inference.schema import BLOCKS, Packing, Stamp, packing, saved_entries
 from keras_nnip._likelihoods import LIKELIHOODS
-from keras_nnip._likelihoods.protocol import Setup
 from keras_nnip._warnings import warn
 
 Vectors = dict[str, Any]

@@ -10,13 +10,13 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._core.layout import Blocks
+from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.reading import NetworkView
 from keras_nnip._inference import diagnostics
 from keras_nnip._inference.schema import BLOCKS, Stamp
 from keras_nnip._layer import fingerprint
 from keras_nnip._layer.state import State, Vectors
 from keras_nnip._likelihoods import LIKELIHOODS
-from keras_nnip._likelihoods.protocol import Setup
 from keras_nnip._warnings import warn
 
 _REMEDY = (

@@ -7,8 +7,8 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from keras_nnip._core.rows import Rows
+from keras_nnip._gp.problem import Setup
 from keras_nnip._likelihoods.classifier import Classifier
-from keras_nnip._likelihoods.protocol import Setup
 
 
 class Bernoulli(Classifier):

@@ -8,8 +8,8 @@ import tensorflow_probability as tfp
 
 from keras_nnip._conformal.nonconformity import of_class
 from keras_nnip._core.rows import Rows
+from keras_nnip._gp.problem import Setup
 from keras_nnip._likelihoods.classifier import Classifier
-from keras_nnip._likelihoods.protocol import Setup
 
 
 class Categorical(Classifier):

@@ -11,14 +11,13 @@ from keras_nnip._conformal.guarantees import Conformal
 from keras_nnip._core.layout import Blocks, Layout
 from keras_nnip._core.recipe import AdviceRecipe
 from keras_nnip._core.rows import Query, Rows, weighted_mean
-from keras_nnip._gp import scaling
 from keras_nnip._gp.features import classification_features
-from keras_nnip._gp.posterior import Hyperparameters, Spectrum, Statistics
+from keras_nnip._gp.posterior import Statistics
+from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
-from keras_nnip._gp.scaling import temper
-from keras_nnip._likelihoods.protocol import Findings, Likelihood, Problem, Setup
-from keras_nnip._predictive.classification import Logits, class_totals, fit_class_shares, fit_logits
-from keras_nnip._predictive.smoother import point_count
+from keras_nnip._gp.scaling import fit_classifier, temper
+from keras_nnip._likelihoods.protocol import Findings, Likelihood
+from keras_nnip._predictive.classification import Logits, class_totals, fit_logits
 
 
 class Classifier(Likelihood):
@@ -69,60 +68,15 @@ class Classifier(Likelihood):
         return outputs
 
     def choose_features(self, problem: Problem) -> Features:
-        setup = problem.setup
-        return classification_features(
-            problem.recipe.prior,
-            setup.family,
-            problem.network,
-            problem.training_rows,
-            setup.layout.points,
-        )
+        return classification_features(problem)
 
     def fit_process(
         self, problem: Problem, features: Features, statistics: Statistics
     ) -> GaussianProcess:
-        setup, recipe = problem.setup, problem.recipe
-        spectrum = Spectrum.of(statistics, setup.layout.features[0])
-        hyperparameters = Hyperparameters.fixed(1, recipe.prior.classifier_ridge)
-        process = GaussianProcess.unscaled(features, hyperparameters, statistics, spectrum)
-        trust = scaling.trust_in_training_residuals(
-            problem.network.parameters, float(statistics.rows)
-        )
-        return scaling.fit_classifier_scaling(
-            recipe.scaling,
-            process.for_method(setup.method),
-            setup.family,
-            problem.training_rows,
-            problem.validation_rows,
-            trust,
-            self.negative_log_likelihood,
-        )
-
-    def _tempered(self, setup: Setup, blocks: Blocks, rows: Rows) -> tf.Tensor:
-        moments = blocks["process"].moments(setup.family, rows)
-        return temper(rows.mean, moments.epistemic, moments.temperature)
+        return fit_classifier(problem, features, statistics, self.negative_log_likelihood)
 
     def fit_predictive(self, problem: Problem, blocks: Blocks) -> Any:
-        """Only validation rows can tell how far the network's logits are to be trusted."""
-        setup, recipe, rows, validation = (
-            problem.setup,
-            problem.recipe.predictive,
-            problem.training_rows,
-            problem.validation_rows,
-        )
-        if validation is None:
-            return None
-        features, labelled = blocks["process"].features, bool(rows.target.shape[1])
-        shares, columns = Logits.entries(setup.layout).shares, []
-        if shares is not None and labelled and rows.size >= recipe.least_rows:
-            shares = fit_class_shares(recipe, features, rows, point_count(setup.layout))
-            columns = [vote.numpy() for vote in shares(features, validation, self.exclusive)]
-        elif shares is not None:
-            shares = tf.nest.map_structure(lambda entry: tf.zeros(entry.shape, tf.float64), shares)
-        tempered = self._tempered(setup, blocks, validation).numpy()
-        totals = class_totals(rows if labelled else validation)
-        found = fit_logits(recipe, validation, tempered, columns, totals, self.exclusive)
-        return Logits(shares, *map(tf.constant, found))
+        return fit_logits(problem, blocks["process"], self.exclusive)
 
     def parameters(
         self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments
@@ -175,15 +129,12 @@ class Classifier(Likelihood):
     def _base_rate_warnings(
         self, recipe: AdviceRecipe, rows: Rows, tempered: tf.Tensor, validated: bool
     ) -> tuple[str, ...]:
-        rates, found = (
-            class_totals(rows) / rows.size,
-            weighted_mean(self.probs(tempered), rows.weight).numpy(),
-        )
+        rates = class_totals(rows) / rows.size
+        found = weighted_mean(self.probs(tempered), rows.weight).numpy()
         # Both the class and its complement count, and chance must not explain the difference.
         larger, smaller = np.maximum(rates, found), np.minimum(rates, found)
-        far = (larger > recipe.rate_factor * smaller) | (
-            1 - smaller > recipe.rate_factor * (1 - larger)
-        )
+        factor = recipe.rate_factor
+        far = (larger > factor * smaller) | (1 - smaller > factor * (1 - larger))
         chance = (
             np.sqrt((found * (1 - found) + rates * (1 - rates)) / 2 / rows.size) + 1 / rows.size
         )

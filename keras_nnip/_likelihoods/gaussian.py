@@ -8,16 +8,15 @@ from scipy import special
 
 from keras_nnip._conformal.fit import HeldOut, HeldOutTargets
 from keras_nnip._conformal.guarantees import Conformal
-from keras_nnip._core.layout import MAX_AXES, Blocks, Entry, Layout
-from keras_nnip._core.linalg import squared_norm
+from keras_nnip._core.layout import Blocks, Entry, Layout
 from keras_nnip._core.rows import Query, Rows, weighted_mean
-from keras_nnip._gp import scaling
 from keras_nnip._gp.extrapolation import Extrapolation
 from keras_nnip._gp.features import regression_features
-from keras_nnip._gp.kernels import diagonal
-from keras_nnip._gp.posterior import Spectrum, Statistics, maximise_evidence
+from keras_nnip._gp.posterior import Statistics
+from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
-from keras_nnip._likelihoods.protocol import Findings, Likelihood, Problem, Setup
+from keras_nnip._gp.scaling import fit_regression
+from keras_nnip._likelihoods.protocol import Findings, Likelihood
 from keras_nnip._predictive.correlation import Correlation, fit_correlation
 from keras_nnip._predictive.fit_centre import CentreFit
 from keras_nnip._predictive.johnson_su import Warped
@@ -31,16 +30,6 @@ from keras_nnip._predictive.scoring import (
     normal_scores,
     scores,
 )
-from keras_nnip._predictive.smoother import point_count
-
-
-def _least_ridge(problem: Problem, features: Features) -> float:
-    """Units that explain little would get a huge s², as this evidence is blind to `k - Q`."""
-    if problem.setup.layout.full:
-        return 0.0
-    family, inputs = problem.setup.family, problem.training_rows.inputs
-    prior = diagonal(family.at(features.inducing.length), inputs)
-    return float(tf.reduce_mean(prior - squared_norm(features.inducing.features(family, inputs))))
 
 
 class Predictive(NamedTuple):
@@ -94,44 +83,12 @@ class Gaussian(Likelihood):
         return rows
 
     def choose_features(self, problem: Problem) -> Features:
-        setup = problem.setup
-        return regression_features(
-            problem.recipe.prior,
-            setup.family,
-            problem.network,
-            problem.training_rows,
-            setup.layout.points,
-        )
+        return regression_features(problem)
 
     def fit_process(
         self, problem: Problem, features: Features, statistics: Statistics
     ) -> GaussianProcess:
-        setup, recipe = problem.setup, problem.recipe
-        known = None
-        if not isinstance(setup.noise, str):
-            known = tf.square(setup.noise / features.target_scale)
-        spectrum = Spectrum.of(statistics, setup.layout.features[0])
-        hyperparameters, _ = maximise_evidence(
-            recipe.prior, spectrum, known, _least_ridge(problem, features)
-        )
-        process = GaussianProcess.unscaled(features, hyperparameters, statistics, spectrum)
-        trust = scaling.trust_in_training_residuals(
-            problem.network.parameters, float(statistics.rows)
-        )
-        process = scaling.fit_regression_scaling(
-            recipe.scaling,
-            process,
-            setup.family,
-            problem.training_rows,
-            trust,
-            setup.noise,
-            setup.layout.full,
-        ).for_method(setup.method)
-        if problem.validation_rows is None:
-            return process
-        return scaling.fit_validation_scale(
-            recipe.scaling, process, setup.family, problem.validation_rows, known is not None
-        )
+        return fit_regression(problem, features, statistics)
 
     def update_process(self, setup: Setup, process: GaussianProcess) -> GaussianProcess:
         if setup.method != "units":
@@ -148,31 +105,22 @@ class Gaussian(Likelihood):
         return CentreFit(blocks["process"], setup.family, self.counts, self.bounds(setup))
 
     def fit_predictive(self, problem: Problem, blocks: Blocks) -> Any:
-        setup, recipe, rows, validation = (
-            problem.setup,
-            problem.recipe.predictive,
-            problem.training_rows,
-            problem.validation_rows,
-        )
-        layout, network, centre_fit = setup.layout, problem.network, self._centre_fit(setup, blocks)
-        if not layout.full or rows.size < recipe.least_rows:
+        setup, recipe = problem.setup, problem.recipe.predictive
+        rows, validation = problem.training_rows, problem.validation_rows
+        if not setup.layout.full or rows.size < recipe.least_rows:
             return None
-        sees_all = network.raw_inputs and layout.coordinates <= MAX_AXES and not layout.ids
-        parameters_per_row = network.parameters / rows.size if sees_all else None
-        block = Predictive(
-            centre_fit.fit(recipe, rows, validation, point_count(layout), parameters_per_row),
-            np.zeros(3),
-        )
+        fit = self._centre_fit(setup, blocks)
+        block = Predictive(fit.fit(problem), np.zeros(3))
         if validation is None:
             return block
         # Scored now, since the centre is about to see these rows.
-        dist = self._on(setup, {**blocks, "predictive": block}, validation)
+        dist = self._predictive_at(setup, {**blocks, "predictive": block}, validation)
         block = block._replace(scores=tf.constant(scores(dist, validation), tf.float64))
         if not recipe.learn_from_validation:
             return block
         weight = validation.relative_weight()
         return block._replace(
-            location_scale=centre_fit.with_rows(block.location_scale, validation, weight)
+            location_scale=fit.with_rows(block.location_scale, validation, weight)
         )
 
     def update_predictive(self, setup: Setup, blocks: Blocks, rows: Rows) -> Any:
@@ -180,18 +128,12 @@ class Gaussian(Likelihood):
         if block is None or not np.any(block.location_scale.target_sd):
             return None
         weight = (rows.weight * blocks["process"].features.weight_scale).numpy()
-        location_scale = self._centre_fit(setup, blocks).with_rows(
-            block.location_scale, rows, weight
-        )
-        return block._replace(location_scale=location_scale)
+        fit = self._centre_fit(setup, blocks)
+        return block._replace(location_scale=fit.with_rows(block.location_scale, rows, weight))
 
     def fit_correlation(self, problem: Problem, blocks: Blocks) -> Correlation | None:
-        if problem.setup.layout.outputs == 1:
-            return None
-        rows = problem.training_rows, problem.validation_rows
-        return fit_correlation(
-            problem.recipe.correlation, blocks["process"], problem.setup.family, *rows
-        )
+        several = problem.setup.layout.outputs > 1
+        return fit_correlation(problem, blocks["process"]) if several else None
 
     def parameters(
         self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments
@@ -199,17 +141,15 @@ class Gaussian(Likelihood):
         zeros = tf.zeros_like(rows.mean)
         low, high = (zeros + tf.constant(bound, zeros.dtype) for bound in self.bounds(setup))
         if setup.layout.full:
-            location_scale, features = (
-                blocks["predictive"].location_scale,
-                blocks["process"].features,
-            )
+            location_scale = blocks["predictive"].location_scale
+            features = blocks["process"].features
             shape = location_scale.parameters(features, rows, moments, self.counts)
         else:
             loc, scale = normal_parameters(rows, moments, self.counts)
             shape = {"loc": loc, "scale": scale, "tail": zeros, "skew": zeros}
         return shape | {"low": low, "high": high}
 
-    def _on(self, setup: Setup, blocks: Blocks, rows: Rows) -> Any:
+    def _predictive_at(self, setup: Setup, blocks: Blocks, rows: Rows) -> Any:
         moments = blocks["process"].moments(setup.family, rows)
         return self.predictive(**self.parameters(setup, blocks, rows, moments))
 
@@ -242,19 +182,13 @@ class Gaussian(Likelihood):
         return [covered, crps(predictive, target, EVEN_IN_Z).mean(1), rank]
 
     def _hints(self, problem: Problem, blocks: Blocks) -> tuple[str, ...]:
-        rows, lows = (
-            problem.training_rows.last(problem.recipe.advice.negative_rows),
-            self.bounds(problem.setup)[0],
-        )
-        known = [
-            each.target
-            for each in (problem.training_rows, problem.validation_rows)
-            if each is not None
-        ]
+        rows = problem.training_rows.last(problem.recipe.advice.negative_rows)
+        lows = self.bounds(problem.setup)[0]
+        known = [each.target for each in (problem.training_rows, problem.validation_rows) if each]
         suspects = np.all(np.concatenate(known) >= 0, 0) & (lows < 0)
         if not problem.training.seen or not suspects.any():
             return ()
-        low = self._on(problem.setup, blocks, rows)._at_score(-Z95).numpy()
+        low = self._predictive_at(problem.setup, blocks, rows)._at_score(-Z95).numpy()
         share = np.mean(low[:, suspects] < 0, 0).max()
         return bool(share > problem.recipe.advice.negative_share) * (
             f"No target is negative, but {share:.0%} of the 95% intervals reach below 0. If "
@@ -266,7 +200,9 @@ class Gaussian(Likelihood):
         moments, block = blocks["process"].moments(setup.family, rows), blocks["predictive"]
         constant = weighted_mean(tf.square(rows.target - rows.mean), rows.weight) + 1e-100
         scored = block is not None and np.any(block.scores)
-        predictive = block.scores if scored else scores(self._on(setup, blocks, rows), rows)
+        predictive = (
+            block.scores if scored else scores(self._predictive_at(setup, blocks, rows), rows)
+        )
         by_prefix: dict[str, Any] = {
             "": normal_scores(rows, moments.variance),
             "baseline_": normal_scores(rows, constant),

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._gp.problem import Setup
 from keras_nnip._likelihoods.gaussian import Gaussian
-from keras_nnip._likelihoods.protocol import Setup
 from keras_nnip._predictive.johnson_su import WarpedCount
 
 

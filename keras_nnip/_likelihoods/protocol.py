@@ -1,9 +1,6 @@
-"""What each kind of target does for the rest of the package, and what it is given."""
+"""What each kind of target does for the rest of the package."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,48 +8,11 @@ import tensorflow as tf
 
 from keras_nnip._conformal.fit import HeldOut
 from keras_nnip._core.layout import Blocks, Layout
-from keras_nnip._core.recipe import Recipe
-from keras_nnip._core.rows import Query, Rows, Sample
-from keras_nnip._gp.features import Network
-from keras_nnip._gp.kernels import KernelFamily
+from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.posterior import Statistics
+from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
 from keras_nnip._predictive.correlation import Correlation
-
-# The least and the greatest target of each output, infinite where there is no bound.
-Bounds = tuple[tuple[float, ...], tuple[float, ...]]
-
-
-@dataclass(frozen=True)
-class Setup:
-    """All about a head that does not depend on data."""
-
-    layout: Layout
-    likelihood: "Likelihood"
-    family: KernelFamily
-    method: str
-    noise: str | float
-    bounds: Bounds
-
-
-@dataclass(frozen=True)
-class Problem:
-    """What the steps of a calibration read."""
-
-    setup: Setup
-    recipe: Recipe
-    network: Network
-    training: Sample  # a classifier's may have no labels; with no data at all, `seen` is 0
-    validation: Sample | None = None
-    notes: Mapping[str, Any] = field(default_factory=dict)  # figures for the report
-
-    @cached_property
-    def training_rows(self) -> Rows:
-        return self.training.rows.in_float64()
-
-    @cached_property
-    def validation_rows(self) -> Rows | None:
-        return None if self.validation is None else self.validation.rows.in_float64()
 
 
 class Findings(NamedTuple):

@@ -1,4 +1,4 @@
-"""How near a row's directions are to centres of known rows, and whether those agree on a class."""
+"""Clusters of known rows: how near a row is to them, and whether they agree on its class."""
 
 from typing import NamedTuple
 
@@ -12,14 +12,14 @@ from keras_nnip._core.arithmetic import matmul
 from keras_nnip._core.distances import distances
 from keras_nnip._gp.kernels import matern32
 
-# Under `1 - cos`, it keeps float32's rounding and the gradient small on top of a centre.
+# Added to `1 - cos`. It keeps rounding errors and the gradient small on top of a centre.
 _FLOOR = 1e-4
 _JITTER = 1e-6
 _EMPTY_GAP = 1e12
 
 
 class Directions(NamedTuple):
-    """Where rows lie."""
+    """Rows as unit vectors, and their lengths."""
 
     inputs: tf.Tensor  # [N, D], the direction of the kernel's inputs
     units: tf.Tensor  # [N, U], that of the hidden units
@@ -88,21 +88,21 @@ class Centres(NamedTuple):
 
     @classmethod
     def of(cls, means: np.ndarray, counts: np.ndarray, width: int, slots: int) -> "Centres":
-        """From means of places side by side, whose inputs are `width` wide."""
+        """From means of `Directions` laid side by side, whose inputs are `width` wide."""
         spare = (0, slots - len(counts))
         *directions, size = np.split(np.pad(means.T, [(0, 0), spare]), [width, -1])
         directions = [d / np.maximum(np.linalg.norm(d, axis=0), 1e-12) for d in directions]
         return cls(*map(tf.constant, (*directions, size, np.pad(counts, spare))))
 
     def plus(self, rows: np.ndarray, steps: int) -> "Centres":
-        """With more rows, in as many slots."""
+        """With more rows, merged so that the number of slots stays the same."""
         used, slots = np.asarray(self.counts) > 0, len(self.counts)
         old = np.vstack(self[:3]).T[used], np.asarray(self.counts)[used]
         means, counts = map(np.concatenate, zip(old, k_means(rows, 4 * slots, steps), strict=True))
         return Centres.of(*merged(means, counts, slots), len(self.inputs), slots)
 
     def gaps(self, directions: Directions) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """Half the squared distances `[N, C]`: in either direction, and in the whole place."""
+        """Half the squared distances `[N, C]`: of the inputs, of the units, and of all."""
         used = tf.minimum(self.counts, 1)
         inputs = _gaps(matmul(directions.inputs, self.inputs), used)
         units = _gaps(matmul(directions.units, self.units), used)
@@ -122,7 +122,7 @@ def without_own_row(gaps: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
 
 
 def class_means(gaps: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-    """`μ`, `[N, classes]`: a GP's mean on one-hot labels, which falls between classes and afar."""
+    """`μ`, `[N, classes]`: a GP's mean on one-hot labels, small between classes and far away."""
     return matmul(_kernel(gaps), weights)
 
 

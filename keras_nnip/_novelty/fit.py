@@ -9,8 +9,9 @@ from scipy import sparse
 from keras_nnip._core.layout import MAX_AXES, Blocks, Entry, Layout
 from keras_nnip._core.recipe import NoveltyRecipe
 from keras_nnip._core.rows import Query, Rows
+from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Moments
-from keras_nnip._likelihoods.protocol import Likelihood, Problem, Setup
+from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._novelty.clusters import Centres, Directions, fit_class_weights, k_means
 from keras_nnip._novelty.score import (
     MAX_WIDTH,
@@ -70,7 +71,7 @@ def entries(layout: Layout, likelihood: Likelihood) -> NoveltyScore | None:
 
 
 def _read(setup: Setup, rows: Query | Rows) -> tuple[tf.Tensor, tf.Tensor]:
-    """Ids are names, and stay out."""
+    """The inputs and the units. Category ids have no direction, so they are left out."""
     return rows.inputs[:, setup.layout.ids :], rows.units
 
 
@@ -91,14 +92,12 @@ def fit(problem: Problem, blocks: Blocks) -> NoveltyScore | None:
         fit_normaliser(np.asarray(x), scale, recipe.lift)
         for x, scale in zip(_read(setup, rows), scales, strict=True)
     )
-    directions, classes = (
-        np.hstack(directions_of(normalisers, *_read(setup, rows))),
-        _classes(setup, rows),
-    )
+    directions = np.hstack(directions_of(normalisers, *_read(setup, rows)))
+    classes = _classes(setup, rows)
     width = direction_width(len(scales[0]))
 
     def summary(index: np.ndarray) -> tuple[Centres, tf.Tensor]:
-        """No centre is to be one row alone, where that can be helped."""
+        """At most half as many centres as rows, so that few of them are a single row."""
         found = k_means(directions[index], min(slots, len(index) // 2), recipe.lloyd_steps)
         centres = Centres.of(*found, width, slots)
         inputs = directions[index, :width]

@@ -9,7 +9,8 @@ from scipy import stats
 from keras_nnip._core.layout import Blocks, Entry, Layout
 from keras_nnip._core.recipe import NoveltyRecipe
 from keras_nnip._core.rows import SAMPLE_SIZE, Rows, Sample, row_keys
-from keras_nnip._likelihoods.protocol import Likelihood, Problem, Setup
+from keras_nnip._gp.problem import Problem, Setup
+from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._novelty import fit as novelty
 from keras_nnip._screening import copies
 
@@ -96,7 +97,7 @@ def _input_keys(problem: Problem, rate: float) -> Keys:
     ]
     raw = problem.network.raw_inputs
     hashes = [row_keys(s.rows.inputs, s.rows.target[:, :0], raw) for s in samples]
-    # Inputs may repeat with other targets, and one that came twice is two rows with a copy.
+    # Inputs may also repeat with other targets. Each such pair is two rows that have a copy.
     pooled = np.concatenate(hashes) if hashes else np.zeros(1)
     rate = rate * problem.training.share + 2 * (1 - len(np.unique(pooled)) / len(pooled))
     recurring = copies.recur_by_nature(problem.recipe.copies, problem.training.rows)
@@ -129,7 +130,8 @@ def updated(setup: Setup, old: Blocks, new: Blocks, sample: Sample, seen: int) -
     if not len(values):
         return None
     reference = reference._replace(training=reference.training.plus(sample))
-    # Each value stands for as many rows; the places are drawn, so that single rows add up too.
+    # Old and new values are kept in proportion to their rows. The count is rounded at random, so
+    # that many updates of one row add up to the same.
     rng, size = np.random.default_rng(seen), min(NOVELTIES, len(values) + rows.size)
     count = int(size * sample.seen / (seen + sample.seen) + rng.random())
     recipe = NoveltyRecipe()

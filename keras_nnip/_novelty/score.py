@@ -1,4 +1,4 @@
-"""Novelty from five signs of an unknown input, on the scale of ordinary rows.
+"""Novelty from five signals of an unknown input, on the scale of ordinary rows.
 
 With `z` for a value standardised on ordinary rows, and `v` the GP's variance over its prior's,
 
@@ -6,7 +6,8 @@ With `z` for a value standardised on ordinary rows, and `v` the GP's variance ov
     score = smooth max(mix, z(log v) - 1.5, z(√length) - 3)
     novelty = (1 + softsign(min(score, z(distance to the rows from `update`)) - 3)) / 2
 
-The mix reads directions, so the second line lets a high variance or a great length tell alone.
+The distances are between directions, since for learnt features the angle tells more than the
+distance. The second line lets a high variance or a great length flag a row by itself.
 """
 
 from collections.abc import Sequence
@@ -58,7 +59,10 @@ class Normaliser(NamedTuple):
 
 
 def fit_normaliser(x: np.ndarray, scale: np.ndarray | float, lift: float) -> Normaliser:
-    """For rows of mean squared length 1. A column that rests at zero, as a ReLU does, keeps it."""
+    """Gives the rows a mean squared length of 1, and centres them.
+
+    A column whose least value is about 0, as a ReLU's is, is not centred.
+    """
     mean, variance = x.mean(0), x.var(0)
     origin = np.where(np.square(x.min(0)) <= variance, 0, mean)
     size = np.sqrt(np.sum((variance + np.square(mean - origin)) * np.square(scale)))
@@ -75,12 +79,9 @@ def directions_of(
 
 
 def signals_of(
-    centres: Centres,
-    class_weights: tf.Tensor,
-    directions: Directions,
-    variance: tf.Tensor,
+    centres: Centres, class_weights: tf.Tensor, directions: Directions, variance: tf.Tensor
 ) -> tf.Tensor:
-    """`[N, SIGNS]`: the five, and the nearest centre's distance, to compare added centres with."""
+    """The five signals, and the distance to the nearest centre, which scales that to added ones."""
     input_gaps, unit_gaps, gaps = centres.gaps(directions)
     columns = [
         clusters.soft_nearest(input_gaps),
@@ -94,16 +95,16 @@ def signals_of(
 
 
 class Standardiser(NamedTuple):
-    """Standardised sums of the signs: the mix, and each of the last three alone."""
+    """Turns signals into standard scores: one of their mix, and one of each of the last three."""
 
-    weights: tf.Tensor  # [SIGNS, SUMS]
+    weights: tf.Tensor  # [SIGNALS, SUMS]
     offsets: tf.Tensor  # [SUMS]
 
     @classmethod
     def of(
         cls, signals: np.ndarray, variance_weight: float, handicaps: tuple[float, float]
     ) -> "Standardiser":
-        """From the signs of ordinary rows."""
+        """From the signals of ordinary rows."""
         weights = np.diag(1 / np.hypot(signals.std(0), _LEAST_SPREADS))
         mix = weights @ [1, 1, 1, variance_weight, 0, 0]
         weights = np.c_[mix / max(np.std(signals @ mix), 1), weights[:, 3:]]
@@ -132,11 +133,7 @@ class NoveltyScore(NamedTuple):
     left_out: tf.Tensor | None = None  # [n, 1], training rows' novelty if unseen; it is not saved
 
     def novelty(
-        self,
-        inputs: tf.Tensor,
-        units: tf.Tensor,
-        variance: tf.Tensor,
-        just_added: bool = False,
+        self, inputs: tf.Tensor, units: tf.Tensor, variance: tf.Tensor, just_added: bool = False
     ) -> tf.Tensor:
         """With `just_added`, each row is first taken out of the added centre that it is in."""
         directions = directions_of(self.normalisers, inputs, units)

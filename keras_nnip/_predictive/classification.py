@@ -13,8 +13,10 @@ from keras_nnip._core.layout import Entry, Layout
 from keras_nnip._core.linalg import cast
 from keras_nnip._core.recipe import PredictiveRecipe
 from keras_nnip._core.rows import Query, Rows
-from keras_nnip._gp.process import Features
-from keras_nnip._predictive.smoother import RidgeSolver, Smoother, choose_smoother, point_count
+from keras_nnip._gp.problem import Problem
+from keras_nnip._gp.process import Features, GaussianProcess
+from keras_nnip._gp.scaling import temper
+from keras_nnip._predictive.smoother import RidgeSolver, Smoother, point_count
 
 # With more classes, the sample has too few rows of each for the smoother.
 _MOST_CLASSES = 512
@@ -28,7 +30,7 @@ class ClassShares(NamedTuple):
     rates: tf.Tensor  # [K], μ far from the data
 
     def __call__(self, features: Features, rows: Query | Rows, exclusive: bool) -> list[tf.Tensor]:
-        """`μ` and `log μ`, or its log odds, less their values far away. Both fade there."""
+        """`μ` and its log (or log odds), each less its value far from the data."""
 
         def log(share: tf.Tensor) -> tf.Tensor:
             share = tf.clip_by_value(share, 0, 1)
@@ -56,11 +58,7 @@ class Logits(NamedTuple):
         return cls(shares, Entry("factors", 3), Entry("bias", k))
 
     def __call__(
-        self,
-        features: Features,
-        rows: Query | Rows,
-        tempered: tf.Tensor,
-        exclusive: bool,
+        self, features: Features, rows: Query | Rows, tempered: tf.Tensor, exclusive: bool
     ) -> tf.Tensor:
         logits = tf.exp(self.factors[0]) * tempered + self.bias
         if self.shares is None:
@@ -83,23 +81,16 @@ def class_totals(rows: Rows) -> np.ndarray:
     return np.bincount(target[:, 0].astype(int), weight, classes)
 
 
-def fit_class_shares(
-    recipe: PredictiveRecipe, features: Features, rows: Rows, capacity: int
-) -> ClassShares:
-    embedded, rates = features.embed(rows.inputs).numpy(), class_totals(rows) / rows.size
+def _fit_class_shares(problem: Problem, features: Features) -> ClassShares:
+    rows = problem.training_rows
+    rates = class_totals(rows) / rows.size
     labels = one_hot(rows.target.numpy(), len(rates)) - rates
-    weight = rows.relative_weight()
-    assert features.metric is not None
-    smoother = choose_smoother(recipe.smoother, features.metric, embedded, labels, weight, capacity)
-    weights = (
-        RidgeSolver(recipe.smoother, smoother, embedded, weight)
-        .fit(labels, power=2, shared=True)
-        .weights
-    )
-    return cast(ClassShares(smoother, weights, rates), tf.float64)
+    solver = RidgeSolver(problem, features, labels)
+    weights = solver.fit(labels, power=2, shared=True).weights
+    return cast(ClassShares(solver.smoother, weights, rates), tf.float64)
 
 
-def fit_logits(
+def _fit_factors(
     recipe: PredictiveRecipe,
     rows: Rows,
     tempered: np.ndarray,
@@ -109,8 +100,8 @@ def fit_logits(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The factors and the bias of least NLL on validation rows.
 
-    The biases are drawn towards a line in the log of the classes' `totals`, since `class_weight`
-    makes one, and so rare classes share what little each can tell.
+    The biases are drawn towards a line in the log of the classes' `totals`, which is the bias that
+    `class_weight` causes. Rare classes so pool their few rows.
     """
     classes, target = tempered.shape[1], rows.target.numpy()
     weight, step = rows.relative_weight(), max(1, _LOGITS_AT_ONCE // classes)
@@ -120,7 +111,7 @@ def fit_logits(
     def cost(at: np.ndarray) -> tuple[float, np.ndarray]:
         total, gradient = precision @ at**2 / 2, precision * at
         for part in (slice(start, start + step) for start in range(0, rows.size, step)):
-            columns = [np.exp(at[0]) * tempered[part], *(vote[part] for vote in shares)]
+            columns = [np.exp(at[0]) * tempered[part], *(share[part] for share in shares)]
             logits = sum(map(np.multiply, [1, *at[1:3]], columns)) + line @ at[3:5] + at[5:]
             labels = one_hot(target[part], classes)
             norm = (
@@ -138,3 +129,22 @@ def fit_logits(
     options = {"maxfun": 60, "ftol": 1e-6}
     best = optimize.minimize(cost, 0 * precision, jac=True, bounds=bounds, options=options).x
     return best[:3], line @ best[3:5] + best[5:]
+
+
+def fit_logits(problem: Problem, process: GaussianProcess, exclusive: bool) -> Logits | None:
+    """Only validation rows can tell how far the network's logits are to be trusted."""
+    rows, validation = problem.training_rows, problem.validation_rows
+    if validation is None:
+        return None
+    recipe, labelled = problem.recipe.predictive, bool(rows.target.shape[1])
+    shares, columns = Logits.entries(problem.setup.layout).shares, []
+    if shares is not None and labelled and rows.size >= recipe.least_rows:
+        shares = _fit_class_shares(problem, process.features)
+        columns = [share.numpy() for share in shares(process.features, validation, exclusive)]
+    elif shares is not None:
+        shares = tf.nest.map_structure(lambda entry: tf.zeros(entry.shape, tf.float64), shares)
+    moments = process.moments(problem.setup.family, validation)
+    tempered = temper(validation.mean, moments.epistemic, moments.temperature).numpy()
+    totals = class_totals(rows if labelled else validation)
+    found = _fit_factors(recipe, validation, tempered, columns, totals, exclusive)
+    return Logits(shares, *map(tf.constant, found))

@@ -9,9 +9,7 @@ import tensorflow_probability as tfp
 from keras_nnip._core.arithmetic import Arithmetic, matmul
 from keras_nnip._core.layout import Entry
 from keras_nnip._core.linalg import squared_norm
-from keras_nnip._core.recipe import CorrelationRecipe
-from keras_nnip._core.rows import Rows
-from keras_nnip._gp.kernels import KernelFamily
+from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import GaussianProcess
 
 _RANK = 32
@@ -40,18 +38,13 @@ def loadings_of(errors: np.ndarray, weight: np.ndarray) -> np.ndarray:
     return np.pad(axes[:rank].T * np.sqrt(kept), [(0, 0), (0, min(outputs, _RANK) - rank)])
 
 
-def fit_correlation(
-    recipe: CorrelationRecipe,
-    process: GaussianProcess,
-    family: KernelFamily,
-    training: Rows,
-    validation: Rows | None,
-) -> Correlation:
+def fit_correlation(problem: Problem, process: GaussianProcess) -> Correlation:
+    recipe, validation = problem.recipe.correlation, problem.validation_rows
     enough = recipe.least_validation_rows
-    rows = validation if validation and validation.size >= enough else training
+    rows = validation if validation and validation.size >= enough else problem.training_rows
     if rows.mean.shape[1] > recipe.most_side:
         rows = rows.last(recipe.most_side)
-    moments = process.moments(family, rows)
+    moments = process.moments(problem.setup.family, rows)
     errors = tf.math.divide_no_nan(rows.target - rows.mean, tf.sqrt(moments.variance))
     errors = np.clip(errors, -recipe.largest_error, recipe.largest_error)
     loadings = loadings_of(errors, rows.weight.numpy())

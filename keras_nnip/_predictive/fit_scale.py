@@ -1,4 +1,9 @@
-"""Fits a `ScaleModel`: the spline and the slopes of the scale, and the shape."""
+"""Fits a `ScaleModel` by penalised likelihood, for all outputs at once.
+
+Each target counts as an interval. That covers counts and bounds, and keeps a value that many rows
+share from drawing the scale to 0. An output's coefficients are those of the shift's features, those
+of the log scale's, and then a further shift in units of the scale, the tail and the skew.
+"""
 
 from typing import NamedTuple
 
@@ -119,12 +124,12 @@ class Fitted(NamedTuple):
 
 
 def rows_to_fit(recipe: ScaleRecipe, outputs: int) -> int:
-    """Fewer for many outputs, which bounds the time and the memory."""
+    """Many outputs get fewer rows, which bounds the time and the memory."""
     return max(recipe.most_targets // outputs, recipe.least_rows)
 
 
 def knots_for(recipe: ScaleRecipe, centres: np.ndarray) -> np.ndarray:
-    """Mostly quantiles, but kept apart where many rows share a value."""
+    """Quantiles of the centres, moved apart a little in case many rows share a value."""
     quantiles = np.quantile(
         centres, np.linspace(recipe.outer_knot, 1 - recipe.outer_knot, KNOTS), 0
     )
@@ -133,7 +138,7 @@ def knots_for(recipe: ScaleRecipe, centres: np.ndarray) -> np.ndarray:
 
 
 def _blurred(targets: Targets, blur: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Wider intervals, but none crosses a bound that some target is on, or its mass would leak."""
+    """The intervals widened by `blur`. None crosses a bound, whose mass it would then share."""
     on_low, on_high = np.isinf(targets.low), np.isinf(targets.high)
     floor = np.max(targets.high, 0, where=on_low, initial=-np.inf)
     ceiling = np.min(targets.low, 0, where=on_high, initial=np.inf)
@@ -161,7 +166,7 @@ def fit_scale(
     optimism: float,
     before: Fitted | None = None,
 ) -> Fitted:
-    """To training rows, or to validation rows with the training rows' fit, `before`, as the prior.
+    """Fits training rows; or validation rows, with the training rows' fit `before` as the prior.
 
     The scale is then widened by `exp(optimism)`, for what the centre has gained from these rows.
     """
@@ -177,7 +182,7 @@ def fit_scale(
     scales = np.concatenate(
         [np.ones_like(spline_basis[..., :1]), spline_basis, covariates - average], 2
     )
-    # Where mass lies on a bound, the median may have to leave the targets' mean far behind.
+    # Only counts and bounded targets get a shift: their median may lie far from their mean.
     spline_basis = (
         spline_basis * (np.any(np.isinf(low) | np.isinf(high), 0) | (targets.width > 0))[:, None]
     )

@@ -2,8 +2,8 @@
 
 With `f` the network's output, and `μ_y` and `μ_r` the smoother's means of the targets and of the
 network's residuals, the centre is `c = μ_y + β (f + μ_r - μ_y) + b μ_r`. The log scale is a spline
-of `c`, plus a linear term in four signs of a large error. Beyond the data the scale grows, the
-tails grow heavier, and the centre returns to `f`.
+of `c`, plus a linear term in four covariates that foretell a large error. Beyond the data the
+scale grows, the tails grow heavier, and the centre returns to `f`.
 """
 
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from keras_nnip._predictive.smoother import Smoother, point_count
 
 KNOTS, COVARIATES = 6, 4
 _TINY = 1e-30
-# Far away, the size of the error is itself unknown.
+# The tail far from the data. It is heavy, since the size of the error is itself unknown there.
 _FAR_TAIL = 0.9
 
 
@@ -84,7 +84,7 @@ class LocationScale(NamedTuple):
     network_weight: tf.Tensor  # [K], β
     weights: tf.Tensor  # [M, 3K + 1]: of c - βf, μ_r - μ_y, the local error, and `revisited`
     scale_model: ScaleModel
-    far: tf.Tensor  # [3], factors on the distance, the first GP's sd, and the disagreement
+    far: tf.Tensor  # [3], the far scale's factors: on the distance, excess sd and disagreement
     gram: tf.Tensor  # [M, M], for `update`
     ridge: tf.Tensor  # [K], μ_y's
 
@@ -120,7 +120,7 @@ class LocationScale(NamedTuple):
 
     @property
     def _inverse_sd(self) -> tf.Tensor:
-        """Without a fit the unit is 0, and so is this."""
+        """It is 0 where the block is absent."""
         return tf.sign(self.target_sd) / tf.maximum(self.target_sd, _TINY)
 
     def rounding(self) -> tf.Tensor:
@@ -131,17 +131,11 @@ class LocationScale(NamedTuple):
         means, distance = self.smoother(embedded, self.weights)
         centre, apart, local, revisited = tf.split(means, [*3 * [mean.shape[1]], 1], 1)
         network = self.standardise(mean)
-        return Terms(
-            network,
-            centre + self.network_weight * network,
-            apart + network,
-            local,
-            distance,
-            revisited,
-        )
+        centre += self.network_weight * network
+        return Terms(network, centre, apart + network, local, distance, revisited)
 
     def covariates(self, terms: Terms, sd: tf.Tensor, moments: Moments) -> tf.Tensor:
-        """`[N, K, SIGNS]`: logs of the Normal's sd and noise, the disagreement, the local error."""
+        """`[N, K, 4]`: the logs of the Normal's sd and noise, the disagreement and local error."""
         sizes = [
             sd,
             tf.sqrt(moments.noise + _TINY),
@@ -150,17 +144,13 @@ class LocationScale(NamedTuple):
         return tf.stack([*(tf.math.log(size + _TINY) for size in sizes), terms.local_error], 2)
 
     def parameters(
-        self,
-        features: Features,
-        rows: Query | Rows,
-        moments: Moments,
-        counts: bool,
+        self, features: Features, rows: Query | Rows, moments: Moments, counts: bool
     ) -> dict[str, tf.Tensor]:
         """The arguments of `Warped`, but for the bounds."""
         mean, sd = normal_parameters(rows, moments, counts)
         terms = self.terms(features.embed(rows.inputs), mean)
         median, near = self.scale_model(terms.centre, self.covariates(terms, sd, moments))
-        # Shares of the Normal's variance hold on the scale of roots too.
+        # This turns a part of the Normal's variance into standardised units, also for counts.
         normal = tf.square(sd * self._inverse_sd) / (moments.variance + _TINY)
         remote = normal * moments.excess * tf.square(self.far[1])
         remote += moments.excess_share * tf.square(self.far[2] * terms.disagreement)
@@ -170,13 +160,12 @@ class LocationScale(NamedTuple):
             + moments.excess_share * remote
             + normal * moments.unknown
         )
-        share = far / (far + tf.square(near))
+        share, tail = far / (far + tf.square(near)), self.scale_model.tail
         change = (median - terms.network) / (1 + tf.square(terms.distance))
         scale = tf.maximum(near + tf.sqrt(far + _TINY), MIN_VARIANCE**0.5)
         return {
             "loc": mean + self.target_sd * change,
             "scale": self.target_sd * scale + (1 - tf.sign(self.target_sd)) * sd,
-            "tail": self.scale_model.tail
-            + share * (_FAR_TAIL - tf.minimum(self.scale_model.tail, _FAR_TAIL)),
+            "tail": tail + share * (_FAR_TAIL - tf.minimum(tail, _FAR_TAIL)),
             "skew": self.scale_model.skew * (1 - share),
         }

@@ -19,6 +19,8 @@ from keras_nnip._core.layout import Entry, Layout
 from keras_nnip._core.linalg import add_diagonal, squared_norm, whitener
 from keras_nnip._core.recipe import SmootherRecipe
 from keras_nnip._gp.metric import Metric
+from keras_nnip._gp.problem import Problem
+from keras_nnip._gp.process import Features
 
 _JITTER = 1e-8
 _FLOAT32_STEP = 1.2e-7
@@ -29,7 +31,7 @@ ROOT_THREE = 3**0.5
 
 
 def point_count(layout: Layout) -> int:
-    """Three times the first GP's, but fewer under so many outputs that the weights grow large."""
+    """Three times the first GP's points, or fewer where many outputs make the weights large."""
     wanted = max(layout.points, min(3 * layout.points, _MOST_POINTS))
     return min(wanted, max(_MOST_WEIGHTS // layout.outputs, 8))
 
@@ -74,9 +76,8 @@ class Smoother(NamedTuple):
         rows = matmul(embedded, self.transform)
         scaled = _scaled_distances(rows, self.points, _VACANT * self.vacant[:, None])
         nearest = tf.reduce_min(scaled, 1, keepdims=True) / ROOT_THREE
-        return matmul(_matern(scaled), weights), tf.nn.relu(
-            nearest - self.radius
-        ) * self.inverse_norm
+        beyond = tf.nn.relu(nearest - self.radius) * self.inverse_norm
+        return matmul(_matern(scaled), weights), beyond
 
     def rounding(self, weights: tf.Tensor) -> tf.Tensor:
         """`[T]`: about the most that float32 does to each mean."""
@@ -117,6 +118,7 @@ def _transform(
     targets: np.ndarray,
     weight: np.ndarray,
 ) -> np.ndarray:
+    """`[E, E]`: the smoother's metric, from the first GP's and each column's learnt relevance."""
     axes, stretch = np.asarray(metric.axes), np.asarray(metric.stretch)
     width = len(stretch)
     columns = np.eye(width)
@@ -132,16 +134,13 @@ def _transform(
     return np.transpose(np.linalg.qr((both * factors).T, "r"))
 
 
-def choose_smoother(
-    recipe: SmootherRecipe,
-    metric: Metric,
-    embedded: np.ndarray,
-    targets: np.ndarray,
-    weight: np.ndarray,
-    capacity: int,
+def _choose_smoother(
+    problem: Problem, metric: Metric, embedded: np.ndarray, targets: np.ndarray
 ) -> Smoother:
-    """Half the points are random rows, and half the farthest from those."""
+    """Half the points are random rows, and half are the rows farthest from those."""
+    recipe, capacity = problem.recipe.predictive.smoother, point_count(problem.setup.layout)
     few = slice(min(recipe.relevance_rows, 2 * capacity))
+    weight = problem.training_rows.relative_weight()
     transform = _transform(recipe, metric, embedded[few], targets[few], weight[few])
     rows, count = embedded @ transform, capacity - int(recipe.vacant_share * capacity)
     first = np.unique(rows[: (count + 1) // 2], axis=0)
@@ -159,13 +158,14 @@ class Means(NamedTuple):
 
 
 class RidgeSolver:
-    """Fits means to any targets of the same rows, each with its own ridge."""
+    """Chooses a smoother for `targets`, and fits its means to any targets of the training rows."""
 
-    def __init__(
-        self, recipe: SmootherRecipe, smoother: Smoother, embedded: np.ndarray, weight: np.ndarray
-    ) -> None:
+    def __init__(self, problem: Problem, first_gp: Features, targets: np.ndarray) -> None:
+        assert first_gp.metric is not None
+        rows, self._recipe = problem.training_rows, problem.recipe.predictive.smoother
+        embedded, self._root = first_gp.embed(rows.inputs).numpy(), np.sqrt(rows.relative_weight())
+        self.smoother = smoother = _choose_smoother(problem, first_gp.metric, embedded, targets)
         features, whitening = smoother.features(embedded)
-        self._recipe, self._root, self._capacity = recipe, np.sqrt(weight), len(smoother.vacant)
         features *= self._root
         self.gram = features.T @ features
         values, vectors = linalg.eigh(self.gram, driver="evd")
@@ -183,7 +183,10 @@ class RidgeSolver:
         return (targets[rows] - fitted) / np.maximum(1 - self._squares[rows] @ shrinkage, 1e-9)
 
     def fit(self, targets: np.ndarray, power: int = 1, shared: bool = False) -> Means:
-        """By the least leave-one-out error to a `power`, with what float32 would add to it."""
+        """Each target, or all if `shared`, gets the ridge of least leave-one-out error.
+
+        The error is raised to `power`, and counts what float32's rounding would add.
+        """
         cross = self._rotated.T @ (self._root * targets)
         recipe = self._recipe
         rows = slice(-max(recipe.ridge_targets // targets.shape[1], recipe.least_ridge_rows), None)
@@ -195,7 +198,9 @@ class RidgeSolver:
             costs.append(np.average(errors**power, 0, weight) ** (1 / power) + rounding)
         totals = np.sum(costs, 1, keepdims=True) if shared else costs
         best = np.take(recipe.ridges, np.argmin(totals, 0))
-        weights = padded(self._to_weights @ (cross / (self._values + best)), self._capacity)
+        weights = padded(
+            self._to_weights @ (cross / (self._values + best)), len(self.smoother.vacant)
+        )
         return Means(weights, targets - self._errors(targets, cross, best, slice(None)), best)
 
 
@@ -234,7 +239,7 @@ def learn_relevance(
     """A factor `[C]` for each column, and the noise over the signal, by an exact GP's evidence.
 
     Columns with the same number in `groups` share a factor, whose log has a Student's t prior.
-    Each of the `targets` `[N, K]` has its own signal, which is at its best throughout.
+    Each of the `targets` `[N, K]` has its own signal variance, which is maximised out.
     """
     count, targets = len(rows), targets - targets.mean(0)
 

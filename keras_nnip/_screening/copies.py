@@ -15,7 +15,7 @@ from scipy import sparse
 from keras_nnip._core.distances import squared_distances
 from keras_nnip._core.recipe import CopyRecipe
 from keras_nnip._core.rows import Rows, Sample
-from keras_nnip._likelihoods.protocol import Problem
+from keras_nnip._gp.problem import Problem
 
 EXACT = 1e-6  # a distance that is only rounding
 _BLOCK = 512
@@ -99,15 +99,13 @@ def augmented_groups(recipe: CopyRecipe, rows: Rows, regression: bool) -> np.nda
     # Without a pair of equal targets there is nothing to look for, which is the usual case.
     if rows.size <= recipe.neighbours or np.mean(sizes[labels] > 1) < recipe.augmented_share:
         return None
-    points, rare = (
-        Space.of(recipe, rows, with_targets=False)(rows),
-        regression and np.sum(sizes**2.0) < recipe.rare_ties * rows.size**2,
-    )
+    points = Space.of(recipe, rows, with_targets=False)(rows)
+    rare = regression and np.sum(sizes**2.0) < recipe.rare_ties * rows.size**2
 
     def links(count: int) -> tuple[np.ndarray, np.ndarray]:
         near = Neighbours.of(recipe, points[:count], points, among=True)
         same = labels[near.rows] == labels[:count, None]
-        # A tie in a continuous target needs no gap, only to be the nearest rows of all.
+        # Nearest rows with the same continuous target are copies, even without a gap.
         return near.rows, same & near.is_copy | (rare & np.logical_and.accumulate(same, 1))
 
     if links(_BLOCK)[1].any(1).mean() < recipe.augmented_share:
@@ -150,7 +148,7 @@ def with_near_copies_merged(problem: Problem) -> Problem:
 
 def _honest_repeats(recipe: CopyRecipe, sample: Sample, tied: float = 0.0) -> float:
     """The chance that a fresh row repeats a training row. `tied` of them have a jittered copy."""
-    # A row that came twice is two rows with a copy.
+    # Each repeat makes two rows that have a copy.
     rate = min(1.0, 2 * (1 - sample.distinct / sample.seen) + tied / sample.share)
     suspect = rate > recipe.honest_repeats and not recur_by_nature(recipe, sample.rows)
     return recipe.honest_repeats if suspect else rate

@@ -12,8 +12,8 @@ import numpy as np
 from keras_nnip._core.linalg import squared_norm
 from keras_nnip._core.recipe import WildRecipe
 from keras_nnip._core.rows import Rows
+from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import GaussianProcess
-from keras_nnip._likelihoods.protocol import Problem, Setup
 
 
 def _radius(
@@ -21,7 +21,7 @@ def _radius(
 ) -> float:
     """The distance beyond which values are wild, from one column's positive distances.
 
-    More than a `few` different values above a modest gap are a segment of the data.
+    More than a `few` different values above a modest gap are not wild, but a segment of the data.
     """
     gaps = descending[:-1][:most] / descending[1:][:most]
     for k in np.flatnonzero(gaps > recipe.least_wild_gap)[::-1] + 1:
@@ -79,7 +79,7 @@ class Limits(NamedTuple):
         target, mean = (
             np.asarray(column, float)[without_wild] for column in (rows.target, rows.mean)
         )
-        # Where most targets are one value, as with claims, the others are the population.
+        # Where most targets are one value, as with claims, only the others show the tail.
         residuals = np.abs(target - mean) * (target != np.median(target, 0))
         radius = _radii(recipe, residuals, len(residuals))
         kept = np.where(residuals <= radius, target, np.median(target, 0))
@@ -144,7 +144,7 @@ def screened(problem: Problem) -> tuple[Problem, Limits, np.ndarray, np.ndarray]
     validation_counts = 0 * counts
     if validation is not None:
         kept, found = without_wild(limits, validation.rows)
-        # Many more than in training are a shift, which the error bars must answer for.
+        # Many more wild rows than in training show a shift. They stay, to widen the error bars.
         if (
             found[0] <= max(1, 2 * max(recipe.most_wild_share, share) * validation.rows.size)
             and kept.size

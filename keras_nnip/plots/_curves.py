@@ -50,10 +50,8 @@ def reliability(
             scores = dist.predictive()._scores(shaped(y, tuple(dist.shape)))
         else:
             scores = 2 * [_residuals(dist, y) / to_numpy(dist.stddev())]
-        promised, happened = (
-            _LEVELS,
-            np.array([share_inside(scores[0], scores[1], p).mean() for p in _LEVELS]),
-        )
+        promised = _LEVELS
+        happened = np.array([share_inside(scores[0], scores[1], p).mean() for p in _LEVELS])
         labels = "Level of the interval", "Share of targets inside"
     ax = axes_or_new(ax)
     ax.plot([0, 1], [0, 1], **_REFERENCE)

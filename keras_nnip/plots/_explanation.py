@@ -67,10 +67,8 @@ def explanation(
         )
     count, x = check_count("top", top), _one_row(x, row)
     shares = keras.tree.map_structure(np.asarray, explain(model, x))
-    leaves, ax = (
-        leaves_of(model, x, shares, heads[0]._state.notes().get("columns")),
-        axes_or_new(ax),
-    )
+    leaves = leaves_of(model, x, shares, heads[0]._state.notes().get("columns"))
+    ax = axes_or_new(ax)
     given, values = keras.tree.flatten(x), keras.tree.flatten(shares)
     if len(leaves) == 1 and _is_image(leaves[0].shape) and given[0].shape == values[0].shape:
         _draw_image(ax, np.asarray(given[0], float)[0], values[0][0])

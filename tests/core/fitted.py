@@ -8,10 +8,9 @@ import tensorflow as tf
 from keras_nnip import kernels
 from keras_nnip._core.layout import Layout
 from keras_nnip._core.rows import Query, Rows, Sample
-from keras_nnip._gp.features import Network
+from keras_nnip._gp.problem import Network, Problem, Setup
 from keras_nnip._inference import steps
 from keras_nnip._likelihoods import LIKELIHOODS
-from keras_nnip._likelihoods.protocol import Problem, Setup
 
 
 def smooth(x):

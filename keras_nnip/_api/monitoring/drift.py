@@ -13,7 +13,7 @@ from keras_nnip._layer.audit import FLAG_LEVEL
 # How the level is shared among the columns, the summaries of whole rows, and the novelty.
 _WEIGHTS = 0.7, 0.2, 0.1
 _NOVELTY_LEVELS = (0.5, 0.8, 0.95, 0.99)
-# What rows are worth as a standard for new ones, if what is compared was fitted to them.
+# Rows that a layer was fitted to differ a little from new ones, so they count as only this many.
 _IN_SAMPLE_ROWS = 100
 _DESCRIBED = 5
 
@@ -47,10 +47,8 @@ class InputCounts:
     def __init__(self, standard: Standard) -> None:
         self._standard, block = standard, standard.block
         self._cuts = np.quantile(standard.novelties, _NOVELTY_LEVELS, method="higher") * (1 + 1e-3)
-        self._each, self._whole = (
-            np.zeros(block.each.least.shape),
-            np.zeros(block.whole.least.shape),
-        )
+        self._each = np.zeros(block.each.least.shape)
+        self._whole = np.zeros(block.whole.least.shape)
         self._novel, self._unseen = np.zeros(len(self._cuts)), np.zeros(len(standard.unseen))
         self._low, self._high = (np.full(len(self._each), end) for end in (np.inf, -np.inf))
         self._missing, self._positions = np.zeros(len(self._each)), 0
@@ -71,7 +69,7 @@ class InputCounts:
             ).sum()
 
     def _columns(self, m: float, n: float) -> tuple[Verdict, np.ndarray]:
-        """Also, which columns hold too many new categories."""
+        """The test of each column, and which columns hold too many new categories."""
         standard, found = self._standard, self._each / self._positions
         ids, sketch = len(standard.unseen), standard.block.each
         new = np.zeros(len(found), bool)

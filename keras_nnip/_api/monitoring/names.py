@@ -33,7 +33,7 @@ class Leaf(NamedTuple):
     labels: Sequence[Hashable] | None  # of the last axis
 
     def name_of(self, number: int) -> Hashable:
-        """A window's numbers go by their channel, and an image's by the image."""
+        """A window's numbers are named after their channel, and an image's after the image."""
         if len(self.shape) > 2:
             return self.name
         width = self.shape[-1] if self.shape else 1

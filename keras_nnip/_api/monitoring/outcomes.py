@@ -6,13 +6,13 @@ import numpy as np
 from scipy import special
 
 from keras_nnip._drift import two_sample
+from keras_nnip._gp.problem import Setup
 from keras_nnip._layer.audit import FLAG_LEVEL, Segment
 from keras_nnip._layer.distribution import PredictiveNormal
-from keras_nnip._likelihoods.protocol import Setup
 
 _WARNING_LEVEL = 0.01
 _LEAST_OFFSET = 0.3  # in sd. It costs a 90% interval 1.5 points.
-# What the training rows' verdict on the error bars is worth, without rows held out.
+# Error bars that only training rows have set count as checked on this many rows.
 _LEAST_CALIBRATION_ROWS = 100
 _SEGMENTS_NAMED = 5
 # The sums that are kept for each segment.

@@ -1,0 +1,64 @@
+"""What a head is, and what the steps of its calibration read."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_nnip._core.layout import Layout
+from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.rows import Rows, Sample
+from keras_nnip._gp.categories import Slot
+from keras_nnip._gp.kernels import KernelFamily
+
+if TYPE_CHECKING:
+    from keras_nnip._likelihoods.protocol import Likelihood
+
+# The least and the greatest target of each output, infinite where there is no bound.
+Bounds = tuple[tuple[float, ...], tuple[float, ...]]
+
+
+class Network(NamedTuple):
+    """What the GP needs to know of the network between its `inputs` and its output."""
+
+    run: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]  # inputs -> units, mean
+    raw_inputs: bool
+    parameters: int  # all that may have been fitted to the targets
+    relu: tuple[tf.Tensor, float] | None  # weights [H, d + 1] and slope, if the units are ReLUs
+    slots: Sequence[Slot] = ()  # the inputs start with one id for each
+    unchecked_parameters: int = 0  # those that shape features which the GP takes on trust
+    has_columns: bool = False  # some inputs are the user's own, each in its own units
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All about a head that does not depend on data."""
+
+    layout: Layout
+    likelihood: "Likelihood"
+    family: KernelFamily
+    method: str
+    noise: str | float
+    bounds: Bounds
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What the steps of a calibration read."""
+
+    setup: Setup
+    recipe: Recipe
+    network: Network
+    training: Sample  # a classifier's may have no labels; with no data at all, `seen` is 0
+    validation: Sample | None = None
+    notes: Mapping[str, Any] = field(default_factory=dict)  # figures for the report
+
+    @cached_property
+    def training_rows(self) -> Rows:
+        return self.training.rows.in_float64()
+
+    @cached_property
+    def validation_rows(self) -> Rows | None:
+        return None if self.validation is None else self.validation.rows.in_float64()
