@@ -1,0 +1,11 @@
+"""The head's XLA programs on a machine that has JAX but no TensorFlow, such as one with a GPU."""
+
+import argparse
+import importlib
+from pathlib import Path
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("step", choices=["write", "run"], help="write needs TensorFlow, and run JAX")
+parser.add_argument("file", type=Path, help="the programs, their inputs and their float64 answers")
+arguments = parser.parse_args()
+importlib.import_module(f"benchmarks.accelerator.{arguments.step}").main(arguments.file)
