@@ -1,7 +1,9 @@
-"""Small models saved in each released format, with their outputs. Never rewrite a folder.
+"""Small models saved in each released format, with their outputs. Never rewrite a released file.
 
-`python -c "from tests import released; released.write()"` adds the folder of a new format. Run it
-on the oldest supported Keras, since Keras does not open the files of its own later versions.
+To add the folder of a new format, run this on the oldest supported Keras, since Keras does not open
+the files of its own later versions:
+
+    python -c "from tests.released import answers, write; write(); answers.write()"
 """
 
 from pathlib import Path
