@@ -127,7 +127,7 @@ class _Auditor:
             overall.coverage,
             overall.score,
             self._outcomes.segments,
-            self._setup.likelihood.audit_words,
+            self._setup.likelihood.takes_logits,
         )
 
 

@@ -34,7 +34,7 @@ class Histogram:
         self.include(keys.ravel(), np.broadcast_to(weights, keys.shape).ravel(), np.ones(keys.size))
 
     def include(self, keys: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> None:
-        """Adds another tally's `contents`."""
+        """Adds another histogram's `contents`."""
         self._parts.append((keys, weights, counts))
         self._waiting += len(keys)
         if self._waiting > _MOST_BINS:

@@ -42,9 +42,9 @@ def leading_axes(rows: Any, start: Any, steps: int) -> tf.Tensor:
     return start
 
 
-def column_spreads(centred: np.ndarray) -> np.ndarray:
-    """Each column's sd, or an eighth of its largest value if that is more.
+def column_spreads(centred: np.ndarray, reach: float) -> np.ndarray:
+    """Each column's sd, or its largest value over `reach` if that is more.
 
     By its sd alone, a rare one-hot column would put its rows far from all others.
     """
-    return np.maximum(centred.std(0), np.abs(centred).max(0) / 8)
+    return np.maximum(centred.std(0), np.abs(centred).max(0) / reach)

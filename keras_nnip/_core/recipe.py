@@ -1,7 +1,8 @@
 """The tuned constants of calibration, grouped by the step that reads them.
 
 None is read at prediction, so none is part of the saved format. A constant that stands beside its
-code instead is part of the format, guards against rounding, or only bounds time and memory.
+code instead is part of the format, guards against rounding, steers a search, or only bounds time
+and memory.
 """
 
 from typing import NamedTuple
@@ -18,12 +19,14 @@ class WildRecipe(NamedTuple):
     wild_evidence: float = 8.0  # minus the log chance that a heavy tail leaves such a gap
     largest_index: float = 5.0  # about a Normal's tail index; an estimate above it is chance
     least_bulk: int = 10  # the values that are needed to judge a tail
+    bulk_per_tail_value: int = 10  # the tail is the largest one in this many
     few_inputs: int = 5  # more different values above a modest gap are a segment of the data
     wide_layer: int = 256  # in more of a layer's outputs, only a row's length is judged
     noticeable_share: float = 0.01  # of the rows: to set more aside gets a warning
 
     # In `update`, a target is wild if both it and its error are this many sds out.
     absurd_target: tuple[float, float] = (100, 20)
+    outlying_error: float = 5  # enough, if the target stands out among the new ones
     absurd_input: float = 200  # times the furthest inducing point's distance
     # A small update cannot show a heavy tail, so less will do for its lone rows. More are a change.
     lone_target: tuple[float, float] = (6, 10)
@@ -42,6 +45,7 @@ class CopyRecipe(NamedTuple):
     augmented_share: float = 0.6  # of rows with near-copies, above which they are merged
     rare_ties: float = 0.01  # targets that tie less often are continuous, so a tie shows a copy
     honest_repeats: float = 0.35  # the most that continuous data repeats itself by nature
+    leak_radius: float = 3.0  # times the median distance of the leaked copies that were found
     surprise: float = 4.0  # repeats this many standard errors above that rate are a leak
     # Inputs recur by nature if a smaller share than this, or fewer than this many, are distinct;
     distinct_share: float = 0.9
@@ -57,6 +61,7 @@ class PriorRecipe(NamedTuple):
     regression_isotropy: float = 0.05  # the metric's share that ignores the network's gradient
     classifier_isotropy: float = 0.5
     constant_stretch: float = 2.0  # one unit of a constant column, in typical distances
+    column_reach: float = 8.0  # a column is scaled to lie within this many units of its mean
     gradient_rows: int = 1024
     axis_steps: int = 2  # of subspace iteration, for wide inputs
     category_rows: int = 512  # that swap their categories, to show how much each matters
@@ -151,6 +156,8 @@ class PredictiveRecipe(NamedTuple):
 
     least_rows: int = 20  # with fewer, it is the Normal
     network_doubt: float = 1.25  # on the guess of the network's error, without validation rows
+    weight_sharpness: float = 4.0  # how fast the network's weight falls as that guess grows
+    error_floor: float = 0.1  # of the usual error, added to each before its log is smoothed
     centre_prior: float = 20.0  # on the weights of the network and of its residuals' mean
     stacking_steps: int = 8
     learn_from_validation: bool = True  # once they have set the scale, the centre takes them in
@@ -165,6 +172,7 @@ class CorrelationRecipe(NamedTuple):
     """The correlation of the outputs' errors."""
 
     least_validation_rows: int = 30
+    rows_per_factor: int = 4
     most_side: int = 512  # the smaller side of the matrix that is factorised
     largest_error: float = 6  # in sds: one wild row would otherwise set every correlation
 
@@ -182,13 +190,17 @@ class NoveltyRecipe(NamedTuple):
     enough_rows: int = 100  # the 95th percentile of fewer validation rows is mostly chance
     folds: int = 4  # of training rows, which then stand in for validation rows
     fold_rows: int = 400
+    stand_ins_per_row: int = 3  # training rows, for each validation row short of enough
     alike_p_value: float = 1e-3  # above it, an update's rows are taken to be like the old ones
+    alike_quantile: float = 0.9  # its fall then lowers the old rows' novelties too
 
 
 class DriftRecipe(NamedTuple):
     """The summary of the training rows that `audit` compares with."""
 
+    column_reach: float = 8.0  # as in `PriorRecipe`
     axis_rows: int = 512
+    most_axis_share: float = 1 / 3  # of the rows; the rest are measured along the axes
     axis_steps: int = 3
     ridge: float = 0.03  # on each variance, so that ties between one-hot columns do not rule
     least_validation_rows: int = 30

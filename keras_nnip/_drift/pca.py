@@ -12,11 +12,11 @@ AXES = 32
 LEADING_AXES = 8
 
 
-def _units(inputs: np.ndarray, centre: np.ndarray) -> np.ndarray:
-    units = column_spreads(inputs - centre)
+def _units(inputs: np.ndarray, centre: np.ndarray, reach: float) -> np.ndarray:
+    units = column_spreads(inputs - centre, reach)
     varies = units > 1e-6 * np.abs(centre) + 1e-30
     typical = np.median(units[varies]) if varies.any() else 1.0
-    return np.where(varies, units, np.where(centre != 0, np.abs(centre) / 8, typical))
+    return np.where(varies, units, np.where(centre != 0, np.abs(centre) / reach, typical))
 
 
 class PCA(NamedTuple):
@@ -32,7 +32,7 @@ class PCA(NamedTuple):
     def of(cls, recipe: DriftRecipe, inputs: np.ndarray, ids: int) -> "PCA":
         """The first `ids` columns are names, which have no distances."""
         centre, width = inputs.mean(0), inputs.shape[1]
-        scale = (np.arange(width) >= ids) / _units(inputs, centre)
+        scale = (np.arange(width) >= ids) / _units(inputs, centre, recipe.column_reach)
         standard, count = (inputs - centre) * scale, min(width, AXES)
         start = np.random.default_rng(0).normal(size=(width, count))
         axes = leading_axes(standard, start, recipe.axis_steps).numpy()

@@ -158,7 +158,7 @@ def _new_share(ids: np.ndarray, weight: np.ndarray, slot: Slot) -> float:
 def _taken_for_axes(recipe: DriftRecipe, weight: np.ndarray) -> np.ndarray:
     """A random part of the rows' weight. Copies are drawn one by one, to leave a fair sample."""
     copies = weight if np.array_equal(weight, weight.round()) else np.ones_like(weight)
-    share = min(1 / 3, recipe.axis_rows / len(weight))
+    share = min(recipe.most_axis_share, recipe.axis_rows / len(weight))
     return weight / copies * np.random.default_rng(0).binomial(copies.astype(int), share)
 
 

@@ -44,7 +44,7 @@ def _varies(inputs: tf.Tensor) -> tf.Tensor:
     return tf.reduce_max(inputs, 0) > tf.reduce_min(inputs, 0)
 
 
-def _column_units(inputs: tf.Tensor, influence: tf.Tensor | None) -> tf.Tensor:
+def _column_units(inputs: tf.Tensor, influence: tf.Tensor | None, reach: float) -> tf.Tensor:
     """What to divide each column by. A change of a column's unit leaves the quotient as it was.
 
     `influence` is how far a change of 1 in each column moves the hidden units. It is None for a
@@ -62,7 +62,7 @@ def _column_units(inputs: tf.Tensor, influence: tf.Tensor | None) -> tf.Tensor:
         # A pixel that is hardly ever on should not count as much as one that varies.
         units = np.maximum(sd, np.sqrt(np.mean(moved**2)) * per_move)
     else:
-        units = column_spreads(centred)
+        units = column_spreads(centred, reach)
         # A constant column has no sd. It gets its own size, or the change in it that would move
         # the network as much as the others do, whichever is less.
         felt, size = moved.max() / 2 * per_move, np.abs(values[0])
@@ -86,7 +86,7 @@ def fit_metric(
 ) -> Metric:
     """Rows get a mean squared norm of 1, of which the share `isotropy` ignores `gradients`."""
     width, centre = inputs.shape[1], tf.reduce_mean(inputs, 0)
-    narrow, scale = width <= MAX_AXES, 1 / _column_units(inputs, influence)
+    narrow, scale = width <= MAX_AXES, 1 / _column_units(inputs, influence, recipe.column_reach)
     standard, gradients = (inputs - centre) * scale, gradients / scale
     if narrow:
         span = tf.eye(width, dtype=inputs.dtype)

@@ -199,11 +199,7 @@ class Packing:
         vector = np.zeros(size)
         for entry in (entry for entry in self.starts if entry.name in named):
             value = np.asarray(named[entry.name], np.float64)
-            if value.shape != entry.shape:
-                raise ValueError(
-                    f"The head's array {entry.name!r} has shape {value.shape}, not {entry.shape}. "
-                    "If it comes from a file, build the model as it was saved."
-                )
+            assert value.shape == entry.shape, entry
             self.view(vector, entry)[...] = value
         return vector
 

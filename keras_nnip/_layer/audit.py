@@ -48,10 +48,10 @@ class Audit:
     coverage: float | None = None
     score: float | None = None
     segments: Mapping[Hashable, Segment] = field(default_factory=dict)
-    _words: tuple[str, str] = field(default=("intervals", "CRPS"), repr=False)
+    _classifies: bool = field(default=False, repr=False)  # pickles hold this name
 
     def _outcomes(self, of: "Audit | Segment") -> list[str]:
-        kind, score = self._words
+        kind, score = ("sets", "NLL") if self._classifies else ("intervals", "CRPS")
         held = f"the {100 * self.level:g}% {kind} hold {of.coverage or 0:.1%} of the targets"
         figures = [(held, of.coverage), (f"the {score} is {of.score or 0:.4g}", of.score)]
         return [text for text, figure in figures if figure is not None]

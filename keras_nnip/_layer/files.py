@@ -11,7 +11,7 @@ from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.reading import NetworkView
 from keras_nnip._inference import migration
 from keras_nnip._inference.schema import BLOCKS, FORMAT_VERSION, saved_entries
-from keras_nnip._layer.choices import Choices
+from keras_nnip._layer.choices import METHODS, Choices
 from keras_nnip._layer.state import State, Vectors, packed, versioned
 from keras_nnip._likelihoods import LIKELIHOODS
 
@@ -27,12 +27,14 @@ _FORMAT_1_HEADER = {
 _HEADER = _FORMAT_1_HEADER | {"bounds": list | None, "notes": dict}
 _NOTES = {
     "rows": int,
+    "distinct_rows": int,
     "validation_rows": int,
     "explained": float,
     "usual_novelty": float,
     "warnings": list,
     "hints": list,
 }
+_FORMAT_2_PREDICTIVE_ROWS = 20  # the fewest that it fitted the block "predictive" to
 
 
 def write(store: Any, state: State, choices: dict[str, Any]) -> None:
@@ -55,9 +57,10 @@ def _blocks_of(arrays: Mapping[str, Any]) -> set[str]:
 
 def _damaged(how: str) -> ValueError:
     return ValueError(
-        f"The file's SparseGPHead is damaged: {how}. The head was left as it was. Load another "
-        "copy of the file; or load this one into the network without its head, and then call "
-        "keras_nnip.attach and keras_nnip.calibrate."
+        f"The file's SparseGPHead is damaged: {how}. The head keeps the calibration that it had, "
+        "but Keras may have loaded the network's weights. Load another copy of the file; or build "
+        "the same model, and call its load_weights(path, skip_mismatch=True) and then "
+        "keras_nnip.calibrate."
     )
 
 
@@ -85,8 +88,15 @@ def _header(store: Any) -> dict[str, Any]:
     migration.check_format(header["format"])
     _check_fields(header, _FORMAT_1_HEADER if header["format"] == 1 else _HEADER)
     _check_fields({"blocks": []} | header, {"blocks": list})
-    if {*header["layout"], "variances"} != set(Layout._fields):
-        raise _damaged("its header has no valid 'layout'")
+    valid = {
+        "layout": {*header["layout"], "variances"} == set(Layout._fields),
+        "num_points": header["num_points"] == header["layout"].get("points"),
+        "method": header["method"] in METHODS,
+        "kernel": {"class_name", "config"} <= header["kernel"].keys(),
+        "blocks": all(block in list(BLOCKS) for block in header.get("blocks", ())),
+    }
+    for name in (name for name in valid if not valid[name]):
+        raise _damaged(f"its header has no valid {name!r}")
     return header
 
 
@@ -119,12 +129,33 @@ def _check_names(found: Mapping[str, Any], expected: set[str]) -> None:
         raise _damaged(f"it lacks the arrays {missing[:5]}")
 
 
+def _check_values(arrays: Mapping[str, np.ndarray], setup: Setup) -> None:
+    entries = {name: e for block in BLOCKS for name, e in saved_entries(block, setup).items()}
+    for name, value in arrays.items():
+        if value.shape != entries[name].shape:
+            raise _damaged(f"{name!r} has shape {value.shape}, not {entries[name].shape}")
+        if value.dtype.kind != "f" or not np.isfinite(value).all():
+            raise _damaged(f"{name!r} holds something other than finite numbers")
+
+
+def _implied_blocks(arrays: Mapping[str, Any], notes: Mapping[str, Any], setup: Setup) -> list[str]:
+    """Those that a calibration like this one must have made, for a file that lists none."""
+    blocks = ["stamp", "process"]
+    if np.any(arrays.get("stamp.rows", 0)):
+        blocks += ["statistics"]
+    # A regression's guarantee is on the scale of `predictive()`. Format 1 did not fit that.
+    regression = setup.layout.full and "noise_sd" in notes and np.any(arrays.get("stamp.ordered"))
+    if regression and notes["distinct_rows"] >= _FORMAT_2_PREDICTIVE_ROWS:
+        blocks += ["predictive"]
+    return blocks
+
+
 def _expected_names(arrays: Mapping[str, Any], header: dict[str, Any], setup: Setup) -> set[str]:
     """A block is saved whole or not at all."""
-    blocks = [*_blocks_of(arrays), *header.get("blocks", ()), "stamp", "process"]
-    blocks += ["statistics"] if np.any(arrays.get("stamp.rows", 0)) else []
+    implied = _implied_blocks(arrays, header["notes"], setup)
+    blocks = [*_blocks_of(arrays), *header.get("blocks", ()), *implied]
     names = {name for block in BLOCKS if block in blocks for name in saved_entries(block, setup)}
-    # Early files of format 2 list no blocks, and the earliest have no hash of the vocabularies.
+    # The earliest files of format 2 have no hash of the vocabularies.
     return names if "blocks" in header or "stamp.lookups" in arrays else names - {"stamp.lookups"}
 
 
@@ -145,10 +176,11 @@ def read(
         arrays, notes = migration.from_format_1(arrays, setup)
     elif not old and (arrays or notes):
         setup = _saved_setup(arrays.get("stamp.likelihood"), setups)
-        _check_names(arrays, _expected_names(arrays, header, setup))
         _check_fields(notes, _NOTES)
+        _check_names(arrays, _expected_names(arrays, header, setup))
     else:
         arrays = {}
+    _check_values(arrays, setup)
     named: dict[str, dict[str, np.ndarray]] = {block: {} for block in BLOCKS}
     for name, value in arrays.items():
         block, entry = name.split(".", 1)

@@ -26,7 +26,6 @@ class Classifier(Likelihood):
     needs_targets = False
     default_points = 512
     exported = ("mean", "stddev", "novelty", "probs")
-    audit_words = ("sets", "NLL")
 
     def variances(self, outputs: int) -> int:
         """All the logits share one."""

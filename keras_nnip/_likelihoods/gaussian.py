@@ -43,7 +43,6 @@ class Gaussian(Likelihood):
     needs_targets = True
     default_points = 256
     exported = ("mean", "stddev", "novelty")
-    audit_words = ("intervals", "CRPS")
     counts = False
 
     def variances(self, outputs: int) -> int:

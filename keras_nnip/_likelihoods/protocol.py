@@ -31,7 +31,6 @@ class Likelihood(ABC):
     needs_targets: bool  # of the training rows
     default_points: int
     exported: tuple[str, ...]  # the distribution's methods that an export always serves
-    audit_words: tuple[str, str]  # what `audit` calls its regions and its score
 
     @abstractmethod
     def variances(self, outputs: int) -> int:

@@ -113,11 +113,8 @@ def fit(problem: Problem, blocks: Blocks) -> Reference:
     values = np.zeros(0) if rows is None else _novelty(problem.setup, blocks, rows)
     if len(values) < recipe.enough_rows:
         left_out = np.ravel(novelty.left_out(problem, blocks))
-        count = (
-            len(left_out)
-            if rows is None
-            else min(len(left_out), 3 * (recipe.enough_rows - len(values)))
-        )
+        wanted = recipe.stand_ins_per_row * (recipe.enough_rows - len(values))
+        count = len(left_out) if rows is None else min(len(left_out), wanted)
         values = np.r_[values, _thinned(left_out, count)]
     keys = Keys.of(problem.training, rate), Keys.of(problem.validation, rate)
     return Reference(*_stored(values), *keys, _input_keys(problem, rate))
@@ -143,7 +140,8 @@ def updated(setup: Setup, old: Blocks, new: Blocks, sample: Sample, seen: int) -
         formerly = _novelty(setup, old, rows)
         # More rows like the old ones make the old ones more familiar too.
         if stats.ks_2samp(formerly, values, method="asymp").pvalue > recipe.alike_p_value:
-            values = values * min(1, np.quantile(fresh, 0.9) / np.quantile(formerly, 0.9))
+            now, before = (np.quantile(v, recipe.alike_quantile) for v in (fresh, formerly))
+            values = values * min(1, now / before)
     parts = zip((values, fresh), (size - count, count), strict=True)
     novelties, size = _stored(np.concatenate([rng.choice(v, n, n > len(v)) for v, n in parts]))
     return reference._replace(novelties=novelties, count=size)

@@ -9,6 +9,7 @@ import tensorflow_probability as tfp
 from keras_nnip._core.arithmetic import Arithmetic, matmul
 from keras_nnip._core.layout import Entry
 from keras_nnip._core.linalg import squared_norm
+from keras_nnip._core.recipe import CorrelationRecipe
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import GaussianProcess
 
@@ -26,13 +27,13 @@ class Correlation(NamedTuple):
         return cls(Entry("rows"), Entry("loadings", outputs, min(outputs, _RANK)))
 
 
-def loadings_of(errors: np.ndarray, weight: np.ndarray) -> np.ndarray:
+def loadings_of(recipe: CorrelationRecipe, errors: np.ndarray, weight: np.ndarray) -> np.ndarray:
     """Probabilistic PCA of errors `[n, K]`. They are not centred: a shared bias adds up too."""
     n, outputs = errors.shape
     errors = errors * np.sqrt(weight)
     errors /= np.maximum(np.linalg.norm(errors, axis=0), 1e-100)
     _, singular, axes = np.linalg.svd(errors, full_matrices=False)
-    rank = min(_RANK, outputs - 1, max(1, n // 4))
+    rank = min(_RANK, outputs - 1, max(1, n // recipe.rows_per_factor))
     rest = np.sum(singular[rank:] ** 2) / (outputs - rank)
     kept = np.maximum(singular[:rank] ** 2 - rest, 0) * (1 - max(_LEAST_OWN_SHARE, 1 / (n + 1)))
     return np.pad(axes[:rank].T * np.sqrt(kept), [(0, 0), (0, min(outputs, _RANK) - rank)])
@@ -47,7 +48,7 @@ def fit_correlation(problem: Problem, process: GaussianProcess) -> Correlation:
     moments = process.moments(problem.setup.family, rows)
     errors = tf.math.divide_no_nan(rows.target - rows.mean, tf.sqrt(moments.variance))
     errors = np.clip(errors, -recipe.largest_error, recipe.largest_error)
-    loadings = loadings_of(errors, rows.weight.numpy())
+    loadings = loadings_of(recipe, errors, rows.weight.numpy())
     return Correlation(tf.constant(rows.size, tf.float64), tf.constant(loadings))
 
 

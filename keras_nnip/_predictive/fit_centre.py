@@ -33,8 +33,9 @@ def _network_weight(problem: Problem, own: np.ndarray, network: np.ndarray) -> n
     if not problem.network.raw_inputs or layout.coordinates > MAX_AXES or layout.ids:
         return np.ones_like(own)  # The network sees inputs that the smoother does not.
     discounted = own * (network / own) ** (1 / (1 + problem.network.parameters / size))
-    guess = problem.recipe.predictive.network_doubt * np.maximum(network, discounted)
-    return 1 / (1 + (guess / own) ** 4)
+    recipe = problem.recipe.predictive
+    guess = recipe.network_doubt * np.maximum(network, discounted)
+    return 1 / (1 + (guess / own) ** recipe.weight_sharpness)
 
 
 def _stacked(
@@ -101,7 +102,7 @@ class CentreFit(NamedTuple):
         own, residual = (solver.fit(each, power=1 + self.counts) for each in (y, y - f))
         errors = np.abs(y - own.left_out)
         usual = _mean(errors, weight) + _LEAST_ERROR
-        logs = np.log(errors + usual / 10)
+        logs = np.log(errors + recipe.error_floor * usual)
         local = solver.fit(logs - _mean(logs, weight), power=2)
         beta = _network_weight(problem, usual, _mean(np.abs(y - f - residual.left_out), weight))
         apart = residual.weights - own.weights

@@ -49,9 +49,9 @@ class ScaleModel(NamedTuple):
     knots: tf.Tensor  # [K, KNOTS], values of c
     shifts: tf.Tensor  # [K, KNOTS], what is added to c there
     log_scales: tf.Tensor  # [K, KNOTS]
-    slopes: tf.Tensor  # [K, SIGNS]
-    least: tf.Tensor  # [K, SIGNS], the range in which the slopes were fitted
-    most: tf.Tensor  # [K, SIGNS]
+    slopes: tf.Tensor  # [K, COVARIATES]
+    least: tf.Tensor  # [K, COVARIATES], the range in which the slopes were fitted
+    most: tf.Tensor  # [K, COVARIATES]
     offset: tf.Tensor  # [K], a further shift, in units of the scale
     tail: tf.Tensor  # [K]
     skew: tf.Tensor  # [K]

@@ -185,7 +185,7 @@ def without_leaks(problem: Problem, total: SumOverRows) -> Problem:
         if not _beyond_chance(recipe, hits, rate):
             return replace(problem, notes=notes)
     # The copies that were found tell how far one lies from its row.
-    radius = 3 * float(np.median(found.distance[hits, 0])) + 1e-5
+    radius = recipe.leak_radius * float(np.median(found.distance[hits, 0])) + 1e-5
     leaked = np.asarray(total(lambda rows: counts_within(queries, radius, space(rows)))) > 0
     leaked[: len(hits)] |= hits
     rest = validation.narrowed(validation.rows.take(np.flatnonzero(~leaked)))

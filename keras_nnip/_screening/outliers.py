@@ -28,7 +28,7 @@ def _radius(
         bulk = descending[k:]
         if len(bulk) < max(recipe.least_bulk, k):
             continue
-        tail = np.log(bulk[: max(recipe.least_bulk, len(bulk) // 10)])
+        tail = np.log(bulk[: max(recipe.least_bulk, len(bulk) // recipe.bulk_per_tail_value)])
         index = 1 / max(np.mean(tail - tail[-1]), 1 / recipe.largest_index)  # Hill's estimate
         testable = len(np.unique(bulk)) >= recipe.least_bulk or gaps[k - 1] > recipe.plain_gap
         segment = gaps[k - 1] < recipe.plain_gap and len(np.unique(descending[:k])) > few
@@ -185,7 +185,7 @@ def without_wild_in_update(
         moments = process.moments(setup.family, exact)
         errors = np.abs(exact.target - exact.mean) / np.sqrt(moments.function + moments.noise)
         lone = (sizes > lone_size) & (errors > lone_error)
-        targets &= errors > absurd_error / 4
+        targets &= errors > recipe.outlying_error
         targets |= (sizes > absurd_size) & (errors > absurd_error)
         targets |= lone & (
             rows.size < recipe.small_update and lone.any(1).sum() <= recipe.lone_rows

@@ -14,6 +14,7 @@ from keras_nnip._conformal.histogram import Histogram
 from keras_nnip._conformal.learn_then_test import acceptance
 from keras_nnip._conformal.nonconformity import odds_against, side_scores
 from keras_nnip._conformal.thresholds import Thresholds, count_below, rows_needed
+from keras_nnip._core.recipe import CorrelationRecipe
 from keras_nnip._predictive.correlation import loadings_of
 
 
@@ -131,7 +132,7 @@ def test_tracking_keeps_the_level_and_cannot_shrink_without_end():
 def test_the_low_rank_correlation_gives_the_variance_of_a_sum(outputs, rows, tolerance):
     errors = np.random.default_rng(0).normal(size=(rows, outputs)).cumsum(1)
     errors /= np.sqrt(np.mean(errors**2, 0))
-    loadings = loadings_of(errors, np.ones((rows, 1)))
+    loadings = loadings_of(CorrelationRecipe(), errors, np.ones((rows, 1)))
     own = 1 - np.sum(loadings**2, 1)
     assert own.min() > 0 and loadings.shape[1] <= 32
     correlation = loadings @ loadings.T + np.diag(own)

@@ -2,13 +2,14 @@
 
 import json
 import shutil
+import zipfile
 
 import h5py
 import keras
 import numpy as np
 import pytest
 
-from keras_nnip import SparseGPHead, conformalize, report
+from keras_nnip import SparseGPHead, calibrate, conformalize, report, update
 from tests import released, support
 
 X, Y = support.table()
@@ -65,6 +66,23 @@ def test_every_array_of_a_released_file_is_missed(folder, name):
         _assert_refused(model, _without(store, key))
 
 
+def test_a_regression_file_that_lists_no_blocks_misses_its_predictive(model, store):
+    unlisted = _with_header(store, lambda h: _without(h, "blocks"))
+    rest = {name: value for name, value in unlisted.items() if not name.startswith("predictive.")}
+    _assert_refused(model, rest, "lacks the arrays.*predictive")
+
+
+@pytest.mark.parametrize("rows", [19, 20])
+@pytest.mark.filterwarnings("ignore::keras_nnip.UncertaintyWarning")
+def test_such_a_file_of_too_few_rows_for_a_predictive_is_whole(rows, tmp_path):
+    small = support.compiled()
+    calibrate(small, X[:rows], Y[:rows])
+    update(small, X[rows:], Y[rows:])
+    before, store = small.get_weights(), _saved(small, tmp_path / "m.weights.h5")
+    small.layers[-1].load_own_variables(_with_header(store, lambda h: _without(h, "blocks")))
+    support.assert_same_weights(small, before)
+
+
 def test_every_array_and_every_block_of_a_new_file_is_missed(model, store):
     for key in store:
         _assert_refused(model, _without(store, key))
@@ -85,8 +103,9 @@ def test_every_field_of_the_header_is_checked(model, store):
         _assert_refused(model, _with_header(store, lambda h, f=field: h | {f: -0.5}), ".")
         if field != "blocks":
             _assert_refused(model, _with_header(store, lambda h, f=field: _without(h, f)))
-    for change in ({"format": 0}, {"layout": {}}, {"notes": {}}):
-        _assert_refused(model, _with_header(store, lambda h, c=change: h | c))
+    changes = [("format", 0), ("layout", {}), ("notes", {}), ("kernel", {}), ("method", "fuln")]
+    for change in [*changes, ("num_points", 7), ("blocks", ["future"]), ("blocks", [{}])]:
+        _assert_refused(model, _with_header(store, lambda h, c=change: h | dict([c])))
     _assert_refused(model, _with_header(store, lambda h: h | {"likelihood": "x"}), "likelihood")
 
 
@@ -98,7 +117,9 @@ def test_an_unreadable_header(model, store, text):
 def test_wrong_values_and_shapes(model, store):
     for number in (0, 1.5, 9, -1):
         _assert_refused(model, store | {"stamp.likelihood": np.array(number, float)})
-    _assert_refused(model, store | {"conformal.groups": np.ones(3)}, "has shape")
+    _assert_refused(model, store | {"conformal.groups": np.ones(3)}, "damaged.*has shape")
+    for value in (np.nan, np.inf, b"one"):
+        _assert_refused(model, store | {"process.signal": np.array([value])}, "finite numbers")
 
 
 def test_a_head_of_another_size_stays_as_it_was(model, tmp_path):
@@ -117,6 +138,32 @@ def test_a_head_of_another_size_stays_as_it_was(model, tmp_path):
     assert (head.get_config(), [weight.shape for weight in head.weights]) == (config, sizes)
     other.load_weights(tmp_path / "whole.weights.h5")
     assert report(other) == report(model) and report(model).guarantee == "conformal"
+
+
+@pytest.mark.parametrize("name", ["m.keras", "m.weights.h5"])
+@pytest.mark.filterwarnings("ignore:A total of 1 objects")
+def test_the_remedy_saves_a_network_whose_read_out_is_in_the_head(model, name, tmp_path):
+    path = tmp_path / "m.weights.h5"
+    model.save_weights(path) if name == path.name else model.save(tmp_path / name)
+    parts = {}
+    if name != path.name:
+        with zipfile.ZipFile(tmp_path / name) as archive:
+            parts = {each: archive.read(each) for each in archive.namelist()}
+        path.write_bytes(parts["model.weights.h5"])
+    with h5py.File(path, "r+") as file:
+        del _head_group(file)["process.signal"]
+    if parts:
+        with zipfile.ZipFile(tmp_path / name, "w") as archive:
+            for each, data in (parts | {"model.weights.h5": path.read_bytes()}).items():
+                archive.writestr(each, data)
+
+    again = keras.models.clone_model(model)
+    with pytest.raises(ValueError, match="skip_mismatch=True"):
+        again.load_weights(tmp_path / name)
+    again.load_weights(tmp_path / name, skip_mismatch=True)
+    calibrate(again, X, Y)
+    np.testing.assert_array_equal(again(X).mean(), model(X).mean())
+    np.testing.assert_allclose(again(X).stddev(), model(X).stddev(), rtol=1e-3)
 
 
 def test_an_uncalibrated_head_is_no_damage(model, tmp_path):

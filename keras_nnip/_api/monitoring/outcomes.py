@@ -101,7 +101,8 @@ class OutcomeSums:
 
     def warnings(self) -> list[str]:
         sums, found = self._total, []
-        hold = f"{100 * self._level:g}% {self._setup.likelihood.audit_words[0]} hold only"
+        regions = self._setup.likelihood.regions(self._setup.layout.outputs)
+        hold = f"{100 * self._level:g}% {regions} hold only"
         if sums[_BROKEN]:
             found += [
                 f"{sums[_BROKEN]:,.0f} rows give NaN or infinity. They count as flagged, and are "
