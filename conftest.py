@@ -21,6 +21,13 @@ def pytest_configure(config):
             os.environ.setdefault(name, "1")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef):
+    # A shared fixture is built before a test's own seed, so it would depend on what ran before it.
+    if fixturedef.scope != "function":
+        keras.utils.set_random_seed(0)
+
+
 @pytest.fixture(autouse=True)
 def _seed_and_example_names(request, tmp_path):
     keras.utils.set_random_seed(0)
