@@ -95,17 +95,19 @@ def _header(store: Any) -> dict[str, Any]:
         "kernel": {"class_name", "config"} <= header["kernel"].keys(),
         "blocks": all(block in list(BLOCKS) for block in header.get("blocks", ())),
     }
-    for name in (name for name in valid if not valid[name]):
-        raise _damaged(f"its header has no valid {name!r}")
+    if invalid := [name for name in valid if not valid[name]]:
+        raise _damaged(f"its header has no valid {invalid[0]!r}")
     return header
 
 
-def _check_layout(saved: Mapping[str, Any], layout: Layout) -> None:
+def _check_layout(saved: Mapping[str, Any], layout: Layout, old: bool) -> None:
     # Format 1's `outputs` were the GP's, and the read-out's own weights check the network's.
-    if any(saved[n] != getattr(layout, n) for n in saved.keys() - {"outputs", "variances"}):
+    names = saved.keys() - ({"outputs", "variances"} if old else {"variances"})
+    if any(saved[name] != getattr(layout, name) for name in names):
         raise ValueError(
             f"The file's SparseGPHead belongs to a network with {saved['inputs']} inputs and "
-            f"{saved['units']} units, which this one is not. Build the model as it was saved."
+            f"{saved['units']} units, and this one differs in those or in its outputs. Build the "
+            "model as it was saved."
         )
 
 
@@ -167,7 +169,7 @@ def read(
     choices, notes, old = given.with_saved(header), header.get("notes", {}), header["format"] == 1
     setups = choices.setups(view.wiring, view.outputs, header["layout"]["route"])
     setup = next(iter(setups.values()))
-    _check_layout(header["layout"], setup.layout)
+    _check_layout(header["layout"], setup.layout, old)
     arrays = {name: np.asarray(store[name][()]) for name in set(store.keys()) - {"header"}}
     # Of an uncalibrated head, format 1 wrote zeros, and later formats write only the header.
     if old and np.any(arrays.get("likelihood", 1)):

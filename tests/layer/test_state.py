@@ -181,11 +181,11 @@ def test_joint_has_a_gradient_and_can_add_the_noise(model):
     def spread(x):
         return tf.reduce_sum(joint(model, x).covariance())
 
-    x, step = tf.constant(X[:3]), np.float32([[1e-2, 0, 0], [0, 0, 0], [0, 0, 0]])
+    x, step = tf.constant(X[:3]), np.float32([[1e-3, 0, 0], [0, 0, 0], [0, 0, 0]])
     with tf.GradientTape() as tape:
         tape.watch(x)
         value = spread(x)
-    expected = (spread(x + step) - spread(x - step)) / 2e-2
+    expected = (spread(x + step) - spread(x - step)) / 2e-3
     np.testing.assert_allclose(tape.gradient(value, x)[0, 0], expected, rtol=2e-2)
     added = joint(model, x, noise=True).covariance() - joint(model, x).covariance()
     np.testing.assert_allclose(added, np.diag(model(x).noise_variance()[:, 0]), atol=1e-5)

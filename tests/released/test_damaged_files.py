@@ -166,6 +166,10 @@ def test_the_remedy_saves_a_network_whose_read_out_is_in_the_head(model, name, t
     np.testing.assert_allclose(again(X).stddev(), model(X).stddev(), rtol=1e-3)
 
 
+def test_a_file_with_other_outputs_is_no_damage(store):
+    _assert_refused(support.compiled(units=2), store, "Build the model as it was saved")
+
+
 def test_an_uncalibrated_head_is_no_damage(model, tmp_path):
     support.compiled().save(tmp_path / "m.keras")
     with pytest.raises(RuntimeError, match="not calibrated"):
