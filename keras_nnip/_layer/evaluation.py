@@ -108,8 +108,7 @@ class Evaluation:
         elif ready:
             self._status = Status.READY
         elif tf.executing_eagerly():
-            from_weights.keep_current(freshness, models, setup)
-            self._status = freshness.status(models)
+            self._status = from_weights.refreshed(freshness, models, setup)
         # A graph also reads the state as it runs, so that it follows later calibrations.
         self._snapshot = freshness.state.now() if tf.executing_eagerly() or serving else None
 
@@ -129,8 +128,7 @@ class Evaluation:
             return self.freshness.note_scoring(self._models)
         if self._status is not None:
             return self._status
-        from_weights.keep_current(self.freshness, self._models, self.setup)
-        return self.freshness.status(self._models)
+        return from_weights.refreshed(self.freshness, self._models, self.setup)
 
     def table(self, name: str) -> tf.Tensor:
         vectors = self._vectors()

@@ -33,11 +33,13 @@ def calibration(
         return freshness.stamped(model, setup, blocks, notes), [*notes["warnings"], *ended]
 
 
-def keep_current(freshness: Freshness, models: Sequence[keras.Layer], setup: Setup) -> None:
-    """A "weights" head that has seen no rows follows the network, with no `calibrate`."""
-    if setup.method != "weights" or freshness.state.stamp().rows:
-        return
+def refreshed(freshness: Freshness, models: Sequence[keras.Layer], setup: Setup) -> Status:
+    """The status, once a "weights" head that has seen no rows has caught up with the network."""
+    status = freshness.status(models)
+    if status == Status.READY or setup.method != "weights" or freshness.state.stamp().rows:
+        return status
     with _CALIBRATING, tf.init_scope():
-        if freshness.status(models) != Status.READY:
+        if freshness.status(models) != Status.READY:  # Another thread may have done it.
             vectors, warnings = calibration(freshness, models[-1], setup)
             commit({freshness.state: vectors}, warnings)
+        return freshness.status(models)

@@ -176,8 +176,7 @@ class SparseGPHead(keras.layers.Layer):
     def _require_ready(self, models: Sequence[keras.Layer]) -> None:
         status = Status.UNCALIBRATED
         if self._state is not None:
-            from_weights.keep_current(self._freshness, models, self._setup(models))
-            status = self._freshness.status(models)
+            status = from_weights.refreshed(self._freshness, models, self._setup(models))
         complain(status, fatal=list(Status))
 
     @property
