@@ -114,7 +114,7 @@ def regression_features(problem: Problem) -> Features:
     centre, scale = _target_moments(rows)
     metric, embedded = _embedded(recipe, network, rows, scale, recipe.regression_isotropy)
     points = choose_points(recipe, family, embedded, count)
-    weight = rows.weight / tf.reduce_mean(rows.weight)
+    weight = tf.constant(rows.relative_weight())
     standard = rows._replace(target=(rows.target - centre) / scale, weight=weight)
     length = _best_length(recipe, family, points, embedded, standard)
     features = _unscaled(rows, inducing.at_points(family, length, points).padded(count), len(scale))

@@ -160,7 +160,7 @@ def _scaled_by_validation_rows(
     known_noise = not isinstance(problem.setup.noise, str)
     fixed = moments.excess + moments.unknown + float(known_noise) * moments.noise
     scaled = tf.nn.relu(moments.function + moments.noise - fixed)
-    weight, squares = rows.weight / tf.reduce_mean(rows.weight), tf.square(rows.target - rows.mean)
+    weight, squares = rows.relative_weight(), tf.square(rows.target - rows.mean)
 
     def fit(disagreement: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
         return _best_factor(recipe, squares, scaled, fixed + tf.square(disagreement), weight)
@@ -216,7 +216,7 @@ def fit_classifier(
         softening = recipe.least_softening + recipe.softening * (1 - _trust(problem, statistics))
         alpha, beta = 1.0, softening / np.median(process.left_out(family, problem.training_rows)[0])
     else:
-        rows = rows._replace(weight=rows.weight / tf.reduce_mean(rows.weight))
+        rows = rows._replace(weight=tf.constant(rows.relative_weight()))
         alpha, beta = fit_temperature(recipe, rows, process.moments(family, rows).function, loss)
     factor, temperature = tf.constant([beta / PROBIT], tf.float64), tf.constant(alpha, tf.float64)
     scaling = process.scaling._replace(

@@ -111,8 +111,8 @@ def _warnings(recipe: AdviceRecipe, setup: Setup, figures: Notes) -> list[str]:
             f"rows. Pass at least {recipe.few_validation_rows} other rows as validation_data (or "
             "use validation_split in fit)."
         ]
-    if "coverage" in figures and figures["coverage"] < recipe.least_coverage - 2 * math.sqrt(
-        0.05 / validation_rows
+    if "coverage" in figures and (
+        figures["coverage"] < recipe.least_coverage - 2 * math.sqrt(0.05 / validation_rows)
     ):
         found += [
             f"The 95% intervals hold only {figures['coverage']:.0%} of the validation rows: "
@@ -130,9 +130,10 @@ def _hints(recipe: AdviceRecipe, figures: Notes) -> list[str]:
             f"{copies:,} training rows are near-copies of others, as after augmentation. Each "
             "group of them counted as one heavier row."
         ]
-    if validation_rows and figures["nll"] > figures[
-        "baseline_nll"
-    ] + recipe.nll_margin + 1 / math.sqrt(validation_rows):
+    if validation_rows and (
+        figures["nll"]
+        > figures["baseline_nll"] + recipe.nll_margin + 1 / math.sqrt(validation_rows)
+    ):
         found += [
             "On the validation rows the error bars score worse than the baseline. Look for "
             "outliers, or for a difference between those rows and the training rows."

@@ -141,7 +141,7 @@ def _check_values(arrays: Mapping[str, np.ndarray], setup: Setup) -> None:
 
 
 def _implied_blocks(arrays: Mapping[str, Any], notes: Mapping[str, Any], setup: Setup) -> list[str]:
-    """Those that a calibration like this one must have made, for a file that lists none."""
+    """Those that a calibration like this one must have made, whether or not the file lists them."""
     blocks = ["stamp", "process"]
     if np.any(arrays.get("stamp.rows", 0)):
         blocks += ["statistics"]

@@ -66,8 +66,8 @@ def fit_normaliser(x: np.ndarray, scale: np.ndarray | float, lift: float) -> Nor
     mean, variance = x.mean(0), x.var(0)
     origin = np.where(np.square(x.min(0)) <= variance, 0, mean)
     size = np.sqrt(np.sum((variance + np.square(mean - origin)) * np.square(scale)))
-    signals = np.random.default_rng(0).choice([-1.0, 1.0], x.shape[1])
-    values = origin, signals * scale / (size if size > 1e-9 else 1), lift
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], x.shape[1])
+    values = origin, signs * scale / (size if size > 1e-9 else 1), lift
     return Normaliser(*(tf.constant(value, tf.float64) for value in values))
 
 

@@ -67,10 +67,8 @@ class ScaleModel(NamedTuple):
         """The median and the scale of ordinary rows."""
         spline_basis = self.spline_basis(centre)
         covariates = tf.minimum(tf.maximum(covariates, self.least), self.most)
-        log = tf.reduce_sum(spline_basis * self.log_scales, 2) + tf.reduce_sum(
-            covariates * self.slopes, 2
-        )
-        scale = tf.exp(log)
+        spline = tf.reduce_sum(spline_basis * self.log_scales, 2)
+        scale = tf.exp(spline + tf.reduce_sum(covariates * self.slopes, 2))
         return centre + tf.reduce_sum(spline_basis * self.shifts, 2) + self.offset * scale, scale
 
 
@@ -78,8 +76,8 @@ class LocationScale(NamedTuple):
     """All zeros give the Normal."""
 
     smoother: Smoother
-    target_mean: tf.Tensor  # [K], the targets' mean
-    target_sd: tf.Tensor  # [K], and their sd
+    target_mean: tf.Tensor  # [K]
+    target_sd: tf.Tensor  # [K]
     usual_error: tf.Tensor  # [K], μ_y's mean absolute one
     network_weight: tf.Tensor  # [K], β
     weights: tf.Tensor  # [M, 3K + 1]: of c - βf, μ_r - μ_y, the local error, and `revisited`

@@ -73,12 +73,10 @@ class Limits(NamedTuple):
         )
         if not rows.target.shape[1]:
             return limits
-        without_wild = ~limits.wild(rows)[0].any(1)
-        if not without_wild.any():
+        ordinary = ~limits.wild(rows)[0].any(1)
+        if not ordinary.any():
             return limits
-        target, mean = (
-            np.asarray(column, float)[without_wild] for column in (rows.target, rows.mean)
-        )
+        target, mean = (np.asarray(column, float)[ordinary] for column in (rows.target, rows.mean))
         # Where most targets are one value, as with claims, only the others show the tail.
         residuals = np.abs(target - mean) * (target != np.median(target, 0))
         radius = _radii(recipe, residuals, len(residuals))
