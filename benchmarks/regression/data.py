@@ -57,7 +57,7 @@ def _published(root: Path, name: str, kind: str, index: int) -> list[np.ndarray]
     return [np.loadtxt(folder / f"index_{p}_{index}.txt").astype(int) for p in ("train", "test")]
 
 
-def _standardised(table: Rows, train: np.ndarray, *others: np.ndarray) -> Split:
+def standardised(table: Rows, train: np.ndarray, *others: np.ndarray) -> Split:
     x, y = table
     x_sd, y_sd, y_mean = x[train].std(0), y[train].std(), y[train].mean()
     x = ((x - x[train].mean(0)) / np.where(x_sd > 1e-9, x_sd, 1)).astype("float32")
@@ -73,7 +73,7 @@ def _train_and_validation(rows: np.ndarray, seed: int, most: int | None) -> list
 def published_split(root: Path, name: str, kind: str, index: int) -> Split:
     """A UCI set's "standard" or "gap" split with all its rows, as in the literature."""
     rows, test = _published(root, name, kind, index)
-    return _standardised(read_table(root, name), *_train_and_validation(rows, index, None), test)
+    return standardised(read_table(root, name), *_train_and_validation(rows, index, None), test)
 
 
 def load_split(root: Path, name: str, kind: str = "random", index: int = 0) -> Split:
@@ -92,7 +92,7 @@ def load_split(root: Path, name: str, kind: str = "random", index: int = 0) -> S
     train, validation = _train_and_validation(rows, index, MOST_KNOWN_ROWS)
     if kind == "overfit":
         train, validation = train[:OVERFIT_ROWS], validation[: OVERFIT_ROWS // 5]
-    return _standardised(table, train, validation, test[:MOST_TEST_ROWS])
+    return standardised(table, train, validation, test[:MOST_TEST_ROWS])
 
 
 def split_indices(root: Path, name: str, tuning: bool = False) -> range:
