@@ -11,17 +11,19 @@ from keras_nnip import _private
 from keras_nnip._conformal import guarantees
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.recipe import Recipe
-from keras_nnip._core.rows import Rows, Sample
+from keras_nnip._core.rows import Rows
+from keras_nnip._core.sample import Sample
 from keras_nnip._data import arrays, passes
 from keras_nnip._data.batches import Batch, Batches
 from keras_nnip._data.reader import Reader
+from keras_nnip._data.rounds import as_one_pass
 from keras_nnip._data.workers import Workers
 from keras_nnip._gp.posterior import Statistics
 from keras_nnip._gp.problem import Problem
 from keras_nnip._graph.losses import decide
 from keras_nnip._inference import diagnostics, steps
 from keras_nnip._inference.diagnostics import Notes
-from keras_nnip._screening import copies, outliers
+from keras_nnip._screening import copies, leaks, outliers
 
 
 def _noting_randomness(
@@ -55,16 +57,20 @@ class _Job:
 
     def __init__(self, problem: Problem, workers: Workers, total: Callable[..., Any]) -> None:
         self._seen, whole = problem.training.seen, problem.training.is_whole
+        self._merged = problem.training.is_merged
         problem, self._limits, self._wild, self._wild_validation = outliers.screened(problem)
         merged = copies.with_near_copies_merged(problem)
-        self.problem = copies.without_leaks(
+        self.problem = leaks.without_leaks(
             merged, (lambda f: f(problem.training.rows)) if whole else total
         )
         self._features = workers.first(steps.choose_features(self.problem))
+        likelihood = self.problem.setup.likelihood
+        self._smoothing = likelihood.smoothing(self.problem, self._features, workers.first)
 
-    def summand(self, rows: Rows) -> tuple[Statistics, Any]:
+    def summand(self, rows: Rows) -> tuple[Statistics, Any, Any]:
         rows, wild = outliers.without_wild(self._limits, rows)
-        return steps.statistics_of(self.problem.setup, self._features, rows), wild
+        smoothed = () if self._smoothing is None else self._smoothing.sums(rows)
+        return steps.statistics_of(self.problem.setup, self._features, rows), wild, smoothed
 
     def finish(self, sums: Any, batches: Batches, random: bool) -> tuple[Blocks, Notes]:
         """`sums` is the total of `summand`, which a sample that is whole does without."""
@@ -73,13 +79,17 @@ class _Job:
             sums = (
                 steps.statistics_of(problem.setup, self._features, problem.training_rows),
                 self._wild,
+                (),
             )
-        blocks, wild = steps.fit(problem, self._features, sums[0]), np.asarray(sums[1])
+        blocks, wild = (
+            steps.fit(problem, self._features, sums[0], self._smoothing, sums[2] or None),
+            np.asarray(sums[1]),
+        )
         return blocks, diagnostics.summarise(
             problem,
             blocks,
             {
-                "rows": problem.training.distinct if batches.repeats else self._seen - int(wild[0]),
+                "rows": problem.training.seen if self._merged else self._seen - int(wild[0]),
                 "set_aside": outliers.places(
                     wild + self._wild_validation, self._limits, batches.columns
                 ),
@@ -98,14 +108,18 @@ def run(
     recipe: Recipe = Recipe(),  # noqa: B008 (it is a tuple)
 ) -> None:
     reader, random = Reader.of(model), dict[int, bool]()
+    training.cut_to_one_pass()
     first_pass = passes.shown(training, verbose, "Calibrating the error bars")
     samples = passes.samples(
         reader, _noting_randomness(model, reader, first_pass, random), workers, "training"
     )
+    samples = list(map(as_one_pass, samples)) if training.repeats else samples
     validation_samples: list[Any] = len(samples) * [None]
     if validation is not None:
         arrays.check_columns(validation.columns, training.columns)
         validation_samples = passes.samples(reader, validation, workers, "validation")
+        if validation.repeats:
+            validation_samples = list(map(as_one_pass, validation_samples))
 
     def sums(summand: Callable[[int, Rows], Any]) -> list[Any]:
         return passes.sums(

@@ -1,35 +1,73 @@
 """`update`."""
 
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_nnip._conformal import guarantees
 from keras_nnip._core.layout import Blocks
-from keras_nnip._core.rows import Rows, Sample
+from keras_nnip._core.rows import Rows
+from keras_nnip._core.sample import SAMPLE_SIZE, Sample, Sampler
 from keras_nnip._data import passes
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import ready_heads
 from keras_nnip._data.reader import Reader
-from keras_nnip._data.workers import together
+from keras_nnip._data.workers import Workers, together
 from keras_nnip._gp.posterior import Statistics
 from keras_nnip._inference import diagnostics, steps
 from keras_nnip._inference.steps import statistics_of
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.state import Vectors
+from keras_nnip._predictive.ridge import Sums
 from keras_nnip._screening import outliers
 
 
+class _NewRows:
+    """One head's: a sample, and the smoother's sums, which are put off while the sample may be all."""
+
+    def __init__(self, summand: Callable[[Rows], Sums | None]) -> None:
+        self._summand, self._waiting = summand, list[Rows]()
+        self._sampler: Sampler | None = None
+        self._sums: Sums | None = None
+
+    def add(self, rows: Rows) -> None:
+        self._sampler = passes.grown(self._sampler, rows)
+        if self._sampler.seen > SAMPLE_SIZE and self._waiting:
+            self._sum_waiting()
+        self._waiting.append(rows)
+
+    def _sum_waiting(self) -> None:
+        more, self._waiting = self._summand(Rows.concat(self._waiting)), []
+        self._sums = more if not (more and self._sums) else Sums(*map(np.add, self._sums, more))
+
+    def pooled(self, workers: Workers) -> tuple[Sample, Sums | None]:
+        assert self._sampler is not None
+        sample = workers.sample(self._sampler)
+        if sample.is_whole:
+            return sample, None
+        self._sum_waiting()
+        return sample, workers.total(self._sums)
+
+
 def _updated(
-    head: SparseGPHead, blocks: Blocks, added: Statistics, sample: Sample, weighted: bool
+    head: SparseGPHead,
+    blocks: Blocks,
+    added: Statistics,
+    sample: Sample,
+    sums: Sums | None,
+    weighted: bool,
 ) -> Vectors:
     state, setup, rows = head._state, head._setup(), sample.rows.in_float64()
     stamp, notes, before = state.stamp(), state.notes(), blocks["statistics"].rows
     if not weighted:
         average = before / notes["rows"] / blocks["process"].features.weight_scale
         added, rows = added.times(average), rows._replace(weight=rows.weight * average)
-    new = steps.update(setup, blocks, added, sample._replace(rows=rows), notes["rows"])
+        sums = sums and Sums(*(float(average) * total for total in sums))
+    new = steps.update(setup, blocks, added, sums, sample._replace(rows=rows), notes["rows"])
     new |= dict.fromkeys(guarantees.ENDED_BY_UPDATE)
     notes["rows"] += sample.seen
     if "reference" in new:
@@ -66,25 +104,29 @@ def update(
         if not all(head._state.stamp().rows for head in old):
             raise ValueError("This head has seen no rows to add to. Call keras_nnip.calibrate.")
         batches = Batches.for_calibrated(model, (x, y, sample_weight), batch_size, steps)
-        reader, samples = Reader.of(model), dict[int, Sample]()
-
-        wild = Counter[str]()
+        reader, wild = Reader.of(model), Counter[str]()
+        new = {
+            head: _NewRows(partial(head._setup().likelihood.predictive_sums, blocks))
+            for head, blocks in old.items()
+        }
 
         def summand(i: int, rows: Rows) -> Statistics:
             head = reader.heads[i]
             process, raw = old[head]["process"], head._view.wiring.raw
             rows, found = outliers.without_wild_in_update(head._setup(), process, raw, rows)
             wild.update(found)
-            samples[i] = passes.grown(samples.get(i), rows)
+            new[head].add(rows)
             return statistics_of(head._setup(), process.features, rows)
 
         totals, results = passes.sums(reader, batches, workers, summand), {}
         more = "If they show a real change, pass more rows like them at once, or calibrate again."
         warnings = [f"{diagnostics.set_aside(wild)} {more}"] if wild else []
         for i, head in enumerate(reader.heads):
-            sample = workers.sample(samples[i])
+            sample, sums = new[head].pooled(workers)
             if not sample.seen:
                 continue
-            results[head._state] = _updated(head, old[head], totals[i], sample, batches.weighted)
+            results[head._state] = _updated(
+                head, old[head], totals[i], sample, sums, batches.weighted
+            )
             warnings += guarantees.ending(old[head], "update")
         workers.commit(results, warnings)

@@ -105,8 +105,7 @@ def interval(
         limit = estimate if tracked is True else tf.where(tracked, estimate, limit)
         factors = tf.exp(folded(dtype, tf.gather, tracking.log_factors, outputs))
         predictive = predictive.copy(scale=predictive.scale * factors)
-    low, high = end_scores(limit, side)
-    return predictive._at_score(low), predictive._at_score(high)
+    return predictive._interval(*end_scores(limit, side))
 
 
 def prediction_set(

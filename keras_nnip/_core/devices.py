@@ -1,7 +1,7 @@
 """What runs where.
 
-Sums over all rows, kernel matrices and prediction run on the model's device. The small fits run on
-the CPU: each of their many steps is tiny, and waits for the last.
+The first GP's sums, its kernel matrices and prediction run on the model's device. The smoother's
+sums run on the CPU. So do the small fits: each of their many steps is tiny, and waits for the last.
 """
 
 import functools

@@ -8,6 +8,8 @@ import tensorflow as tf
 from keras_nnip._core.arithmetic import matmul
 from keras_nnip._core.linalg import squared_norm
 
+BLOCK = 512  # of rows, whose distances to all others are held at once
+
 
 def squared_distances(rows: np.ndarray, points: np.ndarray) -> np.ndarray:
     """`[N, M]`, in NumPy, for the fits."""
@@ -52,3 +54,16 @@ def farthest(rows: np.ndarray, points: np.ndarray, count: int, least: float) -> 
         chosen.append(int(squares.argmax()))
         squares = np.minimum(squares, norms - 2 * rows @ rows[chosen[-1]] + norms[chosen[-1]])
     return np.r_[points, rows[chosen]]
+
+
+def nearest_rows(queries: np.ndarray, rows: np.ndarray, count: int, among: bool) -> np.ndarray:
+    """`[N, count]`, nearest first. With `among`, the queries are the first rows, and skip themselves."""
+    found = []
+    for start in range(0, len(queries), BLOCK):
+        squares = squared_distances(queries[start : start + BLOCK], rows)
+        if among:
+            np.fill_diagonal(squares[:, start:], np.inf)
+        found.append(np.argpartition(squares, max(count - 1, 0))[:, :count].copy())
+    index = np.concatenate(found)
+    order = np.linalg.norm(rows[index] - queries[:, None], axis=2).argsort()
+    return np.take_along_axis(index, order, 1)

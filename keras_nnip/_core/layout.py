@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import tensorflow as tf
+
 # A calibration: named tuples of tensors, by the names in `_inference/schema.py`.
 Blocks = Mapping[str, Any]
 
@@ -20,6 +22,7 @@ class Layout(NamedTuple):
     variances: int  # the GP's outputs: K, or 1 for classes, which share a variance
     ids: int = 0  # how many of the inputs are category ids; they come first
     vocabulary: int = 0
+    smoother_points: int = 0
 
     @property
     def full(self) -> bool:
@@ -50,3 +53,8 @@ class Entry:
 
     def __init__(self, name: str, *shape: int) -> None:
         self.name, self.shape, self.size = name, shape, math.prod(shape)
+
+
+def zeros_for(entries: Any) -> Any:
+    """The same structure, with zeros in place of each `Entry`."""
+    return tf.nest.map_structure(lambda e: e and tf.zeros(e.shape, tf.float64), entries)

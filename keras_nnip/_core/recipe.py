@@ -44,9 +44,9 @@ class CopyRecipe(NamedTuple):
     judged_rows: int = 1024
     augmented_share: float = 0.6  # of rows with near-copies, above which they are merged
     rare_ties: float = 0.01  # targets that tie less often are continuous, so a tie shows a copy
-    honest_repeats: float = 0.35  # the most that continuous data repeats itself by nature
     leak_radius: float = 3.0  # times the median distance of the leaked copies that were found
-    surprise: float = 4.0  # repeats this many standard errors above that rate are a leak
+    surprise: float = 4.0  # repeats this many standard errors above their own rate are a leak
+    least_repeats: float = 0.05  # of the rows; with more, repeated inputs get their own scale
     # Inputs recur by nature if a smaller share than this, or fewer than this many, are distinct;
     distinct_share: float = 0.9
     distinct_inputs: int = 30
@@ -65,6 +65,9 @@ class PriorRecipe(NamedTuple):
     gradient_rows: int = 1024
     axis_steps: int = 2  # of subspace iteration, for wide inputs
     category_rows: int = 512  # that swap their categories, to show how much each matters
+    hidden_margin: float = 1.5  # on the error that ids hide, which a linear fit's would understate
+    least_shared_ids: int = 20  # rows that repeat an id, to show the noise within one
+    new_id_rows: int = 1024  # that are given unseen ids, to show the errors there
     stand_in_rows: int = 1024  # made-up rows, where there is no data
     least_candidates: int = 2048  # the rows among which the points are chosen
     length_rows: int = 2048  # the kernel's length is chosen on these rows and points
@@ -94,13 +97,22 @@ class ScalingRecipe(NamedTuple):
     """The factors on the variance."""
 
     far_margin: float = 2.0  # away from the data, the kernel's own assumptions fail too
-    far_slope: float = 1.0  # the sd, in the targets', that a typical distance beyond the data adds
+    far_slope: float = 3.0  # the sd, in the targets', that a typical distance beyond the data adds
     cap_quantile: float = 0.95  # of the training rows' variance; above it, a row is far away
     scale_prior_rows: float = 1.0
+    new_id_margin: float = 1.2  # other columns may tell the network of a training row's id
     validation_prior_rows: float = 15.0  # the training rows' estimate counts as this many
     least_noise_share: float = 0.1  # of the evidence's noise, once `k - Q` is taken out of it
     hidden_error: float = 1.5  # `p` weights hide at most exp(this p/N) of the squared error
-    discounts: tuple[float, ...] = (0.0, 0.3, 0.5, 0.7, 0.85)  # tried on the usual disagreement
+    overfit_margin: float = 3.0  # times its squared training error, where the smoother beats it
+    discounts: tuple[float, ...] = (
+        0.0,
+        0.3,
+        0.5,
+        0.7,
+        0.85,
+        0.95,
+    )  # tried on the usual disagreement
     discount_penalty: float = 4.0  # on `-log(1 - discount)`
     noise: NoiseRecipe = NoiseRecipe()
 
@@ -121,6 +133,10 @@ class SmootherRecipe(NamedTuple):
     log_relevance_range: tuple[float, float] = (-9, 5)
     log_ridge_range: tuple[float, float] = (-14, 4)
     log_ridge_start: float = -4.0
+    ramps_per_column: int = 24
+    least_ramp: float = 1e-3  # in the column's sds; float32 would blur a shorter one
+    ramp_height: float = 0.06  # where the kernel's sd is 1
+    ramp_margin: float = 0.99  # they go if the error without them is below this share
     vacant_share: float = 1 / 8  # of the places for points, kept for later rows
     radius_quantile: float = 0.98  # of the training rows' distances to a point; beyond it is far
     ridges: tuple[float, ...] = tuple(np.logspace(-7, 2, 19))
@@ -143,12 +159,35 @@ class ScaleRecipe(NamedTuple):
     even_knots: float = 0.2  # how far the knots move from quantiles towards even spacing
     most_targets: int = 2**15  # it is fitted to this many, but to no fewer rows than this:
     least_rows: int = 200
+    least_population: int = 10  # of the validation rows, to refit its scale
     most_training_rows: int = 1500
     optimism_rows: float = 10.0  # the numbers fitted to the training rows, besides the relevances
     validation_optimism_rows: float = 2.0
     most_optimism: float = 0.5
-    steps: int = 40
-    settled: float = 0.02  # it stops once a step would gain fewer nats than this
+    steps: int = 200
+    settled: float = 0.003  # it stops once a step would gain fewer nats than this
+    # Where the shape cannot fit, the scale keeps this level's coverage within these standard errors,
+    kept_level: tuple[float, float] = (0.9, 1.5)
+    # and the offset keeps the mean within this many of the target's sds.
+    tolerated_bias: float = 0.015
+
+
+class ClusterRecipe(NamedTuple):
+    """Finding clusters of rows, and widening `predictive()` between them."""
+
+    neighbours: tuple[int, ...] = (2, 3, 5)  # that each row is joined to, in turn
+    largest_share: float = 1 / 8  # of the rows, in one cluster
+    least_share: float = 0.7  # of the rows, in all of them
+    least_clusters: int = 16
+    least_rows: int = 12  # in the average one
+    least_ratio: float = 1.5  # of the mean's move to its leave-one-out error
+    least_move: float = 0.15  # in the target's sds
+    nearest_quantile: float = 0.05  # of the left-out rows' distances, where the widening starts,
+    start_quantiles: tuple[float, float] = (0.75, 0.995)  # but within these of the usual ones
+    knot_quantile: float = 0.25  # of each third of those distances, where its errors apply
+    margin: float = 1.25  # a piece may be only part of a cluster
+    apart_quantile: float = 0.75  # of the usual distances; validation rows beyond it are of others
+    least_step: float = 1.2  # the ratio of one knot to the last
 
 
 class PredictiveRecipe(NamedTuple):
@@ -161,11 +200,16 @@ class PredictiveRecipe(NamedTuple):
     centre_prior: float = 20.0  # on the weights of the network and of its residuals' mean
     stacking_steps: int = 8
     learn_from_validation: bool = True  # once they have set the scale, the centre takes them in
+    least_edge_share: float = 0.05  # of the targets, and this many different rows:
+    least_edge_rows: int = 5
+    net_rows: int = 30  # validation rows, for the safety net; it acts at these standard errors:
+    net_errors: float = 3.0
     far_factors: tuple[float, float, float] = (0.7, 0.3, 0.5)  # see `LocationScale.far`
     # On the log of the logits' factor, the class shares' factors, the biases' line and each bias.
     logit_priors: tuple[float, float, float, float] = (1.0, 1.0, 0.1, 20.0)
     smoother: SmootherRecipe = SmootherRecipe()
     scale: ScaleRecipe = ScaleRecipe()
+    clusters: ClusterRecipe = ClusterRecipe()
 
 
 class CorrelationRecipe(NamedTuple):

@@ -1,6 +1,6 @@
-"""Rows as the GP sees them, and a bounded sample of a stream of them."""
+"""Rows as the GP sees them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from keras_nnip._core.devices import on_cpu
 
-SAMPLE_SIZE = 4096
 _NARROW = 16
 
 
@@ -67,47 +66,6 @@ class Rows(NamedTuple):
         if self.weight.dtype == self.inputs.dtype == tf.float64:
             return self
         return Rows._make([*(tf.cast(column, tf.float64) for column in self[:-1]), self.key])
-
-
-class Sample(NamedTuple):
-    """The rows with the least keys, in key order.
-
-    That is a uniform sample which depends on neither order, batching nor sharding. Exact copies
-    merge into one heavier row: as separate rows they would pass for proof that there is no noise.
-    """
-
-    rows: Rows
-    seen: int
-    share: float = 1.0  # of all the distinct rows, estimated from the largest key
-
-    @property
-    def is_whole(self) -> bool:
-        return self.share == 1
-
-    @property
-    def distinct(self) -> int:
-        """How many different rows were seen."""
-        return min(round(self.rows.size / self.share), self.seen)
-
-    def narrowed(self, rows: Rows) -> "Sample":
-        """With only some of its rows. The count of rows seen shrinks in proportion."""
-        return self._replace(rows=rows, seen=round(self.seen * rows.size / self.rows.size))
-
-    @classmethod
-    def of(cls, parts: Iterable[Rows], seen: int) -> "Sample":
-        rows = Rows.concat(list(parts))
-        _, first, group = np.unique(rows.key, return_index=True, return_inverse=True)
-        weight = np.bincount(group, np.ravel(rows.weight))[:SAMPLE_SIZE, None]
-        rows = rows.take(first[:SAMPLE_SIZE])
-        rows = rows._replace(weight=tf.constant(weight, rows.weight.dtype))
-        whole = rows.size < SAMPLE_SIZE
-        return cls(rows, seen, 1.0 if whole else min(int(rows.key[-1]) / 2**64 + 0.5, 1 - 1e-9))
-
-    def plus(self, rows: Rows) -> "Sample":
-        seen = self.seen + rows.size
-        if not self.is_whole:
-            rows = rows.take(np.flatnonzero(rows.key <= self.rows.key[-1]))
-        return Sample.of([self.rows, rows], seen)
 
 
 def weighted_mean(values: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:

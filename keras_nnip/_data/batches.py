@@ -12,6 +12,7 @@ from scipy import sparse
 from keras_nnip import _private
 from keras_nnip._data import arrays
 from keras_nnip._data.models import batch_size_for, heads_of
+from keras_nnip._data.rounds import Rounds, first_rows, rows_in
 from keras_nnip._data.spool import Spool, batch_bytes, batches_to_keep
 from keras_nnip._graph.preprocessing import as_arrays, preprocess, preprocessor_of
 from keras_nnip._layer.checks import check_count
@@ -19,7 +20,7 @@ from keras_nnip._layer.checks import check_count
 Batch = tuple[Any, Any, Any]
 
 _KERAS_BATCH = 32
-# How far to go into a stream that `fit` carried on across epochs, if that is more than one epoch.
+# How far to go into a stream that `fit` carried on across epochs, if that is over two epochs.
 _MOST_BYTES_PASSED = 2**31
 
 
@@ -90,8 +91,9 @@ class Batches:
             raise ValueError(
                 "With a data set or a generator, targets and weights come in its batches."
             )
+        self.repeats = False  # whether rows may come round again, since only `steps` end them
         self.count = self._count(x, steps)
-        self.repeats = self._epoch is not None  # rows may come round again
+        self._pass_rows: int | None = None
         if is_generator(x) and not once:
             x, batches = Spool(), itertools.islice(x, steps)
             for batch in batches:
@@ -123,6 +125,7 @@ class Batches:
         if endless and steps is None:
             raise ValueError("This data set never ends. Pass `steps`, or leave out its `repeat()`.")
         if length is None or length < 0:
+            self.repeats = steps is not None
             return steps
         # Data that ends is read whole, or as far as `fit` got.
         self._epoch = None
@@ -146,12 +149,36 @@ class Batches:
             return tf.data.Dataset.from_tensor_slices(packed).batch(size)
         return _private.numpy_batches(*self._data, size) if self.count else []
 
+    def _reach(self, batch: Any) -> int:
+        """How many batches to go through."""
+        most = max(2 * self._epoch, _MOST_BYTES_PASSED // batch_bytes(batch)) if self._epoch else 0
+        return min(self.count or 0, most or self.count or 0)
+
+    def cut_to_one_pass(self) -> None:
+        """Workers read a distributed data set in step, so each must go as far as the others."""
+        if not self.repeats or isinstance(self._data[0], tf.distribute.DistributedDataset):
+            return
+        rounds, reach = Rounds(), 0
+        for done, batch in enumerate(self._raw(), 1):
+            rounds.add(batch)
+            reach = reach or self._reach(batch)
+            if done == reach:
+                break
+        self._pass_rows = rounds.length()
+        self.repeats = self._pass_rows is None
+
+    def _one_pass(self, batches: Iterator[Any], left: int) -> Iterator[Any]:
+        for batch in batches:
+            yield first_rows(batch, left) if left < rows_in(batch) else batch
+            if (left := left - rows_in(batch)) <= 0:
+                return
+
     def _thinned(self, batches: Iterator[Any], epoch: int) -> Iterator[Any]:
         """The same random batches on each pass. A fixed stride could keep missing the same ones."""
         chosen, last = None, 0
         for place, batch in enumerate(batches):
             if chosen is None:
-                reach = min(self.count or 0, max(epoch, _MOST_BYTES_PASSED // batch_bytes(batch)))
+                reach = self._reach(batch)
                 size = min(reach, batches_to_keep(epoch, batch))
                 chosen = set(random.Random(0).sample(range(reach), size))
                 last = max(chosen)
@@ -162,7 +189,9 @@ class Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         batches: Iterator[Any] = itertools.islice(self._raw(), self.count)
-        if self._epoch:
+        if self._pass_rows:
+            batches = self._one_pass(batches, self._pass_rows)
+        elif self._epoch and not isinstance(self._data[0], Spool):
             batches = self._thinned(batches, self._epoch)
         if isinstance(self._data[0], tf.distribute.DistributedDataset):
             batches = itertools.chain.from_iterable(map(_local_batches, batches))

@@ -1,12 +1,14 @@
 """Passes over the data: for a bounded sample of the rows, and for sums over all of them."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_nnip._core.rows import SAMPLE_SIZE, Rows, Sample
+from keras_nnip._core.rows import Rows
+from keras_nnip._core.sample import SAMPLE_SIZE, Sample, Sampler
 from keras_nnip._data.batches import Batch, Batches
 from keras_nnip._data.reader import Reader, checked
 from keras_nnip._data.workers import Workers
@@ -54,13 +56,13 @@ def _chunks(reader: Reader, batches: Iterable[Batch], name: str) -> Iterator[lis
         raise _no_rows(name)
 
 
-def grown(sample: Sample | None, rows: Rows) -> Sample:
-    return Sample.of([rows], rows.size) if sample is None else sample.plus(rows)
+def grown(sampler: Sampler | None, rows: Rows) -> Sampler:
+    return Sampler.start(rows) if sampler is None else sampler.plus(rows)
 
 
 def samples(reader: Reader, batches: Iterable[Batch], workers: Workers, name: str) -> list[Sample]:
     """One for each head."""
-    found: dict[int, Sample] = {}
+    found: dict[int, Sampler] = {}
     for chunk in _chunks(reader, batches, name):
         found = {i: grown(found.get(i), rows) for i, rows in enumerate(chunk)}
     pooled = list(map(workers.sample, found.values()))
@@ -78,5 +80,7 @@ def sums(
         for i, rows in enumerate(chunk):
             for start in range(0, max(rows.size, 1), SAMPLE_SIZE):
                 more = summand(i, rows.part(start, start + SAMPLE_SIZE))
-                totals[i] = tf.nest.map_structure(tf.add, totals[i], more) if i in totals else more
+                totals[i] = (
+                    tf.nest.map_structure(operator.add, totals[i], more) if i in totals else more
+                )
     return workers.total(list(totals.values()))

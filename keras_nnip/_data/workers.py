@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.rows import Rows, Sample
+from keras_nnip._core.rows import Rows
+from keras_nnip._core.sample import Sample, Sampler, Tally
 from keras_nnip._layer.state import State, Vectors, commit
 from keras_nnip._warnings import warn
 
@@ -90,11 +92,14 @@ class Workers:
             for t in tensors[1:]
         ]
 
-    def sample(self, sample: Sample) -> Sample:
+    def sample(self, sampler: Sampler) -> Sample:
         if not self._several:
-            return sample
-        rows = Rows(*self.concatenated(list(sample.rows)))
-        return Sample.of([rows], int(self.total(tf.constant(sample.seen, tf.int64))))
+            return sampler.sample()
+        rows = Rows(*self.concatenated(list(sampler.rows)))
+        key, copies, weight = self.concatenated(list(map(tf.constant, sampler.tally[:3])))
+        seen, reach = self.each((np.int64(sampler.seen), np.float64(sampler.tally.reach)), "tally")
+        tally = Tally.of(key.numpy(), copies.numpy(), weight.numpy(), float(np.min(reach)))
+        return Sampler(rows, int(np.sum(seen)), tally).thinned().sample()
 
     def commit(self, results: dict[State, Vectors], warnings: list[str]) -> None:
         """All workers' heads change alike. A warning that is made an error stops them all."""

@@ -11,16 +11,14 @@ from scipy import special
 
 from keras_nnip._core.layout import MAX_AXES, Blocks, Entry, Layout
 from keras_nnip._core.recipe import CopyRecipe, DriftRecipe
-from keras_nnip._core.rows import Rows, Sample
+from keras_nnip._core.repeats import recur_by_nature
+from keras_nnip._core.sample import Sample
 from keras_nnip._drift import two_sample
 from keras_nnip._drift.pca import AXES, LEADING_AXES, PCA
 from keras_nnip._gp.categories import Slot
 from keras_nnip._gp.problem import Problem
 from keras_nnip._likelihoods.protocol import Likelihood
-from keras_nnip._screening import copies
 
-# The share of the rows that a bounded sample may seem to lack by chance: three standard errors.
-_SAMPLING_ERROR = 0.05
 # The reference's own error is the same for every batch, and a large batch would meet an unlucky
 # one with an alarm every time. So a batch counts for no more rows than the reference, or this.
 _ALWAYS_COUNTED = 500
@@ -59,28 +57,18 @@ class Sketch(NamedTuple):
     rows: np.ndarray  # [], how many independent rows the shares are worth; 0 for no sketch
 
     @classmethod
-    def of(
-        cls, recipe: CopyRecipe, values: np.ndarray, weight: np.ndarray, sample: Sample, count: int
-    ) -> "Sketch":
-        """From `values` `[N, d]` and `weight` `[N]`, for some of the rows of `sample`."""
+    def of(cls, values: np.ndarray, weight: np.ndarray, count: int) -> "Sketch":
+        """From `values` `[N, d]` and `weight` `[N]`."""
         levels = (np.arange(count) + 0.5) / count
         quantiles = np.array([_quantiles(column, weight, levels) for column in values.T])
         spread = quantiles[:, -1:] - quantiles[:, :1]
         slack = 1e-6 * (spread + np.abs(quantiles).max(1, keepdims=True)) + 1e-30
         sketch = cls(quantiles, slack, *3 * [np.zeros(())])
         least = most = sketch.below(values, weight) / weight.sum()
-        rows, all_weights = weight.sum() ** 2 / np.sum(weight**2), sample.rows.weight.numpy()
-        # The share of all rows that the sample accounts for, if its weights only count copies.
-        held = all_weights.sum() * sample.distinct / sample.rows.size / sample.seen
-        whole_numbers = np.array_equal(all_weights, all_weights.round())
-        if sample.is_whole and whole_numbers and np.isclose(held, 1):
-            rows = weight.sum() if copies.recur_by_nature(recipe, sample.rows) else rows
-        elif np.ptp(weight):
+        rows = weight.sum() ** 2 / np.sum(weight**2)
+        if np.ptp(weight):
             plain = sketch.below(values) / len(values)
             least, most = np.minimum(least, plain), np.maximum(most, plain)
-        if whole_numbers and held < 1 - _SAMPLING_ERROR:
-            # The sample has missed rows with very many copies, which could lie anywhere.
-            least, most = held * least, held * most + 1 - held
         return sketch._replace(least=least, most=most, rows=np.asarray(rows))
 
     @property
@@ -144,7 +132,9 @@ def entries(layout: Layout, likelihood: Likelihood) -> Columns:
     )
 
 
-def _arrays(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+def _arrays(recipe: CopyRecipe, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
+    """Copies that need not be other cases are merged, since the tests count independent rows."""
+    rows = (sample if recur_by_nature(recipe, sample.rows) else sample.merged()).rows
     return np.asarray(rows.inputs, float), np.asarray(rows.weight, float)[:, 0]
 
 
@@ -164,8 +154,8 @@ def _taken_for_axes(recipe: DriftRecipe, weight: np.ndarray) -> np.ndarray:
 
 def fit(problem: Problem, blocks: Blocks) -> Columns:
     layout, sample, network = problem.setup.layout, problem.training, problem.network
-    recipe, (inputs, weight) = problem.recipe.drift, _arrays(sample.rows)
-    each = Sketch.of(problem.recipe.copies, inputs, weight, sample, _quantile_count(layout))
+    recipe, (inputs, weight) = problem.recipe.drift, _arrays(problem.recipe.copies, sample)
+    each = Sketch.of(inputs, weight, _quantile_count(layout))
     new = [_new_share(inputs[:, i], weight, slot) for i, slot in enumerate(network.slots)]
     taken = _taken_for_axes(recipe, weight)
     pca = PCA.of(recipe, inputs[taken > 0] if taken.any() else inputs, layout.ids)
@@ -179,6 +169,6 @@ def fit(problem: Problem, blocks: Blocks) -> Columns:
         and problem.validation.rows.size >= recipe.least_validation_rows
     ):
         sample = problem.validation
-        inputs, weight = _arrays(sample.rows)
-    whole = Sketch.of(problem.recipe.copies, pca(inputs), weight, sample, _QUANTILES)
+        inputs, weight = _arrays(problem.recipe.copies, sample)
+    whole = Sketch.of(pca(inputs), weight, _QUANTILES)
     return Columns(each, pca, whole, sample.seen, sample is problem.validation, np.array(new))

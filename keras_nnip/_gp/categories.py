@@ -5,7 +5,7 @@ them apart. So their ids come along, as the first columns of the inputs.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -19,6 +19,7 @@ class Slot(NamedTuple):
     strays: range  # its out-of-vocabulary ids, which never count as seen
     columns: slice  # its vector's place in the inputs
     learnt: bool = True  # from these rows, rather than trained elsewhere and frozen
+    vectors: Any = None  # a function from ids to their vectors, during calibration
 
 
 def vocabulary_size(slots: Sequence[Slot]) -> int:
@@ -30,12 +31,12 @@ class Categories(NamedTuple):
     shares: tf.Tensor  # [C, K], of each output's variance that each slot accounts for
     unseen: tf.Tensor  # [V], 1 or 0
 
-    def _places(self, inputs: tf.Tensor) -> tf.Tensor:
+    def places(self, inputs: tf.Tensor) -> tf.Tensor:
         places = tf.cast(inputs[:, : self.offsets.shape[0]] + self.offsets, tf.int32)
         return tf.clip_by_value(places, 0, self.unseen.shape[0] - 1)
 
     def counts(self, inputs: tf.Tensor) -> tf.Tensor:
-        places = self._places(inputs)
+        places = self.places(inputs)
         ones = tf.ones_like(places, inputs.dtype)
         return tf.math.unsorted_segment_sum(ones, places, self.unseen.shape[0])
 
@@ -50,7 +51,7 @@ class Categories(NamedTuple):
 
     def unknown_share(self, inputs: tf.Tensor) -> tf.Tensor:
         """`[N, K]`: the share of each output's variance that is due to unseen categories."""
-        return matmul(tf.gather(self.unseen, self._places(inputs)), self.shares)
+        return matmul(tf.gather(self.unseen, self.places(inputs)), self.shares)
 
 
 def fit_categories(

@@ -1,4 +1,4 @@
-"""Two terms that a regression's Normal adds to the GP's variance.
+"""Terms that a regression's Normal adds to the GP's variance.
 
 Far from the data a trend may change, however smooth it has been, so the sd grows with the distance.
 Near the data, part of `μ_GP - f` may be the GP's own error and not the network's.
@@ -11,11 +11,16 @@ import tensorflow as tf
 
 from keras_nnip._core.distances import farthest, squared_distance_matrix
 from keras_nnip._core.layout import Entry, Layout
+from keras_nnip._gp.widening import Widening
 
 
-def landmark_count(points: int) -> int:
-    """One for each inducing point, and spare ones for the far rows that `update` brings."""
-    return points + max(points // 4, 16)
+def landmark_counts(layout: Layout) -> tuple[int, int]:
+    """How many the training rows get, and how many with spare ones for `update`'s far rows.
+
+    They cost little, so there are more of them than of a few inducing points.
+    """
+    own = max(layout.points, layout.smoother_points // 3)
+    return own, own + max(own // 4, 16)
 
 
 def filled(landmarks: np.ndarray, count: int) -> tf.Tensor:
@@ -31,22 +36,32 @@ class Extrapolation(NamedTuple):
     slope: tf.Tensor  # [], the sd for each unit of distance beyond that
     usual_offset: tf.Tensor  # [K], the size of `μ_GP - f` on ordinary rows
     discount: tf.Tensor  # [K], the share of that which is the GP's error
+    widening: Widening
 
     @classmethod
     def entries(cls, layout: Layout) -> "Extrapolation":
         return cls(
-            landmarks=Entry("caution.landmarks", landmark_count(layout.points), layout.coordinates),
+            landmarks=Entry("caution.landmarks", landmark_counts(layout)[1], layout.coordinates),
             radius=Entry("caution.radius"),
             slope=Entry("caution.slope"),
             usual_offset=Entry("caution.usual_offset", layout.variances),
             discount=Entry("caution.discount", layout.variances),
+            widening=Widening.entries(layout.variances),
         )
 
-    def variance(self, embedded: tf.Tensor) -> tf.Tensor:
-        """`(slope (D - radius)₊)²`, where `D` is the distance to the nearest landmark."""
+    def distance(self, embedded: tf.Tensor) -> tf.Tensor:
+        """`[N, 1]`: `D`, to the nearest landmark."""
         nearest = tf.reduce_min(squared_distance_matrix(embedded, self.landmarks), 1, keepdims=True)
-        distance = tf.sqrt(tf.maximum(nearest, 1e-30))
+        return tf.sqrt(tf.maximum(nearest, 1e-30))
+
+    def variance(self, distance: tf.Tensor) -> tf.Tensor:
+        """`(slope (D - radius)₊)²`."""
         return tf.square(self.slope * tf.nn.relu(distance - self.radius))
+
+    @property
+    def used(self) -> np.ndarray:
+        places = np.asarray(self.landmarks)
+        return np.r_[places[:1], places[np.any(places != places[0], 1)]]
 
     def discounted(self, offset: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
         """`μ_GP - f`, less the part of a usual difference that is the GP's own error."""
@@ -55,7 +70,6 @@ class Extrapolation(NamedTuple):
 
     def with_rows(self, embedded: np.ndarray) -> "Extrapolation":
         """With landmarks on the rows beyond the radius. They take up to half of the spare ones."""
-        places, count = np.asarray(self.landmarks), len(self.landmarks)
-        used = np.r_[places[:1], places[np.any(places != places[0], 1)]]
+        used, count = self.used, len(self.landmarks)
         found = farthest(embedded, used, (count - len(used) + 1) // 2, float(self.radius))
         return self._replace(landmarks=filled(found, count))

@@ -15,9 +15,9 @@ from keras_nnip._gp.problem import Network, Problem
 from keras_nnip._gp.process import Features
 
 
-def _unscaled(rows: Rows, variables: inducing.Inducing, outputs: int) -> Features:
+def _unscaled(problem: Problem, variables: inducing.Inducing, outputs: int) -> Features:
     nothing, ones = tf.zeros([0], tf.float64), tf.ones([outputs], tf.float64)
-    weight_scale = 1 / tf.reduce_mean(rows.weight)
+    weight_scale = problem.repeats.independent_share / tf.reduce_mean(problem.training_rows.weight)
     return Features(None, variables, nothing, 0 * ones[:1], 0 * ones, ones, weight_scale)
 
 
@@ -113,25 +113,28 @@ def regression_features(problem: Problem) -> Features:
     family, count = problem.setup.family, problem.setup.layout.points
     centre, scale = _target_moments(rows)
     metric, embedded = _embedded(recipe, network, rows, scale, recipe.regression_isotropy)
-    points = choose_points(recipe, family, embedded, count)
-    weight = tf.constant(rows.relative_weight())
+    distinct = metric(problem.distinct_rows.inputs[:, len(network.slots) :])
+    points = choose_points(recipe, family, distinct, count)
+    weight = tf.constant(problem.repeats.independent_share * rows.relative_weight())
     standard = rows._replace(target=(rows.target - centre) / scale, weight=weight)
     length = _best_length(recipe, family, points, embedded, standard)
-    features = _unscaled(rows, inducing.at_points(family, length, points).padded(count), len(scale))
+    features = _unscaled(
+        problem, inducing.at_points(family, length, points).padded(count), len(scale)
+    )
     features = features._replace(metric=metric, target_centre=centre, target_scale=scale)
     return _with_units(recipe, features, rows)
 
 
 def classification_features(problem: Problem) -> Features:
     """As for regression, but with no labels, and more weight on what the network ignores."""
-    recipe, network, rows = problem.recipe.prior, problem.network, problem.training_rows
+    recipe, network, rows = problem.recipe.prior, problem.network, problem.distinct_rows
     family, count = problem.setup.family, problem.setup.layout.points
     metric, embedded = _embedded(
         recipe, network, rows, tf.ones([1], tf.float64), recipe.classifier_isotropy
     )
     points = choose_points(recipe, family, embedded, count)
     length = min(family.lengths, key=lambda length: abs(length - recipe.classifier_length))
-    features = _unscaled(rows, inducing.at_points(family, length, points).padded(count), 1)
+    features = _unscaled(problem, inducing.at_points(family, length, points).padded(count), 1)
     return _with_units(recipe, features._replace(metric=metric), rows)
 
 
@@ -150,7 +153,7 @@ def unit_features(problem: Problem) -> Features:
         nodes = inducing.at_points(family, length, choose_points(recipe, family, candidates, count))
         nodes = nodes.padded(count)
         variables = inducing.node_units(nodes, network.run(nodes.points)[0])
-    features = _unscaled(rows, variables, 1)
+    features = _unscaled(problem, variables, 1)
     if not rows.target.shape[1]:
         return features
     centre, scale = _target_moments(rows)

@@ -9,7 +9,9 @@ import tensorflow as tf
 
 from keras_nnip._core.layout import Layout
 from keras_nnip._core.recipe import Recipe
-from keras_nnip._core.rows import Rows, Sample
+from keras_nnip._core.repeats import Repeats
+from keras_nnip._core.rows import Rows
+from keras_nnip._core.sample import Sample
 from keras_nnip._gp.categories import Slot
 from keras_nnip._gp.kernels import KernelFamily
 
@@ -42,6 +44,7 @@ class Setup:
     method: str
     noise: str | float
     bounds: Bounds
+    finds_edges: bool = True
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,19 @@ class Problem:
     @cached_property
     def training_rows(self) -> Rows:
         return self.training.rows.in_float64()
+
+    @cached_property
+    def distinct_rows(self) -> Rows:
+        """The training rows, with each one's copies merged into a heavier row."""
+        return self.training.merged().rows.in_float64()
+
+    @cached_property
+    def repeats(self) -> Repeats:
+        return Repeats.of(self.recipe.copies, self.training)
+
+    @property
+    def independent_rows(self) -> float:
+        return self.training.seen * self.repeats.independent_share
 
     @cached_property
     def validation_rows(self) -> Rows | None:

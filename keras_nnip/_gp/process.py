@@ -11,6 +11,7 @@ from keras_nnip._gp.categories import Categories
 from keras_nnip._gp.extrapolation import Extrapolation
 from keras_nnip._gp.inducing import Inducing
 from keras_nnip._gp.kernels import KernelFamily, diagonal
+from keras_nnip._gp.known_inputs import KnownInputs
 from keras_nnip._gp.metric import Metric
 from keras_nnip._gp.noise import NoiseShape
 from keras_nnip._gp.posterior import (
@@ -54,7 +55,7 @@ class Features(NamedTuple):
     def standardise(self, values: tf.Tensor) -> tf.Tensor:
         return (values - self.target_centre) / self.target_scale
 
-    def statistics(self, family: KernelFamily, rows: Rows) -> Statistics:
+    def statistics(self, rows: Rows, family: KernelFamily) -> Statistics:
         rows = rows.in_float64()
         points = self.inducing.features(family, self.embed(rows.inputs))
         features = tf.concat([points, self.units(rows.units)], 1)
@@ -89,7 +90,7 @@ class Scaling(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """In the target's own units, each `[N, K]` but for the last two, `[N, 1]`."""
+    """In the target's own units, each `[N, K]` but for the last three, `[N, 1]`."""
 
     function: tf.Tensor  # the GP's scaled variance
     excess: tf.Tensor  # the part of it that ordinary rows do not have
@@ -101,6 +102,7 @@ class Moments(NamedTuple):
     noise: tf.Tensor
     novelty: tf.Tensor  # the posterior variance over the prior's
     temperature: tf.Tensor  # a classifier's α
+    repeated: tf.Tensor  # 1 where the input is among `KnownInputs`
 
     @property
     def variance(self) -> tf.Tensor:
@@ -116,6 +118,7 @@ class GaussianProcess(NamedTuple):
     noise_shape: NoiseShape
     scaling: Scaling
     extrapolation: Extrapolation | None = None  # for regression under "full"
+    known_inputs: KnownInputs | None = None  # the same
 
     @classmethod
     def unscaled(
@@ -172,8 +175,9 @@ class GaussianProcess(NamedTuple):
             epistemic = within_cap g min(v, cap) + beyond_cap (v - cap)₊ + far + unseen + d²
             noise     = σ² g
 
-        `g` is the noise's shape, `far` grows with the distance from the data, `unseen` is for new
-        categories, and `d` is the disagreement between the GP's mean and the network's.
+        `g` is the noise's shape, with a factor for known inputs. `far` grows with the distance from
+        the data and from its clusters, `unseen` is for new categories, and `d` is the disagreement between the GP's mean
+        and the network's.
         """
         # Classes share one variance, so a classifier's GP has one output.
         inputs, mean = rows.inputs, rows.mean[:, : self.scaling.cap.shape[0]]
@@ -182,7 +186,10 @@ class GaussianProcess(NamedTuple):
         at, units = self._locate(family, embedded, rows.units)
         variance = self.posterior.variance(at)
         novelty = variance[:, -1:] / (at.prior + squared_norm(units))
-        shape = self.noise_shape.factor(at, units)
+        shape, repeated = self.noise_shape.factor(at, units), tf.zeros_like(novelty)
+        if self.known_inputs is not None:
+            repeated = self.known_inputs(inputs)
+            shape *= tf.exp(repeated * self.known_inputs.log_factor)
         compensated = Arithmetic.current() is Arithmetic.COMPENSATED
         margins = self.posterior.rounding(at, scaling.trust) if compensated else None
         variance = variance[:, :-1] + margins[0] if margins else variance[:, :-1]
@@ -193,9 +200,12 @@ class GaussianProcess(NamedTuple):
         excess = scaling.beyond_cap * (variance - usual)
         disagreement = scaling.disagreement * offset
         excess_share = (variance - usual) / tf.maximum(variance, 1e-20)
+        between = 0.0
         if self.extrapolation is not None:
             # `update` lowers the excess share around its rows, so this term fades there too.
-            excess += excess_share * self.extrapolation.variance(embedded)
+            distance = self.extrapolation.distance(embedded)
+            excess += excess_share * self.extrapolation.variance(distance)
+            between = tf.square(self.extrapolation.widening(distance))
             disagreement = self.extrapolation.discounted(disagreement, scale)
         if margins:
             disagreement = tf.abs(disagreement) + scaling.disagreement * scale * margins[1]
@@ -204,7 +214,9 @@ class GaussianProcess(NamedTuple):
             share = features.categories.unknown_share(inputs)
             unknown = scaling.unknown * share * tf.square(scale)
             novelty += tf.reduce_max(share, 1, keepdims=True)
-        function = scaling.within_cap * tf.square(scale) * shape * usual + excess + unknown
+        function = (
+            (scaling.within_cap * shape * usual + between) * tf.square(scale) + excess + unknown
+        )
         return Moments(
             function=function,
             excess=excess,
@@ -216,6 +228,7 @@ class GaussianProcess(NamedTuple):
             noise=self.scaling.noise * shape * tf.square(scale),
             novelty=tf.minimum(novelty, 1),
             temperature=self.scaling.temperature + tf.zeros_like(novelty),
+            repeated=repeated,
         )
 
     def left_out(self, family: KernelFamily, rows: Rows) -> tuple[tf.Tensor, tf.Tensor]:

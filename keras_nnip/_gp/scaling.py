@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,15 @@ import tensorflow as tf
 from scipy import optimize
 
 from keras_nnip._core.devices import on_cpu
-from keras_nnip._core.distances import distances, usual_distance
+from keras_nnip._core.distances import distances, farthest, usual_distance
+from keras_nnip._core.layout import zeros_for
 from keras_nnip._core.linalg import squared_norm
 from keras_nnip._core.recipe import ScalingRecipe
 from keras_nnip._core.rows import Rows, weighted_mean
-from keras_nnip._gp.extrapolation import Extrapolation, filled, landmark_count
+from keras_nnip._gp.extrapolation import Extrapolation, filled, landmark_counts
+from keras_nnip._gp.ids import hidden_error, with_new_ids
 from keras_nnip._gp.kernels import diagonal
+from keras_nnip._gp.known_inputs import KnownInputs
 from keras_nnip._gp.noise import NoiseShape, fit_noise_shape
 from keras_nnip._gp.posterior import (
     MIN_VARIANCE,
@@ -26,7 +30,8 @@ from keras_nnip._gp.posterior import (
     unexplained,
 )
 from keras_nnip._gp.problem import Problem
-from keras_nnip._gp.process import Features, GaussianProcess, Scaling
+from keras_nnip._gp.process import Features, GaussianProcess, Moments, Scaling
+from keras_nnip._gp.widening import Widening
 
 # The probit approximation: a variance `V` of the logits divides them by `sqrt(1 + πV/8)`.
 PROBIT = np.pi / 8
@@ -62,16 +67,19 @@ def _error_share(
 
 
 def _fit_extrapolation(
-    recipe: ScalingRecipe, features: Features, rows: Rows, offsets: tf.Tensor, share: tf.Tensor
+    problem: Problem, features: Features, offsets: tf.Tensor, share: tf.Tensor
 ) -> Extrapolation:
-    padded = features.inducing.points.numpy()
-    points = padded[np.any(features.inducing.whitening, 1)]
-    apart = distances(features.embed(rows.inputs).numpy(), points)
+    recipe, (own, count) = problem.recipe.scaling, landmark_counts(problem.setup.layout)
+    points = features.inducing.points.numpy()[np.any(features.inducing.whitening, 1)]
+    embedded = features.embed(problem.distinct_rows.inputs).numpy()
+    points = farthest(embedded, points, own - len(points), 0.0)
+    apart = distances(embedded, points)
     radius = usual_distance(apart, 1.0, recipe.cap_quantile)
     usual = np.quantile(np.abs(offsets), recipe.cap_quantile, axis=0)
     values = radius, recipe.far_slope, usual, 1 - np.sqrt(share)
-    landmarks = filled(points, landmark_count(len(padded)))
-    return Extrapolation(landmarks, *(tf.constant(value, tf.float64) for value in values))
+    landmarks = filled(points, count)
+    widening = zeros_for(Widening.entries(len(share)))
+    return Extrapolation._make([landmarks, *(tf.constant(v, tf.float64) for v in values), widening])
 
 
 def _best_factor(
@@ -91,12 +99,18 @@ def _best_factor(
 
 
 def _scaled_by_training_rows(
-    problem: Problem, process: GaussianProcess, trust: float
+    problem: Problem,
+    process: GaussianProcess,
+    trust: float,
+    hidden: np.ndarray,
+    finer: list[np.ndarray] | None,
 ) -> GaussianProcess:
     """Fits the noise and the variance's factor to leave-one-out residuals of the training rows.
 
     Those of the GP without the units are honest, but too large where the network beats that GP.
     Those with the units are too small where the network has overfitted. `trust` weighs the two.
+    Both lack the error that is `hidden` in the vectors of ids. `finer` are the smoother's means
+    without the row and without its input, which foretell the network's errors better.
     """
     recipe, rows, setup = problem.recipe.scaling, problem.training_rows, problem.setup
     noise, full = setup.noise, setup.layout.full
@@ -105,23 +119,39 @@ def _scaled_by_training_rows(
     target = process.features.standardise(rows.target)
     at, units = process.locate(setup.family, rows.inputs, rows.units)
     spread = tf.square(at.points) @ posterior.remaining[:, :-1]
-    kept = tf.maximum(1 - weight * spread / ridge, 1e-6)  # one less the leverage
-    kept_with_units = tf.maximum(kept - weight * squared_norm(at.units) / shared_ridge(ridge), 1e-6)
+    leverage = weight * spread / ridge
+    leverage_with_units = leverage + weight * squared_norm(at.units) / shared_ridge(ridge)
     without, with_units = (target - posterior.mean(at, t) for t in (0.0, 1.0))
-    squares = (1 - trust) * tf.square(without / kept)
-    squares += trust * tf.square(with_units / kept_with_units)
     errors = target - process.features.standardise(rows.mean)
-    if not full:
-        # These methods have no term for the network's own distance from the GP.
-        squares = tf.square(errors / kept)
-    squares += MIN_VARIANCE
+
+    def left_out(errors_of: Callable[[tf.Tensor, tf.Tensor], Any]) -> tf.Tensor:
+        if not full:
+            # These methods have no term for the network's own distance from the GP.
+            return tf.square(errors_of(errors, leverage)) + MIN_VARIANCE
+        squares = (1 - trust) * tf.square(errors_of(without, leverage)) + MIN_VARIANCE
+        return squares + trust * tf.square(errors_of(with_units, leverage_with_units))
+
+    kept, repeats = tf.maximum(1 - leverage, 1e-6), problem.repeats
+    squares = left_out(lambda residual, h: residual / tf.maximum(1 - h, 1e-6))
+    new_squares, share = left_out(repeats.errors_without_input), 1.0
     if full:
         network = weighted_mean(tf.square(errors) + MIN_VARIANCE, weight)
-        share = _error_share(recipe, network, weighted_mean(squares, weight), trust)
+        coarse = best = weighted_mean(squares, weight)
+        if finer is not None:
+            # The errors of a few points are mostly their own, and hide where the network's are.
+            fine = [tf.square(target - process.features.standardise(mean)) for mean in finer]
+            best = tf.maximum(weighted_mean(fine[0], weight), recipe.overfit_margin * network)
+            best = tf.minimum(coarse, best)
+            both = [each + tf.square(errors) + MIN_VARIANCE for each in fine]
+            squares, new_squares = (each * coarse / weighted_mean(both[0], weight) for each in both)
+        share = _error_share(recipe, network, best, trust) * best / coarse
         offsets = errors - (1 - trust) * without - trust * with_units
-        extrapolation = _fit_extrapolation(recipe, process.features, rows, offsets, share)
+        extrapolation = _fit_extrapolation(problem, process.features, offsets, share)
         process = process._replace(extrapolation=extrapolation)
-        squares *= share
+    inflation = 1 + hidden / tf.square(process.features.target_scale) / weighted_mean(
+        share * squares, weight
+    )
+    squares, new_squares = (share * inflation * each for each in (squares, new_squares))
 
     variance = signal * (unexplained(at) + spread / kept + squared_norm(at.units))
     cap = tf.constant(np.quantile(variance, recipe.cap_quantile, axis=0))
@@ -148,17 +178,50 @@ def _scaled_by_training_rows(
         trust=tf.constant(trust, tf.float64),
         disagreement=tf.constant(float(full), tf.float64),
     )
-    return process._replace(noise_shape=shape, scaling=scaling)
+    process = process._replace(noise_shape=shape, scaling=scaling)
+    if not repeats.repeated.any():
+        return process._replace(
+            known_inputs=zeros_for(KnownInputs.entries(setup.layout)) if full else None
+        )
+    # All that was fitted to rows as they came. New inputs are like those that were left out whole.
+    usual = shape.factor(at, units) * (floor + factor * variance)
+    ratio = weighted_mean(new_squares / usual, weight * repeats.once)
+    if full:
+        first = np.sort(np.unique(repeats.group, return_index=True)[1])
+        process = process._replace(
+            known_inputs=KnownInputs.of(rows.inputs.numpy()[first], len(signal))
+        )
+    return _rescaled(problem, process, ratio / weighted_mean(squares / usual, weight))
 
 
-def _scaled_by_validation_rows(
+def _rescaled(problem: Problem, process: GaussianProcess, factor: Any) -> GaussianProcess:
+    """With a `factor` on the variance, but for that of known inputs. The excess never shrinks."""
+    scaling, known, margin = (
+        process.scaling,
+        process.known_inputs,
+        problem.recipe.scaling.far_margin,
+    )
+    scaling = scaling._replace(
+        noise=scaling.noise * (factor if _fits_noise(problem) else 1),
+        within_cap=scaling.within_cap * factor,
+        beyond_cap=tf.maximum(scaling.beyond_cap, margin * scaling.within_cap * factor),
+    )
+    if known is not None and _fits_noise(problem):
+        known = known._replace(log_factor=known.log_factor - np.log(factor))
+    return process._replace(scaling=scaling, known_inputs=known)
+
+
+def _fits_noise(problem: Problem) -> bool:
+    return isinstance(problem.setup.noise, str)
+
+
+def _scaled_by_ordinary_rows(
     problem: Problem, process: GaussianProcess, rows: Rows
 ) -> GaussianProcess:
-    """Fits a factor and the disagreement's discount for each output. Neither shrinks the excess."""
-    recipe, scaling, extrapolation = problem.recipe.scaling, process.scaling, process.extrapolation
+    """Fits a factor and the disagreement's discount for each output."""
+    recipe, extrapolation = problem.recipe.scaling, process.extrapolation
     moments = process.moments(problem.setup.family, rows)
-    known_noise = not isinstance(problem.setup.noise, str)
-    fixed = moments.excess + moments.unknown + float(known_noise) * moments.noise
+    fixed = moments.excess + float(not _fits_noise(problem)) * moments.noise
     scaled = tf.nn.relu(moments.function + moments.noise - fixed)
     weight, squares = rows.relative_weight(), tf.square(rows.target - rows.mean)
 
@@ -166,35 +229,82 @@ def _scaled_by_validation_rows(
         return _best_factor(recipe, squares, scaled, fixed + tf.square(disagreement), weight)
 
     if extrapolation is None:
-        factor, _ = fit(moments.disagreement)
-    else:
-        discounts, scale = np.array(recipe.discounts), process.features.target_scale
-        tried = (extrapolation._replace(discount=d) for d in recipe.discounts)
-        factors, costs = zip(
-            *(fit(e.discounted(moments.offset, scale)) for e in tried), strict=True
-        )
-        # Where the rows are too few to tell, the penalty leaves the disagreement undiscounted.
-        best = np.argmin(costs - recipe.discount_penalty * np.log1p(-discounts[:, None]), 0)
-        factor = np.choose(best, factors)
-        extrapolation = extrapolation._replace(discount=tf.constant(discounts[best]))
-    scaling = scaling._replace(
-        noise=scaling.noise * (1 if known_noise else factor),
-        within_cap=scaling.within_cap * factor,
-        beyond_cap=tf.maximum(scaling.beyond_cap, recipe.far_margin * scaling.within_cap * factor),
+        return _rescaled(problem, process, fit(moments.disagreement)[0])
+    discounts, scale = np.array(recipe.discounts), process.features.target_scale
+    tried = (extrapolation._replace(discount=d) for d in recipe.discounts)
+    factors, costs = zip(*(fit(e.discounted(moments.offset, scale)) for e in tried), strict=True)
+    # Where the rows are too few to tell, the penalty leaves the disagreement undiscounted.
+    best = np.argmin(costs - recipe.discount_penalty * np.log1p(-discounts[:, None]), 0)
+    extrapolation = extrapolation._replace(discount=tf.constant(discounts[best]))
+    return _rescaled(
+        problem, process._replace(extrapolation=extrapolation), np.choose(best, factors)
     )
-    return process._replace(scaling=scaling, extrapolation=extrapolation)
 
 
-def fit_regression(problem: Problem, features: Features, statistics: Statistics) -> GaussianProcess:
-    setup, validation = problem.setup, problem.validation_rows
-    least = _least_ridge(problem, features)
+def _scaled_at_known_inputs(
+    problem: Problem, process: GaussianProcess, rows: Rows
+) -> GaussianProcess:
+    known, moments = process.known_inputs, process.moments(problem.setup.family, rows)
+    if known is None or not _fits_noise(problem):
+        return process
+    scaled = moments.function - moments.excess + moments.noise
+    squares, fixed = tf.square(rows.target - rows.mean), tf.nn.relu(moments.variance - scaled)
+    factor, _ = _best_factor(problem.recipe.scaling, squares, scaled, fixed, rows.relative_weight())
+    return process._replace(
+        known_inputs=known._replace(log_factor=known.log_factor + np.log(factor))
+    )
+
+
+def _scaled_at_new_ids(
+    problem: Problem, process: GaussianProcess, rows: Rows, margin: float = 1
+) -> GaussianProcess:
+    """One factor serves all outputs."""
+    moments, outputs = process.moments(problem.setup.family, rows), rows.mean.shape[1]
+    squares, fixed = margin * tf.square(rows.target - rows.mean), moments.variance - moments.unknown
+    parts = (
+        squares,
+        moments.unknown,
+        tf.nn.relu(fixed),
+        np.tile(rows.relative_weight() / outputs, outputs),
+    )
+    factor, _ = _best_factor(problem.recipe.scaling, *(np.reshape(part, (-1, 1)) for part in parts))
+    return process._replace(
+        scaling=process.scaling._replace(unknown=process.scaling.unknown * factor[0])
+    )
+
+
+def populations(rows: Rows | None, moments: Callable[[Rows], Moments]) -> list[Rows | None]:
+    """The ordinary rows, those with known inputs and those with new ids. None stands for no rows."""
+    if rows is None:
+        return [None, None, None]
+    found = moments(rows)
+    kind = np.where(np.any(found.unknown, 1), 2, np.ravel(found.repeated))
+    return [rows.take(np.flatnonzero(kind == i)) if np.any(kind == i) else None for i in range(3)]
+
+
+def fit_regression(
+    problem: Problem, features: Features, statistics: Statistics, finer: list[np.ndarray] | None
+) -> GaussianProcess:
+    setup, least = problem.setup, _least_ridge(problem, features)
     known = None if isinstance(setup.noise, str) else tf.square(setup.noise / features.target_scale)
     spectrum = Spectrum.of(statistics, setup.layout.features[0])
     hyperparameters, _ = maximise_evidence(problem.recipe.prior, spectrum, known, least)
     process = GaussianProcess.unscaled(features, hyperparameters, statistics, spectrum)
-    process = _scaled_by_training_rows(problem, process, _trust(problem, statistics))
+    hidden = hidden_error(problem, features.categories, statistics.categories)
+    process = _scaled_by_training_rows(problem, process, _trust(problem, statistics), hidden, finer)
     process = process.for_method(setup.method)
-    return _scaled_by_validation_rows(problem, process, validation) if validation else process
+    ordinary, repeated, new_ids = populations(
+        problem.validation_rows, partial(process.moments, setup.family)
+    )
+    if ordinary:
+        process = _scaled_by_ordinary_rows(problem, process, ordinary)
+    if repeated:
+        process = _scaled_at_known_inputs(problem, process, repeated)
+    if stand_ins := with_new_ids(problem, features.categories):
+        process = _scaled_at_new_ids(
+            problem, process, stand_ins, problem.recipe.scaling.new_id_margin
+        )
+    return _scaled_at_new_ids(problem, process, new_ids) if new_ids else process
 
 
 def unfitted(problem: Problem, features: Features, statistics: Statistics) -> GaussianProcess:
@@ -214,7 +324,7 @@ def fit_classifier(
     process = unfitted(problem, features, statistics)
     if rows is None:
         softening = recipe.least_softening + recipe.softening * (1 - _trust(problem, statistics))
-        alpha, beta = 1.0, softening / np.median(process.left_out(family, problem.training_rows)[0])
+        alpha, beta = 1.0, softening / np.median(process.left_out(family, problem.distinct_rows)[0])
     else:
         rows = rows._replace(weight=tf.constant(rows.relative_weight()))
         alpha, beta = fit_temperature(recipe, rows, process.moments(family, rows).function, loss)

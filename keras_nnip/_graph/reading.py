@@ -110,7 +110,7 @@ class NetworkView:
         visible = [*wiring.graph.weights, *(self.readout.weights if self.readout else [])]
         trained_ids, checked = set(map(id, trained)), set(map(id, visible if full else []))
         slots = [
-            slot._replace(learnt=any(id(w) in trained_ids for w in table.weights))
+            slot._replace(learnt=any(id(w) in trained_ids for w in table.weights), vectors=table)
             for slot, table in zip(wiring.slots, wiring.tables, strict=True)
         ]
         relu = None if wiring.relu_slope is None else (wiring.relu_weights(), wiring.relu_slope)

@@ -14,11 +14,13 @@ from keras_nnip._core.recipe import AdviceRecipe
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.posterior import unexplained
 from keras_nnip._gp.problem import Problem, Setup
-from keras_nnip._gp.process import GaussianProcess, Moments
+from keras_nnip._gp.process import Moments
 
 Notes = dict[str, Any]  # saved as JSON
 
 _PLACES_SHOWN = 5
+# A centre that is off by a tenth of the scale is as bad as an sd that is off by a thousandth.
+_CENTRE_SHARE = 0.01
 
 
 def wild_values(places: Mapping[str, int]) -> str:
@@ -99,6 +101,15 @@ def _warnings(recipe: AdviceRecipe, setup: Setup, figures: Notes) -> list[str]:
             "The network's output is random at prediction time, so its error bars change from call "
             "to call too. Turn off the dropout or noise that stays on, and calibrate again."
         ]
+    if clusters := figures.get("clusters"):
+        found += [
+            f"The rows come in about {clusters['count']:,} clusters, as when each country or "
+            "patient has many. With a whole cluster left out, errors were "
+            f"{clusters['growth']:.1f} times as large as with one row left out. So the error bars "
+            "widen between the clusters, which is only an estimate. If the model will meet new "
+            "clusters, take validation_data, and any rows for conformalize, from clusters that it "
+            "was not trained on."
+        ]
     found += _mismatch(recipe, figures)
     validation_rows, rows = figures["validation_rows"], figures["distinct_rows"]
     # The other methods count the last two layers too, whose fit the leverage partly corrects.
@@ -130,6 +141,16 @@ def _hints(recipe: AdviceRecipe, figures: Notes) -> list[str]:
             f"{copies:,} training rows are near-copies of others, as after augmentation. Each "
             "group of them counted as one heavier row."
         ]
+    if net := figures.get("network_centre"):
+        fault = (
+            "scored worse than the Normal" if net["worse"] else "was biased, and the network not"
+        )
+        which = f" for {net['outputs']:,} of the outputs" * (len(figures["noise_sd"]) > 1)
+        found += [
+            f"On the validation rows predictive() {fault}, so it keeps the network's own centre"
+            f"{which}, with the counts and bounds as they were. Check that the training and "
+            "validation rows are alike, and are those of this network."
+        ]
     if validation_rows and (
         figures["nll"]
         > figures["baseline_nll"] + recipe.nll_margin + 1 / math.sqrt(validation_rows)
@@ -141,13 +162,28 @@ def _hints(recipe: AdviceRecipe, figures: Notes) -> list[str]:
     return found
 
 
-def _float32_error(setup: Setup, process: GaussianProcess, rows: Rows, exact: Moments) -> float:
-    """`k - Q` cancels: by little on noisy data, and by much where the GP is very sure."""
-    process, rows = cast((process, rows), tf.float32)
+def _float32_error(setup: Setup, blocks: Blocks, rows: Rows, exact: Moments) -> float:
+    """`k - Q` cancels: by little on noisy data, and by much where the GP is very sure.
+
+    The centre of `predictive()` may be far surer still, so its rounding counts too.
+    """
+    parameters = setup.likelihood.parameters(setup, blocks, rows, exact)
+    rounded, rows = cast(
+        ({name: blocks[name] for name in ("process", "predictive")}, rows), tf.float32
+    )
     with Arithmetic.float32_here().in_use():
-        rough = process.moments(setup.family, rows)
+        rough = rounded["process"].moments(setup.family, rows)
+        found = setup.likelihood.parameters(setup, rounded, rows, rough)
     ratio = tf.math.divide_no_nan(tf.cast(rough.function, tf.float64), exact.function)
-    return float(np.nan_to_num(np.max(np.abs(np.sqrt(ratio) - 1)), nan=1, posinf=1))
+    errors = [np.max(np.abs(np.sqrt(ratio) - 1))]
+    if "loc" in found:
+        moved = np.abs(found["loc"].numpy() - parameters["loc"].numpy().astype("f"))
+        # Targets that float32 cannot resolve would gain nothing from float64 on the way.
+        step = np.spacing(np.abs(found["loc"]))
+        errors += [
+            _CENTRE_SHARE * np.quantile((moved - step) / (parameters["scale"] + 1e-300), 0.99)
+        ]
+    return float(np.nan_to_num(np.max(errors), nan=1, posinf=1))
 
 
 def summarise(problem: Problem, blocks: Blocks, extra: Notes | None = None) -> Notes:
@@ -162,7 +198,7 @@ def summarise(problem: Problem, blocks: Blocks, extra: Notes | None = None) -> N
         "validation_rows": 0 if problem.validation is None else problem.validation.seen,
         "explained": float(1 - tf.reduce_mean(unexplained(at) / at.prior)),
         "usual_novelty": blocks["reference"].usual_novelty,
-        "float32_error": _float32_error(setup, process, rows, moments),
+        "float32_error": _float32_error(setup, blocks, rows, moments),
     }
     notes = with_advice(
         problem.recipe.advice,

@@ -9,7 +9,8 @@ from keras_nnip._core.layout import Entry
 from keras_nnip._core.recipe import AdviceRecipe
 from keras_nnip._gp.problem import Setup
 from keras_nnip._inference import diagnostics
-from keras_nnip._inference.schema import FORMAT_VERSION, saved_entries
+from keras_nnip._inference.schema import BLOCKS, FORMAT_VERSION, saved_entries
+from keras_nnip._predictive.smoother import ramp_count
 
 # Format 1's names, by how format 2's start. The first match counts.
 _FORMAT_1_PREFIXES = {
@@ -34,6 +35,16 @@ _NEW_IN_FORMAT_2 = (
     "stamp.version",
     "process.caution.",
 )
+# They are read as zeros, which leave every answer as it was.
+_NEW_IN_FORMAT_3 = (
+    "process.known.",
+    "process.widening.",
+    *(
+        f"predictive.{name}"
+        for name in ("ramps.", "recent", "edges.", "widening.", "repeated.", "new_id")
+    ),
+)
+_GRAM, _FORMAT_2_GRAM = "gram.smoother", "predictive.gram"
 _FORMAT_1_FIGURES = (
     *("rows", "distinct_rows", "validation_rows", "validation_refused", "unchecked_parameters"),
     *("explained", "usual_novelty", "misfit", "noise_sd", "float32_error"),
@@ -49,6 +60,11 @@ def check_format(version: int) -> None:
         )
 
 
+def earlier_smoother_points(points: int) -> int:
+    """Formats 1 and 2 did not save this."""
+    return max(points, min(3 * points, 768))
+
+
 def _format_1_name(name: str) -> str:
     prefix = next(filter(name.startswith, _FORMAT_1_PREFIXES))
     return _FORMAT_1_PREFIXES[prefix] + name.removeprefix(prefix)
@@ -57,7 +73,10 @@ def _format_1_name(name: str) -> str:
 def _format_1_entries(setup: Setup) -> dict[str, Entry]:
     blocks = (saved_entries(block, setup) for block in ("stamp", "process", "statistics"))
     return {
-        n: e for block in blocks for n, e in block.items() if not n.startswith(_NEW_IN_FORMAT_2)
+        n: e
+        for block in blocks
+        for n, e in block.items()
+        if not n.startswith(_NEW_IN_FORMAT_2 + _NEW_IN_FORMAT_3)
     }
 
 
@@ -83,7 +102,7 @@ def _format_1_notes(arrays: Mapping[str, np.ndarray], setup: Setup) -> dict[str,
 def from_format_1(
     arrays: Mapping[str, np.ndarray], setup: Setup
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """Format 2's arrays and notes. The optional blocks stay absent."""
+    """The arrays and notes of today's format. The optional blocks stay absent."""
     new = {}
     for name, entry in _format_1_entries(setup).items():
         value = arrays[_format_1_name(name)]
@@ -91,3 +110,17 @@ def from_format_1(
         new[name] = value[..., : entry.shape[-1]] if entry.shape else value
     figures = {name: value for name, value in arrays.items() if name.startswith("summary.")}
     return new, _format_1_notes(figures, setup)
+
+
+def from_format_2(arrays: Mapping[str, np.ndarray], setup: Setup) -> dict[str, np.ndarray]:
+    """Today's arrays. Its smoother had no ramps, so theirs are zeros. What it lacks stays missing."""
+    new, blocks = dict(arrays), {name.split(".")[0] for name in arrays}
+    for block in blocks & BLOCKS.keys():
+        entries = saved_entries(block, setup).items()
+        new |= {n: np.zeros(e.shape) for n, e in entries if n.startswith(_NEW_IN_FORMAT_3)}
+    before = ramp_count(setup.layout), 0
+    if np.ndim(weights := new.get("predictive.weights")) == 2:
+        new["predictive.weights"] = np.pad(weights, [before, (0, 0)])
+    if _FORMAT_2_GRAM in new:
+        new[_GRAM] = np.pad(new.pop(_FORMAT_2_GRAM), before)
+    return new

@@ -27,11 +27,12 @@ from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._novelty import fit as novelty
 from keras_nnip._novelty import reference
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PROBE_SIZE = 20
 FLOAT32_TOLERANCE = 1e-3
 # TensorFlow slices without copying only at multiples of 64 bytes.
 _ALIGNMENT = 8
+_COPIED = 2**17  # Up to this many numbers, a copy is quicker than a slice.
 
 
 class Stamp(NamedTuple):
@@ -121,6 +122,7 @@ def _process(layout: Layout, likelihood: Likelihood) -> GaussianProcess:
             temperature=Entry("scaling.temperature"),
         ),
         extrapolation=likelihood.entries(layout).get("extrapolation"),
+        known_inputs=likelihood.entries(layout).get("known_inputs"),
     )
 
 
@@ -141,6 +143,7 @@ BLOCKS: dict[str, Callable[[Layout, Likelihood], Any]] = {
     "process": _process,
     "statistics": _statistics,
     "predictive": lambda layout, likelihood: likelihood.entries(layout).get("predictive"),
+    "gram": lambda layout, likelihood: likelihood.entries(layout).get("gram"),
     "novelty": novelty.entries,
     "reference": reference.entries,
     "correlation": lambda layout, likelihood: likelihood.entries(layout).get("correlation"),
@@ -176,7 +179,14 @@ class Packing:
         if tf.is_symbolic_tensor(vector) or (tf.executing_eagerly() and not is_on_host(vector)):
             return self._filled(lambda entry: self._sliced(vector, entry, dtype))
         values = np.asarray(vector)
-        return self._filled(lambda entry: tf.constant(self.view(values, entry), dtype))
+        shared = tf.executing_eagerly() and tf.is_tensor(vector) and dtype == tf.float64
+
+        def part(entry: Entry) -> tf.Tensor:
+            if shared and entry.size > _COPIED:
+                return self._sliced(vector, entry, dtype)
+            return tf.constant(self.view(values, entry), dtype)
+
+        return self._filled(part)
 
     def table(self, vector: tf.Tensor) -> Any:
         """The block in float64. From an eager vector it is eager, also inside a graph."""

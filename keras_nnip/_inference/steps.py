@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from keras_nnip._core.graphs import quickly
 from keras_nnip._core.layout import Blocks
-from keras_nnip._core.rows import Rows, Sample
+from keras_nnip._core.rows import Rows
+from keras_nnip._core.sample import Sample
 from keras_nnip._drift import sketch
 from keras_nnip._gp.categories import fit_categories
 from keras_nnip._gp.features import unit_features
@@ -15,13 +17,18 @@ from keras_nnip._gp.posterior import Statistics
 from keras_nnip._gp.problem import Network, Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess
 from keras_nnip._gp.scaling import unfitted
-from keras_nnip._inference.schema import BLOCKS, packing
+from keras_nnip._inference.schema import packing
 from keras_nnip._novelty import fit as novelty
 from keras_nnip._novelty import reference
+from keras_nnip._predictive.ridge import Sums
+from keras_nnip._predictive.smoothing import Smoothing
 
 
 class Step(NamedTuple):
-    """Makes one block from the rows and the blocks before it. None leaves the block out."""
+    """Makes one block from the rows and the blocks before it. None leaves the block out.
+
+    A step that makes more gives them all in a dict.
+    """
 
     block: str
     fit: Callable[[Problem, Blocks], Any]
@@ -33,7 +40,7 @@ def _fit_process(problem: Problem, blocks: Blocks) -> GaussianProcess:
     if features.categories is not None:
         categories = features.categories.given(problem.network.slots, statistics.categories)
         features = features._replace(categories=categories)
-    return problem.setup.likelihood.fit_process(problem, features, statistics)
+    return problem.setup.likelihood.fit_process(problem, features, statistics, blocks["smoothed"])
 
 
 def _update_process(setup: Setup, blocks: Blocks, rows: Rows) -> GaussianProcess:
@@ -47,7 +54,9 @@ STEPS = (
     Step(
         "predictive",
         lambda problem, blocks: problem.setup.likelihood.fit_predictive(problem, blocks),
-        lambda setup, blocks, rows: setup.likelihood.update_predictive(setup, blocks, rows),
+        lambda setup, blocks, rows: setup.likelihood.update_predictive(
+            blocks, rows, blocks["sums"]
+        ),
     ),
     Step("reference", reference.fit),
     Step(
@@ -73,26 +82,42 @@ def choose_features(problem: Problem) -> Features:
 
 
 def statistics_of(setup: Setup, features: Features, rows: Rows) -> Statistics:
-    return features.statistics(setup.family, setup.likelihood.regressed(rows))
+    return quickly(Features.statistics, features, setup.likelihood.regressed(rows), setup.family)
 
 
-def fit(problem: Problem, features: Features, statistics: Statistics) -> dict[str, Any]:
-    blocks: dict[str, Any] = {"features": features, "statistics": statistics}
+def _made(step: Step, found: Any) -> dict[str, Any]:
+    return found if isinstance(found, dict) else {step.block: found}
+
+
+def fit(
+    problem: Problem,
+    features: Features,
+    statistics: Statistics,
+    smoothing: Smoothing | None,
+    sums: Sums | None,
+) -> dict[str, Any]:
+    """The blocks, among what else the steps have made. A sample that is whole needs no `sums`."""
+    blocks: dict[str, Any] = {
+        "features": features,
+        "statistics": statistics,
+        "smoothing": smoothing,
+    }
+    blocks["smoothed"] = smoothing and smoothing.fit(sums)
     for step in STEPS:
-        block = step.fit(problem, blocks)
-        blocks[step.block] = absent(step.block, problem.setup) if block is None else block
-    return {name: block for name, block in blocks.items() if name in BLOCKS}
+        for name, block in _made(step, step.fit(problem, blocks)).items():
+            blocks[name] = absent(name, problem.setup) if block is None else block
+    return blocks
 
 
 def update(
-    setup: Setup, blocks: Blocks, added: Statistics, sample: Sample, seen: int
+    setup: Setup, blocks: Blocks, added: Statistics, sums: Sums | None, sample: Sample, seen: int
 ) -> dict[str, Any]:
-    """The blocks that change when rows join the `seen` ones. `added` sums all the new rows."""
+    """The blocks that change when rows join the `seen` ones. `added` and `sums` are of them all."""
     new = {"statistics": blocks["statistics"].plus(added)}
-    now = ChainMap(new, blocks)  # type: ignore[arg-type]
+    now = ChainMap(new, {"sums": sums}, blocks)  # type: ignore[arg-type]
     for step in STEPS:
         if step.update and (block := step.update(setup, now, sample.rows)) is not None:
-            new[step.block] = block
+            new |= _made(step, block)
     if (block := reference.updated(setup, blocks, now, sample, seen)) is not None:
         new["reference"] = block
     return new
@@ -103,7 +128,9 @@ def stand_in_sample(network: Network, rows: int, width: int) -> Sample:
     inputs = tf.random.stateless_normal([rows, width], (0, 4), dtype=tf.float64)
     units, mean = network.run(inputs)
     keys = tf.range(rows, dtype=tf.int64)
-    return Sample(Rows(inputs, units, mean, mean, tf.ones_like(inputs[:, :1]), keys), 0)
+    return Sample.of(Rows(inputs, units, mean, mean, tf.ones_like(inputs[:, :1]), keys))._replace(
+        seen=0
+    )
 
 
 def fit_from_weights(problem: Problem) -> dict[str, Any]:

@@ -19,6 +19,14 @@ from keras_nnip._layer.checks import check_count, require_memory
 from keras_nnip._likelihoods import LIKELIHOODS
 
 METHODS = ("full", "units", "weights")
+_SMOOTHER_POINTS, _MOST_SMOOTHER_POINTS = 768, 2048
+_MOST_SMOOTHER_POINTS_EACH = 12  # for each of `num_points`
+
+
+def _smoother_points(points: int, default: int) -> int:
+    """Four times the default `num_points` doubles them, since calibration's cost is their square."""
+    wanted = round(_SMOOTHER_POINTS * max(points / default, 1) ** 0.5)
+    return max(points, min(wanted, _MOST_SMOOTHER_POINTS_EACH * points, _MOST_SMOOTHER_POINTS))
 
 
 def _check_bounds(bounds: Any) -> Any:
@@ -96,6 +104,7 @@ class Choices:
     num_points: int | None
     noise: str | float
     bounds: Any = None
+    smoother_points: int | None = None  # no argument: it follows from `num_points`
 
     def checked(self) -> "Choices":
         if self.method not in METHODS:
@@ -108,7 +117,10 @@ class Choices:
         _check_kernel(self.kernel)
         points = check_count("num_points", self.num_points)
         if points:
-            needed = bytes_needed(Layout("points", 1, 1, points, 1, 1), LIKELIHOODS["gaussian"])
+            needed = bytes_needed(
+                Layout("points", 1, 1, points, 1, 1, smoother_points=points),
+                LIKELIHOODS["gaussian"],
+            )
             require_memory(needed, f"num_points={points:,}", "Use fewer points.")
         bounds = None if self.bounds is None else _check_bounds(self.bounds)
         return replace(self, num_points=points, noise=_check_noise(self.noise), bounds=bounds)
@@ -120,13 +132,19 @@ class Choices:
         # The shapes are fixed before the loss is known, and several linear outputs may be logits.
         points = (max if outputs > 2 else min)(kind.default_points for kind in kinds)
         kernel = kernels.Matern() if wiring.relu_slope is None else kernels.ArcCosine()
-        return replace(self, kernel=self.kernel or kernel, num_points=self.num_points or points)
+        return replace(
+            self,
+            kernel=self.kernel or kernel,
+            num_points=self.num_points or points,
+            smoother_points=self.smoother_points
+            or _smoother_points(self.num_points or points, points),
+        )
 
     def setups(
         self, wiring: Wiring, outputs: int, saved_route: str | None = None
     ) -> dict[str, Setup]:
         """One for each likelihood that the head may turn out to have."""
-        assert self.kernel is not None and self.num_points is not None
+        assert self.kernel is not None and self.num_points and self.smoother_points
         family, setups = self.kernel._family(), {}
         spectral = wiring.relu_slope is not None and family.profile is not None
         # Format 1 took the nodes for a ReLU that was not Keras' own function.
@@ -141,6 +159,7 @@ class Choices:
                 variances=likelihood.variances(outputs),
                 ids=len(wiring.slots),
                 vocabulary=vocabulary_size(wiring.slots),
+                smoother_points=self.smoother_points,
             )
             require_memory(
                 bytes_needed(layout, likelihood),
@@ -150,7 +169,13 @@ class Choices:
             )
             bounds = _for_each_output(self.bounds, layout.variances if not self.bounds else outputs)
             setups[likelihood.name] = Setup(
-                layout, likelihood, family, self.method, self.noise, bounds
+                layout,
+                likelihood,
+                family,
+                self.method,
+                self.noise,
+                bounds,
+                self.bounds != (None, None),
             )
         return setups
 
@@ -166,7 +191,7 @@ class Choices:
             theirs: Any = saved[name]
             if name == "kernel" and value is not None:
                 value, theirs = ((type(k).__name__, k.get_config()) for k in (value, theirs))
-            if value is not None and theirs is not None and value != theirs:
+            if None not in (value, theirs) and value != theirs and name != "smoother_points":
                 raise ValueError(
                     f"The file holds a SparseGPHead with {name}={theirs!r}, and this one has "
                     f"{name}={value!r}. Build the head with the arguments that it was saved with."

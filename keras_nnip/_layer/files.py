@@ -87,9 +87,13 @@ def _header(store: Any) -> dict[str, Any]:
         raise _damaged("its header has no valid 'format'")
     migration.check_format(header["format"])
     _check_fields(header, _FORMAT_1_HEADER if header["format"] == 1 else _HEADER)
-    _check_fields({"blocks": []} | header, {"blocks": list})
+    if header["format"] < 3:
+        header["smoother_points"] = migration.earlier_smoother_points(header["num_points"])
+    _check_fields(header, {"smoother_points": int})
+    _check_fields(header if header["format"] > 2 else {"blocks": []} | header, {"blocks": list})
     valid = {
-        "layout": {*header["layout"], "variances"} == set(Layout._fields),
+        "layout": {*header["layout"], "variances", "smoother_points"} == set(Layout._fields),
+        "smoother_points": header["smoother_points"] > 0,
         "num_points": header["num_points"] == header["layout"].get("points"),
         "method": header["method"] in METHODS,
         "kernel": {"class_name", "config"} <= header["kernel"].keys(),
@@ -140,21 +144,22 @@ def _check_values(arrays: Mapping[str, np.ndarray], setup: Setup) -> None:
             raise _damaged(f"{name!r} holds something other than finite numbers")
 
 
-def _implied_blocks(arrays: Mapping[str, Any], notes: Mapping[str, Any], setup: Setup) -> list[str]:
+def _implied_blocks(arrays: Mapping[str, Any], header: dict[str, Any], setup: Setup) -> list[str]:
     """Those that a calibration like this one must have made, whether or not the file lists them."""
-    blocks = ["stamp", "process"]
+    blocks, notes = ["stamp", "process"], header["notes"]
     if np.any(arrays.get("stamp.rows", 0)):
         blocks += ["statistics"]
     # A regression's guarantee is on the scale of `predictive()`. Format 1 did not fit that.
     regression = setup.layout.full and "noise_sd" in notes and np.any(arrays.get("stamp.ordered"))
-    if regression and notes["distinct_rows"] >= _FORMAT_2_PREDICTIVE_ROWS:
-        blocks += ["predictive"]
-    return blocks
+    fitted = (
+        header["format"] == 2 and regression and notes["distinct_rows"] >= _FORMAT_2_PREDICTIVE_ROWS
+    )
+    return blocks + ["predictive", "gram"] * bool(fitted or "predictive.weights" in arrays)
 
 
 def _expected_names(arrays: Mapping[str, Any], header: dict[str, Any], setup: Setup) -> set[str]:
     """A block is saved whole or not at all."""
-    implied = _implied_blocks(arrays, header["notes"], setup)
+    implied = _implied_blocks(arrays, header, setup)
     blocks = [*_blocks_of(arrays), *header.get("blocks", ()), *implied]
     names = {name for block in BLOCKS if block in blocks for name in saved_entries(block, setup)}
     # The earliest files of format 2 have no hash of the vocabularies.
@@ -179,6 +184,8 @@ def read(
     elif not old and (arrays or notes):
         setup = _saved_setup(arrays.get("stamp.likelihood"), setups)
         _check_fields(notes, _NOTES)
+        if header["format"] == 2:
+            arrays = migration.from_format_2(arrays, setup)
         _check_names(arrays, _expected_names(arrays, header, setup))
     else:
         arrays = {}

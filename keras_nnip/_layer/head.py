@@ -15,7 +15,7 @@ from keras_nnip._graph.reading import NetworkView
 from keras_nnip._graph.sources import lost_mask_carrier
 from keras_nnip._graph.subgraph import Subgraph
 from keras_nnip._graph.wiring import ADOPT_BY_NAME, Wiring, wire
-from keras_nnip._inference.migration import check_format
+from keras_nnip._inference.migration import check_format, earlier_smoother_points
 from keras_nnip._inference.schema import FORMAT_VERSION
 from keras_nnip._layer import files, from_weights
 from keras_nnip._layer.checks import check_count, require_keras3_on_tensorflow
@@ -39,10 +39,12 @@ class SparseGPHead(keras.layers.Layer):
         likelihood: "gaussian", "poisson", "categorical" or "bernoulli". With None the read-out's
             activation and the compiled loss decide.
         kernel: One of `keras_nnip.kernels`.
-        num_points: How many inducing points to use beside the units.
+        num_points: How many inducing points to use beside the units. More than the default also
+            give `predictive()` a finer centre.
         noise: "auto" lets the noise depend on the input; or "constant", or a known sd.
         bounds: `(low, high)` of the targets, each None, a number or one for each output.
-            `predictive()` and the intervals stay within them.
+            `predictive()` and the intervals stay within them. `(None, None)` also turns off the
+            point mass at an edge that many targets share.
         hidden: For subclassed models: the Dense layer, or Sequential of them, that the head
             should apply first.
 
@@ -206,7 +208,11 @@ class SparseGPHead(keras.layers.Layer):
             adopt = ADOPT_BY_NAME
         for name in ("kernel", "hidden"):
             config[name] = keras.saving.deserialize_keras_object(config[name])
+        smoother_points = config.pop("smoother_points", None)
+        if version < 3 and config["num_points"]:
+            smoother_points = earlier_smoother_points(config["num_points"])
         head = cls(**config)
+        head._given = head._choices = replace(head._given, smoother_points=smoother_points)
         head._adopt = adopt
         return head
 

@@ -12,7 +12,8 @@ class Report:
 
     Validation figures are None without validation rows, and coverage is None for a classifier.
     The baseline is the best constant variance, or a classifier's own probabilities. The fields
-    `predictive_*` score `predictive()`, and the others the Normal or `probs()`.
+    `predictive_*` score `predictive()`, and the others the Normal or `probs()`. Each of `edges` is
+    an output, a least or greatest value that has a point mass, and its share of the targets.
 
     >>> summary = report(calibrated_model)
     >>> summary.rows, summary.warnings
@@ -36,6 +37,7 @@ class Report:
     predictive_nll: float | None = None
     predictive_coverage: float | None = None
     predictive_crps: float | None = None
+    edges: tuple[tuple[int, float, float], ...] = ()
 
     def __str__(self) -> str:
         checked = (
@@ -51,6 +53,13 @@ class Report:
         wild = wild_values(dict(self.set_aside))
         if self.set_aside and not any(warning.startswith(wild) for warning in self.warnings):
             lines += [wild]
+        if self.edges:
+            several = len(self.noise_sd) > 1
+            shown = ", ".join(
+                f"{value:g}{f' in output {output}' * several} ({share:.0%} of the targets)"
+                for output, value, share in self.edges[:5]
+            )
+            lines += [f"predictive() has a point mass at {shown}{', ...' * (len(self.edges) > 5)}"]
         if self.noise_sd:
             shown = ", ".join(f"{sd:.3g}" for sd in self.noise_sd[:5])
             lines += [f"Noise sd: {shown}{', ...' * (len(self.noise_sd) > 5)}"]
@@ -83,6 +92,7 @@ def make_report(notes: dict[str, Any], guarantee: str | None, conformal_rows: in
         "warnings": (*notes["warnings"], *notes["hints"]),
         "guarantee": guarantee,
         "set_aside": tuple(notes.get("set_aside", {}).items()),
+        "edges": tuple(map(tuple, notes.get("edges", ()))),
         "conformal_rows": conformal_rows,
     }
     return Report(**known)

@@ -75,7 +75,8 @@ class Freshness:
             probe=fingerprint.probe(self.view, setup),
             lookups=np.array(fingerprint.lookups(model)),
         )
-        return self.state.packed(setup, {**dict.fromkeys(BLOCKS), **blocks, "stamp": stamp}, notes)
+        saved = {name: blocks.get(name) for name in BLOCKS}
+        return self.state.packed(setup, saved | {"stamp": stamp}, notes)
 
     def status(self, models: Sequence[keras.Layer]) -> Status:
         """Ready if any of `models` is the one that it was calibrated in, unchanged."""

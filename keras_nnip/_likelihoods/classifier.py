@@ -17,7 +17,8 @@ from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
 from keras_nnip._gp.scaling import fit_classifier, temper
 from keras_nnip._likelihoods.protocol import Findings, Likelihood
-from keras_nnip._predictive.classification import Logits, class_totals, fit_logits
+from keras_nnip._predictive.classification import ClassSmoothing, Logits, class_totals, fit_logits
+from keras_nnip._predictive.smoothing import Agree, Smoothing
 
 
 class Classifier(Likelihood):
@@ -70,12 +71,16 @@ class Classifier(Likelihood):
         return classification_features(problem)
 
     def fit_process(
-        self, problem: Problem, features: Features, statistics: Statistics
+        self, problem: Problem, features: Features, statistics: Statistics, smoothed: Any
     ) -> GaussianProcess:
         return fit_classifier(problem, features, statistics, self.negative_log_likelihood)
 
-    def fit_predictive(self, problem: Problem, blocks: Blocks) -> Any:
-        return fit_logits(problem, blocks["process"], self.exclusive)
+    def smoothing(self, problem: Problem, features: Features, agree: Agree) -> Smoothing | None:
+        return ClassSmoothing(problem, features, agree) if ClassSmoothing.applies(problem) else None
+
+    def fit_predictive(self, problem: Problem, blocks: Blocks) -> dict[str, Any]:
+        shares = blocks["smoothed"]
+        return {"predictive": fit_logits(problem, blocks["process"], self.exclusive, shares)}
 
     def parameters(
         self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments

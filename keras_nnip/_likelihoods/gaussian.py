@@ -12,15 +12,19 @@ from keras_nnip._core.layout import Blocks, Entry, Layout
 from keras_nnip._core.rows import Query, Rows, weighted_mean
 from keras_nnip._gp.extrapolation import Extrapolation
 from keras_nnip._gp.features import regression_features
+from keras_nnip._gp.known_inputs import KnownInputs
 from keras_nnip._gp.posterior import Statistics
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
 from keras_nnip._gp.scaling import fit_regression
 from keras_nnip._likelihoods.protocol import Findings, Likelihood
+from keras_nnip._predictive.absorb import Absorber
 from keras_nnip._predictive.correlation import Correlation, fit_correlation
-from keras_nnip._predictive.fit_centre import CentreFit
+from keras_nnip._predictive.fit_centre import CentreSmoothing
+from keras_nnip._predictive.fit_regression import fit_location_scale
 from keras_nnip._predictive.johnson_su import Warped
-from keras_nnip._predictive.regression import LocationScale, normal_parameters
+from keras_nnip._predictive.regression import LocationScale, basis_size, normal_parameters
+from keras_nnip._predictive.ridge import Sums
 from keras_nnip._predictive.scoring import (
     EVEN_IN_Z,
     Z95,
@@ -30,6 +34,7 @@ from keras_nnip._predictive.scoring import (
     normal_scores,
     scores,
 )
+from keras_nnip._predictive.smoothing import Agree, Smoothing
 
 
 class Predictive(NamedTuple):
@@ -41,7 +46,7 @@ class Gaussian(Likelihood):
     name = "gaussian"
     takes_logits = False
     needs_targets = True
-    default_points = 256
+    default_points = 64
     exported = ("mean", "stddev", "novelty")
     counts = False
 
@@ -55,6 +60,8 @@ class Gaussian(Likelihood):
         }
         if layout.full:
             found["extrapolation"] = Extrapolation.entries(layout)
+            found["known_inputs"] = KnownInputs.entries(layout)
+            found["gram"] = Entry("smoother", basis_size(layout), basis_size(layout))
             found["predictive"] = Predictive(LocationScale.entries(layout), Entry("scores", 3))
         return found
 
@@ -85,9 +92,11 @@ class Gaussian(Likelihood):
         return regression_features(problem)
 
     def fit_process(
-        self, problem: Problem, features: Features, statistics: Statistics
+        self, problem: Problem, features: Features, statistics: Statistics, smoothed: Any
     ) -> GaussianProcess:
-        return fit_regression(problem, features, statistics)
+        return fit_regression(
+            problem, features, statistics, smoothed and smoothed.left_out(self.counts)
+        )
 
     def update_process(self, setup: Setup, process: GaussianProcess) -> GaussianProcess:
         if setup.method != "units":
@@ -100,35 +109,46 @@ class Gaussian(Likelihood):
         """`[2, K]`."""
         return np.array(setup.bounds) + np.zeros(setup.layout.outputs)
 
-    def _centre_fit(self, setup: Setup, blocks: Blocks) -> CentreFit:
-        return CentreFit(blocks["process"], setup.family, self.counts, self.bounds(setup))
-
-    def fit_predictive(self, problem: Problem, blocks: Blocks) -> Any:
-        setup, recipe = problem.setup, problem.recipe.predictive
-        rows, validation = problem.training_rows, problem.validation_rows
-        if not setup.layout.full or rows.size < recipe.least_rows:
+    def smoothing(self, problem: Problem, features: Features, agree: Agree) -> Smoothing | None:
+        enough = problem.independent_rows >= problem.recipe.predictive.least_rows
+        if not problem.setup.layout.full or not enough:
             return None
-        fit = self._centre_fit(setup, blocks)
-        block = Predictive(fit.fit(problem), np.zeros(3))
-        if validation is None:
-            return block
-        # Scored now, since the centre is about to see these rows.
-        dist = self._predictive_at(setup, {**blocks, "predictive": block}, validation)
-        block = block._replace(scores=tf.constant(scores(dist, validation), tf.float64))
-        if not recipe.learn_from_validation:
-            return block
-        weight = validation.relative_weight()
-        return block._replace(
-            location_scale=fit.with_rows(block.location_scale, validation, weight)
-        )
+        return CentreSmoothing(problem, features, self.counts, agree)
 
-    def update_predictive(self, setup: Setup, blocks: Blocks, rows: Rows) -> Any:
+    def fit_predictive(self, problem: Problem, blocks: Blocks) -> dict[str, Any]:
+        if blocks["smoothed"] is None:
+            return {"predictive": None, "gram": None}
+
+        def distribution(process: GaussianProcess, block: LocationScale, rows: Rows) -> Warped:
+            with_block = {"process": process, "predictive": Predictive(block, None)}
+            return self._predictive_at(problem.setup, with_block, rows)
+
+        bounds = self.bounds(problem.setup)
+        found = fit_location_scale(problem, blocks, self.counts, bounds, distribution)
+        block = Predictive(found.block, tf.constant(found.scores, tf.float64))
+        return {
+            "predictive": block,
+            "process": found.process,
+            "gram": found.gram,
+            "figures": found.figures,
+        }
+
+    def _absorber(self, blocks: Blocks) -> Absorber | None:
         block = blocks["predictive"]
         if block is None or not np.any(block.location_scale.target_sd):
             return None
-        weight = (rows.weight * blocks["process"].features.weight_scale).numpy()
-        fit = self._centre_fit(setup, blocks)
-        return block._replace(location_scale=fit.with_rows(block.location_scale, rows, weight))
+        return Absorber(block.location_scale, blocks["process"].features, self.counts)
+
+    def predictive_sums(self, blocks: Blocks, rows: Rows) -> Sums | None:
+        absorber = self._absorber(blocks)
+        return None if absorber is None else absorber.sums(rows)
+
+    def update_predictive(self, blocks: Blocks, rows: Rows, sums: Sums | None) -> dict[str, Any]:
+        if (absorber := self._absorber(blocks)) is None:
+            return {}
+        block, gram = absorber.absorbed(np.asarray(blocks["gram"]), rows, sums)
+        found = {"predictive": blocks["predictive"]._replace(location_scale=block)}
+        return found if gram is None else found | {"gram": gram}
 
     def fit_correlation(self, problem: Problem, blocks: Blocks) -> Correlation | None:
         several = problem.setup.layout.outputs > 1
@@ -143,6 +163,8 @@ class Gaussian(Likelihood):
             location_scale = blocks["predictive"].location_scale
             features = blocks["process"].features
             shape = location_scale.parameters(features, rows, moments, self.counts)
+            if not self.counts:
+                shape |= location_scale.edges.arguments(Warped(**shape, low=low, high=high))
         else:
             loc, scale = normal_parameters(rows, moments, self.counts)
             shape = {"loc": loc, "scale": scale, "tail": zeros, "skew": zeros}
@@ -224,4 +246,5 @@ class Gaussian(Likelihood):
             figures |= mismatch_figures(problem.recipe.advice, rows)
         if problem.validation_rows is not None:
             figures |= self._validation_figures(problem.setup, blocks, problem.validation_rows)
+        figures |= blocks.get("figures", {})
         return Findings(figures, hints=self._hints(problem, blocks))

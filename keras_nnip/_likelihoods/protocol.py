@@ -13,6 +13,8 @@ from keras_nnip._gp.posterior import Statistics
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
 from keras_nnip._predictive.correlation import Correlation
+from keras_nnip._predictive.ridge import Sums
+from keras_nnip._predictive.smoothing import Agree, Smoothing
 
 
 class Findings(NamedTuple):
@@ -62,7 +64,7 @@ class Likelihood(ABC):
 
     @abstractmethod
     def fit_process(
-        self, problem: Problem, features: Features, statistics: Statistics
+        self, problem: Problem, features: Features, statistics: Statistics, smoothed: Any
     ) -> GaussianProcess:
         """The posterior, and the factors that turn its variance into error bars."""
 
@@ -71,12 +73,20 @@ class Likelihood(ABC):
         return process
 
     @abstractmethod
-    def fit_predictive(self, problem: Problem, blocks: Blocks) -> Any:
-        """The block "predictive", or None to leave it out."""
+    def smoothing(self, problem: Problem, features: Features, agree: Agree) -> Smoothing | None:
+        """The smoother that `predictive()` will use, if any."""
 
-    def update_predictive(self, setup: Setup, blocks: Blocks, rows: Rows) -> Any:
-        """That block after new rows, or None to keep it."""
+    @abstractmethod
+    def fit_predictive(self, problem: Problem, blocks: Blocks) -> dict[str, Any]:
+        """The block "predictive" and what comes with it, by name. None leaves a block out."""
+
+    def predictive_sums(self, blocks: Blocks, rows: Rows) -> Sums | None:
+        """What `update_predictive` needs of rows that are too many for a sample."""
         return None
+
+    def update_predictive(self, blocks: Blocks, rows: Rows, sums: Sums | None) -> dict[str, Any]:
+        """Those of its blocks that new rows change."""
+        return {}
 
     def fit_correlation(self, problem: Problem, blocks: Blocks) -> Correlation | None:
         return None

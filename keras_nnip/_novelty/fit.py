@@ -83,7 +83,7 @@ def _classes(setup: Setup, rows: Rows) -> sparse.csr_array:
 
 
 def fit(problem: Problem, blocks: Blocks) -> NoveltyScore | None:
-    setup, rows, recipe = problem.setup, problem.training_rows, problem.recipe.novelty
+    setup, rows, recipe = problem.setup, problem.distinct_rows, problem.recipe.novelty
     if not _applies(setup.layout, setup.likelihood) or rows.size < recipe.least_rows:
         return None
     process, (slots, added_slots) = blocks["process"], _slots(setup.layout)
@@ -159,7 +159,7 @@ def left_out(problem: Problem, blocks: Blocks) -> tf.Tensor:
     """`[n, 1]`: the novelty of some training rows, had they not been seen."""
     if _present(blocks):
         return blocks["novelty"].left_out
-    rows = problem.training_rows.last(problem.recipe.novelty.ordinary_rows)
+    rows = problem.distinct_rows.last(problem.recipe.novelty.ordinary_rows)
     return blocks["process"].left_out(problem.setup.family, rows)[1]
 
 

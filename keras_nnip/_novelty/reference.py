@@ -8,11 +8,11 @@ from scipy import stats
 
 from keras_nnip._core.layout import Blocks, Entry, Layout
 from keras_nnip._core.recipe import NoveltyRecipe
-from keras_nnip._core.rows import SAMPLE_SIZE, Rows, Sample, row_keys
+from keras_nnip._core.rows import Rows, row_keys
+from keras_nnip._core.sample import SAMPLE_SIZE, Sample
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._novelty import fit as novelty
-from keras_nnip._screening import copies
 
 NOVELTIES = 1024
 
@@ -31,15 +31,15 @@ class Keys(NamedTuple):
         return (np.asarray(keys) >> 12).astype(float)
 
     @classmethod
-    def of(cls, sample: Sample | None, natural_rate: float) -> "Keys":
-        empty = cls(np.zeros(0), 0, natural_rate, 2.0**52)
-        return empty.plus(sample if sample and sample.seen else None)
+    def of(cls, sample: Sample | None) -> "Keys":
+        if sample is None or not sample.seen:
+            return cls(np.zeros(0), 0, 0.0, 2.0**52).plus(np.zeros(0, np.int64))
+        key = sample.tally.key[:SAMPLE_SIZE]
+        return cls(np.zeros(0), 0, sample.repeat_rate(key[-1]), 2.0**52).plus(key)
 
-    def plus(self, sample: Sample | None) -> "Keys":
-        least, reach = np.asarray(self.least)[: int(self.count)], float(self.reach)
-        if sample is not None:
-            least = np.union1d(least, self.shorten(sample.rows.key))
-            reach = min(reach, (sample.share - 0.5) * 2**52, *least[SAMPLE_SIZE - 1 :][:1])
+    def plus(self, key: np.ndarray) -> "Keys":
+        least = np.union1d(np.asarray(self.least)[: int(self.count)], self.shorten(key))
+        reach = min(float(self.reach), *least[SAMPLE_SIZE - 1 :][:1], np.inf)
         least = least[least <= reach]
         values = np.pad(least, (0, SAMPLE_SIZE - len(least))), len(least), self.natural_rate, reach
         return Keys(*(tf.constant(value, tf.float64) for value in values))
@@ -91,33 +91,29 @@ def _novelty(setup: Setup, blocks: Blocks, rows: Rows) -> np.ndarray:
     return np.ravel(novelty.novelty(setup, blocks, rows, moments))
 
 
-def _input_keys(problem: Problem, rate: float) -> Keys:
-    samples = [
-        sample for sample in (problem.training, problem.validation) if sample and sample.seen
-    ]
-    raw = problem.network.raw_inputs
-    hashes = [row_keys(s.rows.inputs, s.rows.target[:, :0], raw) for s in samples]
-    # Inputs may also repeat with other targets. Each such pair is two rows that have a copy.
-    pooled = np.concatenate(hashes) if hashes else np.zeros(1)
-    rate = rate * problem.training.share + 2 * (1 - len(np.unique(pooled)) / len(pooled))
-    recurring = copies.recur_by_nature(problem.recipe.copies, problem.training.rows)
-    keys = Keys.of(None, 1.0 if recurring else min(rate, 1))
-    for sample, key in zip(samples, hashes, strict=True):
-        keys = keys.plus(Sample(sample.rows._replace(key=key), sample.rows.size))
-    return keys
+def _input_keys(problem: Problem) -> Keys:
+    """Of the samples' rows. Inputs also repeat where whole rows do not."""
+    samples = [each for each in (problem.training, problem.validation) if each and each.seen]
+    if not samples:
+        return Keys.of(None)
+    inputs = tf.concat([sample.rows.inputs for sample in samples], 0)
+    key = np.asarray(row_keys(inputs, inputs[:, :0], problem.network.raw_inputs))
+    kinds, copies = np.unique(key, return_counts=True)
+    judged = copies[:SAMPLE_SIZE]
+    rate = judged[judged > 1].sum() / judged.sum() + problem.training.repeat_rate()
+    return Keys.of(None)._replace(natural_rate=min(rate, 1)).plus(kinds)
 
 
 def fit(problem: Problem, blocks: Blocks) -> Reference:
-    rows, rate = problem.validation_rows, problem.notes.get("natural_repeats", 0.0)
-    recipe = problem.recipe.novelty
+    rows, recipe = problem.validation_rows, problem.recipe.novelty
     values = np.zeros(0) if rows is None else _novelty(problem.setup, blocks, rows)
     if len(values) < recipe.enough_rows:
         left_out = np.ravel(novelty.left_out(problem, blocks))
         wanted = recipe.stand_ins_per_row * (recipe.enough_rows - len(values))
         count = len(left_out) if rows is None else min(len(left_out), wanted)
         values = np.r_[values, _thinned(left_out, count)]
-    keys = Keys.of(problem.training, rate), Keys.of(problem.validation, rate)
-    return Reference(*_stored(values), *keys, _input_keys(problem, rate))
+    keys = Keys.of(problem.training), Keys.of(problem.validation)
+    return Reference(*_stored(values), *keys, _input_keys(problem))
 
 
 def updated(setup: Setup, old: Blocks, new: Blocks, sample: Sample, seen: int) -> Reference | None:
@@ -126,7 +122,7 @@ def updated(setup: Setup, old: Blocks, new: Blocks, sample: Sample, seen: int) -
     values = np.asarray(reference.novelties)[: int(reference.count)]
     if not len(values):
         return None
-    reference = reference._replace(training=reference.training.plus(sample))
+    reference = reference._replace(training=reference.training.plus(sample.tally.key[:SAMPLE_SIZE]))
     # Old and new values are kept in proportion to their rows. The count is rounded at random, so
     # that many updates of one row add up to the same.
     rng, size = np.random.default_rng(seen), min(NOVELTIES, len(values) + rows.size)

@@ -9,14 +9,16 @@ import numpy as np
 import tensorflow as tf
 from scipy import optimize, special
 
-from keras_nnip._core.layout import Entry, Layout
+from keras_nnip._core.layout import Entry, Layout, zeros_for
 from keras_nnip._core.linalg import cast
 from keras_nnip._core.recipe import PredictiveRecipe
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import Features, GaussianProcess
 from keras_nnip._gp.scaling import temper
-from keras_nnip._predictive.smoother import RidgeSolver, Smoother, point_count
+from keras_nnip._predictive.ridge import Sums
+from keras_nnip._predictive.smoother import Smoother, point_count
+from keras_nnip._predictive.smoothing import Agree, Smoothing
 
 # With more classes, the sample has too few rows of each for the smoother.
 _MOST_CLASSES = 512
@@ -37,8 +39,8 @@ class ClassShares(NamedTuple):
             against = 0 if exclusive else tf.math.log(1 - share + _LEAST_SHARE)
             return tf.math.log(share + _LEAST_SHARE) - against
 
-        means, distance = self.smoother(features.embed(rows.inputs), self.weights)
-        means /= 1 + tf.square(distance)
+        means, nearest = self.smoother(features.embed(rows.inputs), self.weights)
+        means /= 1 + tf.square(self.smoother.beyond(nearest))
         return [means, log(means + self.rates) - log(self.rates)]
 
 
@@ -81,13 +83,31 @@ def class_totals(rows: Rows) -> np.ndarray:
     return np.bincount(target[:, 0].astype(int), weight, classes)
 
 
-def _fit_class_shares(problem: Problem, features: Features) -> ClassShares:
-    rows = problem.training_rows
-    rates = class_totals(rows) / rows.size
-    labels = one_hot(rows.target.numpy(), len(rates)) - rates
-    solver = RidgeSolver(problem, features, labels)
-    weights = solver.fit(labels, power=2, shared=True).weights
-    return cast(ClassShares(solver.smoother, weights, rates), tf.float64)
+class ClassSmoothing(Smoothing):
+    """Its means are of the one-hot labels, less their rates."""
+
+    def __init__(self, problem: Problem, features: Features, agree: Agree) -> None:
+        rows = problem.training_rows
+        self._rates = class_totals(rows) / rows.size
+        self._labels = self.targets(rows, None)
+        super().__init__(problem, features, self._labels, 0, agree)
+
+    @staticmethod
+    def applies(problem: Problem) -> bool:
+        return (
+            problem.validation is not None
+            and Logits.entries(problem.setup.layout).shares is not None
+            and problem.training.rows.target.shape[1] > 0
+            and problem.independent_rows >= problem.recipe.predictive.least_rows
+        )
+
+    def targets(self, rows: Rows, basis: np.ndarray | None) -> np.ndarray:
+        return one_hot(rows.target.numpy(), len(self._rates)) - self._rates
+
+    def fit(self, sums: Sums | None) -> ClassShares:
+        cross = sums and np.asarray(sums.cross)
+        weights = self.solver(sums).fit(self._labels, cross, power=2, shared=True).weights  # type: ignore[arg-type]
+        return cast(ClassShares(self.smoother, weights, self._rates), tf.float64)
 
 
 def _fit_factors(
@@ -131,18 +151,20 @@ def _fit_factors(
     return best[:3], line @ best[3:5] + best[5:]
 
 
-def fit_logits(problem: Problem, process: GaussianProcess, exclusive: bool) -> Logits | None:
+def fit_logits(
+    problem: Problem, process: GaussianProcess, exclusive: bool, shares: ClassShares | None
+) -> Logits | None:
     """Only validation rows can tell how far the network's logits are to be trusted."""
     rows, validation = problem.training_rows, problem.validation_rows
     if validation is None:
         return None
     recipe, labelled = problem.recipe.predictive, bool(rows.target.shape[1])
-    shares, columns = Logits.entries(problem.setup.layout).shares, []
-    if shares is not None and labelled and rows.size >= recipe.least_rows:
-        shares = _fit_class_shares(problem, process.features)
-        columns = [share.numpy() for share in shares(process.features, validation, exclusive)]
-    elif shares is not None:
-        shares = tf.nest.map_structure(lambda entry: tf.zeros(entry.shape, tf.float64), shares)
+    columns = (
+        []
+        if shares is None
+        else [s.numpy() for s in shares(process.features, validation, exclusive)]
+    )
+    shares = shares or zeros_for(Logits.entries(problem.setup.layout).shares)
     moments = process.moments(problem.setup.family, validation)
     tempered = temper(validation.mean, moments.epistemic, moments.temperature).numpy()
     totals = class_totals(rows if labelled else validation)

@@ -1,6 +1,6 @@
-"""Fits a `LocationScale`: to leave-one-out errors of the training rows, then to validation rows."""
+"""Fits the centre of a `LocationScale`: to all the training rows, then to validation rows."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -9,13 +9,13 @@ from keras_nnip._core.layout import MAX_AXES
 from keras_nnip._core.linalg import cast
 from keras_nnip._core.recipe import PredictiveRecipe
 from keras_nnip._core.rows import Rows
-from keras_nnip._gp.kernels import KernelFamily
 from keras_nnip._gp.problem import Problem
-from keras_nnip._gp.process import GaussianProcess
-from keras_nnip._predictive.fit_scale import Targets, fit_scale, knots_for, rows_to_fit
-from keras_nnip._predictive.johnson_su import count_to_root
-from keras_nnip._predictive.regression import LocationScale, Terms, normal_parameters
-from keras_nnip._predictive.smoother import RidgeSolver, absorb
+from keras_nnip._gp.process import Features
+from keras_nnip._predictive.johnson_su import root_to_count
+from keras_nnip._predictive.regression import LocationScale, Terms, latent
+from keras_nnip._predictive.ridge import Means, Sums
+from keras_nnip._predictive.smoother import ramp_count
+from keras_nnip._predictive.smoothing import Agree, Smoothing
 
 _LEAST_ERROR = 1e-6
 
@@ -29,7 +29,7 @@ def _network_weight(problem: Problem, own: np.ndarray, network: np.ndarray) -> n
 
     The more parameters a network has for each row, the less its small training error counts.
     """
-    layout, size = problem.setup.layout, problem.training_rows.size
+    layout, size = problem.setup.layout, problem.independent_rows
     if not problem.network.raw_inputs or layout.coordinates > MAX_AXES or layout.ids:
         return np.ones_like(own)  # The network sees inputs that the smoother does not.
     discounted = own * (network / own) ** (1 / (1 + problem.network.parameters / size))
@@ -52,126 +52,134 @@ def _stacked(
     return found
 
 
-class CentreFit(NamedTuple):
-    """Fits and updates the block, for one GP and one kind of target."""
+class Centre(NamedTuple):
+    block: LocationScale  # with no scale yet
+    gram: np.ndarray  # [F, F]
+    residual_weights: np.ndarray  # [F, K], of μ_r
+    # Of the sample's rows, with μ_y for the centre, since the network has seen them all.
+    without_row: Terms
+    without_input: Terms
 
-    process: GaussianProcess
-    family: KernelFamily
-    counts: bool
-    bounds: np.ndarray  # [2, K]
+    def left_out(self, counts: bool) -> list[np.ndarray]:
+        """Those two `μ_y`, in the target's own units."""
+        means = (self.block.target_mean + self.block.target_sd * t.centre for t in self[-2:])
+        return [root_to_count(mean) if counts else mean for mean in means]
 
-    def _latent(self, values: tf.Tensor) -> tf.Tensor:
-        return count_to_root(tf.nn.relu(values)) if self.counts else values
 
-    def _embedded(self, rows: Rows) -> np.ndarray:
-        return self.process.features.embed(rows.inputs).numpy()
+class CentreSmoothing(Smoothing):
+    """Its means are of the targets, of the network's residuals, and of the first one's log error."""
 
-    def _terms(self, block: LocationScale, rows: Rows, embedded: np.ndarray) -> Terms:
-        mean = self._latent(rows.mean)
-        return Terms(*map(np.array, cast(block, tf.float64).terms(embedded, mean)))
-
-    def _covariates(self, block: LocationScale, terms: Terms, rows: Rows) -> np.ndarray:
-        moments = self.process.moments(self.family, rows)
-        _, sd = normal_parameters(rows, moments, self.counts)
-        return block.covariates(terms, sd, moments).numpy()
-
-    def _targets(self, block: LocationScale, rows: Rows) -> Targets:
-        y, half = rows.target, 0.5 * self.counts
-        low, middle, high = (
-            block.standardise(self._latent(y + step)).numpy() for step in (-half, 0, half)
+    def __init__(self, problem: Problem, features: Features, counts: bool, agree: Agree) -> None:
+        rows, self.counts = problem.training_rows, counts
+        self.target_mean, self.target_sd = (
+            features.target_centre.numpy(),
+            features.target_scale.numpy(),
         )
-        width = np.mean(high - middle, 0)
-        # A float32 target on a bound equals that bound only once both are float32.
-        y, (least, most) = y.numpy().astype("f"), self.bounds.astype("f")
-        low, high = np.where(y <= least, -np.inf, low), np.where(y >= most, np.inf, high)
-        return Targets(low, middle, high, rows.relative_weight(), width)
-
-    def _fit_centre(self, problem: Problem) -> tuple[LocationScale, Terms, np.ndarray]:
-        """The block but for its scale, the rows' leave-one-out terms, and the weights of `μ_r`."""
-        recipe, rows = problem.recipe.predictive, problem.training_rows
-        features, weight = self.process.features, rows.relative_weight()
-        y, f = (self._latent(v).numpy() for v in (rows.target, rows.mean))
-        target_mean, target_sd = features.target_centre.numpy(), features.target_scale.numpy()
-        if self.counts:
-            target_mean = _mean(y, weight)
-            target_sd = np.sqrt(_mean((y - target_mean) ** 2, weight) + 1 / rows.size)
-        y, f = (y - target_mean) / target_sd, (f - target_mean) / target_sd
-        solver = RidgeSolver(problem, features, y)
-        smoother, capacity = solver.smoother, len(solver.smoother.vacant)
+        if counts:
+            y, weight = latent(rows.target, counts).numpy(), rows.relative_weight()
+            self.target_mean = _mean(y, weight)
+            self.target_sd = np.sqrt(_mean((y - self.target_mean) ** 2, weight) + 1 / rows.size)
+        self.y = self._standardised(rows.target)
+        super().__init__(problem, features, self.y, ramp_count(problem.setup.layout), agree)
         # By the absolute error, rare counts would be best foretold by interpolating their zeros.
-        own, residual = (solver.fit(each, power=1 + self.counts) for each in (y, y - f))
-        errors = np.abs(y - own.left_out)
-        usual = _mean(errors, weight) + _LEAST_ERROR
-        logs = np.log(errors + recipe.error_floor * usual)
-        local = solver.fit(logs - _mean(logs, weight), power=2)
-        beta = _network_weight(problem, usual, _mean(np.abs(y - f - residual.left_out), weight))
-        apart = residual.weights - own.weights
-        block = LocationScale(
-            smoother=smoother,
-            target_mean=target_mean,
-            target_sd=target_sd,
+        self._power = 1 + counts
+        # μ_y from the sample alone. Its errors at all the rows show where errors are large.
+        self.on_sample = self.sample_solver.fit(self.y, power=self._power)
+        self._drop_ramps_that_mislead(agree)
+
+    def _standardised(self, values: tf.Tensor) -> np.ndarray:
+        return (latent(values, self.counts).numpy() - self.target_mean) / self.target_sd
+
+    def _drop_ramps_that_mislead(self, agree: Agree) -> None:
+        """On a smooth target with little noise, they only blur the kernel's fit."""
+        smoother, count = self.smoother, self.smoother.ramp_count
+        if smoother.ramps is None:
+            return
+        solver = self._solver(smoother._replace(ramps=None), self.basis[:, count:])
+        weight = solver.weight * self.problem.repeats.once
+        without, with_them = (
+            _mean(np.abs(self.y - means.without_input), weight).sum()
+            for means in (solver.fit(self.y, power=self._power), self.on_sample)
+        )
+        if (
+            agree(tf.constant(without / (with_them + _LEAST_ERROR)))
+            < self.problem.recipe.predictive.smoother.ramp_margin
+        ):
+            self.smoother = smoother._replace(
+                ramps=tf.nest.map_structure(tf.zeros_like, smoother.ramps)
+            )
+            self.basis[:, :count] = 0
+            self.sample_solver = self._solver(self.smoother, self.basis)
+            self.on_sample = self.sample_solver.fit(self.y, power=self._power)
+
+    def _log_errors(self, errors: np.ndarray) -> np.ndarray:
+        weight, usual = self.sample_solver.weight, np.abs(self.y - self.on_sample.without_row)
+        floor = self.problem.recipe.predictive.error_floor * (_mean(usual, weight) + _LEAST_ERROR)
+        return np.log(np.abs(errors) + floor) - _mean(np.log(usual + floor), weight)
+
+    def targets(self, rows: Rows, basis: np.ndarray) -> np.ndarray:
+        y, f = self._standardised(rows.target), self._standardised(rows.mean)
+        return np.c_[y, y - f, self._log_errors(y - basis @ self.on_sample.coefficients)]
+
+    def _means(self, sums: Sums | None) -> tuple[list[Means], np.ndarray]:
+        solver = self.solver(sums)
+        y, residual, logs = np.split(self.targets(self.problem.training_rows, self.basis), 3, 1)
+        if sums is None:
+            logs = self._log_errors(y - self.on_sample.without_row)
+            own, crosses = self.on_sample, 3 * [None]
+        else:
+            crosses = np.split(np.asarray(sums.cross), 3, 1)
+            own = solver.fit(y, crosses[0], self._power)
+        others = solver.fit(residual, crosses[1], self._power), solver.fit(logs, crosses[2], 2)
+        return [own, *others], solver.gram
+
+    def fit(self, sums: Sums | None) -> Centre:
+        problem, y, ((own, residual, local), gram) = self.problem, self.y, self._means(sums)
+        f = self._standardised(problem.training_rows.mean)
+        weight = problem.training_rows.relative_weight() * problem.repeats.once
+        usual = _mean(np.abs(y - own.without_input), weight) + _LEAST_ERROR
+        beta = _network_weight(
+            problem, usual, _mean(np.abs(y - f - residual.without_input), weight)
+        )
+        apart, size = residual.weights - own.weights, len(own.weights)
+        block = LocationScale.blank(problem.setup.layout)._replace(
+            smoother=self.smoother,
+            target_mean=self.target_mean,
+            target_sd=self.target_sd,
             usual_error=usual,
             network_weight=beta,
-            weights=np.c_[own.weights + beta * apart, apart, local.weights, np.zeros(capacity)],
-            scale_model=None,  # type: ignore[arg-type]  # It is fitted to the other fields.
-            far=np.array(recipe.far_factors),
-            gram=np.pad(solver.gram, (0, capacity - len(solver.gram))),
+            weights=np.c_[own.weights + beta * apart, apart, local.weights, np.zeros(size)],
+            far=np.array(problem.recipe.predictive.far_factors),
             ridge=own.ridge,
         )
-        left_out = own.left_out, f + residual.left_out - own.left_out, local.left_out
-        return block, Terms(f, *left_out, distance=None, revisited=None), residual.weights
 
-    def fit(self, problem: Problem) -> LocationScale:
-        recipe, layout = problem.recipe.predictive.scale, problem.setup.layout
-        block, terms, residual = self._fit_centre(problem)
-        most_rows = rows_to_fit(recipe, layout.outputs)
-        rows = problem.training_rows.last(min(most_rows, recipe.most_training_rows))
-        terms = Terms._make(term if term is None else term[-rows.size :] for term in terms)
-        knots = knots_for(recipe, terms.centre + block.network_weight * terms.disagreement)
-        # The Normal's sd and the disagreement depend on a training row's own target, so they are
-        # left out here. Among rare counts, its neighbours' errors do too.
-        covariates, targets = self._covariates(block, terms, rows), self._targets(block, rows)
-        covariates[..., [0, 2, 3] if self.counts else [0, 2]] = 0
-        # Small counts vary by little, but their `W` may lie anywhere in their intervals.
-        usual = block.usual_error + targets.width
-        optimism = (recipe.optimism_rows + layout.coordinates) / problem.training_rows.size
-        fitted = fit_scale(recipe, terms.centre, covariates, targets, knots, usual, optimism)
-        if problem.validation_rows is not None:
-            rows = problem.validation_rows.part(0, most_rows)
-            targets = self._targets(block, rows)
-            optimism = recipe.validation_optimism_rows / rows.size
-            block, terms = self._restacked(problem, block, rows, targets, residual)
-            covariates = self._covariates(block, terms, rows)
-            fitted = fit_scale(
-                recipe, terms.centre, covariates, targets, knots, usual, optimism, fitted
-            )
-        return cast(block._replace(scale_model=fitted.scale_model), tf.float64)
+        def terms(left_out: str) -> Terms:
+            mu_y, mu_r, log_error = (getattr(means, left_out) for means in (own, residual, local))
+            return Terms(f, mu_y, f + mu_r - mu_y, log_error, None, None)
 
-    def _restacked(
-        self, problem: Problem, block: LocationScale, rows: Rows, targets: Targets, residuals: Any
-    ) -> tuple[LocationScale, Terms]:
-        """With the β and `b` that suit the validation rows, given the weights of `μ_r`."""
-        embedded = self._embedded(rows)
-        terms = self._terms(block, rows, embedded)
-        residual, _ = cast(block.smoother, tf.float64)(embedded, residuals)
-        columns = np.stack([terms.disagreement, residual], 2)
-        errors = targets.middle - terms.centre
-        found = _stacked(problem.recipe.predictive, columns, errors, targets.weight)
-        centre, apart, local = np.split(block.weights, [len(found), 2 * len(found)], 1)
-        weights = np.c_[centre + found[:, 0] * apart + found[:, 1] * residuals, apart, local]
-        terms = terms._replace(centre=terms.centre + np.sum(columns * found, 2))
-        beta = block.network_weight + found[:, 0]
-        return block._replace(network_weight=beta, weights=weights), terms
+        gram = np.pad(gram, (0, size - len(gram)))
+        return Centre(block, gram, residual.weights, terms("without_row"), terms("without_input"))
 
-    def with_rows(self, block: LocationScale, rows: Rows, weight: np.ndarray) -> LocationScale:
-        """With a centre that has also seen these rows. The scale and the shape stay."""
-        embedded = self._embedded(rows)
-        terms, smoother = self._terms(block, rows, embedded), block.smoother.extended(embedded)
-        # At far rows, the two means' disagreement is fitted to 0, and `revisited` to 1.
-        far, ridge = terms.distance > 0, block.ridge.numpy()
-        errors = block.standardise(self._latent(rows.target)).numpy() - terms.centre
-        errors = np.c_[errors, -terms.disagreement * far, 0 * errors, (1 - terms.revisited) * far]
-        ridges = np.r_[np.tile(ridge, 3), ridge.max()]
-        gram, step = absorb(smoother, block.gram, ridges, embedded, errors, weight)
-        weights = block.weights + step
-        return cast(block._replace(smoother=smoother, weights=weights, gram=gram), tf.float64)
+
+def restacked(
+    recipe: PredictiveRecipe, centre: Centre, embedded: np.ndarray, rows: Rows, counts: bool
+) -> LocationScale:
+    """With the β and `b` that suit some validation rows."""
+    block = cast(centre.block, tf.float64)
+    terms = block.terms(embedded, latent(rows.mean, counts))
+    residual, _ = block.smoother(embedded, centre.residual_weights)
+    errors = (block.standardise(latent(rows.target, counts)) - terms.centre).numpy()
+    columns = np.stack([terms.disagreement, residual], 2)
+    found = _stacked(recipe, columns, errors, rows.relative_weight())
+    own, apart, rest = np.split(block.weights, [len(found), 2 * len(found)], 1)
+    weights = np.c_[own + found[:, 0] * apart + found[:, 1] * centre.residual_weights, apart, rest]
+    return block._replace(network_weight=block.network_weight + found[:, 0], weights=weights)
+
+
+def with_network_centre(block: LocationScale, outputs: np.ndarray) -> LocationScale:
+    """With `c = f` for the outputs that are True."""
+    weights = np.array(block.weights)
+    weights[:, np.flatnonzero(outputs)] = 0
+    return block._replace(
+        weights=weights, network_weight=np.where(outputs, 1, block.network_weight)
+    )

@@ -13,7 +13,8 @@ from scipy import special
 
 from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.recipe import ScaleRecipe
-from keras_nnip._predictive.regression import COVARIATES, KNOTS, ScaleModel
+from keras_nnip._predictive.scale_model import COVARIATES, KNOTS, ScaleModel
+from keras_nnip._predictive.scoring import share_inside
 
 MOST_TAIL = 1.3
 _MOST_SKEW = 0.97
@@ -29,6 +30,12 @@ class Intervals(NamedTuple):
     shifts: np.ndarray  # [K, N, P], the features of the shift
     scales: np.ndarray  # [K, N, Q], and those of the log scale
 
+    def of(self, outputs: np.ndarray) -> "Intervals":
+        if len(outputs) == len(self.low):
+            return self
+        low, high, shifts, scales = (part[outputs] for part in (*self[:2], *self[3:]))
+        return Intervals(low, high, self.weight, shifts, scales)
+
 
 def tail_and_skew(coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """From the last two coefficients. Zeros give a mild tail and no skew."""
@@ -36,19 +43,25 @@ def tail_and_skew(coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return tail, _MOST_SKEW * np.tanh(coefficients[:, -1])
 
 
-def interval_nll(rows: Intervals, coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's negative log likelihood `[K, N]`, and its gradient `[K, N, P + Q + 3]`."""
+def _normal_scores(rows: Intervals, coefficients: np.ndarray) -> list[np.ndarray]:
+    """Those of the intervals' ends `[2, K, N]`, and then the steps on the way to them."""
     first = rows.shifts.shape[2]
     shift = (rows.shifts @ coefficients[:, :first, None])[..., 0]
     scale = np.exp(np.clip(rows.scales @ coefficients[:, first:-3, None], -30, 30))[..., 0]
     tail, skew = (value[:, None] for value in tail_and_skew(coefficients))
-    ends, rest = np.stack([rows.low, rows.high]), 1 - skew**2
+    ends = np.stack([rows.low, rows.high])
     finite = np.isfinite(ends)
     standard = (np.where(finite, ends, 0) - shift) / scale
     u = standard - coefficients[:, -3, None]
-    w = tail * u + skew
-    z, slope = (np.arcsinh(w / np.sqrt(rest)) - np.arctanh(skew)) / tail, np.sqrt(w**2 + rest)
-    scores = np.where(finite, z, ends)
+    z = (np.arcsinh((tail * u + skew) / np.sqrt(1 - skew**2)) - np.arctanh(skew)) / tail
+    return [np.where(finite, z, ends), z, u, standard, scale, tail, skew]
+
+
+def interval_nll(rows: Intervals, coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's negative log likelihood `[K, N]`, and its gradient `[K, N, P + Q + 3]`."""
+    scores, z, u, standard, scale, tail, skew = _normal_scores(rows, coefficients)
+    w, rest = tail * u + skew, 1 - skew**2
+    slope = np.sqrt(w**2 + rest)
     # In the lower tail, the difference of two probabilities does not cancel.
     less, more = special.log_ndtr(np.where(scores[0] > -scores[1], -scores[::-1], scores))
     log_mass = more + np.log(-np.expm1(np.minimum(less - more, -1e-300)))
@@ -77,13 +90,13 @@ def fit_shape(
     """Coefficients `[K, P + Q + 3]`, by Newton's method on the gradients' outer product."""
     root = np.sqrt(rows.weight)[:, None]
 
-    def examine(at: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def examine(at: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The cost, the step, and the gain that the step promises."""
-        costs, gradients = interval_nll(rows, at)
-        away = precision * (at - prior) ** 2 / recipe.prior_degrees
+        costs, gradients = interval_nll(rows.of(outputs), at)
+        away = precision * (at - prior[outputs]) ** 2 / recipe.prior_degrees
         cost = costs @ rows.weight + recipe.prior_degrees / 2 * np.log1p(away).sum(1)
         stiffness = precision / (1 + away)
-        slope = rows.weight @ gradients + stiffness * (at - prior)
+        slope = rows.weight @ gradients + stiffness * (at - prior[outputs])
         gradients = np.clip(gradients, -1e4, 1e4) * root
         curvature = gradients.swapaxes(1, 2) @ gradients + stiffness[:, None] * np.eye(at.shape[1])
         step = np.linalg.solve(curvature, slope[..., None])[..., 0]
@@ -93,18 +106,43 @@ def fit_shape(
             np.sum(step * slope, 1),
         )
 
-    best, size = start, np.ones(len(start))
-    cost, step, gain = examine(best)
+    best, size = start.copy(), np.ones(len(start))
+    cost, step, gain = examine(best, np.arange(len(best)))
     for _ in range(recipe.steps):
-        if np.all(gain * size < recipe.settled):
+        if not len(active := np.flatnonzero(gain * size >= recipe.settled)):
             break
-        trial = best - size[:, None] * step
-        trial_cost, trial_step, trial_gain = examine(trial)
-        better = trial_cost < cost
-        best, step = np.where(better[:, None], [trial, trial_step], [best, step])
-        cost, gain = np.where(better, [trial_cost, trial_gain], [cost, gain])
-        size = np.where(better, np.minimum(1.5 * size, 4), size / 3)
+        trial = best[active] - size[active, None] * step[active]
+        found = examine(trial, active)
+        better = found[0] < cost[active]
+        for kept, tried in zip((best, cost, step, gain), (trial, *found), strict=True):
+            kept[active[better]] = tried[better]
+        size[active] = np.where(better, np.minimum(1.5 * size[active], 4), size[active] / 3)
     return best
+
+
+def _covering(recipe: ScaleRecipe, rows: Intervals, coefficients: np.ndarray) -> np.ndarray:
+    """`[K]`: the least change in the log scale that gives the coverage, to within chance.
+
+    The likelihood does not, where targets have a shape that no one mode can, such as a spike.
+    """
+    (level, errors), weight = recipe.kept_level, rows.weight / rows.weight.sum()
+    slack, change = (
+        errors * np.sqrt(level * (1 - level) * weight @ weight),
+        np.zeros(len(coefficients)),
+    )
+
+    def coverage(change: np.ndarray) -> np.ndarray:
+        changed = coefficients + change[:, None] * np.eye(coefficients.shape[1])[_LEVEL]
+        return share_inside(*_normal_scores(rows, changed)[0], level) @ weight  # type: ignore[call-arg]
+
+    found = coverage(change)
+    wanted = np.clip(found, level - slack, level + slack)
+    if np.all(wanted == found):
+        return change
+    for step in 0.5 ** np.arange(1, 8):
+        change += step * np.sign(wanted - coverage(change))
+    # Where targets tie, coverage moves in jumps, and the scale must not jump it below its level.
+    return change * (wanted != found) * (coverage(change) >= np.minimum(found, level - 2 * slack))
 
 
 class Targets(NamedTuple):
@@ -163,7 +201,7 @@ def fit_scale(
     targets: Targets,
     knots: np.ndarray,
     error_unit: np.ndarray,
-    optimism: float,
+    optimism: np.ndarray | float,
     before: Fitted | None = None,
 ) -> Fitted:
     """Fits training rows; or validation rows, with the training rows' fit `before` as the prior.
@@ -200,7 +238,8 @@ def fit_scale(
     start = prior.copy()
     start[:, _LEVEL] += np.log(usual / (before.usual_error if before else 1))
     found = fit_shape(recipe, rows, start, prior, precision)
-    found[:, _LEVEL] += min(optimism, recipe.most_optimism)
+    exact = ((end - centre).T / error_unit[:, None] for end in (targets.low, targets.high))
+    found[:, _LEVEL] += optimism + _covering(recipe, Intervals(*exact, *rows[2:]), found)  # type: ignore[call-arg]
 
     shifts, level, log_scales, slopes, _ = np.split(
         found, np.cumsum([KNOTS, 1, KNOTS, COVARIATES]), 1

@@ -18,11 +18,19 @@ LEAST_TAIL = 1e-3
 # The count `n` is the `W` from `sqrt(n - 1/4)` to `sqrt(n + 3/4)`. A Poisson's `W` is near normal.
 _COUNT_OFFSET = 0.25
 _MOMENT_SCORES, _SCORES_AT_ONCE = np.linspace(-8, 8, 129), 32
+_PARAMETERS = (
+    *("loc", "scale", "tail", "skew", "low", "high"),
+    *("lower_edge", "upper_edge", "lower_gap", "upper_gap"),
+)
 
 
 def count_to_root(count: Any) -> Any:
     """The scale on which a count's `W` lies."""
     return tf.sqrt(tf.nn.relu(count + _COUNT_OFFSET))
+
+
+def root_to_count(root: np.ndarray) -> np.ndarray:
+    return np.maximum(root, 0) ** 2 - _COUNT_OFFSET
 
 
 def _standard_normal() -> Any:
@@ -39,7 +47,11 @@ def _log_between(low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
 
 
 class Warped(tfp.distributions.AutoCompositeTensorDistribution):
-    """`Y = clip(W, low, high)`. `log_prob` is a log mass on a bound, and a log density between."""
+    """`Y = clip(W, low, high)`. `log_prob` is a log mass on a bound or an edge, else a log density.
+
+    Before that, all `W` from an edge to its gap beyond become the edge, and those further out move
+    in by the gap. A gap of 0 changes nothing.
+    """
 
     def __init__(
         self,
@@ -50,9 +62,17 @@ class Warped(tfp.distributions.AutoCompositeTensorDistribution):
         low: tf.Tensor,
         high: tf.Tensor,
         name: str | None = None,
+        lower_edge: tf.Tensor | None = None,
+        upper_edge: tf.Tensor | None = None,
+        lower_gap: tf.Tensor | None = None,
+        upper_gap: tf.Tensor | None = None,
     ) -> None:
-        given = {"loc": loc, "scale": scale, "tail": tail, "skew": skew, "low": low, "high": high}
-        self.loc, self.scale, self.tail, self.skew, self.low, self.high = given.values()
+        edges = lower_edge, upper_edge, lower_gap, upper_gap
+        edges = tuple(tf.zeros([], loc.dtype) if each is None else each for each in edges)  # type: ignore[assignment]
+        self.loc, self.scale, self.tail, self.skew = loc, scale, tail, skew
+        self.low, self.high = low, high
+        self._lower_edge, self._upper_edge, self._lower_gap, self._upper_gap = edges
+        given = dict(zip(_PARAMETERS, (loc, scale, tail, skew, low, high, *edges), strict=True))
         super().__init__(
             dtype=loc.dtype,
             reparameterization_type=tfp.distributions.NOT_REPARAMETERIZED,
@@ -64,8 +84,7 @@ class Warped(tfp.distributions.AutoCompositeTensorDistribution):
 
     @classmethod
     def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
-        names = ("loc", "scale", "tail", "skew", "low", "high")
-        return {name: tfp.util.ParameterProperties() for name in names}
+        return {name: tfp.util.ParameterProperties() for name in _PARAMETERS}
 
     def _event_shape(self) -> tf.TensorShape:
         return tf.TensorShape([])
@@ -97,11 +116,35 @@ class Warped(tfp.distributions.AutoCompositeTensorDistribution):
 
     def _at_score(self, z: Any) -> tf.Tensor:
         """The quantile at `Φ(z)`. Infinite scores give the bounds."""
-        return tf.minimum(tf.maximum(self._latent(z), self.low), self.high)
+        y = self._latent(z)
+        y = tf.minimum(y + self._lower_gap, tf.maximum(y, self._lower_edge))
+        y = tf.maximum(y - self._upper_gap, tf.minimum(y, self._upper_edge))
+        return tf.minimum(tf.maximum(y, self.low), self.high)
+
+    def _latent_ends(self, y: tf.Tensor) -> list[tf.Tensor]:
+        """The least and the greatest `W` that give `y`, but for the bounds, in float64."""
+        lower, upper = self._lower_edge, self._upper_edge
+        moves = (
+            (tf.where(y > upper, self._upper_gap, 0), tf.where(y <= lower, self._lower_gap, 0)),
+            (tf.where(y >= upper, self._upper_gap, 0), tf.where(y < lower, self._lower_gap, 0)),
+        )
+        return [tf.cast(y, tf.float64) + tf.cast(up - down, tf.float64) for up, down in moves]
 
     def _exact_scores(self, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        z = self._inverse(y)[0]
-        return _ends(z, y <= self.low, y > self.high), _ends(z, y < self.low, y >= self.high)
+        below, up_to = (self._inverse(end)[0] for end in self._latent_ends(y))
+        low, high = self.low, self.high
+        return _ends(below, y <= low, y > high), _ends(up_to, y < low, y >= high)
+
+    def _interval(self, low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The quantiles at two scores. An end on an edge allows for that edge's rounding."""
+        ends = []
+        for outward, end in ((-1, self._at_score(low)), (1, self._at_score(high))):
+            on_edge = (end == self._lower_edge) & (self._lower_gap > 0)
+            on_edge |= (end == self._upper_edge) & (self._upper_gap > 0)
+            # Whole numbers are taken to be exact. Float64's 0.1 lies below float32's.
+            step = np.finfo(self.dtype.as_numpy_dtype).eps * tf.abs(end)
+            ends.append(tf.where(on_edge & (end != tf.floor(end)), end + outward * step, end))
+        return ends[0], ends[1]
 
     def _scores(self, y: Any) -> tuple[tf.Tensor, tf.Tensor]:
         """`Φ⁻¹(P(Y < y))` and `Φ⁻¹(P(Y ≤ y))`."""
@@ -125,10 +168,11 @@ class Warped(tfp.distributions.AutoCompositeTensorDistribution):
 
     def _log_prob(self, y: tf.Tensor) -> tf.Tensor:
         y = align(y, self.loc)
-        z, slope = self._inverse(y)
+        least, most = self._latent_ends(y)
+        z, slope = self._inverse(least)
         density = _standard_normal().log_prob(z) - tf.math.log(slope)
-        on_bound = (y == self.low) | (y == self.high)
-        value = tf.where(on_bound, _log_between(*self._exact_scores(y)), density)
+        has_mass = (y == self.low) | (y == self.high) | (least < most)
+        value = tf.where(has_mass, _log_between(*self._exact_scores(y)), density)
         return self._or_impossible(value, (y < self.low) | (y > self.high) | tf.math.is_inf(y))
 
     def _or_impossible(self, log_prob: tf.Tensor, impossible: tf.Tensor) -> tf.Tensor:
@@ -142,12 +186,32 @@ class Warped(tfp.distributions.AutoCompositeTensorDistribution):
         return self._at_score(tfp.distributions.Normal(zeros, 1).sample(n, seed))
 
     def _moments(self) -> list[tf.Tensor]:
-        """The median, and the first two moments about it. `W` is a sum of exponentials of `z`."""
+        """The median, and the first two moments about it: of the masses, then of the rest."""
+        median, cdf = tf.cast(self._at_score(0.0), tf.float64), _standard_normal().cdf
+        edges = (
+            tf.clip_by_value(e + 0 * self.loc, self.low, self.high)
+            for e in (self._lower_edge, self._upper_edge)
+        )
+        points = [self.low, *edges, self.high]
+        scores = [[tf.clip_by_value(z, -40, 40) for z in self._exact_scores(y)] for y in points]
+        first = second = reached = tf.zeros_like(median)
+        for point, (below, up_to) in zip(points, scores, strict=True):
+            # Two of these points may be one, whose mass counts once.
+            mass, reached = cdf(up_to) - tf.maximum(cdf(below), reached), cdf(up_to)
+            step = tf.where(tf.math.is_inf(point), median, tf.cast(point, tf.float64)) - median
+            first, second = first + mass * step, second + mass * tf.square(step)
+        for i, move in enumerate([self._lower_gap, 0 * self._lower_gap, -self._upper_gap]):
+            start, stop = scores[i][1], scores[i + 1][0]
+            more = self._partial_moments(
+                start, tf.maximum(start, stop), median - tf.cast(move, tf.float64)
+            )
+            first, second = first + more[0], second + more[1]
+        return [median, first, second]
+
+    def _partial_moments(self, a: tf.Tensor, b: tf.Tensor, about: tf.Tensor) -> list[tf.Tensor]:
+        """`E[(W - about)ⁿ; a < z < b]`, for `n` of 1 and 2. `W` is a sum of exponentials of `z`."""
         loc, scale, tail, skew = self._in_float64()
-        median, (a, _), (b, _) = self._at_score(0.0), *map(self._inverse, (self.low, self.high))
-        median, cdf = tf.cast(median, tf.float64), _standard_normal().cdf
-        a, b = (tf.clip_by_value(z, -40, 40) for z in (a, b))
-        side = tf.where(a > 0, -tf.ones_like(a), 1)
+        side, cdf = tf.where(a > 0, -tf.ones_like(a), 1), _standard_normal().cdf
 
         def inside(power: int) -> tf.Tensor:
             """`E[exp(power t z); a < z < b]`."""
@@ -155,15 +219,11 @@ class Warped(tfp.distributions.AutoCompositeTensorDistribution):
             return tf.exp(tf.square(m) / 2) * side * (cdf(side * (b - m)) - cdf(side * (a - m)))
 
         up, down = scale / tail * (skew + 1) / 2, scale / tail * (skew - 1) / 2
-        level, share = loc - median - scale / tail * skew, inside(0)
+        level, share = loc - about - scale / tail * skew, inside(0)
         waves = up * inside(1) + down * inside(-1)
-        first = level * share + waves
         second = (tf.square(level) + 2 * up * down) * share + 2 * level * waves
         second += tf.square(up) * inside(2) + tf.square(down) * inside(-2)
-        for bound, mass in ((self.low, cdf(a)), (self.high, cdf(-b))):
-            step = tf.where(tf.math.is_inf(bound), median, tf.cast(bound, tf.float64)) - median
-            first, second = first + mass * step, second + mass * tf.square(step)
-        return [median, first, second]
+        return [level * share + waves, second]
 
     def _mean(self) -> tf.Tensor:
         median, first, _ = self._moments()

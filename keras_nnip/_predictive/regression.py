@@ -1,26 +1,38 @@
 """The centre, scale and shape of a real or counted target's `predictive()`, row by row.
 
 With `f` the network's output, and `μ_y` and `μ_r` the smoother's means of the targets and of the
-network's residuals, the centre is `c = μ_y + β (f + μ_r - μ_y) + b μ_r`. The log scale is a spline
-of `c`, plus a linear term in four covariates that foretell a large error. Beyond the data the
-scale grows, the tails grow heavier, and the centre returns to `f`.
+network's residuals, the centre is `c = μ_y + β (f + μ_r - μ_y) + b μ_r`. Ordinary rows, rows whose
+input was seen and rows with new ids each have their own scale and shape. Beyond the data the scale
+grows, the tails grow heavier, and the centre returns to `f`.
 """
 
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_nnip._core.layout import Entry, Layout
+from keras_nnip._core.layout import Entry, Layout, zeros_for
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.posterior import MIN_VARIANCE
 from keras_nnip._gp.process import Features, Moments
+from keras_nnip._gp.widening import Widening
+from keras_nnip._predictive.edges import Edges
 from keras_nnip._predictive.johnson_su import count_to_root
-from keras_nnip._predictive.smoother import Smoother, point_count
+from keras_nnip._predictive.ridge import RECENT_ROWS
+from keras_nnip._predictive.scale_model import ScaleModel
+from keras_nnip._predictive.smoother import Smoother, point_count, ramp_count
 
-KNOTS, COVARIATES = 6, 4
 _TINY = 1e-30
 # The tail far from the data. It is heavy, since the size of the error is itself unknown there.
 _FAR_TAIL = 0.9
+
+
+def basis_size(layout: Layout) -> int:
+    return ramp_count(layout) + point_count(layout)
+
+
+def latent(values: tf.Tensor, counts: bool) -> tf.Tensor:
+    """Targets or predictions on the scale of `W`."""
+    return count_to_root(tf.nn.relu(values)) if counts else values
 
 
 def normal_parameters(
@@ -41,35 +53,8 @@ class Terms(NamedTuple):
     centre: tf.Tensor  # c
     disagreement: tf.Tensor  # f + μ_r - μ_y
     local_error: tf.Tensor  # the log of μ_y's error nearby, less its mean
-    distance: tf.Tensor  # [N, 1], beyond the ordinary rows
+    nearest: tf.Tensor  # [N, 1], the distance to the smoother's nearest point
     revisited: tf.Tensor  # [N, 1], near 1 where later rows have come to a far place
-
-
-class ScaleModel(NamedTuple):
-    knots: tf.Tensor  # [K, KNOTS], values of c
-    shifts: tf.Tensor  # [K, KNOTS], what is added to c there
-    log_scales: tf.Tensor  # [K, KNOTS]
-    slopes: tf.Tensor  # [K, COVARIATES]
-    least: tf.Tensor  # [K, COVARIATES], the range in which the slopes were fitted
-    most: tf.Tensor  # [K, COVARIATES]
-    offset: tf.Tensor  # [K], a further shift, in units of the scale
-    tail: tf.Tensor  # [K]
-    skew: tf.Tensor  # [K]
-
-    def spline_basis(self, centre: tf.Tensor) -> tf.Tensor:
-        """`[N, K, KNOTS]`: the weights of linear interpolation, constant beyond the ends."""
-        widths = tf.maximum(self.knots[:, 1:] - self.knots[:, :-1], 1e-9)
-        ramps = tf.clip_by_value((centre[:, :, None] - self.knots[:, :-1]) / widths, 0, 1)
-        edge = tf.zeros_like(ramps[:, :, :1])
-        return tf.concat([edge + 1, ramps], 2) - tf.concat([ramps, edge], 2)
-
-    def __call__(self, centre: tf.Tensor, covariates: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The median and the scale of ordinary rows."""
-        spline_basis = self.spline_basis(centre)
-        covariates = tf.minimum(tf.maximum(covariates, self.least), self.most)
-        spline = tf.reduce_sum(spline_basis * self.log_scales, 2)
-        scale = tf.exp(spline + tf.reduce_sum(covariates * self.slopes, 2))
-        return centre + tf.reduce_sum(spline_basis * self.shifts, 2) + self.offset * scale, scale
 
 
 class LocationScale(NamedTuple):
@@ -80,38 +65,41 @@ class LocationScale(NamedTuple):
     target_sd: tf.Tensor  # [K]
     usual_error: tf.Tensor  # [K], μ_y's mean absolute one
     network_weight: tf.Tensor  # [K], β
-    weights: tf.Tensor  # [M, 3K + 1]: of c - βf, μ_r - μ_y, the local error, and `revisited`
+    weights: tf.Tensor  # [F, 3K + 1]: of c - βf, μ_r - μ_y, the local error, and `revisited`
     scale_model: ScaleModel
     far: tf.Tensor  # [3], the far scale's factors: on the distance, excess sd and disagreement
-    gram: tf.Tensor  # [M, M], for `update`
     ridge: tf.Tensor  # [K], μ_y's
+    recent: tf.Tensor  # [RECENT_ROWS, F], features that the block "gram" lacks; the rest are zeros
+    edges: Edges
+    widening: Widening
+    repeated: ScaleModel  # for known inputs
+    new_ids: ScaleModel | None
+    new_id_radius: tf.Tensor  # [], how much farther than others those rows ordinarily lie
 
     @classmethod
     def entries(cls, layout: Layout) -> "LocationScale":
-        m, k = point_count(layout), layout.outputs
-        scale_model = ScaleModel(
-            knots=Entry("spread.knots", k, KNOTS),
-            shifts=Entry("spread.shifts", k, KNOTS),
-            log_scales=Entry("spread.log_scales", k, KNOTS),
-            slopes=Entry("spread.slopes", k, COVARIATES),
-            least=Entry("spread.least", k, COVARIATES),
-            most=Entry("spread.most", k, COVARIATES),
-            offset=Entry("spread.offset", k),
-            tail=Entry("spread.tail", k),
-            skew=Entry("spread.skew", k),
-        )
+        f, k = basis_size(layout), layout.outputs
         return cls(
-            smoother=Smoother.entries(layout),
+            smoother=Smoother.entries(layout, ramp_count(layout)),
             target_mean=Entry("origin", k),
             target_sd=Entry("unit", k),
             usual_error=Entry("usual_error", k),
             network_weight=Entry("lean", k),
-            weights=Entry("weights", m, 3 * k + 1),
-            scale_model=scale_model,
+            weights=Entry("weights", f, 3 * k + 1),
+            scale_model=ScaleModel.entries("spread", k),
             far=Entry("far", 3),
-            gram=Entry("gram", m, m),
             ridge=Entry("ridge", k),
+            recent=Entry("recent", RECENT_ROWS, f),
+            edges=Edges.entries(k),
+            widening=Widening.entries(k),
+            repeated=ScaleModel.entries("repeated", k),
+            new_ids=ScaleModel.entries("new_ids", k) if layout.ids else None,
+            new_id_radius=Entry("new_id_radius"),
         )
+
+    @classmethod
+    def blank(cls, layout: Layout) -> "LocationScale":
+        return zeros_for(cls.entries(layout))
 
     def standardise(self, values: tf.Tensor) -> tf.Tensor:
         return (values - self.target_mean) * self._inverse_sd
@@ -123,14 +111,15 @@ class LocationScale(NamedTuple):
 
     def rounding(self) -> tf.Tensor:
         """`[K]`: a bound on what float32 does to the centre, in the units of `W`."""
-        return self.target_sd * self.smoother.rounding(self.weights[:, : len(self.target_sd)])
+        terms = self.smoother.rounding() * self.weights[:, : len(self.target_sd)]
+        return self.target_sd * tf.norm(terms, axis=0)
 
     def terms(self, embedded: tf.Tensor, mean: tf.Tensor) -> Terms:
-        means, distance = self.smoother(embedded, self.weights)
+        means, nearest = self.smoother(embedded, self.weights)
         centre, apart, local, revisited = tf.split(means, [*3 * [mean.shape[1]], 1], 1)
         network = self.standardise(mean)
         centre += self.network_weight * network
-        return Terms(network, centre, apart + network, local, distance, revisited)
+        return Terms(network, centre, apart + network, local, nearest, revisited)
 
     def covariates(self, terms: Terms, sd: tf.Tensor, moments: Moments) -> tf.Tensor:
         """`[N, K, 4]`: the logs of the Normal's sd and noise, the disagreement and local error."""
@@ -144,26 +133,41 @@ class LocationScale(NamedTuple):
     def parameters(
         self, features: Features, rows: Query | Rows, moments: Moments, counts: bool
     ) -> dict[str, tf.Tensor]:
-        """The arguments of `Warped`, but for the bounds."""
+        """The arguments of `Warped`, but for the bounds and the edges."""
         mean, sd = normal_parameters(rows, moments, counts)
         terms = self.terms(features.embed(rows.inputs), mean)
-        median, near = self.scale_model(terms.centre, self.covariates(terms, sd, moments))
+        covariates = self.covariates(terms, sd, moments)
+        shape = self.scale_model(terms.centre, covariates)
+        new = tf.zeros_like(mean)
+        if self.new_ids is not None:
+            new = self.new_ids.present * tf.sign(moments.unknown)
+        for model, member in (
+            (self.repeated, self.repeated.present * moments.repeated),
+            (self.new_ids, new),
+        ):
+            if model is not None:
+                own = model(terms.centre, covariates)
+                shape = [tf.where(member > 0, *pair) for pair in zip(own, shape, strict=True)]
+        median, near, tail, skew = shape
+        nearest = terms.nearest - new * self.new_id_radius
+        distance, unvisited = (
+            self.smoother.beyond(nearest),
+            tf.clip_by_value(1 - terms.revisited, 0, 1),
+        )
         # This turns a part of the Normal's variance into standardised units, also for counts.
         normal = tf.square(sd * self._inverse_sd) / (moments.variance + _TINY)
         remote = normal * moments.excess * tf.square(self.far[1])
         remote += moments.excess_share * tf.square(self.far[2] * terms.disagreement)
-        remote *= tf.square(tf.clip_by_value(1 - terms.revisited, 0, 1))
-        far = (
-            tf.square(self.far[0] * terms.distance)
-            + moments.excess_share * remote
-            + normal * moments.unknown
-        )
-        share, tail = far / (far + tf.square(near)), self.scale_model.tail
-        change = (median - terms.network) / (1 + tf.square(terms.distance))
+        remote *= moments.excess_share * tf.square(unvisited)
+        # The errors at new ids, where they have a scale of their own, show all of this already.
+        far = tf.square(self.far[0] * distance) + (1 - new) * (remote + normal * moments.unknown)
+        near = tf.sqrt(tf.square(near) + (1 - new) * tf.square(self.widening(nearest)))
+        share = far / (far + tf.square(near))
+        change = (median - terms.network) / (1 + tf.square(distance))
         scale = tf.maximum(near + tf.sqrt(far + _TINY), MIN_VARIANCE**0.5)
         return {
             "loc": mean + self.target_sd * change,
             "scale": self.target_sd * scale + (1 - tf.sign(self.target_sd)) * sd,
             "tail": tail + share * (_FAR_TAIL - tf.minimum(tail, _FAR_TAIL)),
-            "skew": self.scale_model.skew * (1 - share),
+            "skew": skew * (1 - share),
         }

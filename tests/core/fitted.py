@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from keras_nnip import kernels
 from keras_nnip._core.layout import Layout
-from keras_nnip._core.rows import Query, Rows, Sample
+from keras_nnip._core.rows import Query, Rows
+from keras_nnip._core.sample import Sample
 from keras_nnip._gp.problem import Network, Problem, Setup
 from keras_nnip._inference import steps
 from keras_nnip._likelihoods import LIKELIHOODS
@@ -36,19 +37,19 @@ class Fitted:
             y = mean + missed(x) + noise(x) * rng.normal(size=(count, 1))
             y = tf.cast(y > 0, tf.float64) if likelihood.takes_logits else y
             keys = tf.range(count, dtype=tf.int64)
-            return Sample(Rows(tf.constant(x), units, mean, y, tf.ones_like(y), keys), count)
+            return Sample.of(Rows(tf.constant(x), units, mean, y, tf.ones_like(y), keys))
 
         training = sample(rows, noise)
         held_out = sample(*options["validation"]) if "validation" in options else None
-        layout = Layout(
-            "points", columns, training.rows.units.shape[1], options.get("points", 32), 1, 1
-        )
+        points, units = options.get("points", 32), training.rows.units.shape[1]
+        layout = Layout("points", columns, units, points, 1, 1, smoother_points=3 * points)
         setup = Setup(layout, likelihood, self.family, "full", "auto", ((-np.inf,), (np.inf,)))
         network = Network(run, True, options.get("parameters", 10), None, has_columns=True)
         problem = Problem(setup, recipe, network, training, held_out)
         features = steps.choose_features(problem)
         statistics = steps.statistics_of(setup, features, problem.training_rows)
-        self.process = likelihood.fit_process(problem, features, statistics)
+        self.blocks = {"statistics": statistics}
+        self.process = likelihood.fit_process(problem, features, statistics, None)
         self.x, self.problem = training.rows.inputs.numpy(), problem
         self.fresh = lambda: sample(1000, noise).rows
 
@@ -65,8 +66,11 @@ class Fitted:
 
     def predictive(self, recipe, rows):
         """At `rows`, with only the last step under `recipe`."""
-        setup, blocks = self.problem.setup, {"process": self.process}
-        found = setup.likelihood.fit_predictive(replace(self.problem, recipe=recipe), blocks)
+        setup, problem = self.problem.setup, replace(self.problem, recipe=recipe)
+        smoothing = setup.likelihood.smoothing(problem, self.process.features, lambda found: found)
+        blocks = self.blocks | {"process": self.process, "smoothing": smoothing}
+        blocks["smoothed"] = smoothing and smoothing.fit(None)
+        found = setup.likelihood.fit_predictive(problem, blocks)["predictive"]
         blocks["predictive"] = steps.absent("predictive", setup) if found is None else found
         moments = self.process.moments(self.family, rows)
         parameters = setup.likelihood.parameters(setup, blocks, rows, moments)

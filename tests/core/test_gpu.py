@@ -47,7 +47,7 @@ def _functions(model):
 
     def statistics(x):
         rows = Rows(x, model.layers[0](x), x[:, :1], x[:, :1], tf.ones_like(x[:, :1]), x[:, 0])
-        return features.statistics(family, rows).gram
+        return features.statistics(rows, family).gram
 
     def prediction(arithmetic):
         def sd(x):

@@ -8,7 +8,8 @@ import pytest
 import tensorflow as tf
 
 from keras_nnip import calibrate, joint, predict, report, update
-from keras_nnip._core.rows import SAMPLE_SIZE, Rows, Sample
+from keras_nnip._core.rows import Rows
+from keras_nnip._core.sample import SAMPLE_SIZE, Sampler
 from tests import support
 
 X, Y = support.table()

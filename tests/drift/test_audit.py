@@ -10,7 +10,8 @@ from scipy import stats
 
 from keras_nnip import attach, audit, calibrate, conformalize, predict
 from keras_nnip._core.recipe import CopyRecipe
-from keras_nnip._core.rows import Rows, Sample
+from keras_nnip._core.rows import Rows
+from keras_nnip._core.sample import Sample
 from keras_nnip._drift import two_sample
 from keras_nnip._drift.sketch import Sketch
 from tests import released, support
@@ -21,7 +22,7 @@ def _sketch(values, weight=None):
     weight = np.ones(len(values)) if weight is None else weight
     keys = tf.bitcast(tf.fingerprint(values), tf.int64)
     rows = Rows(*map(tf.constant, [*4 * [values], weight[:, None]]), keys)
-    sample = Sample.of([rows], len(values))
+    sample = Sample.of(rows)
     return Sketch.of(
         CopyRecipe(), sample.rows.inputs.numpy(), sample.rows.weight.numpy()[:, 0], sample, 32
     )

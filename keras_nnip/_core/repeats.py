@@ -1,0 +1,81 @@
+"""Which of a sample's rows share an input, and what leaving an input out does to its errors.
+
+A fresh row either repeats an input that was seen, or has a new one. Leaving out one copy shows the
+errors of the first kind, and leaving out all the rows with that input shows those of the second.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from keras_nnip._core.recipe import CopyRecipe
+from keras_nnip._core.rows import Rows
+from keras_nnip._core.sample import Sample
+
+_JUDGED_COLUMNS = 128
+
+
+def codes(values: Any) -> np.ndarray:
+    """A number for each row, the same for equal ones."""
+    values = np.asarray(values, float)
+    mixed = np.sum(values * np.random.default_rng(0).uniform(1, 2, values.shape[1]), 1)
+    return np.unique(mixed, return_inverse=True)[1]
+
+
+def recur_by_nature(recipe: CopyRecipe, rows: Rows) -> bool:
+    """Whether the inputs take so few values that different cases share them."""
+    first = np.unique(rows.key, return_index=True)[1]
+    inputs = np.asarray(rows.inputs, float)[first]
+    distinct, inputs = codes(inputs).max() + 1, inputs[:, :_JUDGED_COLUMNS]
+    if distinct < max(recipe.distinct_share * len(first), recipe.distinct_inputs):
+        return True
+    if max(len(np.unique(column)) for column in inputs.T) > recipe.distinct_share * distinct:
+        return False
+    both = codes(np.r_[inputs, np.random.default_rng(0).permuted(inputs, axis=0)])
+    return bool(np.isin(both[len(first) :], both[: len(first)]).mean() > recipe.shuffled_matches)
+
+
+def _sizes(labels: Any) -> np.ndarray:
+    _, group, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    return counts[group]
+
+
+class Repeats(NamedTuple):
+    """Where few whole rows repeat, each row is a group of its own."""
+
+    group: np.ndarray  # [N], the same for the same input
+    held: np.ndarray  # [N, 1], how many of the data's copies each of the sample's stands for
+    # The share of the rows that are evidence of their own. Copies that need not be other cases
+    # count once, or they would pass for proof that there is no noise.
+    independent_share: float
+
+    @classmethod
+    def of(cls, recipe: CopyRecipe, sample: Sample) -> "Repeats":
+        rows, copies = sample.rows, sample.copies()
+        natural = np.all(copies == 1) or recur_by_nature(recipe, rows)
+        share = 1.0 if natural else float(np.mean(1 / copies))
+        if np.mean(copies > 1) < recipe.least_repeats:
+            return cls(np.arange(rows.size), np.ones((rows.size, 1)), share)
+        return cls(codes(rows.inputs), (copies / _sizes(rows.key))[:, None], share)
+
+    def total(self, values: Any) -> np.ndarray:
+        """`[N, K]`: for each row, the sum of `values` over the copies with its input."""
+        rows = np.arange(len(self.group))
+        adding = sparse.csr_array((self.held[:, 0], (self.group, rows)))
+        return (adding @ np.asarray(values))[self.group]
+
+    @property
+    def repeated(self) -> np.ndarray:
+        """`[N]`: whether the row's input would still be there without it."""
+        return self.total(np.ones_like(self.held))[:, 0] > 1.5
+
+    @property
+    def once(self) -> np.ndarray:
+        """`[N, 1]`: weights under which each input counts once."""
+        return 1 / _sizes(self.group)[:, None]
+
+    def errors_without_input(self, residual: Any, leverage: Any) -> np.ndarray:
+        """A linear fit's errors, had it seen no row with the same input: `r + Σhr / (1 - Σh)`."""
+        kept = np.maximum(1 - self.total(leverage), 1e-6)
+        return np.asarray(residual) + self.total(leverage * residual) / kept

@@ -1,0 +1,87 @@
+"""Finds where a stream starts to go round again, from the order of its rows."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip._core.devices import on_cpu
+from keras_nnip._core.sample import Sample
+
+_MOST_ROWS = 2**23  # beyond these, it stops looking
+_LEAST_KINDS = 16  # fewer different rows may fill two stretches alike by chance
+_LEAST_RETURNS = 30
+_SHORTEST_ECHO = 0.1  # of a pass
+_LAST_STRETCH = 0.05
+_DISPERSION = 1.2  # the copies' variance over their mean. Random draws of equal rows give 1.
+
+
+def _is_dense(leaf: Any) -> bool:
+    return isinstance(leaf, tf.Tensor | np.ndarray) and len(leaf.shape) > 0
+
+
+@on_cpu
+def _hashes(batch: Any) -> np.ndarray:
+    leaves = list(filter(_is_dense, keras.tree.flatten(batch)))
+    found = np.zeros(len(leaves[0]) if leaves else 0, np.int64)
+    for leaf in (leaf for leaf in leaves if len(leaf) == len(found) > 0):
+        found = 31 * found + tf.fingerprint(leaf).numpy().view(np.int64)[:, 0]
+    return found
+
+
+def first_rows(batch: Any, count: int) -> Any:
+    return keras.tree.map_structure(lambda leaf: None if leaf is None else leaf[:count], batch)
+
+
+def rows_in(batch: Any) -> int:
+    return next((len(leaf) for leaf in keras.tree.flatten(batch) if _is_dense(leaf)), 0)
+
+
+def _pass_length(keys: np.ndarray) -> int | None:
+    """The rows of one pass, if there is more than one."""
+    first = np.unique(keys, return_index=True)[1]
+    if len(first) < _LEAST_KINDS:
+        return None
+    # A pass ends after the last new row, where the next rows are the first ones over again.
+    end, sums = first.max() + 1, np.r_[0, np.cumsum(keys)]
+    lengths = np.arange(end, int(len(keys) / (1 + _SHORTEST_ECHO)) + 1)
+    echo = np.minimum(lengths, len(keys) - lengths)
+    if len(exact := lengths[sums[lengths + echo] - sums[lengths] == sums[echo]]):
+        return int(exact[0])
+    # Shuffled, and short of two passes: new rows stop at once, and those seen once come back.
+    kinds, copies = np.unique(keys[:end], return_counts=True)
+    alone = kinds[copies == 1]
+    sudden = np.sum(first >= (1 - _LAST_STRETCH) * end) >= _LAST_STRETCH * len(alone) / 2
+    return int(end) if sudden and np.isin(alone, keys[end:]).sum() >= _LEAST_RETURNS else None
+
+
+class Rounds:
+    """Follows a stream's batches."""
+
+    def __init__(self) -> None:
+        self.rows, self._keys, self._looked = 0, [np.zeros(0, np.int64)], 0
+        self._length: int | None = None
+
+    def add(self, batch: Any) -> None:
+        if self.rows < _MOST_ROWS:
+            self._keys.append(_hashes(batch))
+        self.rows += rows_in(batch)
+
+    def length(self, lag: float = 0) -> int | None:
+        """The rows of one pass. It looks again once the rows have grown by the share `lag`."""
+        if len(self._keys) > 1 and self.rows > (1 + lag) * self._looked:
+            self._keys, self._looked = [np.concatenate(self._keys)], self.rows
+            self._length = _pass_length(self._keys[0])
+        return self._length
+
+
+def as_one_pass(sample: Sample) -> Sample:
+    """For a stream that was cut by steps, and whose passes are blurred, as by random draws.
+
+    If most rows came several times, and all about equally often, then each counts once.
+    """
+    copies = sample.tally.counted
+    if sample.repeat_rate() < 0.5 or copies.var() > _DISPERSION * copies.mean():
+        return sample
+    return sample.merged()._replace(seen=sample.distinct)

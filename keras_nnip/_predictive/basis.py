@@ -1,0 +1,129 @@
+"""Chooses the smoother's metric, points and ramps, from a sample of the rows.
+
+The targets choose the metric: each column's relevance, and one weight on the first GP's metric.
+"""
+
+import numpy as np
+import tensorflow as tf
+from scipy import optimize
+from scipy.linalg import lapack
+
+from keras_nnip._core.distances import distances, farthest, usual_distance
+from keras_nnip._core.linalg import cast
+from keras_nnip._core.recipe import SmootherRecipe
+from keras_nnip._gp.metric import Metric
+from keras_nnip._gp.problem import Problem
+from keras_nnip._gp.process import Features
+from keras_nnip._predictive.smoother import ROOT_THREE, Ramps, Smoother, point_count
+
+
+def learn_relevance(
+    recipe: SmootherRecipe,
+    rows: np.ndarray,
+    targets: np.ndarray,
+    weight: np.ndarray,
+    groups: np.ndarray,
+) -> tuple[np.ndarray, float]:
+    """A factor `[C]` for each column, and the noise over the signal, by an exact GP's evidence.
+
+    Columns with the same number in `groups` share a factor, whose log has a Student's t prior.
+    Each of the `targets` `[N, K]` has its own signal variance, which is maximised out.
+    """
+    count, targets = len(rows), targets - targets.mean(0)
+
+    def cost(logs: np.ndarray) -> tuple[float, np.ndarray]:
+        scaled, noise = rows * np.exp(logs[groups]), np.exp(logs[-1]) / weight[:, 0]
+        exponent = -ROOT_THREE * distances(scaled, scaled)
+        decay = np.exp(exponent)
+        factor, failed = lapack.dpotrf((1 - exponent) * decay + np.diag(noise), lower=True)
+        if failed:
+            return 1e6, np.zeros_like(logs)
+        inverse = lapack.dpotri(factor, lower=True)[0]
+        inverse += np.tril(inverse, -1).T
+        solved = inverse @ targets
+        fit = np.sum(targets * solved, 0) + 1e-12
+        value = count * np.log(fit).mean() + 2 * np.log(np.diag(factor)).sum()
+        by_entry = inverse - solved * (count / fit / len(fit)) @ solved.T  # d value / d K
+        pull = by_entry * decay
+        by_column = 6 * (np.sum(scaled * (pull @ scaled), 0) - pull.sum(1) @ scaled**2)
+        away = logs[:-1] ** 2 / recipe.relevance_degrees
+        by_group = np.bincount(groups, by_column) + 2 * logs[:-1] / (1 + away)
+        gradient = np.r_[by_group, np.diag(by_entry) @ noise]
+        return (value + recipe.relevance_degrees * np.log1p(away).sum()) / count, gradient / count
+
+    logs = np.r_[np.zeros(groups.max() + 1), recipe.log_ridge_start]
+    if recipe.relevance_steps:
+        bounds = [*(len(logs) - 1) * [recipe.log_relevance_range], recipe.log_ridge_range]
+        options = {"maxfun": recipe.relevance_steps, "ftol": 1e-4}
+        logs = optimize.minimize(cost, logs, jac=True, bounds=bounds, options=options).x
+    return np.exp(logs[groups]), float(np.exp(logs[-1]))
+
+
+def _transform(
+    recipe: SmootherRecipe,
+    metric: Metric,
+    embedded: np.ndarray,
+    targets: np.ndarray,
+    weight: np.ndarray,
+) -> np.ndarray:
+    """`[E, E]`: the smoother's metric, from the first GP's and each column's learnt relevance."""
+    axes, stretch = np.asarray(metric.axes), np.asarray(metric.stretch)
+    width = len(stretch)
+    columns = np.eye(width)
+    if axes.shape == (width, width):
+        # Back to the user's columns, each scaled by the network's slope along it.
+        slopes = axes**2 @ stretch**2
+        columns = axes.T / stretch[:, None] * np.sqrt(slopes)
+        columns /= max(np.sqrt((embedded @ columns).var(0).sum()), 0.1)
+    both = recipe.smoother_start * np.c_[columns, np.eye(width)]
+    some = targets[:, :: -(-targets.shape[1] // recipe.relevance_targets)]
+    groups = np.minimum(np.arange(2 * width), width)
+    factors, _ = learn_relevance(recipe, embedded @ both, some, weight, groups)
+    return np.transpose(np.linalg.qr((both * factors).T, "r"))
+
+
+def _choose_ramps(recipe: SmootherRecipe, metric: Metric, inputs: np.ndarray, count: int) -> Ramps:
+    """As many for each column as there is room for. A column with few values needs few."""
+    columns = np.sort((inputs - metric.centre.numpy()) * metric.scale.numpy(), 0).T
+    for most in range(recipe.ramps_per_column, 0, -1):
+        ranks = np.linspace(0, len(inputs) - 1, most + 1).round().astype(int)
+        knots = columns[:, ranks]
+        column, place = np.nonzero(np.diff(knots) > recipe.least_ramp)
+        if len(column) <= count:
+            break
+    column, place = column[:count], place[:count]
+    low, high = knots[column, place], knots[column, place + 1]
+    to_columns = metric.axes.numpy().T / metric.stretch.numpy()[:, None]
+    slopes, offsets = np.zeros((len(to_columns), count)), np.zeros(count)
+    slopes[:, : len(column)] = to_columns[:, column] / (high - low)
+    offsets[: len(column)] = (low + high) / 2 / (low - high)
+    return Ramps(slopes, offsets, recipe.ramp_height)
+
+
+def choose_smoother(
+    problem: Problem, features: Features, targets: np.ndarray, ramps: int = 0
+) -> Smoother:
+    """Half the points are random rows, and half are the rows farthest from those."""
+    assert features.metric is not None
+    recipe, layout = problem.recipe.predictive.smoother, problem.setup.layout
+    sample, repeats, capacity = problem.training_rows, problem.repeats, point_count(layout)
+    embedded, weight = features.embed(sample.inputs).numpy(), sample.relative_weight()
+    # An exact GP would take copies for proof that there is no noise, so it gets each input once.
+    first = np.sort(np.unique(repeats.group, return_index=True)[1])
+    few, totals = first[: min(recipe.relevance_rows, 2 * capacity)], repeats.total(weight)
+    means = (repeats.total(weight * targets) / totals)[few]
+    transform = _transform(
+        recipe, features.metric, embedded[few], means, (totals / totals[first].mean())[few]
+    )
+    rows, count = embedded[first] @ transform, capacity - int(recipe.vacant_share * capacity)
+    random = np.unique(rows[: (count + 1) // 2], axis=0)
+    points = farthest(rows, random, count - len(random), 0.0)
+    size = np.sqrt(np.mean(np.sum(rows**2, 1)))
+    radius = usual_distance(distances(rows, points), size, recipe.radius_quantile)
+    smoother = Smoother(
+        transform, points, np.zeros(capacity), radius, 1 / size if size > 1e-9 else 0.0
+    )
+    if ramps:
+        inputs = sample.inputs.numpy()[:, layout.ids :]
+        smoother = smoother._replace(ramps=_choose_ramps(recipe, features.metric, inputs, ramps))
+    return cast(smoother.holding(points), tf.float64)

@@ -1,0 +1,114 @@
+"""Rows that come in clusters, such as the years of each country, which no column need name.
+
+Left-out rows, and random validation rows, then have their cluster-mates to lean on, and a row of a
+new cluster does not. Leaving out a block `B` of rows gives the errors `(I - H_BB)⁻¹ r_B`, with `H`
+the smoother's hat matrix. The blocks are the pieces into which the rows fall when each is joined to
+its few nearest neighbours: ordinary rows stay in one.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from scipy import sparse, special
+
+from keras_nnip._core.distances import distances, nearest_rows
+from keras_nnip._core.recipe import ClusterRecipe
+from keras_nnip._core.repeats import codes
+from keras_nnip._gp.widening import STEPS, Widening
+from keras_nnip._predictive.fit_centre import CentreSmoothing
+
+
+class LeftOut(NamedTuple):
+    """Rows whose cluster was left out."""
+
+    cluster: np.ndarray  # [N], for each of the sample's rows; -1 for the others
+    moves: np.ndarray  # [n, K], of the mean, from where it is without the row's own input
+    own_errors: np.ndarray  # [n, K], of that mean
+
+
+def _clusters(recipe: ClusterRecipe, neighbours: np.ndarray, share: float) -> np.ndarray | None:
+    """A number for each row, or -1 in a piece that is too large. None unless most are in small ones."""
+    size, count = neighbours.shape
+    pairs = np.repeat(np.arange(size), count), np.ravel(neighbours)
+    graph = sparse.coo_array((np.ones(size * count), pairs), (size, size))
+    piece = sparse.csgraph.connected_components(graph, directed=False)[1]
+    small = np.bincount(piece)[piece] <= recipe.largest_share * size
+    clusters = len(np.unique(piece[small]))
+    many = clusters >= recipe.least_clusters and small.sum() >= recipe.least_rows * share * clusters
+    return np.where(small, piece, -1) if many and small.mean() >= recipe.least_share else None
+
+
+def _left_out(smoothing: CentreSmoothing, cluster: np.ndarray) -> LeftOut:
+    solver, y = smoothing.sample_solver, smoothing.y
+    # One hat matrix serves all the outputs.
+    ridge, root = np.exp(np.log(smoothing.on_sample.ridge).mean()), np.sqrt(solver.weight)
+    half = root * solver.rotated / np.sqrt(solver.values[:, 0] + ridge)  # H = half halfᵀ
+    residual, errors = root * y - half @ (half.T @ (root * y)), np.zeros_like(y)
+    for number in np.unique(cluster[cluster >= 0]):
+        block = np.flatnonzero(cluster == number)
+        kept = (1 + 1e-9) * np.eye(len(block)) - half[block] @ half[block].T
+        errors[block] = np.linalg.solve(kept, residual[block]) / root[block]
+    own = solver.repeats.errors_without_input(residual / root, np.sum(half**2, 1, keepdims=True))
+    return LeftOut(cluster, (errors - own)[cluster >= 0], own[cluster >= 0])
+
+
+def _usual(apart: np.ndarray) -> np.ndarray:
+    """Each row's distance to its nearest point, or if it is one, to the next."""
+    return apart.min(1, where=apart > 1e-6, initial=apart.max())
+
+
+class Clusters(NamedTuple):
+    recipe: ClusterRecipe
+    found: list[LeftOut]  # for each number of neighbours that showed them
+    embedded: np.ndarray  # [N, E], the sample's rows
+
+    def widening(self, points: np.ndarray, transform: np.ndarray) -> Widening:
+        """By the distance to these points. It starts where the rows of known clusters give way."""
+        recipe, apart = self.recipe, distances(self.embedded @ transform, points)
+        owner, gaps = apart.argmin(0), []
+        for cluster in (each.cluster for each in self.found):
+            others = cluster[:, None] != cluster[owner]
+            gaps += [apart.min(1, where=others, initial=apart.max())[cluster >= 0]]
+        gap, moves = np.concatenate(gaps), np.concatenate([each.moves for each in self.found])
+        limits = np.quantile(_usual(apart), recipe.start_quantiles)
+        knots = [np.clip(np.quantile(gap, recipe.nearest_quantile), *limits)]
+        sds = [np.zeros(moves.shape[1])]
+        for part in np.array_split(np.argsort(gap), STEPS):
+            knots += [
+                max(np.quantile(gap[part], recipe.knot_quantile), recipe.least_step * knots[-1])
+            ]
+            sd = np.quantile(np.abs(moves[part]), 0.9, axis=0) / special.ndtri(0.95)
+            sds += [np.maximum(recipe.margin * sd, sds[-1])]
+        return Widening(tf.constant(knots), tf.constant(np.diff(sds, axis=0)))
+
+    def figures(self) -> dict[str, Any]:
+        cluster, moves, errors = self.found[-1]
+        growth = np.abs(moves + errors).mean() / (np.abs(errors).mean() + 1e-12)
+        return {"count": len(np.unique(cluster[cluster >= 0])), "growth": float(growth)}
+
+
+def find_clusters(smoothing: CentreSmoothing) -> Clusters | None:
+    """None also if the validation rows are from other clusters, which leaves nothing to add."""
+    problem, smoother = smoothing.problem, smoothing.smoother
+    recipe, inputs = problem.recipe.predictive.clusters, problem.training_rows.inputs
+    _, first, group = np.unique(codes(inputs), return_index=True, return_inverse=True)
+    # Ids name their clusters, and new ones have a scale of their own.
+    if problem.setup.layout.ids or len(first) <= recipe.least_clusters * max(recipe.neighbours):
+        return None
+    embedded, transform = smoothing.features.embed(inputs).numpy(), smoother.transform.numpy()
+    rows, found = embedded @ transform, []
+    neighbours = nearest_rows(rows[first], rows[first], max(recipe.neighbours), among=True)
+    for count in recipe.neighbours:
+        if (
+            cluster := _clusters(recipe, neighbours[:, :count], problem.training.share)
+        ) is not None:
+            each = _left_out(smoothing, cluster[group])
+            move, error = np.abs(each.moves).mean(), np.abs(each.own_errors).mean()
+            found += [each] * bool(move > max(recipe.least_ratio * error, recipe.least_move))
+    if found and problem.validation_rows is not None:
+        held_out = smoothing.features.embed(problem.validation_rows.inputs).numpy() @ transform
+        usual = np.quantile(_usual(distances(rows, smoother.used)), recipe.apart_quantile)
+        if np.median(distances(held_out, smoother.used).min(1)) > usual:
+            return None
+    return Clusters(recipe, found, embedded) if found else None

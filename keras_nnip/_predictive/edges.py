@@ -1,0 +1,67 @@
+"""Point masses at a least or greatest target that many rows share, such as 0 in spending.
+
+Unlike a bound, an edge is only what was seen. So the latent values over a gap beyond it all map to
+the edge, and those further out make a small tail.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip._core.layout import Entry
+from keras_nnip._gp.problem import Problem
+from keras_nnip._predictive.johnson_su import Warped
+
+# The normal score at which a gap ends. It leaves one row in 10,000 beyond the edge.
+_GAP_SCORE = 3.72
+
+
+class Edges(NamedTuple):
+    """Each `[2, K]`, for the lower edge and the upper. All zeros give none."""
+
+    values: tf.Tensor  # one that is missing has the other's value
+    shares: tf.Tensor  # of the rows that lay on it; 0 for no edge
+
+    @classmethod
+    def entries(cls, outputs: int) -> "Edges":
+        return cls(Entry("edges.values", 2, outputs), Entry("edges.shares", 2, outputs))
+
+    @classmethod
+    def of(cls, problem: Problem, bounds: np.ndarray, wanted: bool) -> "Edges":
+        recipe = problem.recipe.predictive
+        rows = [each for each in (problem.training_rows, problem.validation_rows) if each]
+        target, key = (np.concatenate([getattr(r, f) for r in rows]) for f in ("target", "key"))
+        weight = np.concatenate([each.relative_weight()[:, 0] for each in rows])
+        ends, different = (
+            np.stack([target.min(0), target.max(0)]),
+            np.unique(key, return_index=True)[1],
+        )
+        on_end = target[:, None] == ends
+        shares = np.average(on_end, 0, weight)
+        # Some one row is always the least, and among a few it is a large share.
+        shared = on_end[different].sum(0) >= min(recipe.least_edge_rows, len(different) / 4)
+        found = wanted & shared & (shares >= recipe.least_edge_share) & (ends[0] < ends[1])
+        found &= ends.astype("f") != bounds.astype("f")
+        return cls(np.where(found, ends, found[::-1] * ends[::-1]), found * shares)
+
+    def within(self, bounds: np.ndarray) -> np.ndarray:
+        """`[2, K]`: the edges, and the bounds where there are none."""
+        return np.where(np.asarray(self.shares) > 0, self.values, bounds)
+
+    def arguments(self, dist: Warped) -> dict[str, tf.Tensor]:
+        """Those that give `dist` these edges."""
+        (lower, upper), present = tf.unstack(self.values), tf.sign(self.shares)
+        gaps = lower - dist._latent(-_GAP_SCORE), dist._latent(_GAP_SCORE) - upper
+        zeros = tf.zeros_like(dist.loc)
+        return {
+            "lower_edge": lower + zeros,
+            "upper_edge": upper + zeros,
+            "lower_gap": present[0] * tf.maximum(gaps[0], dist.scale),
+            "upper_gap": present[1] * tf.maximum(gaps[1], dist.scale),
+        }
+
+    def described(self) -> list[tuple[int, float, float]]:
+        """The output, the value and the share of each, for the report."""
+        values, shares = np.transpose(self.values), np.transpose(self.shares)
+        return [(int(k), float(values[k, i]), float(shares[k, i])) for k, i in np.argwhere(shares)]

@@ -1,0 +1,52 @@
+"""The scale and the shape of one population of rows.
+
+The log scale is a spline of the centre `c`, plus a linear term in covariates that foretell a large
+error.
+"""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from keras_nnip._core.layout import Entry
+
+KNOTS, COVARIATES = 6, 4
+
+
+class ScaleModel(NamedTuple):
+    knots: tf.Tensor  # [K, KNOTS], values of c
+    shifts: tf.Tensor  # [K, KNOTS], what is added to c there
+    log_scales: tf.Tensor  # [K, KNOTS]
+    slopes: tf.Tensor  # [K, COVARIATES]
+    least: tf.Tensor  # [K, COVARIATES], the range in which the slopes were fitted
+    most: tf.Tensor  # [K, COVARIATES]
+    offset: tf.Tensor  # [K], a further shift, in units of the scale
+    tail: tf.Tensor  # [K]
+    skew: tf.Tensor  # [K]
+
+    @classmethod
+    def entries(cls, name: str, outputs: int) -> "ScaleModel":
+        widths = 3 * [(KNOTS,)] + 3 * [(COVARIATES,)] + 3 * [()]
+        pairs = zip(cls._fields, widths, strict=True)
+        return cls._make(Entry(f"{name}.{field}", outputs, *width) for field, width in pairs)
+
+    @property
+    def present(self) -> tf.Tensor:
+        """`[K]`, 1 or 0. A tail that was fitted is above 0."""
+        return tf.sign(self.tail)
+
+    def spline_basis(self, centre: tf.Tensor) -> tf.Tensor:
+        """`[N, K, KNOTS]`: the weights of linear interpolation, constant beyond the ends."""
+        widths = tf.maximum(self.knots[:, 1:] - self.knots[:, :-1], 1e-9)
+        ramps = tf.clip_by_value((centre[:, :, None] - self.knots[:, :-1]) / widths, 0, 1)
+        edge = tf.zeros_like(ramps[:, :, :1])
+        return tf.concat([edge + 1, ramps], 2) - tf.concat([ramps, edge], 2)
+
+    def __call__(self, centre: tf.Tensor, covariates: tf.Tensor) -> list[tf.Tensor]:
+        """The median, the scale, the tail and the skew, for rows that are not far."""
+        spline_basis = self.spline_basis(centre)
+        covariates = tf.minimum(tf.maximum(covariates, self.least), self.most)
+        spline = tf.reduce_sum(spline_basis * self.log_scales, 2)
+        scale = tf.exp(spline + tf.reduce_sum(covariates * self.slopes, 2))
+        median = centre + tf.reduce_sum(spline_basis * self.shifts, 2) + self.offset * scale
+        return [median, scale, self.tail, self.skew]
