@@ -183,9 +183,9 @@ class ClusterRecipe(NamedTuple):
     least_ratio: float = 1.5  # of the mean's move to its leave-one-out error
     least_move: float = 0.15  # in the target's sds
     nearest_quantile: float = 0.05  # of the left-out rows' distances, where the widening starts,
-    start_quantiles: tuple[float, float] = (0.75, 0.995)  # but within these of the usual ones
+    start_quantiles: tuple[float, float] = (0.65, 0.995)  # but within these of the usual ones
     knot_quantile: float = 0.25  # of each third of those distances, where its errors apply
-    margin: float = 1.25  # a piece may be only part of a cluster
+    margin: float = 1.1  # a piece may be only part of a cluster
     apart_quantile: float = 0.75  # of the usual distances; validation rows beyond it are of others
     least_step: float = 1.2  # the ratio of one knot to the last
 
@@ -202,7 +202,7 @@ class PredictiveRecipe(NamedTuple):
     learn_from_validation: bool = True  # once they have set the scale, the centre takes them in
     least_edge_share: float = 0.05  # of the targets, and this many different rows:
     least_edge_rows: int = 5
-    net_rows: int = 30  # validation rows, for the safety net; it acts at these standard errors:
+    net_rows: int = 64  # validation rows, for the safety net; it acts at these standard errors:
     net_errors: float = 3.0
     far_factors: tuple[float, float, float] = (0.7, 0.3, 0.5)  # see `LocationScale.far`
     # On the log of the logits' factor, the class shares' factors, the biases' line and each bias.

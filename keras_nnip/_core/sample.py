@@ -14,6 +14,7 @@ from keras_nnip._core.rows import Rows
 
 SAMPLE_SIZE = 4096
 _TALLY_SIZE = 2**17
+LEAST_KINDS = 16  # Fewer different rows may seem to go round again by chance.
 # Merged copies hide how often rows repeat by nature. It is taken to be no more often than this.
 _HIDDEN_REPEATS = 0.35
 
@@ -66,6 +67,7 @@ class Sample(NamedTuple):
     seen: int
     tally: Tally
     share: float = 1.0  # of the rows seen
+    rounds: int = 1  # how often the whole table came; the tally and the rows are of one round
     is_merged: bool = False
 
     @classmethod
@@ -135,12 +137,17 @@ class Sampler(NamedTuple):
         return self._replace(rows=self.rows.take(kept))
 
     def sample(self) -> Sample:
-        u, (copies, place) = _uniform(self.rows.key.numpy()), self.tally.find(self.rows.key)
+        tally = self.tally
+        rounds = (
+            int(np.gcd.reduce(tally.copies.astype(int))) if len(tally.key) >= LEAST_KINDS else 1
+        )
+        tally, seen = tally._replace(copies=tally.copies / rounds), self.seen // rounds
+        u, (copies, place) = _uniform(self.rows.key.numpy()), tally.find(self.rows.key)
         # Only these first copies can be drawn.
-        most = np.minimum(np.ceil(copies * 3 * SAMPLE_SIZE / max(self.seen, 1)), copies).astype(int)
+        most = np.minimum(np.ceil(copies * 3 * SAMPLE_SIZE / max(seen, 1)), copies).astype(int)
         row = np.repeat(np.arange(len(u)), most)
         priority = (u[row] + np.arange(len(row)) - (np.cumsum(most) - most)[row]) / copies[row]
         row = row[np.argsort(priority, kind="stable")[:SAMPLE_SIZE]]
-        weight = (self.tally.weight[place] / copies)[row, None]
+        weight = (tally.weight[place] / copies)[row, None]
         rows = self.rows.take(row)._replace(weight=tf.constant(weight, self.rows.weight.dtype))
-        return Sample(rows, self.seen, self.tally, rows.size / self.seen if self.seen else 1.0)
+        return Sample(rows, self.seen, tally, rows.size / seen if seen else 1.0, rounds)

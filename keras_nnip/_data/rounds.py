@@ -7,10 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.devices import on_cpu
-from keras_nnip._core.sample import Sample
+from keras_nnip._core.sample import LEAST_KINDS, Sample
 
 _MOST_ROWS = 2**23  # beyond these, it stops looking
-_LEAST_KINDS = 16  # fewer different rows may fill two stretches alike by chance
 _LEAST_RETURNS = 30
 _SHORTEST_ECHO = 0.1  # of a pass
 _LAST_STRETCH = 0.05
@@ -41,7 +40,7 @@ def rows_in(batch: Any) -> int:
 def _pass_length(keys: np.ndarray) -> int | None:
     """The rows of one pass, if there is more than one."""
     first = np.unique(keys, return_index=True)[1]
-    if len(first) < _LEAST_KINDS:
+    if len(first) < LEAST_KINDS:
         return None
     # A pass ends after the last new row, where the next rows are the first ones over again.
     end, sums = first.max() + 1, np.r_[0, np.cumsum(keys)]
@@ -81,7 +80,10 @@ def as_one_pass(sample: Sample) -> Sample:
 
     If most rows came several times, and all about equally often, then each counts once.
     """
-    copies = sample.tally.counted
+    copies, sample = (
+        sample.tally.counted,
+        sample._replace(seen=sample.seen // sample.rounds, rounds=1),
+    )
     if sample.repeat_rate() < 0.5 or copies.var() > _DISPERSION * copies.mean():
         return sample
     return sample.merged()._replace(seen=sample.distinct)

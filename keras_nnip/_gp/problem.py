@@ -73,7 +73,7 @@ class Problem:
 
     @property
     def independent_rows(self) -> float:
-        return self.training.seen * self.repeats.independent_share
+        return self.training.seen / self.training.rounds * self.repeats.independent_share
 
     @cached_property
     def validation_rows(self) -> Rows | None:

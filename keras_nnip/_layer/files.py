@@ -90,7 +90,7 @@ def _header(store: Any) -> dict[str, Any]:
     if header["format"] < 3:
         header["smoother_points"] = migration.earlier_smoother_points(header["num_points"])
     _check_fields(header, {"smoother_points": int})
-    _check_fields(header if header["format"] > 2 else {"blocks": []} | header, {"blocks": list})
+    _check_fields({"blocks": []} | header, {"blocks": list})
     valid = {
         "layout": {*header["layout"], "variances", "smoother_points"} == set(Layout._fields),
         "smoother_points": header["smoother_points"] > 0,
@@ -152,7 +152,9 @@ def _implied_blocks(arrays: Mapping[str, Any], header: dict[str, Any], setup: Se
     # A regression's guarantee is on the scale of `predictive()`. Format 1 did not fit that.
     regression = setup.layout.full and "noise_sd" in notes and np.any(arrays.get("stamp.ordered"))
     fitted = (
-        header["format"] == 2 and regression and notes["distinct_rows"] >= _FORMAT_2_PREDICTIVE_ROWS
+        "blocks" not in header
+        and regression
+        and notes["distinct_rows"] >= _FORMAT_2_PREDICTIVE_ROWS
     )
     return blocks + ["predictive", "gram"] * bool(fitted or "predictive.weights" in arrays)
 

@@ -161,7 +161,7 @@ class LocationScale(NamedTuple):
         remote *= moments.excess_share * tf.square(unvisited)
         # The errors at new ids, where they have a scale of their own, show all of this already.
         far = tf.square(self.far[0] * distance) + (1 - new) * (remote + normal * moments.unknown)
-        near = tf.sqrt(tf.square(near) + (1 - new) * tf.square(self.widening(nearest)))
+        near = tf.sqrt(tf.square(near) + (1 - new) * tf.square(self.widening(terms.nearest)))
         share = far / (far + tf.square(near))
         change = (median - terms.network) / (1 + tf.square(distance))
         scale = tf.maximum(near + tf.sqrt(far + _TINY), MIN_VARIANCE**0.5)

@@ -218,7 +218,7 @@ def _nll(situation, recipe):
         ("few rows", "training_prior_share", 1e-4, 0.1),
         ("few rows", "smoother_start", 10.0, 0.01),
         ("few rows", "radius_quantile", 0.3, 0.02),
-        ("a missed wave", "relevance_rows", 16, 0.2),
+        ("a missed wave", "relevance_rows", 16, 0.1),
     ],
 )
 def test_the_predictive_distribution_loses_nats_without_a_constant(

@@ -88,9 +88,10 @@ def test_the_sample_stays_bounded_and_spans_the_stream():
             *4 * [values], tf.ones_like(values), tf.bitcast(tf.fingerprint(values), tf.int64)
         )
 
-    sample = Sample.of([rows(0)], 3000)
+    sampler = Sampler.start(rows(0))
     for start in range(3000, 60_000, 3000):
-        sample = sample.plus(rows(start))
+        sampler = sampler.plus(rows(start))
+    sample = sampler.sample()
     assert (sample.rows.size, sample.seen) == (SAMPLE_SIZE, 60_000)
     np.testing.assert_allclose(np.histogram(sample.rows.inputs, 4)[0], SAMPLE_SIZE / 4, rtol=0.1)
 

@@ -13,7 +13,7 @@ from keras_nnip._core.recipe import CopyRecipe
 from keras_nnip._core.rows import Rows
 from keras_nnip._core.sample import Sample
 from keras_nnip._drift import two_sample
-from keras_nnip._drift.sketch import Sketch
+from keras_nnip._drift.sketch import Sketch, _arrays
 from tests import released, support
 from tests.drift import monitored
 
@@ -22,10 +22,7 @@ def _sketch(values, weight=None):
     weight = np.ones(len(values)) if weight is None else weight
     keys = tf.bitcast(tf.fingerprint(values), tf.int64)
     rows = Rows(*map(tf.constant, [*4 * [values], weight[:, None]]), keys)
-    sample = Sample.of(rows)
-    return Sketch.of(
-        CopyRecipe(), sample.rows.inputs.numpy(), sample.rows.weight.numpy()[:, 0], sample, 32
-    )
+    return Sketch.of(*_arrays(CopyRecipe(), Sample.of(rows)), 32)
 
 
 def _p_values(sketch, values):
@@ -68,14 +65,14 @@ def test_copies_count_each_time_and_weights_may_mean_either():
     assert min(found[:2]) > 0.05 and max(found[2:]) < 1e-4
 
 
-def test_a_row_with_many_copies_that_the_sample_missed_is_no_drift():
+def test_a_row_with_many_copies_is_no_drift():
     rng = np.random.default_rng(0)
 
     def draw(rows):
         return rng.normal(size=(rows, 1)) * (rng.random((rows, 1)) < 0.7) + 1
 
     sketch = _sketch(draw(60000))
-    assert 1 not in sketch.quantiles and _p_values(sketch, draw(2000))[0] > 0.05
+    assert 1 in sketch.quantiles and _p_values(sketch, draw(2000))[0] > 0.05
 
 
 @pytest.fixture(scope="module")
