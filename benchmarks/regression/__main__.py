@@ -17,16 +17,11 @@ from benchmarks.regression.scoring import Forecast, normal, score
 Peer = Callable[[Split, Weights, Callable[[int], list[Weights]]], Forecast]
 
 
-def _reshaped_ensemble(split: Split, members: list[Weights]) -> Forecast:
-    moments = (baselines.ensemble(members, x) for x, _ in (split.validation, split.test))
-    return baselines.reshaped(split, *moments)
-
-
 PEERS: dict[str, Peer] = {
     "constant": lambda s, w, _: normal(s, *baselines.constant(w, s)),
     "Laplace": lambda s, w, _: normal(s, *baselines.laplace(w, s)),
     "ensemble": lambda s, _, members: normal(s, *baselines.ensemble(members(2), s.test[0])),
-    "ensemble + shape": lambda s, _, members: _reshaped_ensemble(s, members(2)),
+    "ensemble + shape": lambda s, _, members: baselines.reshaped_ensemble(s, members(2)),
     "exact GP": lambda s, *_: normal(s, *baselines.exact_gp(s)),
     "five MSE networks": lambda s, _, members: normal(s, *baselines.plain_ensemble(members(1), s)),
     "CatBoost": lambda s, *_: libraries.catboost(s),
@@ -44,7 +39,7 @@ def _variants(case: Case) -> list[str]:
     if case.kind == "overfit":
         return [ours.UNVALIDATED]
     ablations = ours.ABLATIONS if case.name in tables.ABLATED else ()
-    return [ours.MAIN, ours.UNVALIDATED, ours.FEW_POINTS, *ablations]
+    return [ours.MAIN, ours.UNVALIDATED, ours.MORE_POINTS, *ablations]
 
 
 def run_case(case: Case, root: Path, cache: Path) -> Iterator[dict[str, Any]]:

@@ -77,6 +77,10 @@ def reshaped(split: Split, on_validation: Prediction, on_test: Prediction) -> Fo
     return of_distribution(split, Warped(*(tf.constant(np.float32(v)) for v in values)))
 
 
+def reshaped_ensemble(split: Split, members: list[Weights]) -> Forecast:
+    return reshaped(split, *(ensemble(members, x) for x, _ in (split.validation, split.test)))
+
+
 def _matern(distance: np.ndarray) -> np.ndarray:
     return (1 + 3**0.5 * distance) * np.exp(-(3**0.5) * distance)
 

@@ -20,9 +20,10 @@ def _with(**predictive: Any) -> Recipe:
     return Recipe(predictive=PredictiveRecipe(**predictive))
 
 
-MAIN, UNVALIDATED, FEW_POINTS = "", ", no validation rows", ", 64 points"
+MAIN, UNVALIDATED, MORE_POINTS = "", ", no validation rows", ", 256 points"
 ABLATIONS = {
     ", relevance not learnt": _with(smoother=SmootherRecipe(relevance_steps=0)),
+    ", no ramps": _with(smoother=SmootherRecipe(ramp_height=0)),
     ", constant scale": _with(scale=ScaleRecipe(scale_prior=1e9)),
     ", centre not shown the validation rows": _with(learn_from_validation=False),
 }
@@ -41,7 +42,7 @@ def calibrated(plain: Any, split: Split, variant: str = MAIN, **head_args: Any) 
 
 
 def score(variant: str, split: Split, weights: Weights) -> dict[str, dict[str, float]]:
-    points = 64 if variant == FEW_POINTS else None
+    points = 256 if variant == MORE_POINTS else None
     model = calibrated(as_keras(weights), split, variant, num_points=points)
     dist, valid = model(split.test[0]), model(split.validation[0])
     valid_moments, moments = (

@@ -82,10 +82,10 @@ def mlp_prediction() -> list[Row]:
     plain, x = mlp(), tf.constant(table(1024, seed=1)[0])
     plain.fit(*table(5000), epochs=10, verbose=0)
     model = keras_nnip.attach(plain)
-    small = keras_nnip.attach(plain, num_points=64)
-    for each in (model, small):
+    large = keras_nnip.attach(plain, num_points=256)
+    for each in (model, large):
         keras_nnip.calibrate(each, *table(5000))
-    shapes = [(COLUMNS, COLUMNS), (COLUMNS, 256), (256, 256), (128, 129), (256, 129)]
+    shapes = [(COLUMNS, COLUMNS), (COLUMNS, 64), (64, 64), (128, 129), (64, 129)]
     axes, points, rotation, factor, overlap = map(tf.random.normal, shapes)
 
     def bare(x: tf.Tensor) -> list[tf.Tensor]:
@@ -104,7 +104,7 @@ def mlp_prediction() -> list[Row]:
         _timed(f"{name} / bare products", graph(ours), graph(bare), 200),
         _timed(f"{name} / bare products, XLA", graph(ours, True), graph(bare, True), 200),
         _timed(f"{name} / forward pass", graph(ours), forward, 200),
-        _timed(f"{name}, 64 points / forward pass", graph(partial(_moments, small)), forward, 200),
+        _timed(f"{name}, 256 points / forward pass", graph(partial(_moments, large)), forward, 200),
         _timed("Bare products / forward pass", graph(bare), forward, 200),
         _timed(
             "`interval` / mean and variance", graph(lambda x: model(x).interval()), graph(ours), 200

@@ -47,7 +47,9 @@ def _pass_length(keys: np.ndarray) -> int | None:
     lengths = np.arange(end, int(len(keys) / (1 + _SHORTEST_ECHO)) + 1)
     echo = np.minimum(lengths, len(keys) - lengths)
     if len(exact := lengths[sums[lengths + echo] - sums[lengths] == sums[echo]]):
-        return int(exact[0])
+        # Common rows let a length that is a little short pass too. Unshuffled rows tell which.
+        in_order = (n for n in exact[:64] if np.array_equal(keys[n:], keys[:-n]))
+        return int(next(in_order, exact[0]))
     # Shuffled, and short of two passes: new rows stop at once, and those seen once come back.
     kinds, copies = np.unique(keys[:end], return_counts=True)
     alone = kinds[copies == 1]

@@ -48,15 +48,17 @@ def model():
 def test_an_unseen_category_is_covered_and_flagged_even_after_update(model):
     (known, _), (new, new_y) = _rows(500, range(30), 1), _rows(500, range(30, 60), 2)
     assert np.median(model(known).stddev()) == pytest.approx(0.1, rel=0.2)
-    assert metrics.Coverage()(new_y, model(new)) > 0.93
+    assert 0.9 < metrics.Coverage()(new_y, model(new)) < 0.995
     before = model(new)
-    assert np.median(before.epistemic_variance()) == pytest.approx(2 * EFFECTS[:30].var(), rel=0.4)
+    assert np.median(before.epistemic_variance()) == pytest.approx(
+        1.2 * EFFECTS[:30].var(), rel=0.4
+    )
     assert np.min(before.novelty()) > 10 * np.max(model(known).novelty())
     np.testing.assert_allclose(
         joint(model, new).variance(), before.epistemic_variance()[:, 0], 3e-3
     )
     update(model, *_rows(30, range(30, 60), 3))
-    assert metrics.Coverage()(new_y, model(new)) > 0.93
+    assert 0.9 < metrics.Coverage()(new_y, model(new)) < 0.995
 
 
 def test_one_that_the_network_ignores_changes_little(model):

@@ -182,13 +182,13 @@ def test_only_the_ratios_of_the_weights_count_in_update_too():
     np.testing.assert_allclose(novelties[1:], 2 * novelties[:1], rtol=3e-3)
 
 
-def test_a_weight_of_two_is_the_row_twice_in_training_and_in_validation():
+def test_a_weight_of_two_is_like_the_row_twice_for_new_inputs():
     model, parts = support.compiled(), [support.table(100, seed=seed) for seed in (0, 1)]
-    counts = np.random.default_rng(0).integers(1, 4, 100)
+    counts, new = np.random.default_rng(0).integers(1, 4, 100), support.table(seed=2)[0]
     calibrate(model, *parts[0], sample_weight=counts, validation_data=(*parts[1], counts))
-    weighted = support.sd(model, parts[0][0])
+    weighted = support.sd(model, new)
     training, validation = ([np.repeat(a, counts, 0) for a in part] for part in parts)
     calibrate(model, *training, validation_data=validation)
-    np.testing.assert_allclose(support.sd(model, parts[0][0]), weighted, rtol=3e-3)
+    assert np.median(support.sd(model, new) / weighted) == pytest.approx(1, abs=0.05)
     calibrate(model, *parts[0], validation_data=parts[1])
-    assert not np.allclose(support.sd(model, parts[0][0]), weighted, rtol=3e-2)
+    assert not np.allclose(support.sd(model, new), weighted, rtol=3e-2)

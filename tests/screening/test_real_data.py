@@ -152,7 +152,7 @@ def test_validation_rows_that_are_copies_are_left_out(model):
     mixed = [np.r_[new, np.round(old[:150], 1)] for new, old in zip(VALID, (X, Y), strict=True)]
     large = _table(20_000, 6)
     for training, validation, least, most in [
-        ((X[often[:2000]], Y[often[:2000]]), (X[often[2000:]], Y[often[2000:]]), 0, 15),
+        ((np.tile(X, (3, 1)), np.tile(Y, 3)), (X[:300], Y[:300]), 0, 0),
         (
             (X[often[:2000]] + jitter[:2000], Y[often[:2000]]),
             (X[often[2000:]] + jitter[2000:], Y[often[2000:]]),

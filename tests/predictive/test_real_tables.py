@@ -1,0 +1,173 @@
+"""`predictive()` on large tables, and with edges, ids and clusters; and its safety net."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+from scipy import integrate, stats
+
+from keras_nnip import UncertaintyWarning, attach, calibrate, conformalize, track, update
+from keras_nnip._predictive.johnson_su import Warped
+
+
+def _first_column(columns=3, **head):
+    plain = keras.Sequential([keras.Input((columns,)), layers.Dense(1)])
+    plain.set_weights([np.eye(columns, 1), np.zeros(1)])
+    return attach(plain, **{"num_points": 16, **head})
+
+
+def _coverage(model, x, y):
+    low, high = (np.ravel(end).astype(float) for end in model(x).interval(0.9))
+    return np.mean((low <= y) & (y <= high))
+
+
+def _wave(rows, seed):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, 3)).astype("float32")
+    mean = x[:, 0] + np.sin(2 * x[:, 1])
+    return x, mean + rng.normal(size=rows), mean
+
+
+def test_the_centre_learns_from_all_the_rows_and_update_weighs_them_alike():
+    model, (x, y, _), (new, _, truth) = _first_column(), _wave(40_000, 0), _wave(2000, 1)
+
+    def centre():
+        return np.ravel(model(new).predictive().mean())
+
+    calibrate(model, x[:4000], y[:4000])
+    few = np.std(centre() - truth)
+    calibrate(model, x[:30_000], y[:30_000])
+    before = centre()
+    assert np.std(before - truth) < 0.8 * few
+    update(model, x[30_000:], y[30_000:] + 1)
+    assert np.mean(centre() - before) == pytest.approx(0.25, abs=0.02)
+
+
+def test_rows_one_at_a_time_move_the_centre_as_they_do_together():
+    (x, y, _), found = _wave(540, 0), []
+    x[500:] = x[:40]
+    for size in (1, 40):
+        model = _first_column()
+        calibrate(model, x[:500], y[:500])
+        for start in range(500, 540, size):
+            update(model, x[start : start + size], y[start : start + size] + 2)
+        found.append(model(x).predictive().loc)
+    np.testing.assert_allclose(*found, atol=0.02)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_warped_with_edges_is_a_johnson_su_with_two_gaps_closed(seed):
+    rng = np.random.default_rng(seed)
+    tail, skew, (below, above) = rng.uniform(0.2, 1), rng.uniform(-0.7, 0.7), rng.uniform(0.3, 1, 2)
+    root = np.sqrt(1 - skew**2)
+    latent = stats.johnsonsu(-np.arctanh(skew) / tail, 1 / tail, -skew / tail, root / tail)
+    values = 0, 1, tail, skew, -np.inf, np.inf
+    edges = {"lower_edge": -0.5, "upper_edge": 0.7, "lower_gap": below, "upper_gap": above}
+    dist = Warped(
+        *(tf.constant(v, tf.float64) for v in values),
+        **{k: tf.constant(v, tf.float64) for k, v in edges.items()},
+    )
+    masses = np.diff(latent.cdf([[-0.5 - below, -0.5], [0.7, 0.7 + above]]))[:, 0]
+    np.testing.assert_allclose(dist.prob(np.array([-0.5, 0.7])), masses, rtol=1e-6)
+    y, w = np.array([-2, 0.1, 3]), np.array([-2 - below, 0.1, 3 + above])
+    np.testing.assert_allclose(dist.log_prob(y), latent.logpdf(w), rtol=1e-6)
+    np.testing.assert_allclose(dist.quantile(latent.cdf(w)), y, rtol=1e-6)
+    z = np.linspace(-9, 9, 200_001)
+    mean, square = (
+        integrate.trapezoid(dist._at_score(z) ** n * stats.norm.pdf(z), z) for n in (1, 2)
+    )
+    np.testing.assert_allclose([dist.mean(), dist.variance()], [mean, square - mean**2], atol=1e-5)
+
+
+def _spending(rows, seed, edge=0.1):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, 3)).astype("float32")
+    return x, np.maximum(x[:, 0] + 0.5 * rng.normal(size=rows), edge)
+
+
+@pytest.mark.filterwarnings("ignore:.*(Most targets given|replaced the guarantee)")
+def test_a_shared_edge_has_a_mass_that_conformalize_and_track_may_pass():
+    model, (x, y) = _first_column(), _spending(2000, 1)
+    summary = calibrate(model, *_spending(1500, 0), validation_data=_spending(400, 2))
+    assert summary.edges == ((0, pytest.approx(0.1), pytest.approx(0.54, abs=0.03)),)
+    assert "point mass at 0.1 (5" in str(summary) and summary.warnings == ()
+    predictive = model(x).predictive()
+    assert np.mean(predictive.prob(0.1)) == pytest.approx(np.mean(y == 0.1), abs=0.03)
+    assert np.isfinite(predictive.log_prob(y - 3)).all() and np.max(predictive.cdf(0.09)) < 1e-3
+    assert 0.9 < _coverage(model, x, y) < 0.98  # in float64, whose 0.1 lies below float32's
+    lower = [_spending(1500, seed, edge=-1) for seed in (3, 4)]
+    track(model, *lower[0])
+    assert _coverage(model, *lower[1]) > 0.85
+    conformalize(model, *lower[0])
+    assert _coverage(model, *lower[1]) > 0.88
+
+
+@pytest.mark.parametrize(("edge", "bounds"), [(0, (None, None)), (0, (0, None)), (-2.4, None)])
+def test_no_edge_is_found_where_it_is_turned_off_a_bound_or_rare(edge, bounds):
+    assert calibrate(_first_column(bounds=bounds), *_spending(1000, 0, edge)).edges == ()
+
+
+@pytest.mark.parametrize("validation_ids", [range(200), range(200, 400)], ids=["known", "new"])
+def test_known_and_new_ids_are_both_covered_whichever_were_validated(validation_ids):
+    rng = np.random.default_rng(0)
+    effects = rng.normal(size=2000)
+
+    def rows(ids):
+        x = rng.normal(size=(len(ids), 2)).astype("float32")
+        return [x, np.c_[ids]], x[:, 0] + effects[ids] + 0.5 * rng.normal(size=len(ids))
+
+    numbers, ids = keras.Input((2,)), keras.Input((1,), dtype="int64")
+    vectors = layers.Embedding(201, 2)(layers.IntegerLookup(vocabulary=np.arange(200))(ids))
+    hidden = layers.Dense(16, "relu")(layers.Concatenate()([numbers, layers.Flatten()(vectors)]))
+    plain, training = (
+        keras.Model([numbers, ids], layers.Dense(1)(hidden)),
+        rows(np.repeat(range(200), 4)),
+    )
+    plain.compile(keras.optimizers.Adam(0.01), "mse")
+    plain.fit(*training, epochs=12, batch_size=64, verbose=0)
+    model = attach(plain)
+    calibrate(model, *training, validation_data=rows(np.repeat(validation_ids, 2)))
+    for x, y in (rows(np.repeat(range(200), 8)), rows(np.arange(400, 2000))):
+        normal = np.mean(np.abs(y[:, None] - model(x).mean()) < 1.645 * model(x).stddev())
+        assert 0.85 < _coverage(model, x, y) < 0.96 and 0.85 < normal < 0.96
+
+
+def _countries(effect):
+    rng = np.random.default_rng(0)
+    places, effects = rng.normal(size=(300, 4)), effect * rng.normal(size=300)
+
+    def rows(country):
+        x = (places[country] + 0.05 * rng.normal(size=(len(country), 4))).astype("float32")
+        return x, x[:, 0] + effects[country] + 0.15 * rng.normal(size=len(country))
+
+    return (
+        rows(np.repeat(*each)) for each in [(range(50), 20), (range(50), 6), (range(50, 300), 4)]
+    )
+
+
+def test_new_clusters_get_wider_intervals_and_the_user_is_told():
+    model, (training, known, new) = _first_column(4, num_points=32), _countries(0.7)
+    with pytest.warns(UncertaintyWarning, match="about [45]. clusters.*validation_data"):
+        calibrate(model, *training, validation_data=known)
+    assert _coverage(model, *new) > 0.85 and 0.85 < _coverage(model, *known) < 0.97
+    assert "clusters" not in str(calibrate(model, *training, validation_data=new))
+
+
+def test_clusters_that_share_nothing_but_their_place_get_no_warning():
+    training, known, _ = _countries(0)
+    assert "clusters" not in str(calibrate(_first_column(4), *training, validation_data=known))
+
+
+@pytest.mark.parametrize("bounds", [None, (-20, None)])
+def test_a_centre_that_misleads_goes_back_to_the_networks(bounds):
+    """The training targets were recorded with a fault, which the network does not have."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 3)).astype("float32")
+    faulty, drawn = x[:, 0] + np.sin(2 * x[:, 1]), rng.integers(300, size=1500)
+    model, y = _first_column(bounds=bounds), x[:, 0] + 0.1 * rng.normal(size=300)
+    summary = calibrate(model, x[drawn], faulty[drawn], validation_data=(x, y))
+    assert "keeps the network's own centre" in str(summary)
+    predictive = model(x).predictive()
+    np.testing.assert_allclose(predictive.mean(), x[:, :1], atol=0.01)
+    assert np.all(predictive.low == (bounds[0] if bounds else -np.inf))
