@@ -27,7 +27,7 @@ from keras_nnip._screening import outliers
 
 
 class _NewRows:
-    """One head's: a sample, and the smoother's sums, which are put off while the sample may be all."""
+    """One head's: a sample, and the smoother's sums, put off while the sample may be whole."""
 
     def __init__(self, summand: Callable[[Rows], Sums | None]) -> None:
         self._summand, self._waiting = summand, list[Rows]()

@@ -166,7 +166,7 @@ class ScaleRecipe(NamedTuple):
     most_optimism: float = 0.5
     steps: int = 200
     settled: float = 0.003  # it stops once a step would gain fewer nats than this
-    # Where the shape cannot fit, the scale keeps this level's coverage within these standard errors,
+    # Where the shape cannot fit, the scale keeps this coverage within these standard errors,
     kept_level: tuple[float, float] = (0.9, 1.5)
     # and the offset keeps the mean within this many of the target's sds.
     tolerated_bias: float = 0.015

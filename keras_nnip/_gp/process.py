@@ -176,8 +176,8 @@ class GaussianProcess(NamedTuple):
             noise     = σ² g
 
         `g` is the noise's shape, with a factor for known inputs. `far` grows with the distance from
-        the data and from its clusters, `unseen` is for new categories, and `d` is the disagreement between the GP's mean
-        and the network's.
+        the data and from its clusters, `unseen` is for new categories, and `d` is the disagreement
+        between the GP's mean and the network's.
         """
         # Classes share one variance, so a classifier's GP has one output.
         inputs, mean = rows.inputs, rows.mean[:, : self.scaling.cap.shape[0]]

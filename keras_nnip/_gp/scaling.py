@@ -274,7 +274,7 @@ def _scaled_at_new_ids(
 
 
 def populations(rows: Rows | None, moments: Callable[[Rows], Moments]) -> list[Rows | None]:
-    """The ordinary rows, those with known inputs and those with new ids. None stands for no rows."""
+    """The ordinary rows, those with known inputs and those with new ids. None is no rows."""
     if rows is None:
         return [None, None, None]
     found = moments(rows)

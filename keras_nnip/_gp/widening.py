@@ -10,7 +10,7 @@ STEPS = 3
 
 
 class Widening(NamedTuple):
-    """A further sd, piecewise linear in the distance to the nearest of some points. Zeros give 0."""
+    """A further sd, piecewise linear in the distance to the nearest point. Zeros give 0."""
 
     knots: tf.Tensor  # [STEPS + 1], ascending
     rises: tf.Tensor  # [STEPS, K], from each to the next

@@ -113,14 +113,14 @@ def from_format_1(
 
 
 def from_format_2(arrays: Mapping[str, np.ndarray], setup: Setup) -> dict[str, np.ndarray]:
-    """Today's arrays. Its smoother had no ramps, so theirs are zeros. What it lacks stays missing."""
+    """Today's arrays, with zeros for the ramps. What a damaged file lacks stays missing."""
     new, blocks = dict(arrays), {name.split(".")[0] for name in arrays}
     for block in blocks & BLOCKS.keys():
         entries = saved_entries(block, setup).items()
         new |= {n: np.zeros(e.shape) for n, e in entries if n.startswith(_NEW_IN_FORMAT_3)}
     before = ramp_count(setup.layout), 0
-    if np.ndim(weights := new.get("predictive.weights")) == 2:
-        new["predictive.weights"] = np.pad(weights, [before, (0, 0)])
+    if np.ndim(new.get("predictive.weights", 0)) == 2:
+        new["predictive.weights"] = np.pad(new["predictive.weights"], [before, (0, 0)])
     if _FORMAT_2_GRAM in new:
         new[_GRAM] = np.pad(new.pop(_FORMAT_2_GRAM), before)
     return new

@@ -24,7 +24,7 @@ _MOST_SMOOTHER_POINTS_EACH = 12  # for each of `num_points`
 
 
 def _smoother_points(points: int, default: int) -> int:
-    """Four times the default `num_points` doubles them, since calibration's cost is their square."""
+    """Four times the default `num_points` doubles them, since they cost their square."""
     wanted = round(_SMOOTHER_POINTS * max(points / default, 1) ** 0.5)
     return max(points, min(wanted, _MOST_SMOOTHER_POINTS_EACH * points, _MOST_SMOOTHER_POINTS))
 

@@ -106,7 +106,7 @@ class ClassSmoothing(Smoothing):
 
     def fit(self, sums: Sums | None) -> ClassShares:
         cross = sums and np.asarray(sums.cross)
-        weights = self.solver(sums).fit(self._labels, cross, power=2, shared=True).weights  # type: ignore[arg-type]
+        weights = self.solver(sums).fit(self._labels, cross, power=2, shared=True).weights
         return cast(ClassShares(self.smoother, weights, self._rates), tf.float64)
 
 

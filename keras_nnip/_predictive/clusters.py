@@ -28,7 +28,7 @@ class LeftOut(NamedTuple):
 
 
 def _clusters(recipe: ClusterRecipe, neighbours: np.ndarray, share: float) -> np.ndarray | None:
-    """A number for each row, or -1 in a piece that is too large. None unless most are in small ones."""
+    """Each row's piece, or -1 if that is too large. None unless most rows are in small ones."""
     size, count = neighbours.shape
     pairs = np.repeat(np.arange(size), count), np.ravel(neighbours)
     graph = sparse.coo_array((np.ones(size * count), pairs), (size, size))

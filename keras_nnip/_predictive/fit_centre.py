@@ -67,7 +67,7 @@ class Centre(NamedTuple):
 
 
 class CentreSmoothing(Smoothing):
-    """Its means are of the targets, of the network's residuals, and of the first one's log error."""
+    """Its means are of the targets, the network's residuals, and the first one's log error."""
 
     def __init__(self, problem: Problem, features: Features, counts: bool, agree: Agree) -> None:
         rows, self.counts = problem.training_rows, counts
@@ -122,13 +122,13 @@ class CentreSmoothing(Smoothing):
         return np.c_[y, y - f, self._log_errors(y - basis @ self.on_sample.coefficients)]
 
     def _means(self, sums: Sums | None) -> tuple[list[Means], np.ndarray]:
-        solver = self.solver(sums)
+        solver, crosses = self.solver(sums), list[np.ndarray | None](3 * [None])
         y, residual, logs = np.split(self.targets(self.problem.training_rows, self.basis), 3, 1)
         if sums is None:
             logs = self._log_errors(y - self.on_sample.without_row)
-            own, crosses = self.on_sample, 3 * [None]
+            own = self.on_sample
         else:
-            crosses = np.split(np.asarray(sums.cross), 3, 1)
+            crosses[:] = np.split(np.asarray(sums.cross), 3, 1)
             own = solver.fit(y, crosses[0], self._power)
         others = solver.fit(residual, crosses[1], self._power), solver.fit(logs, crosses[2], 2)
         return [own, *others], solver.gram

@@ -133,7 +133,8 @@ def _covering(recipe: ScaleRecipe, rows: Intervals, coefficients: np.ndarray) ->
 
     def coverage(change: np.ndarray) -> np.ndarray:
         changed = coefficients + change[:, None] * np.eye(coefficients.shape[1])[_LEVEL]
-        return share_inside(*_normal_scores(rows, changed)[0], level) @ weight  # type: ignore[call-arg]
+        below, up_to = _normal_scores(rows, changed)[0]
+        return share_inside(below, up_to, level) @ weight
 
     found = coverage(change)
     wanted = np.clip(found, level - slack, level + slack)
@@ -238,8 +239,8 @@ def fit_scale(
     start = prior.copy()
     start[:, _LEVEL] += np.log(usual / (before.usual_error if before else 1))
     found = fit_shape(recipe, rows, start, prior, precision)
-    exact = ((end - centre).T / error_unit[:, None] for end in (targets.low, targets.high))
-    found[:, _LEVEL] += optimism + _covering(recipe, Intervals(*exact, *rows[2:]), found)  # type: ignore[call-arg]
+    low, high = (((end - centre) / error_unit).T for end in (targets.low, targets.high))
+    found[:, _LEVEL] += optimism + _covering(recipe, rows._replace(low=low, high=high), found)
 
     shifts, level, log_scales, slopes, _ = np.split(
         found, np.cumsum([KNOTS, 1, KNOTS, COVARIATES]), 1

@@ -67,8 +67,8 @@ class Warped(tfp.distributions.AutoCompositeTensorDistribution):
         lower_gap: tf.Tensor | None = None,
         upper_gap: tf.Tensor | None = None,
     ) -> None:
-        edges = lower_edge, upper_edge, lower_gap, upper_gap
-        edges = tuple(tf.zeros([], loc.dtype) if each is None else each for each in edges)  # type: ignore[assignment]
+        zero = tf.zeros([], loc.dtype)
+        edges = [zero if e is None else e for e in (lower_edge, upper_edge, lower_gap, upper_gap)]
         self.loc, self.scale, self.tail, self.skew = loc, scale, tail, skew
         self.low, self.high = low, high
         self._lower_edge, self._upper_edge, self._lower_gap, self._upper_gap = edges

@@ -1,4 +1,4 @@
-"""Gives each population of rows its scale: from training rows, and then from its validation rows."""
+"""Gives each population of rows its scale: from training rows, then from its validation rows."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -139,14 +139,11 @@ class ScaleFit:
     def block(
         self, validation: Rows | None, network_centre: np.ndarray | None = None
     ) -> LocationScale:
-        """Outputs that are True in `network_centre` keep the network's prediction as their centre."""
+        """Outputs that are True in `network_centre` keep the network's prediction as that."""
         block, recipe = self._block, self._problem.recipe.predictive
-        enough = [
-            rows
-            if rows and rows.size >= min(recipe.scale.least_population, validation.size)
-            else None  # type: ignore[union-attr]
-            for rows in populations(validation, self._moments)
-        ]
+        least = min(recipe.scale.least_population, validation.size if validation else 0)
+        found = populations(validation, self._moments)
+        enough = [rows if rows and rows.size >= least else None for rows in found]
         # The network may have memorised known inputs, and it knows nothing of new ids.
         if ordinary := enough[0]:
             centre = self._centre._replace(block=block)

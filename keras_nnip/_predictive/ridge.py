@@ -130,7 +130,7 @@ def _factor(gram: _Gram, ridge: float) -> tuple[np.ndarray, bool]:
 def ridge_solve(
     gram: np.ndarray, recent: np.ndarray, cross: np.ndarray, ridge: np.ndarray
 ) -> np.ndarray:
-    """`(gram + recentᵀ recent + ridge I)⁻¹ cross`, by Woodbury's identity. Each column has a ridge."""
+    """`(gram + recentᵀ recent + ridge I)⁻¹ cross` by Woodbury, with a ridge for each column."""
     known, found = _Gram(np.diag(gram).tobytes(), gram), np.zeros((len(gram), len(ridge)))
     for value in np.unique(ridge):
         both = np.c_[recent.T, padded(cross[:, ridge == value], len(gram))]

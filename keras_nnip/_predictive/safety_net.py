@@ -20,7 +20,7 @@ def failures(
     fit: Callable[[Rows], LocationScale],
     distribution: Distribution,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Booleans `[K]`: worse than the Normal with this `sd`; and biased where the network is not."""
+    """Booleans `[K]`: worse than the Normal of this `sd`; biased where the network is not."""
     y, f, weight = (np.asarray(column) for column in (rows.target, rows.mean, rows.weight))
     scores, means, odd = np.zeros_like(y), np.zeros_like(y), np.arange(rows.size) % 2 == 1
     for fold in (odd, ~odd):

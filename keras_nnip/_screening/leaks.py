@@ -24,7 +24,7 @@ def _counts_within(queries: np.ndarray, radius: float, rows: np.ndarray) -> np.n
 
 
 def _beyond_chance(recipe: CopyRecipe, hits: np.ndarray, rate: float, judged: float) -> bool:
-    """The `rate` is itself an estimate, from `judged` training rows, whose repeats come in pairs."""
+    """The `rate` is itself an estimate, from `judged` rows whose repeats come in pairs."""
     size, rate = len(hits), min(rate + 1 / (judged + 1), 1)
     error = np.sqrt(size * rate * (1 - rate) * (1 + 2 * size / (judged + 1)))
     return bool(hits.sum() > size * rate + recipe.surprise * error + 1)
