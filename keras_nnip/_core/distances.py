@@ -57,7 +57,7 @@ def farthest(rows: np.ndarray, points: np.ndarray, count: int, least: float) -> 
 
 
 def nearest_rows(queries: np.ndarray, rows: np.ndarray, count: int, among: bool) -> np.ndarray:
-    """`[N, count]`, nearest first. With `among`, the queries are the first rows, which they skip."""
+    """`[N, count]`, nearest first. With `among`, each query is a row, and skips itself."""
     found = []
     for start in range(0, len(queries), BLOCK):
         squares = squared_distances(queries[start : start + BLOCK], rows)

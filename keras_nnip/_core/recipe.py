@@ -183,7 +183,7 @@ class ClusterRecipe(NamedTuple):
     least_ratio: float = 1.5  # of the mean's move to its leave-one-out error
     least_move: float = 0.15  # in the target's sds
     nearest_quantile: float = 0.05  # of the left-out rows' distances, where the widening starts,
-    start_quantiles: tuple[float, float] = (0.65, 0.995)  # but within these of the usual ones
+    start_quantiles: tuple[float, float] = (0.55, 0.995)  # but within these of the usual ones
     knot_quantile: float = 0.25  # of each third of those distances, where its errors apply
     margin: float = 1.1  # a piece may be only part of a cluster
     apart_quantile: float = 0.75  # of the usual distances; validation rows beyond it are of others

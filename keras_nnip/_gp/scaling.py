@@ -136,14 +136,15 @@ def _scaled_by_training_rows(
     new_squares, share = left_out(repeats.errors_without_input), 1.0
     if full:
         network = weighted_mean(tf.square(errors) + MIN_VARIANCE, weight)
-        coarse = best = weighted_mean(squares, weight)
+        once = weight * repeats.once
+        coarse = best = weighted_mean(new_squares, once)
         if finer is not None:
             # The errors of a few points are mostly their own, and hide where the network's are.
             fine = [tf.square(target - process.features.standardise(mean)) for mean in finer]
-            best = tf.maximum(weighted_mean(fine[0], weight), recipe.overfit_margin * network)
+            best = tf.maximum(weighted_mean(fine[1], once), recipe.overfit_margin * network)
             best = tf.minimum(coarse, best)
             both = [each + tf.square(errors) + MIN_VARIANCE for each in fine]
-            squares, new_squares = (each * coarse / weighted_mean(both[0], weight) for each in both)
+            squares, new_squares = (each * coarse / weighted_mean(both[1], once) for each in both)
         share = _error_share(recipe, network, best, trust) * best / coarse
         offsets = errors - (1 - trust) * without - trust * with_units
         extrapolation = _fit_extrapolation(problem, process.features, offsets, share)

@@ -177,6 +177,8 @@ class Packing:
     def unpack(self, vector: tf.Tensor, dtype: tf.DType = tf.float64) -> Any:
         """The block. From an eager vector it is made of constants, also inside a graph."""
         if tf.is_symbolic_tensor(vector) or (tf.executing_eagerly() and not is_on_host(vector)):
+            if 0 < self.size <= _COPIED:
+                return self._split(vector, dtype)
             return self._filled(lambda entry: self._sliced(vector, entry, dtype))
         values = np.asarray(vector)
         shared = tf.executing_eagerly() and tf.is_tensor(vector) and dtype == tf.float64
@@ -192,6 +194,14 @@ class Packing:
         """The block in float64. From an eager vector it is eager, also inside a graph."""
         with nullcontext() if tf.is_symbolic_tensor(vector) else tf.init_scope():
             return self.unpack(vector)
+
+    def _split(self, vector: tf.Tensor, dtype: tf.DType) -> Any:
+        """One cast and one split: a small network's prediction is mostly the ops' overhead."""
+        sizes = [size for e in self.starts for size in (e.size, -e.size % _ALIGNMENT)]
+        parts = dict(
+            zip(self.starts, tf.split(tf.cast(vector[: self.size], dtype), sizes)[::2], strict=True)
+        )
+        return self._filled(lambda entry: tf.reshape(parts[entry], entry.shape))
 
     def _sliced(self, vector: tf.Tensor, entry: Entry, dtype: tf.DType) -> tf.Tensor:
         part = tf.slice(vector, [self.starts[entry]], [entry.size])

@@ -19,7 +19,7 @@ from keras_nnip._predictive.edges import Edges
 from keras_nnip._predictive.johnson_su import Warped
 from keras_nnip._predictive.populations import ScaleFit
 from keras_nnip._predictive.regression import LocationScale
-from keras_nnip._predictive.scoring import scores
+from keras_nnip._predictive.scoring import scores, share_inside
 
 _EDGES_NOTED = 32
 
@@ -65,6 +65,22 @@ def _widened(
     return process._replace(extrapolation=far), block._replace(widening=own)
 
 
+def _narrowed(
+    problem: Problem, block: LocationScale, at_validation: Callable[..., Warped]
+) -> LocationScale:
+    """Back to the level on the validation rows, some of which the widening has reached."""
+    rows, level = problem.validation_rows, problem.recipe.predictive.scale.kept_level[0]
+    assert rows is not None
+    model, change = block.scale_model, np.zeros((len(block.target_sd), 1))
+    for step in 0.5 ** np.arange(2, 7):
+        tried = block._replace(
+            scale_model=model._replace(log_scales=model.log_scales + change - step)
+        )
+        inside = share_inside(*at_validation(tried)._scores(rows.target), level)
+        change -= step * (np.average(inside, 0, np.ravel(rows.weight)) > level)[:, None]
+    return block._replace(scale_model=model._replace(log_scales=model.log_scales + change))
+
+
 def fit_location_scale(
     problem: Problem, blocks: Blocks, counts: bool, bounds: np.ndarray, predictive: Predictive
 ) -> Regression:
@@ -80,6 +96,8 @@ def fit_location_scale(
     figures["edges"] = edges.described()[:_EDGES_NOTED]
     if clusters := find_clusters(blocks["smoothing"]):
         process, block = _widened(clusters, process, block, counts)
+        if validation is not None:
+            block = _narrowed(problem, block, partial(predictive, process, rows=validation))
         figures["clusters"] = clusters.figures()
     result = Regression(block, process, centre.gram, np.zeros(3), figures)
     if validation is None:

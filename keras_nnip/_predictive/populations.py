@@ -73,7 +73,10 @@ class ScaleFit:
         optimism = (recipe.optimism_rows + layout.coordinates) / problem.independent_rows
         optimism = min(optimism, recipe.most_optimism) + self._hidden_share(ordinary, hidden)
         self._priors: list[Fitted | None] = [self._fit(ordinary, optimism), None, None]
+        sample = problem.training_rows
+        self._training: list[Rows | None] = [sample.last(self.most_rows), None, None]
         if len(again := last[repeats.repeated[last]]):
+            self._training[1] = sample.take(np.flatnonzero(repeats.repeated)[-self.most_rows :])
             self._priors[1] = self._fit(self._left_out(centre.without_row, again, 1), optimism)
         if stand_ins := with_new_ids(problem, process.features.categories):
             errors = self._errors(self._block, stand_ins.last(self.most_rows))
@@ -150,68 +153,61 @@ class ScaleFit:
             block = restacked(recipe, centre, self._embedded(ordinary), ordinary, self._counts)
         back = np.zeros(len(self._knots), bool) if network_centre is None else network_centre
         block = cast(with_network_centre(block, back), tf.float64)
-        for field, fitted, rows in zip(_FIELDS, self._priors, enough, strict=True):
-            if fitted and rows:
-                optimism = min(
-                    self._recipe.validation_optimism_rows / rows.size, self._recipe.most_optimism
-                )
+        for field, fitted, rows, training in zip(
+            _FIELDS, self._priors, enough, self._training, strict=True
+        ):
+            if fitted is None:
+                continue
+            if rows:
+                optimism = self._recipe.validation_optimism_rows / rows.size
+                optimism = min(optimism, self._recipe.most_optimism)
                 fitted = self._fit(self._errors(block, rows), optimism, fitted)
-            if fitted:
-                block = block._replace(**{field: cast(fitted.scale_model, tf.float64)})
-        return self._unbiased(block, validation, back)
+            model = cast(fitted.scale_model, tf.float64)
+            if training:
+                # Alone in the block, since the training rows would all be taken for known inputs.
+                alone = block._replace(scale_model=model, repeated=self._block.repeated)
+                model = model._replace(
+                    offset=model.offset + self._unbiasing(alone, training, rows, back)
+                )
+            block = block._replace(**{field: model})
+        if ordinary:
+            return block
+        # The training rows showed the smoother's errors, and the network's may be larger.
+        normal = block.scale_model.or_normal(back, np.asarray(block.target_sd))
+        return block._replace(scale_model=normal)
 
-    def _unbiased(
-        self, block: LocationScale, validation: Rows | None, back: np.ndarray
-    ) -> LocationScale:
-        """With the offset under which the mean is right on all the rows together.
+    def _unbiasing(
+        self, block: LocationScale, training: Rows, validation: Rows | None, back: np.ndarray
+    ) -> np.ndarray:
+        """`[K]`: the further offset under which the mean is right on all the rows together.
 
         The likelihood cares little for the mean, and has seen only some rows. Validation rows that
         plainly differ from the training rows decide alone.
         """
-        problem, training = self._problem, self._problem.training_rows.last(self.most_rows)
-        parts, wanted = [training, *filter(None, [validation])], []
-        for rows in parts:
-            target = np.asarray(rows.target)
-            if rows is training and not self._counts:
-                # The centre has averaged the targets of all the rows, not only of these.
-                target = (
-                    block.target_mean
-                    + block.target_sd * block.terms(self._embedded(rows), rows.mean).centre
-                )
-            wanted += [np.where(back, rows.mean, target)]
+        if not self._counts:
+            # The centre has averaged the targets of all the rows, not only of these.
+            centre = block.terms(self._embedded(training), training.mean).centre
+            training = training._replace(target=block.target_mean + block.target_sd * centre)
+        parts = [training, *filter(None, [validation])]
         dists = [self.distribution(block, rows) for rows in parts]
 
         def biases(offset: np.ndarray) -> np.ndarray:
             """`[parts, 2, K]`: each with its standard error."""
-            means = (dist.copy(loc=dist.loc + offset * dist.scale).mean().numpy() for dist in dists)
-            return np.array(
-                [
-                    mean_and_error(m - y, rows.weight.numpy())
-                    for m, y, rows in zip(means, wanted, parts, strict=True)
-                ]
-            )
+            found = []
+            for dist, rows in zip(dists, parts, strict=True):
+                mean = dist.copy(loc=dist.loc + offset * dist.scale).mean().numpy()
+                errors = mean - np.where(back, rows.mean, rows.target)
+                found += [mean_and_error(errors, rows.weight.numpy())]
+            return np.array(found)
 
-        offset = np.zeros(len(back))
-        found, sizes = (
-            biases(offset),
-            [problem.independent_rows, *(rows.size for rows in parts[1:])],
-        )
-        shares = np.outer(sizes, np.ones(len(back)))
-        shares[0] *= (
-            np.abs(found[0, 0] - found[-1, 0])
-            <= problem.recipe.predictive.net_errors * found[-1, 1]
-        )
+        offset, problem = np.zeros(len(back)), self._problem
+        found, errors = biases(offset), problem.recipe.predictive.net_errors
+        shares = np.outer([problem.independent_rows, *(r.size for r in parts[1:])], offset + 1)
+        shares[0] *= np.abs(found[0, 0] - found[-1, 0]) <= errors * found[-1, 1]
         bias = np.average(found[:, 0], 0, shares)
         limit = self._recipe.tolerated_bias * self._process.features.target_scale.numpy() * ~back
         goal = np.clip(bias, -limit, limit)
-        if np.all(goal == bias):
-            return block
-        for _ in range(_MATCHING_STEPS):
-            now, nudged = (
-                np.average(biases(at)[:, 0], 0, shares) for at in (offset, offset + _NUDGE)
-            )
+        for _ in range(_MATCHING_STEPS if np.any(goal != bias) else 0):
+            now, nudged = (np.average(biases(offset + d)[:, 0], 0, shares) for d in (0, _NUDGE))
             offset += np.clip(_NUDGE * (goal - now) / np.maximum(nudged - now, 1e-100), -0.5, 0.5)
-        models = {name: getattr(block, name) for name in _FIELDS if getattr(block, name)}
-        return block._replace(
-            **{n: m._replace(offset=m.offset + offset) for n, m in models.items()}
-        )
+        return offset

@@ -6,11 +6,14 @@ error.
 
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.layout import Entry
+from keras_nnip._predictive.johnson_su import LEAST_TAIL
 
 KNOTS, COVARIATES = 6, 4
+_ANY_LOG = 100.0
 
 
 class ScaleModel(NamedTuple):
@@ -29,6 +32,15 @@ class ScaleModel(NamedTuple):
         widths = 3 * [(KNOTS,)] + 3 * [(COVARIATES,)] + 3 * [()]
         pairs = zip(cls._fields, widths, strict=True)
         return cls._make(Entry(f"{name}.{field}", outputs, *width) for field, width in pairs)
+
+    def or_normal(self, outputs: np.ndarray, target_sd: np.ndarray) -> "ScaleModel":
+        """With the Normal's sd, which is the first covariate, for the outputs that are True."""
+        first, log_scales = np.eye(COVARIATES)[0], -np.log(target_sd)[:, None]
+        normal = ScaleModel(self.knots, 0, log_scales, first, -_ANY_LOG, _ANY_LOG, 0, LEAST_TAIL, 0)
+        return ScaleModel._make(
+            tf.constant(np.where(outputs.reshape(-1, *[1] * (own.ndim - 1)), new, own))
+            for new, own in zip(normal, self, strict=True)
+        )
 
     @property
     def present(self) -> tf.Tensor:

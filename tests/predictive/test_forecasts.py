@@ -96,7 +96,7 @@ def test_track_keeps_each_outputs_level_with_late_outcomes(model):
 
 def test_track_and_conformalize_replace_each_other(model, untraced, tmp_path):
     x, y = series(model, 200, 2)
-    conformalize(model, x, y + 0.2)
+    conformalize(model, x, y + 0.15)
     guaranteed = model(x)
     with pytest.warns(UncertaintyWarning, match="`track` has replaced the guarantee"):
         track(model, x[:1], y[:1])
@@ -108,7 +108,7 @@ def test_track_and_conformalize_replace_each_other(model, untraced, tmp_path):
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     np.testing.assert_array_equal(loaded(x).interval(), model(x).interval())
-    assert conformalize(model, x, y + 0.2).guarantee == "conformal"
+    assert conformalize(model, x, y + 0.15).guarantee == "conformal"
     np.testing.assert_array_equal(model(x).interval(), guaranteed.interval())
     quietly(update, loaded, x[:1], y[:1])
     assert report(loaded).guarantee == "tracked"

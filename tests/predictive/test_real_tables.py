@@ -171,3 +171,21 @@ def test_a_centre_that_misleads_goes_back_to_the_networks(bounds):
     predictive = model(x).predictive()
     np.testing.assert_allclose(predictive.mean(), x[:, :1], atol=0.01)
     assert np.all(predictive.low == (bounds[0] if bounds else -np.inf))
+
+
+@pytest.mark.parametrize("copies", [0, 300])
+def test_a_skewed_target_keeps_its_mean_without_validation_rows(copies):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(6000, 3)).astype("float32")
+    y = x[:, 0] + rng.lognormal(size=6000) - np.exp(0.5)
+    model, rows = _first_column(), np.r_[:4000, np.tile(np.arange(copies // 10), 10)]
+    calibrate(model, x[rows], y[rows])
+    assert abs(np.mean(model(x[4000:]).predictive().mean() - x[4000:, :1])) < 0.05 * y.std()
+
+
+def test_a_spike_in_the_middle_does_not_cost_the_interval_its_level():
+    rng, model = np.random.default_rng(0), _first_column()
+    x = (rng.normal(size=(9000, 3)) / 10).astype("float32")
+    y = np.where(rng.random(9000) < 0.5, 0, rng.normal(3 * x[:, 0]))
+    calibrate(model, x[:3000], y[:3000], validation_data=(x[3000:6000], y[3000:6000]))
+    assert _coverage(model, x[6000:], y[6000:]) == pytest.approx(0.9, abs=0.025)

@@ -132,7 +132,7 @@ def test_common_inputs_are_narrow_and_oversampling_does_not_narrow_new_ones():
         map(np.ravel, model(new).interval(0.9)),
         np.ptp(model(x).interval(0.9), axis=0),
     )
-    assert np.mean((low <= new_y) & (new_y <= high)) > 0.75
+    assert np.mean((low <= new_y) & (new_y <= high)) > 0.8
     assert np.mean(np.abs(new_y[:, None] - model(new).mean()) < 1.645 * model(new).stddev()) > 0.8
     assert np.median(seen) < np.median(high - low) / 2
 
