@@ -46,7 +46,8 @@ class CopyRecipe(NamedTuple):
     rare_ties: float = 0.01  # targets that tie less often are continuous, so a tie shows a copy
     leak_radius: float = 3.0  # times the median distance of the leaked copies that were found
     surprise: float = 4.0  # repeats this many standard errors above their own rate are a leak
-    least_repeats: float = 0.05  # of the rows; with more, repeated inputs get their own scale
+    # Repeated inputs get their own scale if these shares of whole rows, or of inputs, repeat.
+    least_repeats: tuple[float, float] = (0.05, 0.8)
     # Inputs recur by nature if a smaller share than this, or fewer than this many, are distinct;
     distinct_share: float = 0.9
     distinct_inputs: int = 30

@@ -42,7 +42,7 @@ def _sizes(labels: Any) -> np.ndarray:
 
 
 class Repeats(NamedTuple):
-    """Where few whole rows repeat, each row is a group of its own."""
+    """Where few rows repeat, each row is a group of its own."""
 
     group: np.ndarray  # [N], the same for the same input
     held: np.ndarray  # [N, 1], how many of the data's copies each of the sample's stands for
@@ -55,9 +55,10 @@ class Repeats(NamedTuple):
         rows, copies = sample.rows, sample.copies()
         natural = np.all(copies == 1) or recur_by_nature(recipe, rows)
         share = 1.0 if natural else float(np.mean(1 / copies))
-        if np.mean(copies > 1) < recipe.least_repeats:
+        group, (whole, inputs) = codes(rows.inputs), recipe.least_repeats
+        if np.mean(copies > 1) < whole and np.mean(_sizes(group) > 1) < inputs:
             return cls(np.arange(rows.size), np.ones((rows.size, 1)), share)
-        return cls(codes(rows.inputs), (copies / _sizes(rows.key))[:, None], share)
+        return cls(group, (copies / _sizes(rows.key))[:, None], share)
 
     def total(self, values: Any) -> np.ndarray:
         """`[N, K]`: for each row, the sum of `values` over the copies with its input."""

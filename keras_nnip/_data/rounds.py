@@ -12,7 +12,7 @@ from keras_nnip._core.sample import LEAST_KINDS, Sample
 _MOST_ROWS = 2**23  # beyond these, it stops looking
 _LEAST_RETURNS = 30
 _SHORTEST_ECHO = 0.1  # of a pass
-_LAST_STRETCH = 0.05
+_LAST_STRETCH, _LEAST_LATE = 0.05, 3  # of a pass, and the new rows that it must have
 _DISPERSION = 1.2  # the copies' variance over their mean. Random draws of equal rows give 1.
 
 
@@ -53,7 +53,9 @@ def _pass_length(keys: np.ndarray) -> int | None:
     # Shuffled, and short of two passes: new rows stop at once, and those seen once come back.
     kinds, copies = np.unique(keys[:end], return_counts=True)
     alone = kinds[copies == 1]
-    sudden = np.sum(first >= (1 - _LAST_STRETCH) * end) >= _LAST_STRETCH * len(alone) / 2
+    sudden = np.sum(first >= (1 - _LAST_STRETCH) * end) >= max(
+        _LAST_STRETCH * len(alone) / 2, _LEAST_LATE
+    )
     return int(end) if sudden and np.isin(alone, keys[end:]).sum() >= _LEAST_RETURNS else None
 
 

@@ -93,8 +93,10 @@ def find_clusters(smoothing: CentreSmoothing) -> Clusters | None:
     problem, smoother = smoothing.problem, smoothing.smoother
     recipe, inputs = problem.recipe.predictive.clusters, problem.training_rows.inputs
     _, first, group = np.unique(codes(inputs), return_index=True, return_inverse=True)
-    # Ids name their clusters, and new ones have a scale of their own.
-    if problem.setup.layout.ids or len(first) <= recipe.least_clusters * max(recipe.neighbours):
+    # Many ids name their clusters, and new ones have a scale of their own.
+    ids = inputs.numpy().T[: problem.setup.layout.ids]
+    named = any(len(np.unique(column)) >= recipe.least_clusters for column in ids)
+    if named or len(first) <= recipe.least_clusters * max(recipe.neighbours):
         return None
     embedded, transform = smoothing.features.embed(inputs).numpy(), smoother.transform.numpy()
     rows, found = embedded @ transform, []

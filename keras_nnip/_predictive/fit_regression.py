@@ -17,7 +17,7 @@ from keras_nnip._predictive.absorb import Absorber
 from keras_nnip._predictive.clusters import Clusters, find_clusters
 from keras_nnip._predictive.edges import Edges
 from keras_nnip._predictive.johnson_su import Warped
-from keras_nnip._predictive.populations import ScaleFit
+from keras_nnip._predictive.populations import Distribution, ScaleFit
 from keras_nnip._predictive.regression import LocationScale
 from keras_nnip._predictive.scoring import scores, share_inside
 
@@ -65,9 +65,7 @@ def _widened(
     return process._replace(extrapolation=far), block._replace(widening=own)
 
 
-def _narrowed(
-    problem: Problem, block: LocationScale, at_validation: Callable[..., Warped]
-) -> LocationScale:
+def _narrowed(problem: Problem, block: LocationScale, distribution: Distribution) -> LocationScale:
     """Back to the level on the validation rows, some of which the widening has reached."""
     rows, level = problem.validation_rows, problem.recipe.predictive.scale.kept_level[0]
     assert rows is not None
@@ -76,7 +74,7 @@ def _narrowed(
         tried = block._replace(
             scale_model=model._replace(log_scales=model.log_scales + change - step)
         )
-        inside = share_inside(*at_validation(tried)._scores(rows.target), level)
+        inside = share_inside(*distribution(tried, rows)._scores(rows.target), level)
         change -= step * (np.average(inside, 0, np.ravel(rows.weight)) > level)[:, None]
     return block._replace(scale_model=model._replace(log_scales=model.log_scales + change))
 
@@ -97,7 +95,7 @@ def fit_location_scale(
     if clusters := find_clusters(blocks["smoothing"]):
         process, block = _widened(clusters, process, block, counts)
         if validation is not None:
-            block = _narrowed(problem, block, partial(predictive, process, rows=validation))
+            block = _narrowed(problem, block, partial(predictive, process))
         figures["clusters"] = clusters.figures()
     result = Regression(block, process, centre.gram, np.zeros(3), figures)
     if validation is None:

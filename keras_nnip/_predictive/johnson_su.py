@@ -50,7 +50,7 @@ class Warped(tfp.distributions.AutoCompositeTensorDistribution):
     """`Y = clip(W, low, high)`. `log_prob` is a log mass on a bound or an edge, else a log density.
 
     Before that, all `W` from an edge to its gap beyond become the edge, and those further out move
-    in by the gap. A gap of 0 changes nothing.
+    in by the gap. Gaps of 0 change nothing, and a missing edge has the other's value.
     """
 
     def __init__(
@@ -116,19 +116,28 @@ class Warped(tfp.distributions.AutoCompositeTensorDistribution):
 
     def _at_score(self, z: Any) -> tf.Tensor:
         """The quantile at `Φ(z)`. Infinite scores give the bounds."""
-        y = self._latent(z)
-        y = tf.minimum(y + self._lower_gap, tf.maximum(y, self._lower_edge))
-        y = tf.maximum(y - self._upper_gap, tf.minimum(y, self._upper_edge))
+        w, lower, upper = self._latent(z), self._lower_edge, self._upper_edge
+        below = tf.minimum(w - lower + self._lower_gap, 0)
+        above = tf.maximum(w - upper - self._upper_gap, 0)
+        edged = tf.minimum(tf.maximum(w, lower), upper) + self._squeeze * (below + above)
+        y = tf.where(self._lower_gap + self._upper_gap > 0, edged, w)
         return tf.minimum(tf.maximum(y, self.low), self.high)
+
+    @property
+    def _squeeze(self) -> tf.Tensor:
+        """The factor on the tails beyond two edges, between which few rows may pin the scale."""
+        span, gaps = self._upper_edge - self._lower_edge, self._lower_gap + self._upper_gap
+        return tf.where(span > 0, span / tf.maximum(span + gaps, 1e-30), tf.ones_like(gaps))
 
     def _latent_ends(self, y: tf.Tensor) -> list[tf.Tensor]:
         """The least and the greatest `W` that give `y`, but for the bounds, in float64."""
-        lower, upper = self._lower_edge, self._upper_edge
-        moves = (
-            (tf.where(y > upper, self._upper_gap, 0), tf.where(y <= lower, self._lower_gap, 0)),
-            (tf.where(y >= upper, self._upper_gap, 0), tf.where(y < lower, self._lower_gap, 0)),
-        )
-        return [tf.cast(y, tf.float64) + tf.cast(up - down, tf.float64) for up, down in moves]
+        edges = self._lower_edge, self._upper_edge
+        parts = y, *edges, self._lower_gap, self._upper_gap, self._squeeze
+        y, lower, upper, down, up, squeeze = (tf.cast(part, tf.float64) for part in parts)
+        finite = tf.where(tf.math.is_inf(y), lower, y)
+        w = y + (1 / squeeze - 1) * (finite - tf.minimum(tf.maximum(finite, lower), upper))
+        least = w + tf.where(y > upper, up, 0) - tf.where(y <= lower, down, 0)
+        return [least, w + tf.where(y >= upper, up, 0) - tf.where(y < lower, down, 0)]
 
     def _exact_scores(self, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         below, up_to = (self._inverse(end)[0] for end in self._latent_ends(y))
@@ -170,6 +179,8 @@ class Warped(tfp.distributions.AutoCompositeTensorDistribution):
         y = align(y, self.loc)
         least, most = self._latent_ends(y)
         z, slope = self._inverse(least)
+        beyond = (y < self._lower_edge) | (y > self._upper_edge)
+        slope *= tf.cast(tf.where(beyond, self._squeeze, 1), tf.float64)
         density = _standard_normal().log_prob(z) - tf.math.log(slope)
         has_mass = (y == self.low) | (y == self.high) | (least < most)
         value = tf.where(has_mass, _log_between(*self._exact_scores(y)), density)
@@ -200,12 +211,18 @@ class Warped(tfp.distributions.AutoCompositeTensorDistribution):
             mass, reached = cdf(up_to) - tf.maximum(cdf(below), reached), cdf(up_to)
             step = tf.where(tf.math.is_inf(point), median, tf.cast(point, tf.float64)) - median
             first, second = first + mass * step, second + mass * tf.square(step)
-        for i, move in enumerate([self._lower_gap, 0 * self._lower_gap, -self._upper_gap]):
+        # On each stretch between them, `Y - median = factor (W - about)`.
+        squeeze = tf.cast(self._squeeze, tf.float64)
+        lower, upper = (tf.cast(edge, tf.float64) for edge in (self._lower_edge, self._upper_edge))
+        stretches = [
+            (squeeze, lower - tf.cast(self._lower_gap, tf.float64) + (median - lower) / squeeze),
+            (1.0, median),
+            (squeeze, upper + tf.cast(self._upper_gap, tf.float64) + (median - upper) / squeeze),
+        ]
+        for i, (factor, about) in enumerate(stretches):
             start, stop = scores[i][1], scores[i + 1][0]
-            more = self._partial_moments(
-                start, tf.maximum(start, stop), median - tf.cast(move, tf.float64)
-            )
-            first, second = first + more[0], second + more[1]
+            more = self._partial_moments(start, tf.maximum(start, stop), about)
+            first, second = first + factor * more[0], second + factor**2 * more[1]
         return [median, first, second]
 
     def _partial_moments(self, a: tf.Tensor, b: tf.Tensor, about: tf.Tensor) -> list[tf.Tensor]:

@@ -14,6 +14,8 @@ from keras_nnip._predictive.johnson_su import LEAST_TAIL
 
 KNOTS, COVARIATES = 6, 4
 _ANY_LOG = 100.0
+# In the target's sds. Where all targets lie on bounds or edges, nothing else limits the scale.
+_MOST_SCALE = 100.0
 
 
 class ScaleModel(NamedTuple):
@@ -60,5 +62,6 @@ class ScaleModel(NamedTuple):
         covariates = tf.minimum(tf.maximum(covariates, self.least), self.most)
         spline = tf.reduce_sum(spline_basis * self.log_scales, 2)
         scale = tf.exp(spline + tf.reduce_sum(covariates * self.slopes, 2))
+        scale = tf.minimum(scale, _MOST_SCALE)
         median = centre + tf.reduce_sum(spline_basis * self.shifts, 2) + self.offset * scale
         return [median, scale, self.tail, self.skew]

@@ -9,6 +9,7 @@ from scipy import integrate, stats
 
 from keras_nnip import UncertaintyWarning, attach, calibrate, conformalize, track, update
 from keras_nnip._predictive.johnson_su import Warped
+from tests import support
 
 
 def _first_column(columns=3, **head):
@@ -70,8 +71,11 @@ def test_a_warped_with_edges_is_a_johnson_su_with_two_gaps_closed(seed):
     )
     masses = np.diff(latent.cdf([[-0.5 - below, -0.5], [0.7, 0.7 + above]]))[:, 0]
     np.testing.assert_allclose(dist.prob(np.array([-0.5, 0.7])), masses, rtol=1e-6)
-    y, w = np.array([-2, 0.1, 3]), np.array([-2 - below, 0.1, 3 + above])
-    np.testing.assert_allclose(dist.log_prob(y), latent.logpdf(w), rtol=1e-6)
+    y, stretch = np.array([-1, 0.1, 1.2]), 1 + (below + above) / 1.2
+    w = np.array([-0.5 - below - 0.5 * stretch, 0.1, 0.7 + above + 0.5 * stretch])
+    np.testing.assert_allclose(
+        dist.log_prob(y), latent.logpdf(w) + np.log([stretch, 1, stretch]), rtol=1e-6
+    )
     np.testing.assert_allclose(dist.quantile(latent.cdf(w)), y, rtol=1e-6)
     z = np.linspace(-9, 9, 200_001)
     mean, square = (
@@ -189,3 +193,31 @@ def test_a_spike_in_the_middle_does_not_cost_the_interval_its_level():
     y = np.where(rng.random(9000) < 0.5, 0, rng.normal(3 * x[:, 0]))
     calibrate(model, x[:3000], y[:3000], validation_data=(x[3000:6000], y[3000:6000]))
     assert _coverage(model, x[6000:], y[6000:]) == pytest.approx(0.9, abs=0.025)
+
+
+@pytest.mark.parametrize("bounds", [None, (0, 1)])
+@pytest.mark.parametrize(("seed", "threshold"), [(0, 0), (0, 1.8), (1, 1.8)])
+def test_a_target_of_two_values_has_the_moments_of_a_coin(seed, threshold, bounds):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(800, 3)).astype("float32")
+    y = (x[:, 0] + 0.7 * rng.normal(size=800) > threshold).astype("float32")
+    model = attach(
+        support.trained(x[:600], y[:600], (16,), steps=100), bounds=bounds, num_points=16
+    )
+    calibrate(model, x[:600], y[:600], validation_data=(x[600:], y[600:]))
+    mean, sd = (np.ravel(f()) for p in [model(x).predictive()] for f in (p.mean, p.stddev))
+    assert mean.min() > -0.01 and mean.max() < 1.01 and sd.max() < 0.51
+    assert mean.mean() == pytest.approx(y.mean(), abs=0.02)
+
+
+def test_groups_that_share_one_input_are_covered_when_new():
+    rng = np.random.default_rng(0)
+    places, effects = rng.normal(size=(700, 4)).astype("float32"), 0.7 * rng.normal(size=700)
+
+    def rows(group):
+        return places[group], places[group, 0] + effects[group] + 0.15 * rng.normal(size=len(group))
+
+    model, known = _first_column(4, num_points=32), np.arange(150)
+    calibrate(model, *rows(np.repeat(known, 15)), validation_data=rows(np.repeat(known, 3)))
+    for group in (np.repeat(known, 5), np.arange(150, 700)):
+        assert 0.84 < _coverage(model, *rows(group)) < 0.96

@@ -48,6 +48,14 @@ def _correlated(x, rng):
     return x[:, :3] / 2 + 0.3 * rng.normal(size=(len(x), 1)) + 0.2 * rng.normal(size=(len(x), 3))
 
 
+def _clustered(x, rng):
+    return x[np.arange(len(x)) % 20] + x / 32
+
+
+def _by_cluster(x, rng):
+    return x[:, :1] + rng.normal(size=(20, 1))[np.arange(len(x)) % 20] + _skewed(0 * x, rng) / 2
+
+
 def _flips(x, rng):
     return (3 * x[:, :3] > rng.logistic(size=(len(x), 3))).astype(float)
 
@@ -62,6 +70,8 @@ class Case(NamedTuple):
     targets: Callable
     steps: tuple[str, ...]  # what follows `calibrate`
     head: dict | None = None
+    inputs: Callable = lambda x, rng: x
+    since: int = 2  # the first format whose archives have it
 
     def build(self, network=None):
         return nnip.attach(network or self.network(), num_points=8, **self.head or {})
@@ -100,6 +110,17 @@ CASES = {
     ),
     "labels": Case(lambda: _network(layers.Dense(3, "sigmoid")), "binary_crossentropy", _flips, ()),
     "wide": Case(lambda: _network(layers.Dense(1), columns=520), "mse", _skewed, ()),
+    "repeats_and_edges": Case(
+        lambda: _network(layers.Dense(1)),
+        "mse",
+        lambda x, rng: np.clip(_skewed(x, rng).round(1), -0.3, 1.2),
+        (),
+        inputs=lambda x, rng: x.round(),
+        since=3,
+    ),
+    "clusters": Case(
+        lambda: _network(layers.Dense(1)), "mse", _by_cluster, (), inputs=_clustered, since=3
+    ),
 }
 
 
@@ -113,6 +134,7 @@ class Data(NamedTuple):
         rng = np.random.default_rng(0)
         # On a grid, which keeps the archive of a wide table small.
         x = (rng.normal(size=(NEW.stop, model.inputs[0].shape[1])) * 16).round() / 16
+        x = case.inputs(x, rng)
         ids = np.r_[rng.integers(9, size=NEW.start), rng.integers(10, size=NEW.stop - NEW.start)]
         return cls(x.astype("float32"), case.targets(x, rng).astype("float32"), ids)
 

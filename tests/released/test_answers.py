@@ -26,10 +26,12 @@ def _unpack(path, into):
             (into / member.name).write_bytes(archive.extractfile(member).read())
 
 
-@each_format
-@pytest.mark.parametrize("name", answers.CASES)
-def test_every_answer_is_the_released_one(folder, name, tmp_path):
-    _unpack(folder / f"{name}.tar.xz", tmp_path)
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [(v, n) for n, case in answers.CASES.items() for v in range(case.since, FORMAT_VERSION + 1)],
+)
+def test_every_answer_is_the_released_one(version, name, tmp_path):
+    _unpack(FOLDER / f"format_{version}" / "answers" / f"{name}.tar.xz", tmp_path)
     model = keras.saving.load_model(tmp_path / "model.keras")
     from_weights = answers.CASES[name].build()
     from_weights.load_weights(tmp_path / "model.weights.h5")

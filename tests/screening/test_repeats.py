@@ -193,3 +193,9 @@ def test_known_inputs_are_recognised_in_float32_at_any_offset(columns):
     known = KnownInputs.of(x[:4000].astype(float), 1)
     found = np.ravel(KnownInputs(*(tf.cast(part, tf.float32) for part in known))(tf.constant(x)))
     assert found[:4000].mean() > 0.995 and found[4000:].mean() < 0.002
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_shuffle_across_passes_counts_each_row_once(seed):
+    data = tf.data.Dataset.from_tensor_slices(support.table(330)).repeat().shuffle(200, seed=seed)
+    assert calibrate(support.compiled(), data.batch(32), steps=35).rows == 330
