@@ -73,7 +73,9 @@ def bounded(root: Path, cache: Path, name: str) -> list[float]:
         float(end) if given else None for end, given in zip(ends, BOUNDED[name], strict=True)
     )
     x, y = split.test
-    free, held = (ours.calibrated(plain, split, bounds=b)(x).predictive() for b in (None, bounds))
+    free, held = (
+        ours.calibrated(plain, split, bounds=b)(x).predictive() for b in ((None, None), bounds)
+    )
     crps = [scoring.score(split, scoring.of_distribution(split, d))["crps"] for d in (free, held)]
     shares = [share_inside(*held._scores(y), level) for level in (0.5, 0.9)]
     return [*crps, *100 * np.mean([y == held.low, held.prob(held.low), *shares], (1, 2))]

@@ -81,10 +81,8 @@ class _Job:
                 self._wild,
                 (),
             )
-        blocks, wild = (
-            steps.fit(problem, self._features, sums[0], self._smoothing, sums[2] or None),
-            np.asarray(sums[1]),
-        )
+        blocks = steps.fit(problem, self._features, sums[0], self._smoothing, sums[2] or None)
+        wild = np.asarray(sums[1])
         return blocks, diagnostics.summarise(
             problem,
             blocks,

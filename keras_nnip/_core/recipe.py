@@ -106,14 +106,7 @@ class ScalingRecipe(NamedTuple):
     least_noise_share: float = 0.1  # of the evidence's noise, once `k - Q` is taken out of it
     hidden_error: float = 1.5  # `p` weights hide at most exp(this p/N) of the squared error
     overfit_margin: float = 3.0  # times its squared training error, where the smoother beats it
-    discounts: tuple[float, ...] = (
-        0.0,
-        0.3,
-        0.5,
-        0.7,
-        0.85,
-        0.95,
-    )  # tried on the usual disagreement
+    discounts: tuple[float, ...] = (0.0, 0.3, 0.5, 0.7, 0.85, 0.95)  # of the usual disagreement
     discount_penalty: float = 4.0  # on `-log(1 - discount)`
     noise: NoiseRecipe = NoiseRecipe()
 

@@ -84,10 +84,8 @@ def as_one_pass(sample: Sample) -> Sample:
 
     If most rows came several times, and all about equally often, then each counts once.
     """
-    copies, sample = (
-        sample.tally.counted,
-        sample._replace(seen=sample.seen // sample.rounds, rounds=1),
-    )
+    copies = sample.tally.counted
+    sample = sample._replace(seen=sample.seen // sample.rounds, rounds=1)
     if sample.repeat_rate() < 0.5 or copies.var() > _DISPERSION * copies.mean():
         return sample
     return sample.merged()._replace(seen=sample.distinct)

@@ -19,10 +19,8 @@ def with_new_ids(problem: Problem, categories: Categories | None) -> Rows | None
     open_slots = [i for i, ids in enumerate(free) if len(ids)]
     if not open_slots:
         return None
-    rows, rng = (
-        problem.training_rows.last(problem.recipe.prior.new_id_rows),
-        np.random.default_rng(0),
-    )
+    rows = problem.training_rows.last(problem.recipe.prior.new_id_rows)
+    rng = np.random.default_rng(0)
     # Each row gets one new id, and some get many.
     swapped = rng.random((rows.size, len(slots))) < rng.random((rows.size, 1)) ** 2
     swapped[np.arange(rows.size), rng.choice(open_slots, rows.size)] = True
@@ -57,10 +55,8 @@ def hidden_error(problem: Problem, categories: Categories | None, counts: tf.Ten
     if categories is None or not problem.setup.layout.full:
         return hidden
     rows = problem.distinct_rows.last(max(_NETWORK_ROWS // len(slots), recipe.category_rows))
-    own, places = (
-        np.mean((rows.target - rows.mean) ** 2, 0),
-        np.asarray(categories.places(rows.inputs)),
-    )
+    own = np.mean((rows.target - rows.mean) ** 2, 0)
+    places = np.asarray(categories.places(rows.inputs))
     for i, slot in ((i, slot) for i, slot in enumerate(slots) if slot.learnt):
         inputs = np.array(rows.inputs)
         inputs[:, slot.columns] = inputs[:, slot.columns].mean(0)

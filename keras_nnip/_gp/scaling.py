@@ -149,9 +149,8 @@ def _scaled_by_training_rows(
         offsets = errors - (1 - trust) * without - trust * with_units
         extrapolation = _fit_extrapolation(problem, process.features, offsets, share)
         process = process._replace(extrapolation=extrapolation)
-    inflation = 1 + hidden / tf.square(process.features.target_scale) / weighted_mean(
-        share * squares, weight
-    )
+    seen = tf.square(process.features.target_scale) * weighted_mean(share * squares, weight)
+    inflation = 1 + hidden / seen
     squares, new_squares = (share * inflation * each for each in (squares, new_squares))
 
     variance = signal * (unexplained(at) + spread / kept + squared_norm(at.units))
@@ -197,11 +196,9 @@ def _scaled_by_training_rows(
 
 def _rescaled(problem: Problem, process: GaussianProcess, factor: Any) -> GaussianProcess:
     """With a `factor` on the variance, but for that of known inputs. The excess never shrinks."""
-    scaling, known, margin = (
-        process.scaling,
-        process.known_inputs,
-        problem.recipe.scaling.far_margin,
-    )
+    scaling = process.scaling
+    known = process.known_inputs
+    margin = problem.recipe.scaling.far_margin
     scaling = scaling._replace(
         noise=scaling.noise * (factor if _fits_noise(problem) else 1),
         within_cap=scaling.within_cap * factor,

@@ -128,9 +128,8 @@ def stand_in_sample(network: Network, rows: int, width: int) -> Sample:
     inputs = tf.random.stateless_normal([rows, width], (0, 4), dtype=tf.float64)
     units, mean = network.run(inputs)
     keys = tf.range(rows, dtype=tf.int64)
-    return Sample.of(Rows(inputs, units, mean, mean, tf.ones_like(inputs[:, :1]), keys))._replace(
-        seen=0
-    )
+    made_up = Rows(inputs, units, mean, mean, tf.ones_like(inputs[:, :1]), keys)
+    return Sample.of(made_up)._replace(seen=0)
 
 
 def fit_from_weights(problem: Problem) -> dict[str, Any]:

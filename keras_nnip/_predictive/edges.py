@@ -33,10 +33,8 @@ class Edges(NamedTuple):
         rows = [each for each in (problem.training_rows, problem.validation_rows) if each]
         target, key = (np.concatenate([getattr(r, f) for r in rows]) for f in ("target", "key"))
         weight = np.concatenate([each.relative_weight()[:, 0] for each in rows])
-        ends, different = (
-            np.stack([target.min(0), target.max(0)]),
-            np.unique(key, return_index=True)[1],
-        )
+        ends = np.stack([target.min(0), target.max(0)])
+        different = np.unique(key, return_index=True)[1]
         on_end = target[:, None] == ends
         shares = np.average(on_end, 0, weight)
         # Some one row is always the least, and among a few it is a large share.

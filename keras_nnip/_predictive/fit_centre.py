@@ -71,10 +71,8 @@ class CentreSmoothing(Smoothing):
 
     def __init__(self, problem: Problem, features: Features, counts: bool, agree: Agree) -> None:
         rows, self.counts = problem.training_rows, counts
-        self.target_mean, self.target_sd = (
-            features.target_centre.numpy(),
-            features.target_scale.numpy(),
-        )
+        self.target_mean = features.target_centre.numpy()
+        self.target_sd = features.target_scale.numpy()
         if counts:
             y, weight = latent(rows.target, counts).numpy(), rows.relative_weight()
             self.target_mean = _mean(y, weight)

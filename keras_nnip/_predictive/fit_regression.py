@@ -107,9 +107,7 @@ def fit_location_scale(
     if not problem.recipe.predictive.learn_from_validation or not len(known):
         return result
     weight = validation.relative_weight() * tf.reduce_mean(problem.training_rows.weight)
-    rows, absorber = (
-        validation._replace(weight=weight).take(known),
-        Absorber(block, process.features, counts),
-    )
+    rows = validation._replace(weight=weight).take(known)
+    absorber = Absorber(block, process.features, counts)
     block, gram = absorber.absorbed(centre.gram, rows, outputs=~back)
     return result._replace(block=block, gram=centre.gram if gram is None else gram)

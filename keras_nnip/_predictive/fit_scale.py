@@ -126,10 +126,8 @@ def _covering(recipe: ScaleRecipe, rows: Intervals, coefficients: np.ndarray) ->
     The likelihood does not, where targets have a shape that no one mode can, such as a spike.
     """
     (level, errors), weight = recipe.kept_level, rows.weight / rows.weight.sum()
-    slack, change = (
-        errors * np.sqrt(level * (1 - level) * weight @ weight),
-        np.zeros(len(coefficients)),
-    )
+    slack = errors * np.sqrt(level * (1 - level) * weight @ weight)
+    change = np.zeros(len(coefficients))
 
     def coverage(change: np.ndarray) -> np.ndarray:
         changed = coefficients + change[:, None] * np.eye(coefficients.shape[1])[_LEVEL]

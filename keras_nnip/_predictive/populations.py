@@ -54,15 +54,12 @@ class ScaleFit:
         self._problem, self._process, self._counts, self._ends = problem, process, counts, ends
         self.distribution = distribution
         self._centre, self._block = centre, cast(centre.block, tf.float64)
-        recipe, layout, repeats = (
-            problem.recipe.predictive.scale,
-            problem.setup.layout,
-            problem.repeats,
-        )
+        recipe = problem.recipe.predictive.scale
+        layout = problem.setup.layout
+        repeats = problem.repeats
         self._recipe, self.most_rows = recipe, rows_to_fit(recipe, layout.outputs)
-        last = np.arange(problem.training_rows.size)[
-            -min(self.most_rows, recipe.most_training_rows) :
-        ]
+        count = min(self.most_rows, recipe.most_training_rows)
+        last = np.arange(problem.training_rows.size)[-count:]
         ordinary = self._left_out(centre.without_input, last, repeats.once[last])
         self._knots = knots_for(
             recipe,
@@ -123,10 +120,8 @@ class ScaleFit:
 
     def _hidden_share(self, errors: _Errors, hidden: np.ndarray) -> np.ndarray:
         """By how much the log scale must grow, for the error that ids have hidden."""
-        rows, squares = (
-            self._problem.training_rows,
-            (errors.targets.middle - errors.terms.centre) ** 2,
-        )
+        rows = self._problem.training_rows
+        squares = (errors.targets.middle - errors.terms.centre) ** 2
         own, f = np.mean((rows.target - rows.mean) ** 2, 0), errors.terms.network
         standardised = hidden / (own + 1e-300) * np.mean((errors.targets.middle - f) ** 2, 0)
         return np.log1p(standardised / (squares.mean(0) + 1e-300)) / 2

@@ -150,10 +150,8 @@ class LocationScale(NamedTuple):
                 shape = [tf.where(member > 0, *pair) for pair in zip(own, shape, strict=True)]
         median, near, tail, skew = shape
         nearest = terms.nearest - new * self.new_id_radius
-        distance, unvisited = (
-            self.smoother.beyond(nearest),
-            tf.clip_by_value(1 - terms.revisited, 0, 1),
-        )
+        distance = self.smoother.beyond(nearest)
+        unvisited = tf.clip_by_value(1 - terms.revisited, 0, 1)
         # This turns a part of the Normal's variance into standardised units, also for counts.
         normal = tf.square(sd * self._inverse_sd) / (moments.variance + _TINY)
         remote = normal * moments.excess * tf.square(self.far[1])

@@ -80,11 +80,9 @@ class RidgeSolver:
         )
         averages = self.repeats.total(self.weight * targets) / totals
         rows = slice(-max(recipe.ridge_targets // targets.shape[1], recipe.least_ridge_rows), None)
-        weight, rounding, costs = (
-            (self.weight * self.repeats.once)[rows, 0],
-            self._smoother.rounding(),
-            [],
-        )
+        weight = (self.weight * self.repeats.once)[rows, 0]
+        rounding = self._smoother.rounding()
+        costs = []
         for ridge in recipe.ridges:
             fitted, leverage = self._fitted(cross, np.array(ridge), rows)
             errors = targets[rows] - _left_out(fitted, averages[rows], totals[rows] * leverage)

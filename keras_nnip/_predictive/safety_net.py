@@ -32,6 +32,5 @@ def failures(
     # A bias that the network's larger errors would hide is no reason to go back to them.
     limit = recipe.net_errors * np.maximum(error, own_error)
     biased = (np.abs(bias) > limit) & (np.abs(own_bias) < np.minimum(limit, np.abs(bias) / 2))
-    return loss > np.maximum(
-        recipe.net_errors * loss_error, recipe.net_loss * scores.mean(0)
-    ), biased
+    worse = loss > np.maximum(recipe.net_errors * loss_error, recipe.net_loss * scores.mean(0))
+    return worse, biased

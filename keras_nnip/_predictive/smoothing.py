@@ -45,10 +45,8 @@ class Smoothing(ABC):
         return Sums.of(basis, self.targets(rows, basis), self._weight(rows))
 
     def _solver(self, smoother: Smoother, basis: np.ndarray, gram: Any = None) -> RidgeSolver:
-        recipe, weight = (
-            self.problem.recipe.predictive.smoother,
-            self._weight(self.problem.training_rows),
-        )
+        recipe = self.problem.recipe.predictive.smoother
+        weight = self._weight(self.problem.training_rows)
         return RidgeSolver(recipe, smoother, basis, weight, self.problem.repeats, gram)
 
     def solver(self, sums: Sums | None) -> RidgeSolver:

@@ -22,11 +22,9 @@ class Fitted:
     """A GP around a network that is a plain function, on normal inputs."""
 
     def __init__(self, recipe, rows=300, columns=2, noise=lambda x: 0.2, run=smooth, **options):
-        self.run, self.family, rng = (
-            run,
-            kernels.Matern()._family(),
-            np.random.default_rng(options.get("seed", 0)),
-        )
+        self.run = run
+        self.family = kernels.Matern()._family()
+        rng = np.random.default_rng(options.get("seed", 0))
         likelihood = LIKELIHOODS[options.get("likelihood", "gaussian")]
 
         missed = options.get("missed", lambda x: 0)  # what the network has not learnt

@@ -123,11 +123,9 @@ def test_values_out_of_the_vocabulary_are_covered(encoder, tmp_path):
         x = {"size": x["size"], "town": x["town"][:, None]}
         return x, np.c_[y, y - EFFECTS[x["town"][:, 0]]]
 
-    model, (x, y), (new, new_y) = (
-        attach(plain, num_points=64),
-        rows(600, range(30), 0),
-        rows(500, range(30, 60), 1),
-    )
+    model = attach(plain, num_points=64)
+    (x, y) = rows(600, range(30), 0)
+    (new, new_y) = rows(500, range(30, 60), 1)
     if encoder != "one-hot":
         x["town"][0], y[0] = 99, x["size"][0]
     calibrate(model, x, y)

@@ -124,10 +124,8 @@ def test_known_and_new_ids_are_both_covered_whichever_were_validated(validation_
     numbers, ids = keras.Input((2,)), keras.Input((1,), dtype="int64")
     vectors = layers.Embedding(201, 2)(layers.IntegerLookup(vocabulary=np.arange(200))(ids))
     hidden = layers.Dense(16, "relu")(layers.Concatenate()([numbers, layers.Flatten()(vectors)]))
-    plain, training = (
-        keras.Model([numbers, ids], layers.Dense(1)(hidden)),
-        rows(np.repeat(range(200), 4)),
-    )
+    plain = keras.Model([numbers, ids], layers.Dense(1)(hidden))
+    training = rows(np.repeat(range(200), 4))
     plain.compile(keras.optimizers.Adam(0.01), "mse")
     plain.fit(*training, epochs=12, batch_size=64, verbose=0)
     model = attach(plain)

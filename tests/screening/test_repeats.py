@@ -105,10 +105,8 @@ def test_a_table_of_categories_keeps_its_mean_and_its_validation_rows(
 ):
     plain, (x, _, rng) = _linear(activation, bias), _categories(14_000, 1)
     mean = plain(x).numpy()
-    y, model = (
-        draw(rng, mean).astype("float32"),
-        attach(plain, likelihood=likelihood, num_points=16),
-    )
+    y = draw(rng, mean).astype("float32")
+    model = attach(plain, likelihood=likelihood, num_points=16)
     validation = (x[12_000:], y[12_000:]) if validated else None
     summary = calibrate(model, x[:12_000], y[:12_000], validation_data=validation)
     assert (summary.rows, summary.validation_rows, summary.warnings) == (
@@ -128,10 +126,8 @@ def test_common_inputs_are_narrow_and_oversampling_does_not_narrow_new_ones():
         model, x[training], y[training], validation_data=(x[validation], y[validation])
     )
     assert summary.validation_rows == 200
-    (low, high), seen = (
-        map(np.ravel, model(new).interval(0.9)),
-        np.ptp(model(x).interval(0.9), axis=0),
-    )
+    (low, high) = map(np.ravel, model(new).interval(0.9))
+    seen = np.ptp(model(x).interval(0.9), axis=0)
     assert np.mean((low <= new_y) & (new_y <= high)) > 0.8
     assert np.mean(np.abs(new_y[:, None] - model(new).mean()) < 1.645 * model(new).stddev()) > 0.8
     assert np.median(seen) < np.median(high - low) / 2
