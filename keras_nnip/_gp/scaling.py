@@ -144,7 +144,11 @@ def _scaled_by_training_rows(
             best = tf.maximum(weighted_mean(fine[1], once), recipe.overfit_margin * network)
             best = tf.minimum(coarse, best)
             both = [each + tf.square(errors) + MIN_VARIANCE for each in fine]
-            squares, new_squares = (each * coarse / weighted_mean(both[1], once) for each in both)
+            # Errors as large as the GP's are the network's misfit, which the disagreement covers.
+            level = tf.minimum(network / coarse, 1)
+            unit = (1 - level) * coarse / weighted_mean(both[1], once)
+            squares = level * squares + unit * both[0]
+            new_squares = level * new_squares + unit * both[1]
         share = _error_share(recipe, network, best, trust) * best / coarse
         offsets = errors - (1 - trust) * without - trust * with_units
         extrapolation = _fit_extrapolation(problem, process.features, offsets, share)

@@ -86,6 +86,13 @@ def test_outputs_with_unlike_scales_and_noises_each_get_their_own():
     np.testing.assert_allclose(report(model).noise_sd, noise * scale, rtol=0.3)
 
 
+def test_a_network_that_misfits_the_edges_does_not_make_the_middle_too_sure():
+    (x, y), (new, truth) = support.table(600, noise=0.03), support.table(3000, noise=0.03, seed=1)
+    dist = _calibrated(support.trained(x, y, (16,)), x, y)(new)
+    sd, errors = np.ravel(dist.stddev()), np.abs(truth - np.ravel(dist.mean()))
+    assert np.mean((errors < 1.645 * sd)[sd < np.quantile(sd, 0.2)]) > 0.83
+
+
 def test_validation_rows_set_the_scale_but_never_shrink_it_far_away():
     x, y = support.table(300)
     plain, far = support.trained(x, y, (8,)), np.full((1, 3), 8, "float32")
