@@ -13,7 +13,6 @@ from benchmarks.deployed import ids
 from benchmarks.deployed.splits import DEVELOPMENT, LARGE, Case, cases
 from benchmarks.regression import baselines, ours, scoring
 from benchmarks.regression.networks import MEMBERS, as_keras, trained
-from keras_nnip._predictive.scoring import share_inside
 
 # Words from the warning about each.
 FINDINGS = {"clusters": "come in about", "leak": "are training rows", "net": "network's own centre"}
@@ -27,10 +26,10 @@ def figures(case: Case, root: Path, cache: Path) -> dict[str, Any]:
     model = ours.calibrated(plain, split)
     dist, said = model(x), " ".join(keras_nnip.report(model).warnings)
     predictive, normal = dist.predictive(), scoring.normal(split, dist.mean(), dist.variance())
+    scores = scoring.score(split, scoring.of_distribution(split, predictive))
     found = {
-        "CRPS": scoring.score(split, scoring.of_distribution(split, predictive))["crps"]
-        / peer["crps"],
-        "90%": 100 * share_inside(*predictive._scores(y), 0.9).mean(),
+        "CRPS": scores["crps"] / peer["crps"],
+        "90%": scores["90%"],
         "Peer's 90%": peer["90%"],
         "Normal's 90%": scoring.score(split, normal)["90%"],
         "Found": ", ".join(name for name, words in FINDINGS.items() if words in said),
