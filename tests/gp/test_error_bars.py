@@ -90,7 +90,7 @@ def test_a_network_that_misfits_the_edges_does_not_make_the_middle_too_sure():
     (x, y), (new, truth) = support.table(600, noise=0.03), support.table(3000, noise=0.03, seed=1)
     dist = _calibrated(support.trained(x, y, (16,)), x, y)(new)
     sd, errors = np.ravel(dist.stddev()), np.abs(truth - np.ravel(dist.mean()))
-    assert np.mean((errors < 1.645 * sd)[sd < np.quantile(sd, 0.2)]) > 0.83
+    assert np.mean((errors < 1.645 * sd)[sd < np.quantile(sd, 0.2)]) > 0.85
 
 
 def test_validation_rows_set_the_scale_but_never_shrink_it_far_away():
