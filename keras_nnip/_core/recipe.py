@@ -162,7 +162,7 @@ class ScaleRecipe(NamedTuple):
     settled: float = 0.003  # it stops once a step would gain fewer nats than this
     # Where the shape cannot fit, the scale keeps this coverage within these standard errors,
     kept_level: tuple[float, float] = (0.9, 1.5)
-    # and the offset keeps the mean within this many of the target's sds.
+    # and the offset keeps the mean within this share of the target's sd, or of a smaller count.
     tolerated_bias: float = 0.015
 
 

@@ -179,11 +179,16 @@ class ScaleFit:
         The likelihood cares little for the mean, and has seen only some rows. Validation rows that
         plainly differ from the training rows decide alone.
         """
-        if not self._counts:
-            # The centre has averaged the targets of all the rows, not only of these.
+        # The GPs have averaged the targets of all the rows, not only of these.
+        features = self._process.features
+        if self._counts:
+            # The centre is of their roots. A rare count's sd is many times its mean.
+            averaged = training.mean + self._moments(training).offset
+            unit = np.minimum(features.target_scale, features.target_centre)
+        else:
             centre = block.terms(self._embedded(training), training.mean).centre
-            training = training._replace(target=block.target_mean + block.target_sd * centre)
-        parts = [training, *filter(None, [validation])]
+            averaged, unit = block.target_mean + block.target_sd * centre, features.target_scale
+        parts = [training._replace(target=averaged), *filter(None, [validation])]
         dists = [self.distribution(block, rows) for rows in parts]
 
         def biases(offset: np.ndarray) -> np.ndarray:
@@ -200,7 +205,7 @@ class ScaleFit:
         shares = np.outer([problem.independent_rows, *(r.size for r in parts[1:])], offset + 1)
         shares[0] *= np.abs(found[0, 0] - found[-1, 0]) <= errors * found[-1, 1]
         bias = np.average(found[:, 0], 0, shares)
-        limit = self._recipe.tolerated_bias * self._process.features.target_scale.numpy() * ~back
+        limit = self._recipe.tolerated_bias * np.asarray(unit) * ~back
         goal = np.clip(bias, -limit, limit)
         for _ in range(_MATCHING_STEPS if np.any(goal != bias) else 0):
             now, nudged = (np.average(biases(offset + d)[:, 0], 0, shares) for d in (0, _NUDGE))

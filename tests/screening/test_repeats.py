@@ -117,6 +117,14 @@ def test_a_table_of_categories_keeps_its_mean_and_its_validation_rows(
     assert abs(np.mean(model(x).predictive().mean() - mean)) < 0.04 * y.std()
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_rare_counts_keep_the_mean_of_all_the_rows_not_of_the_sample(seed):
+    plain, (x, _, rng) = _linear("exponential", -3.0), _categories(20_000, seed)
+    y, model = rng.poisson(plain(x)), attach(plain, likelihood="poisson", num_points=16)
+    calibrate(model, x, y)
+    assert np.mean(model(x).predictive().mean()) == pytest.approx(y.mean(), rel=0.04)
+
+
 def test_common_inputs_are_narrow_and_oversampling_does_not_narrow_new_ones():
     (x, y), (new, new_y) = support.table(150, noise=0.5), support.table(2000, noise=0.5, seed=1)
     drawn = np.random.default_rng(0).integers(150, size=1200)
