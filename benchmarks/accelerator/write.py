@@ -51,7 +51,8 @@ def _statistics(state: State) -> Program:
 
     def statistics(*rows: tf.Tensor) -> list[tf.Tensor]:
         features = LazyBlocks(setup, vectors)["process"].features
-        found = statistics_of(setup, features, Rows(*rows, tf.ones_like(rows[-1]), key=None))
+        weight, key = tf.ones_like(rows[-1]), tf.zeros(ROWS, tf.int64)
+        found = statistics_of(setup, features, Rows(*rows, weight, key))
         return [found.gram, found.cross]
 
     return statistics

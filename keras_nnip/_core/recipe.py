@@ -199,6 +199,7 @@ class PredictiveRecipe(NamedTuple):
     net_rows: int = 64  # validation rows, for the safety net; it acts at these standard errors:
     net_errors: float = 3.0
     net_loss: float = 0.01  # of the CRPS; a smaller loss is not worth a word to the user
+    net_bias: float = 0.03  # of the target's sd; twice what the scale's fit tolerates
     far_factors: tuple[float, float, float] = (0.7, 0.3, 0.5)  # see `LocationScale.far`
     # On the log of the logits' factor, the class shares' factors, the biases' line and each bias.
     logit_priors: tuple[float, float, float, float] = (1.0, 1.0, 0.1, 20.0)

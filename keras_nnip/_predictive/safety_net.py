@@ -31,6 +31,7 @@ def failures(
     (bias, error), (own_bias, own_error) = (mean_and_error(m - y, weight) for m in (means, f))
     # A bias that the network's larger errors would hide is no reason to go back to them.
     limit = recipe.net_errors * np.maximum(error, own_error)
+    limit = np.maximum(limit, recipe.net_bias * y.std(0))
     biased = (np.abs(bias) > limit) & (np.abs(own_bias) < np.minimum(limit, np.abs(bias) / 2))
     worse = loss > np.maximum(recipe.net_errors * loss_error, recipe.net_loss * scores.mean(0))
     return worse, biased

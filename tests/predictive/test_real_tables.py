@@ -175,6 +175,16 @@ def test_a_centre_that_misleads_goes_back_to_the_networks(bounds):
     assert np.all(predictive.low == (bounds[0] if bounds else -np.inf))
 
 
+def test_a_bias_of_a_hundredth_of_the_targets_sd_does_not_cost_the_centre():
+    """Rare spikes pull the mean, which the fitted shape cannot follow."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(7000, 3)).astype("float32")
+    spikes = 0.3 * (rng.random(7000) < 0.04) - 0.012
+    y = x[:, 0] + 0.05 * np.sin(2 * x[:, 1]) + spikes + 0.005 * rng.normal(size=7000)
+    summary = calibrate(_first_column(), x[:4000], y[:4000], validation_data=(x[4000:], y[4000:]))
+    assert "own centre" not in str(summary)
+
+
 @pytest.mark.parametrize("copies", [0, 300])
 def test_a_skewed_target_keeps_its_mean_without_validation_rows(copies):
     rng = np.random.default_rng(0)
