@@ -60,7 +60,7 @@ def _peers(root: Path, cache: Path, name: str) -> dict[str, Any]:
 def _ours(root: Path, cache: Path, name: str) -> dict[str, Any]:
     split, network = networks.load(root, cache, name)
     (x, y), model = split.test, attach(network)
-    calibrate(model, *split.train, validation_data=split.validation)
+    edges = calibrate(model, *split.train, validation_data=split.validation).edges
     dist, (held, rest) = model(x), halves(len(y))
     scores, fifth = (
         HeldOutTargets.measure(dist, y)["score"].numpy()[:, 0],
@@ -78,18 +78,21 @@ def _ours(root: Path, cache: Path, name: str) -> dict[str, Any]:
             np.testing.assert_allclose(np.array(found)[..., 0], [low[0], high[0]], 0.01, 0.01)
             results[f"{kind} {level}"] = _judged(y[rest, 0], low, high, fifth[rest])
     alarms = false_alarms(dist.novelty().numpy()[:, 0], held, rest)
-    return results | {"n": held.shape[1], "alarms": alarms}
+    return results | {"n": held.shape[1], "alarms": alarms, "ties": bool(edges)}
 
 
 def _coverage_row(results: list[dict[str, Any]], kind: str, level: float) -> list[Any]:
-    """In standard errors, over the tables or their fifths that have enough rows for the level."""
+    """In standard errors, over the tables or their fifths that have enough rows for the level.
+
+    The upper bound holds only without ties, which a point mass makes.
+    """
     cells = [
-        (coverage, each["n"] / (FIFTHS if kind == "grouped" else 1))
+        (coverage, each["n"] / (FIFTHS if kind == "grouped" else 1), each["ties"])
         for each in results
         for found in [each[f"{kind} {level}"]]
         for coverage in (found["fifths"] if kind == "grouped" else [found["coverage"]])
     ]
-    coverage, n = np.array([cell for cell in cells if cell[1] > level / (1 - level)]).T
+    coverage, n, ties = np.array([cell for cell in cells if cell[1] > level / (1 - level)]).T
     error = np.sqrt(2 * level * (1 - level) / n / SPLITS)
     below, above = (level - coverage) / error, (coverage - level - 1 / (n + 1)) / error
     spread = f"{coverage.min():.2%} to {coverage.max():.2%}"
@@ -98,7 +101,7 @@ def _coverage_row(results: list[dict[str, Any]], kind: str, level: float) -> lis
         f"{level:.0%}",
         len(n),
         spread,
-        *(f"{max(z.max(), 0):.1f}" for z in (below, above)),
+        *(f"{max(z.max(), 0):.1f}" for z in (below, above[ties == 0])),
     ]
 
 

@@ -161,9 +161,7 @@ class ScaleFit:
             if training:
                 # Alone in the block, since the training rows would all be taken for known inputs.
                 alone = block._replace(scale_model=model, repeated=self._block.repeated)
-                model = model._replace(
-                    offset=model.offset + self._unbiasing(alone, training, rows, back)
-                )
+                model = model.moved(self._unbiasing(alone, training, rows, back))
             block = block._replace(**{field: model})
         if ordinary:
             return block
@@ -174,7 +172,7 @@ class ScaleFit:
     def _unbiasing(
         self, block: LocationScale, training: Rows, validation: Rows | None, back: np.ndarray
     ) -> np.ndarray:
-        """`[K]`: the further offset under which the mean is right on all the rows together.
+        """`[K]`: the move under which the mean is right on all the rows together.
 
         The likelihood cares little for the mean, and has seen only some rows. Validation rows that
         plainly differ from the training rows decide alone.
@@ -195,7 +193,8 @@ class ScaleFit:
             """`[parts, 2, K]`: each with its standard error."""
             found = []
             for dist, rows in zip(dists, parts, strict=True):
-                mean = dist.copy(loc=dist.loc + offset * dist.scale).mean().numpy()
+                scale = dist.scale * block.scale_model.stretch(offset)
+                mean = dist.copy(loc=dist.loc + offset * dist.scale, scale=scale).mean().numpy()
                 errors = mean - np.where(back, rows.mean, rows.target)
                 found += [mean_and_error(errors, rows.weight.numpy())]
             return np.array(found)

@@ -44,6 +44,16 @@ class ScaleModel(NamedTuple):
             for new, own in zip(normal, self, strict=True)
         )
 
+    def stretch(self, move: np.ndarray) -> tf.Tensor:
+        """`[K]`: a move towards the long tail widens too, or it would uncover the steep side."""
+        return 1 + tf.nn.relu(move * self.skew)
+
+    def moved(self, move: np.ndarray) -> "ScaleModel":
+        """With the median higher by `move` `[K]` scales."""
+        stretch = self.stretch(move)
+        log_scales = self.log_scales + tf.math.log(stretch)[:, None]
+        return self._replace(offset=(self.offset + move) / stretch, log_scales=log_scales)
+
     @property
     def present(self) -> tf.Tensor:
         """`[K]`, 1 or 0. A tail that was fitted is above 0."""

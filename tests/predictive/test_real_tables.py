@@ -195,6 +195,16 @@ def test_a_skewed_target_keeps_its_mean_without_validation_rows(copies):
     assert abs(np.mean(model(x[4000:]).predictive().mean() - x[4000:, :1])) < 0.05 * y.std()
 
 
+def test_the_mean_of_a_very_long_tail_does_not_cost_the_short_side_its_level():
+    rng, model = np.random.default_rng(0), _first_column()
+    y = rng.lognormal(0, 1.7, 12_000) * (rng.random(12_000) < 0.8)
+    x = (y.mean() + rng.normal(size=(12_000, 3)) / 10).astype("float32")
+    calibrate(model, x[:6000], y[:6000], validation_data=(x[6000:8000], y[6000:8000]))
+    predictive = model(x[8000:]).predictive()
+    assert np.mean(predictive.prob(0.0)) == pytest.approx(0.2, abs=0.04)
+    assert np.mean(predictive.mean()) == pytest.approx(y[:8000].mean(), abs=0.03 * y.std())
+
+
 def test_a_spike_in_the_middle_does_not_cost_the_interval_its_level():
     rng, model = np.random.default_rng(0), _first_column()
     x = (rng.normal(size=(9000, 3)) / 10).astype("float32")
