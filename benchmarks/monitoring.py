@@ -37,7 +37,7 @@ def calibrated(root: Path, store: Path, name: str) -> tuple[keras.Model, data.Sp
     test, *folds = np.array_split(shuffle(len(table[0])), data.FOLDS)
     known = np.random.default_rng(0).permutation(np.concatenate(folds))
     train = known[len(split.validation[0]) : data.MOST_KNOWN_ROWS]
-    whole = data._standardised(table, train, train, np.r_[test, known[data.MOST_KNOWN_ROWS :]])
+    whole = data.standardised(table, train, train, np.r_[test, known[data.MOST_KNOWN_ROWS :]])
     assert np.array_equal(whole.train[0], split.train[0])
     return model, split, whole.test
 
