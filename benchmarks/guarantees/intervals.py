@@ -75,7 +75,8 @@ def _ours(root: Path, cache: Path, name: str) -> dict[str, Any]:
             ends = [dist.predictive()._at_score(z).numpy()[..., 0] for z in (-t, t)]
             low, high = (np.take_along_axis(end, rest, 1) for end in ends)
             found = public.interval(level, groups=fifth[rest[0]] if kind == "grouped" else None)
-            np.testing.assert_allclose(np.array(found)[..., 0], [low[0], high[0]], 0.01, 0.01)
+            if not edges:  # There the scores are random.
+                np.testing.assert_allclose(np.array(found)[..., 0], [low[0], high[0]], 0.01, 0.01)
             results[f"{kind} {level}"] = _judged(y[rest, 0], low, high, fifth[rest])
     alarms = false_alarms(dist.novelty().numpy()[:, 0], held, rest)
     return results | {"n": held.shape[1], "alarms": alarms, "ties": bool(edges)}

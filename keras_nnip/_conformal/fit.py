@@ -10,7 +10,13 @@ from scipy import special
 from keras_nnip._conformal.guarantees import ALARM_SCORES, Alarms, Conformal, side_slot
 from keras_nnip._conformal.histogram import Histogram
 from keras_nnip._conformal.learn_then_test import acceptance
-from keras_nnip._conformal.nonconformity import SIDES, odds_against, of_class, side_scores
+from keras_nnip._conformal.nonconformity import (
+    SIDES,
+    odds_against,
+    of_class,
+    side_scores,
+    spread_scores,
+)
 from keras_nnip._conformal.thresholds import NoRoomError, Thresholds
 from keras_nnip._predictive.scoring import Z95
 
@@ -116,7 +122,7 @@ class HeldOutTargets(HeldOut):
     @staticmethod
     def measure(dist: Any, target: tf.Tensor) -> Values:
         total, size = dist.total(), tf.abs(target)
-        below, up_to = dist.predictive()._scores(target)
+        below, up_to = spread_scores(dist.predictive(), target)
         each = side_scores(below, up_to, size / dist.stddev())
         z = (tf.reduce_sum(target, 1, keepdims=True) - total.loc) / total.scale
         summed = side_scores(z, z, tf.reduce_sum(size, 1, keepdims=True) / total.scale)

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._core.rows import align
+
 SIDES = ("both", "upper", "lower")
 
 
@@ -35,6 +37,21 @@ def likeliest_classes(logits: tf.Tensor, level: float) -> tf.Tensor:
     needed = tf.cumsum(descending, -1) - descending < level
     least = tf.reduce_min(tf.where(needed, descending, tf.ones_like(probs)), -1, keepdims=True)
     return ~(probs < least)
+
+
+def spread_scores(predictive: Any, y: tf.Tensor) -> list[tf.Tensor]:
+    """The normal scores of `P(Y < y)` and `P(Y ≤ y)`, but at random within the mass of an edge.
+
+    Rows on it are nearly always covered. Counted so, they would let all the others fall short.
+    """
+    below, up_to = predictive._scores(y)
+    low, high = (tf.math.erfc(-z / 2**0.5) / 2 for z in (below, up_to))
+    place = tf.random.stateless_uniform(tf.shape(below), (0, 0), dtype=below.dtype)
+    # Small batches must not all get the same few numbers.
+    place = (place + 1e3 * predictive.loc / predictive.scale % 1) % 1
+    spread = tf.clip_by_value(tf.math.ndtri(low + place * (high - low)), below, up_to)
+    on_edge = predictive._on_edge(align(y, predictive.loc)) & tf.math.is_finite(spread)
+    return [tf.where(on_edge, spread, z) for z in (below, up_to)]
 
 
 def side_scores(below: tf.Tensor, up_to: tf.Tensor, size: tf.Tensor) -> tf.Tensor:

@@ -144,15 +144,18 @@ class Warped(tfp.distributions.AutoCompositeTensorDistribution):
         low, high = self.low, self.high
         return _ends(below, y <= low, y > high), _ends(up_to, y < low, y >= high)
 
+    def _on_edge(self, y: tf.Tensor) -> tf.Tensor:
+        lower = (y == self._lower_edge) & (self._lower_gap > 0)
+        return lower | (y == self._upper_edge) & (self._upper_gap > 0)
+
     def _interval(self, low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The quantiles at two scores. An end on an edge allows for that edge's rounding."""
         ends = []
         for outward, end in ((-1, self._at_score(low)), (1, self._at_score(high))):
-            on_edge = (end == self._lower_edge) & (self._lower_gap > 0)
-            on_edge |= (end == self._upper_edge) & (self._upper_gap > 0)
             # Whole numbers are taken to be exact. Float64's 0.1 lies below float32's.
             step = np.finfo(self.dtype.as_numpy_dtype).eps * tf.abs(end)
-            ends.append(tf.where(on_edge & (end != tf.floor(end)), end + outward * step, end))
+            rounded = self._on_edge(end) & (end != tf.floor(end))
+            ends.append(tf.where(rounded, end + outward * step, end))
         return ends[0], ends[1]
 
     def _scores(self, y: Any) -> tuple[tf.Tensor, tf.Tensor]:

@@ -107,6 +107,15 @@ def test_a_shared_edge_has_a_mass_that_conformalize_and_track_may_pass():
     assert _coverage(model, *lower[1]) > 0.88
 
 
+@pytest.mark.parametrize("batch_size", [None, 4])
+def test_conformalize_does_not_let_rows_on_an_edge_pay_for_the_others(batch_size):
+    model, (x, y) = _first_column(), _spending(4000, 1, 0.5)
+    calibrate(model, *_spending(1500, 0, 0.5))
+    conformalize(model, *_spending(1500, 2, 0.5), batch_size=batch_size)
+    high = x[:, 0] > 1.3
+    assert _coverage(model, x, y) > 0.9 and 0.85 < _coverage(model, x[high], y[high]) < 0.95
+
+
 @pytest.mark.parametrize(("edge", "bounds"), [(0, (None, None)), (0, (0, None)), (-2.4, None)])
 def test_no_edge_is_found_where_it_is_turned_off_a_bound_or_rare(edge, bounds):
     assert calibrate(_first_column(bounds=bounds), *_spending(1000, 0, edge)).edges == ()
