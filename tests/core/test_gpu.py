@@ -25,7 +25,7 @@ from keras_nnip._layer.evaluation import Serving
 from tests import support
 
 X, Y = support.table(1000, 8)
-pytestmark = pytest.mark.filterwarnings("ignore:The units explain")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The units explain")]
 needs_gpu_kernels = pytest.mark.skipif(
     not tf.test.is_built_with_gpu_support(), reason="This TensorFlow lists no GPU kernels."
 )

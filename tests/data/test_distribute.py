@@ -12,6 +12,8 @@ from keras_nnip import calibrate
 from tests import support
 from tests.data import distributed_worker as job
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):

@@ -13,6 +13,8 @@ from keras_nnip import attach, calibrate, export, kernels
 from keras_nnip._api.conformalize import conformalize
 from tests import support
 
+pytestmark = pytest.mark.slow
+
 X, Y = support.table()
 SERVE = """
 import sys, numpy as np

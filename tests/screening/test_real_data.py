@@ -27,6 +27,8 @@ from keras_nnip._data.spool import Spool
 from keras_nnip._screening.outliers import Limits
 from tests import support
 
+pytestmark = pytest.mark.slow
+
 
 def _table(rows, seed=0, noise=0.2):
     rng = np.random.default_rng(seed)
