@@ -11,6 +11,8 @@ from keras_nnip import UncertaintyWarning, attach, calibrate, conformalize, trac
 from keras_nnip._predictive.johnson_su import Warped
 from tests import support
 
+pytestmark = pytest.mark.slow
+
 
 def _first_column(columns=3, **head):
     plain = keras.Sequential([keras.Input((columns,)), layers.Dense(1)])
