@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from keras_nnip import _private
-from keras_nnip._core.rows import align
+from keras_nnip._core.distributions import align
 from keras_nnip._layer.distribution import PredictiveNormal
 
 __all__ = ["GaussianNLL"]

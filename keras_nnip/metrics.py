@@ -13,7 +13,7 @@ import tensorflow as tf
 from scipy import special
 
 from keras_nnip import _private
-from keras_nnip._core.rows import align
+from keras_nnip._core.distributions import align
 
 __all__ = ["CRPS", "NLL", "CalibrationError", "Coverage", "IntervalWidth"]
 

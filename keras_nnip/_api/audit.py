@@ -32,14 +32,14 @@ class Seen(NamedTuple):
 
 def _measure(labelled: Labelled) -> Seen:
     rows = labelled.rows
-    return Seen(labelled.distribution(), rows.inputs, rows.target, rows.weight[:, 0])
+    return Seen(labelled.distribution(), rows.inputs, labelled.given, rows.weight[:, 0])
 
 
 def _counted(chunk: Chunk) -> tuple[Seen, np.ndarray]:
     """The entries and their rows, less the padding and the rows of weight 0."""
     dist, keep = chunk.values.dist, np.flatnonzero(chunk.values.weight)
     if len(keep) < len(chunk.row):
-        dist = dist._with(lambda value: tf.gather(value, keep))
+        dist = dist[keep]
     return Seen(dist, *(np.asarray(each)[keep] for each in chunk.values[1:])), chunk.row[keep]
 
 
@@ -87,11 +87,15 @@ def _labels(by: Any, x: Any, rows: int | None) -> np.ndarray | None:
 
 
 def _are_groups(head: SparseGPHead, labels: np.ndarray | None) -> bool:
-    """Whether `conformalize` was given all these labels, so that each has its own intervals."""
-    conformal = head._state.blocks()["conformal"]
-    distinct = [] if labels is None or not conformal.rows else list(set(labels))
+    """Whether `conformalize` was given all these labels, or `track` any of them."""
+    blocks = head._state.blocks()
+    if labels is None or not (kind := guarantees.in_force(blocks)[0]):
+        return False
     try:
-        return bool(distinct) and bool(np.isin(group_keys(distinct), conformal.groups).all())
+        keys, groups = group_keys(list(set(labels))), blocks["tracked_groups"]
+        if kind == "tracked":
+            return bool(np.isin(keys, groups.keys[groups.rows > 0]).any())
+        return bool(np.isin(keys, blocks["conformal"].groups).all())
     except ValueError:  # Segments may have labels that groups may not.
         return False
 
@@ -108,11 +112,11 @@ class _Auditor:
         self._rows = 0
 
     def add(self, seen: Seen, rows: np.ndarray) -> None:
-        _, row, lengths = np.unique(rows, return_inverse=True, return_counts=True)
+        distinct, row = np.unique(rows, return_inverse=True)
         labels = None if self._labels is None else self._labels[rows]
-        self._rows += len(lengths)
+        self._rows += len(distinct)
         self._inputs.add(seen.inputs.astype(float), np.asarray(seen.dist.novelty())[:, 0])
-        self._outcomes.add(seen.dist, seen.target, 1 / lengths[row], labels, self._grouped)
+        self._outcomes.add(seen.dist, seen.target, row, labels, self._grouped)
 
     def result(self) -> Audit:
         drift, overall = self._inputs.verdict(self._rows), self._outcomes.overall
@@ -151,7 +155,7 @@ def audit(
         x: New rows, in any form that `fit` takes. Each counts once, unless its weight is 0.
         y: Their targets, if they are known. Rows whose target is NaN are not scored.
         by: A label for each row, or the name of a column of `x`, for figures by segment. If
-            the labels are groups of `conformalize`, each is judged by its own intervals.
+            the labels are groups of `conformalize` or `track`, each is judged by its own intervals.
         level: Of the intervals, or of a classifier's sets.
         batch_size: For arrays.
         steps: The most batches to take. Endless data needs it.

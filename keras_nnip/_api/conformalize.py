@@ -6,9 +6,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._api.outcomes import outcomes, slim
+from keras_nnip._api.outcomes import Grouping, outcomes, slim
 from keras_nnip._conformal.fit import HeldOut
-from keras_nnip._conformal.groups import KEY_LIMIT, group_keys, wrong_count
+from keras_nnip._conformal.groups import KEY_LIMIT
 from keras_nnip._conformal.guarantees import MOST_GROUPS, in_force
 from keras_nnip._conformal.histogram import Histogram
 from keras_nnip._core.rows import Rows, row_keys
@@ -25,40 +25,34 @@ def _measure(labelled: Labelled) -> tuple[Rows, dict[str, tf.Tensor]]:
     unlabelled = row_keys(rows.inputs, rows.target[:, :0], view.wiring.raw)
     found = {"novelty": dist.novelty()[:, 0], "key": rows.key, "input key": unlabelled}
     if rows.target.shape[1]:
-        found |= dist._likelihood.held_out(view.outputs).measure(dist, rows.target)
+        found |= dist._likelihood.held_out(view.outputs).measure(dist, labelled.given)
     return slim(rows), found
 
 
-def _gatherer(head: SparseGPHead) -> HeldOut:
-    outputs = head._view.outputs
-    return head._setup().likelihood.held_out(outputs)(outputs, head._state.blocks()["reference"])
+def _gatherer(head: SparseGPHead, group_sizes: np.ndarray) -> HeldOut:
+    outputs, reference = head._view.outputs, head._state.blocks()["reference"]
+    return head._setup().likelihood.held_out(outputs)(outputs, reference, group_sizes)
 
 
-def _numbered(groups: Any, rows: int | None, workers: Workers) -> tuple[np.ndarray, np.ndarray]:
-    """The keys of all workers' groups, padded, and each row's place among them, from 1."""
-    keys = np.zeros(0) if groups is None else group_keys(groups).numpy()
-    if groups is not None and (keys.ndim != 1 or rows not in (None, len(keys))):
-        raise wrong_count(keys.shape, rows)
-    (known,) = workers.concatenated([tf.constant(np.append(np.unique(keys), KEY_LIMIT))])
-    known = np.unique(known)[:-1]
+def _numbered(grouping: Grouping | None, workers: Workers) -> list[np.ndarray]:
+    """The groups' keys, padded; each row's place among them, from 1; and each one's size."""
+    keys, known = grouping or (np.zeros(0), np.zeros(0))
     if len(known) > MOST_GROUPS:
         raise ValueError(
             f"`groups` has {len(known):,} different labels, and a head has room for "
             f"{MOST_GROUPS:,}. Merge the small groups."
         )
-    padded = np.pad(known, (0, MOST_GROUPS - len(known)), constant_values=KEY_LIMIT)
-    return padded, 1 + np.searchsorted(known, keys)
+    numbers = 1 + np.searchsorted(known, keys)
+    sizes = np.asarray(workers.total(np.bincount(numbers, minlength=1 + len(known))))[1:]
+    return [np.pad(known, (0, MOST_GROUPS - len(known)), constant_values=KEY_LIMIT), numbers, sizes]
 
 
-def _pooled(histogram: Histogram, workers: Workers) -> Histogram:
+def _pool(histogram: Histogram, workers: Workers) -> None:
     # A last entry of weight 0 carries each worker's stride.
     own = map(np.append, histogram.contents(), (histogram.stride, 0, 0))
     keys, weights, counts = map(np.asarray, workers.concatenated(list(map(tf.constant, own))))
-    if len(strides := keys[weights == 0]) == 1:
-        return histogram
-    pooled = Histogram(int(strides.max()))
-    pooled.include(*(each[weights > 0] for each in (keys, weights, counts)))
-    return pooled
+    if len(strides := keys[weights == 0]) > 1 and (real := weights > 0).any():
+        histogram.reset(int(strides.max()), (keys[real], weights[real], counts[real]))
 
 
 def conformalize(
@@ -91,15 +85,13 @@ def conformalize(
     ('conformal', 99)
     """
     with together(model) as workers:
-        held_out = {head: _gatherer(head) for head in ready_heads(model)}
+        heads = ready_heads(model)
         batches = Batches.for_calibrated(model, (x, y, None), batch_size, steps)
-        (keys, numbers), read = _numbered(groups, batches.rows, workers), 0
-        for head, (values, row, read, _) in outcomes(model, batches, _measure):
-            if groups is not None and read > len(numbers):
-                raise wrong_count(numbers.shape, None)
+        grouping = Grouping.of(groups, batches.rows, workers)
+        keys, numbers, sizes = _numbered(grouping, workers)
+        held_out = {head: _gatherer(head, sizes) for head in heads}
+        for head, (values, row, _, _) in outcomes(model, batches, grouping, _measure):
             held_out[head].add(row, None if groups is None else numbers[row], values)
-        if groups is not None and batches.rows is None and read != len(numbers):
-            raise wrong_count(numbers.shape, read)
         if (y is not None or groups is not None) and not any(e.labelled for e in held_out.values()):
             raise ValueError(
                 "No head has targets, so there is nothing to guarantee but `p_value`, which has no "
@@ -107,7 +99,8 @@ def conformalize(
             )
         results, reports, warnings = {}, {}, []
         for head, each in held_out.items():
-            each.histograms = {name: _pooled(t, workers) for name, t in each.histograms.items()}
+            for histogram in each.histograms.values():
+                _pool(histogram, workers)
             each.repeats = np.asarray(workers.total(each.repeats))
             blocks, messages = each.blocks(keys)
             results[head._state] = head._state.packed(head._setup(), blocks)

@@ -14,8 +14,38 @@ from keras_nnip._data.reader import read_outputs
 from keras_nnip._gp.joint import joint_factor
 from keras_nnip._layer.checks import require_memory
 from keras_nnip._layer.head import SparseGPHead
+from keras_nnip._warnings import warn
 
 _COPIES_HELD = 6
+
+
+class JointNormal(tfp.distributions.MultivariateNormalLinearOperator):
+    """Its event is the rows, so targets as `fit` takes them have their axes the other way round."""
+
+    def _events(self, y: tf.Tensor) -> tf.Tensor:
+        y, (*outputs, rows) = tf.cast(y, self.dtype), self.loc.shape
+        width, last = math.prod(outputs), y.shape[-1:]
+        if y.shape == [rows, rows] == [width, rows] and rows > 1:
+            warn(
+                f"With {rows} rows and as many outputs, these targets could be either way round. "
+                "They were read as (outputs, rows), like a sample. If they are as `fit` takes "
+                "them, pass y.T."
+            )
+        fits = y.shape.num_elements() == rows * width and (width == 1 or last == [width])
+        if fits and last != [rows]:
+            return tf.reshape(tf.transpose(tf.reshape(y, [rows, width])), self.loc.shape)
+        if y.shape.rank and not last.is_compatible_with([rows]):
+            raise ValueError(
+                f"The joint distribution is over {rows:,} rows of {width:,} outputs, which targets "
+                f"of shape {y.shape} do not fit. Pass those of the rows that `joint` was given."
+            )
+        return y
+
+    def _log_prob(self, y: tf.Tensor, **kwargs: Any) -> tf.Tensor:
+        return super()._log_prob(self._events(y), **kwargs)
+
+    def _prob(self, y: tf.Tensor, **kwargs: Any) -> tf.Tensor:
+        return tf.exp(self._log_prob(y, **kwargs))
 
 
 def _check_size(rows: int, head: SparseGPHead) -> None:
@@ -40,7 +70,7 @@ def _distribution(head: SparseGPHead, queries: list[Query], centre_on_gp: bool, 
     if setup.layout.outputs == 1:
         loc, factor = loc[0], tf.squeeze(factor, 0)
     scale = tf.linalg.LinearOperatorLowerTriangular(tf.cast(factor, dtype), is_non_singular=True)
-    return tfp.distributions.MultivariateNormalLinearOperator(tf.cast(loc, dtype), scale)
+    return JointNormal(tf.cast(loc, dtype), scale)
 
 
 def joint(model: keras.Model, x: Any, *, mean: str = "network", noise: bool = False) -> Any:
@@ -49,7 +79,7 @@ def joint(model: keras.Model, x: Any, *, mean: str = "network", noise: bool = Fa
     Its event shape is `[N]`. With `K` outputs it has the batch shape `[K]`, so it treats the
     outputs as independent: `dist.multivariate()` and `dist.total()` do not. Time steps and pixels
     count as rows. A model with several heads gives a dict, by the heads' names. Given tensors, it
-    has a gradient in `x`.
+    has a gradient in `x`. Its `log_prob` takes samples, or targets as `fit` does.
 
     Args:
         model: A calibrated model.

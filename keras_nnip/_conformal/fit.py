@@ -1,23 +1,31 @@
 """From the scores of held-out rows to the blocks "conformal" and "alarms"."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from scipy import special
 
-from keras_nnip._conformal.guarantees import ALARM_SCORES, Alarms, Conformal, side_slot
+from keras_nnip._conformal.guarantees import (
+    ALARM_SCORES,
+    ENDED_BY_CONFORMALIZE,
+    Alarms,
+    Conformal,
+    side_slot,
+)
 from keras_nnip._conformal.histogram import Histogram
-from keras_nnip._conformal.learn_then_test import acceptance
+from keras_nnip._conformal.learn_then_test import TESTS, acceptance
 from keras_nnip._conformal.nonconformity import (
     SIDES,
     odds_against,
     of_class,
+    score_of_sum,
     side_scores,
     spread_scores,
 )
-from keras_nnip._conformal.thresholds import NoRoomError, Thresholds
+from keras_nnip._conformal.thresholds import FEWEST_RANKS, NoRoomError, Thresholds
 from keras_nnip._predictive.scoring import Z95
 
 # How many standard errors above the natural rate of repeats are too many.
@@ -39,8 +47,9 @@ class HeldOut(ABC):
     # Labels come in several forms. A real target has one, and so tells a copy from a like row.
     _targets_identify_rows = False
 
-    def __init__(self, outputs: int, reference: Any) -> None:
+    def __init__(self, outputs: int, reference: Any, group_sizes: np.ndarray) -> None:
         self._outputs, self._slots = outputs, self.slot_count(outputs)
+        self._room = Conformal.room(self._slots)
         self._seen = {
             "training": reference.training,
             "validation": reference.validation,
@@ -48,7 +57,8 @@ class HeldOut(ABC):
         }
         self._random = np.random.default_rng(0)
         self.labelled = False
-        self.histograms = {name: Histogram() for name in ("novelty", "score", "doubt")}
+        cells = min(self._slots * (1 + len(group_sizes)), self._room // FEWEST_RANKS)
+        self.histograms = {"novelty": Histogram(), "score": Histogram(cells), "doubt": Histogram()}
         # For each set of seen rows: the repeats, and the rows judged.
         self.repeats = np.zeros((len(self._seen), 2))
 
@@ -60,7 +70,7 @@ class HeldOut(ABC):
     @staticmethod
     @abstractmethod
     def measure(dist: Any, target: tf.Tensor) -> Values:
-        """Each row's "score" under its `PredictiveNormal`, and whatever else `add` needs."""
+        """Each row's "score" for its float64 target, and whatever else `add` needs."""
 
     @abstractmethod
     def _add_scores(self, row: np.ndarray, group: np.ndarray | None, values: Values) -> None: ...
@@ -104,53 +114,70 @@ class HeldOut(ABC):
         rows = round(self.histograms["novelty"].contents()[1].sum())
         logits = Thresholds.of(self.histograms["novelty"], ALARM_SCORES)
         # Unused places become 1, which no novelty exceeds.
-        blocks = {"alarms": Alarms(rows, logits._replace(scores=special.expit(logits.scores)))}
+        novelties = logits._replace(scores=special.expit(logits.scores))
+        blocks: dict[str, Any] = {"alarms": Alarms(rows, novelties)}
         conformal, warnings = self._guarantee(rows, groups) if self.labelled else (None, [])
-        changed = {} if conformal is None else {"conformal": conformal, "tracking": None}
-        return blocks | changed, self._repeated() + warnings
+        if conformal is not None:
+            blocks |= {"conformal": conformal, **dict.fromkeys(ENDED_BY_CONFORMALIZE)}
+        return blocks, self._repeated() + warnings
 
 
 class HeldOutTargets(HeldOut):
-    """For intervals. The slots are the sides of each output, and then those of their sum."""
+    """For intervals. The slots are the sides of each output, of their sum, and of the band."""
 
     _targets_identify_rows = True
 
+    def __init__(self, outputs: int, reference: Any, group_sizes: np.ndarray) -> None:
+        super().__init__(outputs, reference, group_sizes)
+        ranks = Thresholds.spare(self._room, self._slots) // self._slots
+        if np.minimum(group_sizes, FEWEST_RANKS).sum() > ranks:
+            raise ValueError(
+                f"`groups` has {len(group_sizes):,} different labels, and a head with {outputs:,} "
+                f"outputs has room for the scores of {ranks // FEWEST_RANKS:,} groups. Merge some "
+                "groups. For many series in time order, use `track`."
+            )
+        self._beyond_bounds = 0
+
     @staticmethod
     def slot_count(outputs: int) -> int:
-        return len(SIDES) * (outputs + 1)
+        return len(SIDES) * (outputs + 2)
 
     @staticmethod
     def measure(dist: Any, target: tf.Tensor) -> Values:
-        total, size = dist.total(), tf.abs(target)
-        below, up_to = spread_scores(dist.predictive(), target)
-        each = side_scores(below, up_to, size / dist.stddev())
-        z = (tf.reduce_sum(target, 1, keepdims=True) - total.loc) / total.scale
-        summed = side_scores(z, z, tf.reduce_sum(size, 1, keepdims=True) / total.scale)
-        sides = tf.concat([each, summed], 1)  # [N, K + 1, SIDES]
-        return {"score": tf.reshape(sides, [-1, sides.shape[1] * sides.shape[2]])}
+        z, (least, most) = score_of_sum(dist.total(), target), dist._table("bounds")
+        each = side_scores(*spread_scores(dist.predictive(), target))
+        sides = tf.concat([each, side_scores(z, z)], 1)  # [N, K + 1, SIDES]
+        return {
+            "score": tf.reshape(sides, [-1, sides.shape[1] * sides.shape[2]]),
+            "worst": tf.reduce_max(each, 1),
+            "beyond": tf.reduce_any((target < least) | (target > most), 1),
+        }
 
     def _add_scores(self, row: np.ndarray, group: np.ndarray | None, values: Values) -> None:
-        self._count(group, np.arange(self._slots), values["score"], _shares(row)[:, None])
+        each, band = np.split(np.arange(self._slots), [-len(SIDES)])
+        self._count(group, each, values["score"], _shares(row)[:, None])
+        starts = np.flatnonzero(np.diff(row, prepend=-1))
+        worst = np.maximum.reduceat(values["worst"], starts)
+        self._count(None if group is None else group[starts], band, worst, 1.0)
+        self._beyond_bounds += values["beyond"].sum()
 
     def _guarantee(self, rows: int, groups: np.ndarray) -> tuple[Conformal, list[str]]:
-        room = Conformal.room(self._slots)
-        try:
-            thresholds = Thresholds.of(self.histograms["score"], room)
-        except NoRoomError:
-            raise ValueError(
-                f"A head with {self._outputs:,} outputs has room for the scores of "
-                f"{Thresholds.most_cells(room) // self._slots - 1:,} groups. Merge some groups."
-            ) from None
-        conformal = Conformal(rows, self._slots, groups, thresholds, None)
+        thresholds = Thresholds.of(self.histograms["score"], self._room, overall=self._slots)
+        conformal, warnings = Conformal(rows, self._slots, groups, thresholds, None), []
+        if self._beyond_bounds:
+            warnings += [
+                f"{self._beyond_bounds:,} rows have a target outside `bounds`, by less than "
+                "float32 can show. No interval holds it. Clip y to the bounds, or widen them."
+            ]
         # Any targets can be given a guarantee, also the wrong ones.
         medians = conformal.at(0.5, side_slot(np.arange(self._outputs), "both"))
-        if rows < _ENOUGH_ROWS or np.max(medians) < Z95:
-            return conformal, []
-        return conformal, [
-            "Most targets given to `conformalize` lie outside the calibration's 95% intervals. The "
-            "intervals are now wide enough for targets like these. Check that they are in the "
-            "network's units, and in the order of x's rows."
-        ]
+        if rows >= _ENOUGH_ROWS and np.max(medians) >= Z95:
+            warnings += [
+                "Most targets given to `conformalize` lie outside the calibration's 95% intervals. "
+                "The intervals are now wide enough for targets like these. Check that they are in "
+                "the network's units, and in the order of x's rows."
+            ]
+        return conformal, warnings
 
 
 class HeldOutClasses(HeldOut):
@@ -174,33 +201,52 @@ class HeldOutClasses(HeldOut):
         _, starts, lengths = np.unique(row, return_index=True, return_counts=True)
         one, label = starts + self._random.integers(lengths), values["label"]
         self.histograms["doubt"].add(values["wrong"][one], values["doubt"][one], 1.0)
-        weight = np.stack([_shares(row), _shares(row * self._slots + label)], 1)
-        self._count(group, np.stack([0 * label, 1 + label], 1), values["score"][:, None], weight)
+        self._count_classes(row, group, label, values["score"])
 
-    def _guarantee(self, rows: int, groups: np.ndarray) -> tuple[Conformal | None, list[str]]:
-        scores, slots, warnings = self.histograms["score"], self._slots, []
-        room, accepted = Conformal.room(slots), acceptance(self.histograms["doubt"])
+    def _count_classes(
+        self, row: np.ndarray, group: np.ndarray | None, label: np.ndarray, score: np.ndarray
+    ) -> None:
+        weight = np.stack([_shares(row), _shares(row * self._slots + label)], 1)
+        self._count(group, np.stack([0 * label, 1 + label], 1), score[:, None], weight)
+
+    def _thresholds(self, risk_control: bool = False) -> tuple[Thresholds, list[str]]:
+        scores, slots = self.histograms["score"], self._slots
+        of_cells = partial(
+            Thresholds.of, scores, self._room, overall=slots, risk_control=risk_control
+        )
         try:
-            thresholds = Thresholds.of(scores, room)
+            return of_cells(), []
         except NoRoomError:
-            thresholds = Thresholds.of(scores, room, lambda c: (c < slots) | (c % slots == 0))
-            warnings += [
+            return of_cells(lambda cells: (cells < slots) | (cells % slots == 0)), [
                 "There is no room for the scores of each class within each group, so sets with "
                 "both `groups` and `by_class` will be full. Either alone works. To have both, "
                 "merge groups."
             ]
-        return Conformal(rows, slots, groups, thresholds, accepted), warnings
+
+    def _guarantee(self, rows: int, groups: np.ndarray) -> tuple[Conformal | None, list[str]]:
+        (thresholds, warnings), accepted = self._thresholds(), acceptance(self.histograms["doubt"])
+        return Conformal(rows, self._slots, groups, thresholds, accepted), warnings
 
 
 class HeldOutLabels(HeldOutClasses):
-    """For a multi-label head, which has no sets."""
+    """For a multi-label head's sets. Only true labels are scored, and it has no `accept`."""
 
     @staticmethod
     def measure(dist: Any, target: tf.Tensor) -> Values:
-        return {"score": target[:, :0]}
+        return {"score": -dist._logits("conformalize")[1], "true": target > 0.5}
 
     def _add_scores(self, row: np.ndarray, group: np.ndarray | None, values: Values) -> None:
-        pass
+        entry, label = np.nonzero(values["true"])
+        group = None if group is None else group[entry]
+        self._count_classes(row[entry], group, label, values["score"][entry, label])
 
-    def _guarantee(self, rows: int, groups: np.ndarray) -> tuple[None, list[str]]:
-        return None, ["A multi-label head has no sets, so `conformalize` set only its `p_value`."]
+    def _guarantee(self, rows: int, groups: np.ndarray) -> tuple[Conformal | None, list[str]]:
+        cells, _, weights, _ = self.histograms["score"].bins()
+        if not (rows := round(weights[cells == 0].sum())):
+            return None, [
+                "No row given to `conformalize` has a true label, so it set only `p_value`. Pass "
+                "rows that have labels, with a 1 for each."
+            ]
+        thresholds, warnings = self._thresholds(risk_control=True)
+        never = Thresholds.padded(np.zeros(0), np.zeros(0), TESTS)
+        return Conformal(rows, self._slots, groups, thresholds, never), warnings

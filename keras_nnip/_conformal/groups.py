@@ -5,8 +5,29 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._conformal.thresholds import count_below
+
 # A prime that a float64 holds. Integers' keys lie below it, and strings' are negative.
 KEY_LIMIT = 2**52 - 47
+
+
+def _plain(label: Any) -> Any:
+    return np.asarray(label).item() if isinstance(label, np.generic | tf.Tensor) else label
+
+
+def _integers(labels: np.ndarray) -> np.ndarray | None:
+    """As int64, if all are whole numbers. One beyond 64 bits becomes its key."""
+    if labels.dtype.kind in "iub":
+        return labels.astype(np.int64)
+    # Python's integers are exact at any size, as a float64 of them is not.
+    listed = labels.ravel().tolist()
+    if labels.dtype.kind not in "fO" or not all(
+        isinstance(label, int | float) and label % 1 == 0 for label in listed
+    ):
+        return None
+    wrapped = (n - 2**64 if 2**63 <= n < 2**64 else n for n in map(int, listed))
+    within = [n if -(2**63) <= n < 2**63 else n % KEY_LIMIT for n in wrapped]
+    return np.array(within, np.int64).reshape(labels.shape)
 
 
 def _as_tensor(groups: Any) -> tf.Tensor:
@@ -14,17 +35,15 @@ def _as_tensor(groups: Any) -> tf.Tensor:
         if not groups.dtype.is_floating:
             return groups
     else:
-        labels = np.asarray(groups)
+        # NumPy would make floats of a list whose integers have no one dtype.
+        labels = np.asarray(groups, object if isinstance(groups, list | tuple) else None)
         if labels.dtype.kind in "OUST":
-            labels = np.asarray(groups, object)
-            if all(isinstance(label, str | bytes) for label in labels.flat):
+            labels = labels.astype(object)
+            if labels.size and all(isinstance(label, str | bytes) for label in labels.flat):
                 return tf.constant(labels, tf.string)
-            labels = np.array(labels.tolist())
-        whole = labels.dtype.kind == "f" and np.all(
-            np.isfinite(labels) & (labels == labels.round())
-        )
-        if whole or labels.dtype.kind in "iub":
-            return tf.constant(labels.astype(np.int64))
+            labels = np.vectorize(_plain, [object])(labels)
+        if (integers := _integers(labels)) is not None:
+            return tf.constant(integers)
     raise ValueError(
         "`groups` must be all integers or all strings, with none missing. Put a continuous value "
         "into bins, and give the missing ones a label."
@@ -39,6 +58,21 @@ def group_keys(groups: Any) -> tf.Tensor:
     if labels.dtype == tf.string:
         return -1 - tf.cast(tf.strings.to_hash_bucket_fast(labels, KEY_LIMIT), tf.float64)
     return tf.cast(tf.cast(labels, tf.int64) % KEY_LIMIT, tf.float64)
+
+
+def place_among(known: tf.Tensor, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each key's place in the ascending `known`, and whether it is there at all."""
+    place = tf.minimum(count_below(known, keys), known.shape[0] - 1)
+    return place, tf.gather(known, place) == keys
+
+
+def require_distinct(groups: Any, keys: np.ndarray) -> None:
+    """Integers that differ by a multiple of `KEY_LIMIT` have one key."""
+    if len(labels := np.unique(_as_tensor(groups))) > len(np.unique(keys)):
+        raise ValueError(
+            f"Two of the {len(labels):,} labels in `groups` would be stored as one. Number the "
+            "groups from 0, or pass their labels as strings."
+        )
 
 
 def wrong_count(shape: Any, rows: int | None) -> ValueError:

@@ -1,21 +1,24 @@
-"""The blocks that `conformalize` and `track` write."""
+"""The blocks that `conformalize` writes, and which promise is in force."""
 
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from keras_nnip._conformal.groups import place_among
 from keras_nnip._conformal.learn_then_test import TESTS
 from keras_nnip._conformal.nonconformity import SIDES
-from keras_nnip._conformal.thresholds import Thresholds, count_below
+from keras_nnip._conformal.thresholds import Thresholds
 from keras_nnip._core.layout import Blocks, Entry
 
-# What an `update` ends. A new calibration ends all three.
+# What an `update` ends. A new calibration ends all of these.
 ENDED_BY_UPDATE = ("conformal", "alarms")
+ENDED_BY_CONFORMALIZE = ("tracking", "tracked_groups")
 MOST_GROUPS = 1024
 ALARM_SCORES = 8192
 
 
 def side_slot(output: Any, side: str) -> Any:
+    """After the `K` outputs, number `K` is their sum, and `K + 1` the band for a whole row."""
     return len(SIDES) * output + SIDES.index(side)
 
 
@@ -33,8 +36,8 @@ class Conformal(NamedTuple):
 
     @staticmethod
     def room(slots: int) -> int:
-        """Enough scores for `MOST_GROUPS` with one output, and for any outputs with no groups."""
-        return 36 * MOST_GROUPS + 32 * slots
+        """Enough scores for `MOST_GROUPS` with one output, and for a few with any outputs."""
+        return 56 * MOST_GROUPS + 80 * slots
 
     @classmethod
     def entries(cls, slots: int, accepts: bool) -> "Conformal":
@@ -46,12 +49,12 @@ class Conformal(NamedTuple):
             acceptance=Thresholds.entries("acceptance", TESTS) if accepts else None,
         )
 
-    def at(self, level: float, slots: Any, keys: tf.Tensor | None = None) -> tf.Tensor:
+    def at(self, level: Any, slots: Any, keys: tf.Tensor | None = None) -> tf.Tensor:
         """The threshold of each slot, for the groups with these keys. It may be infinite."""
         cells = tf.cast(slots, tf.float64)
         if keys is not None:
-            place = tf.minimum(count_below(self.groups, keys), MOST_GROUPS - 1)
-            group = tf.where(tf.gather(self.groups, place) == keys, place, MOST_GROUPS) + 1
+            place, known = place_among(self.groups, keys)
+            group = tf.where(known, place, MOST_GROUPS) + 1
             cells += self.slots * tf.cast(group, tf.float64)
         return self.thresholds.at(cells, level)
 
@@ -65,17 +68,6 @@ class Alarms(NamedTuple):
     @classmethod
     def entries(cls) -> "Alarms":
         return cls(Entry("rows"), Thresholds.entries("novelties", ALARM_SCORES))
-
-
-class Tracking(NamedTuple):
-    """While there is one, it replaces "conformal" in all but the sum's interval."""
-
-    rows: Any  # [], how many outcomes have arrived
-    log_factors: Any  # [K], on the scale of `predictive()`
-
-    @classmethod
-    def entries(cls, outputs: int) -> "Tracking":
-        return cls(Entry("rows"), Entry("log_factors", outputs))
 
 
 def in_force(blocks: Blocks) -> tuple[str | None, int]:

@@ -6,7 +6,8 @@ import numpy as np
 _BIN = 2.0**-20
 _BIN_BITS = 28
 _LARGEST = 1e30
-_MOST_BINS = 2**19
+# With this many for each cell, merged bins add at most 0.4 points of coverage.
+_MOST_BINS, _BINS_FOR_EACH_CELL = 2**19, 2**10
 # The same row's score differs a little between batch sizes, and between eager and compiled code.
 # That matters most where many rows share a score, since they would all fall outside together.
 _MARGIN, _MARGIN_AT_TIES = 1e-5, 1e-3
@@ -21,8 +22,9 @@ class Histogram:
     When it is full its bins merge in pairs, so that neither order nor batching changes it.
     """
 
-    def __init__(self, stride: int = 1) -> None:
-        self.stride = stride  # how many of the finest bins make one
+    def __init__(self, cells: int = 1) -> None:
+        self._most_bins = max(_MOST_BINS, cells * _BINS_FOR_EACH_CELL)
+        self.stride = 1  # how many of the finest bins make one
         self._parts: list[Contents] = [(np.zeros(0, np.int64), np.zeros(0), np.zeros(0))]
         self._waiting = 0
 
@@ -31,13 +33,18 @@ class Histogram:
         scores = np.clip(np.nan_to_num(scores, nan=_LARGEST), -_LARGEST, _LARGEST)
         bins = np.ceil(np.arcsinh(scores, dtype=float) / _BIN).astype(np.int64)
         keys = (np.asarray(cells, np.int64) << _BIN_BITS) + bins + 2 ** (_BIN_BITS - 1)
-        self.include(keys.ravel(), np.broadcast_to(weights, keys.shape).ravel(), np.ones(keys.size))
+        weights = np.broadcast_to(weights, keys.shape)
+        self._include(keys.ravel(), weights.ravel(), np.ones(keys.size))
 
-    def include(self, keys: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> None:
-        """Adds another histogram's `contents`."""
+    def reset(self, stride: int, contents: Contents) -> None:
+        """To the `contents` of several histograms, joined, and the greatest of their strides."""
+        self.stride, self._parts, self._waiting = stride, [], 0
+        self._include(*contents)
+
+    def _include(self, keys: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> None:
         self._parts.append((keys, weights, counts))
         self._waiting += len(keys)
-        if self._waiting > _MOST_BINS:
+        if self._waiting > self._most_bins:
             self.contents()
 
     def contents(self) -> Contents:
@@ -49,7 +56,7 @@ class Histogram:
             while True:
                 keys += -keys % self.stride
                 starts = np.flatnonzero(np.diff(keys, prepend=-1))
-                if len(starts) <= _MOST_BINS or self.stride * _BIN >= 1:
+                if len(starts) <= self._most_bins or self.stride * _BIN >= 1:
                     break
                 self.stride *= 2
             weights, counts = (np.add.reduceat(each[order], starts) for each in (weights, counts))

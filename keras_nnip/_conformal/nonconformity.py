@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.rows import align
+from keras_nnip._core.distributions import align
 
 SIDES = ("both", "upper", "lower")
 
@@ -30,15 +29,6 @@ def of_class(values: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.where(chosen, values, tf.zeros_like(values)), -1)
 
 
-def likeliest_classes(logits: tf.Tensor, level: float) -> tf.Tensor:
-    """The smallest set whose probabilities sum to `level`."""
-    probs = tf.nn.softmax(logits)
-    descending = tf.math.top_k(probs, probs.shape[-1]).values
-    needed = tf.cumsum(descending, -1) - descending < level
-    least = tf.reduce_min(tf.where(needed, descending, tf.ones_like(probs)), -1, keepdims=True)
-    return ~(probs < least)
-
-
 def spread_scores(predictive: Any, y: tf.Tensor) -> list[tf.Tensor]:
     """The normal scores of `P(Y < y)` and `P(Y ≤ y)`, but at random within the mass of an edge.
 
@@ -54,15 +44,18 @@ def spread_scores(predictive: Any, y: tf.Tensor) -> list[tf.Tensor]:
     return [tf.where(on_edge, spread, z) for z in (below, up_to)]
 
 
-def side_scores(below: tf.Tensor, up_to: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+def score_of_sum(total: Any, y: tf.Tensor) -> tf.Tensor:
+    """`[N, 1]`: the error of the plain sum of the float64 targets `y`, in sds."""
+    error = tf.reduce_sum(y, 1, keepdims=True) - tf.cast(total.loc, tf.float64)
+    return tf.cast(error, total.dtype) / total.scale
+
+
+def side_scores(below: tf.Tensor, up_to: tf.Tensor) -> tf.Tensor:
     """`[..., SIDES]`: the least `t` for which the quantiles at `Φ(±t)` hold the outcome.
 
-    It takes the normal scores of `P(Y < y)` and `P(Y ≤ y)`. `size` is `|y|` in sds: a large one
-    leaves few digits for the interval's ends, so the score allows for their last.
+    It takes the normal scores of `P(Y < y)` and `P(Y ≤ y)`.
     """
-    slack = np.finfo(size.dtype.as_numpy_dtype).eps * size
-    upper, lower = below + slack, slack - up_to
-    return tf.stack([tf.nn.relu(tf.maximum(upper, lower)), upper, lower], -1)
+    return tf.stack([tf.nn.relu(tf.maximum(below, -up_to)), below, -up_to], -1)
 
 
 def factor_needed(predictive: Any, y: tf.Tensor, z: tf.Tensor) -> tf.Tensor:

@@ -3,6 +3,9 @@
 Where the rows are sequences, each has a weight of 1, shared among its positions (Lee, Barber and
 Willett, 2023). The level then holds for the share of a new sequence's positions, on average.
 Long sequences may be the harder ones, so a threshold must also cover that share of all positions.
+
+Without that last rule, and with a row's true labels as its positions, this is conformal risk
+control (Angelopoulos et al., 2022) of the share of a row's labels that its set misses.
 """
 
 import bisect
@@ -17,7 +20,7 @@ from keras_nnip._core.layout import Entry
 
 # So that 0.9 of 10 is 9, whichever way it was rounded.
 _LEVEL_TOLERANCE = 1e-12
-_UNUSED = 1e15
+UNUSED = 1e15
 # Where a cell has no room for all its scores, these levels stay exact, the first ones first.
 _ROUND_LEVELS = np.array(
     list(
@@ -26,7 +29,11 @@ _ROUND_LEVELS = np.array(
         )
     )
 )
-_FEWEST_RANKS = 6
+FEWEST_RANKS = 6
+# A cell of all rows may keep this many times as many ranks as one of a group.
+_OVERALL_CLAIM = 8
+# Under risk control a row's weight is split among its labels, so ranks come in parts of a row.
+_PARTS = 1000
 
 
 def rows_needed(level: float) -> int:
@@ -55,11 +62,11 @@ def count_below(ascending: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     return state[0]
 
 
-def kept_ranks(rows: int, room: int) -> np.ndarray:
-    """At most `room` of the ranks 1 to `rows`: round levels, the far tail, and an even grid."""
-    if rows <= room:
+def kept_ranks(rows: int, room: int, parts: int = 1) -> np.ndarray:
+    """At most `room` of the ranks up to `rows × parts`: round levels, the tail, an even grid."""
+    at_round_levels = -(-_ROUND_LEVELS[: room - 1] * (rows + 1) * parts // 1000)
+    if (rows := rows * parts) <= room:
         return np.arange(1, rows + 1)
-    at_round_levels = -(-_ROUND_LEVELS[: room - 1] * (rows + 1) // 1000)
     spare = (room - 1 - len(at_round_levels)) // 2
     tail, even = rows + 1 - np.geomspace(1, rows, spare), np.linspace(1, rows, spare)
     return np.unique(np.r_[rows, at_round_levels, tail, even].round().clip(1, rows)).astype(int)
@@ -87,38 +94,59 @@ class Thresholds(NamedTuple):
         return cls(Entry(f"{name}.keys", size), Entry(f"{name}.scores", size))
 
     @staticmethod
-    def most_cells(size: int) -> int:
-        return size // _FEWEST_RANKS
+    def spare(size: int, overall: int) -> int:
+        """What is left for the groups' cells, once `overall` others have the least they need."""
+        return size - overall * _OVERALL_CLAIM * FEWEST_RANKS
 
     @classmethod
     def padded(cls, keys: np.ndarray, scores: np.ndarray, size: int) -> "Thresholds":
-        order, spare = np.argsort(keys), np.full(size - len(keys), _UNUSED)
+        order, spare = np.argsort(keys), np.full(size - len(keys), UNUSED)
         return cls(np.r_[keys[order], spare], np.r_[scores[order], spare])
 
     @classmethod
-    def of(cls, histogram: Histogram, size: int, wanted: Any = None) -> "Thresholds":
-        """Of all cells, or those for which `wanted(cells)` holds. The larger ones are thinned."""
-        bins = histogram.bins()
+    def of(
+        cls,
+        histogram: Histogram,
+        size: int,
+        wanted: Any = None,
+        overall: int = 0,
+        risk_control: bool = False,
+    ) -> "Thresholds":
+        """Of all cells, or those for which `wanted(cells)` holds. The larger ones are thinned.
+
+        The first `overall` cells are those of all rows.
+        """
+        bins, parts = histogram.bins(), _PARTS if risk_control else 1
         cells, scores, weights, counts = (b[wanted(bins[0])] for b in bins) if wanted else bins
         starts = np.flatnonzero(np.diff(cells, prepend=-1))
         rows = np.add.reduceat(weights, starts).round().astype(int)
+        claims = np.where(cells[starts] < overall, _OVERALL_CLAIM, 1)
         # The most ranks that every cell can be allowed.
-        room = bisect.bisect(range(1, size + 1), size, key=lambda r: np.minimum(rows, r).sum())
-        if room < _FEWEST_RANKS:
+        room = bisect.bisect(
+            range(1, size + 1), size, key=lambda r: np.minimum(rows * parts, claims * r).sum()
+        )
+        if room < FEWEST_RANKS:
             raise NoRoomError
         safe, ends = with_margin(scores, counts), np.r_[starts[1:], len(cells)]
-        sums, keys, found = [np.r_[0, np.cumsum(each)] for each in (weights, counts)], [], []
-        for n in np.unique(rows):
-            first, end, ranks = starts[rows == n, None], ends[rows == n, None], kept_ranks(n, room)
-            at = np.maximum(*(_reaching(passed, first, end, ranks / n) for passed in sums))
+        sums = [np.r_[0, np.cumsum(each)] for each in (weights, counts)[: 2 - risk_control]]
+        keys, found = [], []
+        for n, claim in np.unique(np.c_[rows, claims], axis=0):
+            alike, ranks = (
+                (rows == n) & (claims == claim),
+                kept_ranks(n, claim * room, parts) / parts,
+            )
+            first, end = starts[alike, None], ends[alike, None]
+            at = np.max([_reaching(passed, first, end, ranks / n) for passed in sums], 0)
             found.append(np.maximum.accumulate(safe[at], 1).ravel())
             keys.append((cells[first] + ranks / (n + 1)).ravel())
         return cls.padded(np.concatenate(keys), np.concatenate(found), size)
 
-    def at(self, cells: tf.Tensor, level: float, otherwise: float = np.inf) -> tf.Tensor:
+    def at(self, cells: tf.Tensor, level: Any, otherwise: float = np.inf) -> tf.Tensor:
         """Each cell's score for the least of its levels that is `level` or more."""
         cells = tf.cast(cells, tf.float64)
-        wanted = cells + max(level - _LEVEL_TOLERANCE, 1e-8)
+        wanted = cells + tf.maximum(
+            tf.convert_to_tensor(level, tf.float64) - _LEVEL_TOLERANCE, 1e-8
+        )
         place = tf.minimum(count_below(self.keys, wanted), self.keys.shape[0] - 1)
         key = tf.gather(self.keys, place)
         served = (key >= wanted) & (key < cells + 1)

@@ -261,6 +261,7 @@ class AdviceRecipe(NamedTuple):
     rate_errors: float = 4.0
     negative_share: float = 0.1  # of the intervals that reach below 0, on this many rows:
     negative_rows: int = 512
+    resolved_errors: float = 4  # in rounding errors, which then widen a 90% interval by 15%
 
     # Targets that are not what the network predicts.
     mismatch_rows: int = 30

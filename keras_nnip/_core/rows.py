@@ -1,7 +1,7 @@
 """Rows as the GP sees them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -79,14 +79,3 @@ def row_keys(inputs: tf.Tensor, target: tf.Tensor, raw: bool) -> tf.Tensor:
         # A layer's last bits change with the batch size, and a row's key should not.
         inputs = tf.cast(tf.cast(inputs, tf.bfloat16), inputs.dtype)
     return tf.bitcast(tf.fingerprint(tf.concat([inputs, target], 1)), tf.int64)
-
-
-def align(value: Any, like: tf.Tensor) -> tf.Tensor:
-    """Targets `(N,)` against a prediction `(N, 1)` would broadcast to `(N, N)`."""
-    value = tf.cast(tf.convert_to_tensor(value, dtype_hint=like.dtype), like.dtype)
-    rank = like.shape.rank
-    # `(N, 1)` against `dist[None]`, of shape `(1, N, 1)`, lacks the first axis and not the last.
-    lacks_last_axis = rank and like.shape[-1] == 1 and value.shape.rank == rank - 1
-    if lacks_last_axis and rank > 1 and value.shape[-1] == 1 and like.shape[-2] != 1:
-        lacks_last_axis = rank == 2
-    return value[..., None] if lacks_last_axis else value

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from scipy import sparse
 
@@ -36,6 +37,20 @@ def is_stream(data: Any) -> bool:
 def _as_tensor(leaf: Any) -> Any:
     leaf = leaf.toarray() if sparse.issparse(leaf) else leaf
     return leaf if leaf is None or tf.is_tensor(leaf) else tf.convert_to_tensor(leaf)
+
+
+def _unrounded(batches: Iterable[Any], y: Any, size: int) -> Iterator[Any]:
+    """With the user's own float64 targets, which Keras has rounded to `floatx`."""
+    dense = (leaf if hasattr(leaf, "__array__") else () for leaf in keras.tree.flatten(y))
+    own = [np.asarray(leaf) for leaf in dense]
+    for start, (x, rounded, *weight) in zip(itertools.count(0, size), batches, strict=False):
+        leaves = [
+            exact[start : start + size].reshape(leaf.shape)
+            if exact.dtype == float and exact.size
+            else leaf
+            for leaf, exact in zip(keras.tree.flatten(rounded), own, strict=True)
+        ]
+        yield x, keras.tree.pack_sequence_as(rounded, leaves), *weight
 
 
 def _local_batches(batch: Any) -> Iterator[Any]:
@@ -147,7 +162,8 @@ class Batches:
             )
         if any(isinstance(leaf, tf.RaggedTensor) for leaf in leaves):
             return tf.data.Dataset.from_tensor_slices(packed).batch(size)
-        return _private.numpy_batches(*self._data, size) if self.count else []
+        batches = _private.numpy_batches(*self._data, size) if self.count else []
+        return batches if self._data[1] is None else _unrounded(batches, self._data[1], size)
 
     def _reach(self, batch: Any) -> int:
         """How many batches to go through."""

@@ -124,9 +124,8 @@ def kept(model: keras.Model, purpose: Any, make: Callable[[], Any]) -> Any:
     objects = [getattr(model, "loss", None), *model.weights, *_private.adapted_parts(model)]
     scalers = (a for a in _private.all_layers(model) if isinstance(a, keras.layers.Normalization))
     objects += [getattr(layer, "mean", None) for layer in scalers]
-    setups = (
-        head._state and (head._state.setup, head._state.stamp().float32_suffices) for head in heads
-    )
+    states = [head._state for head in heads if head._state]
+    setups = ((s.setup, s.stamp().float32_suffices, *s.stamp().settings) for s in states)
     key = (purpose, bool(model.jit_compile), *map(id, objects), *setups)
     cache = heads[0]._functions.setdefault(model, {})
     if key not in cache:

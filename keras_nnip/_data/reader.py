@@ -60,7 +60,7 @@ def _for_output(model: keras.Model, outputs: Any, place: int, given: Any, shared
 
 
 def _column_block(value: tf.Tensor, mean: tf.Tensor, name: str) -> tf.Tensor:
-    """`value` as `[N, width]`, with one row for each of the mean's."""
+    """`value` as `[N, width]` in float64, with one row for each of the mean's."""
     value = value.to_tensor() if isinstance(value, tf.RaggedTensor) else value
     if value.shape.rank == mean.shape.rank - 1:
         value = value[..., None]
@@ -73,15 +73,14 @@ def _column_block(value: tf.Tensor, mean: tf.Tensor, name: str) -> tf.Tensor:
         )
     if value.shape[-1] is None:
         raise TooGeneralError(f"The {name}'s last axis is ragged. Give every row as many values.")
-    return tf.reshape(tf.cast(value, mean.dtype), [-1, value.shape[-1]])
+    return tf.reshape(tf.cast(value, tf.float64), [-1, value.shape[-1]])
 
 
-def _weights(weight: Any, mask: Any, mean: tf.Tensor) -> tf.Tensor:
-    result = tf.ones_like(mean[..., :1])
-    for factor in (weight, mask):
-        if factor is not None:
-            missing = mean.shape.rank - factor.shape.rank
-            result *= tf.cast(factor, mean.dtype)[(..., *missing * [None])]
+def _weights(weight: Any, reading: Reading) -> tf.Tensor:
+    result = reading.counted()
+    if weight is not None:
+        missing = result.shape.rank - weight.shape.rank
+        result *= tf.cast(weight, result.dtype)[(..., *missing * [None])]
     if result.shape[-1] != 1:
         raise ValueError("`sample_weight` must have one value a row, not one for each output.")
     return tf.reshape(result, [-1, 1])
@@ -95,6 +94,7 @@ class Labelled(NamedTuple):
     loss: LossKind
     setup: Setup  # what a calibration would use, if the targets were not whole numbers
     rows: Rows  # with no columns of targets if there are none, and weight 0 at padding
+    given: tf.Tensor  # the targets in float64, before they were rounded to the rows' dtype
 
     def distribution(self) -> PredictiveNormal:
         """`[N, K]`, like the rows. The head must be ready."""
@@ -116,18 +116,21 @@ def read_labelled(model: keras.Model, x: Any, y: Any, weight: Any) -> list[Label
         )
         check_loss(likelihood, given is not None, view.wiring, loss)
         reading = view.read(reading.tensors, likelihood)
-        weights = _weights(
-            _for_output(model, outputs, place, weight, True), reading.mask, reading.mean
-        )
+        weights = _weights(_for_output(model, outputs, place, weight, True), reading)
         target = _for_output(model, outputs, place, y, shared=len(found) == 1)
-        target = weights[:, :0] if target is None else _column_block(target, reading.mean, "target")
+        if target is None:
+            exact = tf.cast(weights[:, :0], tf.float64)
+        else:
+            exact = _column_block(target, reading.mean, "target")
+        target = tf.cast(exact, weights.dtype)
         if target.shape[1]:
             likelihood.check_width(target.shape[1], view.outputs)
             if loss.ignore_class is not None:
                 weights *= tf.cast(target != loss.ignore_class, weights.dtype)
         query = reading.query()
         rows = Rows(*query, target, weights, row_keys(query.inputs, target, view.wiring.raw))
-        results.append(Labelled(head, reading, loss, head._state.setups[likelihood.name], rows))
+        setup = head._state.setups[likelihood.name]
+        results.append(Labelled(head, reading, loss, setup, rows, exact))
     return results
 
 
@@ -187,7 +190,7 @@ class Reader:
     def _read(self, x: Any, y: Any, weight: Any, *more: tf.Tensor) -> list[tuple[Any, tf.Tensor]]:
         """For each head, its values and their number: of rows, and of positions in each."""
         found = read_labelled(self._model, x, y, weight)
-        self.heads, _, self.losses, self.setups, _ = map(list, zip(*found, strict=True))
+        self.heads, _, self.losses, self.setups, *_ = map(list, zip(*found, strict=True))
         shapes = (tf.shape(each.reading.mean) for each in found)
         sizes = (tf.stack([shape[0], tf.reduce_prod(shape[1:-1])]) for shape in shapes)
         return list(zip((self._measure(each, *more) for each in found), sizes, strict=True))

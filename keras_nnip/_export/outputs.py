@@ -43,10 +43,6 @@ def signature_of(model: keras.Model) -> Any:
     return tf.TensorSpec([None, *shape[1:]], model.input_dtype, "inputs")
 
 
-def _has_regions(output: Any) -> bool:
-    return isinstance(output, PredictiveNormal) and output._regions is not None
-
-
 def _region(dist: PredictiveNormal, level: float, coarse: bool) -> dict[str, tf.Tensor]:
     """If float32 is too `coarse` for the head, the ends allow for the rounding of the centre."""
     region = dist._likelihood.region(dist, level)
@@ -56,23 +52,19 @@ def _region(dist: PredictiveNormal, level: float, coarse: bool) -> dict[str, tf.
         margin = (
             dist._source.freshness.state.blocks()["predictive"].location_scale.rounding().numpy()
         )
-    bounded = dist.predictive()
+    least, most = dist._table("bounds")
     return {
-        "lower": tf.maximum(region["lower"] - margin, bounded.low),
-        "upper": tf.minimum(region["upper"] + margin, bounded.high),
+        "lower": tf.maximum(region["lower"] - margin, least),
+        "upper": tf.minimum(region["upper"] + margin, most),
     }
 
 
-def _tensors(
-    output: Any, levels: Sequence[float], any_regions: bool, coarse: bool
-) -> dict[str, tf.Tensor]:
+def _tensors(output: Any, levels: Sequence[float], coarse: bool) -> dict[str, tf.Tensor]:
     if not isinstance(output, PredictiveNormal):
         return {"output": output}
     named = {method: getattr(output, method)() for method in output._likelihood.exported}
-    # A multi-label head has no sets, which must not cost the other heads their intervals.
-    skipped = any_regions and not _has_regions(output)
     try:
-        for level in () if skipped else levels:
+        for level in levels:
             region = _region(output, level, coarse)
             named |= {f"{name}_{_percent(level)}": tensor for name, tensor in region.items()}
         return named | ({"p_value": output.p_value()} if levels else {})
@@ -92,12 +84,11 @@ def named_outputs(
 ) -> dict[str, tf.Tensor]:
     """`structure` is what `model` has returned."""
     outputs = keras.tree.flatten(structure)
-    any_regions = any(map(_has_regions, outputs))
     if len(outputs) == 1:
-        return _tensors(outputs[0], levels, any_regions, coarse)
+        return _tensors(outputs[0], levels, coarse)
     prefixes = distinct([_prefix(model, *each) for each in enumerate(paths_of(structure))])
     return {
         f"{prefix}_{name}": tensor
         for prefix, output in zip(prefixes, outputs, strict=True)
-        for name, tensor in _tensors(output, levels, any_regions, coarse).items()
+        for name, tensor in _tensors(output, levels, coarse).items()
     }

@@ -28,7 +28,7 @@ def _target_moments(rows: Rows) -> tuple[tf.Tensor, tf.Tensor]:
     # A constant target has an sd of 0, so its size and the network's error give its scale.
     size = tf.sqrt(tf.square(centre) + weighted_mean(tf.square(rows.mean - centre), rows.weight))
     size = tf.where(size > 0, size, tf.ones_like(size))
-    return centre, tf.where(spread > 1e-9 * tf.abs(centre), spread, size)
+    return centre, tf.where(spread > 1e-13 * tf.abs(centre), spread, size)
 
 
 def _gradients(

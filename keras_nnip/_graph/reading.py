@@ -28,6 +28,19 @@ class Reading(NamedTuple):
     query: Callable[[], Query]  # each position in time or space is a row
     tensors: Sequence[tf.Tensor]  # what the head was called on
 
+    def counted(self) -> tf.Tensor:
+        """`[..., 1]`: 1, or 0 at padding."""
+        ones = tf.ones_like(self.mean[..., :1])
+        if self.mask is None:
+            return ones
+        missing = self.mean.shape.rank - self.mask.shape.rank
+        return ones * tf.cast(self.mask, ones.dtype)[(..., *missing * [None])]
+
+    def positions(self) -> tf.Tensor:
+        """`[..., 1]`: how many of its row's positions count, or 0 at padding."""
+        counted = self.counted()
+        return counted * tf.reduce_sum(counted, range(1, counted.shape.rank), keepdims=True)
+
 
 def network_weights(model: keras.Layer) -> list[keras.Variable]:
     weights = (w for w in model.weights if not w.name.startswith(STATE_PREFIX))

@@ -21,6 +21,7 @@ Notes = dict[str, Any]  # saved as JSON
 _PLACES_SHOWN = 5
 # A centre that is off by a tenth of the scale is as bad as an sd that is off by a thousandth.
 _CENTRE_SHARE = 0.01
+_SYMPTOMS = ("misfit", "one_sided", "log_rate", "slope", "clusters")
 
 
 def wild_values(places: Mapping[str, int]) -> str:
@@ -60,16 +61,30 @@ def _mismatch(recipe: AdviceRecipe, figures: Notes) -> list[str]:
     ]
 
 
+def _unresolved(size: float, step: float, dtype: str) -> str:
+    return (
+        f"The targets are near {size:.3g}, where {dtype} moves in steps of {step:.3g}, and the "
+        "network's errors are hardly larger. So the error bars show mostly rounding, and intervals "
+        "are widened to cover it. Subtract a constant from the targets, such as the first time "
+        "stamp; attach to a network that predicts the rest; and add the constant back in float64."
+    )
+
+
 def with_advice(recipe: AdviceRecipe, setup: Setup, figures: Notes) -> Notes:
     """Adds `warnings`, which calibration raises since nobody may read the report, and `hints`."""
+    if figures.get("unresolved"):
+        # Rounded targets look like clusters, or like those of another network.
+        figures = {name: value for name, value in figures.items() if name not in _SYMPTOMS}
     return figures | {
         "warnings": _warnings(recipe, setup, figures),
-        "hints": _hints(recipe, figures),
+        "hints": [] if figures.get("unresolved") else _hints(recipe, figures),
     }
 
 
 def _warnings(recipe: AdviceRecipe, setup: Setup, figures: Notes) -> list[str]:
     found, full = [], setup.layout.full
+    if unresolved := figures.get("unresolved"):
+        found += [_unresolved(**unresolved)]
     if not full and figures["explained"] < recipe.useful_share:
         found += [
             f"The units explain only {figures['explained']:.1%} of the prior variance, so method="

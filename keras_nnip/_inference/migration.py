@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_nnip._conformal.thresholds import UNUSED
 from keras_nnip._core.layout import Entry
 from keras_nnip._core.recipe import AdviceRecipe
 from keras_nnip._gp.problem import Setup
@@ -37,11 +38,21 @@ _NEW_IN_FORMAT_2 = (
 )
 # They are read as zeros, which leave every answer as it was.
 _NEW_IN_FORMAT_3 = (
+    "stamp.settings",
+    "stamp.bounds",
     "process.known.",
     "process.widening.",
     *(
         f"predictive.{name}"
-        for name in ("ramps.", "recent", "edges.", "widening.", "repeated.", "new_id")
+        for name in (
+            "ramps.",
+            "recent",
+            "edges.",
+            "widening.",
+            "repeated.",
+            "new_id",
+            "spread.most_",
+        )
     ),
 )
 _GRAM, _FORMAT_2_GRAM = "gram.smoother", "predictive.gram"
@@ -112,8 +123,15 @@ def from_format_1(
     return new, _format_1_notes(figures, setup)
 
 
+def _format_2_room(setup: Setup) -> int:
+    outputs = setup.layout.outputs
+    return 36864 + 32 * (
+        1 + max(outputs, 2) if setup.likelihood.takes_logits else 3 * (outputs + 1)
+    )
+
+
 def from_format_2(arrays: Mapping[str, np.ndarray], setup: Setup) -> dict[str, np.ndarray]:
-    """Today's arrays, with zeros for the ramps. What a damaged file lacks stays missing."""
+    """Today's arrays, with blanks for the new ones. What a damaged file lacks stays missing."""
     new, blocks = dict(arrays), {name.split(".")[0] for name in arrays}
     for block in blocks & BLOCKS.keys():
         entries = saved_entries(block, setup).items()
@@ -121,6 +139,13 @@ def from_format_2(arrays: Mapping[str, np.ndarray], setup: Setup) -> dict[str, n
     before = ramp_count(setup.layout), 0
     if np.ndim(new.get("predictive.weights", 0)) == 2:
         new["predictive.weights"] = np.pad(new["predictive.weights"], [before, (0, 0)])
+    # Thresholds that no cell reaches, and a factor of 1 for the sum.
+    room = saved_entries("conformal", setup)["conformal.thresholds.keys"].size
+    for name in new.keys() & {"conformal.thresholds.keys", "conformal.thresholds.scores"}:
+        if new[name].shape == (_format_2_room(setup),):
+            new[name] = np.pad(new[name], (0, room - len(new[name])), constant_values=UNUSED)
+    if np.ndim(new.get("tracking.log_factors", 0)) == 1:
+        new["tracking.log_factors"] = np.append(new["tracking.log_factors"], 0.0)
     if _FORMAT_2_GRAM in new:
         new[_GRAM] = np.pad(new.pop(_FORMAT_2_GRAM), before)
     return new

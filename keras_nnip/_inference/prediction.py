@@ -5,6 +5,7 @@ import tensorflow as tf
 from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.linalg import cast
+from keras_nnip._core.rounding import least_sd
 from keras_nnip._core.rows import Query
 from keras_nnip._gp.problem import Setup
 from keras_nnip._gp.process import Moments
@@ -20,7 +21,7 @@ def compute(
     part: str, setup: Setup, blocks: Blocks, arithmetic: Arithmetic, rows: Query, normal: Part
 ) -> Part:
     """One part, in the rows' dtype. `blocks` must be in the arithmetic's."""
-    dtype = rows.mean.dtype
+    dtype, mean = rows.mean.dtype, rows.mean
     rows, normal = cast((rows, normal), arithmetic.dtype)
     with arithmetic.in_use():
         if part == "normal":
@@ -29,4 +30,10 @@ def compute(
             found = {"novelty": novelty(setup, blocks, rows, Moments(**normal))}
         else:
             found = setup.likelihood.parameters(setup, blocks, rows, Moments(**normal))
-    return cast(found, dtype)
+    found = cast(found, dtype)
+    # No error bar is finer than the rounding of its centre, which a calibration does not see.
+    if part == "normal" and not setup.likelihood.takes_logits:
+        found["epistemic"] = tf.maximum(found["epistemic"], tf.square(least_sd(mean)))
+    elif "scale" in found:
+        found["scale"] = tf.maximum(found["scale"], least_sd(found["loc"]))
+    return found

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._conformal.guarantees import Alarms, Tracking
+from keras_nnip._conformal.adaptive import Tracking
+from keras_nnip._conformal.guarantees import Alarms
 from keras_nnip._core.devices import is_on_host
 from keras_nnip._core.layout import MAX_AXES, Entry, Layout
 from keras_nnip._drift import sketch
@@ -45,6 +46,8 @@ class Stamp(NamedTuple):
     rows: Any
     probe: Any  # what the network and the kernel compute from fixed inputs
     lookups: Any  # the number of its vocabularies and bins, and their hash
+    settings: Any  # the same for its layers' other settings; formats 1 and 2 have none
+    bounds: Any  # a hash of the head's
     version: Any = 0  # a hash of the other blocks
 
     @property
@@ -54,9 +57,8 @@ class Stamp(NamedTuple):
 
 def _stamp(layout: Layout, likelihood: Likelihood) -> Stamp:
     scalars = map(Entry, ("likelihood", "checksum", "ordered", "float32_error", "rows"))
-    return Stamp._make(
-        [*scalars, Entry("probe", PROBE_SIZE), Entry("lookups", 2), Entry("version")]
-    )
+    hashes = Entry("lookups", 2), Entry("settings", 2), Entry("bounds"), Entry("version")
+    return Stamp._make([*scalars, Entry("probe", PROBE_SIZE), *hashes])
 
 
 def _features(layout: Layout) -> Features:
@@ -151,6 +153,7 @@ BLOCKS: dict[str, Callable[[Layout, Likelihood], Any]] = {
     "conformal": lambda layout, likelihood: likelihood.entries(layout).get("conformal"),
     "alarms": lambda layout, likelihood: Alarms.entries(),
     "tracking": lambda layout, likelihood: Tracking.entries(layout.outputs),
+    "tracked_groups": lambda layout, likelihood: likelihood.entries(layout).get("tracked_groups"),
 }
 
 

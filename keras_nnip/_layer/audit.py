@@ -29,7 +29,8 @@ class Audit:
         flagged: The share of the rows with `p_value() <= 0.05`. About 5% is usual.
         warnings: What is amiss, in plain words. They are not raised.
         level: That of the intervals or sets.
-        coverage: The share of the targets inside them. None without `y`, or if multi-label.
+        coverage: The share of the targets inside them. None without `y`. For a multi-label model
+            it is the recall that `conformalize` has promised, and None without that.
         score: The mean CRPS of `predictive()`, or a classifier's NLL. Lower is better.
         segments: For each label of `by`, its `rows`, `flagged`, `coverage` and `score`.
 

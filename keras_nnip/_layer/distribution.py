@@ -9,19 +9,21 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from keras_nnip import _private
-from keras_nnip._conformal import decisions
+from keras_nnip._conformal import decisions, intervals
 from keras_nnip._conformal.decisions import CALIBRATE_AGAIN
 from keras_nnip._conformal.groups import keys_for_rows
+from keras_nnip._conformal.lookup import folded, is_present
 from keras_nnip._conformal.nonconformity import class_logits
+from keras_nnip._core.distributions import align, take
 from keras_nnip._core.layout import Layout
-from keras_nnip._core.rows import align
+from keras_nnip._core.rounding import rounding_error
 from keras_nnip._gp.scaling import temper
 from keras_nnip._inference.prediction import PARTS, Part
 from keras_nnip._inference.schema import packing
 from keras_nnip._layer.checks import check_share
 from keras_nnip._layer.evaluation import TABLES, Computed, Evaluation
 from keras_nnip._layer.status import Status, complain
-from keras_nnip._layer.total import Total, checked_weights
+from keras_nnip._layer.total import TOTAL_TABLES, Total, checked_weights
 from keras_nnip._likelihoods import LIKELIHOODS
 from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._predictive.correlation import multivariate_normal, sd_of_sum
@@ -74,7 +76,7 @@ class PredictiveNormal(tfp.distributions.Normal):
     @property
     def _spread(self) -> dict[str, Any]:
         """The fields of `Computed`."""
-        parts = {name: self._unchecked_part(name) for name in PARTS}
+        parts = {name: self._unchecked_part(name) for name in (*PARTS, "row")}
         tables = {name: self._source.table(name) for name in TABLES}
         return {"parts": parts, "tables": tables, "status": self._source.status}
 
@@ -87,8 +89,8 @@ class PredictiveNormal(tfp.distributions.Normal):
         return Layout(*self._sizes)
 
     @property
-    def _regions(self) -> str | None:
-        return self._likelihood.regions(self._layout.outputs)
+    def _multi_label(self) -> bool:
+        return self._likelihood.multi_label(self._layout.outputs)
 
     @property
     def _outputs(self) -> tf.Tensor:
@@ -117,6 +119,9 @@ class PredictiveNormal(tfp.distributions.Normal):
         return {key: change(whole._whole(v)) for key, v in whole._unchecked_part(name).items()}
 
     def _table(self, name: str) -> Any:
+        if name == "bounds":
+            bounds = self._source.table(name)
+            return tf.unstack(bounds) if tf.is_symbolic_tensor(bounds) else bounds.numpy()
         return packing(name, self._layout, self._likelihood).table(self._source.table(name))
 
     @classmethod
@@ -167,18 +172,27 @@ class PredictiveNormal(tfp.distributions.Normal):
 
     @tf.autograph.experimental.do_not_convert
     def interval(
-        self, level: float = 0.9, *, side: str = "both", groups: Any = None
+        self,
+        level: float = 0.9,
+        *,
+        side: str = "both",
+        groups: Any = None,
+        simultaneous: bool = False,
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """`(low, high)`, each shaped like `mean()`, which hold a share `level` of the targets.
 
         It is the central interval of `predictive()`: an estimate, until `conformalize` makes it a
-        guarantee or `track` adjusts it. Both ends belong to it, and each output has its own.
+        guarantee or `track` adjusts it. Both ends belong to it. They are rounded outward, so
+        compare them with your targets as those are, in any dtype.
 
         Args:
             level: Between 0 and 1.
             side: With "upper" only `high` limits the target, and with "lower" only `low`. The other
                 end is the bound, or infinite.
-            groups: A label for each row, as given to `conformalize`, for the level in each group.
+            groups: A label for each row, as given to `conformalize` or `track`, for the level in
+                each group.
+            simultaneous: With True, `level` is the chance that all of a row's outputs and unmasked
+                positions lie inside at once, as for a band around a forecast's whole path.
 
         >>> low, high = calibrated_model(x).interval(0.9)
         >>> bool(tf.reduce_all(low < high))
@@ -187,8 +201,14 @@ class PredictiveNormal(tfp.distributions.Normal):
         self._require("intervals", "interval")
         level, keys = check_share("level", level, 0.9), keys_for_rows(groups, self.loc)
         outputs = np.arange(self._layout.outputs) if self._picked is None else self._picked
-        tables = self._table("conformal"), self._table("tracking")
-        return decisions.interval(self.predictive(), *tables, outputs, level, side, keys)
+        positions: Any = None
+        if simultaneous:
+            row = self._part("row")
+            positions = (
+                tf.maximum(tf.cast(row["positions"], tf.float64), 1) if row else np.float64(1)
+            )
+        request = intervals.Request(level, side, keys)
+        return intervals.interval(self.predictive(), self._table, request, outputs, positions)
 
     @tf.autograph.experimental.do_not_convert
     def prediction_set(
@@ -200,10 +220,13 @@ class PredictiveNormal(tfp.distributions.Normal):
         `predictive()` passes a threshold, so it may be empty. Before, it is the smallest set whose
         probabilities sum to `level`. One sigmoid gives two classes.
 
+        For a multi-label model, a set holds a share `level` of its row's true labels, on average
+        over the rows that have any. With an output for each pixel, a row is an image.
+
         Args:
             level: Between 0 and 1.
             groups: A label for each row, as given to `conformalize`, for the level in each group.
-            by_class: After `conformalize`, keeps the level among the rows of each true class.
+            by_class: After `conformalize`, keeps the level for each true class or label.
 
         >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(8, "relu")])
         >>> model.add(SparseGPHead(3, likelihood="categorical", num_points=16))
@@ -212,8 +235,11 @@ class PredictiveNormal(tfp.distributions.Normal):
         TensorShape([200, 3])
         """
         level, (_, logits) = check_share("level", level, 0.9), self._logits("prediction_set")
-        keys = keys_for_rows(groups, logits)
-        return decisions.prediction_set(logits, self._table("conformal"), level, keys, by_class)
+        request = self._table("conformal"), level, keys_for_rows(groups, logits), by_class
+        if not self._multi_label:
+            return decisions.class_set(logits, *request)
+        counted = row["positions"] > 0 if (row := self._part("row")) else True
+        return decisions.label_set(logits, counted, self._table("alarms"), *request)
 
     @tf.autograph.experimental.do_not_convert
     def accept(self, error: float = 0.05) -> tf.Tensor:
@@ -229,6 +255,11 @@ class PredictiveNormal(tfp.distributions.Normal):
         >>> model(x).accept(0.05).shape
         TensorShape([200])
         """
+        if self._multi_label:
+            raise ValueError(
+                "`accept` needs one class a row, and this model is multi-label. Use "
+                "`prediction_set`, or give each label an output of its own."
+            )
         error, (own, logits) = check_share("error", error, 0.05), self._logits("accept")
         return decisions.accept(tf.argmax(own, -1), logits, self._table("conformal"), error)
 
@@ -263,8 +294,8 @@ class PredictiveNormal(tfp.distributions.Normal):
     def total(self, weights: Any = None) -> Total:
         """A Normal around the network's weighted sum over the last axis, with an `interval`.
 
-        It is one output wide, counts the outputs' correlation, and ignores `bounds` and `track`.
-        After `conformalize`, the interval of the plain sum of all outputs is guaranteed.
+        It is one output wide, counts the outputs' correlation, and ignores `bounds`. The interval
+        of the plain sum of all outputs is guaranteed after `conformalize`, or else is tracked.
 
         Args:
             weights: One for each output, or an array shaped like `mean()`. With None, all are 1.
@@ -277,22 +308,19 @@ class PredictiveNormal(tfp.distributions.Normal):
         if weights is not None:
             weights = checked_weights(weights, mean)
             mean, sd, plain = weights * mean, weights * sd, plain & tf.reduce_all(weights == 1)
-        loc, scale = tf.reduce_sum(mean, -1, keepdims=True), sd_of_sum(sd, loadings)
-        return Total(loc, scale, self._source.table("conformal"), plain, self._sizes)
+        loc = tf.cast(tf.reduce_sum(tf.cast(mean, tf.float64), -1, keepdims=True), self.dtype)
+        rounding = tf.reduce_sum(rounding_error(mean), -1, keepdims=True)
+        tables = {name: self._source.table(name) for name in TOTAL_TABLES}
+        return Total(loc, sd_of_sum(sd, loadings), rounding, tables, plain, self._sizes)
 
     def _require(self, regions: str, method: str) -> None:
-        if self._regions == regions:
+        if self._likelihood.regions == regions:
             return
         if regions == "intervals":
             raise ValueError(
                 f"`{method}` is for regression and counts. For a classifier, use `prediction_set`."
             )
-        if self._regions:
-            raise ValueError(f"`{method}` is for classifiers. For regression, use `interval`.")
-        raise ValueError(
-            f"`{method}` needs one class a row, and this model is multi-label. Use the "
-            "probabilities of `predictive()`, or give each label an output of its own."
-        )
+        raise ValueError(f"`{method}` is for classifiers. For regression, use `interval`.")
 
     def _logits(self, method: str) -> tuple[tf.Tensor, tf.Tensor]:
         """The network's own and those of `predictive()`, each `[..., classes]`."""
@@ -325,9 +353,9 @@ class PredictiveNormal(tfp.distributions.Normal):
         """The correlation's loadings, for the outputs on the last axis."""
         self._require("intervals", method)
         block, outputs = self._table("correlation"), self._last_axis(method)
-        if decisions.is_present(block) is False and outputs.shape[0] > 1:
+        if is_present(block) is False and outputs.shape[0] > 1:
             raise RuntimeError(f"`{method}` needs the outputs' correlation, {CALIBRATE_AGAIN}")
-        return decisions.folded(self.dtype, tf.gather, block.loadings, outputs)
+        return folded(self.dtype, tf.gather, block.loadings, outputs)
 
     def _batch_shape(self) -> tf.TensorShape:
         return self.loc.shape
@@ -394,7 +422,7 @@ class PredictiveNormal(tfp.distributions.Normal):
         return PredictiveNormal, (self.loc, self._network_output, self._spread, *fixed)
 
     def __getitem__(self, index: Any) -> "PredictiveNormal":
-        return self._with(lambda value: value[index])
+        return self._with(lambda value: take(value, index))
 
     def _with(self, change: Callable[[tf.Tensor], tf.Tensor]) -> "PredictiveNormal":
         """With `change` applied to everything that has the mean's shape, as it is asked for."""

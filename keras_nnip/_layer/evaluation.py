@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from keras_nnip._core.arithmetic import Arithmetic
+from keras_nnip._core.rounding import outer_bounds
 from keras_nnip._core.rows import Query
 from keras_nnip._gp.problem import Setup
 from keras_nnip._gp.process import Moments
@@ -19,8 +20,8 @@ from keras_nnip._layer.state import LazyBlocks, Vectors
 from keras_nnip._layer.status import Freshness, Status
 from keras_nnip._private import Phase
 
-# The blocks that a distribution keeps, since its decisions depend on them.
-TABLES = ("reference", "correlation", "conformal", "alarms", "tracking")
+# The blocks, and the bounds, that a distribution keeps, since its decisions depend on them.
+TABLES = ("reference", "correlation", "conformal", "alarms", "tracking", "tracked_groups", "bounds")
 # A variance of 1, for a head that has no error bars to give.
 _CONSTANT = {"noise": 1.0, "temperature": 1.0}
 # What the distribution keeps of the part "normal". The other parts read all of it.
@@ -131,11 +132,19 @@ class Evaluation:
         return from_weights.refreshed(self.freshness, self._models, self.setup)
 
     def table(self, name: str) -> tf.Tensor:
+        if name == "bounds":
+            bounds = outer_bounds(self.setup.likelihood.bounds(self.setup), self.reading.mean.dtype)
+            with tf.init_scope():
+                return tf.constant(bounds, tf.float64)
         vectors = self._vectors()
         return vectors[name] if name in vectors else tf.zeros([0], tf.float64)
 
     def part(self, name: str) -> Part:
         """In the mean's shape, or with 1 on the last axis."""
+        if name == "row":
+            return (
+                {"positions": self.reading.positions()} if self.reading.mean.shape.rank > 2 else {}
+            )
         flat, mean = self._flat_part(name), self.reading.mean
         flat = {key: flat[key] for key in _KEPT} if name == "normal" else flat
         if mean.shape.rank == 2:

@@ -1,7 +1,8 @@
-"""What a calibration belongs to: hashes of the weights and the vocabularies, and a probe."""
+"""What a calibration belongs to: hashes of the weights, vocabularies and settings, and a probe."""
 
 import zlib
 from collections import Counter
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,16 +13,25 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._core.devices import is_on_host
-from keras_nnip._gp.problem import Setup
+from keras_nnip._gp.problem import Bounds, Setup
 from keras_nnip._graph.probe import quietly
 from keras_nnip._graph.reading import NetworkView, network_weights
-from keras_nnip._inference.schema import PROBE_SIZE, Stamp
+from keras_nnip._graph.sources import is_stock
+from keras_nnip._inference.schema import Stamp
 
 _ORDERED_ENTRIES = 1024
 _MODULUS = 2**52  # what a float64 holds exactly
 _PROBE_ROWS = 8
 # Half precision, or a GPU's TF32, may move the outputs by this much.
 _PROBE_TOLERANCE = 0.03
+# The attributes of Keras' layers that change a prediction, and the shape of no weight. They are
+# named, so that neither a dropout rate nor an attribute of a later Keras makes a head stale.
+_SETTINGS = {
+    *("scale", "offset", "input_mean", "input_variance", "invert", "epsilon"),
+    *("activation", "recurrent_activation", "negative_slope", "max_value", "threshold", "alpha"),
+    *("strides", "dilation_rate", "padding", "pool_size", "interpolation", "go_backwards"),
+    *("mask_value", "mask_zero", "output_mode", "merge_mode", "salt"),
+}
 _TABLE_HASHES: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
@@ -98,23 +108,71 @@ def lookups(model: keras.Layer) -> tuple[int, int]:
     return len(hashes), sum((2 * i + 1) * each for i, each in enumerate(hashes)) % _MODULUS
 
 
+def _plain(value: Any) -> bytes | None:
+    """The same bytes in every process, for numbers, text and Keras' own functions."""
+    if callable(value):
+        own = getattr(value, "__module__", "").startswith("keras.")
+        value = getattr(value, "__name__", None) if own else None
+    if isinstance(value, str):
+        return value.encode()
+    if value is None or isinstance(value, keras.Variable):
+        return None
+    with suppress(TypeError, ValueError):
+        return np.asarray(value, np.float32).tobytes()
+    return None
+
+
+def settings(model: keras.Layer) -> tuple[int, int]:
+    """How many of `_SETTINGS` Keras' own layers in it have, and their hash."""
+    found = [
+        zlib.crc32(value, zlib.crc32(name.encode()))
+        for held in map(vars, filter(is_stock, _private.all_layers(model)))
+        for name in held.keys() & _SETTINGS
+        if (value := _plain(held[name])) is not None
+    ]
+    return len(found), sum(found) % _MODULUS
+
+
+def other_settings(view: NetworkView) -> list[Any]:
+    """The plain attributes of the layers that `probe` runs. Its verdict holds while they do."""
+    operations = (node.operation for node in view.wiring.graph.nodes)
+    return [
+        value
+        for operation in operations
+        for layer in _private.all_layers(operation)
+        for name, value in vars(layer).items()
+        if isinstance(value, int | float | str) and not name.startswith("_")
+    ]
+
+
+def of_bounds(bounds: Bounds) -> int:
+    """No bounds give 0."""
+    ends = np.array(bounds, float) + 0.0
+    return zlib.crc32(ends.tobytes()) + 1 if np.isfinite(ends).any() else 0
+
+
+def same_settings(stored: Any, found: tuple[int, int]) -> Any:
+    """With another number of them it is a cut or an extension, such as one that takes ids."""
+    return (stored[0] != found[0]) | (stored[1] == found[1])
+
+
 def matches(stamp: Stamp, model: keras.Layer) -> bool:
-    """With another number of lookups it is a cut or an extension, such as one that takes ids."""
-    if checksum(model, int(stamp.ordered)) != stamp.checksum:
-        return False
-    count, found = lookups(model)
-    return bool(count != stamp.lookups[0] or found == stamp.lookups[1])
+    return bool(
+        checksum(model, int(stamp.ordered)) == stamp.checksum
+        and same_settings(stamp.lookups, lookups(model))
+        and same_settings(stamp.settings, settings(model))
+    )
 
 
 def probe(view: NetworkView, setup: Setup) -> np.ndarray:
-    """The network on fixed inputs, the kernel and the method. Zeros if it is random or fails."""
+    """The network on fixed inputs, or zeros if it is random or fails; the kernel; the method."""
     inputs = tf.random.stateless_normal(
         [_PROBE_ROWS, setup.layout.inputs], (0, 5), dtype=tf.float64
     )
     runs = quietly(lambda: [view.run(inputs, setup.likelihood)[1] for _ in range(2)])
     mean, again = np.nan_to_num(runs or [[0], [1]], posinf=0, neginf=0)
     if not np.allclose(mean, again, rtol=1e-3):
-        return np.zeros(PROBE_SIZE)
+        mean = np.zeros((_PROBE_ROWS, 1))
     signed = mean @ np.linspace(1, 2, mean.shape[1])
     points = tf.constant([[0.0], [0.3], [1.0], [3.0]], tf.float64)
     kernel = setup.family.at(tf.constant(setup.family.usual_length, tf.float64))
@@ -125,4 +183,5 @@ def probe(view: NetworkView, setup: Setup) -> np.ndarray:
 def probes_agree(stored: np.ndarray, found: np.ndarray) -> bool:
     (old, old_rest), (new, new_rest) = (np.split(p, [2 * _PROBE_ROWS]) for p in (stored, found))
     same_network = np.linalg.norm(old - new) <= _PROBE_TOLERANCE * np.linalg.norm(old)
-    return not stored.any() or bool(same_network and np.allclose(old_rest, new_rest, 1e-6, 1e-9))
+    same_kernel = np.allclose(old_rest, new_rest, 1e-6, 1e-9)
+    return bool((same_network or not old.any()) and (same_kernel or not old_rest.any()))

@@ -35,8 +35,8 @@ class Status(IntEnum):
 _PROBLEMS = {
     Status.UNCALIBRATED: f"The head is not calibrated, so it has no error bars yet. {_REMEDY}",
     Status.STALE: "The error bars are stale: the network's weights, layers or vocabularies, "
-    "or the head's kernel, have changed since the head was calibrated, which also ends any "
-    f"guarantee. {_REMEDY}",
+    "or the head's kernel or bounds, differ from those that the head was calibrated with, which "
+    f"also ends any guarantee. Build the model as it was then, or start again. {_REMEDY}",
     Status.TRAINING: "With training=True the variance is the constant 1, not an error bar. "
     "Call the model with training=False, after keras_nnip.calibrate(model, x, y).",
 }
@@ -58,7 +58,7 @@ class Freshness:
     def __init__(self, view: NetworkView, state: State, traces: MutableMapping) -> None:
         self.view, self.state = view, state
         self.traces = traces  # of the models around the head, which a calibration outdates
-        self._probed: tuple[bytes, bool] = (b"", False)
+        self._probed: tuple[Any, bool] = (None, False)
         # The test function of each model whose loss or metrics read the variance.
         self._scoring: dict[int, Any] = {}
 
@@ -74,6 +74,8 @@ class Freshness:
             rows=notes["rows"],
             probe=fingerprint.probe(self.view, setup),
             lookups=np.array(fingerprint.lookups(model)),
+            settings=np.array(fingerprint.settings(model)),
+            bounds=fingerprint.of_bounds(setup.bounds),
         )
         saved = {name: blocks.get(name) for name in BLOCKS}
         return self.state.packed(setup, saved | {"stamp": stamp}, notes)
@@ -86,20 +88,33 @@ class Freshness:
         stamp, setup, _ = self.state.now()
         if setup is None:
             return Status.UNCALIBRATED
+        if stamp.bounds != fingerprint.of_bounds(setup.bounds):
+            return Status.STALE
         if not any(fingerprint.matches(stamp, model) for model in models[::-1]):
             return Status.STALE
-        # With the weights known, the probe's verdict cannot change.
-        key = np.append(stamp.probe, stamp.checksum).tobytes()
+        key = (
+            np.append(stamp.probe, stamp.checksum).tobytes(),
+            fingerprint.other_settings(self.view),
+        )
         if self._probed[0] != key:
             found = fingerprint.probe(self.view, setup)
             self._probed = key, fingerprint.probes_agree(stamp.probe, found)
         return Status.READY if self._probed[1] else Status.STALE
 
     def status_in_graph(self, models: Sequence[keras.Layer]) -> tf.Tensor:
-        """The same as a graph runs, by the checksum alone."""
+        """The same as a graph runs, without the probe. It holds the settings of its trace."""
         stamp = self.state.stamp_in_graph()
         stored, ordered = (tf.cast(number, tf.int64) for number in (stamp.checksum, stamp.ordered))
-        fresh = tf.reduce_any([fingerprint.checksum(m, ordered) == stored for m in models])
+        fresh = tf.reduce_any(
+            [
+                (fingerprint.checksum(model, ordered) == stored)
+                & fingerprint.same_settings(stamp.settings, fingerprint.settings(model))
+                for model in models
+            ]
+        )
+        fresh &= stamp.bounds == fingerprint.of_bounds(
+            next(iter(self.state.setups.values())).bounds
+        )
         known = tf.where(fresh, int(Status.READY), int(Status.STALE))
         return tf.where(stamp.likelihood > 0, known, int(Status.UNCALIBRATED))
 

@@ -2,17 +2,18 @@
 
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from keras_nnip._conformal import decisions
+from keras_nnip._conformal import intervals
 from keras_nnip._conformal.groups import keys_for_rows
+from keras_nnip._core.distributions import TakesArrayIndices, align
 from keras_nnip._core.layout import Layout
-from keras_nnip._core.rows import align
 from keras_nnip._inference.schema import packing
 from keras_nnip._layer.checks import check_share
 from keras_nnip._likelihoods import LIKELIHOODS
+
+TOTAL_TABLES = ("conformal", "tracking", "tracked_groups")
 
 
 def checked_weights(weights: Any, mean: tf.Tensor) -> tf.Tensor:
@@ -26,26 +27,36 @@ def checked_weights(weights: Any, mean: tf.Tensor) -> tf.Tensor:
     return weights
 
 
-class Total(tfp.distributions.Normal):
+class Total(TakesArrayIndices, tfp.distributions.Normal):
     """A Normal over a weighted sum of the outputs, of batch shape `(..., 1)`."""
 
     def __init__(
         self,
         loc: tf.Tensor,
         scale: tf.Tensor,
-        conformal: tf.Tensor,
-        plain: tf.Tensor,  # whether it is the sum that `conformalize` scored
+        rounding: tf.Tensor,  # a bound on that of its terms, which may cancel in `loc`
+        tables: dict[str, tf.Tensor],
+        plain: tf.Tensor,  # whether it is the sum that `conformalize` and `track` scored
         sizes: tuple[Any, ...],
+        validate_args: bool = False,
+        allow_nan_stats: bool = True,
         name: str = "Total",
     ) -> None:
-        super().__init__(loc, scale, name=name)
-        self._conformal, self._plain, self._sizes = conformal, plain, tuple(sizes)
-        rest = {"conformal": conformal, "plain": plain, "sizes": self._sizes, "name": name}
-        self._parameters = {"loc": loc, "scale": scale, **rest}
+        super().__init__(loc, scale, validate_args, allow_nan_stats, name)
+        own = {"rounding": rounding, "tables": tables, "plain": plain, "sizes": tuple(sizes)}
+        # Past `tf.Module`, which would wrap the dict and the tuple.
+        self.__dict__.update({f"_{key}": value for key, value in own.items()})
+        self._parameters = self._no_dependency(self.parameters | own)
 
     @classmethod
     def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
-        return tfp.distributions.Normal.parameter_properties(dtype)
+        normal = tfp.distributions.Normal.parameter_properties(dtype)
+        return normal | {"rounding": tfp.util.ParameterProperties()}
+
+    def copy(self, **overrides: Any) -> "Total":
+        """With another `loc` or `scale`, its interval is an estimate."""
+        moved = {"plain": tf.constant(False)} if overrides.keys() & {"loc", "scale"} else {}
+        return super().copy(**overrides | moved)
 
     def _log_prob(self, x: tf.Tensor) -> tf.Tensor:
         return super()._log_prob(align(x, self.loc))
@@ -53,23 +64,25 @@ class Total(tfp.distributions.Normal):
     def _z(self, x: tf.Tensor, scale: tf.Tensor | None = None) -> tf.Tensor:
         return super()._z(align(x, self.loc), scale)
 
+    def _table(self, name: str) -> Any:
+        return packing(name, Layout(*self._sizes), LIKELIHOODS["gaussian"]).table(
+            self._tables[name]
+        )
+
     @tf.autograph.experimental.do_not_convert
     def interval(
         self, level: float = 0.9, *, side: str = "both", groups: Any = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """`(low, high)`, as for `PredictiveNormal.interval`. Only the plain sum's is guaranteed.
+        """`(low, high)`, as for `PredictiveNormal.interval`.
+
+        Only the plain sum's is guaranteed after `conformalize`. Without that, `track` adjusts it.
 
         >>> low, high = calibrated_model(x).total().interval(0.9)
         >>> low.shape
         TensorShape([200, 1])
         """
-        level, layout = check_share("level", level, 0.9), Layout(*self._sizes)
-        limit = tf.constant(decisions.normal_score(level, side), self.dtype)
-        keys, plain = keys_for_rows(groups, self.loc), tf.get_static_value(self._plain)
-        if plain is None or np.all(plain):
-            table = packing("conformal", layout, LIKELIHOODS["gaussian"]).table(self._conformal)
-            # The sum's slots follow the last output's.
-            found = decisions.score_limit(table, layout.outputs, level, side, keys, self.dtype)
-            limit = tf.where(self._plain, found, limit)
-        low, high = decisions.end_scores(limit, side)
-        return self.loc + self.scale * low, self.loc + self.scale * high
+        level, outputs = check_share("level", level, 0.9), Layout(*self._sizes).outputs
+        request = intervals.Request(level, side, keys_for_rows(groups, self.loc))
+        low, high = intervals.scores_of_sum(self._table, request, outputs, self._plain, self.dtype)
+        low, high = self.scale * low - self._rounding, self.scale * high + self._rounding
+        return self.loc + low, self.loc + high

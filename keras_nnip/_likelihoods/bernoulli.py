@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-import tensorflow_probability as tfp
 
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.problem import Setup
 from keras_nnip._likelihoods.classifier import Classifier
+from keras_nnip._predictive import labels
 
 
 class Bernoulli(Classifier):
@@ -32,4 +32,4 @@ class Bernoulli(Classifier):
         return tf.sigmoid(logits)
 
     def predictive(self, **parameters: tf.Tensor) -> Any:
-        return tfp.distributions.Bernoulli(**parameters)
+        return labels.Bernoulli(**parameters)

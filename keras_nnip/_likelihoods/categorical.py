@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-import tensorflow_probability as tfp
 
 from keras_nnip._conformal.nonconformity import of_class
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.problem import Setup
 from keras_nnip._likelihoods.classifier import Classifier
+from keras_nnip._predictive import labels
 
 
 class Categorical(Classifier):
@@ -46,4 +46,4 @@ class Categorical(Classifier):
         return tf.nn.softmax(logits)
 
     def predictive(self, **parameters: tf.Tensor) -> Any:
-        return tfp.distributions.Categorical(**parameters)
+        return labels.Categorical(**parameters)

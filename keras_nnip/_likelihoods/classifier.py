@@ -26,6 +26,7 @@ class Classifier(Likelihood):
     takes_logits = True
     needs_targets = False
     default_points = 512
+    regions = "sets"
     exported = ("mean", "stddev", "novelty", "probs")
 
     def variances(self, outputs: int) -> int:
@@ -89,29 +90,41 @@ class Classifier(Likelihood):
         features = blocks["process"].features
         return {"logits": blocks["predictive"](features, rows, tempered, self.exclusive)}
 
-    def regions(self, outputs: int) -> str | None:
-        return "sets" if self.exclusive or outputs == 1 else None
+    def multi_label(self, outputs: int) -> bool:
+        return not self.exclusive and outputs > 1
 
     def region(self, dist: Any, level: float) -> dict[str, tf.Tensor]:
         return {"set": dist.prediction_set(level)}
 
     def held_out(self, outputs: int) -> type[HeldOut]:
-        return HeldOutClasses if self.regions(outputs) else HeldOutLabels
+        return HeldOutLabels if self.multi_label(outputs) else HeldOutClasses
 
     def judge(
-        self, setup: Setup, dist: Any, target: np.ndarray, level: float, groups: Any
+        self,
+        setup: Setup,
+        dist: Any,
+        target: np.ndarray,
+        row: np.ndarray,
+        level: float,
+        groups: Any,
     ) -> list[np.ndarray]:
         known = np.isfinite(target).all(1)
         self.check_targets(setup, tf.constant(target[known]))
         target = np.where(known[:, None], target, 0)
         logits = tf.cast(dist.predictive().logits_parameter(), tf.float64)
         nll = self.negative_log_likelihood(logits, tf.cast(target, tf.float64))
-        covered = np.full(len(target), np.nan)
-        if self.regions(setup.layout.outputs):
+        tried, covered = np.zeros((2, len(target)))
+        if not self.multi_label(setup.layout.outputs):
             labels = target.argmax(1) if target.shape[1] > 1 else target[:, 0].round().astype(int)
             sets = np.asarray(dist.prediction_set(level, groups=groups))
-            covered = sets[range(len(labels)), labels]
-        return [covered, np.asarray(nll)[:, 0], np.full((len(target), 1), 0.5)]
+            tried, covered = tried + 1, sets[range(len(labels)), labels]
+        elif dist._table("conformal").rows:
+            true, sets = target > 0.5, np.asarray(dist.prediction_set(level, groups=groups))
+            # Each row that has a label counts once, whatever its length.
+            shares = true / np.maximum(np.bincount(row, true.sum(1)), 1)[row, None]
+            shares *= len(row) / (row.max() + 1)
+            tried, covered = shares.sum(1), np.sum(shares * sets, 1)
+        return [tried, covered, np.asarray(nll)[:, 0], np.full((len(target), 1), 0.5)]
 
     def _memorised_warnings(self, problem: Problem) -> tuple[str, ...]:
         """Rows left out of novelty's centres are still rows that the network was trained on."""

@@ -6,9 +6,11 @@ import numpy as np
 import tensorflow as tf
 from scipy import special
 
+from keras_nnip._conformal.adaptive import TrackedGroups
 from keras_nnip._conformal.fit import HeldOut, HeldOutTargets
 from keras_nnip._conformal.guarantees import Conformal
 from keras_nnip._core.layout import Blocks, Entry, Layout
+from keras_nnip._core.rounding import outer_bounds
 from keras_nnip._core.rows import Query, Rows, weighted_mean
 from keras_nnip._gp.extrapolation import Extrapolation
 from keras_nnip._gp.features import regression_features
@@ -32,6 +34,7 @@ from keras_nnip._predictive.scoring import (
     crps,
     mismatch_figures,
     normal_scores,
+    resolution_figures,
     scores,
 )
 from keras_nnip._predictive.smoothing import Agree, Smoothing
@@ -47,6 +50,7 @@ class Gaussian(Likelihood):
     takes_logits = False
     needs_targets = True
     default_points = 64
+    regions = "intervals"
     exported = ("mean", "stddev", "novelty")
     counts = False
 
@@ -57,6 +61,7 @@ class Gaussian(Likelihood):
         found: dict[str, Any] = {
             "correlation": Correlation.entries(layout.outputs),
             "conformal": Conformal.entries(HeldOutTargets.slot_count(layout.outputs), False),
+            "tracked_groups": TrackedGroups.entries(layout.outputs),
         }
         if layout.full:
             found["extrapolation"] = Extrapolation.entries(layout)
@@ -77,7 +82,7 @@ class Gaussian(Likelihood):
 
     def check_targets(self, setup: Setup, target: tf.Tensor) -> None:
         values = np.asarray(target)
-        low, high = (np.asarray(bound, values.dtype) for bound in setup.bounds)
+        low, high = outer_bounds(np.array(setup.bounds), tf.float64).astype(values.dtype)
         outside = values[(values < low) | (values > high)]
         if len(outside):
             raise ValueError(
@@ -104,10 +109,6 @@ class Gaussian(Likelihood):
         # The GP now knows rows that the network does not, so the gap between their means counts.
         scaling = process.scaling._replace(disagreement=tf.ones([], tf.float64))
         return process._replace(scaling=scaling)
-
-    def bounds(self, setup: Setup) -> np.ndarray:
-        """`[2, K]`."""
-        return np.array(setup.bounds) + np.zeros(setup.layout.outputs)
 
     def smoothing(self, problem: Problem, features: Features, agree: Agree) -> Smoothing | None:
         enough = problem.independent_rows >= problem.recipe.predictive.least_rows
@@ -183,9 +184,6 @@ class Gaussian(Likelihood):
             "with a cross-entropy loss or pass `likelihood` to the head, and then calibrate."
         )
 
-    def regions(self, outputs: int) -> str:
-        return "intervals"
-
     def region(self, dist: Any, level: float) -> dict[str, tf.Tensor]:
         return dict(zip(("lower", "upper"), dist.interval(level), strict=True))
 
@@ -193,14 +191,20 @@ class Gaussian(Likelihood):
         return HeldOutTargets
 
     def judge(
-        self, setup: Setup, dist: Any, target: np.ndarray, level: float, groups: Any
+        self,
+        setup: Setup,
+        dist: Any,
+        target: np.ndarray,
+        row: np.ndarray,
+        level: float,
+        groups: Any,
     ) -> list[np.ndarray]:
         predictive, target = dist.predictive(), np.where(np.isfinite(target), target, 0)
         low, high = map(np.asarray, dist.interval(level, groups=groups))
         covered = np.mean((low <= target) & (target <= high), 1)
         # The mid-rank is `(P(Y < y) + P(Y ≤ y)) / 2`.
         rank = np.mean(special.ndtr(np.asarray(predictive._scores(target), float)), 0)
-        return [covered, crps(predictive, target, EVEN_IN_Z).mean(1), rank]
+        return [np.ones(len(target)), covered, crps(predictive, target, EVEN_IN_Z).mean(1), rank]
 
     def _hints(self, problem: Problem, blocks: Blocks) -> tuple[str, ...]:
         rows = problem.training_rows.last(problem.recipe.advice.negative_rows)
@@ -244,6 +248,7 @@ class Gaussian(Likelihood):
         }
         if problem.training.seen:
             figures |= mismatch_figures(problem.recipe.advice, rows)
+            figures |= resolution_figures(problem.recipe.advice, problem.training.rows)
         if problem.validation_rows is not None:
             figures |= self._validation_figures(problem.setup, blocks, problem.validation_rows)
         figures |= blocks.get("figures", {})

@@ -32,6 +32,7 @@ class Likelihood(ABC):
     takes_logits: bool  # whether `mean()` is the network's logits, rather than its output
     needs_targets: bool  # of the training rows
     default_points: int
+    regions: str  # what it gives at a level: "intervals" or "sets"
     exported: tuple[str, ...]  # the distribution's methods that an export always serves
 
     @abstractmethod
@@ -116,9 +117,13 @@ class Likelihood(ABC):
     def probs(self, logits: tf.Tensor) -> tf.Tensor:
         """The inverse link of a classifier."""
 
-    @abstractmethod
-    def regions(self, outputs: int) -> str | None:
-        """What it gives at a level: "intervals", "sets", or None for neither."""
+    def multi_label(self, outputs: int) -> bool:
+        """Whether a row may be in several classes, or in none."""
+        return False
+
+    def bounds(self, setup: Setup) -> np.ndarray:
+        """`[2, K]`."""
+        return np.array(setup.bounds) + np.zeros(setup.layout.outputs)
 
     @abstractmethod
     def region(self, dist: Any, level: float) -> dict[str, tf.Tensor]:
@@ -130,9 +135,16 @@ class Likelihood(ABC):
 
     @abstractmethod
     def judge(
-        self, setup: Setup, dist: Any, target: np.ndarray, level: float, groups: Any
+        self,
+        setup: Setup,
+        dist: Any,
+        target: np.ndarray,
+        row: np.ndarray,
+        level: float,
+        groups: Any,
     ) -> list[np.ndarray]:
-        """For `audit`: each row's coverage `[N]`, its score `[N]`, and its targets' mid-ranks.
+        """For `audit`: each entry's weight in coverage, what of that is covered, and its score.
 
-        The figures of a row whose target is not finite mean nothing.
+        All three are `[N]`, and its targets' mid-ranks follow. `row` is each one's sequence.
+        The figures of an entry whose target is not finite mean nothing.
         """

@@ -7,6 +7,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from keras_nnip._core.arithmetic import Arithmetic, matmul
+from keras_nnip._core.distributions import TakesArrayIndices, align
 from keras_nnip._core.layout import Entry
 from keras_nnip._core.linalg import squared_norm
 from keras_nnip._core.recipe import CorrelationRecipe
@@ -57,10 +58,15 @@ def _own_shares(loadings: tf.Tensor) -> tf.Tensor:
     return 1 - tf.reduce_sum(tf.square(loadings), 1)
 
 
+class MultivariateNormal(
+    TakesArrayIndices, tfp.distributions.MultivariateNormalDiagPlusLowRankCovariance
+):
+    def _log_prob(self, y: tf.Tensor) -> tf.Tensor:
+        return super()._log_prob(align(y, self.loc))
+
+
 def multivariate_normal(mean: tf.Tensor, sd: tf.Tensor, loadings: tf.Tensor) -> Any:
-    return tfp.distributions.MultivariateNormalDiagPlusLowRankCovariance(
-        mean, tf.square(sd) * _own_shares(loadings), sd[..., None] * loadings
-    )
+    return MultivariateNormal(mean, tf.square(sd) * _own_shares(loadings), sd[..., None] * loadings)
 
 
 def sd_of_sum(sd: tf.Tensor, loadings: tf.Tensor) -> tf.Tensor:

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.layout import Entry
+from keras_nnip._core.rounding import is_on
 from keras_nnip._gp.problem import Problem
 from keras_nnip._predictive.johnson_su import Warped
 
@@ -40,7 +41,7 @@ class Edges(NamedTuple):
         # Some one row is always the least, and among a few it is a large share.
         shared = on_end[different].sum(0) >= min(recipe.least_edge_rows, len(different) / 4)
         found = wanted & shared & (shares >= recipe.least_edge_share) & (ends[0] < ends[1])
-        found &= ends.astype("f") != bounds.astype("f")
+        found &= ~is_on(ends, bounds)
         return cls(np.where(found, ends, found[::-1] * ends[::-1]), found * shares)
 
     def within(self, bounds: np.ndarray) -> np.ndarray:

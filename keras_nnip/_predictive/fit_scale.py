@@ -13,7 +13,7 @@ from scipy import special
 
 from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.recipe import ScaleRecipe
-from keras_nnip._predictive.scale_model import COVARIATES, KNOTS, ScaleModel
+from keras_nnip._predictive.scale_model import COVARIATES, KNOTS, MOST_SCALE, ScaleModel
 from keras_nnip._predictive.scoring import share_inside
 
 MOST_TAIL = 1.3
@@ -253,5 +253,6 @@ def fit_scale(
         most,
         found[:, -3],
         *tail_and_skew(found),
+        np.full(len(knots), MOST_SCALE),
     )
     return Fitted(scale_model, found, usual)

@@ -10,13 +10,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
+from tensorflow_probability.python.distributions.distribution import DiscreteDistributionMixin
 
-from keras_nnip._core.rows import align
+from keras_nnip._core.distributions import TakesArrayIndices, align
+from keras_nnip._core.rounding import outward, rounding_error
 
 # `T` divides by the tail. At this one it is `z`, to float32's precision.
 LEAST_TAIL = 1e-3
 # The count `n` is the `W` from `sqrt(n - 1/4)` to `sqrt(n + 3/4)`. A Poisson's `W` is near normal.
 _COUNT_OFFSET = 0.25
+# A count that a bijector has taken there and back is whole only to within this.
+_NEARLY_WHOLE = 1e-4
 _MOMENT_SCORES, _SCORES_AT_ONCE = np.linspace(-8, 8, 129), 32
 _PARAMETERS = (
     *("loc", "scale", "tail", "skew", "low", "high"),
@@ -46,7 +50,7 @@ def _log_between(low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
     return high + tf.math.log(-tf.math.expm1(tf.minimum(low - high, -1e-300)))
 
 
-class Warped(tfp.distributions.AutoCompositeTensorDistribution):
+class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistribution):
     """`Y = clip(W, low, high)`. `log_prob` is a log mass on a bound or an edge, else a log density.
 
     Before that, all `W` from an edge to its gap beyond become the edge, and those further out move
@@ -66,6 +70,8 @@ class Warped(tfp.distributions.AutoCompositeTensorDistribution):
         upper_edge: tf.Tensor | None = None,
         lower_gap: tf.Tensor | None = None,
         upper_gap: tf.Tensor | None = None,
+        validate_args: bool = False,
+        allow_nan_stats: bool = True,
     ) -> None:
         zero = tf.zeros([], loc.dtype)
         edges = [zero if e is None else e for e in (lower_edge, upper_edge, lower_gap, upper_gap)]
@@ -73,12 +79,12 @@ class Warped(tfp.distributions.AutoCompositeTensorDistribution):
         self.low, self.high = low, high
         self._lower_edge, self._upper_edge, self._lower_gap, self._upper_gap = edges
         given = dict(zip(_PARAMETERS, (loc, scale, tail, skew, low, high, *edges), strict=True))
+        checks = {"validate_args": validate_args, "allow_nan_stats": allow_nan_stats}
         super().__init__(
             dtype=loc.dtype,
             reparameterization_type=tfp.distributions.NOT_REPARAMETERIZED,
-            validate_args=False,
-            allow_nan_stats=True,
-            parameters={**given, "name": name},
+            **checks,
+            parameters={**given, **checks, "name": name},
             name=name or type(self).__name__,
         )
 
@@ -148,23 +154,32 @@ class Warped(tfp.distributions.AutoCompositeTensorDistribution):
         lower = (y == self._lower_edge) & (self._lower_gap > 0)
         return lower | (y == self._upper_edge) & (self._upper_gap > 0)
 
-    def _interval(self, low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The quantiles at two scores. An end on an edge allows for that edge's rounding."""
-        ends = []
-        for outward, end in ((-1, self._at_score(low)), (1, self._at_score(high))):
-            # Whole numbers are taken to be exact. Float64's 0.1 lies below float32's.
-            step = np.finfo(self.dtype.as_numpy_dtype).eps * tf.abs(end)
-            rounded = self._on_edge(end) & (end != tf.floor(end))
-            ends.append(tf.where(rounded, end + outward * step, end))
-        return ends[0], ends[1]
+    def _interval(self, low: Any, high: Any, limits: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        """The quantiles at two scores, rounded outward. `limits` are the bounds, so rounded too."""
+        low, high = self._at_score(low), self._at_score(high)
+        (lower, upper), (least, most) = self._rounded(low, high), limits
+        return (
+            tf.where(low <= self.low, least, tf.maximum(lower, least)),
+            tf.where(high >= self.high, most, tf.minimum(upper, most)),
+        )
+
+    def _rounded(self, low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return outward(low, high)
+
+    def _target(self, y: Any) -> tf.Tensor:
+        """One that lay on a bound before it was rounded to float32 is back on it."""
+        y = align(y, self.loc)
+        for bound in (self.low, self.high) if self.dtype == tf.float64 else ():
+            y = tf.where(y == tf.cast(tf.cast(bound, tf.float32), tf.float64), bound, y)
+        return y
 
     def _scores(self, y: Any) -> tuple[tf.Tensor, tf.Tensor]:
         """`Φ⁻¹(P(Y < y))` and `Φ⁻¹(P(Y ≤ y))`."""
-        below, up_to = self._exact_scores(align(y, self.loc))
+        below, up_to = self._exact_scores(self._target(y))
         return tf.cast(below, self.dtype), tf.cast(up_to, self.dtype)
 
     def _of_score(self, function: Any, y: tf.Tensor, sign: int = 1) -> tf.Tensor:
-        return tf.cast(function(sign * self._exact_scores(align(y, self.loc))[1]), self.dtype)
+        return tf.cast(function(sign * self._exact_scores(self._target(y))[1]), self.dtype)
 
     def _cdf(self, y: tf.Tensor) -> tf.Tensor:
         return self._of_score(_standard_normal().cdf, y)
@@ -179,7 +194,7 @@ class Warped(tfp.distributions.AutoCompositeTensorDistribution):
         return self._of_score(_standard_normal().log_cdf, y, -1)
 
     def _log_prob(self, y: tf.Tensor) -> tf.Tensor:
-        y = align(y, self.loc)
+        y = self._target(y)
         least, most = self._latent_ends(y)
         z, slope = self._inverse(least)
         beyond = (y < self._lower_edge) | (y > self._upper_edge)
@@ -259,23 +274,33 @@ def _ends(z: tf.Tensor, nothing: tf.Tensor, everything: tf.Tensor) -> tf.Tensor:
     return tf.where(nothing, -infinity, tf.where(everything, infinity, z))
 
 
-class WarpedCount(Warped):
-    """`Y = clip(round(W² - 1/4), low, high)`, where a negative `W` counts as 0."""
+class WarpedCount(DiscreteDistributionMixin, Warped):
+    """`Y = clip(round(W² - 1/4), low, high)`, where a negative `W` counts as 0.
+
+    The mixin tells a TFP bijector that `log_prob` is a mass, which takes no Jacobian.
+    """
 
     def _at_score(self, z: Any) -> tf.Tensor:
         count = tf.math.ceil(tf.square(tf.nn.relu(self._latent(z))) - (_COUNT_OFFSET + 0.5))
         # Adding 0 turns the -0 of `ceil` into 0.
         return tf.minimum(tf.maximum(count, self.low), self.high) + 0.0
 
+    def _rounded(self, low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """It moves only counts of millions."""
+        low, high = outward(low, high)
+        return tf.math.ceil(low), tf.floor(high)
+
     def _score_up_to(self, count: tf.Tensor) -> tf.Tensor:
         z = self._inverse(count_to_root(tf.nn.relu(tf.cast(count, tf.float64)) + 0.5))[0]
         return _ends(z, count < self.low, count >= self.high)
 
     def _exact_scores(self, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        whole = tf.round(y)
+        y = tf.where(tf.abs(y - whole) <= _NEARLY_WHOLE + rounding_error(y), whole, y)
         return self._score_up_to(tf.math.ceil(y) - 1), self._score_up_to(tf.floor(y))
 
     def _log_prob(self, y: tf.Tensor) -> tf.Tensor:
-        below, up_to = self._exact_scores(align(y, self.loc))
+        below, up_to = self._exact_scores(self._target(y))
         return self._or_impossible(_log_between(below, up_to), below >= up_to)
 
     def _moments(self) -> list[tf.Tensor]:

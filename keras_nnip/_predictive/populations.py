@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.linalg import cast
+from keras_nnip._core.rounding import is_on
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.ids import with_new_ids
 from keras_nnip._gp.problem import Problem
@@ -99,9 +100,9 @@ class ScaleFit:
             for step in (-half, 0, half)
         )
         width = np.mean(high - middle, 0)
-        # A float32 target on a bound equals that bound only once both are float32.
-        y, (least, most) = y.numpy().astype("f"), self._ends.astype("f")
-        low, high = np.where(y <= least, -np.inf, low), np.where(y >= most, np.inf, high)
+        y, (least, most) = y.numpy(), self._ends
+        low = np.where((y <= least) | is_on(y, least), -np.inf, low)
+        high = np.where((y >= most) | is_on(y, most), np.inf, high)
         return Targets(low, middle, high, rows.relative_weight(), width)
 
     def _errors(self, block: LocationScale, rows: Rows, terms: Terms | None = None) -> _Errors:

@@ -15,7 +15,7 @@ from keras_nnip._predictive.johnson_su import LEAST_TAIL
 KNOTS, COVARIATES = 6, 4
 _ANY_LOG = 100.0
 # In the target's sds. Where all targets lie on bounds or edges, nothing else limits the scale.
-_MOST_SCALE = 100.0
+MOST_SCALE = 100.0
 
 
 class ScaleModel(NamedTuple):
@@ -28,17 +28,20 @@ class ScaleModel(NamedTuple):
     offset: tf.Tensor  # [K], a further shift, in units of the scale
     tail: tf.Tensor  # [K]
     skew: tf.Tensor  # [K]
+    most_scale: tf.Tensor  # [K]; 0 for no limit, as in format 2
 
     @classmethod
     def entries(cls, name: str, outputs: int) -> "ScaleModel":
-        widths = 3 * [(KNOTS,)] + 3 * [(COVARIATES,)] + 3 * [()]
+        widths = 3 * [(KNOTS,)] + 3 * [(COVARIATES,)] + 4 * [()]
         pairs = zip(cls._fields, widths, strict=True)
         return cls._make(Entry(f"{name}.{field}", outputs, *width) for field, width in pairs)
 
     def or_normal(self, outputs: np.ndarray, target_sd: np.ndarray) -> "ScaleModel":
         """With the Normal's sd, which is the first covariate, for the outputs that are True."""
         first, log_scales = np.eye(COVARIATES)[0], -np.log(target_sd)[:, None]
-        normal = ScaleModel(self.knots, 0, log_scales, first, -_ANY_LOG, _ANY_LOG, 0, LEAST_TAIL, 0)
+        normal = ScaleModel(
+            self.knots, 0, log_scales, first, -_ANY_LOG, _ANY_LOG, 0, LEAST_TAIL, 0, 0
+        )
         return ScaleModel._make(
             tf.constant(np.where(outputs.reshape(-1, *[1] * (own.ndim - 1)), new, own))
             for new, own in zip(normal, self, strict=True)
@@ -72,6 +75,6 @@ class ScaleModel(NamedTuple):
         covariates = tf.minimum(tf.maximum(covariates, self.least), self.most)
         spline = tf.reduce_sum(spline_basis * self.log_scales, 2)
         scale = tf.exp(spline + tf.reduce_sum(covariates * self.slopes, 2))
-        scale = tf.minimum(scale, _MOST_SCALE)
+        scale = tf.where(self.most_scale > 0, tf.minimum(scale, self.most_scale), scale)
         median = centre + tf.reduce_sum(spline_basis * self.shifts, 2) + self.offset * scale
         return [median, scale, self.tail, self.skew]

@@ -8,6 +8,7 @@ import tensorflow as tf
 from scipy import special
 
 from keras_nnip._core.recipe import AdviceRecipe
+from keras_nnip._core.rounding import rounding_error
 from keras_nnip._core.rows import Rows
 
 Z95 = 1.959964
@@ -65,13 +66,21 @@ def crps(dist: Any, target: np.ndarray, rule: Quadrature) -> np.ndarray:
 
 def scores(dist: Any, rows: Rows) -> Scores:
     """Of a `Warped`."""
-    # Targets that were float32 must still be on their bounds.
-    y = rows.target
-    for bound in (dist.low, dist.high):
-        y = tf.where(tf.cast(y, tf.float32) == tf.cast(bound, tf.float32), bound, y)
+    y = dist._target(rows.target)
     below, up_to = dist._scores(y)
     each = -dist.log_prob(y), share_inside(below, up_to, 0.95), crps(dist, y.numpy(), EVEN_IN_P)
     return Scores(*map(rows.average, each))
+
+
+def resolution_figures(recipe: AdviceRecipe, rows: Rows) -> dict[str, Any]:
+    """Of an output whose errors are lost in the rounding of its targets, in the rows' own dtype."""
+    size = np.median(np.abs(rows.target), 0)
+    errors = np.sqrt(np.mean(np.square(rows.target - rows.mean, dtype=float), 0))
+    lost = size[errors < recipe.resolved_errors * rounding_error(tf.constant(size)).numpy()]
+    if not len(lost):
+        return {}
+    found = {"size": float(lost[0]), "step": float(np.spacing(lost[0])), "dtype": size.dtype.name}
+    return {"unresolved": found}
 
 
 def mismatch_figures(recipe: AdviceRecipe, rows: Rows) -> dict[str, float]:

@@ -10,6 +10,7 @@ from sklearn.utils import column_or_1d
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
+from keras_nnip._data.models import heads_of
 from keras_nnip.sklearn._estimator import Estimator, to_numpy
 
 
@@ -63,7 +64,9 @@ class Classifier(ClassifierMixin, Estimator):
             raise ValueError(
                 f"y has the label {strange[0]!r}, which `fit` never saw. Drop its rows."
             )
-        return np.array([codes[label] for label in labels])
+        numbers, head = np.array([codes[label] for label in labels]), heads_of(self.model_)[0]
+        multi_label = head._setup().likelihood.multi_label(head._view.outputs)
+        return np.eye(len(codes))[numbers] if multi_label else numbers
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Each class's probability, `(rows, classes)`."""

@@ -75,8 +75,15 @@ class Regressor(RegressorMixin, Estimator):
         return (mean, self._like_y(predictive.stddev())) if return_std else mean
 
     def predict_interval(
-        self, X: Any, level: float = 0.9, *, side: str = "both", groups: Any = None
+        self,
+        X: Any,
+        level: float = 0.9,
+        *,
+        side: str = "both",
+        groups: Any = None,
+        simultaneous: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
         """`(low, high)`, each shaped like `predict`'s result. See `PredictiveNormal.interval`."""
-        low, high = self._distribution(X).interval(level, side=side, groups=groups)
+        dist = self._distribution(X)
+        low, high = dist.interval(level, side=side, groups=groups, simultaneous=simultaneous)
         return self._like_y(low), self._like_y(high)

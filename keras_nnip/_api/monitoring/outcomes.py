@@ -16,16 +16,14 @@ _LEAST_OFFSET = 0.3  # in sd. It costs a 90% interval 1.5 points.
 _LEAST_CALIBRATION_ROWS = 100
 _SEGMENTS_NAMED = 5
 # The sums that are kept for each segment.
-_ROWS, _POSITIONS, _FLAGGED, _BROKEN, _SCORED, _COVERED, _SCORE, _RANK = range(8)
+_ROWS, _POSITIONS, _FLAGGED, _BROKEN, _SCORED, _TRIED, _COVERED, _SCORE, _RANK = range(9)
 
 
 def _segment(sums: np.ndarray) -> Segment:
-    coverage, score = (
-        sums[i] / sums[_SCORED] if sums[_SCORED] else None for i in (_COVERED, _SCORE)
-    )
-    coverage = None if coverage is None or np.isnan(coverage) else float(coverage)
+    coverage = float(sums[_COVERED] / sums[_TRIED]) if sums[_TRIED] else None
+    score = float(sums[_SCORE] / sums[_SCORED]) if sums[_SCORED] else None
     flagged = float(sums[_FLAGGED] / sums[_POSITIONS])
-    return Segment(round(sums[_ROWS]), flagged, coverage, None if score is None else float(score))
+    return Segment(round(sums[_ROWS]), flagged, coverage, score)
 
 
 class OutcomeSums:
@@ -40,19 +38,26 @@ class OutcomeSums:
         self,
         dist: PredictiveNormal,
         target: np.ndarray,
-        part_of_row: np.ndarray,
+        row: np.ndarray,
         labels: np.ndarray | None,
         grouped: bool,
     ) -> None:
-        """Each position is `part_of_row` of its sequence. The other arguments are for each too."""
+        """Each position is in the sequence `row`, from 0. The arrays have an entry for each."""
         p_value = np.asarray(dist.p_value())[:, 0]
         sound = np.isfinite(np.asarray(dist.mean()) + np.asarray(dist.novelty())).all(1)
-        values = [part_of_row, np.ones(len(sound)), ~sound | (p_value <= FLAG_LEVEL), ~sound]
+        values = [
+            1 / np.bincount(row)[row],
+            np.ones(len(sound)),
+            ~sound | (p_value <= FLAG_LEVEL),
+            ~sound,
+        ]
         scored = sound & np.isfinite(target).all(1) & bool(target.shape[1])
-        judged = 3 * [scored]
+        judged = 4 * [scored]
         if target.shape[1]:
             self._labelled, groups = True, labels if grouped else None
-            judged = self._setup.likelihood.judge(self._setup, dist, target, self._level, groups)
+            judged = self._setup.likelihood.judge(
+                self._setup, dist, target, row, self._level, groups
+            )
         table = np.column_stack([*values, scored, *judged]).astype(float)
         table[~scored, _SCORED:] = 0
         places: dict[Hashable, list[int]] = {}
@@ -74,7 +79,9 @@ class OutcomeSums:
     def _sizes(self, sums: np.ndarray) -> tuple[float, float]:
         """How many independent rows set the error bars, and how many have tried them."""
         length = sums[_POSITIONS] / sums[_ROWS]
-        return max(self._checked / length, _LEAST_CALIBRATION_ROWS), sums[_SCORED] / length
+        return max(self._checked / length, _LEAST_CALIBRATION_ROWS), (
+            sums[_TRIED] or sums[_SCORED]
+        ) / length
 
     def _too_few(self, sums: np.ndarray, tests: int) -> bool:
         coverage = _segment(sums).coverage
@@ -101,8 +108,7 @@ class OutcomeSums:
 
     def warnings(self) -> list[str]:
         sums, found = self._total, []
-        regions = self._setup.likelihood.regions(self._setup.layout.outputs)
-        hold = f"{100 * self._level:g}% {regions} hold only"
+        hold = f"{100 * self._level:g}% {self._setup.likelihood.regions} hold only"
         if sums[_BROKEN]:
             found += [
                 f"{sums[_BROKEN]:,.0f} rows give NaN or infinity. They count as flagged, and are "

@@ -1,0 +1,71 @@
+"""Reads a head's thresholds, eagerly or in a graph.
+
+An eager call and an export know at once which blocks a head has. A user's `tf.function` finds out
+as it runs, so that it follows a later `conformalize`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip._conformal.groups import KEY_LIMIT
+from keras_nnip._conformal.guarantees import Conformal
+from keras_nnip._conformal.thresholds import rows_needed
+from keras_nnip._warnings import warn
+
+
+def folded(dtype: tf.DType, function: Callable[..., tf.Tensor], *arguments: Any) -> tf.Tensor:
+    """`function(*arguments)`. From known arguments it is a constant, also inside a graph."""
+    if tf.executing_eagerly() or any(map(tf.is_symbolic_tensor, tf.nest.flatten(arguments))):
+        return tf.cast(function(*arguments), dtype)
+    with tf.init_scope():
+        value = np.asarray(function(*arguments))
+    return tf.constant(value, dtype)
+
+
+def is_less(number: float, stored: tf.Tensor) -> Any:
+    """True or False where that is known now, and else a tensor."""
+    return number < stored if tf.is_symbolic_tensor(stored) else bool(number < stored.numpy())
+
+
+def is_present(block: Any) -> Any:
+    return is_less(0, block.rows)
+
+
+def either(condition: Any, yes: Any, no: Any) -> Any:
+    """`tf.where`, which leaves nothing in a graph if the condition is a bool."""
+    return (
+        (yes if condition else no) if isinstance(condition, bool) else tf.where(condition, yes, no)
+    )
+
+
+def threshold(
+    conformal: Conformal, level: Any, slots: Any, keys: tf.Tensor | None, dtype: tf.DType
+) -> tf.Tensor:
+    """`Conformal.at`, with a warning where it is known to be infinite."""
+    found = folded(dtype, Conformal.at, conformal, level, slots, keys)
+    if (known := tf.get_static_value(found)) is None or np.isfinite(known).all():
+        return found
+    if keys is not None and conformal.groups.numpy()[0] == KEY_LIMIT:
+        warn(
+            "`conformalize` was given no `groups`, so these intervals are as wide as the bounds, "
+            "and these sets full. Pass it `groups` too, or leave them out here."
+        )
+        return found
+    level = float(np.max(level))
+    by_class = conformal.acceptance is not None and np.ndim(slots) > 0
+    each = " and ".join(["group"] * (keys is not None) + ["class"] * by_class)
+    had = (
+        f" in each {each}, and some had fewer or were not given to `conformalize`"
+        if each
+        else f", and `conformalize` had {int(conformal.rows.numpy()):,}"
+    )
+    sets = "Those classes are in every set" if by_class else "Those sets are full"
+    result = "Those intervals are as wide as the bounds" if conformal.acceptance is None else sets
+    warn(
+        f"A guarantee at level {level:g} needs at least {rows_needed(level):,} held-out rows{had}. "
+        f"{result}. Pass it more rows, or ask for a lower level."
+    )
+    return found

@@ -1,0 +1,46 @@
+"""A classifier's predictive distributions: TFP's, which here take labels as `fit` does."""
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from keras_nnip._core.distributions import TakesArrayIndices, align, has_shape
+
+
+class Bernoulli(TakesArrayIndices, tfp.distributions.Bernoulli):
+    def _log_prob(self, labels: tf.Tensor) -> tf.Tensor:
+        return super()._log_prob(align(labels, self.logits_parameter()))
+
+    def _cdf(self, labels: tf.Tensor) -> tf.Tensor:
+        return super()._cdf(align(labels, self.logits_parameter()))
+
+
+class Categorical(TakesArrayIndices, tfp.distributions.Categorical):
+    """Labels are class numbers, with or without a last axis of 1; or one-hot; or probabilities."""
+
+    def _numbers(self, labels: tf.Tensor) -> tf.Tensor:
+        spare = labels.shape[-1:] == [1] and has_shape(labels.shape[:-1], self.batch_shape)
+        return labels[..., 0] if spare and self.batch_shape.rank else labels
+
+    def _are_shares(self, labels: tf.Tensor) -> bool:
+        shape = self.logits_parameter().shape
+        # For one row, `prob(range(classes))` has that shape too.
+        if shape.rank < 2 or not has_shape(labels.shape, shape):
+            return False
+        if shape[-2] not in (1, shape[-1]):
+            return True
+        # So has a `sample` of as many rows as there are classes.
+        known = tf.get_static_value(labels)
+        if known is None:
+            return labels.dtype.is_floating
+        return np.allclose(known.sum(-1), 1, atol=1e-2)
+
+    def _log_prob(self, labels: tf.Tensor) -> tf.Tensor:
+        if not self._are_shares(labels):
+            return super()._log_prob(self._numbers(labels))
+        logs = tf.nn.log_softmax(self.logits_parameter())
+        return tf.reduce_sum(tf.math.multiply_no_nan(logs, tf.cast(labels, logs.dtype)), -1)
+
+    def _cdf(self, labels: tf.Tensor) -> tf.Tensor:
+        numbers = tf.argmax(labels, -1) if self._are_shares(labels) else self._numbers(labels)
+        return super()._cdf(numbers)
