@@ -1,12 +1,15 @@
-"""Intervals, sets, abstention, alarms and forecasts, with MAPIE beside them."""
+"""Intervals, bands, sets, abstention, alarms and tracking, each beside its peers."""
 
 import logging
 import warnings
 
 from benchmarks.common import parser
-from benchmarks.guarantees import cost, forecasts, intervals, sets
+from benchmarks.guarantees import bands, cost, forecasts, intervals, labels, series, sets
 
-PARTS = {"intervals": intervals, "sets": sets, "forecasts": forecasts, "cost": cost}
+PARTS = {
+    part.__name__.rpartition(".")[2]: part
+    for part in (intervals, sets, bands, labels, forecasts, series, cost)
+}
 
 if __name__ == "__main__":
     options = parser(__doc__)

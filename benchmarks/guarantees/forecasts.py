@@ -16,23 +16,22 @@ from keras_nnip._conformal.nonconformity import factor_needed
 
 PAST, STEPS, MONTH = 48, 24, 720
 NETWORKS = ("MLP", "LSTM", "MLP of changes", "LSTM of changes")
+_SUMS = ("tracked total", "total", "independent")
 _Z = np.float32(1.6448536)
 
 
-def _parts(root: Path, changes: bool) -> list[tuple[np.ndarray, np.ndarray]]:
+def windows(root: Path, changes: bool) -> list[tuple[np.ndarray, np.ndarray]]:
     """12, 4 and 4 months. With `changes`, each window is taken from its last known hour."""
     table = pd.read_csv(root / "ett" / "ETTh1.csv.gz", index_col=0).to_numpy("float32")
     table = (table - table[: 12 * MONTH].mean(0)) / table[: 12 * MONTH].std(0)
-    windows = np.lib.stride_tricks.sliding_window_view(table, PAST + STEPS, 0).transpose(0, 2, 1)
-    windows = windows - changes * windows[:, PAST - 1 : PAST]
+    rows = np.lib.stride_tricks.sliding_window_view(table, PAST + STEPS, 0).transpose(0, 2, 1)
+    rows = rows - changes * rows[:, PAST - 1 : PAST]
     starts = [0, 12 * MONTH - PAST, 16 * MONTH - PAST]
     ends = [starts[1] - STEPS, starts[2] - STEPS, starts[2] + 4 * MONTH]
-    return [
-        (windows[a:b, :PAST], windows[a:b, PAST:, -1]) for a, b in zip(starts, ends, strict=True)
-    ]
+    return [(rows[a:b, :PAST], rows[a:b, PAST:, -1]) for a, b in zip(starts, ends, strict=True)]
 
 
-def _trained(name: str, train: Any, validation: Any, cache: Path) -> keras.Model:
+def trained(name: str, train: Any, validation: Any, cache: Path) -> keras.Model:
     path = cache / "networks" / f"ett-{name.replace(' ', '-')}.keras"
     if not path.exists():
         keras.utils.set_random_seed(0)
@@ -54,26 +53,32 @@ def _judged(y: np.ndarray, low: Any, high: Any) -> dict[str, Any]:
 
 
 def _ours(root: Path, cache: Path, name: str) -> dict[str, Any]:
-    train, validation, (x, y) = _parts(root, "changes" in name)
-    network = _trained(name, train, validation, cache)
+    train, validation, (x, y) = windows(root, "changes" in name)
+    network = trained(name, train, validation, cache)
     model = attach(network)
     calibrate(model, *train, validation_data=validation, batch_size=512)
     dist, sums = predict(model, x, batch_size=512), y.sum(1, keepdims=True)
     mean, predictive = dist.numpy(), dist.predictive()
+    total = dist.total()
+    of_sum = np.abs(sums - total.loc) / total.scale / _Z
     # Hour by hour, a forecast's outcome being complete 24 hours after it was made.
-    logs = STEPS * [np.zeros(STEPS)]
-    for needed in factor_needed(predictive, y, _Z).numpy()[:-STEPS]:
+    logs = STEPS * [np.zeros(STEPS + 1)]
+    for needed in np.c_[factor_needed(predictive, y, _Z), of_sum][:-STEPS]:
         logs += [tracked(logs[-1], needed[None], np.zeros(1), 0.9)]
-    adapted = predictive.copy(scale=predictive.scale * np.exp(logs).astype("float32"))
+    factors, sum_factor = np.split(np.exp(logs).astype("float32"), [STEPS], 1)
+    adapted = predictive.copy(scale=predictive.scale * factors)
     low, high = (adapted._at_score(z).numpy() for z in (-_Z, _Z))
+    sum_ends = np.array([total.loc + z * sum_factor * total.scale for z in (-_Z, _Z)])
     track(model, x[:-STEPS], y[:-STEPS], batch_size=512)
     np.testing.assert_allclose(model(x[-1:]).interval(), [low[-1:], high[-1:]], atol=0.03)
+    np.testing.assert_allclose(model(x[-1:]).total().interval(), sum_ends[:, -1:], atol=0.3)
     errors = np.abs(validation[1] - network.predict(validation[0], 512, verbose=0))
     width = np.sort(errors, 0)[int(np.ceil(0.9 * (len(errors) + 1))) - 1]
     alone = _Z * np.sqrt(np.sum(dist.variance(), 1, keepdims=True))
     centre = mean.sum(1, keepdims=True)
     return {
-        "total": _judged(sums, *map(np.asarray, dist.total().interval())),
+        "tracked total": _judged(sums, *sum_ends),
+        "total": _judged(sums, *map(np.asarray, total.interval())),
         "independent": _judged(sums, centre - alone, centre + alone),
         "tracked": _judged(y, low, high),
         "untracked": _judged(y, *map(np.asarray, dist.interval())),
@@ -86,10 +91,17 @@ def run(root: Path, cache: Path) -> None:
     for name in NETWORKS:
         path = cache / "guarantees" / "ours" / f"{name}.json"
         found = cached(path, lambda name=name: _ours(root, cache, name))
-        sums = (f"{np.mean(found[kind]['months']):.1%}" for kind in ("total", "independent"))
+        sums = (f"{np.mean(found[kind]['months']):.1%}" for kind in _SUMS)
         months = (f"{min(found[k]['months']):.1%} to {max(found[k]['months']):.1%}" for k in kinds)
         scores = (f"{found[k]['score'] / found[kinds[2]]['score']:.3f}" for k in kinds[:2])
-        rows += [[name, *sums, *months, *scores]]
-    header = ["", "Sum", "Sum, if independent", *(f"Months, {kind}" for kind in kinds)]
-    header += [f"Score, {kind}" for kind in kinds[:2]]
+        of_sum = found[_SUMS[0]]["score"] / found[_SUMS[1]]["score"]
+        rows += [[name, *sums, *months, *scores, f"{of_sum:.3f}"]]
+    header = [
+        "",
+        "Sum, tracked",
+        "Sum, untracked",
+        "Sum, if independent",
+        *(f"Months, {kind}" for kind in kinds),
+    ]
+    header += [f"Score, {kind}" for kind in kinds[:2]] + ["Sum, over untracked"]
     print_table("ETTh1: 90% coverage, and interval score over split conformal's", header, rows)

@@ -7,14 +7,13 @@ import numpy as np
 from scipy import stats
 
 from benchmarks.common import cached, print_table
-from benchmarks.guarantees.splits import SPLITS, Stored, false_alarms, halves, thresholds
+from benchmarks.guarantees.splits import LEVELS, SPLITS, Stored, false_alarms, halves, thresholds
 from benchmarks.regression import data, networks
 from benchmarks.regression.baselines import last_layer
 from keras_nnip import attach, calibrate, conformalize
 from keras_nnip._conformal.fit import HeldOutTargets
 
 TABLES = [name for name in data.SETS if name not in data.UCI]
-LEVELS = (0.5, 0.9, 0.99)
 FIFTHS = 5
 
 
@@ -63,7 +62,7 @@ def _ours(root: Path, cache: Path, name: str) -> dict[str, Any]:
     edges = calibrate(model, *split.train, validation_data=split.validation).edges
     dist, (held, rest) = model(x), halves(len(y))
     scores, fifth = (
-        HeldOutTargets.measure(dist, y)["score"].numpy()[:, 0],
+        HeldOutTargets.measure(dist, y.astype(float))["score"].numpy()[:, 0],
         _fifths(dist.numpy()[:, 0]),
     )
     conformalize(model, x[held[0]], y[held[0]], groups=fifth[held[0]])

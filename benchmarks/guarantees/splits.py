@@ -9,10 +9,13 @@ import numpy as np
 from scipy import special
 from sklearn.base import BaseEstimator
 
+from benchmarks.common import mean_and_error
 from keras_nnip._conformal.histogram import Histogram
 from keras_nnip._conformal.thresholds import Thresholds
 
 SPLITS = 200
+LEVELS = (0.5, 0.9, 0.99)
+BOUNDS_HEADER = ["", "Theorem", "Measured", "Standard errors outside"]
 
 
 def halves(rows: int) -> list[np.ndarray]:
@@ -34,6 +37,14 @@ def false_alarms(novelty: np.ndarray, held: np.ndarray, rest: np.ndarray) -> flo
     scores = special.logit(novelty.astype(float))
     limits = thresholds(scores, held, np.zeros(len(scores), int))(0.99)
     return np.take_along_axis(scores > limits, rest, 1).mean()
+
+
+def within_bounds(name: str, level: float, coverage: Any, rows: int, slack: int) -> list[str]:
+    """A table's row: the mean of `coverage` over splits, and the theorem's bounds for `rows`."""
+    mean, error = mean_and_error(coverage)
+    most = min(level + slack / (rows + 1), 1)
+    outside = max(level - mean, mean - most, 0) / error
+    return [name, f"{level:.0%} to {most:.1%}", f"{mean:.2%} ± {error:.2%}", f"{outside:.1f}"]
 
 
 class Stored(BaseEstimator):

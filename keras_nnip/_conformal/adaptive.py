@@ -12,8 +12,8 @@ RATE = 0.02
 # Where no outcome can miss, as on a bound, the factor would otherwise shrink without end.
 LEAST_FACTOR = 0.01
 # A group has few outcomes, so its `n`-th has the rate `_GAIN / (n + _DELAY)`, until that is `RATE`.
-# This gain makes the factor a running estimate of the 90% quantile (Robbins and Monro, 1951).
-_GAIN, _DELAY = 3.0, 10
+# A rate that falls so makes the factor a running estimate of a quantile (Robbins and Monro, 1951).
+_GAIN, _DELAY = 5.0, 10
 _GROUP_NUMBERS = 2**15
 
 
