@@ -86,7 +86,7 @@ class Gaussian(Likelihood):
         outside = values[(values < low) | (values > high)]
         if len(outside):
             raise ValueError(
-                f"Some targets, such as {float(outside[0]):g}, lie outside the head's `bounds`. "
+                f"Some targets, such as {outside[0]!s}, lie outside the head's `bounds`. "
                 "Correct them, or widen the bounds, which are in the units of the network's output."
             )
 

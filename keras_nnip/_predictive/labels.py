@@ -1,5 +1,7 @@
 """A classifier's predictive distributions: TFP's, which here take labels as `fit` does."""
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
@@ -7,7 +9,17 @@ import tensorflow_probability as tfp
 from keras_nnip._core.distributions import TakesArrayIndices, align, has_shape
 
 
-class Bernoulli(TakesArrayIndices, tfp.distributions.Bernoulli):
+class _TakesLabels(TakesArrayIndices):
+    """TFP would convert an array to its own integer dtype, and so cut soft labels down to 0."""
+
+    def log_prob(self, value: Any, name: str = "log_prob", **kwargs: Any) -> tf.Tensor:
+        return super().log_prob(tf.convert_to_tensor(value), name, **kwargs)  # type: ignore[misc]
+
+    def prob(self, value: Any, name: str = "prob", **kwargs: Any) -> tf.Tensor:
+        return tf.exp(self.log_prob(value, name, **kwargs))
+
+
+class Bernoulli(_TakesLabels, tfp.distributions.Bernoulli):
     def _log_prob(self, labels: tf.Tensor) -> tf.Tensor:
         return super()._log_prob(align(labels, self.logits_parameter()))
 
@@ -15,7 +27,7 @@ class Bernoulli(TakesArrayIndices, tfp.distributions.Bernoulli):
         return super()._cdf(align(labels, self.logits_parameter()))
 
 
-class Categorical(TakesArrayIndices, tfp.distributions.Categorical):
+class Categorical(_TakesLabels, tfp.distributions.Categorical):
     """Labels are class numbers, with or without a last axis of 1; or one-hot; or probabilities."""
 
     def _numbers(self, labels: tf.Tensor) -> tf.Tensor:

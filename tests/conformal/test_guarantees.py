@@ -227,6 +227,7 @@ def test_bad_arguments_are_clear_errors_that_change_nothing(model, classifier, u
         ("each of the 999 rows", lambda: conformalize(model, X, Y, groups=[1, 2])),
         ("all integers or all strings", lambda: conformalize(model, X, Y, groups=Y)),
         ("none missing", lambda: conformalize(model, X[:2], Y[:2], groups=["a", None])),
+        ("stored as one", lambda: conformalize(model, X[:2], Y[:2], groups=[0, 2**52 - 47])),
         ("has no groups", lambda: conformalize(model, X, groups=np.zeros(999, int))),
         ("room for 1,024", lambda: conformalize(model, *support.table(1025), groups=range(1025))),
         ("NaN or infinity", lambda: conformalize(model, X, Y * np.nan)),
@@ -298,16 +299,14 @@ def test_several_heads_of_different_kinds(untraced):
         return {"a": y, "b": 1.0 * (y > 0), "c": 1.0 * (x[:, :2] > 0)}
 
     quietly(calibrate, model, support.table()[0], targets(*support.table()))
-    with pytest.warns(UncertaintyWarning, match="multi-label"):
-        summary = conformalize(model, X, targets(X, Y))
-    assert [summary[name].guarantee for name in "abc"] == ["conformal", "conformal", None]
+    summary = conformalize(model, X, targets(X, Y))
+    assert [summary[name].guarantee for name in "abc"] == 3 * ["conformal"]
     dist = model(X)
     assert inside(Y, dist["a"].interval()).sum() == 900
     sets = dist["b"].prediction_set().numpy()
     assert sets.shape == (999, 2) and sets[np.arange(999), 1 * (Y > 0)].sum() == 900
     np.testing.assert_array_equal(dist["b"][:, 0].prediction_set(), sets)
-    with pytest.raises(ValueError, match="multi-label"):
-        dist["c"].prediction_set()
+    assert dist["c"].prediction_set().shape == (999, 2)
 
 
 def test_a_sequence_counts_once_and_padding_not_at_all():

@@ -4,15 +4,17 @@ from fractions import Fraction
 from math import ceil
 
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from scipy import special, stats
 
 from keras_nnip._conformal import histogram
 from keras_nnip._conformal.adaptive import tracked
+from keras_nnip._conformal.groups import group_keys
 from keras_nnip._conformal.histogram import Histogram
 from keras_nnip._conformal.learn_then_test import acceptance
-from keras_nnip._conformal.nonconformity import odds_against, side_scores
+from keras_nnip._conformal.nonconformity import odds_against
 from keras_nnip._conformal.thresholds import Thresholds, count_below, rows_needed
 from keras_nnip._core.recipe import CorrelationRecipe
 from keras_nnip._predictive.correlation import loadings_of
@@ -66,20 +68,44 @@ def test_sequences_are_covered_whether_the_long_or_the_short_are_harder(harder):
 
 
 def test_a_full_tally_stays_small_rounds_up_and_ignores_the_order(monkeypatch):
-    monkeypatch.setattr(histogram, "_MOST_BINS", 500)
+    monkeypatch.setattr(histogram, "_MOST_BINS", 0)
     scores, pieces = np.random.default_rng(0).normal(size=20000), Histogram()
     for part in np.array_split(np.sort(scores), 37):
         pieces.add(0, part, 1.0)
     np.testing.assert_array_equal(pieces.contents(), tally_of(0, scores).contents())
-    assert len(pieces.contents()[0]) <= 500
+    assert len(pieces.contents()[0]) <= 1024
     assert 0 <= Thresholds.of(pieces, 1000).at(0, 0.9) - order_statistic(scores, 0.9) < 0.05
+
+
+def test_merged_bins_add_little_coverage_however_many_cells_there_are(monkeypatch):
+    monkeypatch.setattr(histogram, "_MOST_BINS", 0)
+    scores, tally = np.abs(np.random.default_rng(0).normal(size=(30, 20000))), Histogram(30)
+    tally.add(np.c_[:30], scores, 1.0)
+    table = Thresholds.of(tally, 30 * 6)
+    for level in (0.5, 0.8, 0.9, 0.95, 0.99):
+        covered = np.mean(scores <= table.at(np.c_[:30], level), 1)
+        assert tally.stride > 1 and level <= covered.min() <= covered.max() < level + 0.004
+
+
+def test_each_label_has_one_key_of_its_own_in_any_form():
+    large = [1e19, 2e19, -1e19, 2.0**63, 1e300, 7.0]
+    keys = group_keys(np.array(large)).numpy()
+    assert len(set(keys)) == len(large)
+    for same in (
+        large,
+        list(map(int, large)),
+        pd.Series(large),
+        np.c_[large],
+        tf.constant(large, "float64"),
+    ):
+        np.testing.assert_array_equal(group_keys(same), keys)
+    np.testing.assert_array_equal(group_keys(np.array([10**19, 7], np.uint64)), keys[[0, 5]])
+    assert len(set(group_keys([2**60, 2**60 + 1, 1.0]).numpy())) == 3
 
 
 def test_the_margins_allow_for_rounding():
     assert Thresholds.of(tally_of(0, np.ones(20)), 50).at(0, 0.9) > 1.001
     assert 1.000005 < Thresholds.of(tally_of(0, np.arange(-7.0, 2)), 50).at(0, 0.9) < 1.0001
-    # An outcome of 1e6 with an sd of 1 is known only to 0.06.
-    assert np.all(side_scores(tf.zeros(1), tf.zeros(1), tf.constant([1e6])) > 0.06)
 
 
 def test_rows_needed_and_the_search_in_a_graph():

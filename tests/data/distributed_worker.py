@@ -64,7 +64,10 @@ def worker(path):
     low, high = model(x).interval(groups=groups)
     inside = (low[:, 0] <= y) & (y <= high[:, 0])
     assert np.all(np.reshape(inside, (3, -1)).sum(1) == 301)
-    track(model, x[own], y[own])
+    y = y + 3 * (groups == "c")
+    track(model, x[own], y[own], groups=groups[own])
+    widths = np.ptp(model(x[[0, 0, 0]]).interval(groups=["a", "b", "c"]), 0)[:, 0]
+    assert 0.5 < widths[0] / widths[1] < 2 and widths[2] > 3 * widths[0]
 
 
 if __name__ == "__main__":

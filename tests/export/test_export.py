@@ -214,7 +214,8 @@ def _serve(kind, path, x):
     if kind == "onnx":
         return _onnx(path, x)
     if kind == "litert":
-        return tf.lite.Interpreter(str(path)).get_signature_runner()(x=x)
+        runner = tf.lite.Interpreter(str(path)).get_signature_runner()
+        return runner(**dict.fromkeys(runner.get_input_details(), x))
     loaded = tf.saved_model.load(str(path))
     return loaded.serve(x)
 
@@ -248,8 +249,16 @@ def test_levels_serve_intervals_sets_and_p_values(deciding, kind, conformal, tmp
 def test_levels_that_cannot_be_served(models, tmp_path):
     with pytest.raises(ValueError, match="between 0 and 1"):
         export(models[0], tmp_path, levels=[90])
-    tags = attach(support.mlp(layers.Dense(2, "sigmoid")), num_points=8)
-    calibrate(tags, X)
-    with pytest.raises(ValueError, match=r"^`prediction_set`.*multi-label"):
-        export(tags, tmp_path, levels=[0.9])
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", ["tf_saved_model", "litert", "onnx"])
+def test_multi_label_sets_are_served(kind, tmp_path):
+    tags = attach(support.mlp(layers.Dense(3, "sigmoid")), num_points=8)
+    calibrate(tags, X)
+    x = support.table(seed=1)[0]
+    for step in (lambda: None, lambda: conformalize(tags, x, 1.0 * (x > 0))):
+        step()
+        export(tags, tmp_path / "served", kind, levels=[0.7])
+        served = _serve(kind, tmp_path / "served", X)["set_70"]
+        assert np.mean(served != tags(X).prediction_set(0.7).numpy()) < 0.01

@@ -242,3 +242,64 @@ def test_vocabularies_count_by_their_place_and_a_rollback_is_followed():
     give(words)
     model.set_weights(weights)
     np.testing.assert_allclose(keras_nnip.predict(model, x).mean(), mean, atol=1e-6)
+
+
+def _scaled(before=1.0, after=2.0, activation="relu", rate=0.1, mean=0.0, **head):
+    """The kernel reads what the convolution gives, so the first layers are out of its sight."""
+    first = [layers.Rescaling(before), layers.Normalization(mean=mean, variance=1.0)]
+    body = [layers.Conv1D(2, 1, activation=activation), layers.GlobalMaxPooling1D()]
+    last = [layers.Dropout(rate), layers.Dense(1), layers.Rescaling(after)]
+    network = keras.Sequential([keras.Input((None, 3)), *first, *body, *last])
+    return keras_nnip.attach(network, **{"num_points": 8, "bounds": (-9, None), **head})
+
+
+@pytest.mark.filterwarnings("ignore:These targets", "ignore:The error bars may be")
+def test_state_without_its_settings_is_stale(tmp_path):
+    model, x = _scaled(), X[:, None]
+    calibrate(model, x, Y)
+    keras_nnip.conformalize(model, x + 1, Y)
+    checkpoint = tf.train.Checkpoint(head=model.layers[-1]).write(str(tmp_path / "head"))
+    changes = [{"bounds": each} for each in (None, (None, None), (-8, None), (-9, 9))]
+    changes += [{"before": 1.001}, {"after": 2.001}, {"activation": "elu"}, {"mean": 0.01}]
+    for change in changes:
+        other = _scaled(**change)
+        other.set_weights(model.get_weights())
+        tf.train.Checkpoint(head=other.layers[-1]).read(checkpoint)
+        with pytest.raises(RuntimeError, match="stale"):
+            keras_nnip.report(other)
+        if change in (changes[0], changes[-1]):
+            with pytest.warns(UserWarning, match="stale"):
+                tf.function(other)(x).interval()
+    # No answer depends on these.
+    same = _scaled(rate=0.0, noise="constant")
+    same.set_weights(model.get_weights())
+    np.testing.assert_array_equal(same(x).interval(), model(x).interval())
+    assert keras_nnip.report(same).guarantee == "conformal"
+
+
+@pytest.mark.filterwarnings("ignore:These targets")
+def test_a_setting_that_changes_in_place_is_noticed_and_so_is_its_undoing():
+    class Times(layers.Layer):
+        factor = 1.0
+
+        def call(self, x):
+            return self.factor * x
+
+    own, stock = Times(), layers.Rescaling(2.0)
+    body = [own, layers.Dense(8, "relu"), layers.Dense(1), stock]
+    model = keras_nnip.attach(keras.Sequential([keras.Input((3,)), *body]), num_points=8)
+    calibrate(model, X, Y)
+    weights, mean = model.get_weights(), keras_nnip.predict(model, X).mean()
+    for layer, name, value in [(own, "factor", 2.0), (stock, "scale", 2.01)]:
+        old = getattr(layer, name)
+        setattr(layer, name, value)
+        with pytest.raises(RuntimeError, match="stale"):
+            keras_nnip.predict(model, X)
+        setattr(layer, name, old)
+        support.assert_usable(keras_nnip.predict(model, X))
+    stock.scale = 3.0
+    calibrate(model, X, Y)
+    keras_nnip.predict(model, X)
+    stock.scale = 2.0
+    model.set_weights(weights)
+    np.testing.assert_allclose(keras_nnip.predict(model, X).mean(), mean, atol=1e-6)

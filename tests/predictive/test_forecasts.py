@@ -72,15 +72,23 @@ def test_the_sum_is_covered_and_conformalize_guarantees_the_plain_one(model, unt
         np.testing.assert_allclose(other(dist).interval(), other(before).interval(), 1e-3, 1e-3)
 
 
-def test_too_many_groups_for_the_outputs_are_an_error(model, untraced):
-    with pytest.raises(ValueError, match="room for the scores of 296 groups"):
-        conformalize(model, *series(model, 1800, 2), groups=np.arange(1800) % 300)
+@pytest.mark.parametrize("count", [296, 403])
+def test_many_groups_leave_every_level_exact_overall_and_round_ones_in_each(model, count, untraced):
+    """Format 2 had room for the first number, and there is room for the second."""
+    x, y = series(model, 39 * count, 2)
+    groups = np.arange(len(x)) % count
+    conformalize(model, x, y, groups=groups)
+    dist = model(x)
+    for level in (0.5, 0.7, 0.8, 0.9):
+        assert np.all(np.abs(inside(y, dist.interval(level)).mean(0) - level) < 1e-3)
+    covered = inside(y, dist.interval(0.8, groups=groups)).reshape(39, count, STEPS).sum(0)
+    assert covered.min() == 32 and covered.mean() < 32.01
 
 
 def test_track_keeps_each_outputs_level_with_late_outcomes(model):
     x, y = series(model, 2000, 2)
     fixed = model(x)
-    y += (y - fixed.numpy()) * np.array([2, 2, 0, 0, -0.5, -0.5], "float32")
+    y += (y - fixed.numpy()) * np.array([2, 2, 2, 0, 0, -0.5], "float32")
     covered = []
     for day in range(100, 2000, 100):
         covered += [inside(y[day : day + 100], model(x[day : day + 100]).interval(0.8))]
@@ -90,7 +98,10 @@ def test_track_keeps_each_outputs_level_with_late_outcomes(model):
     dist = model(x)
     ratios = [np.ptp(dist.interval(v), 0) / np.ptp(fixed.interval(v), 0) for v in (0.5, 0.99)]
     np.testing.assert_allclose(ratios[0], np.broadcast_to(ratios[1][0], y.shape), 1e-3)
-    np.testing.assert_array_equal(dist.total().interval(), fixed.total().interval())
+    tracked, untracked = (inside(y.sum(1), d.total().interval(0.8)).mean() for d in (dist, fixed))
+    assert abs(tracked - 0.8) < 0.05 < 0.15 < abs(untracked - 0.8)
+    other = [d.total(np.arange(STEPS)).interval() for d in (dist, fixed)]
+    np.testing.assert_array_equal(*other)
     np.testing.assert_allclose(dist[:, 4].interval(), np.array(dist.interval())[..., 4], 1e-5, 1e-6)
 
 

@@ -118,6 +118,20 @@ CASES = {
         inputs=lambda x, rng: x.round(),
         since=3,
     ),
+    "label_sets": Case(
+        lambda: _network(layers.Dense(3, "sigmoid")),
+        "binary_crossentropy",
+        _flips,
+        ("conformalize",),
+        since=3,
+    ),
+    "tracked_groups": Case(
+        lambda: _network(layers.Dense(3), layers.Rescaling(1.5, 0.1)),
+        "mse",
+        _correlated,
+        ("track by group",),
+        since=3,
+    ),
     "clusters": Case(
         lambda: _network(layers.Dense(1)), "mse", _by_cluster, (), inputs=_clustered, since=3
     ),
@@ -163,16 +177,18 @@ def _regression_answers(dist, y, groups):
     for side in ("both", "upper", "lower"):
         for name, by in {"": None, " by group": groups}.items():
             found[f"{kind} interval, {side}{name}"] = dist.interval(0.9, side=side, groups=by)
+            found[f"{kind} band, {side}{name}"] = dist.interval(
+                0.8, side=side, groups=by, simultaneous=True
+            )
             found[f"total, {side}{name}"] = total.interval(0.8, side=side, groups=by)
     return found
 
 
 def _classifier_answers(dist, groups, guaranteed, multi_label):
     found = {"probs": dist.probs(), "predictive logits": dist.predictive().logits}
-    if not multi_label:
-        found["set"] = dist.prediction_set(0.8)
-        found["set by group"] = dist.prediction_set(0.9, groups=groups)
-        found["set by class"] = dist.prediction_set(0.9, by_class=True)
+    found["set"] = dist.prediction_set(0.8)
+    found["set by group"] = dist.prediction_set(0.9, groups=groups)
+    found["set by class"] = dist.prediction_set(0.9, by_class=True)
     return found | ({"accept": dist.accept(0.15)} if guaranteed and not multi_label else {})
 
 
@@ -185,7 +201,7 @@ def _of_the_distribution(name, model, data):
     if "entropy" not in CASES[name].loss:
         return found | _regression_answers(dist, y, groups)
     guaranteed = nnip.report(model).guarantee == "conformal"
-    return found | _classifier_answers(dist, groups, guaranteed, name == "labels")
+    return found | _classifier_answers(dist, groups, guaranteed, "label" in name)
 
 
 def _numbers(record):
@@ -279,6 +295,8 @@ def _calibrated(case):
         nnip.conformalize(model, *data.rows(model, HELD_OUT), groups=data.groups(HELD_OUT))
     if "track" in case.steps:
         nnip.track(model, *data.rows(model, VALIDATION, 0.3))
+    if "track by group" in case.steps:
+        nnip.track(model, *data.rows(model, VALIDATION, 0.3), groups=data.groups(VALIDATION))
     return model, data
 
 

@@ -4,13 +4,16 @@ import json
 import pickle
 import tarfile
 
+import h5py
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from keras_nnip import report
 from keras_nnip._inference.schema import FORMAT_VERSION
 from tests.released import FOLDER, answers
+from tests.released.test_damaged_files import _head_group
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::keras_nnip.UncertaintyWarning",
@@ -44,10 +47,55 @@ def test_every_answer_is_the_released_one(version, name, tmp_path):
     expected = np.load(tmp_path / "answers.npz")
     found = answers.answers(name, model, answers.Data(**np.load(tmp_path / "data.npz")))
     for key, value in expected.items():
+        # These follow a call of `track`, which in format 2 left the sum alone.
+        if version == 2 and key.startswith("after update: total, "):
+            continue
         assert found[key].shape == value.shape, key
         differs = ~np.isclose(found[key], value, rtol=1e-3, atol=1e-4, equal_nan=True)
         allowed = any(word in key for word in answers.STEPPED)
         assert differs.sum() <= allowed, (key, found[key][differs], value[differs])
+
+
+def _format_2(name, folder):
+    _unpack(FOLDER / "format_2" / "answers" / f"{name}.tar.xz", folder)
+    return answers.Data(**np.load(folder / "data.npz"))
+
+
+def test_a_format_2_band_is_bonferronis_on_the_stored_thresholds(tmp_path):
+    data = _format_2("bounds", tmp_path)
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    dist = model(data.x[answers.NEW])
+    for groups in (None, data.groups(answers.NEW)):
+
+        def band(dist, groups=groups):
+            return dist.interval(0.85, groups=groups, simultaneous=True)
+
+        for found in (band(dist), tf.function(band)(dist)):
+            np.testing.assert_allclose(found, dist.interval(0.95, groups=groups), 1e-5, 1e-6)
+
+
+def test_a_format_2_head_knows_its_bounds(tmp_path):
+    _format_2("bounds", tmp_path)
+    weights = keras.saving.load_model(tmp_path / "model.keras").get_weights()
+    unbounded = answers.CASES["bounds"]._replace(head={"likelihood": "gaussian"}).build()
+    unbounded.set_weights(weights)
+    _format_2("tracked", tmp_path)
+    bounded = answers.CASES["bounds"].build()
+    bounded.load_weights(tmp_path / "model.weights.h5")
+    for model in (unbounded, bounded):
+        with pytest.raises(RuntimeError, match="stale"):
+            report(model)
+
+
+def test_a_format_2_scale_has_no_limit(tmp_path):
+    x, model = _format_2("tracked", tmp_path).x[:50], answers.CASES["tracked"].build()
+    scales = []
+    for _ in range(2):
+        with h5py.File(tmp_path / "model.weights.h5", "r+") as file:
+            _head_group(file)["predictive.spread.log_scales"][...] += 10
+        model.load_weights(tmp_path / "model.weights.h5")
+        scales += [model(x).predictive().scale]
+    np.testing.assert_allclose(scales[1] / scales[0], np.exp(10), 1e-2)
 
 
 @each_format
