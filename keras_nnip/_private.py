@@ -123,6 +123,16 @@ def adapted_parts(model: keras.Layer) -> list[Any]:
     return parts
 
 
+def op_constants(model: keras.Layer) -> list[Any]:
+    """The arguments of the bare ops in its graphs that are no tensors of them, as in `x / 255`."""
+    graphs = (layer for layer in all_layers(model) if isinstance(layer, keras.Function))
+    ops = (op for graph in graphs for op in graph.operations if not isinstance(op, keras.Layer))
+    # A model that is rebuilt around an op calls it again, with the same constants.
+    given = (op._inbound_nodes[0].arguments for op in {id(op): op for op in ops}.values())
+    leaves = keras.tree.flatten([[each.args, each.kwargs] for each in given])
+    return [leaf for leaf in leaves if not isinstance(leaf, keras.KerasTensor)]
+
+
 def is_recurrent_state(variable: keras.Variable) -> bool:
     return variable.name.startswith("rnn_state")
 

@@ -38,6 +38,7 @@ _NEW_IN_FORMAT_2 = (
 )
 # They are read as zeros, which leave every answer as it was.
 _NEW_IN_FORMAT_3 = (
+    "stamp.precise",
     "stamp.settings",
     "stamp.bounds",
     "process.known.",

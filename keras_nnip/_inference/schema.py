@@ -45,6 +45,7 @@ class Stamp(NamedTuple):
     float32_error: Any  # the largest relative one in the GP's sd
     rows: Any
     probe: Any  # what the network and the kernel compute from fixed inputs
+    precise: Any  # 1 if that was in full precision
     lookups: Any  # the number of its vocabularies and bins, and their hash
     settings: Any  # the same for its layers' other settings; formats 1 and 2 have none
     bounds: Any  # a hash of the head's
@@ -58,7 +59,7 @@ class Stamp(NamedTuple):
 def _stamp(layout: Layout, likelihood: Likelihood) -> Stamp:
     scalars = map(Entry, ("likelihood", "checksum", "ordered", "float32_error", "rows"))
     hashes = Entry("lookups", 2), Entry("settings", 2), Entry("bounds"), Entry("version")
-    return Stamp._make([*scalars, Entry("probe", PROBE_SIZE), *hashes])
+    return Stamp._make([*scalars, Entry("probe", PROBE_SIZE), Entry("precise"), *hashes])
 
 
 def _features(layout: Layout) -> Features:

@@ -22,8 +22,8 @@ from keras_nnip._inference.schema import Stamp
 _ORDERED_ENTRIES = 1024
 _MODULUS = 2**52  # what a float64 holds exactly
 _PROBE_ROWS = 8
-# Half precision, or a GPU's TF32, may move the outputs by this much.
-_PROBE_TOLERANCE = 0.03
+# How far the outputs may move: in full precision, and in half precision or under a GPU's TF32.
+_PROBE_TOLERANCES = 1e-3, 0.03
 # The attributes of Keras' layers that change a prediction, and the shape of no weight. They are
 # named, so that neither a dropout rate nor an attribute of a later Keras makes a head stale.
 _SETTINGS = {
@@ -123,23 +123,25 @@ def _plain(value: Any) -> bytes | None:
 
 
 def settings(model: keras.Layer) -> tuple[int, int]:
-    """How many of `_SETTINGS` Keras' own layers in it have, and their hash."""
-    found = [
-        zlib.crc32(value, zlib.crc32(name.encode()))
-        for held in map(vars, filter(is_stock, _private.all_layers(model)))
-        for name in held.keys() & _SETTINGS
-        if (value := _plain(held[name])) is not None
-    ]
+    """How many `_SETTINGS` of Keras' own layers, and constants of ops, it has; and their hash."""
+    named = [("", constant) for constant in _private.op_constants(model)]
+    for held in map(vars, filter(is_stock, _private.all_layers(model))):
+        named += [(name, held[name]) for name in held.keys() & _SETTINGS]
+    plain = ((name.encode(), _plain(value)) for name, value in named)
+    found = [zlib.crc32(name + value) for name, value in plain if value is not None]
     return len(found), sum(found) % _MODULUS
+
+
+def _probed_layers(view: NetworkView) -> list[keras.Layer]:
+    operations = [view.readout, *(node.operation for node in view.wiring.graph.nodes)]
+    return [layer for operation in operations for layer in _private.all_layers(operation)]
 
 
 def other_settings(view: NetworkView) -> list[Any]:
     """The plain attributes of the layers that `probe` runs. Its verdict holds while they do."""
-    operations = (node.operation for node in view.wiring.graph.nodes)
     return [
         value
-        for operation in operations
-        for layer in _private.all_layers(operation)
+        for layer in _probed_layers(view)
         for name, value in vars(layer).items()
         if isinstance(value, int | float | str) and not name.startswith("_")
     ]
@@ -180,8 +182,21 @@ def probe(view: NetworkView, setup: Setup) -> np.ndarray:
     return np.r_[signed, np.abs(mean).sum(1), values, setup.method == "weights"]
 
 
-def probes_agree(stored: np.ndarray, found: np.ndarray) -> bool:
+def _is_coarse(dtype: str) -> bool:
+    return "float16" in dtype or "_from_" in dtype  # The second is a quantised layer's policy.
+
+
+def is_precise(view: NetworkView) -> bool:
+    """Whether `probe` runs in full precision: by its layers' dtypes, and by a trial product."""
+    dtypes = [layer.dtype_policy.name for layer in _probed_layers(view)]
+    dtypes += [tensor.dtype for node in view.wiring.graph.nodes for tensor in node.outputs]
+    square = tf.random.stateless_normal([64, 64], (0, 6))
+    exact = np.asarray(square, float) @ np.asarray(square, float)
+    return not any(map(_is_coarse, dtypes)) and np.allclose(square @ square, exact, 0, 1e-4)
+
+
+def probes_agree(stored: np.ndarray, found: np.ndarray, precise: bool) -> bool:
     (old, old_rest), (new, new_rest) = (np.split(p, [2 * _PROBE_ROWS]) for p in (stored, found))
-    same_network = np.linalg.norm(old - new) <= _PROBE_TOLERANCE * np.linalg.norm(old)
+    same_network = np.linalg.norm(old - new) <= _PROBE_TOLERANCES[not precise] * np.linalg.norm(old)
     same_kernel = np.allclose(old_rest, new_rest, 1e-6, 1e-9)
     return bool((same_network or not old.any()) and (same_kernel or not old_rest.any()))

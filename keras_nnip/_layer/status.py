@@ -73,6 +73,7 @@ class Freshness:
             float32_error=notes["float32_error"],
             rows=notes["rows"],
             probe=fingerprint.probe(self.view, setup),
+            precise=fingerprint.is_precise(self.view),
             lookups=np.array(fingerprint.lookups(model)),
             settings=np.array(fingerprint.settings(model)),
             bounds=fingerprint.of_bounds(setup.bounds),
@@ -98,7 +99,8 @@ class Freshness:
         )
         if self._probed[0] != key:
             found = fingerprint.probe(self.view, setup)
-            self._probed = key, fingerprint.probes_agree(stamp.probe, found)
+            precise = bool(stamp.precise) and fingerprint.is_precise(self.view)
+            self._probed = key, fingerprint.probes_agree(stamp.probe, found, precise)
         return Status.READY if self._probed[1] else Status.STALE
 
     def status_in_graph(self, models: Sequence[keras.Layer]) -> tf.Tensor:

@@ -33,6 +33,12 @@ def test_index_lookup_its_table_and_its_idf_weights():
     assert isinstance(table, tf.lookup.StaticHashTable) and table.size() == 2 and len(idf) == 3
 
 
+def test_the_constants_of_bare_ops():
+    inputs = keras.Input((3,))
+    inner = keras.Model(inputs, layers.Dense(1)(inputs / 255) + 3)
+    assert sorted(_private.op_constants(keras.Sequential([inner]))) == [3, 255]
+
+
 def test_flatten_layers():
     inner = _plain()
     assert inner.layers[0] in _private.all_layers(keras.Sequential([inner]))

@@ -257,7 +257,7 @@ def _scaled(before=1.0, after=2.0, activation="relu", rate=0.1, mean=0.0, **head
 def test_state_without_its_settings_is_stale(tmp_path):
     model, x = _scaled(), X[:, None]
     calibrate(model, x, Y)
-    keras_nnip.conformalize(model, x + 1, Y)
+    keras_nnip.conformalize(model, x + 1, Y + 0.1)
     checkpoint = tf.train.Checkpoint(head=model.layers[-1]).write(str(tmp_path / "head"))
     changes = [{"bounds": each} for each in (None, (None, None), (-8, None), (-9, 9))]
     changes += [{"before": 1.001}, {"after": 2.001}, {"activation": "elu"}, {"mean": 0.01}]
@@ -303,3 +303,27 @@ def test_a_setting_that_changes_in_place_is_noticed_and_so_is_its_undoing():
     stock.scale = 2.0
     model.set_weights(weights)
     np.testing.assert_allclose(keras_nnip.predict(model, X).mean(), mean, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:These targets", "ignore:The error bars may be")
+def test_constants_in_ops_and_lambdas_count_and_half_precision_does_not(tmp_path):
+    def build(divisor=255, means=(1, 2, 3), shift=1000, dtype="float32", closure=True):
+        start = keras.Input((None, 3))
+        pooled = layers.GlobalMaxPooling1D()(layers.Conv1D(4, 1)(start / divisor - np.array(means)))
+        output = layers.Dense(1, dtype=dtype)(layers.Dense(8, "relu", dtype=dtype)(pooled))
+        output = layers.Lambda(lambda z: z + shift)(output) if closure else output
+        return keras_nnip.attach(keras.Model(start, output), num_points=8)
+
+    model, x = build(), X[:, None]
+    calibrate(model, x, Y + 1000)
+    for change in ({"divisor": 256}, {"means": (1, 2, 3.1)}, {"shift": 1003}):
+        other = build(**change)
+        other.set_weights(model.get_weights())
+        with pytest.raises(RuntimeError, match="stale"):
+            keras_nnip.report(other)
+    model, half = build(closure=False), build(dtype="mixed_bfloat16", closure=False)
+    calibrate(model, x, Y)
+    model.save(tmp_path / "m.keras")
+    half.set_weights(model.get_weights())
+    for same in (half, keras.saving.load_model(tmp_path / "m.keras")):
+        support.assert_usable(keras_nnip.predict(same, x))
