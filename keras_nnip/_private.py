@@ -16,6 +16,7 @@ from keras.src.trainers.data_adapters.array_slicing import train_validation_spli
 from tensorflow.python.ops.control_flow_switch_case import execute_fn_for_device
 
 Node = Any
+_ARITHMETIC = {"Add", "Subtract", "Multiply", "Divide", "TrueDivide", "Power", "Maximum", "Minimum"}
 
 
 def producer(tensor: keras.KerasTensor) -> Node | None:
@@ -123,13 +124,22 @@ def adapted_parts(model: keras.Layer) -> list[Any]:
     return parts
 
 
-def op_constants(model: keras.Layer) -> list[Any]:
-    """The arguments of the bare ops in its graphs that are no tensors of them, as in `x / 255`."""
-    graphs = (layer for layer in all_layers(model) if isinstance(layer, keras.Function))
-    ops = (op for graph in graphs for op in graph.operations if not isinstance(op, keras.Layer))
+def all_operations(operation: Any) -> list[Any]:
+    """As `all_layers`, with the bare ops of each graph after its model. A bare op gives itself."""
+    found = []
+    for layer in all_layers(operation):
+        inside = layer.operations if isinstance(layer, keras.Function) else []
+        found += [layer, *(op for op in inside if not isinstance(op, keras.Layer))]
+    return found or [operation]
+
+
+def constants_of(op: Any) -> list[Any]:
+    """The numbers in a bare op of arithmetic, as in `x / 255`. Other ops may be a mask's."""
+    if type(op).__name__ not in _ARITHMETIC:
+        return []
     # A model that is rebuilt around an op calls it again, with the same constants.
-    given = (op._inbound_nodes[0].arguments for op in {id(op): op for op in ops}.values())
-    leaves = keras.tree.flatten([[each.args, each.kwargs] for each in given])
+    given = op._inbound_nodes[0].arguments
+    leaves = keras.tree.flatten([given.args, given.kwargs])
     return [leaf for leaf in leaves if not isinstance(leaf, keras.KerasTensor)]
 
 

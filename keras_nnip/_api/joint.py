@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from keras_nnip._core.distributions import has_arrays, take
 from keras_nnip._core.rows import Query
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import by_head, ready_heads
@@ -21,6 +22,13 @@ _COPIES_HELD = 6
 
 class JointNormal(tfp.distributions.MultivariateNormalLinearOperator):
     """Its event is the rows, so targets as `fit` takes them have their axes the other way round."""
+
+    def __getitem__(self, index: Any) -> "JointNormal":
+        if not has_arrays(index):
+            return super().__getitem__(index)
+        factor = take(self.scale.to_dense(), index, 2)
+        scale = tf.linalg.LinearOperatorLowerTriangular(factor, is_non_singular=True)
+        return JointNormal(take(self.loc, index, 1), scale)
 
     def _events(self, y: tf.Tensor) -> tf.Tensor:
         y, (*outputs, rows) = tf.cast(y, self.dtype), self.loc.shape

@@ -26,8 +26,11 @@ def likeliest_classes(logits: tf.Tensor, level: float) -> tf.Tensor:
     return ~(probs < least)
 
 
-def _likeliest_labels(logits: tf.Tensor, counted: Any, level: float) -> tf.Tensor:
-    """The smallest set that has a share `level` of the number of labels that its row expects."""
+def likeliest_labels(logits: tf.Tensor, counted: Any, level: float) -> tf.Tensor:
+    """The smallest set that has a share `level` of the number of labels that its row expects.
+
+    `counted` is False at padding.
+    """
     logs = either(counted, tf.math.log_sigmoid(logits), tf.constant(-1e30, logits.dtype))
     if logits.shape.rank <= 2:
         return likeliest_classes(logs, level)
@@ -57,16 +60,16 @@ def class_set(logits: tf.Tensor, conformal: Conformal, level: float, *by: Any) -
 
 
 def label_set(
-    logits: tf.Tensor, counted: Any, alarms: Alarms, conformal: Conformal, level: float, *by: Any
+    logits: tf.Tensor, estimate: Any, alarms: Alarms, conformal: Conformal, level: float, *by: Any
 ) -> tf.Tensor:
-    """The same for a row of several labels. `counted` is False at padding."""
+    """The same for a row of several labels."""
     # Every `conformalize` writes the alarms, but that of format 2 scored no labels.
     if is_present(conformal) is False and is_present(alarms) is True:
         warn(
             "These multi-label sets are estimates: `conformalize` has set only this head's "
             "`p_value`. Call keras_nnip.conformalize(model, x_held_out, y_held_out) again."
         )
-    return _set(-logits, partial(_likeliest_labels, logits, counted, level), conformal, level, *by)
+    return _set(-logits, estimate, conformal, level, *by)
 
 
 def accept(guess: tf.Tensor, logits: tf.Tensor, conformal: Conformal, error: float) -> tf.Tensor:

@@ -8,6 +8,7 @@ import tensorflow as tf
 from scipy import special
 
 from keras_nnip._conformal.adaptive import TrackedGroups
+from keras_nnip._conformal.groups import KEY_LIMIT
 from keras_nnip._conformal.guarantees import Conformal, side_slot
 from keras_nnip._conformal.lookup import either, folded, is_less, is_present, threshold
 from keras_nnip._conformal.nonconformity import SIDES
@@ -104,7 +105,12 @@ def scores_of_sum(
         return _end_scores(estimate, side)
     # The sum comes after the last output.
     limit = estimate * _factors(tables, outputs, keys, dtype)
-    if (held := is_present(conformal := tables("conformal"))) is not False:
+    held = is_present(conformal := tables("conformal"))
+    if keys is not None and held is not False:
+        # With no guarantee for any group, there is none to outrank the groups' factors.
+        tracked = is_less(0, tf.reduce_max(tables("tracked_groups").rows))
+        held = either(tracked & is_less(KEY_LIMIT - 1, conformal.groups[0]), False, held)
+    if held is not False:
         found = threshold(conformal, level, side_slot(outputs, side), keys, dtype)
         limit = either(held, found, limit)
     return _end_scores(tf.where(plain, limit, estimate), side)

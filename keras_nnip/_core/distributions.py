@@ -9,10 +9,17 @@ import numpy as np
 import tensorflow as tf
 
 
-def has_shape(shape: tf.TensorShape, wanted: tf.TensorShape) -> bool:
-    """A size that a graph knows, where the wanted one is open, is a grid's and not the rows'."""
-    same_rank = shape.rank is not None and shape.rank == wanted.rank
-    return same_rank and all(size in (None, w) for size, w in zip(shape, wanted, strict=True))
+def without_spare_axis(value: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """Drops a last axis of 1, if the rest is the shape of `like`. Any other column is a grid."""
+    rest = value.shape[:-1]
+    if not like.shape.rank or value.shape[-1:] != [1] or not rest.is_compatible_with(like.shape):
+        return value
+    if all(size in (None, wanted) for size, wanted in zip(rest, like.shape, strict=True)):
+        return value[..., 0]
+    # Only the running graph can tell, and its ranks are fixed, so a spare axis goes in front.
+    shape = tf.shape(value)
+    spare = tf.reduce_all(shape[:-1] == tf.shape(like))
+    return tf.reshape(value, tf.where(spare, tf.roll(shape, 1, 0), shape))
 
 
 def align(value: Any, like: tf.Tensor) -> tf.Tensor:
@@ -22,21 +29,20 @@ def align(value: Any, like: tf.Tensor) -> tf.Tensor:
     if not rank:
         return value
     if like.shape[-1] != 1:
-        spare = value.shape[-1:] == [1] and has_shape(value.shape[:-1], like.shape)
-        return value[..., 0] if spare else value
+        return without_spare_axis(value, like)
     # `(N, 1)` against `dist[None]`, of shape `(1, N, 1)`, lacks the first axis and not the last.
     lacks_first_axis = rank > 2 and value.shape[-1:] == [1] and like.shape[-2] != 1
     return value[..., None] if value.shape.rank == rank - 1 and not lacks_first_axis else value
 
 
-def _has_arrays(index: Any) -> bool:
+def has_arrays(index: Any) -> bool:
     parts = index if isinstance(index, tuple) else (index,)
     return any(isinstance(p, list | range) or len(getattr(p, "shape", ())) for p in parts)
 
 
 def take(value: tf.Tensor, index: Any, event_rank: int = 0) -> tf.Tensor:
     """`value[index]` as NumPy reads it, on all but the last `event_rank` axes."""
-    if not _has_arrays(index) and not event_rank:
+    if not has_arrays(index) and not event_rank:
         return value[index]
     rank = value.shape.rank - event_rank
     batch, parts = value.shape[:rank], index if isinstance(index, tuple) else (index,)
@@ -45,7 +51,7 @@ def take(value: tf.Tensor, index: Any, event_rank: int = 0) -> tf.Tensor:
         places = np.arange(batch.num_elements()).reshape(batch)[known]
         return tf.gather(tf.reshape(value, [batch.num_elements(), *value.shape[rank:]]), places)
     # In a graph that leaves sizes open, an array picks along its own axis.
-    (axis, *more) = (axis for axis, part in enumerate(parts) if _has_arrays(part))
+    (axis, *more) = (axis for axis, part in enumerate(parts) if has_arrays(part))
     if more or not all(isinstance(part, slice) for part in parts[:axis]):
         raise ValueError(
             "Inside a tf.function, an index may have one array, with only slices before it. "
@@ -62,7 +68,7 @@ class TakesArrayIndices:
     """For a TFP distribution, whose own indices are only integers and slices."""
 
     def __getitem__(self: Any, index: Any) -> Any:
-        if not _has_arrays(index):
+        if not has_arrays(index):
             return super().__getitem__(index)  # type: ignore[misc]
         picked = {}
         for name, properties in self.parameter_properties().items():

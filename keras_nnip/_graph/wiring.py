@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import keras
@@ -43,6 +44,11 @@ class Wiring:
     @property
     def tensors(self) -> list[keras.KerasTensor]:
         return [self.output, self.units, self.logits, *self.graph.sources]
+
+    @cached_property
+    def upstream(self) -> list[Any]:
+        """All the layers and ops that lead to the output, in order."""
+        return [node.operation for node in Subgraph.behind(self.output, masks=False).nodes]
 
     @property
     def input_width(self) -> int:

@@ -47,7 +47,7 @@ class Stamp(NamedTuple):
     probe: Any  # what the network and the kernel compute from fixed inputs
     precise: Any  # 1 if that was in full precision
     lookups: Any  # the number of its vocabularies and bins, and their hash
-    settings: Any  # the same for its layers' other settings; formats 1 and 2 have none
+    settings: Any  # hashes of its layers' other settings; formats 1 and 2 have none
     bounds: Any  # a hash of the head's
     version: Any = 0  # a hash of the other blocks
 
@@ -58,7 +58,7 @@ class Stamp(NamedTuple):
 
 def _stamp(layout: Layout, likelihood: Likelihood) -> Stamp:
     scalars = map(Entry, ("likelihood", "checksum", "ordered", "float32_error", "rows"))
-    hashes = Entry("lookups", 2), Entry("settings", 2), Entry("bounds"), Entry("version")
+    hashes = Entry("lookups", 2), Entry("settings", 3), Entry("bounds"), Entry("version")
     return Stamp._make([*scalars, Entry("probe", PROBE_SIZE), Entry("precise"), *hashes])
 
 

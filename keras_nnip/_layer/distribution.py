@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -238,8 +239,16 @@ class PredictiveNormal(tfp.distributions.Normal):
         request = self._table("conformal"), level, keys_for_rows(groups, logits), by_class
         if not self._multi_label:
             return decisions.class_set(logits, *request)
+        estimate = partial(self._likeliest_labels, level)
+        return decisions.label_set(logits, estimate, self._table("alarms"), *request)
+
+    def _likeliest_labels(self, level: float) -> tf.Tensor:
+        """They depend on the whole row, of which a slice may have only a part."""
+        if self._slice_of is not None:
+            whole, change = self._slice_of
+            return change(whole._likeliest_labels(level))
         counted = row["positions"] > 0 if (row := self._part("row")) else True
-        return decisions.label_set(logits, counted, self._table("alarms"), *request)
+        return decisions.likeliest_labels(self._part("predictive")["logits"], counted, level)
 
     @tf.autograph.experimental.do_not_convert
     def accept(self, error: float = 0.05) -> tf.Tensor:
@@ -311,7 +320,16 @@ class PredictiveNormal(tfp.distributions.Normal):
         loc = tf.cast(tf.reduce_sum(tf.cast(mean, tf.float64), -1, keepdims=True), self.dtype)
         rounding = tf.reduce_sum(rounding_error(mean), -1, keepdims=True)
         tables = {name: self._source.table(name) for name in TOTAL_TABLES}
-        return Total(loc, sd_of_sum(sd, loadings), rounding, tables, plain, self._sizes)
+        weights = tf.ones(loadings.shape[:1], self.dtype) if weights is None else weights
+        return Total(
+            loc,
+            sd_of_sum(sd, loadings),
+            rounding,
+            weights[..., None, :],
+            tables,
+            plain,
+            self._sizes,
+        )
 
     def _require(self, regions: str, method: str) -> None:
         if self._likelihood.regions == regions:

@@ -12,7 +12,7 @@ from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.reading import NetworkView
 from keras_nnip._inference import migration
 from keras_nnip._inference.schema import BLOCKS, FORMAT_VERSION, saved_entries
-from keras_nnip._layer import fingerprint
+from keras_nnip._layer import settings
 from keras_nnip._layer.choices import METHODS, Choices
 from keras_nnip._layer.state import State, Vectors, packed, versioned
 from keras_nnip._likelihoods import LIKELIHOODS
@@ -196,7 +196,7 @@ def read(
     if arrays and header["format"] < 3:
         saved = replace(choices, bounds=header.get("bounds")).checked()
         bounds = saved.setups(view.wiring, view.outputs)[setup.likelihood.name].bounds
-        arrays["stamp.bounds"] = np.array(fingerprint.of_bounds(bounds), float)
+        arrays["stamp.bounds"] = np.array(settings.of_bounds(bounds), float)
     _check_values(arrays, setup)
     named: dict[str, dict[str, np.ndarray]] = {block: {} for block in BLOCKS}
     for name, value in arrays.items():

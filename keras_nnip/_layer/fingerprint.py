@@ -1,8 +1,7 @@
-"""What a calibration belongs to: hashes of the weights, vocabularies and settings, and a probe."""
+"""What a calibration belongs to: hashes of the weights and the vocabularies, and a probe."""
 
 import zlib
 from collections import Counter
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,10 +12,9 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._core.devices import is_on_host
-from keras_nnip._gp.problem import Bounds, Setup
+from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.probe import quietly
 from keras_nnip._graph.reading import NetworkView, network_weights
-from keras_nnip._graph.sources import is_stock
 from keras_nnip._inference.schema import Stamp
 
 _ORDERED_ENTRIES = 1024
@@ -24,14 +22,6 @@ _MODULUS = 2**52  # what a float64 holds exactly
 _PROBE_ROWS = 8
 # How far the outputs may move: in full precision, and in half precision or under a GPU's TF32.
 _PROBE_TOLERANCES = 1e-3, 0.03
-# The attributes of Keras' layers that change a prediction, and the shape of no weight. They are
-# named, so that neither a dropout rate nor an attribute of a later Keras makes a head stale.
-_SETTINGS = {
-    *("scale", "offset", "input_mean", "input_variance", "invert", "epsilon"),
-    *("activation", "recurrent_activation", "negative_slope", "max_value", "threshold", "alpha"),
-    *("strides", "dilation_rate", "padding", "pool_size", "interpolation", "go_backwards"),
-    *("mask_value", "mask_zero", "output_mode", "merge_mode", "salt"),
-}
 _TABLE_HASHES: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
@@ -108,28 +98,12 @@ def lookups(model: keras.Layer) -> tuple[int, int]:
     return len(hashes), sum((2 * i + 1) * each for i, each in enumerate(hashes)) % _MODULUS
 
 
-def _plain(value: Any) -> bytes | None:
-    """The same bytes in every process, for numbers, text and Keras' own functions."""
-    if callable(value):
-        own = getattr(value, "__module__", "").startswith("keras.")
-        value = getattr(value, "__name__", None) if own else None
-    if isinstance(value, str):
-        return value.encode()
-    if value is None or isinstance(value, keras.Variable):
-        return None
-    with suppress(TypeError, ValueError):
-        return np.asarray(value, np.float32).tobytes()
-    return None
-
-
-def settings(model: keras.Layer) -> tuple[int, int]:
-    """How many `_SETTINGS` of Keras' own layers, and constants of ops, it has; and their hash."""
-    named = [("", constant) for constant in _private.op_constants(model)]
-    for held in map(vars, filter(is_stock, _private.all_layers(model))):
-        named += [(name, held[name]) for name in held.keys() & _SETTINGS]
-    plain = ((name.encode(), _plain(value)) for name, value in named)
-    found = [zlib.crc32(name + value) for name, value in plain if value is not None]
-    return len(found), sum(found) % _MODULUS
+def matches(stamp: Stamp, model: keras.Layer) -> bool:
+    """With another number of lookups it is a cut or an extension, such as one that takes ids."""
+    if checksum(model, int(stamp.ordered)) != stamp.checksum:
+        return False
+    count, found = lookups(model)
+    return bool(count != stamp.lookups[0] or found == stamp.lookups[1])
 
 
 def _probed_layers(view: NetworkView) -> list[keras.Layer]:
@@ -137,7 +111,7 @@ def _probed_layers(view: NetworkView) -> list[keras.Layer]:
     return [layer for operation in operations for layer in _private.all_layers(operation)]
 
 
-def other_settings(view: NetworkView) -> list[Any]:
+def probed_attributes(view: NetworkView) -> list[Any]:
     """The plain attributes of the layers that `probe` runs. Its verdict holds while they do."""
     return [
         value
@@ -145,25 +119,6 @@ def other_settings(view: NetworkView) -> list[Any]:
         for name, value in vars(layer).items()
         if isinstance(value, int | float | str) and not name.startswith("_")
     ]
-
-
-def of_bounds(bounds: Bounds) -> int:
-    """No bounds give 0."""
-    ends = np.array(bounds, float) + 0.0
-    return zlib.crc32(ends.tobytes()) + 1 if np.isfinite(ends).any() else 0
-
-
-def same_settings(stored: Any, found: tuple[int, int]) -> Any:
-    """With another number of them it is a cut or an extension, such as one that takes ids."""
-    return (stored[0] != found[0]) | (stored[1] == found[1])
-
-
-def matches(stamp: Stamp, model: keras.Layer) -> bool:
-    return bool(
-        checksum(model, int(stamp.ordered)) == stamp.checksum
-        and same_settings(stamp.lookups, lookups(model))
-        and same_settings(stamp.settings, settings(model))
-    )
 
 
 def probe(view: NetworkView, setup: Setup) -> np.ndarray:

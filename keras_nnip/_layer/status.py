@@ -14,7 +14,7 @@ from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.reading import NetworkView
 from keras_nnip._inference import diagnostics
 from keras_nnip._inference.schema import BLOCKS, Stamp
-from keras_nnip._layer import fingerprint
+from keras_nnip._layer import fingerprint, settings
 from keras_nnip._layer.state import State, Vectors
 from keras_nnip._likelihoods import LIKELIHOODS
 from keras_nnip._warnings import warn
@@ -36,7 +36,7 @@ _PROBLEMS = {
     Status.UNCALIBRATED: f"The head is not calibrated, so it has no error bars yet. {_REMEDY}",
     Status.STALE: "The error bars are stale: the network's weights, layers or vocabularies, "
     "or the head's kernel or bounds, differ from those that the head was calibrated with, which "
-    f"also ends any guarantee. Build the model as it was then, or start again. {_REMEDY}",
+    f"also ends any guarantee. {_REMEDY}",
     Status.TRAINING: "With training=True the variance is the constant 1, not an error bar. "
     "Call the model with training=False, after keras_nnip.calibrate(model, x, y).",
 }
@@ -75,8 +75,8 @@ class Freshness:
             probe=fingerprint.probe(self.view, setup),
             precise=fingerprint.is_precise(self.view),
             lookups=np.array(fingerprint.lookups(model)),
-            settings=np.array(fingerprint.settings(model)),
-            bounds=fingerprint.of_bounds(setup.bounds),
+            settings=np.array(settings.of_layers(model, self.view.wiring)),
+            bounds=settings.of_bounds(setup.bounds),
         )
         saved = {name: blocks.get(name) for name in BLOCKS}
         return self.state.packed(setup, saved | {"stamp": stamp}, notes)
@@ -89,13 +89,17 @@ class Freshness:
         stamp, setup, _ = self.state.now()
         if setup is None:
             return Status.UNCALIBRATED
-        if stamp.bounds != fingerprint.of_bounds(setup.bounds):
+        if stamp.bounds != settings.of_bounds(setup.bounds):
             return Status.STALE
-        if not any(fingerprint.matches(stamp, model) for model in models[::-1]):
+        if not any(
+            fingerprint.matches(stamp, model)
+            and settings.layers_agree(stamp, model, self.view.wiring)
+            for model in models[::-1]
+        ):
             return Status.STALE
         key = (
             np.append(stamp.probe, stamp.checksum).tobytes(),
-            fingerprint.other_settings(self.view),
+            fingerprint.probed_attributes(self.view),
         )
         if self._probed[0] != key:
             found = fingerprint.probe(self.view, setup)
@@ -110,13 +114,11 @@ class Freshness:
         fresh = tf.reduce_any(
             [
                 (fingerprint.checksum(model, ordered) == stored)
-                & fingerprint.same_settings(stamp.settings, fingerprint.settings(model))
+                & settings.layers_agree(stamp, model, self.view.wiring)
                 for model in models
             ]
         )
-        fresh &= stamp.bounds == fingerprint.of_bounds(
-            next(iter(self.state.setups.values())).bounds
-        )
+        fresh &= stamp.bounds == settings.of_bounds(next(iter(self.state.setups.values())).bounds)
         known = tf.where(fresh, int(Status.READY), int(Status.STALE))
         return tf.where(stamp.likelihood > 0, known, int(Status.UNCALIBRATED))
 

@@ -35,6 +35,7 @@ class Total(TakesArrayIndices, tfp.distributions.Normal):
         loc: tf.Tensor,
         scale: tf.Tensor,
         rounding: tf.Tensor,  # a bound on that of its terms, which may cancel in `loc`
+        weights: tf.Tensor,  # of those terms, which lie along a further, last axis
         tables: dict[str, tf.Tensor],
         plain: tf.Tensor,  # whether it is the sum that `conformalize` and `track` scored
         sizes: tuple[Any, ...],
@@ -43,7 +44,8 @@ class Total(TakesArrayIndices, tfp.distributions.Normal):
         name: str = "Total",
     ) -> None:
         super().__init__(loc, scale, validate_args, allow_nan_stats, name)
-        own = {"rounding": rounding, "tables": tables, "plain": plain, "sizes": tuple(sizes)}
+        own = {"rounding": rounding, "weights": weights, "tables": tables}
+        own |= {"plain": plain, "sizes": tuple(sizes)}
         # Past `tf.Module`, which would wrap the dict and the tuple.
         self.__dict__.update({f"_{key}": value for key, value in own.items()})
         self._parameters = self._no_dependency(self.parameters | own)
@@ -51,18 +53,26 @@ class Total(TakesArrayIndices, tfp.distributions.Normal):
     @classmethod
     def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
         normal = tfp.distributions.Normal.parameter_properties(dtype)
-        return normal | {"rounding": tfp.util.ParameterProperties()}
+        rank = tfp.util.ParameterProperties
+        return normal | {"rounding": rank(event_ndims=0), "weights": rank(event_ndims=1)}
 
     def copy(self, **overrides: Any) -> "Total":
         """With another `loc` or `scale`, its interval is an estimate."""
         moved = {"plain": tf.constant(False)} if overrides.keys() & {"loc", "scale"} else {}
         return super().copy(**overrides | moved)
 
+    def _sum(self, y: tf.Tensor) -> tf.Tensor:
+        """Targets as `fit` takes them are added up. Any others are sums already."""
+        width, shape = self._weights.shape[-1], self.loc.shape
+        if shape[-1:] != [1] or width == 1 or not y.shape.is_compatible_with([*shape[:-1], width]):
+            return align(y, self.loc)
+        return tf.reduce_sum(tf.cast(y, self.dtype)[..., None, :] * self._weights, -1)
+
     def _log_prob(self, x: tf.Tensor) -> tf.Tensor:
-        return super()._log_prob(align(x, self.loc))
+        return super()._log_prob(self._sum(x))
 
     def _z(self, x: tf.Tensor, scale: tf.Tensor | None = None) -> tf.Tensor:
-        return super()._z(align(x, self.loc), scale)
+        return super()._z(self._sum(x), scale)
 
     def _table(self, name: str) -> Any:
         return packing(name, Layout(*self._sizes), LIKELIHOODS["gaussian"]).table(

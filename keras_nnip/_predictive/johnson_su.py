@@ -295,12 +295,12 @@ class WarpedCount(DiscreteDistributionMixin, Warped):
         return _ends(z, count < self.low, count >= self.high)
 
     def _exact_scores(self, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        whole = tf.round(y)
-        y = tf.where(tf.abs(y - whole) <= _NEARLY_WHOLE + rounding_error(y), whole, y)
         return self._score_up_to(tf.math.ceil(y) - 1), self._score_up_to(tf.floor(y))
 
     def _log_prob(self, y: tf.Tensor) -> tf.Tensor:
-        below, up_to = self._exact_scores(self._target(y))
+        whole = tf.round(y := self._target(y))
+        y = tf.where(tf.abs(y - whole) <= _NEARLY_WHOLE + rounding_error(y), whole, y)
+        below, up_to = self._exact_scores(y)
         return self._or_impossible(_log_between(below, up_to), below >= up_to)
 
     def _moments(self) -> list[tf.Tensor]:

@@ -6,14 +6,16 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from keras_nnip._core.distributions import TakesArrayIndices, align, has_shape
+from keras_nnip._core.distributions import TakesArrayIndices, align, without_spare_axis
 
 
 class _TakesLabels(TakesArrayIndices):
     """TFP would convert an array to its own integer dtype, and so cut soft labels down to 0."""
 
     def log_prob(self, value: Any, name: str = "log_prob", **kwargs: Any) -> tf.Tensor:
-        return super().log_prob(tf.convert_to_tensor(value), name, **kwargs)  # type: ignore[misc]
+        value = tf.convert_to_tensor(value)
+        value = value if value.dtype.is_floating else tf.cast(value, tf.int32)
+        return super().log_prob(value, name, **kwargs)  # type: ignore[misc]
 
     def prob(self, value: Any, name: str = "prob", **kwargs: Any) -> tf.Tensor:
         return tf.exp(self.log_prob(value, name, **kwargs))
@@ -31,15 +33,14 @@ class Categorical(_TakesLabels, tfp.distributions.Categorical):
     """Labels are class numbers, with or without a last axis of 1; or one-hot; or probabilities."""
 
     def _numbers(self, labels: tf.Tensor) -> tf.Tensor:
-        spare = labels.shape[-1:] == [1] and has_shape(labels.shape[:-1], self.batch_shape)
-        return labels[..., 0] if spare and self.batch_shape.rank else labels
+        return without_spare_axis(labels, self.logits_parameter()[..., 0])
 
     def _are_shares(self, labels: tf.Tensor) -> bool:
         shape = self.logits_parameter().shape
         # For one row, `prob(range(classes))` has that shape too.
-        if shape.rank < 2 or not has_shape(labels.shape, shape):
+        if shape.rank < 2 or not labels.shape.is_compatible_with(shape):
             return False
-        if shape[-2] not in (1, shape[-1]):
+        if shape[-2] not in (1, shape[-1]) and (shape[-2] or not labels.shape[-2]):
             return True
         # So has a `sample` of as many rows as there are classes.
         known = tf.get_static_value(labels)

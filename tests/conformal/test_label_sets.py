@@ -89,6 +89,7 @@ def test_the_estimate_is_the_smallest_set_with_the_expected_share(fixture, reque
     probs, sets = probs / probs.sum(1, keepdims=True), np.reshape(dist.prediction_set(), (50, -1))
     mass = np.sum(probs * sets, 1)
     assert np.all(mass >= 0.9 - 1e-6) and np.all(mass - np.where(sets, probs, 1).min(1) < 0.9)
+    np.testing.assert_array_equal(dist[3].prediction_set(), dist.prediction_set()[3])
 
 
 def test_without_true_labels_the_sets_say_that_they_are_estimates(model, untraced):

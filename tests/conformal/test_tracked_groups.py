@@ -64,6 +64,16 @@ def test_groups_are_apart_start_from_the_overall_factor_and_leave_it_as_it_was(m
     quietly(conformalize, model, x, y)
     quietly(track, model, x[:1], y[:1])
     np.testing.assert_allclose(model(x).interval(groups=groups), model(x).interval(), atol=1e-5)
+    guaranteed = model(x).total().interval()
+    track(model, x, y, groups=groups)
+    total = model(x).total()
+    np.testing.assert_array_equal(total.interval(), guaranteed)
+    for ends in (
+        total.interval(groups=groups),
+        tf.function(lambda t: t.interval(groups=groups))(total),
+    ):
+        widths = np.ptp(ends, 0) / np.ptp(guaranteed, 0)
+        assert widths[groups == "a"].max() < 1 < widths[groups == "c"].min() < 9
 
 
 def test_a_thousand_series_of_24_steps_fit_and_more_are_refused_at_once(untraced, monkeypatch):

@@ -36,7 +36,8 @@ def test_index_lookup_its_table_and_its_idf_weights():
 def test_the_constants_of_bare_ops():
     inputs = keras.Input((3,))
     inner = keras.Model(inputs, layers.Dense(1)(inputs / 255) + 3)
-    assert sorted(_private.op_constants(keras.Sequential([inner]))) == [3, 255]
+    ops = _private.all_operations(keras.Sequential([inner]))
+    assert [number for op in ops for number in _private.constants_of(op)] == [255, 3]
 
 
 def test_flatten_layers():

@@ -244,11 +244,14 @@ def test_vocabularies_count_by_their_place_and_a_rollback_is_followed():
     np.testing.assert_allclose(keras_nnip.predict(model, x).mean(), mean, atol=1e-6)
 
 
-def _scaled(before=1.0, after=2.0, activation="relu", rate=0.1, mean=0.0, **head):
-    """The kernel reads what the convolution gives, so the first layers are out of its sight."""
-    first = [layers.Rescaling(before), layers.Normalization(mean=mean, variance=1.0)]
-    body = [layers.Conv1D(2, 1, activation=activation), layers.GlobalMaxPooling1D()]
-    last = [layers.Dropout(rate), layers.Dense(1), layers.Rescaling(after)]
+def _scaled(
+    before=0.5, after=2.0, activations=("relu", "tanh"), mean=0.0, cap=None, more=(), **head
+):
+    """The kernel reads what the pooling gives, so the first layers are out of its sight."""
+    first = [layers.Rescaling(before)] if before else []
+    first += [layers.Normalization(mean=mean, variance=1.0), layers.ReLU(cap), *more]
+    body = [*(layers.Conv1D(3, 1, activation=a) for a in activations), layers.GlobalMaxPooling1D()]
+    last = [layers.Dense(1), layers.Rescaling(after)]
     network = keras.Sequential([keras.Input((None, 3)), *first, *body, *last])
     return keras_nnip.attach(network, **{"num_points": 8, "bounds": (-9, None), **head})
 
@@ -260,7 +263,9 @@ def test_state_without_its_settings_is_stale(tmp_path):
     keras_nnip.conformalize(model, x + 1, Y + 0.1)
     checkpoint = tf.train.Checkpoint(head=model.layers[-1]).write(str(tmp_path / "head"))
     changes = [{"bounds": each} for each in (None, (None, None), (-8, None), (-9, 9))]
-    changes += [{"before": 1.001}, {"after": 2.001}, {"activation": "elu"}, {"mean": 0.01}]
+    changes += [{"before": None}, {"before": 0.501, "more": [layers.Activation("linear")]}]
+    changes += [{"activations": ("tanh", "relu")}, {"activations": (tf.nn.sigmoid, "tanh")}]
+    changes += [{"more": [layers.Cropping1D((0, 1))]}, {"after": 2.001}, {"cap": 1}, {"mean": 0.01}]
     for change in changes:
         other = _scaled(**change)
         other.set_weights(model.get_weights())
@@ -271,10 +276,13 @@ def test_state_without_its_settings_is_stale(tmp_path):
             with pytest.warns(UserWarning, match="stale"):
                 tf.function(other)(x).interval()
     # No answer depends on these.
-    same = _scaled(rate=0.0, noise="constant")
+    same = _scaled(more=[layers.Dropout(0.5), layers.Activation("linear")], noise="constant")
     same.set_weights(model.get_weights())
     np.testing.assert_array_equal(same(x).interval(), model(x).interval())
-    assert keras_nnip.report(same).guarantee == "conformal"
+    # Nor on where the preprocessing is done, or on what follows the head.
+    graph = keras.Model(model.layers[1].output, [model.output, layers.Rescaling(3.0)(model.output)])
+    np.testing.assert_array_equal(graph(x * 0.5)[0].interval(), model(x).interval())
+    assert keras_nnip.report(same).guarantee == keras_nnip.report(graph).guarantee == "conformal"
 
 
 @pytest.mark.filterwarnings("ignore:These targets")

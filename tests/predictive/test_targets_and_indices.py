@@ -44,9 +44,10 @@ def test_classes_as_numbers_columns_one_hot_rows_or_probabilities(logits):
     dist, logs = Categorical(logits), special.log_softmax(logits, -1)
     y = np.random.default_rng(1).integers(3, size=logits.shape[:-1])
     wanted = np.take_along_axis(logs, y[..., None], -1)[..., 0]
-    for given in (y, y[..., None], 1.0 * y[..., None], np.eye(3)[y], np.eye(3, dtype=int)[y]):
+    columns = y[..., None], 1.0 * y[..., None], y[..., None].astype("uint8")
+    for given in (y, *columns, np.eye(3)[y], np.eye(3, dtype=int)[y], np.eye(3, dtype=bool)[y]):
         np.testing.assert_allclose(dist.log_prob(given), wanted, 1e-5, strict=True)
-        np.testing.assert_allclose(dist.cdf(given), dist.cdf(y), strict=True)
+        np.testing.assert_allclose(dist.cdf(1 * given), dist.cdf(y), strict=True)
         np.testing.assert_allclose(_in_a_graph(dist, given), wanted, 1e-5, strict=True)
     np.testing.assert_allclose(dist.log_prob(np.exp(logs)), -dist.entropy(), 1e-5)
     plain, draws = tfp.distributions.Categorical(logits), dist.sample(3, seed=(1, 2))
@@ -57,6 +58,15 @@ def test_a_table_of_every_class_still_broadcasts():
     dist, probs = Categorical(LOGITS[:, 0]), special.softmax(LOGITS[:, 0], 1)
     np.testing.assert_allclose(dist.prob(np.c_[:3]), probs.T, 1e-5)
     np.testing.assert_allclose(dist[0].prob(range(3)), probs[0], 1e-5)
+    # A graph that knows the labels' number, and not the rows', tells the two apart as it runs.
+    y, spec = np.array([0, 2, 1, 1, 0]), [tf.TensorSpec([None, 3])]
+    for given, wanted in [
+        (np.c_[:3], probs.T),
+        (np.c_[y], dist.prob(y)),
+        (np.eye(3)[y], dist.prob(y)),
+    ]:
+        found = tf.function(lambda z, y=given: Categorical(z).prob(y), spec)(dist.logits)
+        np.testing.assert_allclose(np.squeeze(found), wanted, 1e-5)
 
 
 @pytest.mark.parametrize("logits", [LOGITS[:, 0, :1], LOGITS[:, 0, 0], LOGITS[..., :1]])
@@ -98,6 +108,17 @@ def test_joint_takes_rows_first_and_still_its_own_samples(three_outputs):
         np.testing.assert_allclose(dist.log_prob(given), wanted, 1e-3)
     assert dist.log_prob(dist.sample(2, seed=(0, 0))).shape == (2, 3)
     np.testing.assert_allclose(dist[1].log_prob(y[:, 1:2]), wanted[1], 1e-3)
+    np.testing.assert_allclose(dist[[2, 0]].log_prob(y[:, [2, 0]]), [wanted[2], wanted[0]], 1e-3)
+    for weights in (None, np.array([1, 0, -2]), y):
+        total, sums = (
+            three_outputs(y).total(weights),
+            np.sum(y * (1 if weights is None else weights), 1),
+        )
+        np.testing.assert_allclose(total.log_prob(y), total.log_prob(sums), 1e-4, strict=True)
+        np.testing.assert_allclose(
+            total[[4, 1]].cdf(y[[4, 1]]), total.cdf(sums).numpy()[[4, 1]], 1e-4
+        )
+        np.testing.assert_allclose(total[2].cdf(y[2]), total.cdf(sums)[2], 1e-4)
     with pytest.raises(ValueError, match="6 rows of 3 outputs"):
         dist.log_prob(y[:, :1])
     with pytest.warns(UncertaintyWarning, match=r"either way round.*y\.T"):
@@ -172,3 +193,4 @@ def test_a_counts_mass_stays_a_mass_under_a_bijector():
         )
         np.testing.assert_allclose(masses, count.prob(counts), 1e-5)
         assert np.sum(masses) == pytest.approx(1, abs=1e-4)
+    assert count.cdf(9 - 1e-5) == count.cdf(8)
