@@ -36,9 +36,9 @@ def is_present(block: Any) -> Any:
 
 def either(condition: Any, yes: Any, no: Any) -> Any:
     """`tf.where`, which leaves nothing in a graph if the condition is a bool."""
-    return (
-        (yes if condition else no) if isinstance(condition, bool) else tf.where(condition, yes, no)
-    )
+    if isinstance(condition, bool):
+        return yes if condition else no
+    return tf.where(condition, yes, no)
 
 
 def threshold(

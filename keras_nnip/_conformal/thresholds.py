@@ -128,13 +128,12 @@ class Thresholds(NamedTuple):
         if room < FEWEST_RANKS:
             raise NoRoomError
         safe, ends = with_margin(scores, counts), np.r_[starts[1:], len(cells)]
-        sums = [np.r_[0, np.cumsum(each)] for each in (weights, counts)[: 2 - risk_control]]
+        to_cover = [weights] if risk_control else [weights, counts]
+        sums = [np.r_[0, np.cumsum(each)] for each in to_cover]
         keys, found = [], []
         for n, claim in np.unique(np.c_[rows, claims], axis=0):
-            alike, ranks = (
-                (rows == n) & (claims == claim),
-                kept_ranks(n, claim * room, parts) / parts,
-            )
+            alike = (rows == n) & (claims == claim)
+            ranks = kept_ranks(n, claim * room, parts) / parts
             first, end = starts[alike, None], ends[alike, None]
             at = np.max([_reaching(passed, first, end, ranks / n) for passed in sums], 0)
             found.append(np.maximum.accumulate(safe[at], 1).ravel())
@@ -144,9 +143,8 @@ class Thresholds(NamedTuple):
     def at(self, cells: tf.Tensor, level: Any, otherwise: float = np.inf) -> tf.Tensor:
         """Each cell's score for the least of its levels that is `level` or more."""
         cells = tf.cast(cells, tf.float64)
-        wanted = cells + tf.maximum(
-            tf.convert_to_tensor(level, tf.float64) - _LEVEL_TOLERANCE, 1e-8
-        )
+        level = tf.convert_to_tensor(level, tf.float64)
+        wanted = cells + tf.maximum(level - _LEVEL_TOLERANCE, 1e-8)
         place = tf.minimum(count_below(self.keys, wanted), self.keys.shape[0] - 1)
         key = tf.gather(self.keys, place)
         served = (key >= wanted) & (key < cells + 1)
