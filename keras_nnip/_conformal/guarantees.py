@@ -37,7 +37,7 @@ class Conformal(NamedTuple):
     @staticmethod
     def room(slots: int) -> int:
         """Enough scores for `MOST_GROUPS` with one output, and for a few with any outputs."""
-        return 56 * MOST_GROUPS + 80 * slots
+        return 56 * MOST_GROUPS + 56 * slots
 
     @classmethod
     def entries(cls, slots: int, accepts: bool) -> "Conformal":

@@ -31,7 +31,7 @@ _ROUND_LEVELS = np.array(
 )
 FEWEST_RANKS = 6
 # A cell of all rows may keep this many times as many ranks as one of a group.
-_OVERALL_CLAIM = 8
+_OVERALL_CLAIM = 4
 # Under risk control a row's weight is split among its labels, so ranks come in parts of a row.
 _PARTS = 1000
 

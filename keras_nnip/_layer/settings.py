@@ -47,8 +47,8 @@ def _is_augmentation(layer: keras.Layer) -> bool:
 
 
 def _described(operations: Iterable[Any]) -> Iterator[bytes]:
-    """Each of these operations, and of those inside them, that has a setting."""
-    for operation in (inner for outer in operations for inner in _private.all_operations(outer)):
+    """Each of these operations that has a setting."""
+    for operation in operations:
         if not isinstance(operation, keras.Layer):
             named = [("", constant) for constant in _private.constants_of(operation)]
         elif is_stock(operation) and not _is_augmentation(operation):
@@ -69,12 +69,14 @@ def _hash(described: Iterable[bytes]) -> int:
 
 
 def of_layers(model: keras.Layer, wiring: Wiring) -> list[int]:
-    """Of the graph behind the head; and the number and hash of the whole model's.
+    """The hash of the graph behind the head; and the number and the hash of the rest.
 
-    The second two reach what that graph lacks, as in a nested or subclassed model.
+    The rest may come first, as in a nested or subclassed model, or may have no part in the answer.
     """
-    whole = sorted(_described([model]))
-    return [_hash(_described(wiring.upstream)), len(whole), _hash(whole)]
+    behind = [inner for outer in wiring.upstream for inner in _private.all_operations(outer)]
+    known = set(map(id, behind))
+    rest = sorted(_described(op for op in _private.all_operations(model) if id(op) not in known))
+    return [_hash(_described(behind)), len(rest), _hash(rest)]
 
 
 def of_bounds(bounds: Bounds) -> int:
@@ -84,7 +86,7 @@ def of_bounds(bounds: Bounds) -> int:
 
 def layers_agree(stamp: Stamp, model: keras.Layer, wiring: Wiring) -> Any:
     """A bool, or a tensor for a stamp of tensors."""
-    (behind, count, whole), stored = of_layers(model, wiring), stamp.settings
+    (behind, count, rest), stored = of_layers(model, wiring), stamp.settings
     # With another number of lookups it is a cut or an extension, such as one that takes ids.
     unknown = (stored[0] == 0) | (stamp.lookups[0] != len(_private.adapted_parts(model)))
-    return unknown | ((stored[0] == behind) & ((stored[1] != count) | (stored[2] == whole)))
+    return unknown | ((stored[0] == behind) & ((stored[1] != count) | (stored[2] == rest)))

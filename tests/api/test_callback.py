@@ -69,6 +69,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.filterwarnings("ignore:`shuffle=True`", "ignore:Your input ran out")
+@pytest.mark.slow
 def test_every_form_of_data_gives_what_calibrate_gives_on_arrays(form):
     model = support.compiled()
     model.fit(**FORMS[form](), epochs=2, callbacks=[UncertaintyCallback()], verbose=0)

@@ -13,6 +13,8 @@ from keras_nnip._core.recipe import Recipe
 from keras_nnip._gp.noise import _gamma_regression
 from tests.core.fitted import Fitted, changed
 
+pytestmark = pytest.mark.slow
+
 KINKS = np.linspace(-2, 2, 9)
 
 

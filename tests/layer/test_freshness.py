@@ -335,3 +335,15 @@ def test_constants_in_ops_and_lambdas_count_and_half_precision_does_not(tmp_path
     half.set_weights(model.get_weights())
     for same in (half, keras.saving.load_model(tmp_path / "m.keras")):
         support.assert_usable(keras_nnip.predict(same, x))
+
+
+@pytest.mark.filterwarnings("ignore:These targets")
+def test_a_setting_outside_the_nested_model_that_has_the_head_counts():
+    scaler = layers.Rescaling(2.0)
+    model = keras.Sequential(
+        [keras.Input((3,)), scaler, layers.Dense(3), support.mlp(support.head())]
+    )
+    calibrate(model, X, Y, validation_data=support.table(seed=1))
+    scaler.scale = 2.001
+    with pytest.raises(RuntimeError, match="stale"):
+        keras_nnip.predict(model, X)

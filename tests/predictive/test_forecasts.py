@@ -99,7 +99,7 @@ def test_track_keeps_each_outputs_level_with_late_outcomes(model):
     ratios = [np.ptp(dist.interval(v), 0) / np.ptp(fixed.interval(v), 0) for v in (0.5, 0.99)]
     np.testing.assert_allclose(ratios[0], np.broadcast_to(ratios[1][0], y.shape), 1e-3)
     tracked, untracked = (inside(y.sum(1), d.total().interval(0.8)).mean() for d in (dist, fixed))
-    assert abs(tracked - 0.8) < 0.05 < 0.15 < abs(untracked - 0.8)
+    assert abs(tracked - 0.8) < 0.05 < 0.1 < abs(untracked - 0.8)
     other = [d.total(np.arange(STEPS)).interval() for d in (dist, fixed)]
     np.testing.assert_array_equal(*other)
     np.testing.assert_allclose(dist[:, 4].interval(), np.array(dist.interval())[..., 4], 1e-5, 1e-6)

@@ -75,14 +75,13 @@ def test_a_format_2_band_is_bonferronis_on_the_stored_thresholds(tmp_path):
 
 
 def test_a_format_2_head_knows_its_bounds(tmp_path):
-    _format_2("bounds", tmp_path)
-    weights = keras.saving.load_model(tmp_path / "model.keras").get_weights()
-    unbounded = answers.CASES["bounds"]._replace(head={"likelihood": "gaussian"}).build()
-    unbounded.set_weights(weights)
-    _format_2("tracked", tmp_path)
-    bounded = answers.CASES["bounds"].build()
+    bounded, unbounded = models = [answers.CASES[name].build() for name in ("bounds", "tracked")]
+    for name, model in zip(("bounds", "tracked"), models, strict=True):
+        _format_2(name, tmp_path)
+        model.load_weights(tmp_path / "model.weights.h5")
+    unbounded.set_weights(bounded.get_weights())
     bounded.load_weights(tmp_path / "model.weights.h5")
-    for model in (unbounded, bounded):
+    for model in models:
         with pytest.raises(RuntimeError, match="stale"):
             report(model)
 

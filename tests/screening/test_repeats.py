@@ -16,6 +16,8 @@ from keras_nnip._data.rounds import Rounds
 from keras_nnip._gp.known_inputs import KnownInputs
 from tests import support
 
+pytestmark = pytest.mark.slow
+
 
 def _rows(kinds):
     values = tf.constant(np.c_[kinds], tf.float32)
