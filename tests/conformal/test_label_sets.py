@@ -73,7 +73,7 @@ def test_recall_holds_for_each_label_and_group(model):
         found = recalls(y[rows], by_group[rows])
         assert 0 <= found.sum() - 0.8 * (len(found) + 1) + 1e-6 <= 1
         wanted = [rank(0.8, count) for count in y[rows].sum(0).astype(int)]
-        assert np.sum(y[rows] * each[rows], 0).tolist() == wanted
+        assert np.sum(y[rows] * each.numpy()[rows], 0).tolist() == wanted
     traced = tf.function(lambda d: d.prediction_set(0.8, groups=groups), jit_compile=True)
     assert np.sum(traced(dist) != by_group) <= 1
     conformalize(model, x, y * [1, 1, 1, 0])

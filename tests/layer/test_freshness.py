@@ -249,7 +249,7 @@ def _scaled(
 ):
     """The kernel reads what the pooling gives, so the first layers are out of its sight."""
     first = [layers.Rescaling(before)] if before else []
-    first += [layers.Normalization(mean=mean, variance=1.0), layers.ReLU(cap), *more]
+    first += [layers.Normalization(None, mean, variance=1.0), layers.ReLU(cap), *more]
     body = [*(layers.Conv1D(3, 1, activation=a) for a in activations), layers.GlobalMaxPooling1D()]
     last = [layers.Dense(1), layers.Rescaling(after)]
     network = keras.Sequential([keras.Input((None, 3)), *first, *body, *last])
