@@ -142,9 +142,8 @@ class Evaluation:
     def part(self, name: str) -> Part:
         """In the mean's shape, or with 1 on the last axis."""
         if name == "row":
-            return (
-                {"positions": self.reading.positions()} if self.reading.mean.shape.rank > 2 else {}
-            )
+            has_positions = self.reading.mean.shape.rank > 2
+            return {"positions": self.reading.positions()} if has_positions else {}
         flat, mean = self._flat_part(name), self.reading.mean
         flat = {key: flat[key] for key in _KEPT} if name == "normal" else flat
         if mean.shape.rank == 2:

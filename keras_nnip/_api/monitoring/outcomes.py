@@ -45,12 +45,8 @@ class OutcomeSums:
         """Each position is in the sequence `row`, from 0. The arrays have an entry for each."""
         p_value = np.asarray(dist.p_value())[:, 0]
         sound = np.isfinite(np.asarray(dist.mean()) + np.asarray(dist.novelty())).all(1)
-        values = [
-            1 / np.bincount(row)[row],
-            np.ones(len(sound)),
-            ~sound | (p_value <= FLAG_LEVEL),
-            ~sound,
-        ]
+        flagged = ~sound | (p_value <= FLAG_LEVEL)
+        values = [1 / np.bincount(row)[row], np.ones(len(sound)), flagged, ~sound]
         scored = sound & np.isfinite(target).all(1) & bool(target.shape[1])
         judged = 4 * [scored]
         if target.shape[1]:
@@ -79,9 +75,8 @@ class OutcomeSums:
     def _sizes(self, sums: np.ndarray) -> tuple[float, float]:
         """How many independent rows set the error bars, and how many have tried them."""
         length = sums[_POSITIONS] / sums[_ROWS]
-        return max(self._checked / length, _LEAST_CALIBRATION_ROWS), (
-            sums[_TRIED] or sums[_SCORED]
-        ) / length
+        tried = sums[_TRIED] or sums[_SCORED]
+        return max(self._checked / length, _LEAST_CALIBRATION_ROWS), tried / length
 
     def _too_few(self, sums: np.ndarray, tests: int) -> bool:
         coverage = _segment(sums).coverage
