@@ -8,9 +8,6 @@ _BIN_BITS = 28
 _LARGEST = 1e30
 # With this many for each cell, merged bins add at most 0.4 points of coverage.
 _MOST_BINS, _BINS_FOR_EACH_CELL = 2**19, 2**10
-# The same row's score differs a little between batch sizes, and between eager and compiled code.
-# That matters most where many rows share a score, since they would all fall outside together.
-_MARGIN, _MARGIN_AT_TIES = 1e-5, 1e-3
 
 # Each bin's key, the weight of its scores, and their number.
 Contents = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -68,8 +65,3 @@ class Histogram:
         keys, weights, counts = self.contents()
         bins = keys % 2**_BIN_BITS - 2 ** (_BIN_BITS - 1)
         return keys >> _BIN_BITS, np.sinh(bins * _BIN), weights, counts
-
-
-def with_margin(scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Thresholds that the rows of these bins stay under, however they are computed."""
-    return scores + np.where(counts > 1, _MARGIN_AT_TIES, _MARGIN) * np.hypot(1, scores)

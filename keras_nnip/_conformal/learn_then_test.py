@@ -9,8 +9,9 @@ are fixed beforehand. They share the risk, and one that reaches the next hands i
 import numpy as np
 from scipy import special
 
-from keras_nnip._conformal.histogram import Histogram, with_margin
+from keras_nnip._conformal.histogram import Histogram
 from keras_nnip._conformal.thresholds import Thresholds
+from keras_nnip._core.rounding import with_margin
 
 RISK = 0.1
 TESTS = 256

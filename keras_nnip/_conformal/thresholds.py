@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._conformal.histogram import Histogram, with_margin
+from keras_nnip._conformal.histogram import Histogram
 from keras_nnip._core.layout import Entry
+from keras_nnip._core.rounding import with_margin
 
 # So that 0.9 of 10 is 9, whichever way it was rounded.
 _LEVEL_TOLERANCE = 1e-12

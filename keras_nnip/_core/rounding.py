@@ -1,4 +1,4 @@
-"""Users compare their own targets, often float64, with ends that we have rounded to float32."""
+"""Allowances for float32, so that no comparison with a target or a threshold turns on one bit."""
 
 import numpy as np
 import tensorflow as tf
@@ -6,6 +6,9 @@ import tensorflow as tf
 # In units of the dtype's epsilon. It covers the rounding of the target, that of an interval's end,
 # and a last bit of the network's output that differs between eager, compiled and exported code.
 _STEPS = 2
+# The same row's score differs a little between batch sizes, and between eager and compiled code.
+# That matters most where many rows share a score, since they would all fall outside together.
+_MARGIN, _MARGIN_AT_TIES = 1e-5, 1e-3
 
 
 def _share(dtype: tf.DType) -> float:
@@ -26,6 +29,11 @@ def outward(low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Each end, moved by its `rounding_error`. As a product, it keeps infinite ends as they are."""
     less, more = 1 - _share(low.dtype), 1 + _share(low.dtype)
     return tf.minimum(low * less, low * more), tf.maximum(high * less, high * more)
+
+
+def with_margin(scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Thresholds that the `counts` rows with each score stay under, however they are computed."""
+    return scores + np.where(counts > 1, _MARGIN_AT_TIES, _MARGIN) * np.hypot(1, scores)
 
 
 def is_on(targets: np.ndarray, bound: np.ndarray) -> np.ndarray:

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from scipy import stats
+from scipy import special, stats
 
 from keras_nnip._core.layout import Blocks, Entry, Layout
 from keras_nnip._core.recipe import NoveltyRecipe
+from keras_nnip._core.rounding import with_margin
 from keras_nnip._core.rows import Rows, row_keys
 from keras_nnip._core.sample import SAMPLE_SIZE, Sample
 from keras_nnip._gp.problem import Problem, Setup
@@ -91,6 +92,13 @@ def _novelty(setup: Setup, blocks: Blocks, rows: Rows) -> np.ndarray:
     return np.ravel(novelty.novelty(setup, blocks, rows, moments))
 
 
+def _just_above(novelties: np.ndarray) -> np.ndarray:
+    """So that an input that comes again ties with its copies, whatever its last bit."""
+    logits = special.logit(novelties.clip(1e-30, 1))
+    values, counts = np.unique(logits, return_counts=True)
+    return np.repeat(special.expit(with_margin(values, counts)), counts)
+
+
 def _input_keys(problem: Problem) -> Keys:
     """Of the samples' rows. Inputs also repeat where whole rows do not."""
     samples = [each for each in (problem.training, problem.validation) if each and each.seen]
@@ -106,7 +114,7 @@ def _input_keys(problem: Problem) -> Keys:
 
 def fit(problem: Problem, blocks: Blocks) -> Reference:
     rows, recipe = problem.validation_rows, problem.recipe.novelty
-    values = np.zeros(0) if rows is None else _novelty(problem.setup, blocks, rows)
+    values = np.zeros(0) if rows is None else _just_above(_novelty(problem.setup, blocks, rows))
     if len(values) < recipe.enough_rows:
         left_out = np.ravel(novelty.left_out(problem, blocks))
         wanted = recipe.stand_ins_per_row * (recipe.enough_rows - len(values))

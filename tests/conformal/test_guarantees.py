@@ -160,6 +160,16 @@ def test_p_values_count_the_held_out_rows(model, untraced):
     assert model(NEW[:1] * np.nan).p_value() == 0
 
 
+def test_an_estimated_p_value_ties_with_the_copies_of_its_input():
+    model, kinds, which = support.compiled(), support.table(12)[0], np.arange(900) % 12
+    quietly(calibrate, model, kinds[which], Y[:900], validation_data=(kinds[which], Y[99:]))
+    dist = model(kinds)
+    at_least_as_novel = 900 / 12 * stats.rankdata(-dist.novelty()[:, 0])
+    excess = dist.p_value()[:, 0] - (1 + at_least_as_novel) / 901
+    # Two inputs that are all but equally novel tie with each other too, which raises a p-value.
+    assert np.min(excess) > -1e-6 and np.median(excess) < 1e-6
+
+
 def test_a_traced_function_follows_later_calls(model, untraced):
     groups = np.arange(50) % 2
 

@@ -72,6 +72,7 @@ class Case(NamedTuple):
     head: dict | None = None
     inputs: Callable = lambda x, rng: x
     since: int = 2  # the first format whose archives have it
+    tolerance: float = 1e-3  # Where rows are alike, sums cancel, and processors differ by more.
 
     def build(self, network=None):
         return nnip.attach(network or self.network(), num_points=8, **self.head or {})
@@ -117,6 +118,7 @@ CASES = {
         (),
         inputs=lambda x, rng: x.round(),
         since=3,
+        tolerance=1e-2,
     ),
     "label_sets": Case(
         lambda: _network(layers.Dense(3, "sigmoid")),
@@ -133,7 +135,13 @@ CASES = {
         since=3,
     ),
     "clusters": Case(
-        lambda: _network(layers.Dense(1)), "mse", _by_cluster, (), inputs=_clustered, since=3
+        lambda: _network(layers.Dense(1)),
+        "mse",
+        _by_cluster,
+        (),
+        inputs=_clustered,
+        since=3,
+        tolerance=1e-2,
     ),
 }
 

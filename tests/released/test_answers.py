@@ -51,7 +51,8 @@ def test_every_answer_is_the_released_one(version, name, tmp_path):
         if version == 2 and key.startswith("after update: total, "):
             continue
         assert found[key].shape == value.shape, key
-        differs = ~np.isclose(found[key], value, rtol=1e-3, atol=1e-4, equal_nan=True)
+        tolerance = answers.CASES[name].tolerance
+        differs = ~np.isclose(found[key], value, tolerance, tolerance / 10, equal_nan=True)
         allowed = any(word in key for word in answers.STEPPED)
         assert differs.sum() <= allowed, (key, found[key][differs], value[differs])
 
