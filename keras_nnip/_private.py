@@ -73,6 +73,11 @@ def without_activation(layer: keras.Layer) -> keras.Layer:
     return _twin(layer, activation=keras.activations.linear, activity_regularizer=None)
 
 
+def renamed(operation: Any, name: str) -> Any:
+    """The same layer or op, with the same weights, for a graph in which its own name is taken."""
+    return _twin(operation, name=name, _inbound_nodes=[], _outbound_nodes=[])
+
+
 def taking_symbols(model: keras.Model, conform: Callable[[list[Any]], list[Any]]) -> keras.Model:
     """A model whose `call` can be traced. `conform` gives its flat inputs their dtype and rank."""
     if isinstance(model, keras.Sequential):

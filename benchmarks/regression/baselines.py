@@ -66,7 +66,7 @@ def plain_ensemble(members: list[Weights], split: Split) -> Prediction:
     return test.mean(0), test.var(0) + noises[best]
 
 
-def reshaped(split: Split, on_validation: Prediction, on_test: Prediction) -> Forecast:
+def shaped(split: Split, on_validation: Prediction, on_test: Prediction) -> Warped:
     """A Normal, given the shift, factor, tail and skew that suit its validation rows."""
     errors = ((split.validation[1] - on_validation[0]) / np.sqrt(on_validation[1])).T.astype(float)
     blur, ones, zeros = 0.05 * np.abs(errors).mean(), np.ones((*errors.shape, 1)), np.zeros((1, 4))
@@ -74,7 +74,11 @@ def reshaped(split: Split, on_validation: Prediction, on_test: Prediction) -> Fo
     found = fit_shape(ScaleRecipe(), rows, zeros, zeros, np.full(4, 8.0))
     scale = np.sqrt(on_test[1]) * np.exp(found[0, 0])
     values = on_test[0] + found[0, 1] * scale, scale, *tail_and_skew(found), -np.inf, np.inf
-    return of_distribution(split, Warped(*(tf.constant(np.float32(v)) for v in values)))
+    return Warped(*(tf.constant(np.float32(v)) for v in values))
+
+
+def reshaped(split: Split, on_validation: Prediction, on_test: Prediction) -> Forecast:
+    return of_distribution(split, shaped(split, on_validation, on_test))
 
 
 def reshaped_ensemble(split: Split, members: list[Weights]) -> Forecast:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_nnip import _private
 from keras_nnip._data.models import distinct, paths_of, require_model
@@ -12,7 +13,7 @@ from keras_nnip._graph import probe
 from keras_nnip._graph.losses import LossKind
 from keras_nnip._graph.nesting import changed_predictions, traced_call
 from keras_nnip._graph.preprocessing import PreprocessingModel, preprocessor_of
-from keras_nnip._graph.stage import Stage
+from keras_nnip._graph.wiring import wire
 from keras_nnip._layer.head import SparseGPHead
 
 
@@ -61,8 +62,37 @@ def _compile_like(new: keras.Model, model: keras.Model, names: Sequence[str]) ->
         new.optimizer.build(new.trainable_variables)
 
 
+def _with_last_axis(output: keras.KerasTensor, name: str) -> keras.KerasTensor:
+    if len(output.shape) == 1:
+        return keras.ops.expand_dims(output, -1)
+    if not output.shape or output.shape[-1] is None:
+        raise ValueError(
+            f"The output {name!r} has shape {output.shape}, and a head needs rows with a last axis "
+            "of known size. Keep the last layer's own axis, or leave this one out of `outputs`."
+        )
+    return output
+
+
+def _checked_columns(columns: Any, width: int, name: str) -> tuple[int, ...] | None:
+    if columns is None:
+        return None
+    given = np.atleast_1d(columns)
+    if given.ndim == 1 and given.size and given.dtype.kind in "iu":
+        found = tuple((given % width).tolist())
+        if np.all((-width <= given) & (given < width)) and len(set(found)) == len(found):
+            return found
+    raise ValueError(
+        f"`columns` must be an integer from 0 to {width - 1}, or a list of different ones, since "
+        f"the output {name!r} has {width} columns. Got {columns!r}."
+    )
+
+
 def attach(
-    model: keras.Model, *, outputs: str | Sequence[str] | None = None, **head_args: Any
+    model: keras.Model,
+    *,
+    outputs: str | Sequence[str] | None = None,
+    columns: int | Sequence[int] | None = None,
+    **head_args: Any,
 ) -> keras.Model:
     """A new model with a `SparseGPHead` on each output of a trained one. Calibrate it next.
 
@@ -71,6 +101,9 @@ def attach(
     Args:
         model: A Functional or Sequential model, or a keras-hub classifier. It does not change.
         outputs: The outputs that get a head, by layer name or dict key. With None, all do.
+        columns: Where the predictions are on the output's last axis, if it also holds quantiles
+            or a variance: one column for each target. The new model gives only those, and is not
+            compiled. The other columns inform its error bars.
         **head_args: For `SparseGPHead`, other than `units` and `hidden`.
 
     >>> dense = keras.layers.Dense
@@ -97,13 +130,15 @@ def attach(
     results = list(tensors)
     for place in (place for place, label in enumerate(labels) if label & wanted):
         arguments = {"name": distinct(names)[place] + HEAD_SUFFIX, **head_args}
-        stage = Stage.ending_at(tensors[place], open_nested=True)
-        if len(tensors) == 1 and not arguments.get("likelihood") and stage.linear:
-            loss = LossKind.of(getattr(model, "loss", None), tensors[0].shape[-1])
-            arguments["likelihood"] = loss.settled
+        wiring = wire(_with_last_axis(tensors[place], names[place]), "full", None, adopt=True)
+        width = wiring.output.shape[-1]
+        if columns is not None:
+            arguments["likelihood"] = arguments.get("likelihood") or "gaussian"
+        elif len(tensors) == 1 and not arguments.get("likelihood") and wiring.linear:
+            arguments["likelihood"] = LossKind.of(getattr(model, "loss", None), width).settled
         head = SparseGPHead(**arguments)
-        head._adopt = True
-        results[place] = head(stage.output)
+        head._adopt, head._columns = True, _checked_columns(columns, width, names[place])
+        results[place] = head(wiring.output)
     new_outputs = keras.tree.pack_sequence_as(structure, results)
     preprocessor = preprocessor_of(model)
     kind = keras.Model if preprocessor is None else PreprocessingModel
@@ -113,6 +148,6 @@ def attach(
     if len(names) > 1:
         # Targets keyed by the old names still find their outputs.
         new.output_names = names
-    if getattr(model, "compiled", False):
+    if getattr(model, "compiled", False) and columns is None:
         _compile_like(new, model, names)
     return new

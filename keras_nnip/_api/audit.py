@@ -12,6 +12,7 @@ from keras_nnip._api.monitoring.outcomes import OutcomeSums
 from keras_nnip._conformal import guarantees
 from keras_nnip._conformal.groups import group_keys
 from keras_nnip._data.batches import Batches, is_stream
+from keras_nnip._data.frames import by_name
 from keras_nnip._data.models import by_head, ready_heads
 from keras_nnip._data.reader import Chunk, Labelled, Reader
 from keras_nnip._graph.origins import origins_of
@@ -46,7 +47,7 @@ def _counted(chunk: Chunk) -> tuple[Seen, np.ndarray]:
 def _standard(model: keras.Model, head: SparseGPHead, x: Any, batch: Any, seen: Seen) -> Standard:
     blocks, notes, wiring = head._state.blocks(), head._state.notes(), head._view.wiring
     origins = origins_of(model, wiring, batch, np.asarray(seen.inputs))
-    leaves = names.leaves_of(model, None if is_stream(x) else x, batch, notes.get("columns"))
+    leaves = names.leaves_of(model, None if is_stream(x) else by_name(model, x), batch, notes.get("columns"))
     unseen = [
         np.asarray(blocks["process"].features.categories.unseen)[slot.vocabulary]
         for slot in wiring.slots

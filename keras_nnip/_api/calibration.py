@@ -21,7 +21,7 @@ from keras_nnip._data.workers import Workers
 from keras_nnip._gp.posterior import Statistics
 from keras_nnip._gp.problem import Problem
 from keras_nnip._graph.losses import decide
-from keras_nnip._inference import diagnostics, steps
+from keras_nnip._inference import diagnostics, offsets, steps
 from keras_nnip._inference.diagnostics import Notes
 from keras_nnip._screening import copies, leaks, outliers
 
@@ -56,19 +56,24 @@ class _Job:
     """One head's part of a calibration. `total(f)` sums `f` over all of its training rows."""
 
     def __init__(self, problem: Problem, workers: Workers, total: Callable[..., Any]) -> None:
+        self.setup = problem.setup
         self._seen, whole = problem.training.seen, problem.training.is_whole
         self._merged = problem.training.is_merged
         problem, self._limits, self._wild, self._wild_validation = outliers.screened(problem)
-        merged = copies.with_near_copies_merged(problem)
-        self.problem = leaks.without_leaks(
-            merged, (lambda f: f(problem.training.rows)) if whole else total
-        )
+        self._removal = removal = offsets.Removal.of(problem)
+        problem = removal.problem(problem)
+
+        def over_rows(f: Callable[[Rows], Any]) -> Any:
+            return f(problem.training.rows) if whole else total(lambda rows: f(removal.rows(rows)))
+
+        self.problem = leaks.without_leaks(copies.with_near_copies_merged(problem), over_rows)
         self._features = workers.first(steps.choose_features(self.problem))
         likelihood = self.problem.setup.likelihood
         self._smoothing = likelihood.smoothing(self.problem, self._features, workers.first)
 
     def summand(self, rows: Rows) -> tuple[Statistics, Any, Any]:
         rows, wild = outliers.without_wild(self._limits, rows)
+        rows = self._removal.rows(rows)
         smoothed = () if self._smoothing is None else self._smoothing.sums(rows)
         return steps.statistics_of(self.problem.setup, self._features, rows), wild, smoothed
 
@@ -83,10 +88,12 @@ class _Job:
             )
         blocks = steps.fit(problem, self._features, sums[0], self._smoothing, sums[2] or None)
         wild = np.asarray(sums[1])
-        return blocks, diagnostics.summarise(
+        more, figures = self._removal.finished(problem, blocks)
+        return blocks | more, diagnostics.summarise(
             problem,
             blocks,
             {
+                **figures,
                 "rows": problem.training.seen if self._merged else self._seen - int(wild[0]),
                 "set_aside": outliers.places(
                     wild + self._wild_validation, self._limits, batches.columns
@@ -136,7 +143,7 @@ def run(
     results, warnings = {}, []
     for i, (head, job) in enumerate(zip(reader.heads, jobs, strict=True)):
         blocks, notes = job.finish(totals[i], training, bool(random.get(i)))
-        results[head._state] = head._freshness.stamped(model, job.problem.setup, blocks, notes)
+        results[head._state] = head._freshness.stamped(model, job.setup, blocks, notes)
         warnings += notes["warnings"]
         if head._state.setup:
             warnings += guarantees.ending(head._state.blocks(), "calibrate")

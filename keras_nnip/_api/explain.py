@@ -11,6 +11,7 @@ from keras_nnip._api.monitoring.saliency import kernel_inputs, saliency, with_le
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rows import Query
 from keras_nnip._data.batches import Batches, is_stream
+from keras_nnip._data.frames import input_names
 from keras_nnip._data.models import Compiled, by_head, kept, ready_heads
 from keras_nnip._drift import attribution
 from keras_nnip._drift.attribution import finite, normalised
@@ -169,6 +170,10 @@ def explain(
 
     def packed(batches: list[list[np.ndarray]]) -> Any:
         leaves = list(map(_stacked, *batches))
+        if names := input_names(model, x):
+            # A column that no input takes has no share.
+            columns = {n: np.ravel(shares) for n, shares in zip(names, leaves, strict=True)}
+            return type(x)(columns, x.index).reindex(columns=x.columns, fill_value=0.0)
         leaves = list(map(_like, given, leaves)) if len(given) == len(leaves) else leaves
         return with_leaves(batch, leaves)
 

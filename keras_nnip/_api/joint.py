@@ -8,11 +8,12 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from keras_nnip._core.distributions import has_arrays, take
-from keras_nnip._core.rows import Query
+from keras_nnip._core.rows import Query, each_column
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import by_head, ready_heads
 from keras_nnip._data.reader import read_outputs
 from keras_nnip._gp.joint import joint_factor
+from keras_nnip._inference import offsets
 from keras_nnip._layer.checks import require_memory
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._warnings import warn
@@ -67,13 +68,14 @@ def _distribution(head: SparseGPHead, queries: list[Query], centre_on_gp: bool, 
         raise ValueError(
             'mean="gp" needs a regression head calibrated on data. Use mean="network".'
         )
-    rows = Query(
-        *(tf.cast(tf.concat(parts, 0), tf.float64) for parts in zip(*queries, strict=True))
-    )
-    if not all(tf.reduce_all(tf.math.is_finite(column)) for column in rows):
+    rows = each_column(lambda *parts: tf.cast(tf.concat(parts, 0), tf.float64), *queries)
+    if not all(tf.reduce_all(tf.math.is_finite(c)) for c in rows if c is not None):
         raise ValueError("Some rows of x have NaN or infinity, which would spoil all. Drop them.")
-    process = head._state.blocks()["process"]
-    shift, factor = joint_factor(process, setup.family, rows, centre_on_gp, noise)
+    blocks = head._state.blocks()
+    moments = offsets.moments(setup, blocks, rows)
+    shift, factor = joint_factor(
+        blocks["process"], setup.family, rows, moments, centre_on_gp, noise
+    )
     dtype, loc = queries[0].mean.dtype, tf.transpose(rows.mean) + shift
     if setup.layout.outputs == 1:
         loc, factor = loc[0], tf.squeeze(factor, 0)

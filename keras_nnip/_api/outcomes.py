@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._conformal.groups import KEY_LIMIT, group_keys, require_distinct, wrong_count
-from keras_nnip._core.rows import Rows
+from keras_nnip._core.rows import Rows, each_column
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.reader import Chunk, Reader, checked
 from keras_nnip._data.workers import Workers
@@ -39,8 +39,8 @@ class Grouping(NamedTuple):
 
 def slim(rows: Rows) -> Rows:
     """What `outcomes` checks. Of the wide columns, it needs only whether they are finite."""
-    sums = [tf.reduce_sum(0 * column, 1, keepdims=True) for column in rows[:3]]
-    return Rows._make([*sums, *rows[3:]])
+    sums = each_column(lambda column: tf.reduce_sum(0 * column, 1, keepdims=True), rows.query)
+    return rows._replace(**sums._asdict())
 
 
 def outcomes(

@@ -1,20 +1,25 @@
 """`predict`."""
 
-import itertools
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import Compiled, kept, ready_heads
+from keras_nnip._graph.reading import Reading
 from keras_nnip._layer.distribution import (
     PredictiveNormal,
     concatenate,
     evaluation_of,
     without_tables,
 )
-from keras_nnip._layer.evaluation import Serving
+from keras_nnip._layer.evaluation import Evaluation, Serving
+from keras_nnip._layer.head import SparseGPHead
+
+# Beyond so many numbers of features, further batches compute all their parts at once.
+_MOST_HELD = 2**28
 
 
 def as_ready(outputs: Any, serving: Serving | None = None) -> Any:
@@ -25,6 +30,31 @@ def as_ready(outputs: Any, serving: Serving | None = None) -> Any:
         return PredictiveNormal._of(evaluation.as_ready(serving)) if evaluation else output
 
     return keras.tree.map_structure(again, outputs)
+
+
+def _deferred(outputs: Any, heads: list[SparseGPHead]) -> tuple[Any, dict[tuple[int, int], Any]]:
+    """What heads with steps or pixels have read, by their outputs' places and their own.
+
+    A distribution that leaves a graph computes all its parts. For each pixel, they cost many times
+    the network, and most callers want only one.
+    """
+    flat, readings = keras.tree.flatten(outputs), {}
+    for place, call in enumerate(map(evaluation_of, flat)):
+        if call and call.reading.mean.shape.rank > 2:
+            reading, head = call.reading, [h._freshness for h in heads].index(call.freshness)
+            flat[place] = reading.output
+            readings[place, head] = reading.mean, reading.mask, reading.query()
+    return keras.tree.pack_sequence_as(outputs, flat) if readings else outputs, readings
+
+
+def _resumed(outputs: Any, readings: dict[tuple[int, int], Any], heads: list[SparseGPHead]) -> Any:
+    """Each holds the head's state as it is now, so it is still a snapshot."""
+    flat = keras.tree.flatten(outputs)
+    for (place, index), (mean, mask, query) in readings.items():
+        head, reading = heads[index], Reading(flat[place], mean, mask, lambda q=query: q, ())
+        call = Evaluation(head._freshness, head._setup(), reading, [], ready=True)
+        flat[place] = PredictiveNormal._of(call)
+    return keras.tree.pack_sequence_as(outputs, flat)
 
 
 def predict(
@@ -38,16 +68,21 @@ def predict(
     >>> predict(calibrated_model, x).stddev().shape
     TensorShape([200, 1])
     """
-    ready_heads(model)
+    heads, xla = ready_heads(model), bool(model.jit_compile)
 
-    def function(x: Any) -> Any:
-        return as_ready(model(x, training=False))
+    def function(x: Any) -> tuple[Any, dict[tuple[int, int], Any]]:
+        outputs = as_ready(model(x, training=False))
+        return (outputs, {}) if xla else _deferred(outputs, heads)
 
-    compiled = kept(model, "predict", lambda: Compiled(function, model, bool(model.jit_compile)))
-    batches = Batches.for_calibrated(model, (x, None, None), batch_size, steps)
-    results = (compiled(inputs) for inputs, _, _ in batches)
-    parts = list(itertools.islice(results, 1))
-    parts += [keras.tree.map_structure(without_tables, result) for result in results]
+    compiled = kept(model, "predict", lambda: Compiled(function, model, xla))
+    batches, parts, held = Batches.for_calibrated(model, (x, None, None), batch_size, steps), [], 0
+    for inputs, _, _ in batches:
+        outputs, readings = compiled(inputs)
+        held += sum(leaf.shape.num_elements() for leaf in tf.nest.flatten(readings) if leaf is not None)
+        outputs = _resumed(outputs, readings, heads) if readings else outputs
+        if parts and (not readings or held > _MOST_HELD):
+            outputs = keras.tree.map_structure(without_tables, outputs)
+        parts.append(outputs)
     if not parts:
         if batches.rows is None:
             raise ValueError("There are no rows to predict: the data is empty or used up.")

@@ -19,6 +19,7 @@ from keras_nnip._data.reader import Reader
 from keras_nnip._data.workers import Workers, together
 from keras_nnip._gp.posterior import Statistics
 from keras_nnip._inference import diagnostics, steps
+from keras_nnip._inference.offsets import rest_setup
 from keras_nnip._inference.steps import statistics_of
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.state import Vectors
@@ -67,7 +68,8 @@ def _updated(
         average = before / notes["rows"] / blocks["process"].features.weight_scale
         added, rows = added.times(average), rows._replace(weight=rows.weight * average)
         sums = sums and Sums(*(float(average) * total for total in sums))
-    new = steps.update(setup, blocks, added, sums, sample._replace(rows=rows), notes["rows"])
+    sample = sample._replace(rows=rows)
+    new = steps.update(rest_setup(setup), blocks, added, sums, sample, notes["rows"])
     new |= dict.fromkeys(guarantees.ENDED_BY_UPDATE)
     notes["rows"] += sample.seen
     if "reference" in new:
@@ -106,13 +108,14 @@ def update(
         batches = Batches.for_calibrated(model, (x, y, sample_weight), batch_size, steps)
         reader, wild = Reader.of(model), Counter[str]()
         new = {
-            head: _NewRows(partial(head._setup().likelihood.predictive_sums, blocks))
+            head: _NewRows(partial(rest_setup(head._setup()).likelihood.predictive_sums, blocks))
             for head, blocks in old.items()
         }
 
         def summand(i: int, rows: Rows) -> Statistics:
             head = reader.heads[i]
             process, raw = old[head]["process"], head._view.wiring.raw
+            rows = rows if rows.offsets is None else old[head]["exposure"].removed(rows)
             rows, found = outliers.without_wild_in_update(head._setup(), process, raw, rows)
             wild.update(found)
             new[head].add(rows)

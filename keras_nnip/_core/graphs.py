@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_nnip._core.rows import Rows
+from keras_nnip._core.rows import Rows, each_column
 
 _FEW_ROWS = 8  # A call with more is seldom one of many, which would repay the trace.
 
@@ -35,6 +35,6 @@ def quickly(function: Callable[..., Any], block: Any, rows: Rows, *fixed: Any) -
     specs = tf.nest.map_structure(
         lambda t: None if t is None else tf.TensorSpec(t.shape, t.dtype), block
     )
-    structure = specs, Rows._make(tf.TensorSpec([None, *t.shape[1:]], t.dtype) for t in rows)
+    structure = specs, each_column(lambda t: tf.TensorSpec([None, *t.shape[1:]], t.dtype), rows)
     graph = _graph(function, _Signature(tuple(tf.nest.flatten(structure)), structure), fixed)
     return graph(*(leaf for leaf in tf.nest.flatten((block, rows)) if leaf is not None))

@@ -23,6 +23,8 @@ class Layout(NamedTuple):
     ids: int = 0  # how many of the inputs are category ids; they come first
     vocabulary: int = 0
     smoother_points: int = 0
+    others: int = 0  # how many columns the network's output has beside its predictions
+    offsets: bool = False
 
     @property
     def full(self) -> bool:

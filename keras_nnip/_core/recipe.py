@@ -94,6 +94,16 @@ class NoiseRecipe(NamedTuple):
     step_size: float = 0.5
 
 
+class OffsetRecipe(NamedTuple):
+    """Counts with an offset. The tuples are in the order of the fields of `Counts`."""
+
+    prior: tuple[float, ...] = (0, 0.5, 0, 0, 0, 0, 0, 0)
+    training_sds: tuple[float, ...] = (0, 0, 0, 0, 0.5, 2, 1, 1)
+    validation_sds: tuple[float, ...] = (0.03, 0.4, 0.4, 1, 0.3, 1, 0.7, 0.7)
+    most_sds: float = 8.0
+    steps: int = 40
+
+
 class ScalingRecipe(NamedTuple):
     """The factors on the variance."""
 
@@ -281,6 +291,7 @@ class Recipe(NamedTuple):
     prior: PriorRecipe = PriorRecipe()
     scaling: ScalingRecipe = ScalingRecipe()
     novelty: NoveltyRecipe = NoveltyRecipe()
+    offsets: OffsetRecipe = OffsetRecipe()
     predictive: PredictiveRecipe = PredictiveRecipe()
     correlation: CorrelationRecipe = CorrelationRecipe()
     drift: DriftRecipe = DriftRecipe()

@@ -1,12 +1,13 @@
 """Rows as the GP sees them."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.devices import on_cpu
+from keras_nnip._core.linalg import cast
 
 _NARROW = 16
 
@@ -17,6 +18,12 @@ class Query(NamedTuple):
     inputs: tf.Tensor  # [N, d], what the base kernel reads
     units: tf.Tensor  # [N, H], the last hidden layer
     mean: tf.Tensor  # [N, K], the network's output, or its logits
+    others: tf.Tensor | None = None  # [N, J], the output's columns that are no prediction
+    offsets: tf.Tensor | None = None  # [N, 3K]: the mean's rest, shift and factor
+
+    @property
+    def factor(self) -> tf.Tensor:
+        return tf.split(self.offsets, 3, 1)[2]
 
 
 class Rows(NamedTuple):
@@ -28,6 +35,12 @@ class Rows(NamedTuple):
     target: tf.Tensor  # [N, K], or [N, 1] for class numbers, or [N, 0] for none
     weight: tf.Tensor  # [N, 1]
     key: tf.Tensor  # [N], a hash of the row's raw data
+    others: tf.Tensor | None = None
+    offsets: tf.Tensor | None = None
+
+    @property
+    def query(self) -> Query:
+        return Query(self.inputs, self.units, self.mean, self.others, self.offsets)
 
     @property
     def size(self) -> int:
@@ -37,15 +50,15 @@ class Rows(NamedTuple):
     def concat(cls, parts: Sequence["Rows"]) -> "Rows":
         if len(parts) == 1:
             return parts[0]
-        return cls(*(tf.concat(columns, 0) for columns in zip(*parts, strict=True)))
+        return each_column(lambda *columns: tf.concat(columns, 0), *parts)
 
     def take(self, index: np.ndarray) -> "Rows":
-        return Rows(*(tf.constant(np.asarray(column)[index]) for column in self))
+        return each_column(lambda column: tf.constant(np.asarray(column)[index]), self)
 
     def part(self, start: int, stop: int) -> "Rows":
         if start == 0 and stop >= self.size:
             return self
-        return Rows(*(column[start:stop] for column in self))
+        return each_column(lambda column: column[start:stop], self)
 
     def last(self, count: int) -> "Rows":
         """Points and metrics are chosen among a sample's first rows, so these are the fairest."""
@@ -65,7 +78,21 @@ class Rows(NamedTuple):
     def in_float64(self) -> "Rows":
         if self.weight.dtype == self.inputs.dtype == tf.float64:
             return self
-        return Rows._make([*(tf.cast(column, tf.float64) for column in self[:-1]), self.key])
+        return cast(self._replace(key=None), tf.float64)._replace(key=self.key)
+
+
+AnyRows = TypeVar("AnyRows", Query, Rows)
+
+
+def each_column(function: Callable[..., Any], *rows: AnyRows) -> AnyRows:
+    """`function` of the rows' columns, one kind at a time. Those that are None stay so."""
+    kinds = zip(*rows, strict=True)
+    return rows[0]._make(None if kind[0] is None else function(*kind) for kind in kinds)
+
+
+def without_offsets(rows: AnyRows) -> AnyRows:
+    """With only the trained part of the prediction as the mean."""
+    return rows if rows.offsets is None else rows._replace(mean=tf.split(rows.offsets, 3, 1)[0])
 
 
 def weighted_mean(values: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:

@@ -1,17 +1,14 @@
 """Checks and converts data that is held whole: arrays, tensors, frames and lists."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._data.frames import as_targets, is_pandas
 from keras_nnip._warnings import warn
-
-
-def _is_pandas(value: Any) -> bool:
-    return hasattr(value, "iloc")
 
 
 def _is_plain_list(value: Any) -> bool:
@@ -32,11 +29,6 @@ def _with_strings_as_tensors(value: Any) -> Any:
         )
     if isinstance(value, list | tuple):
         return type(value)(map(_with_strings_as_tensors, value))
-    if getattr(value, "ndim", 0) == 1 and len(value) and _is_pandas(value):
-        texts = sum(isinstance(v, str) for v in value) if value.dtype.kind == "O" else 0
-        if 0 < texts < len(value):
-            raise TypeError('Some of the texts in x are missing. Fill them in, as by fillna("").')
-        return tf.constant(list(value)) if texts else value
     is_text = isinstance(value, np.ndarray) and value.dtype.kind in "US"
     return tf.constant(value) if is_text else value
 
@@ -56,20 +48,6 @@ def inputs_and_rows(x: Any) -> tuple[Any, int]:
     return x, int(leaves[0].shape[0])
 
 
-def check_numbers(model: keras.Model, x: Any) -> None:
-    """Keras makes one array of a frame, so its columns must all be numbers, or all be text."""
-    inputs = getattr(model, "inputs", None)
-    if not inputs or any(tensor.dtype == "string" for tensor in inputs):
-        return
-    for frame in (leaf for leaf in keras.tree.flatten(x) if _is_pandas(leaf) and leaf.ndim > 1):
-        if texts := [
-            name for name, cell in frame.head(1).items() if any(isinstance(v, str) for v in cell)
-        ]:
-            raise TypeError(
-                f"The columns {texts[:5]} hold text. Encode them as numbers, or drop them."
-            )
-
-
 def check_batch_axis(model: keras.Model, x: Any) -> None:
     """A lone row would pass for so many rows of one value, and Keras would blame a layer."""
     shapes = [tuple(tensor.shape[1:]) for tensor in getattr(model, "inputs", None) or []]
@@ -82,20 +60,21 @@ def check_batch_axis(model: keras.Model, x: Any) -> None:
         )
 
 
-def per_row(value: Any, rows: int, name: str) -> Any:
+def per_row(value: Any, rows: int, name: str, class_counts: Collection[int] = ()) -> Any:
     """Targets or weights, with lists as arrays."""
     if isinstance(value, dict):
-        return {key: per_row(each, rows, name) for key, each in value.items()}
+        return {key: per_row(each, rows, name, class_counts) for key, each in value.items()}
     if _is_plain_list(value) and (len(value) == rows or np.isscalar(value[0])):
         value = np.asarray(value)
     elif isinstance(value, list | tuple):
-        return type(value)(per_row(each, rows, name) for each in value)
+        return type(value)(per_row(each, rows, name, class_counts) for each in value)
     if value is None:
         return None
     if not getattr(value, "shape", ()) or value.shape[0] != rows:
         found = f"shape {value.shape}" if hasattr(value, "shape") else repr(value)
         raise ValueError(f"`{name}` must have an entry for each of x's {rows:,} rows. Got {found}.")
-    first = np.asarray(value)[:1].flat if isinstance(value, np.ndarray) or _is_pandas(value) else ()
+    value = as_targets(value, name, class_counts) if is_pandas(value) else value
+    first = np.asarray(value)[:1].flat if isinstance(value, np.ndarray) or is_pandas(value) else ()
     if any(isinstance(each, str | bytes) for each in first):
         raise TypeError(
             f"`{name}` holds strings. Pass the numbers that the network was trained on."

@@ -11,7 +11,7 @@ import tensorflow as tf
 from scipy import sparse
 
 from keras_nnip import _private
-from keras_nnip._data import arrays
+from keras_nnip._data import arrays, frames
 from keras_nnip._data.models import batch_size_for, heads_of
 from keras_nnip._data.rounds import Rounds, first_rows, rows_in
 from keras_nnip._data.spool import Spool, batch_bytes, batches_to_keep
@@ -91,16 +91,17 @@ class Batches:
         self._batch_size = batch_size_for(model, default)
         self._preprocesses = not preprocessed and preprocessor_of(model) is not None
         x = as_arrays(x) if self._preprocesses and not is_stream(x) else x
+        x = frames.by_name(model, x)
         self.weighted = False  # known once the batches have been gone through
         self.rows: int | None = None
         any_length = any(None in t.shape[1:] for t in getattr(model, "inputs", None) or [])
         self.columns = None if is_stream(x) or any_length else arrays.column_names(x)
         if not is_stream(x):
-            x, self.rows = arrays.inputs_and_rows(x)
+            x, self.rows = arrays.inputs_and_rows(frames.as_inputs(model, x))
             if not self._preprocesses:
                 arrays.check_batch_axis(model, x)
-                arrays.check_numbers(model, x)
-            y = arrays.per_row(y, self.rows, "y")
+            classes = {max(head._view.outputs, 2) for head in heads_of(model) if head._view}
+            y = arrays.per_row(y, self.rows, "y", classes)
             weight = arrays.per_row(weight, self.rows, "sample_weight")
         elif y is not None or weight is not None:
             raise ValueError(

@@ -94,21 +94,40 @@ class Compiled:
         self._function, self._xla = function, xla
         inputs = getattr(model, "inputs", None) or []
         self._fixed_batch = bool(inputs) and inputs[0].shape[0] is not None
-        # One function for each rank: given two, TensorFlow would trace for an unknown rank.
-        self._by_ranks: dict[tuple[int, ...], Any] = {}
+        self._shapes = [tuple(tensor.shape[1:]) for tensor in inputs]
+        # Given two ranks or two widths, TensorFlow would trace for any, and Keras could not check
+        # them. So each rank has its own function, and so does each shape that the inputs have.
+        self._by_kinds: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, *args: Any) -> Any:
-        ranks = tuple(len(getattr(leaf, "shape", ())) for leaf in tf.nest.flatten(args))
-        if ranks in self._by_ranks:
+        shapes = [tuple(getattr(leaf, "shape", ())) for leaf in tf.nest.flatten(args)]
+        kinds = tuple(shape[1:] if shape[1:] in self._shapes else len(shape) for shape in shapes)
+        if kinds in self._by_kinds:
             with suppress(TooGeneralError):
-                return self._by_ranks[ranks](*args)
+                return self._by_kinds[kinds](*args)
         compiled = tf.function(
             self._function, autograph=False, reduce_retracing=True, jit_compile=self._xla
         )
         if not self._fixed_batch:
-            compiled.get_concrete_function(*tf.nest.map_structure(_any_batch_size, args))
-        self._by_ranks[ranks] = compiled
+            try:
+                compiled.get_concrete_function(*tf.nest.map_structure(_any_batch_size, args))
+            except ValueError:
+                self._check_widths(args[0])
+                raise
+        self._by_kinds[kinds] = compiled
         return compiled(*args)
+
+    def _check_widths(self, x: Any) -> None:
+        """Keras would blame one of its layers."""
+        given = [tuple(getattr(leaf, "shape", ()))[1:] for leaf in tf.nest.flatten(x)]
+        for shape in (shape for shape in given if len(given) == len(self._shapes)):
+            alike = [own for own in self._shapes if len(own) == len(shape)]
+            if shape and alike and not any(map(tf.TensorShape(shape).is_compatible_with, alike)):
+                raise ValueError(
+                    f"x has rows of shape {shape}, and the model takes "
+                    f"{' and '.join(map(str, self._shapes[:5]))}. Pass the columns that it was "
+                    "trained on."
+                )
 
 
 def forget_traces(model: keras.Model) -> None:

@@ -128,7 +128,10 @@ def read_labelled(model: keras.Model, x: Any, y: Any, weight: Any) -> list[Label
             if loss.ignore_class is not None:
                 weights *= tf.cast(target != loss.ignore_class, weights.dtype)
         query = reading.query()
-        rows = Rows(*query, target, weights, row_keys(query.inputs, target, view.wiring.raw))
+        # Rows that differ only in their offsets are no copies of each other.
+        known = [] if query.offsets is None else tf.split(query.offsets, 3, 1)[1:]
+        key = row_keys(query.inputs, tf.concat([target, *known], 1), view.wiring.raw)
+        rows = Rows(target=target, weight=weights, key=key, **query._asdict())
         setup = head._state.setups[likelihood.name]
         results.append(Labelled(head, reading, loss, setup, rows, exact))
     return results
@@ -143,7 +146,7 @@ def checked(rows: Rows, setup: Setup) -> Rows:
         rows = rows.take(np.flatnonzero(weight))
     for name, tensors in {
         "target": [rows.target],
-        "input or the network's output": rows[:3],
+        "input or the network's output": [column for column in rows.query if column is not None],
     }.items():
         if not all(np.isfinite(tensor).all() for tensor in tensors):
             raise ValueError(

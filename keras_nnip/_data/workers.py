@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.rows import Rows
+from keras_nnip._core.rows import each_column
 from keras_nnip._core.sample import Sample, Sampler, Tally
 from keras_nnip._layer.state import State, Vectors, commit
 from keras_nnip._warnings import warn
@@ -95,7 +95,8 @@ class Workers:
     def sample(self, sampler: Sampler) -> Sample:
         if not self._several:
             return sampler.sample()
-        rows = Rows(*self.concatenated(list(sampler.rows)))
+        pooled = iter(self.concatenated([column for column in sampler.rows if column is not None]))
+        rows = each_column(lambda _: next(pooled), sampler.rows)
         key, copies, weight = self.concatenated(list(map(tf.constant, sampler.tally[:3])))
         seen, reach = self.each((np.int64(sampler.seen), np.float64(sampler.tally.reach)), "tally")
         tally = Tally.of(key.numpy(), copies.numpy(), weight.numpy(), float(np.min(reach)))

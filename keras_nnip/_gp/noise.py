@@ -36,7 +36,7 @@ class NoiseShape(NamedTuple):
         return FLOOR + (1 - FLOOR) * tf.exp(tf.clip_by_value(log, self.least, self.most))
 
 
-def _gamma_regression(
+def gamma_regression(
     recipe: NoiseRecipe, features: tf.Tensor, squares: tf.Tensor, weight: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Coefficients `[F, K]` and intercepts `[K]`, for centred features.
@@ -99,7 +99,7 @@ def fit_noise_shape(
     )
     features = tf.concat([(smooth - centre_a) * scale_a, (sketched - centre_b) * scale_b], 1)
     relative = tf.math.divide_no_nan(squares, weighted_mean(squares, weight))
-    slopes, intercept = _gamma_regression(recipe, features, relative, weight)
+    slopes, intercept = gamma_regression(recipe, features, relative, weight)
     log = features @ slopes + intercept
     on_points, on_units = slopes[: len(centre_a)] * scale_a, slopes[len(centre_a) :] * scale_b
     offset = centre_a[None] @ on_points + centre_b[None] @ on_units

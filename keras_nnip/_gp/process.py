@@ -14,6 +14,7 @@ from keras_nnip._gp.kernels import KernelFamily, diagonal
 from keras_nnip._gp.known_inputs import KnownInputs
 from keras_nnip._gp.metric import Metric
 from keras_nnip._gp.noise import NoiseShape
+from keras_nnip._gp.other_columns import OtherColumns
 from keras_nnip._gp.posterior import (
     Coordinates,
     Hyperparameters,
@@ -119,6 +120,7 @@ class GaussianProcess(NamedTuple):
     scaling: Scaling
     extrapolation: Extrapolation | None = None  # for regression under "full"
     known_inputs: KnownInputs | None = None  # the same
+    other_columns: OtherColumns | None = None
 
     @classmethod
     def unscaled(
@@ -175,9 +177,9 @@ class GaussianProcess(NamedTuple):
             epistemic = within_cap g min(v, cap) + beyond_cap (v - cap)₊ + far + unseen + d²
             noise     = σ² g
 
-        `g` is the noise's shape, with a factor for known inputs. `far` grows with the distance from
-        the data and from its clusters, `unseen` is for new categories, and `d` is the disagreement
-        between the GP's mean and the network's.
+        `g` is the noise's shape, with factors for the network's other columns and for known inputs.
+        `far` grows with the distance from the data and from its clusters, `unseen` is for new
+        categories, and `d` is the disagreement between the GP's mean and the network's.
         """
         # Classes share one variance, so a classifier's GP has one output.
         inputs, mean = rows.inputs, rows.mean[:, : self.scaling.cap.shape[0]]
@@ -187,6 +189,8 @@ class GaussianProcess(NamedTuple):
         variance = self.posterior.variance(at)
         novelty = variance[:, -1:] / (at.prior + squared_norm(units))
         shape, repeated = self.noise_shape.factor(at, units), tf.zeros_like(novelty)
+        if self.other_columns is not None and rows.others is not None:
+            shape *= tf.exp(self.other_columns(rows))
         if self.known_inputs is not None:
             repeated = self.known_inputs(inputs)
             shape *= tf.exp(repeated * self.known_inputs.log_factor)

@@ -20,6 +20,7 @@ from keras_nnip._gp.ids import hidden_error, with_new_ids
 from keras_nnip._gp.kernels import diagonal
 from keras_nnip._gp.known_inputs import KnownInputs
 from keras_nnip._gp.noise import NoiseShape, fit_noise_shape
+from keras_nnip._gp.other_columns import OtherColumns
 from keras_nnip._gp.posterior import (
     MIN_VARIANCE,
     Hyperparameters,
@@ -160,6 +161,7 @@ def _scaled_by_training_rows(
     variance = signal * (unexplained(at) + spread / kept + squared_norm(at.units))
     cap = tf.constant(np.quantile(variance, recipe.cap_quantile, axis=0))
     shape = NoiseShape.constant(at.basis.shape[1], units.shape[1], len(signal))
+    told = 1.0
     if isinstance(noise, str):
         # The evidence counts k - Q as noise. It is in the variance too, so it is taken out here.
         unheld = weighted_mean(unexplained(at), weight)
@@ -169,6 +171,10 @@ def _scaled_by_training_rows(
         factor = total / (tf.reduce_sum(weight) + recipe.scale_prior_rows)
         floor *= factor
         if noise == "auto":
+            if rows.others is not None and rows.size >= recipe.noise.least_rows:
+                columns = OtherColumns.of(recipe.noise, rows, ratios, weight)
+                process, told = process._replace(other_columns=columns), tf.exp(columns(rows))
+            ratios /= told
             shape = fit_noise_shape(recipe.noise, at, posterior.rotation, units, ratios, weight)
     else:
         floor = tf.square(noise / process.features.target_scale)
@@ -188,7 +194,7 @@ def _scaled_by_training_rows(
             known_inputs=zeros_for(KnownInputs.entries(setup.layout)) if full else None
         )
     # All that was fitted to rows as they came. New inputs are like those that were left out whole.
-    usual = shape.factor(at, units) * (floor + factor * variance)
+    usual = told * shape.factor(at, units) * (floor + factor * variance)
     ratio = weighted_mean(new_squares / usual, weight * repeats.once)
     if full:
         first = np.sort(np.unique(repeats.group, return_index=True)[1])

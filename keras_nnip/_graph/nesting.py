@@ -137,6 +137,18 @@ def unnest(tensor: keras.KerasTensor) -> keras.KerasTensor:
     raise changed_predictions(node.operation, gap)
 
 
+def with_distinct_names(tensor: keras.KerasTensor) -> keras.KerasTensor:
+    """Networks that were built apart share names such as "dense", which one graph cannot."""
+    graph = Subgraph.behind(tensor)
+    operations = {id(node.operation): node.operation for node in graph.nodes}
+    taken, twins = {source.name for source in graph.sources}, {}
+    for place, (key, operation) in enumerate(operations.items()):
+        if operation.name in taken:
+            twins[key] = _private.renamed(operation, f"{operation.name}_member_{place}")
+        taken.add(operation.name)
+    return graph.run(graph.sources, [tensor], stand_ins=twins)[0] if twins else tensor
+
+
 def unnest_plain_calls(tensor: keras.KerasTensor) -> keras.KerasTensor:
     """As `unnest`, but unchecked: for finding ids, on which no prediction depends.
 

@@ -1,8 +1,9 @@
 """Turns the tensors that a head is called on into what the mathematics reads."""
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import keras
@@ -10,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
-from keras_nnip._core.rows import Query
+from keras_nnip._core.rows import Query, without_offsets
 from keras_nnip._gp.problem import Network, Setup
 from keras_nnip._graph.sources import are_raw, width_of
 from keras_nnip._graph.wiring import Wiring
@@ -65,6 +66,11 @@ def _flattened(value: tf.Tensor, row_shape: tuple[int, ...]) -> tf.Tensor:
     return value if flat else tf.reshape(value, [-1, int(np.prod(row_shape))])
 
 
+def _joined(parts: Iterable[tf.Tensor]) -> tf.Tensor:
+    first, *rest = parts
+    return tf.concat([first, *rest], 1) if rest else first
+
+
 def _trained_weights(model: keras.Layer) -> list[keras.Variable]:
     """Those fitted to these rows: not a frozen base's, unless the whole model is frozen."""
     return model.trainable_weights or network_weights(model)
@@ -83,37 +89,58 @@ class NetworkView:
 
     @property
     def outputs(self) -> int:
-        return self.readout.units if self.readout else self.wiring.output.shape[-1]
+        return self.readout.units if self.readout else self.wiring.outputs
 
     def read(self, tensors: Sequence[tf.Tensor], likelihood: Likelihood) -> Reading:
         """Before the likelihood's own link, the mean is the logits. Otherwise it is the output."""
         wiring, count = self.wiring, len(self.wiring.tensors)
-        _, units, logits, *sources = tensors[:count]
+        whole, units, logits, sources, meeting = keras.tree.pack_sequence_as(
+            wiring.arranged, list(tensors[:count])
+        )
         mask = _private.mask_of(tensors[-1 if len(tensors) > count else 0])
-        mean = output = self.readout(tensors[0]) if self.readout else tensors[0]
+        mean = whole = self.readout(whole) if self.readout else whole
         if wiring.link == likelihood.name:
             with _private.uncast_weights():
-                mean = wiring.fused_logits(units, output) if wiring.fused else logits
-        leading, mean = len(wiring.output.shape) - 1, _widened(mean)
+                mean = wiring.fused_logits(units[0][0], whole) if wiring.fused else logits
+        leading, unpicked = len(wiring.output.shape) - 1, _widened(mean)
+        output, mean = self._picked(whole), self._picked(unpicked)
+
+        def rows(value: Any, shape: tuple[int, ...]) -> tf.Tensor:
+            value = _flattened(_widened(value), shape)
+            return value if value.dtype == mean.dtype else tf.cast(value, mean.dtype)
 
         def query() -> Query:
-            def rows(value: Any, shape: tuple[int, ...]) -> tf.Tensor:
-                value = _flattened(_widened(value), shape)
-                return value if value.dtype == mean.dtype else tf.cast(value, mean.dtype)
-
             shapes = [source.shape[leading:] for source in wiring.graph.sources]
-            columns = list(map(rows, sources, shapes))
-            return Query(
-                columns[0] if len(columns) == 1 else tf.concat(columns, 1),
-                rows(units, wiring.units.shape[-1:]),
-                rows(mean, (self.outputs,)),
+            products = (
+                reduce(operator.mul, (rows(value, term[0].shape[-1:]) for value in values))
+                for values, term in zip(units, wiring.units, strict=True)
             )
+            found = Query(
+                _joined(map(rows, sources, shapes)), _joined(products), rows(mean, (self.outputs,))
+            )
+            # A classifier's offsets are simply part of its logits.
+            if likelihood.takes_logits:
+                return found
+            rest = unpicked
+            if wiring.offsets:
+                rest, *_ = parts = wiring.offsets.parts(meeting, unpicked)
+                picked = (rows(self._picked(part), (self.outputs,)) for part in parts)
+                found = found._replace(offsets=_joined(picked))
+            if others := wiring.other_columns:
+                found = found._replace(
+                    others=rows(tf.gather(rest, others, axis=-1), (len(others),))
+                )
+            return found
 
         return Reading(output, mean, mask, query, tensors)
 
+    def _picked(self, value: tf.Tensor) -> tf.Tensor:
+        columns = self.wiring.columns
+        return tf.gather(value, columns, axis=-1) if columns else value
+
     def run(self, inputs: tf.Tensor, likelihood: Likelihood) -> tuple[tf.Tensor, tf.Tensor]:
-        """The units and the mean, in float64, from the kernel's inputs `[N, d]`."""
-        query = self.read(self.wiring.run(inputs), likelihood).query()
+        """The units and the mean without offsets, in float64, from the kernel's inputs `[N, d]`."""
+        query = without_offsets(self.read(self.wiring.run(inputs), likelihood).query())
         return tf.cast(query.units, tf.float64), tf.cast(query.mean, tf.float64)
 
     def within(self, model: keras.Layer, setup: Setup) -> Network:

@@ -5,7 +5,7 @@ the training rows for skill. The kernel therefore reads from as far back as dist
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -101,15 +101,34 @@ def width_of(tensors: list[keras.KerasTensor], leading: int) -> float:
     return sum(math.prod(size or math.inf for size in t.shape[leading:]) for t in tensors)
 
 
-def back_to(output: keras.KerasTensor, start: keras.KerasTensor) -> Subgraph:
-    return Subgraph.behind(output, lambda n: all(t is not start for t in n.outputs), masks=False)
+def back_to(ends: Sequence[keras.KerasTensor], starts: Sequence[keras.KerasTensor]) -> Subgraph:
+    """As far back as the `starts`. What does not come from them is a source as it is."""
+    after, between = set(map(id, starts)), set()
+    for node in Subgraph.behind(ends, masks=False).nodes:
+        own = set(map(id, node.outputs))
+        if after.isdisjoint(own) and not after.isdisjoint(map(id, inputs_of(node))):
+            after |= own
+            between.add(id(node))
+    return Subgraph.behind(ends, lambda node: id(node) in between, masks=False)
 
 
-def reach_back(output: keras.KerasTensor, units: keras.KerasTensor) -> Subgraph:
-    """The subgraph from the kernel's inputs to `output`, of which `units` is a part."""
-    leading = len(output.shape) - 1
-    last = back_to(output, units)
-    required = {id(node) for node in last.nodes}
+def reach_back(
+    output: keras.KerasTensor,
+    last: Subgraph,
+    ends: Sequence[keras.KerasTensor],
+    feeds_offset: Callable[[keras.KerasTensor], bool],
+) -> Subgraph:
+    """The subgraph from the kernel's inputs to the `ends`, of which `last` is a part.
+
+    A slice or a difference that keeps an offset from the network keeps it from the kernel too.
+    """
+    leading, required = len(output.shape) - 1, set(map(id, last.nodes))
+
+    def hides_offset(node: Node) -> bool:
+        joins = type(node.operation).__name__ == "Concatenate"  # the layer, or the op
+        plain = not joins and not getattr(node.operation, "weights", None)
+        return plain and any(map(feeds_offset, inputs_of(node)))
+
     options: list[tuple[Callable[[Node], bool], int]] = [(_is_rowwise, _WIDEST)]
     if leading == 1 and output.shape[0] is None:
         options[:0] = [
@@ -118,8 +137,8 @@ def reach_back(output: keras.KerasTensor, units: keras.KerasTensor) -> Subgraph:
         ]
     for crosses, limit in options:
         graph = Subgraph.behind(
-            output,
-            lambda node, c=crosses: id(node) in required or c(node),  # type: ignore[misc]
+            ends,
+            lambda n, c=crosses: id(n) in required or (c(n) and not hides_offset(n)),  # type: ignore[misc]
             masks=False,
         )
         if width_of(graph.sources, leading) <= limit:

@@ -32,7 +32,7 @@ _NAMED = {
 }
 
 
-def _inner(node: Node | None) -> Any:
+def inner_layer(node: Node | None) -> Any:
     layer = getattr(node, "operation", None)
     return layer.layer if isinstance(layer, layers.TimeDistributed) else layer
 
@@ -55,15 +55,15 @@ def _by_name(function: Any) -> Activation | None:
     return None
 
 
-def _may_be_activation(node: Node, width: int) -> bool:
-    """A Lambda, an op, or a user's layer with at most a few parameters for each unit."""
-    layer = _inner(node)
-    if isinstance(layer, (*sources.READOUTS, keras.Model)):
-        return False
+def has_no_matrix(node: Node, width: int) -> bool:
+    """An activation, an op, a merge, or a user's layer with at most one parameter for each unit."""
+    layer = inner_layer(node)
+    if isinstance(layer, (*sources.READOUTS, keras.Model, *_PASS_THROUGH)):
+        return isinstance(layer, _PASS_THROUGH)
     return all(math.prod(weight.shape) <= width for weight in getattr(layer, "weights", []))
 
 
-def _keeps_positions(before: tuple[Any, ...], after: tuple[Any, ...]) -> bool:
+def keeps_positions(before: tuple[Any, ...], after: tuple[Any, ...]) -> bool:
     """The same leading axes, or a 1 × 1 image that is flattened, as in MobileNet."""
     flattened = len(after) == 2 and set(before[1:-1]) == {1}
     return before[:-1] == after[:-1] or flattened
@@ -74,14 +74,10 @@ def _through_any_activation(output: keras.KerasTensor) -> Subgraph | None:
     width = output.shape[-1] if len(output.shape) > 1 else None
     if width is None:
         return None
-
-    def crosses(node: Node) -> bool:
-        return isinstance(_inner(node), _PASS_THROUGH) or _may_be_activation(node, width)
-
-    tail = Subgraph.behind(output, crosses, masks=False)
+    tail = Subgraph.behind(output, lambda node: has_no_matrix(node, width), masks=False)
     start = tail.sources[0]
-    found = isinstance(_inner(_private.producer(start)), (*sources.READOUTS, keras.Model))
-    fits = start.shape[-1:] == (width,) and _keeps_positions(start.shape, output.shape)
+    found = isinstance(inner_layer(_private.producer(start)), (*sources.READOUTS, keras.Model))
+    fits = start.shape[-1:] == (width,) and keeps_positions(start.shape, output.shape)
     if len(tail.sources) > 1 or not found or not fits:
         return None
     mixes = not acts_on_each_position(lambda x: tail.run([x], [output], False)[0], start)
@@ -100,10 +96,10 @@ class Stage:
     def ending_at(cls, output: keras.KerasTensor, open_nested: bool) -> "Stage":
         start = output
         after: list[Node] = []
-        while isinstance(_inner(node := _private.producer(start)), _PASS_THROUGH):
+        while isinstance(inner_layer(node := _private.producer(start)), _PASS_THROUGH):
             start, after = inputs_of(node)[0], [node, *after]
         unknown = node is not None and not isinstance(
-            _inner(node), (*sources.READOUTS, keras.Model)
+            inner_layer(node), (*sources.READOUTS, keras.Model)
         )
         if unknown and (tail := _through_any_activation(output)):
             start, after = tail.sources[0], tail.nodes
@@ -114,18 +110,18 @@ class Stage:
 
     @property
     def layer(self) -> Any:
-        return _inner(self.node)
+        return inner_layer(self.node)
 
     @property
     def is_readout(self) -> bool:
         if not isinstance(self.layer, sources.READOUTS):
             return False
-        keeps_positions = _keeps_positions(inputs_of(self.node)[0].shape, self.output.shape)
-        return keeps_positions and getattr(self.layer, "data_format", None) != "channels_first"
+        in_place = keeps_positions(inputs_of(self.node)[0].shape, self.output.shape)
+        return in_place and getattr(self.layer, "data_format", None) != "channels_first"
 
     def _function(self, node: Node) -> Any:
         """The read-out's own activation, or a later layer; None where neither can be one."""
-        layer = _inner(node)
+        layer = inner_layer(node)
         own = getattr(layer, "activation", activations.linear)
         if node is self.node:
             return None if own is activations.linear else own
@@ -190,7 +186,7 @@ class Stage:
         """The name of a layer that changes the numbers after the last activation."""
         nodes: list[Node] = [self.node, *self.after]
         later = nodes[nodes.index(self.activated[-1]) + 1 :] if self.activated else []
-        return next((n.operation.name for n in later if isinstance(_inner(n), _SCALING)), None)
+        return next((n.operation.name for n in later if isinstance(inner_layer(n), _SCALING)), None)
 
     @property
     def link_by_name(self) -> str | None:

@@ -1,7 +1,7 @@
 """Walks and replays part of a Keras graph."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +37,7 @@ class Subgraph:
     @classmethod
     def behind(
         cls,
-        output: keras.KerasTensor,
+        output: keras.KerasTensor | Sequence[keras.KerasTensor],
         crosses: Callable[[Node], bool] = lambda node: True,
         masks: bool = True,
     ) -> "Subgraph":
@@ -46,7 +46,7 @@ class Subgraph:
         The kernel reads no masks. Without `masks` they are not followed, and `run` leaves them out.
         """
         sources, nodes, seen = [], [], set()
-        pending: list[Any] = [output]
+        pending: list[Any] = _tensors_in(output)[::-1]
         while pending:
             item = pending.pop()
             if not isinstance(item, keras.KerasTensor):
@@ -71,10 +71,12 @@ class Subgraph:
         values: Sequence[Any],
         wanted: Sequence[keras.KerasTensor],
         training: bool | None = None,
+        stand_ins: Mapping[int, Any] | None = None,
     ) -> list[Any]:
         """The `wanted` tensors' values, given those of the sources.
 
         With no `training` each layer takes its default, which for augmentation is True.
+        `stand_ins` are run in place of the operations that have those ids.
         """
         known = {id(source): value for source, value in zip(self.sources, values, strict=True)}
         symbolic = bool(_tensors_in(values))
@@ -91,7 +93,8 @@ class Subgraph:
                     del kwargs[name]
             if training is not None and _heeds_training(node.operation):
                 kwargs["training"] = training
-            results = keras.tree.flatten(node.operation(*args, **kwargs))
+            operation = (stand_ins or {}).get(id(node.operation), node.operation)
+            results = keras.tree.flatten(operation(*args, **kwargs))
             known.update(zip(map(id, node.outputs), results, strict=True))
         return [known[id(tensor)] for tensor in wanted]
 

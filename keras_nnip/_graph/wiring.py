@@ -14,8 +14,10 @@ from keras_nnip import _private
 from keras_nnip._core.devices import on_cpu
 from keras_nnip._gp.categories import Slot
 from keras_nnip._graph import categories, sources
+from keras_nnip._graph.offsets import Offsets
 from keras_nnip._graph.stage import Stage
 from keras_nnip._graph.subgraph import Subgraph, inputs_of
+from keras_nnip._graph.tail import Tail, Term
 from keras_nnip._private import Node
 
 # In format 1 a head knew only Keras' own activations, and added a read-out after any other.
@@ -25,9 +27,9 @@ ADOPT_BY_NAME = "by name"
 @dataclass(frozen=True, eq=False)
 class Wiring:
     output: keras.KerasTensor  # what the network returns without the head
-    units: keras.KerasTensor
+    units: list[Term]
     logits: keras.KerasTensor  # the input of a closing softmax or sigmoid, else `output`
-    graph: Subgraph  # from the kernel's inputs to `output`
+    graph: Subgraph  # from the kernel's inputs to `output`, or to where it meets the offsets
     slots: list[Slot]
     tables: list[layers.Embedding]  # each slot's
     raw: bool
@@ -40,10 +42,30 @@ class Wiring:
     tempered: bool = False  # whether the logits are other than the read-out's product
     before_relu: Sequence[Node] = ()  # the affine layers after the hidden Dense
     distorted_by: str | None = None  # a layer that changes the probabilities of `link`
+    offsets: Offsets | None = None
+    columns: tuple[int, ...] | None = None  # the predictions among the output's columns
 
     @property
     def tensors(self) -> list[keras.KerasTensor]:
-        return [self.output, self.units, self.logits, *self.graph.sources]
+        """All that a head reads."""
+        return keras.tree.flatten(self.arranged)
+
+    @property
+    def arranged(self) -> list[Any]:
+        meeting = self.offsets.graph.sources if self.offsets else []
+        return [self.output, self.units, self.logits, self.graph.sources, meeting]
+
+    @property
+    def outputs(self) -> int:
+        return len(self.columns) if self.columns else self.output.shape[-1]
+
+    @property
+    def other_columns(self) -> list[int]:
+        return sorted(set(range(self.output.shape[-1])) - set(self.columns)) if self.columns else []
+
+    @property
+    def unit_count(self) -> int:
+        return sum(term[0].shape[-1] for term in self.units)
 
     @cached_property
     def upstream(self) -> list[Any]:
@@ -57,10 +79,10 @@ class Wiring:
     @property
     def identity(self) -> tuple[int, int, set[int]]:
         """The same for two walks of one network, as when a Sequential is rebuilt."""
-        return self.input_width, self.units.shape[-1], set(map(id, self.graph.weights))
+        return self.input_width, self.unit_count, set(map(id, self.graph.weights))
 
     def run(self, inputs: tf.Tensor) -> list[tf.Tensor]:
-        """The values of `tensors` for the kernel's inputs `[N, d]`."""
+        """The values of `tensors` for the kernel's inputs `[N, d]`, and neutral offsets."""
         leading = len(self.output.shape) - 1
         shapes = [source.shape[leading:] for source in self.graph.sources]
         parts = tf.split(inputs, [int(np.prod(shape)) for shape in shapes], 1)
@@ -68,7 +90,13 @@ class Wiring:
             tf.reshape(tf.cast(part, _float(source)), [-1, *(leading - 1) * [1], *shape])
             for part, source, shape in zip(parts, self.graph.sources, shapes, strict=True)
         ]
-        return self.graph.run(values, self.tensors, training=False)
+        if self.offsets is None:
+            return self.graph.run(values, self.tensors, training=False)
+        units, trained = keras.tree.flatten(self.units), self.offsets.trained
+        found = self.graph.run(values, [*units, *trained], training=False)
+        meeting = self.offsets.neutral(found[len(units) :])
+        output, logits = self.offsets.graph.run(meeting, [self.output, self.logits], training=False)
+        return [output, *found[: len(units)], logits, *values, *meeting]
 
     def fused_logits(self, units: tf.Tensor, probs: tf.Tensor) -> tf.Tensor:
         """Worked out again where the read-out is a plain product, since `probs` saturate.
@@ -89,7 +117,7 @@ class Wiring:
         else:
             logits = keras.ops.matmul(units, kernel)
         logits = logits + layer.bias if layer.use_bias else logits
-        flattened = len(self.units.shape) > len(self.output.shape)
+        flattened = len(self.units[0][0].shape) > len(self.output.shape)
         return tf.reshape(logits, [-1, logits.shape[-1]]) if flattened else logits
 
     @on_cpu
@@ -132,34 +160,51 @@ def _adopts_unasked(stage: Stage, likelihood: str | None, by_name: bool) -> bool
     return not by_name and (stage.linear or stage.has_softmax)
 
 
-def _check_readout(stage: Stage, must_adopt: bool) -> None:
-    if must_adopt and not stage.is_readout:
+def _units_and_offsets(tail: Tail) -> tuple[list[Term], Offsets | None]:
+    offsets = Offsets.of(tail)
+    if offsets and (units := tail.units(offsets.trained)):
+        return units, offsets
+    return tail.units([tail.output]) or [(tail.output,)], None
+
+
+def _hidden_stage(units: list[Term], method: str) -> Stage:
+    hidden = Stage.ending_at(units[0][0], open_nested=False)
+    several = len(keras.tree.flatten(units)) > 1
+    if several or not isinstance(hidden.layer, layers.Dense):
         raise ValueError(
-            f"No Dense read-out found: the output comes from {stage.describe()}. End the model "
-            "in a Dense layer, or a channels-last convolution that keeps the image size; only "
-            "activations, dropout, normalisation and Rescaling may follow it. Or add a new "
-            "read-out with SparseGPHead(units) and train that. A nested model must not be called "
-            "with training=True."
+            f'method="{method}" needs a hidden Dense layer, but the units come from '
+            f'{"several layers" if several else hidden.describe()}. Use method="full".'
         )
-    if not must_adopt and not stage.is_readout:
-        raise ValueError(
-            f"SparseGPHead found no Dense layer before it, only {stage.describe()}. Put a Dense "
-            "layer there, or give the head `units` to add a read-out to that layer's outputs."
-        )
+    return hidden
 
 
 def wire(
-    given: keras.KerasTensor, method: str, likelihood: str | None, adopt: bool | str | None
+    given: keras.KerasTensor,
+    method: str,
+    likelihood: str | None,
+    adopt: bool | str | None,
+    columns: tuple[int, ...] | None = None,
 ) -> Wiring:
-    """`adopt` says whether the last layer is the read-out; with None its activation decides."""
+    """`adopt` says whether `given` is the prediction; with None the last activation decides."""
     stage = Stage.ending_at(given, open_nested=adopt is not False or method != "full")
-    if adopt is not False or stage.node is None:
-        _check_readout(stage, must_adopt=adopt is True)
+    if adopt is not True and not stage.is_readout and (adopt is not False or stage.node is None):
+        raise ValueError(
+            f"SparseGPHead found no Dense layer before it, only {stage.describe()}. Put a Dense "
+            "layer there, or give the head `units` to add a read-out to that layer's outputs. If "
+            "that is the prediction of a trained model already, use keras_nnip.attach."
+        )
     if not isinstance(adopt, bool):
         adopt = _adopts_unasked(stage, likelihood, by_name=adopt == ADOPT_BY_NAME)
+    units, offsets, link = list[Term]([(stage.output,)]), None, None
+    if adopt:
+        tail = Tail.ending_at(stage.output)
+        link = stage.link
+        if not stage.is_readout:
+            tail.check()
+            stage = Stage.ending_at(tail.output, open_nested=False)
+            link = stage.link if stage.activated else tail.link
+        units, offsets = _units_and_offsets(tail)
     output = stage.output
-    units = inputs_of(stage.node)[0] if adopt else output
-    link = stage.link if adopt else None
     closing = stage.logits_enter if link else None
     separate = closing is not None and closing is not stage.node
     logits = inputs_of(closing)[0] if separate else output
@@ -167,18 +212,17 @@ def wire(
         logits, separate, closing = output, False, None
     slots: list[Slot] = []
     tables: list[layers.Embedding] = []
-    hidden = None if method == "full" else Stage.ending_at(units, open_nested=False)
+    ends = offsets.trained if offsets else [output]
+    hidden = None if method == "full" else _hidden_stage(units, method)
     if hidden is None:
-        graph = sources.reach_back(output, units)
+        last = sources.back_to(ends, keras.tree.flatten(units))
+        graph = sources.reach_back(
+            output, last, ends, offsets.reads if offsets else lambda _: False
+        )
         if len(output.shape) == 2:
             graph, slots, tables = categories.with_ids(graph)
-    elif isinstance(hidden.layer, layers.Dense):
-        graph = sources.back_to(output, inputs_of(hidden.node)[0])
     else:
-        raise ValueError(
-            f'method="{method}" needs a hidden Dense layer, but the units come from '
-            f'{hidden.describe()}. Use method="full".'
-        )
+        graph = sources.back_to(ends, inputs_of(hidden.node)[:1])
     return Wiring(
         output=output,
         units=units,
@@ -188,12 +232,14 @@ def wire(
         tables=tables,
         raw=sources.are_raw(graph.sources),
         adopts=adopt,
-        linear=not adopt or stage.linear,
+        linear=not adopt or (stage.linear and not link),
         link=link,
         link_binds=bool(link and stage.link_by_name),
         fused=stage.layer if link and not separate else None,
         relu_slope=hidden.relu_slope if hidden else None,
-        tempered=closing is None,
+        tempered=closing is None or not stage.is_readout,
         before_relu=hidden.before_relu if hidden else (),
         distorted_by=stage.distorted_by if link else None,
+        offsets=offsets,
+        columns=columns,
     )

@@ -9,12 +9,13 @@ from keras_nnip._core.rounding import least_sd
 from keras_nnip._core.rows import Query
 from keras_nnip._gp.problem import Setup
 from keras_nnip._gp.process import Moments
+from keras_nnip._inference import offsets
 from keras_nnip._novelty.fit import novelty
 
 Part = dict[str, tf.Tensor]  # each [N, K] or [N, 1]
 PARTS = ("normal", "novelty", "predictive")
 # The blocks that the parts may read.
-ROW_BLOCKS = ("process", "novelty", "predictive")
+ROW_BLOCKS = ("process", "novelty", "predictive", "exposure", "counts")
 
 
 def compute(
@@ -25,9 +26,11 @@ def compute(
     rows, normal = cast((rows, normal), arithmetic.dtype)
     with arithmetic.in_use():
         if part == "normal":
-            found = blocks["process"].moments(setup.family, rows)._asdict()
+            found = offsets.moments(setup, blocks, rows)._asdict()
         elif part == "novelty":
             found = {"novelty": novelty(setup, blocks, rows, Moments(**normal))}
+        elif rows.offsets is not None:
+            found = offsets.parameters(setup, blocks, rows)
         else:
             found = setup.likelihood.parameters(setup, blocks, rows, Moments(**normal))
     found = cast(found, dtype)

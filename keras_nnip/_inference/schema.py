@@ -126,6 +126,7 @@ def _process(layout: Layout, likelihood: Likelihood) -> GaussianProcess:
         ),
         extrapolation=likelihood.entries(layout).get("extrapolation"),
         known_inputs=likelihood.entries(layout).get("known_inputs"),
+        other_columns=likelihood.entries(layout).get("other_columns"),
     )
 
 
@@ -147,6 +148,8 @@ BLOCKS: dict[str, Callable[[Layout, Likelihood], Any]] = {
     "statistics": _statistics,
     "predictive": lambda layout, likelihood: likelihood.entries(layout).get("predictive"),
     "gram": lambda layout, likelihood: likelihood.entries(layout).get("gram"),
+    "exposure": lambda layout, likelihood: likelihood.entries(layout).get("exposure"),
+    "counts": lambda layout, likelihood: likelihood.entries(layout).get("counts"),
     "novelty": novelty.entries,
     "reference": reference.entries,
     "correlation": lambda layout, likelihood: likelihood.entries(layout).get("correlation"),

@@ -20,13 +20,16 @@ from keras_nnip._likelihoods import LIKELIHOODS
 
 METHODS = ("full", "units", "weights")
 _SMOOTHER_POINTS, _MOST_SMOOTHER_POINTS = 768, 2048
-_MOST_SMOOTHER_POINTS_EACH = 12  # for each of `num_points`
+# For rows, steps and pixels, by the output's middle axes. A head pays for each one in full, and the
+# network shares its work among them.
+_MOST_DEFAULT_POINTS = (math.inf, 128, 32)
+_MOST_SMOOTHER_POINTS_EACH = (12, 3, 2)  # for each of `num_points`
 
 
-def _smoother_points(points: int, default: int) -> int:
+def _smoother_points(points: int, default: int, most_each: int) -> int:
     """Four times the default `num_points` doubles them, since they cost their square."""
     wanted = round(_SMOOTHER_POINTS * max(points / default, 1) ** 0.5)
-    return max(points, min(wanted, _MOST_SMOOTHER_POINTS_EACH * points, _MOST_SMOOTHER_POINTS))
+    return max(points, min(wanted, most_each * points, _MOST_SMOOTHER_POINTS))
 
 
 def _check_bounds(bounds: Any) -> Any:
@@ -131,13 +134,15 @@ class Choices:
             raise ValueError(refusals[0])
         # The shapes are fixed before the loss is known, and several linear outputs may be logits.
         points = (max if outputs > 2 else min)(kind.default_points for kind in kinds)
+        axes = min(len(wiring.output.shape) - 2, 2)
+        points, each = int(min(points, _MOST_DEFAULT_POINTS[axes])), _MOST_SMOOTHER_POINTS_EACH[axes]
         kernel = kernels.Matern() if wiring.relu_slope is None else kernels.ArcCosine()
         return replace(
             self,
             kernel=self.kernel or kernel,
             num_points=self.num_points or points,
             smoother_points=self.smoother_points
-            or _smoother_points(self.num_points or points, points),
+            or _smoother_points(self.num_points or points, points, each),
         )
 
     def setups(
@@ -153,13 +158,15 @@ class Choices:
             layout = Layout(
                 route="points" if self.method == "full" else "spectral" if spectral else "nodes",
                 inputs=wiring.input_width,
-                units=wiring.units.shape[-1],
+                units=wiring.unit_count,
                 points=self.num_points,
                 outputs=outputs,
                 variances=likelihood.variances(outputs),
                 ids=len(wiring.slots),
                 vocabulary=vocabulary_size(wiring.slots),
                 smoother_points=self.smoother_points,
+                others=len(wiring.other_columns),
+                offsets=wiring.offsets is not None,
             )
             require_memory(
                 bytes_needed(layout, likelihood),

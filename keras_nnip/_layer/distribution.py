@@ -22,7 +22,7 @@ from keras_nnip._gp.scaling import temper
 from keras_nnip._inference.prediction import PARTS, Part
 from keras_nnip._inference.schema import packing
 from keras_nnip._layer.checks import check_share
-from keras_nnip._layer.evaluation import TABLES, Computed, Evaluation
+from keras_nnip._layer.evaluation import TABLES, Batched, Computed, Evaluation
 from keras_nnip._layer.status import Status, complain
 from keras_nnip._layer.total import TOTAL_TABLES, Total, checked_weights
 from keras_nnip._likelihoods import LIKELIHOODS
@@ -51,7 +51,7 @@ class PredictiveNormal(tfp.distributions.Normal):
         self,
         loc: tf.Tensor,
         network_output: tf.Tensor,
-        spread: Evaluation | Computed | dict[str, Any],
+        spread: Evaluation | Computed | Batched | dict[str, Any],
         kind: str,
         sizes: tuple[Any, ...],
         picked: tf.Tensor | None = None,
@@ -476,6 +476,10 @@ def concatenate(first: Any, *rest: Any) -> Any:
         return first
     if not isinstance(first, PredictiveNormal):
         return tf.concat([first, *rest], 0)
+    if evaluation_of(first):
+        loc, output = map(concatenate, *((d.loc, d._network_output) for d in (first, *rest)))
+        batches: Any = [d._source for d in (first, *rest)]
+        return PredictiveNormal(loc, output, Batched(batches), first._kind, first._sizes)
     rows = ((d.loc, d._network_output, d._spread["parts"], d._picked) for d in (first, *rest))
     loc, output, parts, picked = tf.nest.map_structure(concatenate, *rows)
     spread = first._spread | {"parts": parts}

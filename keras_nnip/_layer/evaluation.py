@@ -26,6 +26,7 @@ TABLES = ("reference", "correlation", "conformal", "alarms", "tracking", "tracke
 _CONSTANT = {"noise": 1.0, "temperature": 1.0}
 # What the distribution keeps of the part "normal". The other parts read all of it.
 _KEPT = ("epistemic", "noise", "temperature")
+_QUERY = len(Query._fields)
 
 
 class Serving(NamedTuple):
@@ -53,6 +54,24 @@ class Computed:
         return self.status
 
 
+@dataclass(frozen=True, eq=False)
+class Batched:
+    """The batches of a `predict`, which may not have computed their parts yet."""
+
+    batches: Sequence["Evaluation | Computed"]
+    status = property(lambda self: self.batches[0].status)
+
+    def part(self, name: str) -> Part:
+        parts = (batch.part(name) for batch in self.batches)
+        return tf.nest.map_structure(lambda *each: tf.concat(each, 0), *parts)
+
+    def table(self, name: str) -> tf.Tensor:
+        return self.batches[0].table(name)
+
+    def status_when_asked(self) -> Status:
+        return Status.READY
+
+
 @functools.lru_cache(maxsize=256)
 def _traced(part: str, setup: Setup, arithmetic: Arithmetic, specs: Any) -> Any:
     """`compute` as a graph, which heads of one shape share. Flat arguments are quick to pass."""
@@ -60,12 +79,13 @@ def _traced(part: str, setup: Setup, arithmetic: Arithmetic, specs: Any) -> Any:
 
     def function(*flat: tf.Tensor) -> Part:
         blocks = LazyBlocks(setup, dict(zip(dict(sizes), flat, strict=False)), arithmetic.dtype)
-        inputs, units, mean, *moments = flat[len(sizes) :]
-        normal = dict(zip(Moments._fields, moments, strict=False))
-        return compute(part, setup, blocks, arithmetic, Query(inputs, units, mean), normal)
+        per_row = iter(flat[len(sizes) :])
+        rows = Query._make(None if width is None else next(per_row) for width in widths[:_QUERY])
+        normal = dict(zip(Moments._fields, per_row, strict=False))
+        return compute(part, setup, blocks, arithmetic, rows, normal)
 
     signature = [tf.TensorSpec([size], tf.float64) for _, size in sizes]
-    signature += [tf.TensorSpec([None, width], dtype) for width in widths]
+    signature += [tf.TensorSpec([None, width], dtype) for width in widths if width is not None]
     with tf.init_scope():
         return tf.function(function, autograph=False).get_concrete_function(*signature)
 
@@ -184,8 +204,9 @@ class Evaluation:
         read = {block: vectors[block] for block in ROW_BLOCKS if block in vectors}
         per_row = [*rows, *(normal[field] for field in Moments._fields if normal)]
         sizes = tuple((block, vector.shape[0]) for block, vector in read.items())
-        specs = sizes, tuple(tensor.shape[1] for tensor in per_row), rows.mean.dtype
-        part = _traced(name, self.setup, arithmetic, specs)(*read.values(), *per_row)
+        widths = tuple(None if tensor is None else tensor.shape[1] for tensor in per_row)
+        function = _traced(name, self.setup, arithmetic, (sizes, widths, rows.mean.dtype))
+        part = function(*read.values(), *(tensor for tensor in per_row if tensor is not None))
         for value in () if tf.executing_eagerly() else part.values():
             value.set_shape([rows.mean.shape[0], None])
         return part

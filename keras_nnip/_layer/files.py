@@ -36,6 +36,7 @@ _NOTES = {
     "warnings": list,
     "hints": list,
 }
+_LATER_SIZES = ("variances", "smoother_points", "others", "offsets")  # than format 1
 _FORMAT_2_PREDICTIVE_ROWS = 20  # the fewest that it fitted the block "predictive" to
 
 
@@ -94,7 +95,7 @@ def _header(store: Any) -> dict[str, Any]:
     _check_fields(header, {"smoother_points": int})
     _check_fields({"blocks": []} | header, {"blocks": list})
     valid = {
-        "layout": {*header["layout"], "variances", "smoother_points"} == set(Layout._fields),
+        "layout": {*header["layout"], *_LATER_SIZES} == set(Layout._fields),
         "smoother_points": header["smoother_points"] > 0,
         "num_points": header["num_points"] == header["layout"].get("points"),
         "method": header["method"] in METHODS,

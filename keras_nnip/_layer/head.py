@@ -78,6 +78,7 @@ class SparseGPHead(keras.layers.Layer):
         self._given = Choices(method, likelihood, kernel, num_points, noise, bounds).checked()
         self._choices = self._given
         self._adopt: bool | str | None = False if units else None
+        self._columns: tuple[int, ...] | None = None  # set by `attach`
         # These two names are part of the saved format: weights are filed under them.
         self._hidden = hidden
         self._readout: keras.layers.Dense | None = None
@@ -108,7 +109,9 @@ class SparseGPHead(keras.layers.Layer):
         return super().__call__(inputs, *args, **kwargs)
 
     def _wire(self, tensor: keras.KerasTensor) -> Wiring:
-        wiring = wire(tensor, self._given.method, self._given.likelihood, self._adopt)
+        wiring = wire(
+            tensor, self._given.method, self._given.likelihood, self._adopt, self._columns
+        )
         if self._view is not None:
             if wiring.identity != self._view.wiring.identity:
                 raise ValueError(f"{self.name!r} was built for another network. Make a new head.")
@@ -126,7 +129,7 @@ class SparseGPHead(keras.layers.Layer):
         wiring = self._wiring
         if wiring is None:
             raise ValueError("SparseGPHead is built by calling it on a layer's output.")
-        outputs = wiring.output.shape[-1] if wiring.adopts else self._units or 1
+        outputs = wiring.outputs if wiring.adopts else self._units or 1
         choices = self._given.resolved(wiring, outputs)
         setups = choices.setups(wiring, outputs)
         if not wiring.adopts:
@@ -195,6 +198,7 @@ class SparseGPHead(keras.layers.Layer):
             "units": self._units,
             "hidden": keras.saving.serialize_keras_object(self._hidden),
             "adopt": self._adopt,
+            "columns": self._columns and list(self._columns),
             "format": FORMAT_VERSION,
         }
 
@@ -208,12 +212,12 @@ class SparseGPHead(keras.layers.Layer):
             adopt = ADOPT_BY_NAME
         for name in ("kernel", "hidden"):
             config[name] = keras.saving.deserialize_keras_object(config[name])
-        smoother_points = config.pop("smoother_points", None)
+        smoother_points, columns = config.pop("smoother_points", None), config.pop("columns", None)
         if version < 3 and config["num_points"]:
             smoother_points = earlier_smoother_points(config["num_points"])
         head = cls(**config)
         head._given = head._choices = replace(head._given, smoother_points=smoother_points)
-        head._adopt = adopt
+        head._adopt, head._columns = adopt, columns and tuple(columns)
         return head
 
     def save_own_variables(self, store: Any) -> None:

@@ -15,11 +15,14 @@ from keras_nnip._core.rows import Query, Rows, weighted_mean
 from keras_nnip._gp.extrapolation import Extrapolation
 from keras_nnip._gp.features import regression_features
 from keras_nnip._gp.known_inputs import KnownInputs
+from keras_nnip._gp.other_columns import OtherColumns
 from keras_nnip._gp.posterior import Statistics
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
 from keras_nnip._gp.scaling import fit_regression
 from keras_nnip._likelihoods.protocol import Findings, Likelihood
+from keras_nnip._offsets.counts import Counts
+from keras_nnip._offsets.exposure import Exposure
 from keras_nnip._predictive.absorb import Absorber
 from keras_nnip._predictive.correlation import Correlation, fit_correlation
 from keras_nnip._predictive.fit_centre import CentreSmoothing
@@ -30,12 +33,11 @@ from keras_nnip._predictive.ridge import Sums
 from keras_nnip._predictive.scoring import (
     EVEN_IN_Z,
     Z95,
-    Scores,
     crps,
     mismatch_figures,
-    normal_scores,
     resolution_figures,
     scores,
+    validation_figures,
 )
 from keras_nnip._predictive.smoothing import Agree, Smoothing
 
@@ -63,6 +65,11 @@ class Gaussian(Likelihood):
             "conformal": Conformal.entries(HeldOutTargets.slot_count(layout.outputs), False),
             "tracked_groups": TrackedGroups.entries(layout.outputs),
         }
+        if layout.others:
+            found["other_columns"] = OtherColumns.entries(layout.outputs)
+        if layout.offsets:
+            found["exposure"] = Exposure.entries(layout.outputs)
+            found["counts"] = Counts.entries(layout.outputs) if self.counts else None
         if layout.full:
             found["extrapolation"] = Extrapolation.entries(layout)
             found["known_inputs"] = KnownInputs.entries(layout)
@@ -76,8 +83,12 @@ class Gaussian(Likelihood):
                 f"The target has {width} values a row, but the head has {outputs} outputs. "
                 f"Reshape y, or give the model a read-out that is {width} wide, as in "
                 f"SparseGPHead({width})."
-                + (width == 1)
-                * ' For class numbers and logits, pass likelihood="categorical".'
+                + (width < outputs)
+                * (
+                    " If the outputs are quantiles, or a mean and a variance, name the median's or "
+                    "the mean's column, as in attach(network, columns=0)."
+                )
+                + (width == 1) * ' For class numbers and logits, pass likelihood="categorical".'
             )
 
     def check_targets(self, setup: Setup, target: tf.Tensor) -> None:
@@ -129,6 +140,7 @@ class Gaussian(Likelihood):
         block = Predictive(found.block, tf.constant(found.scores, tf.float64))
         return {
             "predictive": block,
+            "unseen": block._replace(location_scale=found.unseen),
             "process": found.process,
             "gram": found.gram,
             "figures": found.figures,
@@ -211,7 +223,7 @@ class Gaussian(Likelihood):
         lows = self.bounds(problem.setup)[0]
         known = [each.target for each in (problem.training_rows, problem.validation_rows) if each]
         suspects = np.all(np.concatenate(known) >= 0, 0) & (lows < 0)
-        if not problem.training.seen or not suspects.any():
+        if not problem.training.seen or not suspects.any() or problem.setup.layout.offsets:
             return ()
         low = self._predictive_at(problem.setup, blocks, rows)._at_score(-Z95).numpy()
         share = np.mean(low[:, suspects] < 0, 0).max()
@@ -223,21 +235,11 @@ class Gaussian(Likelihood):
 
     def _validation_figures(self, setup: Setup, blocks: Blocks, rows: Rows) -> dict[str, float]:
         moments, block = blocks["process"].moments(setup.family, rows), blocks["predictive"]
-        constant = weighted_mean(tf.square(rows.target - rows.mean), rows.weight) + 1e-100
         scored = block is not None and np.any(block.scores)
         predictive = (
             block.scores if scored else scores(self._predictive_at(setup, blocks, rows), rows)
         )
-        by_prefix: dict[str, Any] = {
-            "": normal_scores(rows, moments.variance),
-            "baseline_": normal_scores(rows, constant),
-            "predictive_": np.asarray(predictive),
-        }
-        return {
-            prefix + name: float(value)
-            for prefix, values in by_prefix.items()
-            for name, value in zip(Scores._fields, values, strict=True)
-        }
+        return validation_figures(rows, moments.variance, predictive)
 
     def diagnose(self, problem: Problem, blocks: Blocks, rows: Rows, moments: Moments) -> Findings:
         errors = tf.square((rows.target - rows.mean) / blocks["process"].features.target_scale)

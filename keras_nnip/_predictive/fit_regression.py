@@ -26,6 +26,7 @@ _EDGES_NOTED = 32
 
 class Regression(NamedTuple):
     block: LocationScale
+    unseen: LocationScale  # before its centre learnt from the validation rows
     process: GaussianProcess
     gram: np.ndarray
     scores: Any  # on the validation rows, before the centre learnt from them; or zeros
@@ -97,7 +98,7 @@ def fit_location_scale(
         if validation is not None:
             block = _narrowed(problem, block, partial(predictive, process))
         figures["clusters"] = clusters.figures()
-    result = Regression(block, process, centre.gram, np.zeros(3), figures)
+    result = Regression(block, block, process, centre.gram, np.zeros(3), figures)
     if validation is None:
         return result
 

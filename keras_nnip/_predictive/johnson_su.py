@@ -18,7 +18,7 @@ from keras_nnip._core.rounding import outward, rounding_error
 # `T` divides by the tail. At this one it is `z`, to float32's precision.
 LEAST_TAIL = 1e-3
 # The count `n` is the `W` from `sqrt(n - 1/4)` to `sqrt(n + 3/4)`. A Poisson's `W` is near normal.
-_COUNT_OFFSET = 0.25
+COUNT_OFFSET = 0.25
 # A count that a bijector has taken there and back is whole only to within this.
 _NEARLY_WHOLE = 1e-4
 _MOMENT_SCORES, _SCORES_AT_ONCE = np.linspace(-8, 8, 129), 32
@@ -30,11 +30,18 @@ _PARAMETERS = (
 
 def count_to_root(count: Any) -> Any:
     """The scale on which a count's `W` lies."""
-    return tf.sqrt(tf.nn.relu(count + _COUNT_OFFSET))
+    return tf.sqrt(tf.nn.relu(count + COUNT_OFFSET))
 
 
 def root_to_count(root: np.ndarray) -> np.ndarray:
-    return np.maximum(root, 0) ** 2 - _COUNT_OFFSET
+    return np.maximum(root, 0) ** 2 - COUNT_OFFSET
+
+
+def warp(z: Any, scale: tf.Tensor, tail: tf.Tensor, skew: tf.Tensor) -> tf.Tensor:
+    """`scale T(z)`, by the ops that LiteRT and ONNX have: `sinh = tanh cosh` is exact near 0."""
+    angle = tail * z
+    sinh = tf.tanh(angle) * (tf.exp(angle) + tf.exp(-angle)) / 2
+    return scale / tail * sinh * (1 + skew * tf.tanh(angle / 2))
 
 
 def _standard_normal() -> Any:
@@ -103,11 +110,7 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
         return [tf.cast(value, tf.float64) for value in values]
 
     def _latent(self, z: Any) -> tf.Tensor:
-        """`W`, by the ops that LiteRT and ONNX have: `sinh = tanh cosh` is exact near 0."""
-        tail = tf.maximum(self.tail, LEAST_TAIL)
-        angle = tail * z
-        sinh = tf.tanh(angle) * (tf.exp(angle) + tf.exp(-angle)) / 2
-        return self.loc + self.scale / tail * sinh * (1 + self.skew * tf.tanh(angle / 2))
+        return self.loc + warp(z, self.scale, tf.maximum(self.tail, LEAST_TAIL), self.skew)
 
     def _inverse(self, latent: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """`z` and `dW/dz` at a value of `W`, in float64."""
@@ -281,7 +284,7 @@ class WarpedCount(DiscreteDistributionMixin, Warped):
     """
 
     def _at_score(self, z: Any) -> tf.Tensor:
-        count = tf.math.ceil(tf.square(tf.nn.relu(self._latent(z))) - (_COUNT_OFFSET + 0.5))
+        count = tf.math.ceil(tf.square(tf.nn.relu(self._latent(z))) - (COUNT_OFFSET + 0.5))
         # Adding 0 turns the -0 of `ceil` into 0.
         return tf.minimum(tf.maximum(count, self.low), self.high) + 0.0
 

@@ -121,6 +121,12 @@ class LocationScale(NamedTuple):
         centre += self.network_weight * network
         return Terms(network, centre, apart + network, local, nearest, revisited)
 
+    def correction(self, embedded: tf.Tensor, mean: tf.Tensor) -> tf.Tensor:
+        """`c - f`, in the target's units. It fades beyond the data."""
+        terms = self.terms(embedded, mean)
+        distance = self.smoother.beyond(terms.nearest)
+        return self.target_sd * (terms.centre - terms.network) / (1 + tf.square(distance))
+
     def covariates(self, terms: Terms, sd: tf.Tensor, moments: Moments) -> tf.Tensor:
         """`[N, K, 4]`: the logs of the Normal's sd and noise, the disagreement and local error."""
         sizes = [

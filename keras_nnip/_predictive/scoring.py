@@ -9,7 +9,7 @@ from scipy import special
 
 from keras_nnip._core.recipe import AdviceRecipe
 from keras_nnip._core.rounding import rounding_error
-from keras_nnip._core.rows import Rows
+from keras_nnip._core.rows import Rows, weighted_mean
 
 Z95 = 1.959964
 _QUANTILES_AT_ONCE = 2**21
@@ -70,6 +70,21 @@ def scores(dist: Any, rows: Rows) -> Scores:
     below, up_to = dist._scores(y)
     each = -dist.log_prob(y), share_inside(below, up_to, 0.95), crps(dist, y.numpy(), EVEN_IN_P)
     return Scores(*map(rows.average, each))
+
+
+def validation_figures(rows: Rows, variance: tf.Tensor, predictive: Any) -> dict[str, float]:
+    """For the report: the Normal's `Scores`, a constant variance's, and those of `predictive()`."""
+    constant = weighted_mean(tf.square(rows.target - rows.mean), rows.weight) + 1e-100
+    by_prefix: dict[str, Any] = {
+        "": normal_scores(rows, variance),
+        "baseline_": normal_scores(rows, constant),
+        "predictive_": np.asarray(predictive),
+    }
+    return {
+        prefix + name: float(value)
+        for prefix, values in by_prefix.items()
+        for name, value in zip(Scores._fields, values, strict=True)
+    }
 
 
 def resolution_figures(recipe: AdviceRecipe, rows: Rows) -> dict[str, Any]:

@@ -1,0 +1,152 @@
+"""The `predictive()` of a count with an offset. Its mean `μ` is in proportion to the exposure.
+
+Its variance is about `φ μ + α μ² + v`: a Poisson's, a spread of the rate, and the GP's own. The
+median of its root is then solved for, so that the mean is `μ` however rare the count is.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from scipy import optimize
+
+from keras_nnip._core.devices import on_cpu
+from keras_nnip._core.layout import Entry
+from keras_nnip._core.recipe import OffsetRecipe
+from keras_nnip._core.rows import Rows
+from keras_nnip._gp.process import Moments
+from keras_nnip._predictive.johnson_su import COUNT_OFFSET, WarpedCount, warp
+
+_TINY = 1e-30
+_NEWTON_STEPS = 6
+# The chances of at least so many are worked out one by one. Larger counts are summed on a grid.
+_SMALL_COUNTS = np.arange(1.0, 4)
+_SCORES = np.linspace(-4.5, 7.5, 25)
+_MASSES = np.exp(-(_SCORES**2) / 2) / np.sum(np.exp(-(_SCORES**2) / 2))
+# A rate that is unsure around 0 cannot be below it, so its mean is about 0.4 sd.
+_FOLDED = 0.8
+
+
+def _upper_tail(z: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """`1 - Φ(z)` to within 0.3%, in ops that every export has (Börjesson and Sundberg, 1979); φ."""
+    density = tf.exp(-tf.square(z) / 2) / np.sqrt(2 * np.pi)
+    tail = density / (0.661 * tf.abs(z) + 0.339 * tf.sqrt(tf.square(z) + 5.51))
+    return tf.where(z > 0, tail, 1 - tail), density
+
+
+def median_root(mean: tf.Tensor, scale: tf.Tensor, tail: tf.Tensor, skew: tf.Tensor) -> tf.Tensor:
+    """The `loc` at which a `WarpedCount` has this `mean`, by Newton's method on its logarithm."""
+    mean, scale, tail, skew = (value[..., None] for value in (mean, scale, tail, skew))
+    starts, scores, masses = (
+        tf.constant(value, mean.dtype)
+        for value in (np.sqrt(_SMALL_COUNTS - COUNT_OFFSET), _SCORES, _MASSES)
+    )
+    spread, rest, loc = warp(scores, scale, tail, skew), 1 - tf.square(skew), tf.sqrt(mean)
+    for _ in range(_NEWTON_STEPS):
+        loc = tf.stop_gradient(loc)  # At the solution, the last step's gradient is the whole.
+        shifted = tail * (starts - loc) / scale + skew
+        slope = tf.sqrt(tf.square(shifted) + rest)
+        # The logarithm of `(shifted + slope) / (1 + skew)`, in the form that does not cancel.
+        side = tf.where(shifted > 0, tf.ones_like(slope), -tf.ones_like(slope))
+        z = side * tf.math.log((tf.abs(shifted) + slope) / (1 + side * skew)) / tail
+        chances, density = _upper_tail(z)
+        roots = tf.nn.relu(loc + spread)
+        beyond = tf.nn.relu(tf.square(roots) - (_SMALL_COUNTS[-1] + COUNT_OFFSET))
+        found, rise = (
+            tf.reduce_sum(small, -1, True) + tf.reduce_sum(masses * large, -1, True) + 1e-15
+            for small, large in (
+                (chances, beyond),
+                (density / (scale * slope), 2 * roots * tf.sign(beyond)),
+            )
+        )
+        step, most = tf.math.log(mean / found) * found / rise, scale * slope[..., :1] * 2
+        loc += tf.maximum(tf.minimum(step, most), -most)
+    return loc[..., 0]
+
+
+class Counts(NamedTuple):
+    """Each `[K]`. All zeros give about a Poisson around the network's prediction."""
+
+    bias: tf.Tensor  # on the log mean
+    process_weight: tf.Tensor  # of the GP's correction to it
+    smoother_weight: tf.Tensor  # and of the smoother's
+    log_usual: tf.Tensor  # the factor on the GP's variance at ordinary rows
+    log_dispersion: tf.Tensor  # φ
+    log_spread: tf.Tensor  # α, over its usual size
+    tail: tf.Tensor
+    skew: tf.Tensor
+
+    @classmethod
+    def entries(cls, outputs: int) -> "Counts":
+        return cls._make(Entry(f"counts.{name}", outputs) for name in cls._fields)
+
+    def mean_and_variance(
+        self, network: tf.Tensor, moments: Moments, correction: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """`μ` and `v`. `correction` is the smoother's."""
+        network, far = tf.nn.relu(network), moments.excess + moments.unknown
+        change = self.process_weight * (1 - moments.excess_share) * moments.offset
+        change += self.smoother_weight * correction
+        rate = network * tf.exp(tf.tanh(change / (network + 1e-15)))
+        variance = tf.exp(self.log_usual) * tf.nn.relu(moments.epistemic - far) + far
+        folded = tf.sqrt(tf.square(rate) + _FOLDED**2 * variance + _TINY)
+        return tf.exp(self.bias) * (rate + folded) / 2, variance
+
+    def parameters(
+        self, network: tf.Tensor, moments: Moments, correction: tf.Tensor
+    ) -> dict[str, tf.Tensor]:
+        """The arguments of `WarpedCount`, but for the bounds."""
+        mean, variance = self.mean_and_variance(network, moments, correction)
+        # A Poisson's root has an sd of 1/2, and less where counts are rare.
+        own = tf.exp(self.log_dispersion) * (mean + 0.2) / (mean + 0.5)
+        extra = 0.05 * tf.exp(self.log_spread) * mean + variance / mean
+        # The root of a rate that spreads widely is skewed, and a Poisson's is not.
+        share = extra / (own + extra)
+        tail = 0.05 + 0.5 * tf.sigmoid(self.tail - 1.5) * share
+        scale, skew = tf.sqrt(own + extra) / 2, 0.97 * tf.tanh(self.skew + share)
+        possible = tf.cast(mean > 1e-12, mean.dtype)
+        return {
+            "loc": possible * median_root(tf.maximum(mean, 1e-12), scale, tail, skew),
+            "scale": possible * scale + 1e-6,
+            "tail": tail,
+            "skew": skew,
+        }
+
+
+_MATRIX = tf.TensorSpec([None, None], tf.float64)
+_MOMENTS = Moments._make(len(Moments._fields) * [_MATRIX])
+
+
+@tf.function(input_signature=[*5 * [_MATRIX], _MOMENTS, _MATRIX], autograph=False)
+def _nll(values: Any, bounds: Any, target: Any, weight: Any, *given: Any) -> list[tf.Tensor]:
+    """With its gradient in `values`, the fields of `Counts`. One graph serves all fits."""
+    with tf.GradientTape() as tape:
+        tape.watch(values)
+        found = Counts._make(tf.unstack(values, len(Counts._fields))).parameters(*given)
+        dist = WarpedCount(**found, low=bounds[0], high=bounds[1])
+        total = -tf.reduce_sum(weight * dist.log_prob(target))
+    return [total, tape.gradient(total, values)]
+
+
+@on_cpu
+def fit_counts(
+    recipe: OffsetRecipe,
+    rows: Rows,
+    terms: tuple[Moments, tf.Tensor],
+    bounds: np.ndarray,
+    prior: Counts,
+    sd: Counts,
+) -> Counts:
+    """By penalised likelihood. Where the prior's `sd` is 0, it stays as it is."""
+    centre, sds = np.array(prior), np.array(sd)[:, None]
+    given = bounds, rows.target, rows.relative_weight(), rows.mean, *terms
+
+    def cost(at: np.ndarray) -> tuple[float, np.ndarray]:
+        total, gradient = _nll(centre + sds * at.reshape(centre.shape), *given)
+        return float(total) + at @ at / 2, np.nan_to_num(np.ravel(sds * gradient)) + at
+
+    limits, options = centre.size * [(-recipe.most_sds, recipe.most_sds)], {"maxfun": recipe.steps}
+    best = optimize.minimize(
+        cost, np.zeros(centre.size), jac=True, bounds=limits, tol=1e-6, options=options
+    )
+    return Counts._make(tf.unstack(centre + sds * best.x.reshape(centre.shape)))

@@ -1,0 +1,100 @@
+"""Takes offsets out of rows, and puts them back into the Normal's variance.
+
+The network gives `f = shift + e g`, with a known factor `e`. An error in `g` grows as `e`, but
+noise may grow more slowly, as a count's does. So its sd is taken to be `s(e)`, a fitted power of
+`e`, and the GP regresses on `g + (y - f) / s(e)`, whose noise does not depend on `e`.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip._core.layout import Entry
+from keras_nnip._core.linalg import cast
+from keras_nnip._core.rows import Rows
+from keras_nnip._gp.process import Moments
+
+_POWERS = np.linspace(0, 1, 21)
+# A row shows `e / s(e)` times the error in `g`, which is 1 on average. Correcting by more than
+# twice an error would do harm.
+_LEAST_SLOPE = 0.5
+_TINY = 1e-30
+
+
+class Exposure(NamedTuple):
+    """`s(e) = max(√(floor + (unit |e|^power)²), slope |e|)`. All zeros give 1."""
+
+    power: tf.Tensor  # [K]
+    log_unit: tf.Tensor  # [K]
+    floor: tf.Tensor  # [K], above 0 only if some rows had errors where `e` was 0
+    slope: tf.Tensor  # [], 0 if the noise is known
+
+    @classmethod
+    def entries(cls, outputs: int) -> "Exposure":
+        return cls._make([*(Entry(name, outputs) for name in cls._fields[:-1]), Entry("slope")])
+
+    @classmethod
+    def of(cls, rows: Rows, known_noise: bool) -> "Exposure":
+        """The power of greatest likelihood. Where the rows cannot tell, it is a count's: a half."""
+        size, squares = np.abs(rows.query.factor), np.square(rows.target - rows.mean)
+        weight = rows.relative_weight() * (size > 0)
+        if not weight.any(0).all():
+            raise ValueError(
+                "The network multiplies its prediction by an input, such as an exposure, that is 0 "
+                "in every row. Calibrate on rows in which it is not."
+            )
+        logs, count = np.log(np.where(size > 0, size, 1)), weight.sum(0)
+
+        def variance(power: np.ndarray) -> np.ndarray:
+            return np.sum(weight * squares * np.exp(-2 * power * logs), 0) / count + 1e-300
+
+        costs = [
+            count * np.log(variance(p)) + 2 * p * np.sum(weight * logs, 0) + (p - 0.5) ** 2
+            for p in _POWERS
+        ]
+        power = _POWERS[np.argmin(costs, 0)] * (not known_noise)
+        unit = np.sum(weight * np.exp((1 - power) * logs), 0) / count
+        idle = rows.relative_weight() * (size == 0) * (power > 0)
+        floor = np.sum(idle * squares, 0) / (idle.sum(0) + _TINY) / variance(power) * unit**2
+        return cast(cls(power, np.log(unit), floor, _LEAST_SLOPE * (not known_noise)), tf.float64)
+
+    def noise_sd(self, factor: tf.Tensor) -> tf.Tensor:
+        """`s(e)`."""
+        size = tf.abs(factor)
+        grown = tf.exp(self.log_unit + self.power * tf.math.log(size + _TINY))
+        grown *= 1 - tf.sign(self.power) * (1 - tf.sign(size))
+        return tf.maximum(tf.sqrt(self.floor + tf.square(grown) + _TINY), self.slope * size)
+
+    def removed(self, rows: Rows) -> Rows:
+        """The rows as the GP sees them. Those whose factor is 0 tell it nothing."""
+        dtype, exact = rows.mean.dtype, rows.in_float64()
+        rest, _, factor = np.split(exact.offsets, 3, 1)
+        errors = np.array((exact.target - exact.mean) / self.noise_sd(factor))
+        for column, idle in zip(errors.T, (factor == 0).T, strict=True):
+            # Where only some of a row's outputs are idle, errors of 0 would pass for low noise.
+            column[idle] = np.resize(column[~idle], idle.sum())
+        rows = rows._replace(mean=tf.cast(rest, dtype), target=tf.constant(rest + errors, dtype))
+        return rows if factor.any(1).all() else rows.take(np.flatnonzero(factor.any(1)))
+
+    def restored(self, rows: Rows) -> Rows:
+        """The inverse of `removed`, to within rounding."""
+        rest, shift, factor = tf.split(rows.offsets, 3, 1)
+        mean = shift + factor * rest
+        return rows._replace(mean=mean, target=mean + self.noise_sd(factor) * (rows.target - rest))
+
+    def scaled(self, moments: Moments, factor: tf.Tensor) -> Moments:
+        """Those of the whole prediction, from those of `g`."""
+        square, noise_square = tf.square(factor), tf.square(self.noise_sd(factor))
+        # `s` was fitted to whole errors, so what `e` takes from their usual part is noise.
+        usual = moments.epistemic - moments.excess - moments.unknown
+        owed = tf.sign(self.slope) * tf.nn.relu(usual) * tf.nn.relu(noise_square - square)
+        return moments._replace(
+            function=square * moments.function,
+            excess=square * moments.excess,
+            unknown=square * moments.unknown,
+            offset=factor * moments.offset,
+            disagreement=factor * moments.disagreement,
+            epistemic=square * moments.epistemic,
+            noise=noise_square * moments.noise + owed,
+        )
