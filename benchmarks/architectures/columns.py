@@ -1,4 +1,4 @@
-"""Quantile networks, variance networks and ensembles, against their own intervals, conformalised."""
+"""Quantile and variance networks, and ensembles, against their own intervals, conformalised."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -62,7 +62,9 @@ def _parts(root: Path, kind: Kind | None, seed: int) -> list[tuple[list[np.ndarr
         x, y = read_table(root, "NMES1988")
         exposure = rng.uniform(0.05, 1, y.shape)
         table = (x - x.mean(0)) / x.std(0), exposure, rng.binomial(y.astype(int), exposure)
-        parts = [[c[rows] for c in table] for rows in np.split(rng.permutation(len(y)), [2600, 3200])]
+        parts = [
+            [c[rows] for c in table] for rows in np.split(rng.permutation(len(y)), [2600, 3200])
+        ]
     return [([x.astype("float32"), e.astype("float32")], y.astype("float32")) for x, e, y in parts]
 
 
@@ -124,7 +126,10 @@ def run(root: Path, cache: Path, tuning: bool) -> None:
         row = [name]
         for variant in found[0]:
             nll, least, most, low, high = np.transpose([each[variant] for each in found])
-            row += [f"{nll.mean():+.4f}, {nll.max():+.4f}", f"{least.min():.2f} to {most.max():.2f}"]
+            row += [
+                f"{nll.mean():+.4f}, {nll.max():+.4f}",
+                f"{least.min():.2f} to {most.max():.2f}",
+            ]
             row += [f"{low.mean():.1%} to {high.mean():.1%}"]
         rows += [row]
     each = ["NLL less the peer's: mean, worst", "Doubling", "90% coverage by thirds of exposure"]

@@ -1,4 +1,4 @@
-"""Forecasts of `last value + change`, on later rows whose last value has left its training range."""
+"""Forecasts of `last value + change`, on rows whose last value has left its training range."""
 
 from pathlib import Path
 from typing import Any
@@ -70,7 +70,9 @@ def _figures(root: Path, name: str, seed: int) -> list[Any]:
     calibrate(model, *train, validation_data=validation)
     width = np.quantile(np.abs(network(validation[0]) - validation[1]), 0.9)
     mean, (low, high) = network(x).numpy(), np.array(predict(model, x).interval(0.9))
-    ratio = interval_score(y, low, high).mean() / interval_score(y, mean - width, mean + width).mean()
+    ratio = (
+        interval_score(y, low, high).mean() / interval_score(y, mean - width, mean + width).mean()
+    )
     return [len(y), np.mean((low <= y) & (y <= high)), np.mean(np.abs(y - mean) <= width), ratio]
 
 
@@ -86,6 +88,8 @@ def run(root: Path, cache: Path, tuning: bool) -> None:
         ]
         count, ours, peer, ratio = np.transpose(found)
         coverage = f"{ours.mean():.1%} ({ours.min():.1%} to {ours.max():.1%})"
-        rows += [[name, f"{count.mean():,.0f}", coverage, f"{peer.mean():.1%}", f"{ratio.mean():.3f}"]]
+        rows += [
+            [name, f"{count.mean():,.0f}", coverage, f"{peer.mean():.1%}", f"{ratio.mean():.3f}"]
+        ]
     header = ["", "Rows", "90% coverage", "That of a constant width", "Interval score over that's"]
     print_table("Rows whose last value lies outside its training range", header, rows)

@@ -97,5 +97,7 @@ def _row(root: Path, cache: Path, name: str, seed: int) -> list[str]:
 def run(root: Path, cache: Path, tuning: bool) -> None:
     times = ["`predict` and `probs()`", "All parts", "Compiled `probs()`", "Calibration, in epochs"]
     header = ["", *times, "NLL: network", "Temperature scaling", "`probs()`", "`predictive()`"]
-    rows = [_row(root, cache, name, seed) for name in BODIES for seed in ([10] if tuning else [0, 1])]
+    rows = [
+        _row(root, cache, name, seed) for name in BODIES for seed in ([10] if tuning else [0, 1])
+    ]
     print_table(f"{SIZE} × {SIZE} images, with times over the network's", header, rows)

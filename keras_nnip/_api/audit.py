@@ -47,7 +47,9 @@ def _counted(chunk: Chunk) -> tuple[Seen, np.ndarray]:
 def _standard(model: keras.Model, head: SparseGPHead, x: Any, batch: Any, seen: Seen) -> Standard:
     blocks, notes, wiring = head._state.blocks(), head._state.notes(), head._view.wiring
     origins = origins_of(model, wiring, batch, np.asarray(seen.inputs))
-    leaves = names.leaves_of(model, None if is_stream(x) else by_name(model, x), batch, notes.get("columns"))
+    leaves = names.leaves_of(
+        model, None if is_stream(x) else by_name(model, x), batch, notes.get("columns")
+    )
     unseen = [
         np.asarray(blocks["process"].features.categories.unseen)[slot.vocabulary]
         for slot in wiring.slots

@@ -1,11 +1,13 @@
 """`predict`."""
 
+from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._core.rows import Query
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import Compiled, kept, ready_heads
 from keras_nnip._graph.reading import Reading
@@ -51,7 +53,10 @@ def _resumed(outputs: Any, readings: dict[tuple[int, int], Any], heads: list[Spa
     """Each holds the head's state as it is now, so it is still a snapshot."""
     flat = keras.tree.flatten(outputs)
     for (place, index), (mean, mask, query) in readings.items():
-        head, reading = heads[index], Reading(flat[place], mean, mask, lambda q=query: q, ())
+        head, reading = (
+            heads[index],
+            Reading(flat[place], mean, mask, partial(Query._make, query), ()),
+        )
         call = Evaluation(head._freshness, head._setup(), reading, [], ready=True)
         flat[place] = PredictiveNormal._of(call)
     return keras.tree.pack_sequence_as(outputs, flat)
@@ -75,10 +80,13 @@ def predict(
         return (outputs, {}) if xla else _deferred(outputs, heads)
 
     compiled = kept(model, "predict", lambda: Compiled(function, model, xla))
-    batches, parts, held = Batches.for_calibrated(model, (x, None, None), batch_size, steps), [], 0
+    batches = Batches.for_calibrated(model, (x, None, None), batch_size, steps)
+    parts, held = list[Any](), 0
     for inputs, _, _ in batches:
         outputs, readings = compiled(inputs)
-        held += sum(leaf.shape.num_elements() for leaf in tf.nest.flatten(readings) if leaf is not None)
+        held += sum(
+            leaf.shape.num_elements() for leaf in tf.nest.flatten(readings) if leaf is not None
+        )
         outputs = _resumed(outputs, readings, heads) if readings else outputs
         if parts and (not readings or held > _MOST_HELD):
             outputs = keras.tree.map_structure(without_tables, outputs)

@@ -87,7 +87,7 @@ AnyRows = TypeVar("AnyRows", Query, Rows)
 def each_column(function: Callable[..., Any], *rows: AnyRows) -> AnyRows:
     """`function` of the rows' columns, one kind at a time. Those that are None stay so."""
     kinds = zip(*rows, strict=True)
-    return rows[0]._make(None if kind[0] is None else function(*kind) for kind in kinds)
+    return type(rows[0])(*(None if kind[0] is None else function(*kind) for kind in kinds))
 
 
 def without_offsets(rows: AnyRows) -> AnyRows:

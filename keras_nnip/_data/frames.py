@@ -82,11 +82,13 @@ def input_names(model: keras.Model, x: Any) -> list[str] | None:
     keyed = isinstance(inputs, Mapping) and len(inputs) == len(graph.inputs)
     names = sorted(inputs) if keyed else [tensor.name for tensor in graph.inputs]
     pairs = zip(names, graph.inputs, strict=True)
-    unfilled = [n for n, tensor in pairs if n not in x.columns or tensor.shape[1:] not in ((), (1,))]
+    unfilled = [
+        n for n, tensor in pairs if n not in x.columns or tensor.shape[1:] not in ((), (1,))
+    ]
     if unfilled and len(names) > 1:
         raise ValueError(
             "A frame goes to a model's inputs by name, one column to each, and it cannot fill "
-            f"{unfilled[:5]}. Add those columns, or pass an array for each input, as you did to fit."
+            f"{unfilled[:5]}. Add those columns, or pass an array for each input."
         )
     return None if unfilled else names
 
@@ -96,7 +98,9 @@ def by_name(model: keras.Model, x: Any) -> Any:
     if (names := input_names(model, x)) is None:
         return x
     inputs, columns = _private.input_structure(_private.functional_of(model)), [x[n] for n in names]
-    return keras.tree.pack_sequence_as(inputs, columns) if keras.tree.is_nested(inputs) else x[names]
+    return (
+        keras.tree.pack_sequence_as(inputs, columns) if keras.tree.is_nested(inputs) else x[names]
+    )
 
 
 def as_inputs(model: keras.Model, x: Any) -> Any:

@@ -49,7 +49,7 @@ class Offsets:
             form = cls(tail.output, graph, is_offset, shifts, scales)
             found = probe.quietly(form._both_ways, [value / 8 for value in values])
             tolerance = 3e-2 if coarse else 1e-4
-            if found is not None and np.allclose(*found, tolerance, tolerance):
+            if found is not None and np.allclose(found[0], found[1], tolerance, tolerance):
                 return form
         return None
 

@@ -15,6 +15,7 @@ from keras_nnip._likelihoods import LIKELIHOODS
 from keras_nnip._offsets.counts import Counts, fit_counts
 from keras_nnip._offsets.exposure import Exposure
 from keras_nnip._predictive.fit_scale import rows_to_fit
+from keras_nnip._predictive.johnson_su import mean_less_median
 from keras_nnip._predictive.scoring import scores, validation_figures
 
 
@@ -51,10 +52,13 @@ def parameters(setup: Setup, blocks: Blocks, rows: Query) -> dict[str, tf.Tensor
     rest = without_offsets(rows)
     own = blocks["process"].moments(setup.family, rest)
     found = setup.likelihood.parameters(rest_setup(setup), blocks, rest, own)
-    growth = blocks["exposure"].scaled(own, factor).variance / own.variance
+    growth = tf.sqrt(blocks["exposure"].scaled(own, factor).variance / own.variance)
+    # It is the mean that keeps in proportion to the factor, and under a skew not the median.
+    lead = mean_less_median(found["scale"], found["tail"], found["skew"])
+    moved = factor * (found["loc"] - rest.mean) + (factor - tf.sign(factor) * growth) * lead
     return {
-        "loc": rows.mean + factor * (found["loc"] - rest.mean),
-        "scale": found["scale"] * tf.sqrt(growth),
+        "loc": rows.mean + moved,
+        "scale": found["scale"] * growth,
         "tail": found["tail"],
         "skew": found["skew"] * tf.sign(factor),
         "low": low,

@@ -135,7 +135,10 @@ class Choices:
         # The shapes are fixed before the loss is known, and several linear outputs may be logits.
         points = (max if outputs > 2 else min)(kind.default_points for kind in kinds)
         axes = min(len(wiring.output.shape) - 2, 2)
-        points, each = int(min(points, _MOST_DEFAULT_POINTS[axes])), _MOST_SMOOTHER_POINTS_EACH[axes]
+        points, each = (
+            int(min(points, _MOST_DEFAULT_POINTS[axes])),
+            _MOST_SMOOTHER_POINTS_EACH[axes],
+        )
         kernel = kernels.Matern() if wiring.relu_slope is None else kernels.ArcCosine()
         return replace(
             self,

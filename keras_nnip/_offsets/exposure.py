@@ -69,7 +69,7 @@ class Exposure(NamedTuple):
     def removed(self, rows: Rows) -> Rows:
         """The rows as the GP sees them. Those whose factor is 0 tell it nothing."""
         dtype, exact = rows.mean.dtype, rows.in_float64()
-        rest, _, factor = np.split(exact.offsets, 3, 1)
+        rest, _, factor = np.split(np.asarray(exact.offsets), 3, 1)
         errors = np.array((exact.target - exact.mean) / self.noise_sd(factor))
         for column, idle in zip(errors.T, (factor == 0).T, strict=True):
             # Where only some of a row's outputs are idle, errors of 0 would pass for low noise.

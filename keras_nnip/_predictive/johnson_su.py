@@ -44,6 +44,11 @@ def warp(z: Any, scale: tf.Tensor, tail: tf.Tensor, skew: tf.Tensor) -> tf.Tenso
     return scale / tail * sinh * (1 + skew * tf.tanh(angle / 2))
 
 
+def mean_less_median(scale: tf.Tensor, tail: tf.Tensor, skew: tf.Tensor) -> tf.Tensor:
+    """Of `W`."""
+    return scale * skew * (tf.exp(tf.square(tail) / 2) - 1) / tf.maximum(tail, LEAST_TAIL)
+
+
 def _standard_normal() -> Any:
     return tfp.distributions.Normal(tf.zeros([], tf.float64), 1)
 

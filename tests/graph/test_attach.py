@@ -184,11 +184,6 @@ class Subclassed(keras.Model):
 @pytest.mark.parametrize(
     ("build", "arguments", "message"),
     [
-        (
-            lambda: support.mlp(layers.Reshape((4, 4), name="grid")),
-            {},
-            "'grid'.*End the model in a Dense",
-        ),
         (lambda: _lstm()[0], {"method": "units"}, 'LSTM.*Use method="full"'),
         (Subclassed, {}, "Subclassed.*hidden="),
         (support.compiled, {}, "already has a head"),

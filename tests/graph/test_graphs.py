@@ -119,7 +119,7 @@ def test_what_else_may_follow_a_dense_layer(function, adopts, linear):
 
 
 def test_a_function_that_mixes_rows_is_no_activation():
-    with pytest.raises(ValueError, match="No Dense read-out"):
+    with pytest.raises(ValueError, match="mix the rows"):
         attach(_then(lambda x: x - ops.mean(x, 0))[0])
 
 
@@ -297,7 +297,7 @@ def test_the_guard_moves_no_state_and_no_seed():
         np.testing.assert_array_equal(variable, value)
 
 
-def _generated(rng):
+def _generated(rng, any_output):
     """A model of steps and a mask: random blocks, cut at random into nested models."""
 
     def pick(*options):
@@ -327,6 +327,15 @@ def _generated(rng):
     def readout(x, keep):
         return layers.Dense(3, pick(None, None, "softmax", tf.nn.softmax))(x)
 
+    def merged(x, keep):
+        first, second, plain = readout(x, keep), readout(x, keep), ops.cast(keep[:, :1], "float32")
+        return pick(
+            lambda: pick(layers.Add, layers.Average, layers.Multiply)()([first, second]),
+            lambda: ops.concatenate([first[:, :1], layers.Dot(1)([first, second])], 1),
+            lambda: first * plain,
+            lambda: ops.exp(first + plain) + second,
+        )()
+
     def closing(x, keep):
         return pick(ops.softmax, layers.Softmax(), layers.Rescaling(3, 1), lambda x: 2 * x)(x)
 
@@ -340,19 +349,24 @@ def _generated(rng):
             x = inner([x, inputs["keep"]], **pick({}, {"training": False}))
         return keras.Model(list(inputs.values()), x)
 
-    blocks = [*rng.integers(3) * [per_step], pool, *rng.integers(3) * [per_row], readout]
+    blocks = [*rng.integers(3) * [per_step], pool, *rng.integers(3) * [per_row]]
+    blocks += [merged if any_output else readout]
     return model_of(blocks + rng.integers(2) * [closing], (5, 2))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(16))
 @pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 def test_no_generated_architecture_has_its_predictions_changed(seed):
-    plain = _generated(np.random.default_rng(seed))
+    plain = _generated(np.random.default_rng(seed), any_output=seed >= 8)
     plain.set_weights(
         [RNG.uniform(0.1, 1, w.shape) * w.std() + w + 0.1 for w in plain.get_weights()]
     )
-    model = attach(plain) if seed % 2 else keras.Model(plain.input, SparseGPHead()(plain.output))
+    added = seed < 8 and not seed % 2
+    model = keras.Model(plain.input, SparseGPHead()(plain.output)) if added else attach(plain)
     _assert_same(model, plain, [STEPS, KEEP])
+    if seed >= 8:
+        last = attach(plain, columns=-1)([STEPS, KEEP])
+        np.testing.assert_array_equal(last, plain([STEPS, KEEP])[:, -1:])
 
 
 @pytest.mark.parametrize(
