@@ -10,11 +10,14 @@ DOCS = Path(__file__).resolve().parent.parent / "docs"
 # These are for look-up. Every other page starts with code that runs by itself.
 REFERENCE = {"api", "architecture", "benchmarks", "method", "migrating", "troubleshooting"}
 REFERENCE |= {"choosing", "classification_tables", "regression_tables"}
+# On these, each block goes on from the last.
+WHOLE = {"counts", "networks"}
 
 
 def main(pages):
     for page in pages or sorted(p for p in DOCS.glob("*.md") if p.stem not in REFERENCE):
-        code = re.search(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)[1]
+        blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+        code = "\n".join(blocks if page.stem in WHOLE else blocks[:1])
         print(f"{page.name}:", flush=True)
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)

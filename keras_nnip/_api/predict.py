@@ -5,9 +5,8 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from keras_nnip._core.rows import Query
+from keras_nnip._core.rows import Query, count_numbers
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import Compiled, kept, ready_heads
 from keras_nnip._graph.reading import Reading
@@ -69,6 +68,7 @@ def predict(
 
     It uses XLA if the model was compiled with it. It raises if a head is uncalibrated, or if the
     weights have changed since calibration. It has no gradient in `x`: use `model(x)` or `joint`.
+    With an answer for each step or pixel, each kind of error bar is computed when first asked for.
 
     >>> predict(calibrated_model, x).stddev().shape
     TensorShape([200, 1])
@@ -84,9 +84,7 @@ def predict(
     parts, held = list[Any](), 0
     for inputs, _, _ in batches:
         outputs, readings = compiled(inputs)
-        held += sum(
-            leaf.shape.num_elements() for leaf in tf.nest.flatten(readings) if leaf is not None
-        )
+        held += count_numbers(readings)
         outputs = _resumed(outputs, readings, heads) if readings else outputs
         if parts and (not readings or held > _MOST_HELD):
             outputs = keras.tree.map_structure(without_tables, outputs)

@@ -95,6 +95,10 @@ def without_offsets(rows: AnyRows) -> AnyRows:
     return rows if rows.offsets is None else rows._replace(mean=tf.split(rows.offsets, 3, 1)[0])
 
 
+def count_numbers(structure: Any) -> int:
+    return sum(leaf.shape.num_elements() for leaf in tf.nest.flatten(structure) if leaf is not None)
+
+
 def weighted_mean(values: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(values * weight, 0) / tf.reduce_sum(weight)
 

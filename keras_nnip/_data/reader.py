@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.rows import Rows, row_keys
+from keras_nnip._core.rows import Rows, count_numbers, row_keys
 from keras_nnip._data.batches import Batch
 from keras_nnip._data.models import Compiled, TooGeneralError, heads_of, kept, paths_of
 from keras_nnip._gp.problem import Setup
@@ -212,7 +212,7 @@ class Reader:
                 parts.append(self._compiled(*batch, *more))
                 entries += max(int(np.prod(size)) for _, size in parts[-1])
                 if most_numbers:
-                    numbers += sum(leaf.shape.num_elements() for leaf in tf.nest.flatten(parts[-1]))
+                    numbers += count_numbers(parts[-1])
                 if entries >= _CHUNK or (most_numbers and numbers >= most_numbers):
                     break
             chunks = [_joined(own, start, first[0]) for own in zip(*parts, strict=True)]
