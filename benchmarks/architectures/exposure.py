@@ -121,7 +121,7 @@ def run(root: Path, cache: Path, tuning: bool) -> None:
                 cache / "architectures" / f"exposure {name} {seed}.json",
                 lambda name=name, seed=seed: _figures(root, cache, name, seed),
             )
-            for seed in ((10, 11) if tuning else range(4))
+            for seed in ((10, 11) if tuning else (0, 1))
         ]
         row = [name]
         for variant in found[0]:

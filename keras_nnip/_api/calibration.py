@@ -13,7 +13,7 @@ from keras_nnip._core.layout import Blocks
 from keras_nnip._core.recipe import Recipe
 from keras_nnip._core.rows import Rows
 from keras_nnip._core.sample import Sample
-from keras_nnip._data import arrays, passes
+from keras_nnip._data import arrays, frames, passes
 from keras_nnip._data.batches import Batch, Batches
 from keras_nnip._data.reader import Reader
 from keras_nnip._data.rounds import as_one_pass
@@ -99,6 +99,7 @@ class _Job:
                     wild + self._wild_validation, self._limits, batches.columns
                 ),
                 "columns": batches.columns,
+                "categories": batches.categories,
                 "random_output": random,
             },
         )
@@ -122,6 +123,7 @@ def run(
     validation_samples: list[Any] = len(samples) * [None]
     if validation is not None:
         arrays.check_columns(validation.columns, training.columns)
+        frames.check_categories(validation.categories, training.categories)
         validation_samples = passes.samples(reader, validation, workers, "validation")
         if validation.repeats:
             validation_samples = list(map(as_one_pass, validation_samples))

@@ -12,7 +12,7 @@ from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rows import Query
 from keras_nnip._data.batches import Batches, is_stream
 from keras_nnip._data.frames import input_names
-from keras_nnip._data.models import Compiled, by_head, kept, ready_heads
+from keras_nnip._data.models import Compiled, by_head, kept, paths_of, ready_heads
 from keras_nnip._drift import attribution
 from keras_nnip._drift.attribution import finite, normalised
 from keras_nnip._gp.problem import Setup
@@ -172,6 +172,7 @@ def explain(
         leaves = list(map(_stacked, *batches))
         if names := input_names(model, x):
             # A column that no input takes has no share.
+            names = [path[0] for path in paths_of(batch)] if isinstance(batch, dict) else names
             columns = {n: np.ravel(shares) for n, shares in zip(names, leaves, strict=True)}
             return type(x)(columns, x.index).reindex(columns=x.columns, fill_value=0.0)
         leaves = list(map(_like, given, leaves)) if len(given) == len(leaves) else leaves

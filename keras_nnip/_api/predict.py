@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from keras_nnip._core.rows import Query, count_numbers
+from keras_nnip._data import frames
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import Compiled, kept, ready_heads
 from keras_nnip._graph.reading import Reading
@@ -92,5 +93,6 @@ def predict(
     if not parts:
         if batches.rows is None:
             raise ValueError("There are no rows to predict: the data is empty or used up.")
+        x = frames.as_inputs(model, frames.by_name(model, x))
         return model(keras.tree.map_structure(np.asarray, x), training=False)
     return keras.tree.map_structure(concatenate, *parts)

@@ -94,6 +94,7 @@ class Batches:
         x = frames.by_name(model, x)
         self.weighted = False  # known once the batches have been gone through
         self.rows: int | None = None
+        self.categories = frames.order_of_categories(y)
         any_length = any(None in t.shape[1:] for t in getattr(model, "inputs", None) or [])
         self.columns = None if is_stream(x) or any_length else arrays.column_names(x)
         if not is_stream(x):
@@ -128,6 +129,9 @@ class Batches:
         batches = cls(model, data, batch_size, steps, once=True)
         if batches.columns:
             arrays.check_columns(batches.columns, heads_of(model)[0]._state.notes().get("columns"))
+        if batches.categories is not None:
+            known = heads_of(model)[0]._state.notes().get("categories")
+            frames.check_categories(batches.categories, known)
         return batches
 
     def _count(self, x: Any, steps: int | None) -> int | None:

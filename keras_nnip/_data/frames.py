@@ -1,5 +1,6 @@
 """Turns pandas' frames and series into what a model takes. Its errors name the column."""
 
+import zlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -8,7 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
+from keras_nnip._data.models import paths_of
 from keras_nnip._graph.origins import input_places
+from keras_nnip._graph.preprocessing import preprocessor_of
 
 
 def is_pandas(value: Any) -> bool:
@@ -78,17 +81,25 @@ def input_names(model: keras.Model, x: Any) -> list[str] | None:
     graph = _private.functional_of(model)
     if graph is None or not hasattr(x, "columns"):
         return None
+    if preprocessor_of(model) is not None or _private.has_own_call(model):
+        return None  # Its own code stands between x and the inputs.
     inputs = _private.input_structure(graph)
     keyed = isinstance(inputs, Mapping) and len(inputs) == len(graph.inputs)
-    names = sorted(inputs) if keyed else [tensor.name for tensor in graph.inputs]
+    names = (
+        [path[0] for path in paths_of(inputs)]
+        if keyed
+        else [tensor.name for tensor in graph.inputs]
+    )
     pairs = zip(names, graph.inputs, strict=True)
     unfilled = [
-        n for n, tensor in pairs if n not in x.columns or tensor.shape[1:] not in ((), (1,))
+        n
+        for n, tensor in pairs
+        if list(x.columns).count(n) != 1 or tensor.shape[1:] not in ((), (1,))
     ]
     if unfilled and len(names) > 1:
         raise ValueError(
             "A frame goes to a model's inputs by name, one column to each, and it cannot fill "
-            f"{unfilled[:5]}. Add those columns, or pass an array for each input."
+            f"{unfilled[:5]}. Give each one column, or pass an array for each input."
         )
     return None if unfilled else names
 
@@ -112,6 +123,21 @@ def as_inputs(model: keras.Model, x: Any) -> Any:
     dtypes = {place: tensor.dtype for tensor, place in (input_places(model, x) if known else ())}
     found = [_converted(v, dtypes.get(i)) if is_pandas(v) else v for i, v in enumerate(leaves)]
     return keras.tree.pack_sequence_as(x, found) if keras.tree.is_nested(x) else found[0]
+
+
+def order_of_categories(y: Any) -> int | None:
+    """A hash of the names that labels' codes stand for, if they have any."""
+    series = (leaf for leaf in keras.tree.flatten(y) if hasattr(leaf, "cat") and _holds_text(leaf))
+    names = [list(map(str, each.cat.categories)) for each in series]
+    return zlib.crc32(ascii(names).encode()) if names else None
+
+
+def check_categories(found: int | None, known: int | None) -> None:
+    if None not in (found, known) and found != known:
+        raise ValueError(
+            "These labels list their categories in another order than the training rows' did, so "
+            "their codes mean other classes. Convert them with astype(y_train.dtype)."
+        )
 
 
 def as_targets(value: Any, name: str, class_counts: Collection[int]) -> Any:

@@ -32,6 +32,7 @@ class Network(NamedTuple):
     slots: Sequence[Slot] = ()  # the inputs start with one id for each
     unchecked_parameters: int = 0  # those that shape features which the GP takes on trust
     has_columns: bool = False  # some inputs are the user's own, each in its own units
+    rectified: bool = False  # a ReLU follows its offsets
 
 
 @dataclass(frozen=True)

@@ -12,70 +12,60 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip import _private
 from keras_nnip._graph import probe
 from keras_nnip._graph.subgraph import Subgraph, inputs_of
 from keras_nnip._graph.tail import Tail
 
-_ROWS = 16
+_ROWS = 32
 
 
 @dataclass(frozen=True, eq=False)
 class Offsets:
-    output: keras.KerasTensor
-    graph: Subgraph  # from the trained terms and the offsets, where they meet, to `output`
-    is_offset: list[bool]  # for each of its sources
+    tail: Tail
+    graph: Subgraph  # from the trained terms and the offsets, where they meet, to the output
     shifts: bool = True
     scales: bool = True
+    rectified: bool = False  # whether a ReLU follows
 
     @classmethod
     def of(cls, tail: Tail) -> "Offsets | None":
         touched, mixing = set(map(id, tail.untrained)), set()
-        if not touched:
-            return None
         for node in tail.graph.nodes:
             if any(id(tensor) in touched for tensor in inputs_of(node)):
                 touched.update(map(id, node.outputs))
                 mixing.add(id(node))
         graph = Subgraph.behind(tail.output, lambda node: id(node) in mixing, masks=False)
-        is_offset = [id(source) in touched for source in graph.sources]
-        rng = np.random.default_rng(0)
-        # Eighths, which every float type holds. They are positive, so a closing ReLU lets them by.
-        values = [
-            rng.integers(4, 20, [_ROWS, *_one_position(s, tail.output)]) for s in graph.sources
-        ]
-        coarse = any("16" in node.outputs[0].dtype for node in graph.nodes)
-        for shifts, scales in ((True, False), (False, True), (True, True)):
-            form = cls(tail.output, graph, is_offset, shifts, scales)
-            found = probe.quietly(form._both_ways, [value / 8 for value in values])
-            tolerance = 3e-2 if coarse else 1e-4
-            if found is not None and np.allclose(found[0], found[1], tolerance, tolerance):
-                return form
-        return None
+        # The values of weights could change the form, and they are unknown during loading.
+        if not mixing or graph.weights:
+            return None
+        forms = (True, False), (False, True), (True, True), (True, False, True)
+        tried = (cls(tail, graph, *form) for form in forms)
+        return next((form for form in tried if probe.quietly(form._holds)), None)
+
+    @property
+    def is_offset(self) -> list[bool]:
+        """For each of the graph's sources."""
+        return [id(source) not in self.tail.trained for source in self.graph.sources]
 
     @property
     def trained(self) -> list[keras.KerasTensor]:
-        return [
-            s for s, offset in zip(self.graph.sources, self.is_offset, strict=True) if not offset
-        ]
+        return [source for source in self.graph.sources if id(source) in self.tail.trained]
 
-    def reads(self, tensor: keras.KerasTensor) -> bool:
-        """Whether an offset is that tensor, or is computed from it."""
-        offsets = [
-            s for s, offset in zip(self.graph.sources, self.is_offset, strict=True) if offset
-        ]
-        behind = Subgraph.behind(offsets, masks=False)
-        node = _private.producer(tensor)
-        return any(tensor is s for s in behind.sources) or any(node is n for n in behind.nodes)
+    def may_hold_one(self, tensor: keras.KerasTensor) -> bool:
+        """Whether it is untrained, and comes from an input that an offset comes from."""
+        if id(tensor) in self.tail.trained:
+            return False
+        own, theirs = (Subgraph.behind(t, masks=False) for t in (tensor, self.tail.untrained))
+        return not set(map(id, own.sources)).isdisjoint(map(id, theirs.sources))
 
     def _run(self, values: Sequence[Any], trained: Any = None, offsets: Any = None) -> tf.Tensor:
         """The output, with a constant for all the trained terms, or the offsets, or both."""
         constants = (offsets if offset else trained for offset in self.is_offset)
         given = [
-            value if constant is None else tf.zeros_like(value) + tf.cast(constant, value.dtype)
+            value if constant is None else tf.fill(tf.shape(value), tf.cast(constant, value.dtype))
             for value, constant in zip(values, constants, strict=True)
         ]
-        found = self.graph.run(given, [self.output], training=False)[0]
+        found = self.graph.run(given, [self.tail.output], training=False)[0]
         return found if found.dtype == tf.float64 else tf.cast(found, tf.float32)
 
     def parts(self, values: Sequence[Any], output: tf.Tensor) -> list[tf.Tensor]:
@@ -89,22 +79,41 @@ class Offsets:
         factor = (self._run(values, 2) - own) / (self._run(values, 2, 1) - unit)
         return [rest, own - factor * unit, factor]
 
-    def _both_ways(self, values: Sequence[np.ndarray]) -> list[tf.Tensor]:
-        """The output as the graph gives it, and with the rest taken from under other offsets."""
-        given = [tf.cast(v, s.dtype) for v, s in zip(values, self.graph.sources, strict=True)]
-        other = [
-            value[::-1] if offset else value
-            for value, offset in zip(given, self.is_offset, strict=True)
-        ]
-        output = self._run(given)
-        _, shift, factor = self.parts(given, output)
-        return [output, shift + factor * self.parts(other, self._run(other))[0]]
+    def _made_up(self, size: float, signs: list[int]) -> list[tf.Tensor]:
+        """Values for the graph's sources: `size` times eighths, which every float type holds."""
+        rng, values = np.random.default_rng(0), []
+        for source in self.graph.sources:
+            shape = _ROWS, *_one_position(source, self.tail.output)
+            value = size * rng.choice(signs, shape) * rng.integers(4, 20, shape) / 8
+            value = rng.integers(2, size=shape) if source.dtype == "bool" else value
+            values.append(tf.cast(value, source.dtype))
+        return values
+
+    def _holds(self) -> bool:
+        """Whether the rest, taken from under other offsets, gives the graph's own output."""
+        coarse = any("16" in node.outputs[0].dtype for node in self.graph.nodes)
+        tolerance, far = (3e-2, 2.0**5) if coarse else (1e-4, 2.0**20)
+        if self.rectified and np.any(self._run(self._made_up(1, [-1]))):
+            return False
+        for size in (1, far):  # A cap shows only far out, where an exponential overflows.
+            given = self._made_up(size, [1] if self.rectified else [-1, 1])
+            pairs = zip(given, self.is_offset, strict=True)
+            other = [value[::-1] if offset else value for value, offset in pairs]
+            output = self._run(given)
+            _, shift, factor = self.parts(given, output)
+            found = shift + factor * self.parts(other, self._run(other))[0]
+            close = np.isclose(found, output, tolerance, tolerance * size)
+            if not np.all(close | (size > 1) & ~np.isfinite(found + output)):
+                return False
+        return True
 
     def neutral(self, trained: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Values for the graph's sources, with offsets that leave the `trained` ones alone."""
         rows, given = tf.shape(trained[0])[0], iter(trained)
         return [
-            tf.cast(tf.fill([rows, *_one_position(source, self.output)], self.scales), source.dtype)
+            tf.cast(
+                tf.fill([rows, *_one_position(source, self.tail.output)], self.scales), source.dtype
+            )
             if offset
             else next(given)
             for source, offset in zip(self.graph.sources, self.is_offset, strict=True)

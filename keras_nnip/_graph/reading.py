@@ -163,4 +163,7 @@ class NetworkView:
             own, len(wiring.output.shape) - 1
         ) > len(slots)
         parameters = _size([*trained, *visible])
-        return Network(run, wiring.raw, parameters, relu, slots, unchecked, wiring.raw or mixed)
+        rectified = bool(wiring.offsets and wiring.offsets.rectified)
+        return Network(
+            run, wiring.raw, parameters, relu, slots, unchecked, wiring.raw or mixed, rectified
+        )

@@ -116,7 +116,7 @@ def reach_back(
     output: keras.KerasTensor,
     last: Subgraph,
     ends: Sequence[keras.KerasTensor],
-    feeds_offset: Callable[[keras.KerasTensor], bool],
+    may_hold_offset: Callable[[keras.KerasTensor], bool],
 ) -> Subgraph:
     """The subgraph from the kernel's inputs to the `ends`, of which `last` is a part.
 
@@ -127,7 +127,7 @@ def reach_back(
     def hides_offset(node: Node) -> bool:
         joins = type(node.operation).__name__ == "Concatenate"  # the layer, or the op
         plain = not joins and not getattr(node.operation, "weights", None)
-        return plain and any(map(feeds_offset, inputs_of(node)))
+        return plain and any(map(may_hold_offset, inputs_of(node)))
 
     options: list[tuple[Callable[[Node], bool], int]] = [(_is_rowwise, _WIDEST)]
     if leading == 1 and output.shape[0] is None:

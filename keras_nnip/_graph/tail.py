@@ -26,7 +26,7 @@ from keras_nnip._private import Node
 # A run of units: one tensor, or two whose elementwise product is meant.
 Term = tuple[keras.KerasTensor, ...]
 
-_ROWS = 16
+_ROWS, _SOME = 16, slice(4, 12)
 
 
 def _is_trained(node: Node) -> bool:
@@ -118,7 +118,7 @@ class Tail:
 
     @cached_property
     def _probed(self) -> list[np.ndarray] | None:
-        """The output for made-up products of the read-outs, and then for the first half alone.
+        """The output for made-up products of the read-outs, and then for some rows alone.
 
         No weight of a read-out is used, since a model that is being loaded has none yet.
         """
@@ -128,16 +128,16 @@ class Tail:
             value[1::2] *= 30
             values.append(value)
 
-        def run(rows: int) -> Any:
+        def run(rows: slice) -> Any:
             activated = [
-                getattr(layer, "activation", tf.identity)(tf.cast(value[:rows], source.dtype))
+                getattr(layer, "activation", tf.identity)(tf.cast(value[rows], source.dtype))
                 for layer, value, source in zip(
                     self._readouts, values, self.graph.sources, strict=True
                 )
             ]
             return tf.cast(self.graph.run(activated, [self.output], False)[0], tf.float64)
 
-        return probe.quietly(lambda: [run(_ROWS), run(_ROWS // 2)])
+        return probe.quietly(lambda: [run(slice(None)), run(_SOME)])
 
     @property
     def link(self) -> str | None:
@@ -172,9 +172,9 @@ class Tail:
                     'axis. Build the network with data_format="channels_last".'
                 )
         if self._probed is not None:
-            whole, half = self._probed
-            same = whole[: len(half)].shape == half.shape and len(whole) == _ROWS
-            if not same or not np.allclose(whole[: len(half)], half, 1e-2, 1e-4, equal_nan=True):
+            whole, some = self._probed
+            same = len(whole) == _ROWS and whole[_SOME].shape == some.shape
+            if not same or not np.allclose(whole[_SOME], some, 1e-2, 1e-4, equal_nan=True):
                 raise ValueError(
                     "The network's last steps mix the rows of a batch, so a row has no prediction "
                     "of its own. End the model before them."

@@ -160,8 +160,8 @@ def _adopts_unasked(stage: Stage, likelihood: str | None, by_name: bool) -> bool
     return not by_name and (stage.linear or stage.has_softmax)
 
 
-def _units_and_offsets(tail: Tail) -> tuple[list[Term], Offsets | None]:
-    offsets = Offsets.of(tail)
+def _units_and_offsets(tail: Tail, may_have_offsets: bool) -> tuple[list[Term], Offsets | None]:
+    offsets = Offsets.of(tail) if may_have_offsets else None
     if offsets and (units := tail.units(offsets.trained)):
         return units, offsets
     return tail.units([tail.output]) or [(tail.output,)], None
@@ -203,7 +203,8 @@ def wire(
             tail.check()
             stage = Stage.ending_at(tail.output, open_nested=False)
             link = stage.link if stage.activated else tail.link
-        units, offsets = _units_and_offsets(tail)
+        # The mask of a read-out's softmax is no offset.
+        units, offsets = _units_and_offsets(tail, not stage.is_readout)
     output = stage.output
     closing = stage.logits_enter if link else None
     separate = closing is not None and closing is not stage.node
@@ -217,7 +218,7 @@ def wire(
     if hidden is None:
         last = sources.back_to(ends, keras.tree.flatten(units))
         graph = sources.reach_back(
-            output, last, ends, offsets.reads if offsets else lambda _: False
+            output, last, ends, offsets.may_hold_one if offsets else lambda _: False
         )
         if len(output.shape) == 2:
             graph, slots, tables = categories.with_ids(graph)

@@ -56,6 +56,8 @@ def parameters(setup: Setup, blocks: Blocks, rows: Query) -> dict[str, tf.Tensor
     # It is the mean that keeps in proportion to the factor, and under a skew not the median.
     lead = mean_less_median(found["scale"], found["tail"], found["skew"])
     moved = factor * (found["loc"] - rest.mean) + (factor - tf.sign(factor) * growth) * lead
+    # Where a ReLU holds the prediction at 0, the rest is unknown, and so is any correction to it.
+    moved *= 1 - blocks["exposure"].rectified * (1 - tf.sign(tf.abs(rows.mean)))
     return {
         "loc": rows.mean + moved,
         "scale": found["scale"] * growth,
@@ -75,7 +77,9 @@ class Removal(NamedTuple):
     @classmethod
     def of(cls, problem: Problem) -> "Removal":
         rows, known = problem.training_rows, not isinstance(problem.setup.noise, str)
-        return cls(problem.setup, None if rows.offsets is None else Exposure.of(rows, known))
+        if rows.offsets is None:
+            return cls(problem.setup, None)
+        return cls(problem.setup, Exposure.of(rows, known, problem.network.rectified))
 
     def rows(self, rows: Rows) -> Rows:
         return rows if self.exposure is None else self.exposure.removed(rows)

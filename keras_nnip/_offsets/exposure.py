@@ -22,27 +22,34 @@ _LEAST_SLOPE = 0.5
 _TINY = 1e-30
 
 
+def _idle(rows: Rows, rectified: bool) -> np.ndarray:
+    """`[N, K]`: where the prediction does not move with `g`, so that its error tells nothing."""
+    return np.equal(rows.mean if rectified else rows.query.factor, 0)
+
+
 class Exposure(NamedTuple):
-    """`s(e) = max(√(floor + (unit |e|^power)²), slope |e|)`. All zeros give 1."""
+    """`s(e) = max(floor, unit |e|^power, slope |e|)`. All zeros give 1."""
 
     power: tf.Tensor  # [K]
     log_unit: tf.Tensor  # [K]
     floor: tf.Tensor  # [K], above 0 only if some rows had errors where `e` was 0
     slope: tf.Tensor  # [], 0 if the noise is known
+    rectified: tf.Tensor  # [], 1 if a ReLU follows the offsets
 
     @classmethod
     def entries(cls, outputs: int) -> "Exposure":
-        return cls._make([*(Entry(name, outputs) for name in cls._fields[:-1]), Entry("slope")])
+        vectors = (Entry(name, outputs) for name in cls._fields[:3])
+        return cls._make([*vectors, *map(Entry, cls._fields[3:])])
 
     @classmethod
-    def of(cls, rows: Rows, known_noise: bool) -> "Exposure":
+    def of(cls, rows: Rows, known_noise: bool, rectified: bool) -> "Exposure":
         """The power of greatest likelihood. Where the rows cannot tell, it is a count's: a half."""
         size, squares = np.abs(rows.query.factor), np.square(rows.target - rows.mean)
-        weight = rows.relative_weight() * (size > 0)
+        weight = rows.relative_weight() * ~_idle(rows, rectified)
         if not weight.any(0).all():
             raise ValueError(
-                "The network multiplies its prediction by an input, such as an exposure, that is 0 "
-                "in every row. Calibrate on rows in which it is not."
+                "An exposure or a last ReLU makes the prediction 0 in every row, so the network's "
+                "errors cannot be seen. Calibrate on rows in which it is not."
             )
         logs, count = np.log(np.where(size > 0, size, 1)), weight.sum(0)
 
@@ -55,27 +62,31 @@ class Exposure(NamedTuple):
         ]
         power = _POWERS[np.argmin(costs, 0)] * (not known_noise)
         unit = np.sum(weight * np.exp((1 - power) * logs), 0) / count
-        idle = rows.relative_weight() * (size == 0) * (power > 0)
-        floor = np.sum(idle * squares, 0) / (idle.sum(0) + _TINY) / variance(power) * unit**2
-        return cast(cls(power, np.log(unit), floor, _LEAST_SLOPE * (not known_noise)), tf.float64)
+        idle = rows.relative_weight() * (size == 0) * (not known_noise)
+        floor = np.sum(idle * squares, 0) / (idle.sum(0) + _TINY) / variance(power)
+        slope = _LEAST_SLOPE * (not known_noise)
+        return cast(
+            cls(power, np.log(unit), unit * floor**0.5, slope, float(rectified)), tf.float64
+        )
 
     def noise_sd(self, factor: tf.Tensor) -> tf.Tensor:
         """`s(e)`."""
         size = tf.abs(factor)
         grown = tf.exp(self.log_unit + self.power * tf.math.log(size + _TINY))
         grown *= 1 - tf.sign(self.power) * (1 - tf.sign(size))
-        return tf.maximum(tf.sqrt(self.floor + tf.square(grown) + _TINY), self.slope * size)
+        return tf.maximum(tf.maximum(self.floor, grown), self.slope * size) + _TINY**0.5
 
     def removed(self, rows: Rows) -> Rows:
-        """The rows as the GP sees them. Those whose factor is 0 tell it nothing."""
+        """The rows as the GP sees them. Those that are idle in all outputs are left out."""
         dtype, exact = rows.mean.dtype, rows.in_float64()
         rest, _, factor = np.split(np.asarray(exact.offsets), 3, 1)
         errors = np.array((exact.target - exact.mean) / self.noise_sd(factor))
-        for column, idle in zip(errors.T, (factor == 0).T, strict=True):
+        idle = _idle(exact, bool(self.rectified))
+        for column, gaps in zip(errors.T, idle.T, strict=True):
             # Where only some of a row's outputs are idle, errors of 0 would pass for low noise.
-            column[idle] = np.resize(column[~idle], idle.sum())
+            column[gaps] = np.resize(column[~gaps], gaps.sum())
         rows = rows._replace(mean=tf.cast(rest, dtype), target=tf.constant(rest + errors, dtype))
-        return rows if factor.any(1).all() else rows.take(np.flatnonzero(factor.any(1)))
+        return rows.take(np.flatnonzero(~idle.all(1))) if idle.any() else rows
 
     def restored(self, rows: Rows) -> Rows:
         """The inverse of `removed`, to within rounding."""

@@ -1,5 +1,7 @@
 """Frames as users have them: text, categories, nullable columns and booleans."""
 
+from collections import OrderedDict
+
 import keras
 import numpy as np
 import pandas as pd
@@ -21,6 +23,9 @@ ARRAYS = {
 FRAME, LABELS = pd.DataFrame(ARRAYS).assign(note="unused"), RNG.integers(3, size=60)
 
 
+NAMED = pd.Series(pd.Categorical.from_codes(LABELS, ["low", "middle", "high"]))
+
+
 def _classifier(pack):
     dtypes = {"area": "string", "age": "float32", "rooms": "int64", "owner": "float32"}
     inputs = {name: keras.Input((1,), dtype=dtype, name=name) for name, dtype in dtypes.items()}
@@ -29,11 +34,11 @@ def _classifier(pack):
     joined = layers.Concatenate()([area, rooms, inputs["age"], inputs["owner"]])
     network = keras.Model(pack(inputs), layers.Dense(3, "softmax")(joined))
     model = kn.attach(network, num_points=8)
-    kn.calibrate(model, FRAME, LABELS)
+    kn.calibrate(model, FRAME, NAMED)
     return model, pack(ARRAYS)
 
 
-@pytest.fixture(scope="module", params=[dict, lambda d: list(d.values())], ids=["dict", "list"])
+@pytest.fixture(scope="module", params=[dict, OrderedDict, lambda d: list(d.values())])
 def classifier(request):
     return _classifier(request.param)
 
@@ -50,6 +55,7 @@ def test_a_frame_goes_to_the_inputs_by_name(classifier, dtypes):
     (model, arrays), frame = classifier, FRAME.astype(dtypes)
     expected = kn.predict(model, arrays).probs()
     np.testing.assert_array_equal(kn.predict(model, frame[frame.columns[::-1]]).probs(), expected)
+    assert kn.predict(model, frame[:0]).shape == (0, 3)
 
 
 def test_findings_come_by_the_frames_columns(classifier):
@@ -61,19 +67,24 @@ def test_findings_come_by_the_frames_columns(classifier):
 
 
 def test_labels_may_be_categories(classifier):
-    model, names = classifier[0], ["low", "middle", "high"]
+    model = classifier[0]
     expected = kn.audit(model, FRAME, LABELS).score
-    named = pd.Series(pd.Categorical.from_codes(LABELS, names))
-    for y in (named, pd.Series(LABELS).astype(pd.CategoricalDtype([2, 0, 1]))):
+    for y in (NAMED, pd.Series(LABELS).astype(pd.CategoricalDtype([2, 0, 1]))):
         assert kn.audit(model, FRAME, y).score == expected
     with pytest.raises(ValueError, match="2 categories, and the model has 3 classes"):
-        kn.audit(model, FRAME, named.cat.remove_categories("low"))
+        kn.audit(model, FRAME, NAMED.cat.remove_categories("low"))
+    by_name = NAMED.astype(str).astype("category")
+    with pytest.raises(ValueError, match="another order"):
+        kn.conformalize(model, FRAME, by_name)
+    with pytest.raises(ValueError, match="another order"):
+        kn.calibrate(model, FRAME, NAMED, validation_data=(FRAME, by_name))
 
 
 @pytest.mark.parametrize(
     ("frame", "message"),
     [
         (FRAME.drop(columns="age"), r"cannot fill \['age'\]"),
+        (pd.concat([FRAME, FRAME.age], axis=1), r"cannot fill \['age'\]"),
         (FRAME.assign(age="old"), r"\['age'\] hold text"),
         (FRAME.assign(area=1), "takes text for the column 'area'"),
         (FRAME.assign(area=FRAME.area.shift()), "texts in the column 'area' are missing"),

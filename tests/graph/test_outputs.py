@@ -99,6 +99,13 @@ KINDS = {
     "clipped last value": (lambda x, e: ops.relu(e + _mlp(x)), "gaussian", (5, 3, True)),
     "rescaled window": (_rescaled, "gaussian", (5, 3, True)),
     "per step": (lambda steps: steps[..., :1] + _mlp(steps), "gaussian", (5, 2, True)),
+    "switched off": (lambda x, e: ops.where(e > 1, _mlp(x), 0), "gaussian", (5, 3, True)),
+    "normalised": (
+        lambda x, e: layers.BatchNormalization()(_mlp(x) * e),
+        "gaussian",
+        (5, 4, False),
+    ),
+    "capped": (lambda x, e: ops.minimum(_mlp(x) + e, 5000), "gaussian", (5, 4, False)),
     "entangled": (lambda x, e: ops.softplus(_mlp(x) + e), "gaussian", (5, 4, False)),
     "prior odds": (lambda x, e: ops.sigmoid(_mlp(x) + e), "bernoulli", (5, 4, False)),
     "reshaped": (lambda x: layers.Reshape((4, 2))(_mlp(x, 8)), "gaussian", (2, 2, False)),
@@ -167,8 +174,8 @@ def test_each_kind_works_with_the_rest_of_the_package(name, tmp_path):
         np.testing.assert_allclose(found, expected, rtol=2e-3, atol=1e-4)
     if name not in QUICK:
         kn.export(loaded, tmp_path / "served", levels=[0.9])
-        served = tf.saved_model.load(str(tmp_path / "served")).serve(x)
-        np.testing.assert_allclose(served["stddev"], dist.stddev(), rtol=2e-3)
+        served = tf.saved_model.load(str(tmp_path / "served"))
+        np.testing.assert_allclose(served.serve(x)["stddev"], dist.stddev(), rtol=2e-3)
 
 
 @pytest.mark.slow
@@ -199,6 +206,13 @@ def test_members_with_the_same_names_share_their_weights_and_keep_their_names():
     assert {member.layers[0].name for member in plain.layers[1:4]} == {"dense"}
 
 
+def test_a_level_that_the_network_never_sees_is_kept_from_the_kernel():
+    plain, x = _network(lambda x: x[:, -1:] + _mlp(x[:, -1:] - x[:, :2]))
+    model = kn.attach(plain, num_points=8)
+    kn.calibrate(model, x, np.random.default_rng(0).normal(plain(x)))
+    np.testing.assert_allclose(model({"x": X["x"] + 100}).stddev(), model(x).stddev(), 1e-2)
+
+
 def test_a_readout_of_ones_own_has_its_inputs_as_units():
     plain, _ = _network(lambda x: Readout()(layers.Dense(5, "tanh")(x)))
     assert wire(plain.output, "full", None, True).unit_count == 5
@@ -210,10 +224,13 @@ def test_an_output_without_a_last_axis_gets_one():
 
 
 def test_a_new_id_widens_a_recommenders_error_bars():
-    model, x, y, _ = _attached("dot")
-    kn.calibrate(model, x, y)
+    model, x, *_ = _attached("dot")
+    rng = np.random.default_rng(0)
+    for table in model.trainable_weights:
+        table.assign(rng.normal(size=table.shape))
+    kn.calibrate(model, x, rng.normal(model(x).numpy(), 0.2))
     new = kn.predict(model, x | {"user": 0 * x["user"] + 7})
-    assert np.mean(new.epistemic_variance()) > 1.2 * np.mean(model(x).epistemic_variance())
+    assert np.mean(new.stddev()) > 2 * np.mean(model(x).stddev())
 
 
 @pytest.mark.parametrize("columns", [3, -4, [0, 0], [], 0.5, True, "median", [[0]]])

@@ -139,6 +139,20 @@ def test_rows_and_outputs_without_exposure_do_not_pass_for_low_noise():
         kn.calibrate(model, [x[0], 0 * x[1]], 0 * y)
 
 
+@pytest.mark.parametrize("combine", [keras.ops.multiply, lambda *both: keras.ops.relu(sum(both))])
+def test_where_the_prediction_is_held_at_0_neither_kind_of_row_gets_too_little_noise(combine):
+    (x, _), _, rng = _rows(1200, 0)
+    gate, model = rng.integers(2, size=(1200, 1)).astype("f"), _model(combine)
+    gated = combine is keras.ops.multiply
+    x = [x, gate if gated else 20 * gate - 10]
+    kn.calibrate(model, x, rng.normal(model(x).numpy(), 0.3 if gated else 0.3 * gate))
+    sd = model(x).stddev().numpy()
+    np.testing.assert_allclose(np.median(sd[gate == 1]), 0.3, 0.15)
+    assert np.median(sd[gate == 0]) > 0.27
+    low, high = np.array(model(x).interval(0.5))[:, gate == 0]
+    assert np.all((low < 0) & (high > 0))
+
+
 @pytest.mark.filterwarnings("ignore:These targets do not seem")
 def test_a_last_value_only_shifts_the_answer_and_bounds_still_hold():
     (x, last), _, rng = _rows(5000, 0)  # more rows than the sample holds

@@ -40,6 +40,18 @@ def _with_ids():
     return keras.Model([numbers, ids], layers.Dense(1)(layers.Dense(6, "relu")(joined)))
 
 
+def _with_exposure(*last):
+    """The last column gives it."""
+    x = keras.Input((3,))
+    return keras.Model(x, _network(*last, columns=2)(x[:, :2]) * keras.ops.exp(x[:, 2:] / 2))
+
+
+def _ensemble():
+    x = keras.Input((3,))
+    members = [layers.Dense(3, "softmax")(layers.Dense(6, "relu")(x)) for _ in range(2)]
+    return keras.Model(x, layers.Average()(members))
+
+
 def _skewed(x, rng):
     return np.sin(x[:, :1]) + np.exp(x[:, 1:2] / 2) * rng.gamma(2, size=(len(x), 1)) / 6
 
@@ -143,6 +155,23 @@ CASES = {
         since=3,
         tolerance=1e-2,
     ),
+    "exposure": Case(
+        lambda: _with_exposure(layers.Dense(1, "exponential")),
+        "poisson",
+        lambda x, rng: rng.poisson(np.exp(1 + x[:, :1] / 2 + x[:, 2:] / 2)),
+        ("conformalize",),
+        {"likelihood": "poisson"},
+        since=3,
+    ),
+    "columns": Case(
+        lambda: _with_exposure(layers.Dense(2)),
+        "mse",
+        lambda x, rng: np.exp(x[:, 2:] / 2) * (x[:, :1] + np.exp(x[:, :1]) * _skewed(0 * x, rng)),
+        (),
+        {"columns": 1},
+        since=3,
+    ),
+    "ensemble": Case(_ensemble, "sparse_categorical_crossentropy", _classes, (), since=3),
 }
 
 
@@ -273,6 +302,8 @@ def default_shapes():
         "600 inputs": (_network(layers.Dense(1), columns=600), {}),
         "512 classes": (_network(layers.Dense(512, "softmax")), {}),
         "513 classes": (_network(layers.Dense(513, "softmax")), {}),
+        "pixels": (keras.Sequential([keras.Input((4, 4, 2)), layers.Conv2D(3, 1)]), {}),
+        "steps": (keras.Sequential([keras.Input((4, 2)), layers.Dense(3)]), {}),
         "spectral": (_network(layers.Dense(1)), {"method": "units"}),
         "nodes": (_network(layers.Dense(5, "tanh"), layers.Dense(1)), {"method": "weights"}),
     }
@@ -327,12 +358,12 @@ def _write_estimator(_, folder):
     np.savez(folder / "answers", x=x[NEW], interval=estimator.predict_interval(x[NEW], 0.9))
 
 
-def write():
+def write(names=(*CASES, "estimator")):
     target = FOLDER / f"format_{FORMAT_VERSION}" / "answers"
-    target.mkdir()
+    target.mkdir(exist_ok=True)
     lines = (f"{json.dumps(kind)}: {json.dumps(found)}" for kind, found in default_shapes().items())
     (target / "default_shapes.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    for name in [*CASES, "estimator"]:
+    for name in names:
         with (
             tempfile.TemporaryDirectory() as folder,
             tarfile.open(target / f"{name}.tar.xz", "w:xz") as archive,
