@@ -53,10 +53,8 @@ def _resumed(outputs: Any, readings: dict[tuple[int, int], Any], heads: list[Spa
     """Each holds the head's state as it is now, so it is still a snapshot."""
     flat = keras.tree.flatten(outputs)
     for (place, index), (mean, mask, query) in readings.items():
-        head, reading = (
-            heads[index],
-            Reading(flat[place], mean, mask, partial(Query._make, query), ()),
-        )
+        head = heads[index]
+        reading = Reading(flat[place], mean, mask, partial(Query._make, query), ())
         call = Evaluation(head._freshness, head._setup(), reading, [], ready=True)
         flat[place] = PredictiveNormal._of(call)
     return keras.tree.pack_sequence_as(outputs, flat)

@@ -108,11 +108,9 @@ class Removal(NamedTuple):
     def _counts(self, problem: Problem, blocks: Blocks) -> Counts:
         """The training rows set the spread, but only validation rows can judge the centre."""
         recipe, setup, outputs = problem.recipe.offsets, self.whole, self.whole.layout.outputs
-        most, bounds = (
-            rows_to_fit(problem.recipe.predictive.scale, outputs),
-            setup.likelihood.bounds(setup),
-        )
-        rows = self._restored(problem.training_rows.last(most))
+        most = rows_to_fit(problem.recipe.predictive.scale, outputs)
+        rest, bounds = problem.training_rows.last(most), setup.likelihood.bounds(setup)
+        rows = self._restored(rest)
         terms = found, _ = _count_terms(setup, blocks, rows.query)
         prior = Counts._make(np.zeros((len(Counts._fields), outputs)) + np.c_[list(recipe.prior)])
         # The GP has averaged the targets of all the rows, not only of these.
@@ -121,12 +119,9 @@ class Removal(NamedTuple):
         prior = prior._replace(bias=np.log(wanted / given))
         counts = fit_counts(recipe, rows, terms, bounds, prior, Counts(*recipe.training_sds))
         # The Normal allows for what the network has memorised, which those rows' errors hide.
-        rest = problem.training_rows.last(most)
-        expected = blocks["process"].moments(setup.family, rest).noise
-        squares = (
-            weighted_mean(v, rest.weight) for v in (expected, tf.square(rest.target - rest.mean))
-        )
-        hidden = tf.nn.relu(tf.math.log(next(squares) / (next(squares) + 1e-300)))
+        noise = weighted_mean(blocks["process"].moments(setup.family, rest).noise, rest.weight)
+        seen = weighted_mean(tf.square(rest.target - rest.mean), rest.weight)
+        hidden = tf.nn.relu(tf.math.log(noise / (seen + 1e-300)))
         counts = counts._replace(
             log_dispersion=counts.log_dispersion + hidden, log_spread=counts.log_spread + hidden
         )

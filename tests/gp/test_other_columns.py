@@ -14,6 +14,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_a_spread_too_intricate_for_the_gp_is_read_from_the_other_columns(form):
     x, readout = keras.Input((4,)), layers.Dense(2)

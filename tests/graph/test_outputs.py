@@ -112,7 +112,7 @@ KINDS = {
     "columns": (lambda x: _mlp(x, 3), "gaussian", (5, 3, False)),
     "columns and last value": (lambda x, e: e + _mlp(x, 3), "gaussian", (5, 3, True)),
 }
-QUICK = ("softmaxes", "log exposure", "columns and last value")
+IN_EACH_FORMAT = ("softmaxes", "log exposure", "columns and last value")
 
 
 def _network(function):
@@ -153,7 +153,7 @@ def _answers(dist):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in KINDS]
+    "name", [pytest.param(n, marks=() if n == "softmaxes" else pytest.mark.slow) for n in KINDS]
 )
 def test_each_kind_works_with_the_rest_of_the_package(name, tmp_path):
     model, x, y, output = _attached(name)
@@ -172,7 +172,7 @@ def test_each_kind_works_with_the_rest_of_the_package(name, tmp_path):
     np.testing.assert_array_equal(loaded(x), output)
     for found, expected in zip(_answers(loaded(x)), _answers(dist), strict=True):
         np.testing.assert_allclose(found, expected, rtol=2e-3, atol=1e-4)
-    if name not in QUICK:
+    if name not in IN_EACH_FORMAT:
         kn.export(loaded, tmp_path / "served", levels=[0.9])
         served = tf.saved_model.load(str(tmp_path / "served"))
         np.testing.assert_allclose(served.serve(x)["stddev"], dist.stddev(), rtol=2e-3)
@@ -180,7 +180,7 @@ def test_each_kind_works_with_the_rest_of_the_package(name, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["tf_saved_model", "litert", "onnx"])
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize("name", IN_EACH_FORMAT)
 def test_the_new_mathematics_runs_in_each_format(name, kind, tmp_path, recwarn):
     """`export` compares the artifact with the model, and raises or warns if they differ."""
     model, x, y, _ = _attached(name)

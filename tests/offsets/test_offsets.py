@@ -52,7 +52,11 @@ def test_a_counts_mean_is_the_one_asked_for(dtype):
     np.testing.assert_allclose(dist.mean(), mean, rtol=0.04)
 
 
-@pytest.fixture(scope="module", params=[(-3.0, np.inf), (2.0, 3.0)], ids=["rare", "overdispersed"])
+@pytest.fixture(
+    scope="module",
+    params=[(-3.0, np.inf), pytest.param((2.0, 3.0), marks=pytest.mark.slow)],
+    ids=["rare", "overdispersed"],
+)
 def counts(request):
     bias, shape = request.param
 
@@ -96,7 +100,8 @@ def test_far_from_the_data_a_vanishing_rate_is_not_trusted(counts):
     assert far.numpy() < 1e-5 and far.interval(0.9)[1] >= 1
 
 
-@pytest.mark.parametrize("power", [0.5, *(pytest.param(p, marks=pytest.mark.slow) for p in (0, 1))])
+@pytest.mark.slow
+@pytest.mark.parametrize("power", [0, 0.5, 1])
 def test_noise_may_grow_with_the_factor_in_any_way(power):
     def draw(rows, seed):
         x, mean, rng = _rows(rows, seed)
@@ -125,6 +130,7 @@ def test_a_known_noise_is_the_same_at_every_factor():
     np.testing.assert_allclose(model(x).noise_variance(), 0.09, 1e-4)
 
 
+@pytest.mark.slow
 def test_rows_and_outputs_without_exposure_do_not_pass_for_low_noise():
     x, _, rng = _rows(1500, 0)
     x[1] = (rng.random((1500, 2)) < 0.4).astype("f")
@@ -139,6 +145,7 @@ def test_rows_and_outputs_without_exposure_do_not_pass_for_low_noise():
         kn.calibrate(model, [x[0], 0 * x[1]], 0 * y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("combine", [keras.ops.multiply, lambda *both: keras.ops.relu(sum(both))])
 def test_where_the_prediction_is_held_at_0_neither_kind_of_row_gets_too_little_noise(combine):
     (x, _), _, rng = _rows(1200, 0)
@@ -166,6 +173,7 @@ def test_a_last_value_only_shifts_the_answer_and_bounds_still_hold():
     assert not np.any(model([x[:5], last[:5] - 100]).interval())
 
 
+@pytest.mark.slow
 def test_update_teaches_the_centre_under_any_offset():
     (x, mean, rng), model = _rows(300, 0), _model(keras.ops.multiply)
     kn.calibrate(model, x, mean * rng.normal(1, 0.05, mean.shape))
