@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from keras_nnip._core.recipe import Recipe
-from keras_nnip._gp.noise import _gamma_regression
+from keras_nnip._gp.noise import gamma_regression
 from tests.core.fitted import Fitted, changed
 
 pytestmark = pytest.mark.slow
@@ -61,9 +61,7 @@ def _slope_error_after_one_loud_row(recipe):
     squares = np.exp(features[:, :1]) * rng.chisquare(1, (1000, 1))
     squares[0] = 2000
     given = features - features.mean(0), squares / squares.mean(), np.ones_like(squares)
-    return abs(
-        float(_gamma_regression(recipe.scaling.noise, *map(tf.constant, given))[0][0, 0]) - 1
-    )
+    return abs(float(gamma_regression(recipe.scaling.noise, *map(tf.constant, given))[0][0, 0]) - 1)
 
 
 # What to change, a figure that must be greater with the step than without, and by what factor.
