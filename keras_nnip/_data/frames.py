@@ -69,7 +69,8 @@ def _converted(value: Any, dtype: str | None) -> Any:
     if dtype == "string" or (dtype is None and len(texts) == len(columns)):
         return tf.constant(np.stack(list(map(_texts, columns)), 1).reshape(value.shape), tf.string)
     if texts:
-        raise TypeError(f"The columns {texts[:5]} hold text. Encode them as numbers, or drop them.")
+        which = "The rows of x" if texts == [None] else f"The columns {texts[:5]}"
+        raise TypeError(f"{which} hold text. Encode them as numbers, or drop them.")
     found = [_numbers(column, dtype) for column in columns]
     if value.ndim == 1:
         return found[0]

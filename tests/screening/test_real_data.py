@@ -302,7 +302,7 @@ def test_slips_with_a_frame_are_named(model):
         (frame.assign(price=Y), Y, r"lacked the frame's columns \['price'\]"),
         (frame.assign(c="north"), Y, r"\['c'\] hold text"),
         (frame, pd.Series(500 * ["high"]), "`y` holds strings"),
-        (pd.Series(["a word", None]), Y[:2], "texts in x are missing"),
+        (pd.Series(["a word", None]), Y[:2], "rows of x hold text"),
     ]:
         with pytest.raises((TypeError, ValueError), match=words):
             update(model, x, y)
