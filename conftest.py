@@ -1,5 +1,6 @@
 """Seeds every test, and gives the docstring examples their names."""
 
+import gc
 import os
 
 import keras
@@ -11,6 +12,9 @@ import tensorflow_probability as tfp
 import keras_nnip
 from tests import support
 
+# They have no examples, and need packages that the tests do not.
+collect_ignore_glob = ["keras_nnip/_backend/on_*.py"]
+
 
 def pytest_configure(config):
     # Code that AutoGraph cannot convert fails a test. A user would get a page of warnings.
@@ -19,6 +23,16 @@ def pytest_configure(config):
     if getattr(config.option, "numprocesses", None):
         for name in ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):
             os.environ.setdefault(name, "1")
+    # Most of a test's time goes into tracing and compiling functions that run once.
+    tf.debugging.disable_traceback_filtering()
+    gc.set_threshold(100_000)
+    if support.BACKEND != "tensorflow":
+        # The GP's graphs are the same ones that the run on TensorFlow's backend optimises.
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    if support.BACKEND == "jax":
+        import jax
+
+        jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -26,6 +40,17 @@ def pytest_fixture_setup(fixturedef):
     # A shared fixture is built before a test's own seed, so it would depend on what ran before it.
     if fixturedef.scope != "function":
         keras.utils.set_random_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_memory():
+    yield
+    if support.BACKEND == "jax":
+        import jax
+
+        # It keeps a program for each op and shape, which over all tests comes to many gigabytes.
+        jax.clear_caches()
+    gc.collect()
 
 
 @pytest.fixture(autouse=True)

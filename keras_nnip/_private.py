@@ -4,12 +4,15 @@ import enum
 import functools
 import itertools
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
 import keras
-from keras.src.backend.common import AutocastScope
+from keras.src.backend.common import AutocastScope, global_state
+from keras.src.backend.common.stateless_scope import in_stateless_scope
+from keras.src.backend.common.tensor_attributes import get_tensor_attr, set_tensor_attr
 from keras.src.layers.preprocessing.index_lookup import IndexLookup
 from keras.src.trainers.data_adapters import get_data_adapter
 from keras.src.trainers.data_adapters.array_slicing import train_validation_split
@@ -158,14 +161,58 @@ def uncast_weights() -> AutocastScope:
 
 
 def mask_of(tensor: Any) -> Any:
-    return getattr(tensor, "_keras_mask", None)
+    return get_tensor_attr(tensor, "_keras_mask")
+
+
+def tagged(tensor: Any, tag: Any) -> Any:
+    """JAX's tracers take no attributes, so Keras keeps a table of them."""
+    set_tensor_attr(tensor, "_nnip_tag", tag)
+    return tensor
+
+
+def tag_of(tensor: Any) -> Any:
+    return get_tensor_attr(tensor, "_nnip_tag")
+
+
+def is_stateless() -> bool:
+    return in_stateless_scope()
+
+
+def in_training_call() -> bool:
+    """Whether the running model was called with training=True."""
+    context = global_state.get_global_attribute("current_call_ctx")
+    return bool(getattr(context, "training", False))
+
+
+def reaches_output(layer: keras.Layer, models: list[keras.Model]) -> bool:
+    """False if one of the `models` around it, innermost first, only passes its result on."""
+    for model in models:
+        graph = functional_of(model)
+        if graph is None or has_own_call(model):
+            return True
+        # A Sequential runs a graph of its own, which is on the stack too, but is none of its ops.
+        last = [output._keras_history.operation for output in graph.outputs]
+        if id(layer) in set(map(id, graph.operations)) - set(map(id, last)):
+            return False
+        layer = model
+    return True
+
+
+def is_converting() -> bool:
+    """Whether Keras is making a backend's tensor of something, and not for one of its metrics."""
+    frames = [frame for frame, _ in traceback.walk_stack(None)]
+    names = {(f.f_globals.get("__name__", "").split(".")[:3][-1], f.f_code.co_name) for f in frames}
+    return ("backend", "convert_to_tensor") in names and not any(
+        name == "update_state" for _, name in names
+    )
 
 
 def copy_annotations(source: Any, target: Any, logits: bool) -> None:
     """Keras' losses find the mask, and the logits behind a softmax, on the prediction itself."""
     for name in ("_keras_mask", "_keras_logits") if logits else ("_keras_mask",):
-        if getattr(source, name, None) is not None:
-            setattr(target, name, getattr(source, name))
+        value = get_tensor_attr(source, name)
+        if value is not None:
+            set_tensor_attr(target, name, value)
 
 
 def replace_weights(layer: keras.Layer, old: list[Any], add: Callable[[], Any]) -> Any:
@@ -218,11 +265,12 @@ def leave_graphs_as(composite: Any, tensor: Any) -> None:
     composite._convert_variables_to_tensors = lambda: tensor
 
 
-def _methods_running() -> Iterator[tuple[keras.Model, FrameType]]:
-    """The models whose methods are on this thread's stack, innermost first."""
+def _methods_running(*names: str) -> Iterator[tuple[keras.Model, FrameType]]:
+    """The models whose methods, of any `names`, are on this thread's stack, innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",):
+        code = frame.f_code
+        if (not names or code.co_name in names) and code.co_varnames[:1] == ("self",):
             owner = frame.f_locals.get("self")
             if isinstance(owner, keras.Model):
                 yield owner, frame
@@ -269,10 +317,23 @@ def calling(training: bool = False) -> tuple[list[keras.Model], Phase]:
     return list(models.values()), phase
 
 
-def evaluating() -> keras.Model | None:
-    """The model whose `evaluate` is running, unless that is for `fit`'s validation."""
+class Evaluating(NamedTuple):
+    model: keras.Model
+    starts: bool
+    in_step: bool
+    in_fit: bool
+
+
+def evaluating() -> Evaluating | None:
+    """The `evaluate` that is running on this thread."""
+    # On PyTorch each training step asks, and reading every frame's locals is slow.
+    if not any(_methods_running("evaluate", "test_on_batch")):
+        return None
     methods = {frame.f_code.co_name: model for model, frame in _methods_running()}
-    return None if "fit" in methods else methods.get("evaluate", methods.get("test_on_batch"))
+    model = methods.get("evaluate", methods.get("test_on_batch"))
+    starts = not methods.keys().isdisjoint(["reset_metrics", "test_on_batch"])
+    in_step = not methods.keys().isdisjoint(["test_step", "_symbolic_build"])
+    return Evaluating(model, starts, in_step, "fit" in methods)
 
 
 class RunningFit(NamedTuple):

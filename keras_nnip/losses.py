@@ -4,11 +4,12 @@ import math
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras import ops
 
 from keras_nnip import _private
-from keras_nnip._core.distributions import align
-from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip._backend import backend
+from keras_nnip._layer.scored import errors
+from keras_nnip._warnings import warn
 
 __all__ = ["GaussianNLL"]
 
@@ -25,15 +26,19 @@ class GaussianNLL(keras.losses.Loss):
     True
     """
 
+    @backend.uncompiled
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        if isinstance(y_pred, PredictiveNormal):
-            nll = -y_pred.log_prob(y_true)
-        else:
-            # Keras first tries a loss on a bare placeholder.
-            mean = tf.convert_to_tensor(y_pred)
-            nll = (tf.square(align(y_true, mean) - mean) + math.log(2 * math.pi)) / 2
+        error, sd = errors(y_true, y_pred)
+        if sd is None:
+            warn(
+                "GaussianNLL got a plain tensor, which has no error bars, and so used a variance "
+                "of 1. That suits training. To score a model, use evaluate, or pass model(x) or "
+                "keras_nnip.predict(model, x)."
+            )
+            sd = ops.ones_like(error)
+        nll = ops.log(sd) + (ops.square(error / sd) + math.log(2 * math.pi)) / 2
         _private.copy_annotations(y_pred, nll, logits=False)
         return super().__call__(y_true, nll, sample_weight)
 
     def call(self, y_true: Any, y_pred: Any) -> Any:
-        return tf.reduce_mean(y_pred, -1)
+        return ops.mean(y_pred, -1)

@@ -9,11 +9,12 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 from scipy import special
 
 from keras_nnip import _private
-from keras_nnip._core.distributions import align
+from keras_nnip._backend import backend
+from keras_nnip._layer.scored import errors
 
 __all__ = ["CRPS", "NLL", "CalibrationError", "Coverage", "IntervalWidth"]
 
@@ -38,33 +39,31 @@ class _Average(keras.metrics.Metric):
             for name, shape in [("total", (self._scores,)), ("count", ())]
         )
 
-    def _score(self, z: tf.Tensor, sd: tf.Tensor) -> tf.Tensor:
+    def _score(self, z: Any, sd: Any) -> Any:
         raise NotImplementedError
 
+    @backend.uncompiled
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
-        if not hasattr(y_pred, "stddev"):
-            if _private.calling()[1] is _private.Phase.FIT:
-                return
+        error, sd = errors(y_true, y_pred)
+        if sd is None:
             raise TypeError(
                 f"{type(self).__name__} needs a distribution, such as model(x) or "
                 "keras_nnip.predict(model, x) returns. model.predict gives only the mean."
             )
-        mean, sd = y_pred.mean(), y_pred.stddev()
-        weight = tf.ones_like(mean)
+        weight = ops.ones_like(error, self.dtype)
         for factor in (sample_weight, _private.mask_of(y_pred)):
             if factor is not None:
-                factor = tf.cast(factor, mean.dtype)
-                weight *= factor[(..., *(mean.shape.rank - factor.shape.rank) * [None])]
-        scores = self._score(((align(y_true, mean) - mean) / sd)[..., None], sd[..., None])
-        weighted = tf.math.multiply_no_nan(tf.cast(scores, mean.dtype), weight[..., None])
-        total = tf.reduce_sum(tf.reshape(weighted, [-1, self._scores]), 0)
-        self._total.assign_add(tf.cast(total, self.dtype))
-        self._count.assign_add(tf.cast(tf.reduce_sum(weight), self.dtype))
+                factor = ops.cast(ops.convert_to_tensor(factor), self.dtype)
+                weight = weight * factor[(..., *(len(error.shape) - len(factor.shape)) * [None])]
+        scores = ops.cast(self._score((error / sd)[..., None], sd[..., None]), self.dtype)
+        weighted = ops.where(weight[..., None] == 0, 0, scores) * weight[..., None]
+        self._total.assign_add(ops.sum(ops.reshape(weighted, [-1, self._scores]), 0))
+        self._count.assign_add(ops.sum(weight))
 
-    def _means(self) -> tf.Tensor:
-        return keras.ops.divide_no_nan(self._total, self._count)
+    def _means(self) -> Any:
+        return ops.divide_no_nan(self._total, self._count)
 
-    def result(self) -> tf.Tensor:
+    def result(self) -> Any:
         return self._means()[0]
 
 
@@ -78,8 +77,8 @@ class NLL(_Average):
 
     _default_name = "nll"
 
-    def _score(self, z: tf.Tensor, sd: tf.Tensor) -> tf.Tensor:
-        return tf.math.log(sd) + (tf.square(z) + math.log(2 * math.pi)) / 2
+    def _score(self, z: Any, sd: Any) -> Any:
+        return ops.log(sd) + (ops.square(z) + math.log(2 * math.pi)) / 2
 
 
 @_register
@@ -92,9 +91,9 @@ class CRPS(_Average):
 
     _default_name = "crps"
 
-    def _score(self, z: tf.Tensor, sd: tf.Tensor) -> tf.Tensor:
-        density = tf.exp(-tf.square(z) / 2) / math.sqrt(2 * math.pi)
-        return sd * (z * tf.math.erf(z / math.sqrt(2)) + 2 * density - 1 / math.sqrt(math.pi))
+    def _score(self, z: Any, sd: Any) -> Any:
+        density = ops.exp(-ops.square(z) / 2) / math.sqrt(2 * math.pi)
+        return sd * (z * ops.erf(z / math.sqrt(2)) + 2 * density - 1 / math.sqrt(math.pi))
 
 
 class _Interval(_Average):
@@ -118,8 +117,8 @@ class Coverage(_Interval):
 
     _default_name = "coverage"
 
-    def _score(self, z: tf.Tensor, sd: tf.Tensor) -> tf.Tensor:
-        return tf.abs(z) <= _half_width(self._level)
+    def _score(self, z: Any, sd: Any) -> Any:
+        return ops.abs(z) <= float(_half_width(self._level))
 
 
 @_register
@@ -132,7 +131,7 @@ class IntervalWidth(_Interval):
 
     _default_name = "interval_width"
 
-    def _score(self, z: tf.Tensor, sd: tf.Tensor) -> tf.Tensor:
+    def _score(self, z: Any, sd: Any) -> Any:
         return 2 * float(_half_width(self._level)) * sd
 
 
@@ -147,8 +146,8 @@ class CalibrationError(_Average):
     _default_name = "calibration_error"
     _scores = len(_LEVELS)
 
-    def _score(self, z: tf.Tensor, sd: tf.Tensor) -> tf.Tensor:
-        return tf.abs(z) <= tf.constant(_half_width(_LEVELS), z.dtype)
+    def _score(self, z: Any, sd: Any) -> Any:
+        return ops.abs(z) <= ops.convert_to_tensor(_half_width(_LEVELS), ops.dtype(z))
 
-    def result(self) -> tf.Tensor:
-        return tf.reduce_mean(tf.abs(self._means() - _LEVELS))
+    def result(self) -> Any:
+        return ops.mean(ops.abs(self._means() - ops.convert_to_tensor(_LEVELS, self.dtype)))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from keras import layers
 
@@ -13,6 +14,25 @@ from keras_nnip import SparseGPHead, calibrate
 
 ROOT = Path(__file__).parent.parent
 POINTS = 16
+BACKEND = keras.backend.backend()
+
+
+def only_on(*backends):
+    return pytest.mark.skipif(BACKEND not in backends, reason=f"for {' and '.join(backends)}")
+
+
+# For a test of TensorFlow's graphs, tapes, strings or strategies. The others run on all backends.
+about_tensorflow = only_on("tensorflow")
+
+
+def in_graph(function):
+    """As a `tf.function`, where TensorFlow can trace the network."""
+    return tf.function(function) if BACKEND == "tensorflow" else function
+
+
+def array(tensor):
+    """NumPy does not read a torch tensor that has a gradient."""
+    return keras.ops.convert_to_numpy(tensor) if keras.ops.is_tensor(tensor) else np.asarray(tensor)
 
 
 def table(rows=200, columns=3, noise=0.2, seed=0):

@@ -18,7 +18,7 @@ WITHOUT_KERAS = [
 ]
 TIERS = [
     *WITHOUT_KERAS,
-    *["_private", "kernels", "_graph", "_layer", "losses", "metrics", "_data"],
+    *["_private", "_backend", "kernels", "_graph", "_layer", "losses", "metrics", "_data"],
     *["_export", "_api", "plots", "__init__", "sklearn"],
 ]
 

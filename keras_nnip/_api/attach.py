@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from keras_nnip import _private
+from keras_nnip._backend import backend
 from keras_nnip._data.models import distinct, paths_of, require_model
 from keras_nnip._data.reader import HEAD_SUFFIX
 from keras_nnip._graph import probe
@@ -22,8 +23,9 @@ def _graph_of(model: keras.Model) -> keras.Model:
     if graph is None:
         raise ValueError(
             f"attach needs a Functional or a built Sequential model, and {model.name!r} "
-            f"({type(model).__name__}) has no graph to read. Build a Sequential model first. In a "
-            "subclassed one, replace the last Dense with SparseGPHead(hidden=that_layer)."
+            f"({type(model).__name__}) has no graph to read. Build a Sequential model first, and "
+            "give any TorchModuleWrapper its `output_shape`. In a subclassed model, replace the "
+            "last Dense with SparseGPHead(hidden=that_layer)."
         )
     for layer in _private.all_layers(model):
         if isinstance(layer, SparseGPHead):
@@ -110,13 +112,20 @@ def attach(
     >>> plain = keras.Sequential([keras.Input((3,)), dense(8, "relu"), dense(1)])
     >>> uncertain = attach(plain)
     >>> _ = calibrate(uncertain, x, y)
-    >>> np.array_equal(uncertain(x).mean(), plain(x))
+    >>> np.array_equal(uncertain(x).mean(), keras.ops.convert_to_numpy(plain(x)))
     True
     """
     require_model(model)
     graph = _graph_of(model)
     if head_args.get("units") is not None or head_args.get("hidden") is not None:
         raise ValueError("attach adopts the model's own read-out. Leave out `units` and `hidden`.")
+    with backend.undisturbed(model):
+        return _attached(model, graph, outputs, columns, head_args)
+
+
+def _attached(
+    model: keras.Model, graph: keras.Model, outputs: Any, columns: Any, head_args: dict[str, Any]
+) -> keras.Model:
     structure, names = _outputs_of(model, graph)
     paths, tensors = paths_of(structure), keras.tree.flatten(structure)
     labels = [

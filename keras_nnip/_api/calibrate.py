@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 from keras_nnip._api import calibration
+from keras_nnip._backend import backend
 from keras_nnip._conformal import guarantees
 from keras_nnip._data.batches import Batch, Batches
 from keras_nnip._data.models import by_head, forget_traces, heads_of, ready_heads
@@ -63,7 +64,7 @@ def calibrate(
         commit(results, warnings)
         return report(model)
     forget_traces(model)
-    with together(model) as workers:
+    with together(model) as workers, backend.undisturbed(model):
         training, validation = Batches(model, (x, y, sample_weight), batch_size, steps), None
         if validation_data is not None:
             data = _unpack(validation_data)

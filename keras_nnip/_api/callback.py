@@ -8,6 +8,7 @@ import keras
 
 from keras_nnip import _private
 from keras_nnip._api import calibrate, calibration
+from keras_nnip._backend import backend
 from keras_nnip._data.batches import Batches, is_generator, is_stream
 from keras_nnip._data.models import batch_size_for, forget_traces
 from keras_nnip._data.spool import Spool
@@ -103,7 +104,7 @@ class UncertaintyCallback(keras.callbacks.Callback):
     def _calibrate(self) -> None:
         fit, verbose = self._fit, self.params.get("verbose", 0)
         size = batch_size_for(self.model, fit.batch_size, at_least=True)
-        with together(self.model) as workers:
+        with together(self.model) as workers, backend.undisturbed(self.model):
             # Keras carries a stream on from one epoch to the next, and shuffles arrays anew.
             epoch = fit.steps if is_stream(fit.training[0]) else None
             steps = epoch and epoch * max(self._epochs, 1)

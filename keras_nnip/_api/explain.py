@@ -1,6 +1,7 @@
 """`explain`."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import keras
@@ -8,11 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._api.monitoring.saliency import kernel_inputs, saliency, with_leaves
+from keras_nnip._backend import backend
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rows import Query
 from keras_nnip._data.batches import Batches, is_stream
+from keras_nnip._data.calls import compiled
 from keras_nnip._data.frames import input_names
-from keras_nnip._data.models import Compiled, by_head, kept, paths_of, ready_heads
+from keras_nnip._data.models import by_head, kept, paths_of, ready_heads
 from keras_nnip._drift import attribution
 from keras_nnip._drift.attribution import finite, normalised
 from keras_nnip._gp.problem import Setup
@@ -52,8 +55,10 @@ def _gradient(head: SparseGPHead) -> Callable[[np.ndarray], np.ndarray]:
         )
 
     signature = [tf.TensorSpec([None, view.wiring.input_width], tf.float64)]
-    compiled = tf.function(function, input_signature=signature, autograph=False)
-    return lambda inputs: compiled(inputs).numpy()
+    graph = backend.graph(
+        function, partial(tf.function, input_signature=signature, autograph=False)
+    )
+    return lambda inputs: graph(tf.convert_to_tensor(inputs, tf.float64)).numpy()
 
 
 class _Explainer:
@@ -71,7 +76,7 @@ class _Explainer:
         self._read, self._gradient = kept(
             model,
             ("explain", head.name),
-            lambda: (Compiled(lambda x: kernel_inputs(model, head, x), model), _gradient(head)),
+            lambda: (compiled(model, partial(kernel_inputs, model, head)), _gradient(head)),
         )
 
     def __call__(self, x: Any) -> list[np.ndarray]:

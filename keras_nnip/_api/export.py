@@ -3,14 +3,17 @@
 import os
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._api.predict import as_ready
+from keras_nnip._backend import backend
 from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._data.models import heads_of, ready_heads
 from keras_nnip._export import formats, onnx, trial
@@ -88,6 +91,40 @@ def _warn_of_float32(model: keras.Model, differing: list[str], levels: Sequence[
         )
 
 
+def _write(
+    draft: Path,
+    format: str,
+    signature: Any,
+    levels: Sequence[float],
+    expected: list[np.ndarray] | None,
+    model: keras.Model,
+) -> None:
+    """On TensorFlow's backend. `expected` is what the network gave on its own."""
+    ready_heads(model)
+    if trial.predicts_otherwise(model, signature, expected):
+        raise ValueError(
+            "On TensorFlow's backend, where exports are written, this network predicts otherwise, "
+            "so nothing was written. Check that each layer's get_config holds all its settings."
+        )
+    program = Program(model, _function(model, levels, format), signature)
+    try:
+        load = _WRITERS[format](program, str(draft))
+        live = _function(model, levels, None)
+        differing = trial.differing_outputs(load, live, program) if load else []
+    except RefusedByHeadError as error:
+        raise error.__cause__ or error from None
+    except (ImportError, OSError, Warning):
+        raise
+    except Exception as error:  # Each converter and runtime has errors of its own.
+        raise _not_exported(format, " ".join(str(error).split())[:500]) from error
+    # In LiteRT the GP loses digits, but the network has no such excuse.
+    wrong = [n for n in differing if format != "litert" or n.endswith(("mean", "output"))]
+    if wrong:
+        raise _not_exported(format, f"it differs from the model in {', '.join(wrong)}.")
+    if format == "litert":
+        _warn_of_float32(model, differing, levels)
+
+
 def export(
     model: keras.Model,
     path: str | os.PathLike[str],
@@ -102,7 +139,8 @@ def export(
     logits. With several outputs each name starts with its output's, as in `price_mean`.
 
     The artifact is run against the model first, if its runtime is installed. If that fails, this
-    raises and leaves `path` as it was.
+    raises and leaves `path` as it was. From JAX or PyTorch, a second process does the work on
+    TensorFlow's backend, which must be able to load the model's file.
 
     Args:
         model: A calibrated model.
@@ -133,25 +171,8 @@ def export(
     ready_heads(model)
     if format == "litert":
         formats.require_unrolled(model)
-    program = Program(
-        model, _function(model, levels, format), input_signature or signature_of(model)
-    )
+    signature = input_signature or signature_of(model)
     with tempfile.TemporaryDirectory() as folder:
-        draft = Path(folder) / "artifact"
-        try:
-            load = _WRITERS[format](program, str(draft))
-            live = _function(model, levels, None)
-            differing = trial.differing_outputs(load, live, program) if load else []
-        except RefusedByHeadError as error:
-            raise error.__cause__ or error from None
-        except (ImportError, OSError, Warning):
-            raise
-        except Exception as error:  # Each converter and runtime has errors of its own.
-            raise _not_exported(format, " ".join(str(error).split())[:500]) from error
-        # In LiteRT the GP loses digits, but the network has no such excuse.
-        wrong = [n for n in differing if format != "litert" or n.endswith(("mean", "output"))]
-        if wrong:
-            raise _not_exported(format, f"it differs from the model in {', '.join(wrong)}.")
-        if format == "litert":
-            _warn_of_float32(model, differing, levels)
+        draft, expected = Path(folder) / "artifact", trial.predictions(model, signature)
+        backend.on_tensorflow(model, partial(_write, draft, format, signature, levels, expected))
         trial.install(draft, os.fspath(path))

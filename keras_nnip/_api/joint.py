@@ -10,8 +10,9 @@ import tensorflow_probability as tfp
 from keras_nnip._core.distributions import has_arrays, take
 from keras_nnip._core.rows import Query, each_column
 from keras_nnip._data.batches import Batches
+from keras_nnip._data.calls import call
 from keras_nnip._data.models import by_head, ready_heads
-from keras_nnip._data.reader import read_outputs
+from keras_nnip._data.reader import readings
 from keras_nnip._gp.joint import joint_factor
 from keras_nnip._inference import offsets
 from keras_nnip._layer.checks import require_memory
@@ -88,8 +89,8 @@ def joint(model: keras.Model, x: Any, *, mean: str = "network", noise: bool = Fa
 
     Its event shape is `[N]`. With `K` outputs it has the batch shape `[K]`, so it treats the
     outputs as independent: `dist.multivariate()` and `dist.total()` do not. Time steps and pixels
-    count as rows. A model with several heads gives a dict, by the heads' names. Given tensors, it
-    has a gradient in `x`. Its `log_prob` takes samples, or targets as `fit` does.
+    count as rows. A model with several heads gives a dict, by the heads' names. Given TensorFlow's
+    tensors, it has a gradient in `x`. Its `log_prob` takes samples, or targets as `fit` does.
 
     Args:
         model: A calibrated model.
@@ -110,7 +111,7 @@ def joint(model: keras.Model, x: Any, *, mean: str = "network", noise: bool = Fa
         positions = math.prod(size or 1 for size in head._view.wiring.output.shape[1:-1])
         _check_size(positions * (batches.rows or 0), head)
     for inputs, _, _ in batches:
-        for _, head, reading in read_outputs(model, inputs)[1]:
+        for _, head, reading in readings(model, call(model, inputs)):
             queries[head].append(reading.query())
             _check_size(sum(len(query.mean) for query in queries[head]), head)
     if not all(queries.values()):

@@ -6,10 +6,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_nnip._backend import backend
 from keras_nnip._core.rows import Query, count_numbers
-from keras_nnip._data import frames
+from keras_nnip._data import calls, frames
 from keras_nnip._data.batches import Batches
-from keras_nnip._data.models import Compiled, kept, ready_heads
+from keras_nnip._data.models import kept, ready_heads
 from keras_nnip._graph.reading import Reading
 from keras_nnip._layer.distribution import (
     PredictiveNormal,
@@ -54,7 +55,7 @@ def _resumed(outputs: Any, readings: dict[tuple[int, int], Any], heads: list[Spa
     flat = keras.tree.flatten(outputs)
     for (place, index), (mean, mask, query) in readings.items():
         head = heads[index]
-        reading = Reading(flat[place], mean, mask, partial(Query._make, query), ())
+        reading = Reading(flat[place], mean, mask, partial(Query._make, query))
         call = Evaluation(head._freshness, head._setup(), reading, [], ready=True)
         flat[place] = PredictiveNormal._of(call)
     return keras.tree.pack_sequence_as(outputs, flat)
@@ -65,24 +66,23 @@ def predict(
 ) -> Any:
     """`model(x, training=False)` in compiled batches, for `x` in any form that `fit` takes.
 
-    It uses XLA if the model was compiled with it. It raises if a head is uncalibrated, or if the
-    weights have changed since calibration. It has no gradient in `x`: use `model(x)` or `joint`.
+    On TensorFlow it uses XLA if the model was compiled with it. It raises if a head is uncalibrated
+    or the weights have changed since. It has no gradient in `x`, unlike `joint`.
     With an answer for each step or pixel, each kind of error bar is computed when first asked for.
 
     >>> predict(calibrated_model, x).stddev().shape
     TensorShape([200, 1])
     """
-    heads, xla = ready_heads(model), bool(model.jit_compile)
+    heads, xla = ready_heads(model), backend.wants_xla(model)
 
-    def function(x: Any) -> tuple[Any, dict[tuple[int, int], Any]]:
-        outputs = as_ready(model(x, training=False))
+    def function(outputs: Any) -> tuple[Any, dict[tuple[int, int], Any]]:
+        outputs = as_ready(outputs)
         return (outputs, {}) if xla else _deferred(outputs, heads)
 
-    compiled = kept(model, "predict", lambda: Compiled(function, model, xla))
+    compiled = kept(model, "predict", lambda: calls.in_batches(model, function, xla))
     batches = Batches.for_calibrated(model, (x, None, None), batch_size, steps)
     parts, held = list[Any](), 0
-    for inputs, _, _ in batches:
-        outputs, readings = compiled(inputs)
+    for outputs, readings in compiled(inputs for inputs, _, _ in batches):
         held += count_numbers(readings)
         outputs = _resumed(outputs, readings, heads) if readings else outputs
         if parts and (not readings or held > _MOST_HELD):

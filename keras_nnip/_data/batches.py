@@ -11,6 +11,7 @@ import tensorflow as tf
 from scipy import sparse
 
 from keras_nnip import _private
+from keras_nnip._backend import backend
 from keras_nnip._data import arrays, frames
 from keras_nnip._data.models import batch_size_for, heads_of
 from keras_nnip._data.rounds import Rounds, first_rows, rows_in
@@ -84,7 +85,7 @@ class Batches:
         epoch: int | None = None,
         preprocessed: bool = False,
     ) -> None:
-        x, y, weight = data
+        x, y, weight = map(backend.readable, data)
         self._model, self._epoch, steps = model, epoch, check_count("steps", steps)
         # Steps count Keras' batches, unless the user has said how large one is.
         default = _KERAS_BATCH if steps and batch_size is None else batch_size
@@ -154,9 +155,9 @@ class Batches:
     def _raw(self) -> Iterable[Any]:
         x, size = self._data[0], self._batch_size
         if isinstance(x, keras.utils.PyDataset):
-            return map(x.__getitem__, itertools.count())
+            x = map(x.__getitem__, itertools.count())
         if is_stream(x):
-            return x
+            return backend.batches(x)
         packed = keras.utils.pack_x_y_sample_weight(*self._data)
         leaves = keras.tree.flatten(packed)
         if all(isinstance(leaf, tf.Tensor | tf.Variable) for leaf in leaves):
@@ -220,4 +221,4 @@ class Batches:
             batch = keras.utils.unpack_x_y_sample_weight(batch)
             self.weighted |= batch[2] is not None
             batch = keras.tree.map_structure(_as_tensor, batch)
-            yield preprocess(self._model, batch) if self._preprocesses else batch
+            yield backend.to_tf(preprocess(self._model, batch)) if self._preprocesses else batch

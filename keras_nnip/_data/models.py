@@ -1,14 +1,12 @@
-"""Finds a model's heads, and calls the model in compiled form."""
+"""Finds a model's heads, and keeps what has been compiled for it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from keras_nnip import _private
-from keras_nnip._layer.checks import require_keras3_on_tensorflow
+from keras_nnip._layer.checks import require_keras3
 from keras_nnip._layer.head import SparseGPHead
 
 _TABLE_BATCH = 2048
@@ -16,9 +14,12 @@ _BATCH = 32
 
 
 def require_model(model: Any) -> None:
-    require_keras3_on_tensorflow(model)
+    require_keras3(model)
     if not isinstance(model, keras.Model):
-        raise TypeError(f"`model` must be a keras.Model. Got {type(model).__name__}.")
+        raise TypeError(
+            f"`model` must be a keras.Model. Got {type(model).__name__}. A PyTorch or Flax module "
+            "goes inside one, in a TorchModuleWrapper or FlaxLayer with a Dense layer after it."
+        )
 
 
 def heads_of(model: keras.Model) -> list[SparseGPHead]:
@@ -77,59 +78,6 @@ def batch_size_for(model: keras.Model, given: int | None, at_least: bool = False
     return given or _BATCH
 
 
-def _any_batch_size(leaf: Any) -> Any:
-    if not isinstance(leaf, tf.Tensor) or not leaf.shape.rank:
-        return leaf
-    return tf.TensorSpec([None, *leaf.shape[1:]], leaf.dtype)
-
-
-class TooGeneralError(ValueError):
-    """A trace needs the size of an axis, which TensorFlow forgets once it has met two."""
-
-
-class Compiled:
-    """A `tf.function` whose first trace already fits the last, shorter batch."""
-
-    def __init__(self, function: Callable[..., Any], model: keras.Model, xla: bool = False) -> None:
-        self._function, self._xla = function, xla
-        inputs = getattr(model, "inputs", None) or []
-        self._fixed_batch = bool(inputs) and inputs[0].shape[0] is not None
-        self._shapes = [tuple(tensor.shape[1:]) for tensor in inputs]
-        # Given two ranks or two widths, TensorFlow would trace for any, and Keras could not check
-        # them. So each rank has its own function, and so does each shape that the inputs have.
-        self._by_kinds: dict[tuple[Any, ...], Any] = {}
-
-    def __call__(self, *args: Any) -> Any:
-        shapes = [tuple(getattr(leaf, "shape", ())) for leaf in tf.nest.flatten(args)]
-        kinds = tuple(shape[1:] if shape[1:] in self._shapes else len(shape) for shape in shapes)
-        if kinds in self._by_kinds:
-            with suppress(TooGeneralError):
-                return self._by_kinds[kinds](*args)
-        compiled = tf.function(
-            self._function, autograph=False, reduce_retracing=True, jit_compile=self._xla
-        )
-        if not self._fixed_batch:
-            try:
-                compiled.get_concrete_function(*tf.nest.map_structure(_any_batch_size, args))
-            except ValueError:
-                self._check_widths(args[0])
-                raise
-        self._by_kinds[kinds] = compiled
-        return compiled(*args)
-
-    def _check_widths(self, x: Any) -> None:
-        """Keras would blame one of its layers."""
-        given = [tuple(getattr(leaf, "shape", ()))[1:] for leaf in tf.nest.flatten(x)]
-        for shape in (shape for shape in given if len(given) == len(self._shapes)):
-            alike = [own for own in self._shapes if len(own) == len(shape)]
-            if shape and alike and not any(map(tf.TensorShape(shape).is_compatible_with, alike)):
-                raise ValueError(
-                    f"x has rows of shape {shape}, and the model takes "
-                    f"{' and '.join(map(str, self._shapes[:5]))}. Pass the columns that it was "
-                    "trained on."
-                )
-
-
 def forget_traces(model: keras.Model) -> None:
     """A trace holds all of a layer that is no weight, such as what `adapt` has found."""
     for head in heads_of(model):
@@ -137,7 +85,7 @@ def forget_traces(model: keras.Model) -> None:
 
 
 def kept(model: keras.Model, purpose: Any, make: Callable[[], Any]) -> Any:
-    """`make()`, such as a `Compiled` function, kept while the model and its precision stay."""
+    """`make()`, such as a compiled function, kept while the model and its precision stay."""
     heads = heads_of(model)
     # Held with the result, so that no later object gets one of their ids.
     objects = [getattr(model, "loss", None), *model.weights, *_private.adapted_parts(model)]

@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from keras_nnip._core.rows import Rows, count_numbers, row_keys
 from keras_nnip._data.batches import Batch
-from keras_nnip._data.models import Compiled, TooGeneralError, heads_of, kept, paths_of
+from keras_nnip._data.calls import TooGeneralError, compiled
+from keras_nnip._data.models import heads_of, kept, paths_of
 from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.losses import LossKind, check_loss, decide
 from keras_nnip._graph.reading import Reading
@@ -23,14 +24,14 @@ _CHUNK = 4096
 HEAD_SUFFIX = "_gp"
 
 
-def read_outputs(model: keras.Model, x: Any) -> tuple[Any, list[tuple[int, SparseGPHead, Reading]]]:
-    """The model's outputs, and for each head its place among them and its reading."""
-    outputs, found = model(x, training=False), []
+def readings(model: keras.Model, outputs: Any) -> list[tuple[int, SparseGPHead, Reading]]:
+    """For each head, its place among the model's outputs, and its reading."""
+    found = []
     calls = dict(enumerate(map(evaluation_of, keras.tree.flatten(outputs))))
     for head in heads_of(model):
         own = [(i, call) for i, call in calls.items() if call and call.freshness is head._freshness]
-        if any(call.training for _, call in own):
-            names = ", ".join(map(repr, always_training(head._view.wiring.output)))
+        if any(call.training for _, call in own) or (not own and _random_layers(head)):
+            names = _random_layers(head)
             raise ValueError(
                 f"The model calls {names or 'a layer'} with training=True, as for MC dropout, so "
                 "it has no one prediction to put error bars on. Build it without that, and load "
@@ -42,7 +43,11 @@ def read_outputs(model: keras.Model, x: Any) -> tuple[Any, list[tuple[int, Spars
                 "is. Move the head to the end, after any activation or Rescaling."
             )
         found.append((own[0][0], head, own[0][1].reading))
-    return outputs, sorted(found, key=lambda each: each[0])
+    return sorted(found, key=lambda each: each[0])
+
+
+def _random_layers(head: SparseGPHead) -> str:
+    return ", ".join(map(repr, always_training(head._view.wiring.output))) if head._view else ""
 
 
 def _for_output(model: keras.Model, outputs: Any, place: int, given: Any, shared: bool) -> Any:
@@ -103,10 +108,9 @@ class Labelled(NamedTuple):
         return PredictiveNormal._of(evaluation)
 
 
-def read_labelled(model: keras.Model, x: Any, y: Any, weight: Any) -> list[Labelled]:
+def read_labelled(model: keras.Model, outputs: Any, y: Any, weight: Any) -> list[Labelled]:
     """Each head with its share of the targets and weights. It runs eagerly or in a graph."""
-    outputs, found = read_outputs(model, x)
-    results = []
+    found, results = readings(model, outputs), []
     for place, head, reading in found:
         view, given, previous = head._view, head._choices.likelihood, head._state.setup
         loss = _for_output(model, outputs, place, getattr(model, "loss", None), shared=True)
@@ -115,7 +119,8 @@ def read_labelled(model: keras.Model, x: Any, y: Any, weight: Any) -> list[Label
             given, view.wiring, loss, previous.likelihood.name if previous else None
         )
         check_loss(likelihood, given is not None, view.wiring, loss)
-        reading = view.read(reading.tensors, likelihood)
+        assert reading.signals is not None
+        reading = view.read(reading.signals, likelihood)
         weights = _weights(_for_output(model, outputs, place, weight, True), reading)
         target = _for_output(model, outputs, place, y, shared=len(found) == 1)
         if target is None:
@@ -180,7 +185,7 @@ class Reader:
 
     def __init__(self, model: keras.Model, measure: Callable[..., Any]) -> None:
         self._model, self._measure = model, measure
-        self._compiled = Compiled(self._read, model)
+        self._compiled = compiled(model, self._read)
         self.heads: list[SparseGPHead] = []
         self.losses: list[LossKind] = []
         self.setups: list[Setup] = []
@@ -190,9 +195,9 @@ class Reader:
         """One that has been traced already, if there is one."""
         return kept(model, measure, lambda: cls(model, measure))
 
-    def _read(self, x: Any, y: Any, weight: Any, *more: tf.Tensor) -> list[tuple[Any, tf.Tensor]]:
+    def _read(self, outputs: Any, y: Any, weight: Any, *more: tf.Tensor) -> list[tuple[Any, Any]]:
         """For each head, its values and their number: of rows, and of positions in each."""
-        found = read_labelled(self._model, x, y, weight)
+        found = read_labelled(self._model, outputs, y, weight)
         self.heads, _, self.losses, self.setups, *_ = map(list, zip(*found, strict=True))
         shapes = (tf.shape(each.reading.mean) for each in found)
         sizes = (tf.stack([shape[0], tf.reduce_prod(shape[1:-1])]) for shape in shapes)

@@ -12,6 +12,7 @@ from typing import Any
 
 import keras
 
+from keras_nnip._backend import backend
 from keras_nnip._data.rounds import Rounds, first_rows
 
 # Of a stream that `fit` carries on across epochs, calibration reads one epoch's worth of batches
@@ -48,9 +49,13 @@ class Spool:
         self._lock = threading.Lock()
 
     def record(self, batch: Any) -> Any:
+        self._record(backend.readable(batch))
+        return batch
+
+    def _record(self, batch: Any) -> None:
         with self._lock:
             if self._offered == self._limit:
-                return batch
+                return
             if self._epoch and not self._offered:
                 self._room = batches_to_keep(self._epoch, batch)
             self._offered += 1
@@ -58,7 +63,7 @@ class Spool:
             if self._epoch:
                 self._rounds.add(batch)
             if self._kept == self._room and self._rounds.length(lag=0.1):
-                return batch
+                return
             # Reservoir sampling: once it is full, a new batch may take an old one's place.
             place = (
                 self._random.randrange(self._offered) if self._kept == self._room else self._kept
@@ -66,7 +71,6 @@ class Spool:
             if self._room is None or place < self._room:
                 (self._folder / str(place)).write_bytes(pickle.dumps((start, batch)))
                 self._kept = max(self._kept, place + 1)
-        return batch
 
     def __iter__(self) -> Iterator[Any]:
         with self._lock:

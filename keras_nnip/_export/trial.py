@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,27 @@ def _symbolic(spec: tf.TensorSpec) -> keras.KerasTensor:
     return keras.KerasTensor(spec.shape.as_list(), spec.dtype.name)
 
 
+def _symbols(signature: Any) -> Any:
+    """None if no rows can be made up for it."""
+    known = all(isinstance(s, tf.TensorSpec) and s.shape.rank for s in tf.nest.flatten(signature))
+    return tf.nest.map_structure(_symbolic, signature) if known else None
+
+
+def predictions(model: keras.Model, signature: Any) -> list[np.ndarray] | None:
+    """The network's, on made-up rows. None if it runs on none, or does not repeat itself."""
+    inputs = _symbols(signature)
+    for make in () if inputs is None else probe.batches(inputs, model):
+        first, again = (probe.on(partial(model, training=False), make) for _ in range(2))
+        if first is not None:
+            return None if probe.gap_between(first, again) else first
+    return None
+
+
+def predicts_otherwise(model: keras.Model, signature: Any, expected: Any) -> bool:
+    found = expected and predictions(model, signature)
+    return any(map(_differs, found, expected)) if found else False
+
+
 def differing_outputs(load: Callable[[], Served], live: Served, program: Program) -> list[str]:
     """The outputs in which the artifact is not the model. It raises if the artifact does not run.
 
@@ -53,11 +75,8 @@ def differing_outputs(load: Callable[[], Served], live: Served, program: Program
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # a runtime's notices are about a call that we made
         served = load()
-    specs = tf.nest.flatten(program.signature)
-    if not all(isinstance(spec, tf.TensorSpec) and spec.shape.rank for spec in specs):
-        return []
-    inputs = tf.nest.map_structure(_symbolic, program.signature)
-    for make in probe.batches(inputs, program.model):
+    specs, inputs = tf.nest.flatten(program.signature), _symbols(program.signature)
+    for make in () if inputs is None else probe.batches(inputs, program.model):
         twice = probe.quietly(lambda make=make: [live(make()), live(make())])
         if twice is None:
             continue

@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 from scipy import special
 
 from keras_nnip._graph import probe
 
-Function = Callable[[tf.Tensor], Any]
+Function = Callable[[Any], Any]
 
 
 class Activation(NamedTuple):
@@ -32,7 +31,8 @@ def _grid(like: keras.KerasTensor) -> np.ndarray:
 
 def _apply(function: Function, x: np.ndarray, dtype: str) -> np.ndarray:
     """`[rows and positions, width]`; all NaN if the function fails or changes the size."""
-    found = probe.quietly(lambda: function(tf.cast(x, dtype if "float" in dtype else "float32")))
+    dtype = dtype if "float" in dtype else "float32"
+    found = probe.quietly(lambda: function(keras.ops.convert_to_tensor(x, dtype)))
     fits = found is not None and found.size == x.size and found.dtype.kind not in "OSU"
     values = found.astype(float) if fits else np.full(x.shape, np.nan)
     return values.reshape(-1, x.shape[-1])

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_nnip._graph import probe
 from keras_nnip._graph.wiring import Wiring
@@ -18,7 +17,8 @@ def _rewards_logits(loss: Any, labels: np.ndarray, right: np.ndarray, shift: flo
     """Whether the loss keeps falling as the right logits grow, and ignores a `shift` of all."""
 
     def score(logits: np.ndarray) -> float:
-        return np.mean(loss(tf.constant(labels, "float32"), tf.constant(logits, "float32")))
+        tensors = (keras.ops.convert_to_tensor(part, "float32") for part in (labels, logits))
+        return np.mean(keras.ops.convert_to_numpy(loss(*tensors)))
 
     # Up to 2, beyond which label smoothing makes the loss rise again.
     sizes = (-2, 0, 1, 2)

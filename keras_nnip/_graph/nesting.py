@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._graph import probe
@@ -22,7 +21,7 @@ class WithMask(keras.layers.Layer):
         super().__init__(**{"autocast": False, **kwargs})
 
     def call(self, inputs: list[Any]) -> Any:
-        return tf.identity(inputs[0])  # a new tensor, so that the input keeps its own mask
+        return keras.ops.copy(inputs[0])  # a new tensor, so that the input keeps its own mask
 
     def compute_mask(self, inputs: list[Any], previous_mask: Any) -> Any:
         return inputs[1]

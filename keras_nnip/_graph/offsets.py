@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 from keras_nnip._graph import probe
 from keras_nnip._graph.subgraph import Subgraph, inputs_of
@@ -58,66 +58,74 @@ class Offsets:
         own, theirs = (Subgraph.behind(t, masks=False) for t in (tensor, self.tail.untrained))
         return not set(map(id, own.sources)).isdisjoint(map(id, theirs.sources))
 
-    def _run(self, values: Sequence[Any], trained: Any = None, offsets: Any = None) -> tf.Tensor:
+    def _run(self, values: Sequence[Any], trained: Any = None, offsets: Any = None) -> Any:
         """The output, with a constant for all the trained terms, or the offsets, or both."""
         constants = (offsets if offset else trained for offset in self.is_offset)
         given = [
-            value if constant is None else tf.fill(tf.shape(value), tf.cast(constant, value.dtype))
+            value if constant is None else _filled(value, constant)
             for value, constant in zip(values, constants, strict=True)
         ]
-        found = self.graph.run(given, [self.tail.output], training=False)[0]
-        return found if found.dtype == tf.float64 else tf.cast(found, tf.float32)
+        return _widened(self.graph.run(given, [self.tail.output], training=False)[0])
 
-    def parts(self, values: Sequence[Any], output: tf.Tensor) -> list[tf.Tensor]:
+    def parts(self, values: Sequence[Any], output: Any) -> list[Any]:
         """The rest, the shift and the factor, each like `output`, from the graph's sources."""
+        output = _widened(output)
         if not self.scales:
             shift = self._run(values, trained=0)
-            return [output - shift, shift, tf.ones_like(output)]
+            return [output - shift, shift, ops.ones_like(output)]
         rest, own, unit = (self._run(values, *pair) for pair in ((None, 1), (1, None), (1, 1)))
         if not self.shifts:
-            return [rest, tf.zeros_like(output), own / unit]
+            return [rest, ops.zeros_like(output), own / unit]
         factor = (self._run(values, 2) - own) / (self._run(values, 2, 1) - unit)
         return [rest, own - factor * unit, factor]
 
-    def _made_up(self, size: float, signs: list[int]) -> list[tf.Tensor]:
+    def _made_up(self, size: float, signs: list[int]) -> list[Any]:
         """Values for the graph's sources: `size` times eighths, which every float type holds."""
         rng, values = np.random.default_rng(0), []
         for source in self.graph.sources:
             shape = _ROWS, *_one_position(source, self.tail.output)
             value = size * rng.choice(signs, shape) * rng.integers(4, 20, shape) / 8
             value = rng.integers(2, size=shape) if source.dtype == "bool" else value
-            values.append(tf.cast(value, source.dtype))
+            values.append(ops.convert_to_tensor(value, source.dtype))
         return values
 
     def _holds(self) -> bool:
         """Whether the rest, taken from under other offsets, gives the graph's own output."""
         coarse = any("16" in node.outputs[0].dtype for node in self.graph.nodes)
         tolerance, far = (3e-2, 2.0**5) if coarse else (1e-4, 2.0**20)
-        if self.rectified and np.any(self._run(self._made_up(1, [-1]))):
+        if self.rectified and ops.any(self._run(self._made_up(1, [-1])) != 0):
             return False
         for size in (1, far):  # A cap shows only far out, where an exponential overflows.
             given = self._made_up(size, [1] if self.rectified else [-1, 1])
             pairs = zip(given, self.is_offset, strict=True)
-            other = [value[::-1] if offset else value for value, offset in pairs]
+            other = [ops.flip(value, 0) if offset else value for value, offset in pairs]
             output = self._run(given)
             _, shift, factor = self.parts(given, output)
             found = shift + factor * self.parts(other, self._run(other))[0]
+            found, output = map(ops.convert_to_numpy, (found, output))
             close = np.isclose(found, output, tolerance, tolerance * size)
             if not np.all(close | (size > 1) & ~np.isfinite(found + output)):
                 return False
         return True
 
-    def neutral(self, trained: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def neutral(self, trained: Sequence[Any]) -> list[Any]:
         """Values for the graph's sources, with offsets that leave the `trained` ones alone."""
-        rows, given = tf.shape(trained[0])[0], iter(trained)
+        rows, given = ops.shape(trained[0])[0], iter(trained)
+        fill = ops.ones if self.scales else ops.zeros
         return [
-            tf.cast(
-                tf.fill([rows, *_one_position(source, self.tail.output)], self.scales), source.dtype
-            )
+            fill((rows, *_one_position(source, self.tail.output)), source.dtype)
             if offset
             else next(given)
             for source, offset in zip(self.graph.sources, self.is_offset, strict=True)
         ]
+
+
+def _filled(like: Any, constant: int) -> Any:
+    return ops.cast(constant * ops.ones_like(like, "float32"), ops.dtype(like))
+
+
+def _widened(tensor: Any) -> Any:
+    return tensor if ops.dtype(tensor) == "float64" else ops.cast(tensor, "float32")
 
 
 def _one_position(tensor: keras.KerasTensor, output: keras.KerasTensor) -> list[int]:

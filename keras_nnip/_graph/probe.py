@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
+from keras_nnip._backend import backend
 
 _ROWS = 4
 # For sizes that the graph leaves open: enough for a sequence, and for shallow and deep CNNs.
@@ -63,8 +64,8 @@ def _values(
 def _tensor(values: np.ndarray, like: keras.KerasTensor) -> Any:
     tensor = tf.constant(values) if like.dtype == "string" else tf.cast(values, like.dtype)
     if getattr(like, "ragged", False):
-        return tf.RaggedTensor.from_tensor(tensor)
-    return tf.sparse.from_dense(tensor) if like.sparse else tensor
+        return backend.from_tf(tf.RaggedTensor.from_tensor(tensor))
+    return backend.from_tf(tf.sparse.from_dense(tensor) if like.sparse else tensor)
 
 
 def batches(inputs: Any, model: Any = None) -> Iterator[Callable[[], Any]]:
@@ -85,12 +86,12 @@ def batches(inputs: Any, model: Any = None) -> Iterator[Callable[[], Any]]:
             yield make
 
 
-def _on(function: Callable[[Any], Any], make: Callable[[], Any]) -> list[np.ndarray] | None:
+def on(function: Callable[[Any], Any], make: Callable[[], Any]) -> list[np.ndarray] | None:
     return quietly(lambda: keras.tree.flatten(function(make())))
 
 
 def runs(function: Callable[[Any], Any], inputs: Any) -> bool:
-    return any(_on(function, make) is not None for make in batches(inputs))
+    return any(on(function, make) is not None for make in batches(inputs))
 
 
 def gap_between(ours: Sequence[np.ndarray] | None, theirs: Sequence[np.ndarray] | None) -> float:
@@ -117,7 +118,7 @@ def difference(original: keras.Model, rebuilt: keras.Model, inputs: Any) -> floa
     """
 
     def predict(model: keras.Model, make: Callable[[], Any]) -> list[np.ndarray] | None:
-        return _on(lambda rows: model(rows, training=False), make)
+        return on(lambda rows: model(rows, training=False), make)
 
     for make in batches(inputs, original):
         expected = predict(original, make)

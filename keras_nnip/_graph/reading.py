@@ -11,13 +11,24 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
+from keras_nnip._backend import backend
+from keras_nnip._backend.stores import STATE_PREFIX
 from keras_nnip._core.rows import Query, without_offsets
 from keras_nnip._gp.problem import Network, Setup
 from keras_nnip._graph.sources import are_raw, width_of
 from keras_nnip._graph.wiring import Wiring
 from keras_nnip._likelihoods.protocol import Likelihood
 
-STATE_PREFIX = "nnip_"
+
+class Signals(NamedTuple):
+    """All that the network computes for a head. The rest is TensorFlow's work on any backend."""
+
+    output: Any  # with all its columns
+    logits: Any  # those of a closing softmax or sigmoid, if there is one
+    units: list[list[Any]]
+    sources: list[Any]  # the kernel's inputs
+    offsets: list[Any]  # the rest, the shift and the factor, if there are offsets
+    mask: Any
 
 
 class Reading(NamedTuple):
@@ -27,7 +38,7 @@ class Reading(NamedTuple):
     mean: tf.Tensor  # [..., K], the same or its logits, in float32 at least
     mask: tf.Tensor | None  # [...], False at padding
     query: Callable[[], Query]  # each position in time or space is a row
-    tensors: Sequence[tf.Tensor]  # what the head was called on
+    signals: Signals | None = None
 
     def counted(self) -> tf.Tensor:
         """`[..., 1]`: 1, or 0 at padding."""
@@ -51,7 +62,9 @@ def network_weights(model: keras.Layer) -> list[keras.Variable]:
 def _widened(tensor: Any) -> tf.Tensor:
     if isinstance(tensor, tf.Tensor) and tensor.dtype in (tf.float32, tf.float64):
         return tensor
-    tensor = tf.convert_to_tensor(keras.ops.convert_to_tensor(tensor, sparse=False))
+    if isinstance(tensor, tf.SparseTensor):
+        tensor = tf.ensure_shape(tf.sparse.to_dense(tensor), tensor.shape)
+    tensor = tf.convert_to_tensor(tensor)
     return tensor if tensor.dtype == tf.float64 else tf.cast(tensor, tf.float32)
 
 
@@ -91,17 +104,35 @@ class NetworkView:
     def outputs(self) -> int:
         return self.readout.units if self.readout else self.wiring.outputs
 
-    def read(self, tensors: Sequence[tf.Tensor], likelihood: Likelihood) -> Reading:
-        """Before the likelihood's own link, the mean is the logits. Otherwise it is the output."""
+    def output(self, tensors: Sequence[Any]) -> Any:
+        """What the network returns, from the native tensors that the head is called on."""
+        return self.picked(self._whole(tensors))
+
+    def picked(self, whole: Any) -> Any:
+        columns = self.wiring.columns
+        return keras.ops.take(whole, np.array(columns), axis=-1) if columns else whole
+
+    def _whole(self, tensors: Sequence[Any]) -> Any:
+        return self.readout(tensors[0]) if self.readout else tensors[0]
+
+    def signals(self, tensors: Sequence[Any]) -> Signals:
+        """In native tensors."""
         wiring, count = self.wiring, len(self.wiring.tensors)
-        whole, units, logits, sources, meeting = keras.tree.pack_sequence_as(
+        _, units, logits, sources, meeting = keras.tree.pack_sequence_as(
             wiring.arranged, list(tensors[:count])
         )
         mask = _private.mask_of(tensors[-1 if len(tensors) > count else 0])
-        mean = whole = self.readout(whole) if self.readout else whole
-        if wiring.link == likelihood.name:
+        whole = self._whole(tensors)
+        if wiring.fused:
             with _private.uncast_weights():
-                mean = wiring.fused_logits(units[0][0], whole) if wiring.fused else logits
+                logits = wiring.fused_logits(units[0][0], whole)
+        offsets = wiring.offsets.parts(meeting, whole) if wiring.offsets else []
+        return Signals(whole, logits if wiring.link else None, units, sources, offsets, mask)
+
+    def read(self, signals: Signals, likelihood: Likelihood) -> Reading:
+        """Before the likelihood's own link, the mean is the logits. Otherwise it is the output."""
+        wiring, (whole, logits, units, sources, offsets, mask) = self.wiring, signals
+        mean = logits if wiring.link == likelihood.name else whole
         leading, unpicked = len(wiring.output.shape) - 1, _widened(mean)
         output, mean = self._picked(whole), self._picked(unpicked)
 
@@ -122,9 +153,9 @@ class NetworkView:
             if likelihood.takes_logits:
                 return found
             rest = unpicked
-            if wiring.offsets:
-                rest, *_ = parts = wiring.offsets.parts(meeting, unpicked)
-                picked = (rows(self._picked(part), (self.outputs,)) for part in parts)
+            if offsets:
+                rest = offsets[0]
+                picked = (rows(self._picked(part), (self.outputs,)) for part in offsets)
                 found = found._replace(offsets=_joined(picked))
             if others := wiring.other_columns:
                 found = found._replace(
@@ -132,7 +163,7 @@ class NetworkView:
                 )
             return found
 
-        return Reading(output, mean, mask, query, tensors)
+        return Reading(output, mean, mask, query, signals)
 
     def _picked(self, value: tf.Tensor) -> tf.Tensor:
         columns = self.wiring.columns
@@ -140,7 +171,9 @@ class NetworkView:
 
     def run(self, inputs: tf.Tensor, likelihood: Likelihood) -> tuple[tf.Tensor, tf.Tensor]:
         """The units and the mean without offsets, in float64, from the kernel's inputs `[N, d]`."""
-        query = without_offsets(self.read(self.wiring.run(inputs), likelihood).query())
+        sources = self.wiring.as_sources(inputs)
+        signals = backend.run(lambda values: self.signals(self.wiring.run(values)), sources)
+        query = without_offsets(self.read(signals, likelihood).query())
         return tf.cast(query.units, tf.float64), tf.cast(query.mean, tf.float64)
 
     def within(self, model: keras.Layer, setup: Setup) -> Network:
@@ -150,7 +183,10 @@ class NetworkView:
         visible = [*wiring.graph.weights, *(self.readout.weights if self.readout else [])]
         trained_ids, checked = set(map(id, trained)), set(map(id, visible if full else []))
         slots = [
-            slot._replace(learnt=any(id(w) in trained_ids for w in table.weights), vectors=table)
+            slot._replace(
+                learnt=any(id(w) in trained_ids for w in table.weights),
+                vectors=partial(backend.run, table),
+            )
             for slot, table in zip(wiring.slots, wiring.tables, strict=True)
         ]
         relu = None if wiring.relu_slope is None else (wiring.relu_weights(), wiring.relu_slope)

@@ -12,8 +12,7 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
-from keras import layers
+from keras import layers, ops
 
 from keras_nnip import _private
 from keras_nnip._graph import probe
@@ -130,14 +129,17 @@ class Tail:
 
         def run(rows: slice) -> Any:
             activated = [
-                getattr(layer, "activation", tf.identity)(tf.cast(value[rows], source.dtype))
+                getattr(layer, "activation", ops.copy)(
+                    ops.convert_to_tensor(value[rows], source.dtype)
+                )
                 for layer, value, source in zip(
                     self._readouts, values, self.graph.sources, strict=True
                 )
             ]
-            return tf.cast(self.graph.run(activated, [self.output], False)[0], tf.float64)
+            return self.graph.run(activated, [self.output], False)[0]
 
-        return probe.quietly(lambda: [run(slice(None)), run(_SOME)])
+        found = probe.quietly(lambda: [run(slice(None)), run(_SOME)])
+        return found and [each.astype(float) for each in found]
 
     @property
     def link(self) -> str | None:

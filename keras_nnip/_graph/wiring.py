@@ -8,9 +8,10 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras import layers
+from keras import layers, ops
 
 from keras_nnip import _private
+from keras_nnip._backend import backend
 from keras_nnip._core.devices import on_cpu
 from keras_nnip._gp.categories import Slot
 from keras_nnip._graph import categories, sources
@@ -81,15 +82,18 @@ class Wiring:
         """The same for two walks of one network, as when a Sequential is rebuilt."""
         return self.input_width, self.unit_count, set(map(id, self.graph.weights))
 
-    def run(self, inputs: tf.Tensor) -> list[tf.Tensor]:
-        """The values of `tensors` for the kernel's inputs `[N, d]`, and neutral offsets."""
+    def as_sources(self, inputs: tf.Tensor) -> list[tf.Tensor]:
+        """The kernel's inputs `[N, d]`, in the shapes and dtypes of the graph's sources."""
         leading = len(self.output.shape) - 1
         shapes = [source.shape[leading:] for source in self.graph.sources]
         parts = tf.split(inputs, [int(np.prod(shape)) for shape in shapes], 1)
-        values = [
+        return [
             tf.reshape(tf.cast(part, _float(source)), [-1, *(leading - 1) * [1], *shape])
             for part, source, shape in zip(parts, self.graph.sources, shapes, strict=True)
         ]
+
+    def run(self, values: list[Any]) -> list[Any]:
+        """The native values of `tensors` for those of the sources, and neutral offsets."""
         if self.offsets is None:
             return self.graph.run(values, self.tensors, training=False)
         units, trained = keras.tree.flatten(self.units), self.offsets.trained
@@ -98,7 +102,7 @@ class Wiring:
         output, logits = self.offsets.graph.run(meeting, [self.output, self.logits], training=False)
         return [output, *found[: len(units)], logits, *values, *meeting]
 
-    def fused_logits(self, units: tf.Tensor, probs: tf.Tensor) -> tf.Tensor:
+    def fused_logits(self, units: Any, probs: Any) -> Any:
         """Worked out again where the read-out is a plain product, since `probs` saturate.
 
         The product is the network's, so it is rounded as the network's is, also to TF32. More exact
@@ -106,19 +110,19 @@ class Wiring:
         """
         layer = self.fused
         if self.tempered or type(layer) not in sources.READOUTS:
-            return _inverse(self.link, tf.cast(probs, tf.float32))
+            return _inverse(self.link, ops.cast(probs, "float32"))
         if layer.quantization_mode:
-            logits = tf.cast(_private.without_activation(layer)(units), tf.float32)
-            return tf.nn.log_softmax(logits) if self.link == "categorical" else logits
-        units = tf.cast(units, layer.variable_dtype)
-        kernel = tf.cast(tf.convert_to_tensor(layer.kernel), units.dtype)
+            logits = ops.cast(_private.without_activation(layer)(units), "float32")
+            return ops.log_softmax(logits) if self.link == "categorical" else logits
+        units = ops.cast(units, layer.variable_dtype)
+        kernel = ops.cast(ops.convert_to_tensor(layer.kernel), layer.variable_dtype)
         if isinstance(layer, sources.CONVOLUTIONS):
             logits = layer.convolution_op(units, kernel)
         else:
-            logits = keras.ops.matmul(units, kernel)
+            logits = ops.matmul(units, kernel)
         logits = logits + layer.bias if layer.use_bias else logits
         flattened = len(self.units[0][0].shape) > len(self.output.shape)
-        return tf.reshape(logits, [-1, logits.shape[-1]]) if flattened else logits
+        return ops.reshape(logits, [-1, logits.shape[-1]]) if flattened else logits
 
     @on_cpu
     def relu_weights(self) -> tf.Tensor:
@@ -128,23 +132,25 @@ class Wiring:
         """
         layer = self.graph.nodes[0].operation
         if type(layer) is layers.Dense and not layer.quantization_mode:
-            kernel = tf.cast(tf.convert_to_tensor(layer.kernel), layer.variable_dtype)
+            kernel = tf.cast(
+                tf.convert_to_tensor(backend.to_tf(layer.kernel)), layer.variable_dtype
+            )
             rows = tf.concat([kernel, tf.zeros_like(kernel[:1])], 0)
-            rows = rows + layer.bias if layer.use_bias else rows
+            rows = rows + backend.to_tf(layer.bias) if layer.use_bias else rows
         else:
             # Its `kernel` may hold integer codes, so ask it for the images of a basis and of 0.
             width = self.graph.sources[0].shape[-1]
-            rows = _private.without_activation(layer)(tf.eye(width + 1, width))
+            rows = backend.run(_private.without_activation(layer), tf.eye(width + 1, width))
         for node in self.before_relu:
             shaped = tf.reshape(rows, [len(rows), *(len(self.output.shape) - 2) * [1], -1])
-            rows = tf.reshape(node.operation(shaped), rows.shape)
+            rows = tf.reshape(backend.run(node.operation, shaped), rows.shape)
         rows = tf.cast(rows, tf.float64)
         return tf.transpose(tf.concat([rows[:-1] - rows[-1:], rows[-1:]], 0))
 
 
-def _inverse(link: str | None, probs: tf.Tensor) -> tf.Tensor:
-    log = tf.math.log(tf.maximum(probs, 1e-37))
-    return log if link == "categorical" else log - tf.math.log(tf.maximum(1 - probs, 1e-8))
+def _inverse(link: str | None, probs: Any) -> Any:
+    log = ops.log(ops.maximum(probs, 1e-37))
+    return log if link == "categorical" else log - ops.log(ops.maximum(1 - probs, 1e-8))
 
 
 def _float(tensor: keras.KerasTensor) -> str:

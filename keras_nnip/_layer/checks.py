@@ -3,19 +3,16 @@
 import numbers
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
+
+from keras_nnip._backend import backend
 
 MEMORY_LIMIT = 8 * 2**30
 
 
-def require_keras3_on_tensorflow(subject: Any = None) -> None:
-    if keras.backend.backend() != "tensorflow":
-        raise RuntimeError(
-            f"keras_nnip needs Keras' TensorFlow backend, not {keras.backend.backend()!r}. "
-            "Set KERAS_BACKEND=tensorflow before you import Keras."
-        )
+def require_keras3(subject: Any = None) -> None:
+    backend.check()
     if any(cls.__module__.startswith("tf_keras") for cls in type(subject).__mro__):
         raise TypeError(
             "keras_nnip needs a Keras 3 model, and this one is from tf_keras (Keras 2). Build it "

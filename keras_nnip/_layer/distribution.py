@@ -5,11 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
 from keras_nnip import _private
+from keras_nnip._backend import backend
 from keras_nnip._conformal import decisions, intervals
 from keras_nnip._conformal.decisions import CALIBRATE_AGAIN
 from keras_nnip._conformal.groups import keys_for_rows
@@ -30,7 +32,7 @@ from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._predictive.correlation import multivariate_normal, sd_of_sum
 
 
-class PredictiveNormal(tfp.distributions.Normal):
+class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: ignore[name-defined]
     """A Normal over a new target, or over a classifier's logits, of batch shape `(..., outputs)`.
 
     Wherever a tensor is wanted it acts as the network's own output. It is a snapshot: later calls
@@ -46,6 +48,7 @@ class PredictiveNormal(tfp.distributions.Normal):
 
     # Keeps Keras from converting the distribution before a loss sees it.
     is_tensor_like = True
+    _own: Any = None  # see `_followed`
 
     def __init__(
         self,
@@ -80,6 +83,23 @@ class PredictiveNormal(tfp.distributions.Normal):
         parts = {name: self._unchecked_part(name) for name in (*PARTS, "row")}
         tables = {name: self._source.table(name) for name in TABLES}
         return {"parts": parts, "tables": tables, "status": self._source.status}
+
+    @property
+    def _followed(self) -> Any:
+        """The network's output, if it has a gradient that TensorFlow's copy lacks."""
+        if self._slice_of is None:
+            return self._own
+        whole, change = self._slice_of
+        if (output := whole._followed) is None:
+            return None
+        places = change(tf.reshape(tf.range(tf.size(whole.loc)), whole.shape))
+        return keras.ops.take(output, backend.from_tf(places))
+
+    @property
+    def _native(self) -> Any:
+        """The network's output, as a tensor of its backend."""
+        output = self._followed
+        return backend.from_tf(self._network_output) if output is None else output
 
     @property
     def _likelihood(self) -> Likelihood:
@@ -413,6 +433,7 @@ class PredictiveNormal(tfp.distributions.Normal):
         return self._network_output.numpy()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        backend.check_conversion(self._followed)
         return np.asarray(self.numpy(), dtype)
 
     def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
@@ -440,6 +461,7 @@ class PredictiveNormal(tfp.distributions.Normal):
         return PredictiveNormal, (self.loc, self._network_output, self._spread, *fixed)
 
     def __getitem__(self, index: Any) -> "PredictiveNormal":
+        index = backend.readable(index)
         return self._with(lambda value: take(value, index))
 
     def _with(self, change: Callable[[tf.Tensor], tf.Tensor]) -> "PredictiveNormal":
@@ -488,7 +510,12 @@ def concatenate(first: Any, *rest: Any) -> Any:
 
 def _on_output(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
     def method(self: PredictiveNormal, *others: Any) -> Any:
-        operands = [self._network_output, *others]
+        # With an error bar, the result is one of TensorFlow's tensors too.
+        if any(isinstance(other, tf.Tensor) for other in others):
+            operands = [self._network_output, *others]
+        else:
+            arrays = (backend.from_tf(a) if isinstance(a, np.ndarray) else a for a in others)
+            operands = [self._native, *arrays]
         return function(*(operands[::-1] if reflected else operands))
 
     return method

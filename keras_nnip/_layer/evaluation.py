@@ -16,7 +16,7 @@ from keras_nnip._gp.process import Moments
 from keras_nnip._graph.reading import Reading
 from keras_nnip._inference.prediction import ROW_BLOCKS, Part, compute
 from keras_nnip._layer import from_weights
-from keras_nnip._layer.state import LazyBlocks, Vectors
+from keras_nnip._layer.state import LazyBlocks, Snapshot, Vectors
 from keras_nnip._layer.status import Freshness, Status
 from keras_nnip._private import Phase
 
@@ -118,6 +118,7 @@ class Evaluation:
         training: bool = False,
         ready: bool = False,  # the caller has checked the head, and will trace anew if it changes
         serving: Serving | None = None,
+        snapshot: Snapshot | None = None,  # in place of the head's present state
     ) -> None:
         self.freshness, self.setup = freshness, setup
         self.reading, self.training = reading, training
@@ -131,7 +132,8 @@ class Evaluation:
         elif tf.executing_eagerly():
             self._status = from_weights.refreshed(freshness, models, setup)
         # A graph also reads the state as it runs, so that it follows later calibrations.
-        self._snapshot = freshness.state.now() if tf.executing_eagerly() or serving else None
+        reads = snapshot is None and (tf.executing_eagerly() or serving)
+        self._snapshot = freshness.state.now() if reads else snapshot
 
     def as_ready(self, serving: Serving | None = None) -> "Evaluation":
         call = self.freshness, self.setup, self.reading, self._models

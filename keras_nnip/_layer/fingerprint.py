@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
+from keras_nnip._backend import backend
 from keras_nnip._core.devices import is_on_host
 from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.probe import quietly
@@ -66,9 +67,9 @@ def checksum(model: keras.Layer, ordered: Any = 1) -> Any:
     """With `ordered`, each weight counts by its place among those of its shape."""
     with _private.uncast_weights():
         weights = _private.effective_weights(model, network_weights(model))
-        values = [
-            tf.convert_to_tensor(w.value if isinstance(w, keras.Variable) else w) for w in weights
-        ]
+        values = [w.value if isinstance(w, keras.Variable) else w for w in weights]
+        values = backend.readable([*values, *backend.buffers(model)])
+        values = [v if isinstance(v, np.ndarray) else tf.convert_to_tensor(v) for v in values]
     places, total = Counter[Any](), 0
     for value, found in zip(values, _hashes(values), strict=True):
         total += (1 + 2 * places[tuple(value.shape)] * ordered) * found
@@ -147,7 +148,8 @@ def is_precise(view: NetworkView) -> bool:
     dtypes += [tensor.dtype for node in view.wiring.graph.nodes for tensor in node.outputs]
     square = tf.random.stateless_normal([64, 64], (0, 6))
     exact = np.asarray(square, float) @ np.asarray(square, float)
-    return not any(map(_is_coarse, dtypes)) and np.allclose(square @ square, exact, 0, 1e-4)
+    product = backend.run(lambda native: native @ native, square)
+    return not any(map(_is_coarse, dtypes)) and np.allclose(product, exact, 0, 1e-4)
 
 
 def probes_agree(stored: np.ndarray, found: np.ndarray, precise: bool) -> bool:

@@ -9,22 +9,25 @@ import keras
 import tensorflow as tf
 
 from keras_nnip import _private
+from keras_nnip._backend import backend
 from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.losses import LossKind, decide
-from keras_nnip._graph.reading import NetworkView
+from keras_nnip._graph.reading import NetworkView, Signals
 from keras_nnip._graph.sources import lost_mask_carrier
 from keras_nnip._graph.subgraph import Subgraph
 from keras_nnip._graph.wiring import ADOPT_BY_NAME, Wiring, wire
 from keras_nnip._inference.migration import check_format, earlier_smoother_points
 from keras_nnip._inference.schema import FORMAT_VERSION
 from keras_nnip._layer import files, from_weights
-from keras_nnip._layer.checks import check_count, require_keras3_on_tensorflow
+from keras_nnip._layer.checks import check_count, require_keras3
 from keras_nnip._layer.choices import Choices
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.evaluation import Evaluation
+from keras_nnip._layer.plain import PlainCall
 from keras_nnip._layer.state import State, commit, sizes
 from keras_nnip._layer.status import Freshness, Status, complain
 from keras_nnip._private import Phase
+from keras_nnip._warnings import warn
 from keras_nnip.kernels import Kernel
 
 
@@ -69,7 +72,7 @@ class SparseGPHead(keras.layers.Layer):
         hidden: keras.layers.Layer | None = None,
         **kwargs: Any,
     ) -> None:
-        require_keras3_on_tensorflow(hidden)
+        require_keras3(hidden)
         super().__init__(**{"autocast": False, **kwargs})
         if hidden is not None and not isinstance(hidden, keras.layers.Layer):
             raise TypeError(f'`hidden` must be a layer, such as Dense(64, "relu"). Got {hidden!r}.')
@@ -100,13 +103,23 @@ class SparseGPHead(keras.layers.Layer):
             wiring = self._wire(first)
             inputs = [*wiring.tensors, *lost_mask_carrier(wiring.output)]
         elif self._hidden is None and (self._wiring is None or first is inputs):
-            require_keras3_on_tensorflow(first)
+            require_keras3(first)
             raise ValueError(
                 "SparseGPHead cannot find the Dense layer before it, since this model has no "
                 "graph. In a subclassed model, move that layer into the head: "
-                'SparseGPHead(hidden=Dense(64, "relu")). In a Sequential, start with keras.Input.'
+                'SparseGPHead(hidden=Dense(64, "relu")). In a Sequential, start with keras.Input, '
+                "and give any TorchModuleWrapper its `output_shape`."
             )
+        elif self._only_passes_on(inputs, kwargs.get("training")):
+            return self._view.output(inputs)
         return super().__call__(inputs, *args, **kwargs)
+
+    def _only_passes_on(self, inputs: Any, training: bool | None) -> bool:
+        """Keras' own `__call__` would add several percent to a small network's step on PyTorch."""
+        if self._hidden is not None or self._columns or self.activity_regularizer is not None:
+            return False
+        training = _private.in_training_call() if training is None else training
+        return bool(training) and backend.gives_plain(self, inputs, training=True)
 
     def _wire(self, tensor: keras.KerasTensor) -> Wiring:
         wiring = wire(
@@ -157,18 +170,35 @@ class SparseGPHead(keras.layers.Layer):
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Any, training: bool | None = None) -> Any:
-        hidden, (models, phase) = self._hidden_graph, _private.calling(bool(training))
-        tensors = (
-            hidden.run([inputs], self._view.wiring.tensors, bool(training)) if hidden else inputs
-        )
-        models = models or [self]
-        setup = self._setup(models)
-        reading = self._view.read(tensors, setup.likelihood)
-        evaluation = Evaluation(self._freshness, setup, reading, models, phase, bool(training))
-        dist = PredictiveNormal._of(evaluation)
+        hidden, view, training = self._hidden_graph, self._view, bool(training)
+        tensors = hidden.run([inputs], view.wiring.tensors, training) if hidden else inputs
+        if backend.gives_plain(self, tensors, training):
+            if training:
+                return view.output(tensors)
+            return PlainCall(self._freshness, view.signals(tensors)).output()
+        models, phase = _private.calling(training)
+        if problem := backend.left_training(models if hidden else view.wiring.upstream):
+            warn(problem)
+        signals = view.signals(tensors)
+        dist = self._distribution(backend.to_tf(signals), models or [self], phase, training)
+        if backend.has_gradient(signals.output):
+            dist._own = view.picked(signals.output)
         if phase is Phase.SERVE:
-            _private.leave_graphs_as(dist, reading.output)
+            _private.leave_graphs_as(dist, dist._source.reading.output)
         return dist
+
+    def _distribution(
+        self,
+        signals: Signals,
+        models: Sequence[keras.Layer],
+        phase: Phase = Phase.CALL,
+        training: bool = False,
+    ) -> PredictiveNormal:
+        setup = self._setup(models)
+        reading = self._view.read(signals, setup.likelihood)
+        return PredictiveNormal._of(
+            Evaluation(self._freshness, setup, reading, models, phase, training)
+        )
 
     def _setup(self, models: Sequence[keras.Layer] = ()) -> Setup:
         """The last calibration's, or before any, the one that the models' losses point to."""
@@ -233,7 +263,7 @@ class SparseGPHead(keras.layers.Layer):
         # All that can fail comes first, so that a bad file changes nothing.
         choices, setups, vectors = files.read(store, self._given, self._view)
         if sizes(setups) != sizes(state.setups):
-            old = list(state.variables.values())
+            old = list(state.store.variables.values())
             state = _private.replace_weights(self, old, lambda: State(self, setups))
         state.setups = setups
         self._assemble(choices, self._view.wiring, state)

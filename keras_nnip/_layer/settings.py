@@ -12,6 +12,7 @@ import keras
 import numpy as np
 
 from keras_nnip import _private
+from keras_nnip._backend import backend
 from keras_nnip._gp.problem import Bounds
 from keras_nnip._graph.sources import is_stock
 from keras_nnip._graph.wiring import Wiring
@@ -38,7 +39,7 @@ def _plain(value: Any) -> bytes | None:
     # Keras 3.6's weights are no `keras.Variable`.
     if value is not None and value is not False and not hasattr(value, "assign"):
         with suppress(TypeError, ValueError):
-            return np.asarray(value, np.float32).tobytes()
+            return np.asarray(backend.readable(value), np.float32).tobytes()
     return None
 
 

@@ -9,9 +9,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._backend import backend
 from keras_nnip._core.layout import Blocks
 from keras_nnip._gp.problem import Setup
-from keras_nnip._graph.reading import STATE_PREFIX
 from keras_nnip._inference.diagnostics import Notes
 from keras_nnip._inference.schema import BLOCKS, Packing, Stamp, packing, saved_entries
 from keras_nnip._likelihoods import LIKELIHOODS
@@ -93,42 +93,25 @@ class Snapshot(NamedTuple):
 
 class State:
     def __init__(self, layer: keras.Layer, setups: Mapping[str, Setup]) -> None:
-        self.setups, self.variables = setups, {}
-        # A Sequential with no Input builds while it is traced, and these are read at once.
-        with tf.init_scope():
-            for block, size in sizes(setups).items():
-                self.variables[block] = layer.add_weight(
-                    shape=(size,),
-                    initializer="zeros",
-                    dtype="float64",
-                    trainable=False,
-                    autocast=False,
-                    name=STATE_PREFIX + block,
-                )
-                # TensorFlow's checkpoints and SavedModels find variables only as attributes.
-                setattr(layer, f"_{STATE_PREFIX}{block}", self.variables[block])
-
+        self.setups, self.store = setups, backend.store(layer, sizes(setups))
         self._last: Snapshot | None = None
 
-    def _read(self, block: str) -> tf.Tensor:
-        return tf.convert_to_tensor(self.variables[block].value)
-
     def read_all(self) -> Vectors:
-        return {block: self._read(block) for block in self.variables}
+        return {block: self.store.read(block) for block in self.store.sizes}
 
     @property
     def _stamp(self) -> Packing:
         return _packing("stamp", next(iter(self.setups.values())))
 
     def stamp_in_graph(self) -> Stamp:
-        return self._stamp.unpack(self._read("stamp"))
+        return self._stamp.unpack(self.store.read("stamp"))
 
     def now(self) -> Snapshot:
         """Even while a graph is being traced. The stamp tells whether anything has changed."""
         if not tf.executing_eagerly():
             with tf.init_scope():
                 return self.now()
-        vector, last = np.asarray(self._read("stamp")), self._last
+        vector, last = np.asarray(self.store.read("stamp")), self._last
         if last is None or not np.array_equal(vector, last.vectors["stamp"]):
             stamp = self._stamp.arrays(vector)
             setup = self.setups.get(dict(enumerate(LIKELIHOODS, 1)).get(int(stamp.likelihood), ""))
@@ -168,16 +151,15 @@ class State:
     def _assign(self, vectors: Vectors) -> None:
         """The head is uncalibrated meanwhile, so that a half-written state never looks ready."""
         stamp, self._last = vectors["stamp"], None
-        self.variables["stamp"].assign(np.zeros(len(stamp)))
-        for block in (block for block in vectors if block != "stamp"):
-            self.variables[block].assign(tf.convert_to_tensor(vectors[block]))
-        self.variables["stamp"].assign(stamp)
+        self.store.write({"stamp": np.zeros(len(stamp))})
+        self.store.write({block: vectors[block] for block in vectors if block != "stamp"})
+        self.store.write({"stamp": stamp})
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Those of the blocks that are present, by their names in a file."""
         found: dict[str, np.ndarray] = {}
         _, setup, vectors = self.now()
-        for block in (block for block in BLOCKS if block in self.variables):
+        for block in (block for block in BLOCKS if block in self.store.sizes):
             if setup and (vector := np.asarray(vectors[block])).any():
                 for name, entry in saved_entries(block, setup).items():
                     found[name] = _packing(block, setup).view(vector, entry)

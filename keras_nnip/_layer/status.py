@@ -9,13 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
+from keras_nnip._backend import backend
 from keras_nnip._core.layout import Blocks
 from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.reading import NetworkView
 from keras_nnip._inference import diagnostics
 from keras_nnip._inference.schema import BLOCKS, Stamp
 from keras_nnip._layer import fingerprint, settings
-from keras_nnip._layer.state import State, Vectors
+from keras_nnip._layer.state import Snapshot, State, Vectors
 from keras_nnip._likelihoods import LIKELIHOODS
 from keras_nnip._warnings import warn
 
@@ -61,6 +62,8 @@ class Freshness:
         self._probed: tuple[Any, bool] = (None, False)
         # The test function of each model whose loss or metrics read the variance.
         self._scoring: dict[int, Any] = {}
+        # How each model's latest `evaluate` found the head. JAX then empties all variables.
+        self._evaluated: dict[int, tuple[Status, Snapshot]] = {}
 
     def stamped(
         self, model: keras.Layer, setup: Setup, blocks: Blocks, notes: diagnostics.Notes
@@ -126,12 +129,26 @@ class Freshness:
         self._scoring |= {id(model): getattr(model, "test_function", None) for model in models}
         return Status.IN_FIT
 
+    def evaluated(self, model: keras.Model) -> Snapshot | None:
+        """The state for the model's running `evaluate`, unless it has no error bars to score."""
+        status, snapshot = self._evaluated.get(id(model), (None, None))
+        if status is None:
+            warn(
+                "evaluate used a variance of 1, since this model's `metrics` or `reset_metrics` "
+                "does not call Keras' own. Have it do so, or score keras_nnip.predict(model, x)."
+            )
+        return snapshot if status == Status.READY else None
+
     def check_evaluation(self) -> None:
         """`evaluate` reuses the graph that `fit` traced, so the graph itself cannot warn."""
-        model = self._scoring and tf.executing_eagerly() and _private.evaluating()
-        if not model or self._scoring.get(id(model)) is not model.test_function:
+        if backend.is_compiling() or not (running := _private.evaluating()) or running.in_step:
             return
-        if (status := self.status(_private.all_models(model))) != Status.READY:
+        model = running.model
+        if running.starts:
+            self._evaluated[id(model)] = self.status(_private.all_models(model)), self.state.now()
+        status = self._evaluated.get(id(model), [Status.READY])[0]
+        scores = self._scoring.get(id(model), ()) is model.test_function
+        if scores and status != Status.READY and not running.in_fit:
             warn(
                 "evaluate used a variance of 1, so the losses and metrics that read the error bars "
                 f"mean nothing. {_PROBLEMS[status]}"

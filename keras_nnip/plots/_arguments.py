@@ -5,6 +5,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_nnip._backend import backend
+
 _MARGIN = 0.25
 
 
@@ -15,7 +17,7 @@ def check_choice(name: str, value: Any, allowed: tuple[str | None, ...]) -> None
 
 def _numbers(name: str, given: Any) -> np.ndarray:
     try:
-        values = np.asarray(given, np.float64)
+        values = np.asarray(backend.readable(given), np.float64)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array of numbers. Convert or encode it.") from error
     if not np.isfinite(values).all():

@@ -108,7 +108,7 @@ class Estimator(BaseEstimator):
         require_model(network)
         if not getattr(network, "compiled", False):
             raise ValueError("`model` returned a network that is not compiled. Call its `compile`.")
-        outputs = network(X[:1])
+        outputs = network(X[:1], training=False)
         if keras.tree.is_nested(outputs) or len(outputs.shape) != 2:
             raise ValueError("The network must have one output, of shape (rows, outputs).")
         return network, outputs.shape[1]

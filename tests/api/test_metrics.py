@@ -63,7 +63,8 @@ def test_they_work_in_compile_and_survive_saving(tmp_path):
 
 def test_the_loss_takes_a_bare_tensor_as_a_mean():
     expected = -stats.norm(MEAN).logpdf(Y).mean()
-    assert float(losses.GaussianNLL()(Y, MEAN[:, None])) == pytest.approx(expected, rel=1e-5)
+    with pytest.warns(UserWarning, match="variance of 1"):
+        assert float(losses.GaussianNLL()(Y, MEAN[:, None])) == pytest.approx(expected, rel=1e-5)
 
 
 def test_bad_input():

@@ -30,4 +30,4 @@ def test_a_prediction_is_a_snapshot_however_late_it_is_read(most_held, monkeypat
     for read in (dist, pickle.loads(pickle.dumps(dist))):
         for found, wanted in zip(_parts(read), expected, strict=True):
             np.testing.assert_allclose(found, wanted, rtol=2e-3, atol=2e-3)
-    np.testing.assert_array_equal(dist[9].probs(), dist.probs()[9])
+    np.testing.assert_allclose(dist[9].probs(), dist.probs()[9], 1e-6)

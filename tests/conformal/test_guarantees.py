@@ -11,7 +11,7 @@ from keras import layers
 from scipy import special, stats
 
 from keras_nnip import UncertaintyWarning, calibrate, conformalize, report, track, update
-from keras_nnip._data import reader
+from keras_nnip._data import calls, reader
 from tests import support
 
 pytestmark = pytest.mark.filterwarnings("error::keras_nnip.UncertaintyWarning")
@@ -52,7 +52,11 @@ def restoring(build):
 @pytest.fixture
 def untraced(monkeypatch):
     """A trace takes seconds, so only one test of each kind of head reads its rows in a graph."""
-    monkeypatch.setattr(reader, "Compiled", lambda function, model: function)
+
+    def eager(model, function):
+        return lambda x, *more: function(calls.call(model, x), *more)
+
+    monkeypatch.setattr(reader, "compiled", eager)
 
 
 def labelled(model, rows, seed):
@@ -153,9 +157,11 @@ def test_p_values_count_the_held_out_rows(model, untraced):
     interval = model(NEW).interval()
     assert conformalize(model, X).conformal_rows == 99
     dist = model(NEW)
-    wanted = (1 + np.sum(dist.novelty().numpy() <= model(X).novelty().numpy().T, 1)) / 1000
-    np.testing.assert_allclose(dist.p_value()[:, 0], wanted, atol=1.1e-3)
-    assert np.all(dist.p_value()[:, 0] >= wanted - 1e-6)
+    ratios, found = model(X).novelty().numpy().T / dist.novelty().numpy(), dist.p_value()[:, 0]
+    # Where held-out rows tie, their margin takes in a row that is up to 1% more novel.
+    exact, most = ((1 + np.sum(ratios >= least, 1)) / 1000 for least in (1, 0.99))
+    assert np.all((found >= exact - 1e-6) & (found <= most + 1e-6))
+    assert np.isclose(found, exact, atol=1e-6).mean() > 0.8
     np.testing.assert_array_equal(dist.interval(), interval)
     assert model(NEW[:1] * np.nan).p_value() == 0
 
@@ -176,7 +182,7 @@ def test_a_traced_function_follows_later_calls(model, untraced):
     def decide(dist, groups):
         return *dist.interval(0.8, groups=groups), dist.p_value(), *dist.total().interval(0.8)
 
-    traced = tf.function(lambda x: decide(model(x), groups))
+    traced = support.in_graph(lambda x: decide(model(x), groups))
     xla = tf.function(decide, jit_compile=True)
     for change in (
         lambda: None,

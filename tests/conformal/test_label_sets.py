@@ -59,7 +59,7 @@ def test_sets_are_those_of_conformal_risk_control(fixture, request, untraced):
     for level in (0.5, 0.9, 0.97):
         wanted = risk_controlled(dist.predictive().logits.numpy(), y, level)
         assert np.sum(dist.prediction_set(level).numpy() != wanted) <= 1
-    x, y = tagged(model, 1000, 3)
+    x, y = tagged(model, 4000, 3)
     found = recalls(y, model(x).prediction_set()).mean()
     assert 0.86 < found < 0.94 and audit(model, x, y).coverage == pytest.approx(found, abs=3e-3)
 

@@ -83,6 +83,7 @@ def test_targets_that_float32_cannot_resolve_are_covered_with_one_warning(scale,
 
 
 @pytest.mark.filterwarnings("error::keras_nnip.UncertaintyWarning")
+@support.only_on("tensorflow", "torch")  # JAX narrows float64.
 def test_a_float64_network_resolves_them(untraced):
     model = attach(_first_column(1.0, 1e9, "float64"), num_points=8, bounds=(1e9 - 2, None))
     y = np.maximum(1e9 + X[:, 0].astype(float) + 0.3 * NOISE, 1e9 - 2)

@@ -163,7 +163,7 @@ def test_an_interrupt_changes_nothing_even_while_the_weights_are_written(model, 
         update(model, _interrupted())
 
     def failing(variable, value):
-        if next(calls) == 3:
+        if next(calls) == 1:
             raise KeyboardInterrupt
         return assign(variable, value)
 

@@ -40,6 +40,8 @@ def _classifier(pack):
 
 @pytest.fixture(scope="module", params=[dict, OrderedDict, lambda d: list(d.values())])
 def classifier(request):
+    if support.BACKEND != "tensorflow":
+        pytest.skip("Keras runs a network of strings only on TensorFlow.")
     return _classifier(request.param)
 
 

@@ -157,6 +157,7 @@ def test_conformal_groups_are_judged_by_their_own_intervals(model, request):
 
 
 @pytest.mark.parametrize("encoding", ["embedding", "one_hot"])
+@support.about_tensorflow
 def test_categories_go_by_their_names(encoding):
     model, (x, y) = monitored.dict_model(encoding), monitored.records(2000, 1)
     clean = audit(model, x, y)

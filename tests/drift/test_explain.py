@@ -57,6 +57,7 @@ def test_values_that_are_usual_only_apart_are_found_whatever_the_other_rows():
 
 
 @pytest.mark.parametrize("encoding", ["embedding", "one_hot"])
+@support.about_tensorflow
 def test_dicts_of_numbers_and_categories(encoding):
     model, x = monitored.dict_model(encoding), monitored.records(60, 1)[0]
     x["shop"] = np.ones(60, int)

@@ -30,7 +30,9 @@ def _network():
         "town": keras.Input((), name="town", dtype="int32"),
     }
     towns, total = layers.Embedding(60, 1), layers.Dense(1)
-    tags = layers.Flatten()(layers.Embedding(4, 2)(inputs["tags"]))
+    # The unseen tag lies amid the others. One far outside them would count as a new input.
+    vectors = keras.initializers.Constant([[-0.04, -0.03], [0.04, -0.02], [0, 0.04], [0.01, 0]])
+    tags = layers.Flatten()(layers.Embedding(4, 2, vectors)(inputs["tags"]))
     joined = layers.Concatenate()([tags, inputs["size"], towns(inputs["town"])])
     model = keras.Model(inputs, total(joined))
     towns.set_weights([np.c_[EFFECTS * (np.arange(60) < 30)]])

@@ -54,7 +54,7 @@ def test_noise_is_constant_where_the_data_show_nothing_else():
 def test_a_deep_network_that_has_memorised_its_rows_still_covers_new_ones():
     (x, y), (test_x, test_y) = support.table(200, 8, 0.5), support.table(2000, 8, 0.5, seed=1)
     plain = support.trained(x, y, (64, 64, 64))
-    assert np.std(plain(x)[:, 0] - y) < 0.05
+    assert np.std(support.array(plain(x))[:, 0] - y) < 0.05
     assert 0.91 < metrics.Coverage()(test_y, _calibrated(plain, x, y)(test_x)) < 0.99
 
 

@@ -63,8 +63,11 @@ def test_full_is_the_exact_gp_when_every_row_is_a_point():
     gp = model.layers[-1]._state.blocks()["process"]
     (ridge,) = gp.hyperparameters.ridge
 
+    def with_units(rows):
+        return (tf.cast(t, tf.float64) for t in (rows, support.array(model.layers[0](rows))))
+
     def features(rows):
-        rows, units = (tf.cast(t, tf.float64) for t in (rows, model.layers[0](rows)))
+        rows, units = with_units(rows)
         return tf.concat([gp.features.embed(rows), gp.features.units(units)], 1)
 
     prior = WithUnits(gp.features.inducing.length)
@@ -72,7 +75,7 @@ def test_full_is_the_exact_gp_when_every_row_is_a_point():
     exact = tfd.GaussianProcessRegressionModel(
         prior, features(query), features(x), targets, ridge, np.float64(0), jitter=1e-12
     )
-    at, _ = gp.locate(FAMILY, *(tf.cast(t, tf.float64) for t in (query, model.layers[0](query))))
+    at, _ = gp.locate(FAMILY, *with_units(query))
     np.testing.assert_allclose(gp.posterior.mean(at, 1.0)[:, 0], exact.mean(), atol=2e-3)
     np.testing.assert_allclose(gp.posterior.variance(at)[:, 0], exact.variance(), rtol=5e-3)
     share = exact.variance() / prior.apply(features(query), features(query))
@@ -149,7 +152,8 @@ def test_update_gives_the_statistics_of_all_rows_and_never_raises_novelty(method
     new, statistics = state.blocks()["process"], state.blocks()["statistics"]
     rows, targets = np.r_[x, more_x].astype(float), np.r_[y, more_y][:, None].astype(float)
     points = old.features.inducing.features(state.setup.family, old.features.embed(rows))
-    features = np.c_[points, old.features.units(tf.cast(model.layers[0](rows), tf.float64))]
+    units = tf.cast(support.array(model.layers[0](rows)), tf.float64)
+    features = np.c_[points, old.features.units(units)]
     np.testing.assert_allclose(statistics.gram, features.T @ features, atol=1e-5)
     np.testing.assert_allclose(
         statistics.cross, features.T @ old.features.standardise(targets), atol=1e-5

@@ -9,6 +9,7 @@ from keras import layers
 from keras_nnip import attach, calibrate, export, joint, metrics, predict, report
 from keras_nnip._export.outputs import named_outputs
 from tests import support
+from tests.support import array
 
 RNG = np.random.default_rng(0)
 X, Y = support.table(60)
@@ -90,12 +91,22 @@ def _time_distributed():
 
 
 @pytest.mark.parametrize(
-    "build", [_cnn, _lstm, _transformer, _nested_top, _strings, _pixels, _steps, _time_distributed]
+    "build",
+    [
+        _cnn,
+        _lstm,
+        _transformer,
+        _nested_top,
+        pytest.param(_strings, marks=support.about_tensorflow),
+        _pixels,
+        _steps,
+        _time_distributed,
+    ],
 )
 @pytest.mark.filterwarnings("ignore:The error bars may be too narrow")
 def test_attach_calibrate_save_and_load(build, tmp_path):
     plain, x, y = build()
-    config, weights, expected = plain.to_json(), plain.get_weights(), plain(x)
+    config, weights, expected = plain.to_json(), plain.get_weights(), array(plain(x))
     model = attach(plain, num_points=16)
     calibrate(model, x, y)
     np.testing.assert_array_equal(model(x), expected)
@@ -114,7 +125,7 @@ def test_a_keras_application_with_a_new_top():
     plain = keras.Sequential([base, layers.GlobalAveragePooling2D(), layers.Dense(3, "softmax")])
     model, images = attach(plain, num_points=16), RNG.uniform(size=(20, 32, 32, 3))
     calibrate(model, images)
-    np.testing.assert_array_equal(model(images), plain(images))
+    np.testing.assert_array_equal(model(images), array(plain(images)))
     support.assert_usable(model(images))
 
 
@@ -239,6 +250,7 @@ def test_a_model_that_fills_in_nan_is_read_after_that():
     np.testing.assert_array_equal(support.sd(model, x), support.sd(model, np.nan_to_num(x)))
 
 
+@support.about_tensorflow
 def test_ragged_inputs_and_a_signature_of_ones_own(tmp_path):
     class Bag(keras.Model):
         def __init__(self):
@@ -281,7 +293,7 @@ def test_a_nested_top_never_has_its_inputs_swapped(names):
     top = keras.Model(inner, layers.Dense(1)(layers.Concatenate()(inner)))
     outer = {name: keras.Input((3,), name=name) for name in names}
     plain, x = keras.Model(outer, top(outer)), {"a": X, "b": X[::-1]}
-    np.testing.assert_array_equal(attach(plain)(x), plain(x))
+    np.testing.assert_array_equal(attach(plain)(x), array(plain(x)))
 
 
 @pytest.mark.parametrize(

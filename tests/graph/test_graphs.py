@@ -13,6 +13,7 @@ from keras_nnip._graph.losses import LossKind
 from keras_nnip._graph.sources import lost_mask_carrier
 from keras_nnip._graph.wiring import ADOPT_BY_NAME, wire
 from tests import support
+from tests.support import array
 
 RNG = np.random.default_rng(0)
 X, Y = support.table(40)
@@ -22,7 +23,7 @@ CLASSES = RNG.integers(3, size=40)
 
 
 def _assert_same(model, plain, x):
-    np.testing.assert_array_equal(model(x, training=False), plain(x, training=False))
+    np.testing.assert_array_equal(model(x, training=False), array(plain(x, training=False)))
 
 
 def _then(*functions, width=3, activation=None):
@@ -32,8 +33,8 @@ def _then(*functions, width=3, activation=None):
     output = readout(hidden)
     for function in functions:
         output = function(output)
-    logits = keras.Model(inputs, hidden)(X) @ readout.kernel
-    return keras.Model(inputs, output), logits.numpy()
+    logits = ops.matmul(keras.Model(inputs, hidden)(X), readout.kernel)
+    return keras.Model(inputs, output), array(logits)
 
 
 class Tempered(layers.Layer):
@@ -41,7 +42,7 @@ class Tempered(layers.Layer):
         self.temperature = self.add_weight(shape=(), initializer=keras.initializers.Constant(2))
 
     def call(self, x):
-        return tf.nn.softmax(x / self.temperature)
+        return ops.softmax(x / self.temperature)
 
 
 def _spelt_out_softmax(x):
@@ -49,16 +50,18 @@ def _spelt_out_softmax(x):
 
 
 SOFTMAXES = {
-    "tf.nn": lambda: _then(activation=tf.nn.softmax),
+    "own backend": lambda: _then(
+        activation=tf.nn.softmax if support.BACKEND == "tensorflow" else ops.softmax
+    ),
     "keras.ops": lambda: _then(activation=ops.softmax),
     "function": lambda: _then(activation=_spelt_out_softmax),
-    "Activation": lambda: _then(layers.Activation(tf.nn.softmax)),
+    "Activation": lambda: _then(layers.Activation(ops.softmax)),
     "axis=1": lambda: _then(layers.Softmax(axis=1)),
-    "Lambda": lambda: _then(layers.Lambda(tf.nn.softmax)),
+    "Lambda": lambda: _then(layers.Lambda(ops.softmax)),
     "op": lambda: _then(ops.softmax),
     "ops": lambda: _then(_spelt_out_softmax),
     "clipped": lambda: _then(lambda p: ops.clip(p, 1e-7, 1.0), activation="softmax"),
-    "nested": lambda: _then(keras.Sequential([layers.Lambda(tf.nn.softmax)])),
+    "nested": lambda: _then(keras.Sequential([layers.Lambda(ops.softmax)])),
     "log": lambda: _then(activation="log_softmax"),
 }
 
@@ -75,9 +78,9 @@ def test_a_softmax_is_known_however_it_is_written(name):
 @pytest.mark.parametrize(
     ("build", "scale"),
     [
-        (lambda: _then(width=1, activation=tf.nn.sigmoid), 1),
+        (lambda: _then(width=1, activation=ops.sigmoid), 1),
         (lambda: _then(lambda x: 1 / (1 + ops.exp(-x)), width=1), 1),
-        (lambda: _then(layers.Lambda(lambda x: tf.sigmoid(3 * x)), width=2), 3),
+        (lambda: _then(layers.Lambda(lambda x: ops.sigmoid(3 * x)), width=2), 3),
         (lambda: _then(lambda p: 1 - p, width=1, activation="sigmoid"), -1),
     ],
 )
@@ -99,18 +102,18 @@ def test_a_masked_softmax_leaves_the_masked_classes_no_mass():
     inputs = [keras.Input((3,)), keras.Input((5,), dtype="bool")]
     plain = keras.Model(inputs, layers.Softmax()(layers.Dense(5)(inputs[0]), mask=inputs[1]))
     logits = attach(plain, num_points=8)([X, KEEP]).mean()
-    np.testing.assert_allclose(special.softmax(logits, 1), plain([X, KEEP]), atol=1e-6)
+    np.testing.assert_allclose(special.softmax(logits, 1), array(plain([X, KEEP])), atol=1e-6)
 
 
 @pytest.mark.parametrize(
     ("function", "adopts", "linear"),
     [
         (lambda x: 10 * x + 5, True, True),
-        (layers.Activation(tf.identity), True, True),
+        (layers.Activation(ops.copy), True, True),
         (lambda x: 100 * ops.softmax(x), True, False),
         (lambda x: x * ops.sigmoid(x), False, True),
         (lambda x: ops.clip(x, -100, 100), False, True),
-        (layers.Lambda(tf.nn.sigmoid), False, True),
+        (layers.Lambda(ops.sigmoid), False, True),
     ],
 )
 def test_what_else_may_follow_a_dense_layer(function, adopts, linear):
@@ -123,7 +126,7 @@ def test_a_function_that_mixes_rows_is_no_activation():
         attach(_then(lambda x: x - ops.mean(x, 0))[0])
 
 
-@pytest.mark.parametrize("activation", [tf.nn.softmax, tf.nn.sigmoid, tf.identity, "log_softmax"])
+@pytest.mark.parametrize("activation", [ops.softmax, ops.sigmoid, ops.copy, "log_softmax"])
 def test_a_head_from_format_1_keeps_the_readout_that_it_added(activation):
     output = _then(activation=activation)[0].output
     assert wire(output, "full", "bernoulli", None).adopts
@@ -133,10 +136,10 @@ def test_a_head_from_format_1_keeps_the_readout_that_it_added(activation):
 @pytest.mark.parametrize(
     ("function", "slope"),
     [
-        (layers.Activation(tf.nn.relu), 0),
+        (layers.Activation(ops.relu), 0),
         (lambda x: ops.maximum(x, 0.1 * x), 0.1),
-        (layers.Lambda(tf.nn.leaky_relu), 0.2),
-        (layers.Activation(tf.nn.relu6), None),
+        (layers.Lambda(ops.leaky_relu), 0.2),
+        (layers.Activation(ops.relu6), None),
         (layers.PReLU(), None),
     ],
 )
@@ -173,11 +176,11 @@ def test_quantised_and_lora_layers_give_their_real_weights_and_logits(change):
     change(plain)
     weights = wire(plain.outputs[0], "units", None, True).relu_weights().numpy()
     hidden = np.maximum(np.c_[X, np.ones(40)] @ weights.T, 0)
-    np.testing.assert_allclose(hidden, plain.layers[0](X), atol=0.15)
+    np.testing.assert_allclose(hidden, array(plain.layers[0](X)), atol=0.15)
     logits = attach(plain, num_points=8)(X).mean()
     assert plain.layers[1].activation is keras.activations.sigmoid
     plain.layers[1].activation = keras.activations.linear
-    np.testing.assert_allclose(logits, plain(X), rtol=1e-6)
+    np.testing.assert_allclose(logits, array(plain(X)), rtol=1e-6)
 
 
 class NeedsMask(layers.Layer):
@@ -209,7 +212,8 @@ def test_an_explicit_mask_in_a_nested_model_is_kept(name):
     plain = keras.Model(outer, top(outer))
     _assert_same(attach(plain, num_points=8), plain, [STEPS, KEEP])
     wiring = wire(plain.output, "full", None, True)
-    assert wiring.run(tf.ones((2, wiring.input_width)))[0].shape == (2, 1)
+    sources = wiring.as_sources(tf.ones((2, wiring.input_width)))
+    assert wiring.run([keras.ops.convert_to_tensor(s.numpy()) for s in sources])[0].shape == (2, 1)
 
 
 def test_a_mask_given_to_the_nested_model_itself_survives_a_reload(tmp_path):
@@ -224,7 +228,7 @@ def test_a_nested_model_keeps_its_training_argument_and_its_casts():
     body = [layers.Rescaling(2.0), layers.Dense(4), layers.Dropout(0.5), layers.Dense(1)]
     top, inputs = keras.Sequential([keras.Input((1,), dtype="int32"), *body]), keras.Input((1,))
     plain = keras.Model(inputs, top(inputs, training=False))
-    np.testing.assert_array_equal(attach(plain)(3 * X[:, :1]), plain(3 * X[:, :1]))
+    np.testing.assert_array_equal(attach(plain)(3 * X[:, :1]), array(plain(3 * X[:, :1])))
 
 
 def _own_call(after, base=keras.Model):
@@ -247,10 +251,15 @@ def test_a_subclasss_own_call_is_kept(base, after, tmp_path):
     _assert_same(keras.Sequential([keras.Input((3,)), plain, SparseGPHead()]), plain, X)
 
 
+def _on_real_tensors(y):
+    assert ops.is_tensor(y)
+    return y
+
+
 def test_an_own_call_that_cannot_be_traced_is_refused_only_if_it_matters():
-    plain = _own_call(tf.identity)
+    plain = _own_call(_on_real_tensors)
     _assert_same(attach(plain), plain, X)
-    plain = _own_call(lambda y: tf.add(y, 0.01))
+    plain = _own_call(lambda y: _on_real_tensors(y) + 0.01)
     with pytest.raises(ValueError, match=r"change the predictions of 'own.*by up to 0\.01"):
         attach(plain)
     with pytest.raises(ValueError, match="change the predictions"):
@@ -263,7 +272,12 @@ def test_an_own_call_that_cannot_be_traced_is_refused_only_if_it_matters():
         ((None,), "int32", lambda: [layers.Embedding(2, 2), layers.GlobalAveragePooling1D()]),
         ((2,), "float32", lambda: [layers.Embedding(2, 2), layers.Flatten()]),
         ((None, None, 1), "uint8", lambda: [layers.Rescaling(1.0), *_large_convolution()]),
-        ((1,), "string", lambda: [layers.StringLookup(vocabulary=["a"], output_mode="one_hot")]),
+        pytest.param(
+            (1,),
+            "string",
+            lambda: [layers.StringLookup(vocabulary=["a"], output_mode="one_hot")],
+            marks=support.about_tensorflow,
+        ),
         ((2,), "bool", lambda: [layers.Rescaling(1.0)]),
     ],
 )
@@ -279,6 +293,7 @@ def _large_convolution():
     return [layers.Conv2D(1, 20), layers.GlobalMaxPooling2D()]
 
 
+@support.about_tensorflow
 def test_the_guard_lets_through_a_random_model_and_one_that_it_cannot_run():
     noise = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)))
     check = layers.Lambda(lambda x: tf.debugging.check_numerics(tf.sqrt(-1 - x * x), "no"))
@@ -294,7 +309,7 @@ def test_the_guard_moves_no_state_and_no_seed():
     before = [variable.numpy() for variable in plain.variables]
     attach(plain)
     for variable, value in zip(plain.variables, before, strict=True):
-        np.testing.assert_array_equal(variable, value)
+        np.testing.assert_array_equal(variable.numpy(), value)
 
 
 def _generated(rng, any_output):
@@ -305,7 +320,7 @@ def _generated(rng, any_output):
 
     def per_step(x, keep):
         return pick(
-            lambda: layers.Dense(3, pick("relu", tf.nn.gelu))(x),
+            lambda: layers.Dense(3, pick("relu", ops.gelu))(x),
             lambda: x + layers.MultiHeadAttention(1, 2)(x, x, attention_mask=keep[:, None, :]),
             lambda: layers.MultiHeadAttention(1, 2)(x, x, use_causal_mask=True),
             lambda: layers.Masking()(x * ops.cast(keep, "float32")[..., None]),
@@ -325,7 +340,7 @@ def _generated(rng, any_output):
         )(x)
 
     def readout(x, keep):
-        return layers.Dense(3, pick(None, None, "softmax", tf.nn.softmax))(x)
+        return layers.Dense(3, pick(None, None, "softmax", ops.softmax))(x)
 
     def merged(x, keep):
         first, second, plain = readout(x, keep), readout(x, keep), ops.cast(keep[:, :1], "float32")
@@ -366,7 +381,7 @@ def test_no_generated_architecture_has_its_predictions_changed(seed):
     _assert_same(model, plain, [STEPS, KEEP])
     if seed >= 8:
         last = attach(plain, columns=-1)([STEPS, KEEP])
-        np.testing.assert_array_equal(last, plain([STEPS, KEEP])[:, -1:])
+        np.testing.assert_array_equal(last, array(plain([STEPS, KEEP]))[:, -1:])
 
 
 @pytest.mark.parametrize(
@@ -385,7 +400,9 @@ def test_a_convolution_on_a_pooled_image_is_a_readout(top, tmp_path):
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     _assert_same(loaded, plain, images)
-    np.testing.assert_allclose(special.softmax(loaded(images).mean(), 1), plain(images), rtol=1e-5)
+    np.testing.assert_allclose(
+        special.softmax(loaded(images).mean(), 1), array(plain(images)), rtol=1e-5
+    )
     np.testing.assert_allclose(loaded(images).probs(), model(images).probs(), rtol=1e-4)
 
 
@@ -398,11 +415,11 @@ def test_the_private_names_that_open_a_model():
 
 
 def _weighted(target, logits):
-    return tf.nn.weighted_cross_entropy_with_logits(target, logits, 3.0)
+    return 3 * target * ops.softplus(-logits) + (1 - target) * ops.softplus(logits)
 
 
 def _sparse(target, logits):
-    return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.cast(target[:, 0], "int32"), logits)
+    return -ops.take_along_axis(ops.log_softmax(logits), ops.cast(target[:, :1], "int32"), 1)
 
 
 def _smoothed(target, logits):
@@ -440,7 +457,7 @@ def _named_like_a_classifiers():
         ((1, None), _weighted, Y > 0, None, True),
         ((2, "softmax"), "binary_crossentropy", np.c_[Y > 0, Y <= 0], None, True),
         ((1, None), _named_like_a_classifiers(), Y, "gaussian", False),
-        ((1, tf.nn.sigmoid), "mse", special.expit(Y), None, False),
+        ((1, ops.sigmoid), "mse", special.expit(Y), None, False),
     ],
 )
 def test_the_loss_and_the_readout_decide_the_likelihood(readout, loss, y, given, classifies):

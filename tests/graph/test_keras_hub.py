@@ -56,7 +56,7 @@ def test_raw_inputs_work_throughout_and_after_a_reload(build, tmp_path):
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     np.testing.assert_allclose(loaded.predict(x, verbose=0), logits, atol=1e-6)
     np.testing.assert_allclose(loaded.predict_on_batch(x), logits, atol=1e-6)
-    loss = np.mean(keras.losses.sparse_categorical_crossentropy(LABELS, logits, from_logits=True))
+    loss = float(keras.losses.SparseCategoricalCrossentropy(from_logits=True)(LABELS, logits))
     scores = loaded.evaluate(x, LABELS, verbose=0, return_dict=True)
     assert scores["loss"] == pytest.approx(loss, rel=1e-4)
     dist = predict(loaded, tf.data.Dataset.from_tensor_slices(x).batch(20))

@@ -9,6 +9,7 @@ from keras import layers, ops
 import keras_nnip as kn
 from keras_nnip._graph.wiring import wire
 from tests import support
+from tests.support import array
 
 pytestmark = pytest.mark.filterwarnings("ignore::keras_nnip.UncertaintyWarning")
 
@@ -127,7 +128,7 @@ def _attached(name):
     arguments = {"columns": [1]} if "columns" in name else {}
     if likelihood == "poisson":
         plain.compile("adam", "poisson")
-    output = plain(x).numpy()[..., arguments.get("columns", slice(None))]
+    output = array(plain(x))[..., arguments.get("columns", slice(None))]
     rng = np.random.default_rng(1)
     y = {
         "gaussian": lambda: rng.normal(output, 0.2),
@@ -193,7 +194,7 @@ def test_the_new_mathematics_runs_in_each_format(name, kind, tmp_path, recwarn):
 def test_a_sigmoid_on_a_dot_product_has_that_product_as_its_logits():
     plain, x = _network(KINDS["towers"][0])
     plain.set_weights([30 * w for w in plain.get_weights()])
-    logits = keras.Model(plain.input, plain.layers[-1].input)(x)
+    logits = array(keras.Model(plain.input, plain.layers[-1].input)(x))
     assert np.max(np.abs(logits)) > 30
     np.testing.assert_array_equal(kn.attach(plain, num_points=8)(x).mean(), logits)
 
@@ -202,14 +203,14 @@ def test_members_with_the_same_names_share_their_weights_and_keep_their_names():
     plain, x = _network(KINDS["average"][0])
     model = kn.attach(plain, num_points=8)
     plain.set_weights([w + 1 for w in plain.get_weights()])
-    np.testing.assert_array_equal(model(x), plain(x))
+    np.testing.assert_array_equal(model(x), array(plain(x)))
     assert {member.layers[0].name for member in plain.layers[1:4]} == {"dense"}
 
 
 def test_a_level_that_the_network_never_sees_is_kept_from_the_kernel():
     plain, x = _network(lambda x: x[:, -1:] + _mlp(x[:, -1:] - x[:, :2]))
     model = kn.attach(plain, num_points=8)
-    kn.calibrate(model, x, np.random.default_rng(0).normal(plain(x)))
+    kn.calibrate(model, x, np.random.default_rng(0).normal(array(plain(x))))
     np.testing.assert_allclose(model({"x": X["x"] + 100}).stddev(), model(x).stddev(), 1e-2)
 
 
@@ -220,7 +221,7 @@ def test_a_readout_of_ones_own_has_its_inputs_as_units():
 
 def test_an_output_without_a_last_axis_gets_one():
     plain, x = _network(lambda user, item: ops.sum(_vector(user) * _vector(item), 1))
-    np.testing.assert_array_equal(kn.attach(plain, num_points=8)(x), plain(x)[:, None])
+    np.testing.assert_array_equal(kn.attach(plain, num_points=8)(x), array(plain(x))[:, None])
 
 
 def test_a_new_id_widens_a_recommenders_error_bars():
@@ -243,7 +244,7 @@ def test_columns_come_in_their_order_and_the_model_is_not_compiled():
     plain = support.mlp(layers.Dense(4))
     plain.compile("adam", "mse")
     model = kn.attach(plain, columns=[-1, 0], num_points=8)
-    np.testing.assert_array_equal(model(X["x"]), plain(X["x"]).numpy()[:, [3, 0]])
+    np.testing.assert_array_equal(model(X["x"]), array(plain(X["x"]))[:, [3, 0]])
     assert not model.compiled
     with pytest.raises(ValueError, match=r"attach\(network, columns=0\)"):
         kn.calibrate(kn.attach(plain, num_points=8), *support.table(40))

@@ -103,22 +103,37 @@ def test_the_names_of_a_models_methods_on_the_stack():
     seen = []
 
     def spy(tensor):
-        seen.append((*_private.calling(), _private.evaluating()))
+        running = _private.evaluating()
+        seen.append((*_private.calling(), running and (running.model, running.in_fit)))
         return tensor
 
     model = support.mlp(layers.Dense(1), layers.Lambda(spy, lambda shape: shape))
     model.compile("sgd", "mse", run_eagerly=True)
     for phase, evaluating, use in [
         ("CALL", None, lambda: model(X)),
-        ("CALL", None, lambda: tf.function(model)(X)),
+        ("CALL", None, lambda: support.in_graph(model)(X)),
         ("FIT", None, lambda: model.fit(X, Y, verbose=0)),
-        ("TEST", None, lambda: model.fit(X, Y, validation_split=0.5, verbose=0)),
-        ("TEST", model, lambda: model.evaluate(X, Y, verbose=0)),
+        ("TEST", (model, True), lambda: model.fit(X, Y, validation_split=0.5, verbose=0)),
+        ("TEST", (model, False), lambda: model.evaluate(X, Y, verbose=0)),
         ("SERVE", None, lambda: model.predict(X, verbose=0)),
     ]:
         use()
         models, *rest = seen[-1]
         assert models[-1] is model and rest == [_private.Phase[phase], evaluating]
+
+
+def test_tensor_attributes_the_stateless_scope_and_the_call_context():
+    seen = []
+
+    def spy(tensor):
+        seen.append((_private.is_stateless(), _private.in_training_call()))
+        assert _private.tag_of(_private.tagged(tensor, "tag")) == "tag"
+        return tensor
+
+    model = support.mlp(layers.Lambda(spy, lambda shape: shape))
+    model(X, training=True)
+    model.stateless_call([v.value for v in model.trainable_variables], [], X)
+    assert seen == [(False, True), (True, False)]
 
 
 def test_convert_variables_to_tensors():
@@ -137,7 +152,9 @@ def test_the_names_of_loras_weights():
         layer.enable_lora(1, b_initializer="ones")
     merged = _private.effective_weights(model, model.weights)
     expected = [model.layers[0].embeddings, model.layers[1].kernel, model.layers[1].bias]
-    np.testing.assert_equal(list(map(np.asarray, merged)), list(map(np.asarray, expected)))
+    np.testing.assert_equal(
+        *(list(map(keras.ops.convert_to_numpy, each)) for each in (merged, expected))
+    )
 
 
 def test_the_locals_of_fit_the_generator_adapter_and_eval_epoch_iterator():

@@ -34,14 +34,19 @@ def _assert_entry_points_refuse(model, message, path):
 
 def test_an_uncalibrated_head_gives_its_mean_and_nothing_else(tmp_path):
     model = support.compiled()
-    for dist in (model(X), model(X)[:3], tf.function(model)(X)):
+    for dist in (model(X), model(X)[:3], support.in_graph(model)(X)):
         assert np.isfinite(dist.mean()).all() and "batch_shape" in repr(dist)
         for request in REQUESTS:
             with pytest.raises(RuntimeError, match=r"not calibrated.*keras_nnip\.calibrate"):
                 getattr(dist, request)()
+    _assert_entry_points_refuse(model, "not calibrated", tmp_path)
+
+
+@support.about_tensorflow
+def test_a_graph_of_an_uncalibrated_head_warns():
+    model = support.compiled()
     with pytest.warns(UserWarning, match="not calibrated"):
         tf.function(lambda x: model(x).stddev(), jit_compile=True)(X)
-    _assert_entry_points_refuse(model, "not calibrated", tmp_path)
 
 
 def test_training_on_makes_the_head_stale_until_it_is_calibrated(tmp_path):
@@ -53,7 +58,7 @@ def test_training_on_makes_the_head_stale_until_it_is_calibrated(tmp_path):
             getattr(model(X), request)()
         assert caught[0].filename == __file__
     with pytest.warns(UserWarning, match="stale"):
-        tf.function(lambda x: model(x).stddev())(X)
+        support.in_graph(lambda x: model(x).stddev())(X)
     _assert_entry_points_refuse(model, "stale", tmp_path)
     calibrate(model, X, Y)
     with warnings.catch_warnings():
@@ -114,7 +119,7 @@ def test_mixed_precision_neither_fakes_a_change_nor_hides_one(inner, outer, meth
 
     spread, before = ScaleModel(dtype=outer, autocast=False), model.get_weights()
     expected = keras_nnip.predict(model, x).stddev()
-    for call in (spread, tf.function(spread), tf.function(lambda x: model(x).stddev())):
+    for call in (spread, *map(support.in_graph, [spread, lambda x: model(x).stddev()])):
         np.testing.assert_allclose(call(x), expected, rtol=1e-2)
     support.assert_same_weights(model, before)
     model.weights[0].assign(np.nextafter(before[0], np.float32(9)))
@@ -122,6 +127,7 @@ def test_mixed_precision_neither_fakes_a_change_nor_hides_one(inner, outer, meth
         spread(x)
 
 
+@support.about_tensorflow
 def test_the_constant_of_training_mode_is_flagged():
     with pytest.warns(UserWarning, match="training=True"):
         np.testing.assert_array_equal(support.compiled()(X, training=True).variance(), 1)
@@ -136,12 +142,15 @@ def test_evaluate_warns_even_with_the_graph_that_fit_traced():
 
 
 @pytest.mark.parametrize("owned", [False, True])
+@support.only_on(
+    "tensorflow", "torch"
+)  # JAX traces the step, so the teacher gives its plain output.
 def test_a_teacher_keeps_its_error_bars_while_a_student_trains(owned):
     teacher = support.calibrated()
 
     class Student(keras.Sequential):
         def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
-            return tf.reduce_mean(teacher(x, training=False).stddev() + 0 * y_pred)
+            return keras.ops.mean(keras.ops.add(teacher(x, training=False).stddev(), 0 * y_pred))
 
     student = Student([keras.Input((3,)), layers.Dense(1)])
     student.teacher = teacher if owned else None
@@ -165,14 +174,22 @@ def _words(rows, seed=0):
 @pytest.mark.parametrize(
     ("make", "x", "other"),
     [
-        (lambda: layers.TextVectorization(13, output_mode="count"), _words(200), _words(90, 1)),
+        pytest.param(
+            lambda: layers.TextVectorization(13, output_mode="count"),
+            _words(200),
+            _words(90, 1),
+            marks=support.about_tensorflow,
+        ),
         pytest.param(
             lambda: layers.TextVectorization(13, output_mode="tf_idf"),
             _words(200),
             _words(90, 1),
-            marks=pytest.mark.skipif(
-                keras.version().startswith("3.6."), reason="Keras 3.6 cannot load this layer."
-            ),
+            marks=[
+                support.about_tensorflow,
+                pytest.mark.skipif(
+                    keras.version().startswith("3.6."), reason="Keras 3.6 cannot load this layer."
+                ),
+            ],
         ),
         (lambda: layers.IntegerLookup(output_mode="multi_hot"), X > 0, X < 1),
         (lambda: layers.Discretization(num_bins=4), X, X + 1),
@@ -215,6 +232,7 @@ def test_a_new_calibration_reads_the_network_as_it_now_is(way):
     np.testing.assert_allclose(model(x).stddev(), first, rtol=0.05)
 
 
+@support.about_tensorflow
 def test_vocabularies_count_by_their_place_and_a_rollback_is_followed():
     words = [["a", "b", "c"], ["c", "a", "b"]]
     lookups = [layers.StringLookup(vocabulary=each) for each in words]
@@ -257,31 +275,30 @@ def _scaled(
 
 
 @pytest.mark.filterwarnings("ignore:These targets", "ignore:The error bars may be")
-def test_state_without_its_settings_is_stale(tmp_path):
+def test_state_without_its_settings_is_stale():
     model, x = _scaled(), X[:, None]
     calibrate(model, x, Y)
     keras_nnip.conformalize(model, x + 1, Y + 0.1)
-    checkpoint = tf.train.Checkpoint(head=model.layers[-1]).write(str(tmp_path / "head"))
     changes = [{"bounds": each} for each in (None, (None, None), (-8, None), (-9, 9))]
     changes += [{"before": None}, {"before": 0.501, "more": [layers.Activation("linear")]}]
-    changes += [{"activations": ("tanh", "relu")}, {"activations": (tf.nn.sigmoid, "tanh")}]
+    changes += [{"activations": ("tanh", "relu")}, {"activations": (keras.ops.sigmoid, "tanh")}]
     changes += [{"more": [layers.Cropping1D((0, 1))]}, {"after": 2.001}, {"cap": 1}, {"mean": 0.01}]
     for change in changes:
         other = _scaled(**change)
         other.set_weights(model.get_weights())
-        tf.train.Checkpoint(head=other.layers[-1]).read(checkpoint)
         with pytest.raises(RuntimeError, match="stale"):
             keras_nnip.report(other)
         if change in (changes[0], changes[-1]):
             with pytest.warns(UserWarning, match="stale"):
-                tf.function(other)(x).interval()
+                support.in_graph(other)(x).interval()
     # No answer depends on these.
     same = _scaled(more=[layers.Dropout(0.5), layers.Activation("linear")], noise="constant")
     same.set_weights(model.get_weights())
     np.testing.assert_array_equal(same(x).interval(), model(x).interval())
     # Nor on where the preprocessing is done, or on what follows the head.
     graph = keras.Model(model.layers[1].output, [model.output, layers.Rescaling(3.0)(model.output)])
-    np.testing.assert_array_equal(graph(x * 0.5)[0].interval(), model(x).interval())
+    found, expected = keras_nnip.predict(graph, x * 0.5)[0], keras_nnip.predict(model, x)
+    np.testing.assert_array_equal(found.interval(), expected.interval())
     assert keras_nnip.report(same).guarantee == keras_nnip.report(graph).guarantee == "conformal"
 
 

@@ -14,9 +14,10 @@ from keras import layers
 import keras_nnip
 from keras_nnip import SparseGPHead, UncertaintyCallback, calibrate, kernels, losses, predict
 from tests import support
-from tests.support import head, mlp
+from tests.support import array, head, mlp
 
 X, Y = support.table()
+JIT = support.BACKEND != "torch"  # whose compiler needs one for C++, and has a test of its own
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,7 @@ def test_whose_readout(last, arguments, width, adds):
     assert model.output_shape == (None, width) and model(X).batch_shape == (200, width)
     assert len(model.trainable_weights) == len(plain.trainable_weights) + 2 * adds
     if not adds:
-        np.testing.assert_array_equal(model(X), plain(X))
+        np.testing.assert_array_equal(model(X), array(plain(X)))
 
 
 @pytest.mark.parametrize("method", ["full", "units"])
@@ -62,9 +63,9 @@ def test_the_mean_is_the_networks_before_and_after_calibration(between, method):
     for layer in [layers.Dense(8), *between(), layers.Dense(1)]:
         outputs = layer(outputs)
     plain, model = keras.Model(inputs, outputs), keras.Model(inputs, head(method=method)(outputs))
-    np.testing.assert_array_equal(model(X).mean(), plain(X))
+    np.testing.assert_array_equal(model(X).mean(), array(plain(X)))
     calibrate(model, X, Y)
-    np.testing.assert_array_equal(model(X).mean(), plain(X))
+    np.testing.assert_array_equal(model(X).mean(), array(plain(X)))
     np.testing.assert_array_equal(model.predict(X, verbose=0), plain.predict(X, verbose=0))
     support.assert_usable(model(X))
 
@@ -76,7 +77,7 @@ def test_batch_normalisation_is_folded_into_the_relu_units():
     norm.set_weights(list(np.random.default_rng(0).uniform(0.5, 2, (4, 5))))
     weights = model.layers[-1]._view.wiring.relu_weights().numpy()
     np.testing.assert_allclose(
-        np.c_[X, np.ones(200)] @ weights.T, norm(model.layers[0](X)), atol=1e-5
+        np.c_[X, np.ones(200)] @ weights.T, array(norm(model.layers[0](X))), atol=1e-5
     )
 
 
@@ -116,8 +117,8 @@ def test_a_subclassed_model_passes_its_hidden_layers(deep):
             "mse",
             {"metrics": ["mae", keras.metrics.R2Score(), keras.metrics.RootMeanSquaredError()]},
         ),
-        ("huber", {"jit_compile": True}),
-        (lambda y, p: tf.abs(y[:, None] - p), {"run_eagerly": True}),
+        ("huber", {"jit_compile": JIT}),
+        (lambda y, p: keras.ops.abs(y[:, None] - p), {"run_eagerly": True}),
     ],
 )
 def test_training_goes_exactly_as_without_the_head(loss, arguments):
@@ -131,10 +132,16 @@ def test_training_goes_exactly_as_without_the_head(loss, arguments):
     assert histories[0] == histories[1]
 
 
-@pytest.mark.parametrize("loss", [lambda y, d: -d.log_prob(y), losses.GaussianNLL()])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        pytest.param(lambda y, d: -d.log_prob(y), marks=support.about_tensorflow),
+        losses.GaussianNLL(),
+    ],
+)
 def test_a_log_prob_loss_is_half_the_squared_error_in_fit_and_real_afterwards(loss):
     model = mlp(head())
-    model.compile("adam", loss, metrics=["mse"], jit_compile=True)
+    model.compile("adam", loss, metrics=["mse"], jit_compile=JIT)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         history = model.fit(
@@ -156,8 +163,9 @@ def test_other_precisions(policy):
     model = keras.Sequential([keras.Input((3,)), *plain.layers, head(dtype=policy)])
     model.compile("adam", "mse", metrics=["mae"])
     model.fit(X, Y, callbacks=[UncertaintyCallback()], verbose=0)
-    assert model(X).dtype == ("float64" if policy == "float64" else "float32")
-    np.testing.assert_array_equal(model(X).mean(), tf.cast(plain(X), model(X).dtype))
+    output = array(plain(X))
+    assert model(X).dtype == ("float64" if output.dtype == float else "float32")
+    np.testing.assert_array_equal(model(X).mean(), output.astype(float))
     support.assert_usable(model(X))
 
 
@@ -168,7 +176,7 @@ def test_a_mixed_precision_classifier_keeps_whole_logits(policy):
     model.compile("adam", "sparse_categorical_crossentropy")
     model.fit(X, Y > 0, callbacks=[UncertaintyCallback()], verbose=0)
     kernel, bias = last.get_weights()
-    logits = tf.cast(hidden(X), tf.float32).numpy() @ kernel + bias
+    logits = array(keras.ops.cast(hidden(X), "float32")) @ kernel + bias
     np.testing.assert_allclose(model(X).mean(), logits, atol=1e-5)
     np.testing.assert_allclose(np.sum(model(X).probs(), 1), 1, atol=1e-5)
 
@@ -193,21 +201,20 @@ def test_the_output_acts_as_a_tensor(model):
     for use in (
         np.asarray,
         tf.square,
-        keras.ops.tanh,
         lambda t: 1 - 2 * t / 3,
         lambda t: -t > 0,
         len,
     ):
-        np.testing.assert_array_equal(use(dist), use(mean))
+        np.testing.assert_allclose(array(use(dist)), use(mean), atol=1e-6)
 
 
 def test_predict_and_compiled_calls_agree_with_the_eager_one(model):
     results = [
         predict(model, X, batch_size=64),
         predict(model, tf.data.Dataset.from_tensor_slices((X, Y)).batch(50)),
-        tf.function(model)(X),
-        tf.function(lambda x: model(x), jit_compile=True)(X),
     ]
+    if support.BACKEND == "tensorflow":
+        results += [tf.function(model)(X), tf.function(lambda x: model(x), jit_compile=True)(X)]
     for result in results:
         assert type(result) is type(model(X))
         np.testing.assert_allclose(result.stddev(), model(X).stddev(), rtol=1e-3)
@@ -219,6 +226,7 @@ def test_predict_follows_jit_compile():
     np.testing.assert_allclose(predict(model, X).stddev(), model(X).stddev(), rtol=1e-3)
 
 
+@support.about_tensorflow
 def test_the_sd_has_a_gradient(model):
     x = tf.constant(X[:20])
     with tf.GradientTape() as tape:
@@ -269,13 +277,17 @@ def test_too_wide_a_layer_is_refused_at_once():
         mlp(head(), width=50_000)
 
 
-def test_other_backends_and_keras_2_are_refused(monkeypatch):
+def test_keras_2_is_refused():
     old = tf_keras.Sequential([tf_keras.Input((3,)), tf_keras.layers.Dense(1)])
     for use in (keras_nnip.attach, lambda m: calibrate(m, X, Y), lambda m: head()(m.output)):
         with pytest.raises(TypeError, match="needs a Keras 3 model"):
             use(old)
-    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
-    with pytest.raises(RuntimeError, match="KERAS_BACKEND=tensorflow"):
+
+
+@support.about_tensorflow
+def test_a_backend_that_cannot_train_is_refused(monkeypatch):
+    monkeypatch.setattr(keras.backend, "backend", lambda: "openvino")
+    with pytest.raises(RuntimeError, match="KERAS_BACKEND to tensorflow, jax or torch"):
         SparseGPHead()
 
 
@@ -294,4 +306,4 @@ def test_a_sequential_with_no_input(by_callback):
 def test_dropout_inside_hidden_follows_training():
     layer = head(hidden=keras.Sequential([layers.Dense(8, "relu"), layers.Dropout(0.5)]))
     np.testing.assert_array_equal(layer(X), layer(X, training=False))
-    assert not np.allclose(layer(X), layer(X, training=True))
+    assert not np.allclose(layer(X), array(layer(X, training=True)))

@@ -32,6 +32,7 @@ def model():
     return support.calibrated()
 
 
+@support.about_tensorflow
 def test_a_traced_function_follows_a_calibration_that_needs_float64():
     x = np.linspace(-2, 2, 300, dtype="float32")[:, None]
     model = support.mlp(support.head(num_points=64), columns=1)
@@ -70,6 +71,7 @@ def test_the_same_weights_in_a_model_that_computes_something_else(model, other):
         predict(other, X)
 
 
+@support.about_tensorflow
 def test_the_checksum_is_the_same_in_a_graph(model):
     for ordered in (0, 1):
         in_graph = tf.function(fingerprint.checksum, autograph=False)(model, ordered)
@@ -89,6 +91,7 @@ def test_lora_is_fresh_after_a_reload_and_stale_after_a_step(tmp_path):
         predict(model, X)
 
 
+@support.about_tensorflow
 def test_tensorflows_own_saving(model, tmp_path):
     fresh = support.compiled()
     saved = tf.train.Checkpoint(model=model).save(tmp_path / "checkpoint")
@@ -102,6 +105,7 @@ def test_tensorflows_own_saving(model, tmp_path):
     assert len(tf.lite.Interpreter(model_content=converted).get_output_details()) == 1
 
 
+@support.about_tensorflow
 def test_a_layer_after_the_head_and_a_method_named_export_get_the_distribution(model):
     class Wrapper(keras.Model):
         def export(self, x):
@@ -114,6 +118,7 @@ def test_a_layer_after_the_head_and_a_method_named_export_get_the_distribution(m
     assert isinstance(Wrapper().export(X), PredictiveNormal)
 
 
+@support.about_tensorflow
 def test_evaluate_says_when_a_log_prob_loss_had_a_variance_of_1():
     model = support.compiled()
     model.compile("adam", lambda y, dist: -dist.log_prob(y))

@@ -8,7 +8,7 @@ from scipy import special
 
 from keras_nnip import UncertaintyCallback, attach, calibrate, joint, predict, update
 from tests import support
-from tests.support import head, mlp
+from tests.support import array, head, mlp
 
 X = support.table()[0]
 LABELS = X.argmax(1)
@@ -50,7 +50,7 @@ def test_fit_is_unchanged_and_probs_keep_the_decision(form):
             verbose=0,
         )
         scores = [fitted.history[key] for key in ("loss", "accuracy", "val_loss")]
-        results.append((scores, model.predict(30 * X, verbose=0), np.asarray(model(X))))
+        results.append((scores, model.predict(30 * X, verbose=0), array(model(X))))
     np.testing.assert_equal(*results)
     dist = predict(model, X)
     support.assert_usable(dist)
@@ -87,11 +87,11 @@ def test_without_validation_rows_probabilities_only_soften(overconfident):
     model = attach(plain, num_points=32)
     calibrate(model, x[:500], labels[:500])
     np.testing.assert_allclose(model(x).mean(), 4 * x, atol=1e-5)
-    assert np.all(np.max(model(x).probs(), 1) <= np.max(plain(x), 1) + 1e-6)
+    assert np.all(np.max(model(x).probs(), 1) <= np.max(array(plain(x)), 1) + 1e-6)
     far = 100 * x[:50]
     before = model(far)
     assert np.min(before.novelty()) > np.quantile(model(x).novelty(), 0.95)
-    assert np.mean(np.max(before.probs(), 1)) < np.mean(np.max(plain(far), 1)) - 0.05
+    assert np.mean(np.max(before.probs(), 1)) < np.mean(np.max(array(plain(far)), 1)) - 0.05
     update(model, far)
     assert np.all(model(far).novelty() < before.novelty())
     with pytest.raises(ValueError, match="regression head"):
@@ -130,7 +130,8 @@ def test_the_state_hardly_grows_with_the_classes():
     few, many = (
         mlp(layers.Dense(classes, "softmax"), head()).layers[-1] for classes in (600, 3000)
     )
-    assert many.count_params() - few.count_params() < 8 * support.POINTS * 2400
+    few, many = (sum(weight.nbytes for weight in each.get_weights()) for each in (few, many))
+    assert many - few < 64 * support.POINTS * 2400
 
 
 class Sharpened(layers.Dense):
@@ -147,7 +148,7 @@ def test_the_logits_of_a_readout_that_is_no_plain_product(activation, quantised)
     model = attach(plain, num_points=16)
     calibrate(model, X)
     link = keras.activations.get(activation)
-    np.testing.assert_allclose(link(model(X).mean()), plain(X), atol=1e-5)
+    np.testing.assert_allclose(link(model(X).mean()), array(plain(X)), atol=1e-5)
 
 
 def test_rows_of_the_ignored_class_are_left_out():

@@ -84,6 +84,7 @@ def test_a_regression_on_wide_features_flags_other_topics(model):
     assert _flagged(regression, _embeddings(100, 4, UNKNOWN)[0]) == 1
 
 
+@support.about_tensorflow
 def test_it_has_a_gradient_also_on_a_centre_and_at_the_origin(model):
     calibrate(model, *_embeddings(400, 1))
     rows = np.r_[_embeddings(2, 4, UNKNOWN)[0], np.zeros((1, WIDTH), "float32")]
@@ -109,6 +110,7 @@ def test_on_a_table_in_mixed_units_it_flags_one_far_column(outputs):
         assert _flagged(model, np.where(column, 8, new) * units + origin) > 0.95
 
 
+@support.about_tensorflow
 def test_unknown_words_are_flagged():
     rng, words = np.random.default_rng(0), [f"w{i}" for i in range(60)]
     labels = rng.integers(3, size=500)

@@ -7,6 +7,7 @@ import tensorflow as tf
 from scipy import special, stats
 
 from keras_nnip import attach, calibrate, plots, report, update
+from tests import support
 
 _RNG = np.random.default_rng
 
@@ -98,6 +99,7 @@ def test_plots_show_it(skewed):
     assert band.get_paths()[0].vertices[:, 1].min() == 0
 
 
+@support.about_tensorflow
 def test_it_survives_xla_and_a_reload_and_follows_update(skewed, tmp_path):
     skewed.save(tmp_path / "model.keras")
     model, query = keras.saving.load_model(tmp_path / "model.keras"), tf.constant([[0.0, 3.0]])
@@ -229,8 +231,8 @@ def test_the_normal_allows_for_a_change_of_trend_and_opens_between_clusters():
 def test_the_normal_credits_a_small_network_that_beats_the_gp(validated):
     x = _inputs(3000, 0, 4)
     plain = _linear(np.ones((4, 1)))
-    plain.layers[0].activation = lambda t: tf.sin(4 * t)
-    y = plain(x).numpy() + 0.02 * _RNG(1).normal(size=(3000, 1))
+    plain.layers[0].activation = lambda t: keras.ops.sin(4 * t)
+    y = support.array(plain(x)) + 0.02 * _RNG(1).normal(size=(3000, 1))
     validation = (x[600:800], y[600:800]) if validated else None
     dist = _calibrated(plain, (x[:600], y[:600]), validation, num_points=8)(x[800:])
     assert (

@@ -84,7 +84,7 @@ def test_a_classifiers_predictive_is_one_of_these():
     for last, kind in [((1, "sigmoid"), Bernoulli), ((3, "softmax"), Categorical)]:
         classifier = support.mlp(layers.Dense(*last), support.head())
         quietly(calibrate, classifier, X)
-        dist = tf.function(lambda x, m=classifier: m(x).predictive())(X)
+        dist = support.in_graph(lambda x, m=classifier: m(x).predictive())(X)
         assert isinstance(dist, kind) and np.size(dist[[0, 2]].log_prob([[0], [1]])) == 2
 
 
@@ -149,6 +149,7 @@ def test_arrays_index_as_in_numpy(model, index):
         )
 
 
+@support.about_tensorflow
 def test_indices_in_a_graph_and_on_vectors(three_outputs):
     dist, picks = three_outputs(X[:6]), np.array([5, -2, 0])
     specs = [tf.TensorSpec([None, 3]), tf.TensorSpec([None], tf.int64)]

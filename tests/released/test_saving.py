@@ -58,7 +58,9 @@ second.load_weights({str(tmp_path / "m.weights.h5")!r})
 np.save({str(tmp_path / "sd.npy")!r}, [support.sd(m, support.table()[0]) for m in (first, second)])
 """
     support.run_python("-W", "error:The error bars", "-c", script)
-    np.testing.assert_array_equal(np.load(tmp_path / "sd.npy"), 2 * [support.sd(model, X)])
+    # On JAX and PyTorch, only that process optimises its graphs.
+    tolerance = 1e-4 * (support.BACKEND != "tensorflow")
+    np.testing.assert_allclose(np.load(tmp_path / "sd.npy"), 2 * [support.sd(model, X)], tolerance)
 
 
 def test_pickle_and_clone(model):
@@ -131,6 +133,8 @@ def test_a_newer_format_is_refused(model, tmp_path):
     "path", sorted(released.FOLDER.glob("*/*.npz")), ids=lambda p: f"{p.parent.name}-{p.stem}"
 )
 def test_released_files_open_whole(path):
+    if path.stem == "words" and support.BACKEND != "tensorflow":
+        pytest.skip("Keras runs a network of strings only on TensorFlow.")
     expected, build = np.load(path), released.MODELS[path.stem]
     from_weights, from_archive, version = build(), build(), int(path.parent.name[-1])
     from_weights.load_weights(path.with_suffix(".weights.h5"))

@@ -271,6 +271,7 @@ def test_lists_sparse_batches_and_steps(model):
         predict(model, [])
 
 
+@support.about_tensorflow
 def test_a_list_of_strings():
     words = layers.StringLookup(vocabulary=["a", "b"], output_mode="one_hot")
     model = attach(

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._data.models import Compiled, kept
-from keras_nnip._data.reader import read_outputs
+from keras_nnip._backend import backend
+from keras_nnip._data.calls import Compiled, call
+from keras_nnip._data.models import kept
+from keras_nnip._data.reader import readings
 from keras_nnip._drift.attribution import finite
 from keras_nnip._graph.origins import input_places
 from keras_nnip._graph.subgraph import Subgraph, inputs_of
@@ -19,9 +22,9 @@ from keras_nnip._layer.head import SparseGPHead
 _SUBSTITUTIONS = 128
 
 
-def kernel_inputs(model: keras.Model, head: SparseGPHead, x: Any) -> tuple[tf.Tensor, tf.Tensor]:
+def kernel_inputs(model: keras.Model, head: SparseGPHead, outputs: Any) -> tuple[Any, Any]:
     """`[N × positions, d]`, and which of those positions are not padding."""
-    reading = next(reading for _, other, reading in read_outputs(model, x)[1] if other is head)
+    reading = next(reading for _, other, reading in readings(model, outputs) if other is head)
     inputs = reading.query().inputs
     mask = tf.ones_like(inputs[:, 0], tf.bool) if reading.mask is None else reading.mask
     return inputs, tf.reshape(mask, [-1, 1])
@@ -41,7 +44,7 @@ def _gradients(model: keras.Model, head: SparseGPHead, x: Any, direction: tf.Ten
     }
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(floats)
-        inputs = kernel_inputs(model, head, with_leaves(x, leaves))[0]
+        inputs = kernel_inputs(model, head, call(model, with_leaves(x, leaves)))[0]
     try:
         found = tape.gradient(inputs, floats, tf.cast(direction, inputs.dtype)) if floats else {}
     except (LookupError, TypeError, ValueError, tf.errors.OpError):
@@ -55,7 +58,7 @@ def _plain_value(model: keras.Model, x: Any, place: int, values: np.ndarray) -> 
     nodes = (n for out in tensors and model.outputs for n in Subgraph.behind(out).nodes)
     for node in (node for node in nodes if isinstance(node.operation, keras.layers.Normalization)):
         if inputs_of(node)[0] is tensors[0] and len(tensors[0].shape) == values.ndim:
-            return np.asarray(node.operation.mean, float)
+            return np.asarray(backend.readable(node.operation.mean), float)
     return np.median(values, tuple(range(1, values.ndim)), keepdims=True)
 
 
@@ -86,7 +89,7 @@ def _substituted(effect: Callable[[np.ndarray], np.ndarray], values: np.ndarray)
 def saliency(
     model: keras.Model,
     head: SparseGPHead,
-    read: Compiled,
+    read: Callable[[Any], Any],
     x: Any,
     places: set[int],
     direction: np.ndarray,
@@ -96,7 +99,9 @@ def saliency(
     backward = kept(
         model,
         ("saliency", head.name),
-        lambda: Compiled(lambda *a: _gradients(model, head, *a), model),
+        lambda: backend.graph(
+            lambda *a: _gradients(model, head, *a), partial(Compiled, model=model)
+        ),
     )
     gradients = backward(x, tf.constant(direction))
     for place in places:

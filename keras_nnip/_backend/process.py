@@ -1,0 +1,92 @@
+"""Opens a model on TensorFlow's backend, in another process: Keras picks its backend only once."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import keras
+
+from keras_nnip import _private
+
+_MODEL, _JOB, _RESULT = "model.keras", "job", "result"
+
+
+def _not_loaded(cause: Any) -> ValueError:
+    return ValueError(
+        "Exports are written on TensorFlow's backend, which cannot open this model, so nothing was "
+        "written. Write the model with Keras' layers and keras.ops alone, and give each layer of "
+        f"your own a get_config. The cause: {' '.join(str(cause).split())[-400:]}"
+    )
+
+
+def _own_objects(model: keras.Model) -> dict[str, Any]:
+    """The user's classes and functions that the model's file names."""
+    layers = _private.all_layers(model)
+    for layer in layers:
+        if isinstance(layer, keras.layers.TorchModuleWrapper | keras.layers.JaxLayer):
+            raise _not_loaded(
+                f"{layer.name!r} is a {type(layer).__name__}, which runs only on this backend."
+            )
+    held = [layers, *(vars(layer).values() for layer in layers)]
+    named = (
+        each if hasattr(each, "__qualname__") else type(each) for some in held for each in some
+    )
+    found = {keras.saving.get_registered_name(each): each for each in named}
+    config = json.dumps(keras.saving.serialize_keras_object(model.get_config()), default=str)
+    return {
+        name: each
+        for name, each in (found | keras.saving.get_custom_objects()).items()
+        if (f'"{name}"' in config or each is type(model))
+        and not getattr(each, "__module__", "").startswith("keras.")
+    }
+
+
+def call_on_tensorflow(model: keras.Model, function: Callable[[keras.Model], Any]) -> Any:
+    """Its errors and warnings come back as if it had run here."""
+    environment = os.environ | {
+        "KERAS_BACKEND": "tensorflow",
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        try:
+            # Cloudpickle also carries a class that a script or a notebook has defined.
+            job = cloudpickle.dumps((_own_objects(model), function))
+            model.save(folder / _MODEL)
+        except (NotImplementedError, TypeError, pickle.PicklingError) as error:
+            raise _not_loaded(error) from error
+        (folder / _JOB).write_bytes(job)
+        command = [sys.executable, "-c", f"import {__name__} as p; p.work()", name]
+        done = subprocess.run(command, env=environment, capture_output=True, errors="replace")
+        if not (folder / _RESULT).exists():
+            raise _not_loaded(done.stderr)
+        result, raised, caught = pickle.loads((folder / _RESULT).read_bytes())
+    if raised:
+        raise raised
+    for warning in caught:
+        warnings.warn(warning, stacklevel=2)
+    return result
+
+
+def work() -> None:
+    """The other process. If the model does not load, it leaves no result."""
+    folder, result, error = Path(sys.argv[1]), None, None
+    objects, function = pickle.loads((folder / _JOB).read_bytes())
+    # The file is the caller's own model, so the code in its Lambda layers is trusted.
+    model = keras.saving.load_model(folder / _MODEL, objects, compile=False, safe_mode=False)
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            result = function(model)
+        except Exception as raised:
+            error = raised
+    ours = [w.message for w in caught if w.category.__module__.startswith("keras_nnip")]
+    (folder / _RESULT).write_bytes(pickle.dumps((result, error, ours)))
