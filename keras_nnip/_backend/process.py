@@ -1,6 +1,5 @@
 """Opens a model on TensorFlow's backend, in another process: Keras picks its backend only once."""
 
-import json
 import os
 import pickle
 import subprocess
@@ -15,6 +14,7 @@ import cloudpickle
 import keras
 
 from keras_nnip import _private
+from keras_nnip._backend.own_objects import own_objects
 
 _MODEL, _JOB, _RESULT = "model.keras", "job", "result"
 
@@ -27,30 +27,17 @@ def _not_loaded(cause: Any) -> ValueError:
     )
 
 
-def _own_objects(model: keras.Model) -> dict[str, Any]:
-    """The user's classes and functions that the model's file names."""
-    layers = _private.all_layers(model)
-    for layer in layers:
+def _require_portable(model: keras.Model) -> None:
+    for layer in _private.all_layers(model):
         if isinstance(layer, keras.layers.TorchModuleWrapper | keras.layers.JaxLayer):
             raise _not_loaded(
                 f"{layer.name!r} is a {type(layer).__name__}, which runs only on this backend."
             )
-    held = [layers, *(vars(layer).values() for layer in layers)]
-    named = (
-        each if hasattr(each, "__qualname__") else type(each) for some in held for each in some
-    )
-    found = {keras.saving.get_registered_name(each): each for each in named}
-    config = json.dumps(keras.saving.serialize_keras_object(model.get_config()), default=str)
-    return {
-        name: each
-        for name, each in (found | keras.saving.get_custom_objects()).items()
-        if (f'"{name}"' in config or each is type(model))
-        and not getattr(each, "__module__", "").startswith("keras.")
-    }
 
 
 def call_on_tensorflow(model: keras.Model, function: Callable[[keras.Model], Any]) -> Any:
     """Its errors and warnings come back as if it had run here."""
+    _require_portable(model)
     environment = os.environ | {
         "KERAS_BACKEND": "tensorflow",
         "CUDA_VISIBLE_DEVICES": "",
@@ -60,7 +47,7 @@ def call_on_tensorflow(model: keras.Model, function: Callable[[keras.Model], Any
         folder = Path(name)
         try:
             # Cloudpickle also carries a class that a script or a notebook has defined.
-            job = cloudpickle.dumps((_own_objects(model), function))
+            job = cloudpickle.dumps((own_objects(model, compiled=False), function))
             model.save(folder / _MODEL)
         except (NotImplementedError, TypeError, pickle.PicklingError) as error:
             raise _not_loaded(error) from error

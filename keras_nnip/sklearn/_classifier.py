@@ -4,14 +4,24 @@ from typing import Any
 
 import keras
 import numpy as np
-from scipy import special
+from scipy import special, stats
 from sklearn.base import ClassifierMixin
 from sklearn.utils import column_or_1d
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from keras_nnip._data.models import heads_of
-from keras_nnip.sklearn._estimator import Estimator, to_numpy
+from keras_nnip._warnings import warn
+from keras_nnip.sklearn._estimator import Estimator, Part, checked_weights, to_numpy
+
+_CHANCE = (
+    1e-3  # Below this, it is no accident that the rows held out lack a class, or have all of it.
+)
+
+
+def _weighted(part: Part, class_weights: np.ndarray) -> Part:
+    weight = part.y @ class_weights
+    return part._replace(weight=weight if part.weight is None else weight * part.weight)
 
 
 class Classifier(ClassifierMixin, Estimator):
@@ -32,21 +42,49 @@ class Classifier(ClassifierMixin, Estimator):
     (200, 2)
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, **fit_kwargs: Any) -> "Classifier":
-        """Starts afresh. Keyword arguments join the estimator's `fit_kwargs`."""
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        **fit_kwargs: Any,
+    ) -> "Classifier":
+        """As `Regressor.fit`.
+
+        `class_weight`, here or in `fit_kwargs`, is "balanced" or a dict by label. It multiplies
+        `sample_weight`, and the probabilities are then those of the weighted rows.
+        """
         with self._afresh():
             rows, y = self._validated(X, y)
             check_classification_targets(y)
             self.classes_, codes = np.unique(y, return_inverse=True)
             if len(self.classes_) < 2:
                 raise ValueError("y has only one class. Pass rows of at least two.")
-            one_hot = keras.utils.to_categorical(codes, len(self.classes_)).astype(rows.dtype)
-            if weights := {**(self.fit_kwargs or {}), **fit_kwargs}.get("class_weight"):
-                # scikit-learn keys them by label, and Keras by the place in `classes_`.
-                weights = compute_class_weight(weights, classes=self.classes_, y=y)
-                fit_kwargs["class_weight"] = dict(enumerate(weights))
-            self._fit(X, rows, one_hot, codes, sample_weight, fit_kwargs)
+            whole = Part(rows, self._as_fitted(y), checked_weights(sample_weight, len(y)))
+            parts, options = self._parts(whole, codes, X_val, y_val), self._fit_options(fit_kwargs)
+            # Keras would weigh only the training rows, and calibration would then undo that.
+            if given := options.pop("class_weight", None):
+                weights = compute_class_weight(given, classes=self.classes_, y=y)
+                parts = [_weighted(part, weights) for part in parts]
+            self._fit(X, parts[0], parts[1], options)
         return self
+
+    def _split(self, strata: np.ndarray) -> list[np.ndarray]:
+        parts, sizes = super()._split(strata), np.bincount(strata)
+        for name, rows in zip(("training", "validation"), parts, strict=True):
+            chance = stats.hypergeom.pmf(0, len(strata), sizes, len(rows)) * len(sizes)
+            lacking = np.setdiff1d(np.flatnonzero(chance < _CHANCE), strata[rows])
+            if len(lacking) and len(rows):
+                warn(
+                    f"The rows seem to be sorted by class: with shuffle=False, the {name} rows "
+                    f"have no {self.classes_[lacking].tolist()[0]!r}, so the probabilities will be "
+                    "wrong. Use shuffle=True, or pass `X_val` and `y_val`."
+                )
+                break
+        return parts
 
     def _as_trained(self, network: keras.Model, y: np.ndarray, outputs: int) -> np.ndarray:
         if outputs != y.shape[1] and (outputs, y.shape[1]) != (1, 2):
@@ -57,16 +95,24 @@ class Classifier(ClassifierMixin, Estimator):
         takes_numbers = outputs == 1 or "sparse" in str(network.loss).lower()
         return y.argmax(1)[:, None] if takes_numbers else y
 
-    def _encoded(self, y: Any) -> np.ndarray:
+    def _numbers(self, y: Any) -> np.ndarray:
+        """Each label's place in `classes_`."""
         labels = column_or_1d(y).tolist()
         codes = {label: code for code, label in enumerate(self.classes_.tolist())}
         if strange := [label for label in labels if label not in codes]:
             raise ValueError(
                 f"y has the label {strange[0]!r}, which `fit` never saw. Drop its rows."
             )
-        numbers, head = np.array([codes[label] for label in labels]), heads_of(self.model_)[0]
+        return np.array([codes[label] for label in labels], int)
+
+    def _as_fitted(self, y: Any) -> np.ndarray:
+        one_hot = keras.utils.to_categorical(self._numbers(y), len(self.classes_))
+        return one_hot.astype(keras.config.floatx())
+
+    def _encoded(self, y: Any) -> np.ndarray:
+        head = heads_of(self.model_)[0]
         multi_label = head._setup().likelihood.multi_label(head._view.outputs)
-        return np.eye(len(codes))[numbers] if multi_label else numbers
+        return self._as_fitted(y) if multi_label else self._numbers(y)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Each class's probability, `(rows, classes)`."""

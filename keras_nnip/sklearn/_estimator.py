@@ -4,7 +4,7 @@ import copy
 import numbers
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -21,9 +21,23 @@ from keras_nnip._api.predict import predict
 from keras_nnip._data.models import heads_of, require_model
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.head import SparseGPHead
+from keras_nnip.sklearn._pickling import Pickled
 
 
-def _weights(given: Any, rows: int) -> np.ndarray:
+class Part(NamedTuple):
+    """Training or validation rows. `y` is as the `model` function takes it."""
+
+    X: np.ndarray
+    y: np.ndarray
+    weight: np.ndarray | None = None
+
+    def take(self, rows: np.ndarray) -> "Part":
+        return Part._make(None if each is None else each[rows] for each in self)
+
+
+def checked_weights(given: Any, rows: int) -> np.ndarray | None:
+    if given is None:
+        return None
     weights = check_array(given, ensure_2d=False, input_name="sample_weight")
     if weights.shape != (rows,) or (weights < 0).any() or not weights.any():
         raise ValueError(
@@ -66,6 +80,10 @@ class Estimator(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        return state | ({"model_": Pickled(self.model_)} if "model_" in state else {})
+
     @contextmanager
     def _afresh(self) -> Iterator[None]:
         """A `fit` that fails leaves the estimator as it was."""
@@ -96,6 +114,20 @@ class Estimator(BaseEstimator):
             order = order[np.argsort(ranks, kind="stable")]
         return np.split(order, [max(rows - round(share * rows), 1)])
 
+    def _parts(self, rows: Part, strata: np.ndarray, X_val: Any, y_val: Any) -> list[Part]:
+        """The training rows, and the validation rows: the user's, or else some of `rows`."""
+        if X_val is None and y_val is None:
+            return [rows.take(chosen) for chosen in self._split(strata)]
+        if X_val is None or y_val is None:
+            raise ValueError("Pass both `X_val` and `y_val`, or neither.")
+        given = Part(self._validated(X_val, reset=False), self._as_fitted(y_val))
+        if given.y.shape != (len(given.X), rows.y.shape[1]):
+            raise ValueError(
+                f"`y_val` must be like y, with an entry for each of the {len(given.X):,} rows of "
+                f"`X_val`. Got shape {np.shape(y_val)}."
+            )
+        return [rows, given]
+
     def _network(self, X: np.ndarray, y: np.ndarray) -> tuple[keras.Model, int]:
         """A new one, and the width of its output."""
         if isinstance(self.model, keras.Layer) or not callable(self.model):
@@ -120,29 +152,30 @@ class Estimator(BaseEstimator):
             raise ValueError("The network has its own head. Give that the `head_kwargs` instead.")
         return network
 
-    def _fit(
-        self, given: Any, X: np.ndarray, y: np.ndarray, strata: np.ndarray, weight: Any, extra: Any
-    ) -> None:
-        """`given` is the user's X, and `y` is as the `model` function takes it."""
+    def _fit_options(self, extra: Mapping[str, Any]) -> dict[str, Any]:
         options = {"verbose": 0, **(self.fit_kwargs or {}), **extra}
         if taken := sorted({"validation_data", "validation_split"} & set(options)):
-            raise ValueError(f"Leave out {taken[0]}: `validation_fraction` sets the rows held out.")
+            raise ValueError(
+                f"Leave out {taken[0]}. Pass `X_val` and `y_val`, or set `validation_fraction`."
+            )
         # A callback keeps the model that it has served, and a parameter must not change.
         options["callbacks"] = list(map(copy.copy, options.get("callbacks") or []))
-        weight = None if weight is None else _weights(weight, len(X))
-        train, rest = self._split(strata)
-        network, outputs = self._network(X[train], y[train])
-        y, inputs, shared = self._as_trained(network, y, outputs), X[train], {}
-        if weight is not None:
-            shared["sample_weight"], rest = weight[train], rest[weight[rest] > 0]
-        if len(rest):
-            shared["validation_data"] = tuple(a[rest] for a in (X, y, weight) if a is not None)
-        history = network.fit(inputs, y[train], **shared, **options)
+        return options
+
+    def _fit(self, given: Any, train: Part, rest: Part, options: dict[str, Any]) -> None:
+        """`given` is the user's X."""
+        network, outputs = self._network(train.X, train.y)
+        train, rest = (p._replace(y=self._as_trained(network, p.y, outputs)) for p in (train, rest))
+        inputs, shared = train.X, dict[str, Any](sample_weight=train.weight)
+        rest = rest if rest.weight is None else rest.take(rest.weight > 0)
+        if len(rest.X):
+            shared["validation_data"] = tuple(each for each in rest if each is not None)
+        history = network.fit(inputs, train.y, **shared, **options)
         model = self._with_head(network)
         if hasattr(given, "iloc"):
             # The head keeps a frame's names, for `audit`.
             inputs = type(given)(inputs, columns=given.columns)
-        calibrate(model, inputs, y[train], **shared)
+        calibrate(model, inputs, train.y, **shared)
         if heads_of(model)[0]._setup().likelihood.takes_logits != isinstance(self, ClassifierMixin):
             raise ValueError(
                 f"The network's loss and last activation do not suit a {type(self).__name__}. A "
@@ -153,8 +186,13 @@ class Estimator(BaseEstimator):
     def _as_trained(self, network: keras.Model, y: np.ndarray, outputs: int) -> np.ndarray:
         raise NotImplementedError
 
-    def _encoded(self, y: Any) -> np.ndarray:
+    def _as_fitted(self, y: Any) -> np.ndarray:
+        """The user's targets, as the `model` function takes them."""
         raise NotImplementedError
+
+    def _encoded(self, y: Any) -> np.ndarray:
+        """The user's targets, as the head takes them."""
+        return self._as_fitted(y)
 
     def _distribution(self, X: Any) -> PredictiveNormal:
         check_is_fitted(self)

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils import check_array
 
-from keras_nnip.sklearn._estimator import Estimator, to_numpy
+from keras_nnip.sklearn._estimator import Estimator, Part, checked_weights, to_numpy
 
 
 class Regressor(RegressorMixin, Estimator):
@@ -22,7 +22,7 @@ class Regressor(RegressorMixin, Estimator):
         fit_kwargs: For the network's `fit`, which gets the validation rows too. It is silent
             unless they set `verbose`.
         head_kwargs: For `SparseGPHead`, such as `bounds`.
-        validation_fraction: The share of the rows to hold out.
+        validation_fraction: The share of the rows to hold out, unless `fit` gets `X_val`.
         shuffle: With False it holds out the last rows, as for a series in time order.
         random_state: Seeds the choice of those rows, but not Keras.
 
@@ -45,15 +45,30 @@ class Regressor(RegressorMixin, Estimator):
         tags.target_tags.multi_output = True
         return tags
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, **fit_kwargs: Any) -> "Regressor":
-        """Starts afresh. Keyword arguments join the estimator's `fit_kwargs`."""
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        **fit_kwargs: Any,
+    ) -> "Regressor":
+        """Starts afresh. Other keyword arguments join the estimator's `fit_kwargs`.
+
+        `X_val` and `y_val` are your own validation rows, such as later ones or those of other
+        groups. With them, all of `X` trains the network.
+        """
         with self._afresh():
             rows, y = self._validated(X, y, multi_output=True, y_numeric=True)
             self._row_shape = y.shape[1:]
-            self._fit(X, rows, self._encoded(y), np.zeros(len(y), int), sample_weight, fit_kwargs)
+            whole = Part(rows, self._as_fitted(y), checked_weights(sample_weight, len(y)))
+            train, rest = self._parts(whole, np.zeros(len(y), int), X_val, y_val)
+            self._fit(X, train, rest, self._fit_options(fit_kwargs))
         return self
 
-    def _encoded(self, y: Any) -> np.ndarray:
+    def _as_fitted(self, y: Any) -> np.ndarray:
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         return y.reshape(len(y), -1)
 

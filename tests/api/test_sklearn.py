@@ -1,14 +1,17 @@
 """`keras_nnip.sklearn`. `python -m tests.api.test_sklearn` runs all of scikit-learn's checks."""
 
+import copy
 import importlib
 import pickle
 import sys
+import warnings
 
 import keras
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone
+from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, ShuffleSplit
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -107,6 +110,91 @@ def test_class_weight_is_keyed_by_label_and_a_failed_fit_changes_nothing(labels)
         fitted.fit(x[:, :2], np.arange(90) % 2 + 7, class_weight={0: 2.0})
     np.testing.assert_array_equal(fitted.predict_proba(x), before)
     assert fitted.classes_.tolist() == labels
+
+
+def _rare(rows, seed):
+    rng = np.random.default_rng(seed)
+    y = rng.random(rows) < 0.05
+    return (rng.normal(size=(rows, 3)) + 0.8 * y[:, None]).astype("float32"), y
+
+
+@pytest.mark.slow
+def test_class_weight_acts_as_in_scikit_learn():
+    (x, y), (new, truth) = _rare(3000, 0), _rare(4000, 1)
+    ours = classifier(10).fit(x, y, class_weight="balanced").predict_proba(new)[:, 1]
+    theirs = LogisticRegression(class_weight="balanced").fit(x, y).predict_proba(new)[:, 1]
+    assert np.mean(np.abs(ours - theirs)) < 0.1 and np.mean(ours[truth] > 0.5) > 0.6
+
+
+@pytest.mark.slow
+def test_class_weight_multiplies_sample_weight():
+    (x, y), weight = _rare(400, 0), np.resize([1.0, 2.0, 0.0], 400)
+    # Shuffling would change only the order of a sum.
+    both = classifier(3).fit(x, y, weight, class_weight={True: 9.0}, shuffle=False)
+    product = classifier(3).fit(x, y, weight * np.where(y, 9, 1), shuffle=False)
+    np.testing.assert_allclose(both.predict_proba(x), product.predict_proba(x), atol=1e-4)
+
+
+@pytest.mark.parametrize("make", [regressor, classifier])
+def test_the_users_own_validation_rows(make):
+    x, y = support.table(150)
+    y, estimator = np.where(y > 0, "up", "down") if make is classifier else y, make()
+    estimator.model_kwargs = (estimator.model_kwargs or {}) | {"seen": (seen := [])}
+    estimator.fit(x[:100], y[:100], X_val=x[100:], y_val=y[100:])
+    report = keras_nnip.report(estimator.model_)
+    assert (report.rows, report.validation_rows) == (100, 50) and "val_loss" in estimator.history_
+    np.testing.assert_array_equal(seen[0], x[:100])
+    for given, words in [
+        ({"X_val": x}, "both"),
+        ({"X_val": x, "y_val": y[:9]}, "each of the 150 rows"),
+        ({"X_val": x[:, :2], "y_val": y}, "features"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            estimator.fit(x, y, **given)
+    assert keras_nnip.report(estimator.model_) == report
+
+
+def test_unshuffled_rows_warn_if_they_are_sorted_by_class():
+    estimator, rng = classifier().set_params(shuffle=False), np.random.default_rng(0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for sizes, words in [([50, 50], "validation rows have no 0"), ([90, 10], "training.* 1")]:
+            with pytest.raises(keras_nnip.UncertaintyWarning, match=f"sorted by class.*{words}"):
+                estimator.fit(support.table(100)[0], np.repeat([0, 1], sizes))
+        estimator.classes_ = np.arange(4)
+        for _ in range(50):
+            estimator._split(rng.permutation(np.repeat(range(4), [1, 5, 20, 100])))
+
+
+@pytest.mark.slow
+def test_the_users_own_loss_metric_and_layer_survive_pickle_in_another_process(tmp_path):
+    def squared(target, prediction):
+        return keras.ops.mean(keras.ops.square(target - prediction), -1)
+
+    def largest(target, prediction):
+        return keras.ops.max(keras.ops.abs(target - prediction), -1)
+
+    class Halved(keras.Layer):
+        def call(self, x):
+            return x / 2
+
+    def build(X, y):
+        model = support.mlp(Halved(), keras.layers.Dense(8, "relu"), keras.layers.Dense(1))
+        model.compile("adam", squared, metrics=[largest])
+        return model
+
+    x, y = support.table()
+    fitted = Regressor(build, head_kwargs=HEAD).fit(x, y).set_params(model=network)
+    np.testing.assert_array_equal(copy.deepcopy(fitted).predict(x), fitted.predict(x))
+    scores = fitted.model_.evaluate(x, y, verbose=0)
+    (tmp_path / "kept").write_bytes(pickle.dumps((fitted, x, y, fitted.predict(x), scores)))
+    script = """
+import pickle, sys, numpy as np
+fitted, x, y, mean, scores = pickle.load(open(sys.argv[1], "rb"))
+assert np.allclose(fitted.predict(x), mean, atol=1e-5)
+assert np.allclose(fitted.model_.evaluate(x, y, verbose=0), scores)
+"""
+    support.run_python("-c", script, tmp_path / "kept")
 
 
 def test_random_validation_rows_are_stratified_and_spare_a_lone_row():
