@@ -1,11 +1,12 @@
 """Every use of a private Keras name. `tests/graph/test_private.py` has a test for each."""
 
+import contextlib
 import enum
 import functools
 import itertools
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from keras.src.backend.common.tensor_attributes import get_tensor_attr, set_tens
 from keras.src.layers.preprocessing.index_lookup import IndexLookup
 from keras.src.trainers.data_adapters import get_data_adapter
 from keras.src.trainers.data_adapters.array_slicing import train_validation_split
+from tensorflow.python.framework import op_callbacks
 from tensorflow.python.ops.control_flow_switch_case import execute_fn_for_device
 
 Node = Any
@@ -110,6 +112,20 @@ def by_device(on_cpu: Callable[[], Any], elsewhere: Callable[[], Any]) -> Any:
 def replace_input(op: Any, place: int, tensor: Any) -> None:
     """Rewires an op of the graph that is being traced."""
     op._update_input(place, tensor)
+
+
+@contextlib.contextmanager
+def ops_replaced(replacements: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """In this thread's graphs and their loops, an op of such a type gives way to its function."""
+
+    def replace(kind: str, inputs: Any, *_: Any, graph: Any = None, **__: Any) -> Any:
+        return [replacements[kind](*inputs)] if graph and kind in replacements else None
+
+    op_callbacks.add_op_callback(replace)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(replace)
 
 
 def reuses_validation_data(evaluate_arguments: dict[str, Any]) -> bool:

@@ -1,6 +1,7 @@
 """`export`."""
 
 import os
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,21 +15,19 @@ import tensorflow as tf
 from keras_nnip import _private
 from keras_nnip._api.predict import as_ready
 from keras_nnip._backend import backend
+from keras_nnip._conformal.guarantees import in_force
 from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._data.models import heads_of, ready_heads
 from keras_nnip._export import formats, onnx, trial
 from keras_nnip._export.formats import Program, Served
-from keras_nnip._export.outputs import (
-    RefusedByHeadError,
-    checked_levels,
-    named_outputs,
-    signature_of,
-)
+from keras_nnip._export.outputs import RefusedByHeadError, named_outputs
+from keras_nnip._export.request import Request, arguments_of, checked_request, signature_of
 from keras_nnip._inference.schema import FLOAT32_TOLERANCE
 from keras_nnip._layer.evaluation import Serving
 from keras_nnip._warnings import warn
 
 _NOTICEABLE_ERROR = 0.02
+_OF_THE_NETWORK = re.compile("(?<!predictive_)(mean|output)$")
 _WRITERS: dict[str, Callable[[Program, str], Any]] = {
     "tf_saved_model": formats.saved_model,
     "litert": formats.litert,
@@ -40,23 +39,24 @@ def _float32_error(model: keras.Model) -> float:
     return max(float(head._state.stamp().float32_error) for head in heads_of(model))
 
 
-def _function(model: keras.Model, levels: Sequence[float], format: str | None) -> Served:
+def _function(model: keras.Model, request: Request, format: str | None) -> Served:
     """What an artifact of that format computes; with None, what the live model does."""
 
     @tf.autograph.experimental.do_not_convert
-    def serve(inputs: Any) -> dict[str, tf.Tensor]:
+    def serve(inputs: Any, group: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
         outputs = model(inputs, training=False)
 
         def tensors(serving: Serving | None) -> dict[str, tf.Tensor]:
-            coarse = serving is not None and serving.usual is Arithmetic.COMPENSATED
-            return named_outputs(model, as_ready(outputs, serving), levels, coarse)
+            return named_outputs(model, as_ready(outputs, serving), request, group, serving)
 
         if format == "litert":  # It has no float64 to fall back on.
             suffices = _float32_error(model) < FLOAT32_TOLERANCE
             only = Arithmetic.FLOAT32 if suffices else Arithmetic.COMPENSATED
-            return tensors(Serving(only, fallback=only))
-        on_cpu, on_gpu = Serving(Arithmetic.FLOAT32), Serving(Arithmetic.SPLIT)
-        if format != "tf_saved_model":
+            return tensors(Serving(only, fallback=only, basic_ops=True))
+        on_cpu = Serving(Arithmetic.FLOAT32, basic_ops=format == "onnx")
+        on_gpu = Serving(Arithmetic.SPLIT)
+        in_float32 = any(head._state.stamp().float32_suffices for head in heads_of(model))
+        if format != "tf_saved_model" or not in_float32:
             return tensors(on_cpu if format else None)
         # The file may be served on a GPU, whatever this machine has.
         return _private.by_device(lambda: tensors(on_cpu), lambda: tensors(on_gpu))
@@ -94,22 +94,22 @@ def _warn_of_float32(model: keras.Model, differing: list[str], levels: Sequence[
 def _write(
     draft: Path,
     format: str,
-    signature: Any,
-    levels: Sequence[float],
+    arguments: list[Any],
+    request: Request,
     expected: list[np.ndarray] | None,
     model: keras.Model,
 ) -> None:
     """On TensorFlow's backend. `expected` is what the network gave on its own."""
     ready_heads(model)
-    if trial.predicts_otherwise(model, signature, expected):
+    if trial.predicts_otherwise(model, arguments[0], expected):
         raise ValueError(
             "On TensorFlow's backend, where exports are written, this network predicts otherwise, "
             "so nothing was written. Check that each layer's get_config holds all its settings."
         )
-    program = Program(model, _function(model, levels, format), signature)
+    program = Program(model, _function(model, request, format), arguments)
     try:
         load = _WRITERS[format](program, str(draft))
-        live = _function(model, levels, None)
+        live = _function(model, request, None)
         differing = trial.differing_outputs(load, live, program) if load else []
     except RefusedByHeadError as error:
         raise error.__cause__ or error from None
@@ -118,11 +118,11 @@ def _write(
     except Exception as error:  # Each converter and runtime has errors of its own.
         raise _not_exported(format, " ".join(str(error).split())[:500]) from error
     # In LiteRT the GP loses digits, but the network has no such excuse.
-    wrong = [n for n in differing if format != "litert" or n.endswith(("mean", "output"))]
+    wrong = [name for name in differing if format != "litert" or _OF_THE_NETWORK.search(name)]
     if wrong:
         raise _not_exported(format, f"it differs from the model in {', '.join(wrong)}.")
     if format == "litert":
-        _warn_of_float32(model, differing, levels)
+        _warn_of_float32(model, differing, request.levels)
 
 
 def export(
@@ -132,6 +132,8 @@ def export(
     *,
     input_signature: Any = None,
     levels: Sequence[float] = (),
+    groups: Sequence[int | str] | None = None,
+    errors: Sequence[float] = (),
 ) -> None:
     """Writes a serving artifact that takes any batch size and returns named tensors.
 
@@ -149,13 +151,18 @@ def export(
         input_signature: `tf.TensorSpec`s in the structure of the model's input. Only a subclassed
             model whose input is not one float array needs it.
         levels: For 0.9, adds `interval(0.9)` as `lower_90` and `upper_90`, or a classifier's
-            `prediction_set(0.9)` as `set_90`. Any level also adds `p_value`.
+            `prediction_set(0.9)` as `set_90`. Any level also adds `p_value`, and the best
+            answer: `predictive_mean` or `predictive_probs`.
+        groups: Labels, as given to `conformalize` or `track`. The artifact then has one more
+            input, `group`: an int32 for each row, which indexes this list. Any other value, such
+            as -1, gives the overall intervals or sets.
+        errors: For 0.05, adds a classifier's `accept(0.05)` as `accept_5`.
 
     >>> folder = str(tmp_path / "served")
     >>> export(calibrated_model, folder, levels=[0.9])
     >>> served = tf.saved_model.load(folder)
     >>> sorted(served.serve(x))
-    ['lower_90', 'mean', 'novelty', 'p_value', 'stddev', 'upper_90']
+    ['lower_90', 'mean', 'novelty', 'p_value', 'predictive_mean', 'stddev', 'upper_90']
     """
     if format not in _WRITERS:
         raise ValueError(f"`format` must be one of {list(_WRITERS)}. Got {format!r}.")
@@ -167,12 +174,17 @@ def export(
         raise ValueError(
             f"The format {format!r} is {kind}, and {str(path)!r} is not. Pick another."
         )
-    levels = checked_levels(levels)
-    ready_heads(model)
+    request, heads = checked_request(levels, groups, errors), ready_heads(model)
+    if groups is not None and not any(in_force(head._state.blocks())[0] for head in heads):
+        warn(
+            "This model has no guarantee, so the input `group` will change nothing. Call "
+            "keras_nnip.conformalize or keras_nnip.track with `groups`, and export again."
+        )
     if format == "litert":
         formats.require_unrolled(model)
     signature = input_signature or signature_of(model)
+    arguments = arguments_of(signature, request)
     with tempfile.TemporaryDirectory() as folder:
         draft, expected = Path(folder) / "artifact", trial.predictions(model, signature)
-        backend.on_tensorflow(model, partial(_write, draft, format, signature, levels, expected))
+        backend.on_tensorflow(model, partial(_write, draft, format, arguments, request, expected))
         trial.install(draft, os.fspath(path))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._conformal.groups import Keys
 from keras_nnip._conformal.guarantees import Alarms, Conformal
 from keras_nnip._conformal.learn_then_test import fewest_rows
 from keras_nnip._conformal.lookup import either, folded, is_present, threshold
@@ -43,7 +44,7 @@ def _set(
     estimate: Callable[[], tf.Tensor],
     conformal: Conformal,
     level: float,
-    keys: tf.Tensor | None,
+    keys: Keys,
     by_class: bool,
 ) -> tf.Tensor:
     if (present := is_present(conformal)) is False:

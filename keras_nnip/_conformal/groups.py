@@ -1,6 +1,7 @@
 """Group labels as numbers that a head can store."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -80,10 +81,31 @@ def wrong_count(shape: Any, rows: int | None) -> ValueError:
     return ValueError(f"`groups` must have one label for {each}. Got shape {tuple(shape)}.")
 
 
-def keys_for_rows(groups: Any, like: tf.Tensor) -> tf.Tensor | None:
+class ListedGroups(NamedTuple):
+    """An export's groups. Their answers are looked up as it is written, which needs float64."""
+
+    keys: np.ndarray  # [G]
+    index: tf.Tensor  # each row's among them; any other value means no group
+
+
+Keys = tf.Tensor | ListedGroups | None
+
+
+def for_each_row(look_up: Callable[[Any], tf.Tensor], keys: Keys) -> tf.Tensor:
+    """`look_up(keys)`, which has the outputs or the classes on its last axis."""
+    if not isinstance(keys, ListedGroups):
+        return look_up(keys)
+    own, count = look_up(keys.keys[:, None]), len(keys.keys)
+    table = tf.concat([own, tf.broadcast_to(look_up(None), own[:1].shape)], 0)
+    return tf.gather(table, tf.where((keys.index >= 0) & (keys.index < count), keys.index, count))
+
+
+def keys_for_rows(groups: Any, like: tf.Tensor) -> Keys:
     """Keys that broadcast against `like`, whose first axis has the rows."""
     if groups is None:
         return None
+    if isinstance(groups, ListedGroups):
+        return groups._replace(index=tf.reshape(groups.index, [-1, *(like.shape.rank - 2) * [1]]))
     keys, rank = group_keys(groups), like.shape.rank
     if keys.shape.rank == 0 and rank <= 1:
         return keys

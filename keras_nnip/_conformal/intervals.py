@@ -1,14 +1,15 @@
 """Where an interval ends: at a conformal threshold, by a tracked factor, or by an estimate."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from scipy import special
 
-from keras_nnip._conformal.adaptive import TrackedGroups
-from keras_nnip._conformal.groups import KEY_LIMIT
+from keras_nnip._conformal.adaptive import Tracking
+from keras_nnip._conformal.groups import KEY_LIMIT, Keys, for_each_row
 from keras_nnip._conformal.guarantees import Conformal, side_slot
 from keras_nnip._conformal.lookup import either, folded, is_less, is_present, threshold
 from keras_nnip._conformal.nonconformity import SIDES
@@ -21,7 +22,7 @@ Tables = Callable[[str], Any]
 class Request(NamedTuple):
     level: float
     side: str
-    keys: tf.Tensor | None  # of the rows' groups
+    keys: Keys  # of the rows' groups
 
 
 def normal_score(level: float, side: str) -> float:
@@ -58,11 +59,14 @@ def _band_slots(
     return either(scored, level, each), either(scored, np.int32(slot), slots)
 
 
-def _factors(tables: Tables, outputs: Any, keys: tf.Tensor | None, dtype: tf.DType) -> tf.Tensor:
-    logs = folded(tf.float64, tf.gather, tables("tracking").log_factors, outputs)
-    if keys is not None:
-        logs = folded(tf.float64, TrackedGroups.at, tables("tracked_groups"), keys, outputs, logs)
-    return tf.exp(tf.cast(logs, dtype))
+def _log_factors(overall: Tracking, groups: Any, outputs: Any, keys: tf.Tensor | None) -> tf.Tensor:
+    logs = tf.gather(overall.log_factors, outputs)
+    return logs if keys is None else groups.at(keys, outputs, logs)
+
+
+def _factors(tables: Tables, outputs: Any, keys: Keys, dtype: tf.DType) -> tf.Tensor:
+    blocks = tables("tracking"), None if keys is None else tables("tracked_groups")
+    return tf.exp(for_each_row(partial(folded, dtype, _log_factors, *blocks, outputs), keys))
 
 
 def _end_scores(limit: tf.Tensor, side: str) -> tuple[tf.Tensor, tf.Tensor]:

@@ -5,12 +5,13 @@ as it runs, so that it follows a later `conformalize`.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._conformal.groups import KEY_LIMIT
+from keras_nnip._conformal.groups import KEY_LIMIT, Keys, for_each_row
 from keras_nnip._conformal.guarantees import Conformal
 from keras_nnip._conformal.thresholds import rows_needed
 from keras_nnip._warnings import warn
@@ -42,9 +43,15 @@ def either(condition: Any, yes: Any, no: Any) -> Any:
 
 
 def threshold(
-    conformal: Conformal, level: Any, slots: Any, keys: tf.Tensor | None, dtype: tf.DType
+    conformal: Conformal, level: Any, slots: Any, keys: Keys, dtype: tf.DType
 ) -> tf.Tensor:
     """`Conformal.at`, with a warning where it is known to be infinite."""
+    return for_each_row(partial(_threshold, conformal, level, slots, dtype), keys)
+
+
+def _threshold(
+    conformal: Conformal, level: Any, slots: Any, dtype: tf.DType, keys: tf.Tensor | None
+) -> tf.Tensor:
     found = folded(dtype, Conformal.at, conformal, level, slots, keys)
     if (known := tf.get_static_value(found)) is None or np.isfinite(known).all():
         return found

@@ -10,8 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
+from keras_nnip._export.pruning import prune
 
-Served = Callable[[Any], dict[str, Any]]
+Served = Callable[..., dict[str, Any]]
 _PRODUCTS = ("Mul", "MatMul", "BatchMatMulV2")
 
 
@@ -20,37 +21,47 @@ class Program(NamedTuple):
 
     model: keras.Model  # owns the variables and the lookup tables
     function: Served
-    signature: Any  # `tf.TensorSpec`s in the structure of the function's input
+    arguments: list[Any]  # `tf.TensorSpec`s in the structure of each of the function's
+
+    def endpoint(self) -> Served:
+        """The function, with the names by which callers may pass its arguments."""
+        if len(self.arguments) == 1:
+            return lambda inputs: self.function(inputs)
+        return lambda inputs, group: self.function(inputs, group)
 
 
 def saved_model(program: Program, path: str) -> Callable[[], Served]:
     """Each writer returns a function that loads what it wrote."""
     _write_archive(program, path)
+    prune(path)
 
     def load() -> Served:
         loaded = tf.saved_model.load(path)
         # A bare `loaded.serve` would let the variables be collected.
-        return lambda inputs: loaded.serve(inputs)
+        return lambda *arguments: loaded.serve(*arguments)
 
     return load
 
 
 def _write_archive(program: Program, path: str) -> Any:
-    archive = keras.export.ExportArchive()
-    archive.track(program.model)
-    serve = archive.add_endpoint(
-        "serve", lambda inputs: program.function(inputs), [program.signature]
-    )
+    archive, holder = keras.export.ExportArchive(), tf.Module()
+    # Of a model, the archive keeps every weight, and so the head's whole state. Of what holds a
+    # model it keeps the lookup tables, and the weights that are read.
+    holder.model = program.model
+    archive.track(holder)
+    serve = archive.add_endpoint("serve", program.endpoint(), program.arguments)
+    traced = serve.get_concrete_function()
+    archive.add_variable_collection("variables", traced.variables)
     archive.write_out(path, verbose=False)
-    return serve.get_concrete_function()
+    return traced
 
 
 def _without_zero_factors(function: Served) -> Served:
     """LiteRT's converter folds a product with a constant 0 into a tensor that has no rows."""
 
     @tf.autograph.experimental.do_not_convert
-    def nudged(inputs: Any) -> dict[str, Any]:
-        outputs, given = function(inputs), tf.nest.flatten(inputs, expand_composites=True)
+    def nudged(*arguments: Any) -> dict[str, Any]:
+        outputs, given = function(*arguments), tf.nest.flatten(arguments, expand_composites=True)
         varying = {tensor.op for tensor in given}
         for op in given[0].graph.get_operations():
             fixed = [i for i, tensor in enumerate(op.inputs) if tensor.op not in varying]
@@ -82,7 +93,7 @@ def litert(program: Program, path: str) -> Callable[[], Served]:
 
     def load() -> Served:
         runner = tf.lite.Interpreter(model_content=Path(path).read_bytes()).get_signature_runner()
-        return lambda inputs: runner(**by_name(names, inputs))
+        return lambda *arguments: runner(**by_name(names, arguments))
 
     return load
 

@@ -7,8 +7,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip import _private
 from keras_nnip._export.formats import Program, Served, by_name
+from keras_nnip._export.special import FROM_BASIC_OPS
 
+# GELU and CELU use these, which ONNX lacks.
+_REPLACED = {kind: FROM_BASIC_OPS[kind] for kind in ("Erfc", "Expm1")}
+_FLOATS = (1, 11)  # ONNX's numbers for float32 and float64
 # ONNX Runtime has no float64 kernel for these.
 _FLOAT32_ONLY = {
     *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh", "Tan"),
@@ -24,6 +29,14 @@ def _embed_captures(graph: Any, function: Any) -> None:
     for entry in [entry for entry in graph.input if entry.name in held]:
         graph.input.remove(entry)
         graph.initializer.append(numpy_helper.from_array(held[entry.name].numpy(), entry.name))
+
+
+def _true_selections(graph: Any, nodes: list[Any]) -> list[Any]:
+    """tf2onnx would write `where` as a sum of products, in which an unused infinity gives NaN."""
+    for node in nodes:
+        if node.type in ("Select", "SelectV2") and graph.get_dtype(node.output[0]) in _FLOATS:
+            node.set_attr("handles_nan", True)
+    return nodes
 
 
 def _through_float32(node: Any) -> list[Any]:
@@ -72,9 +85,15 @@ def write(program: Program, path: str) -> Callable[[], Served] | None:
     import onnx
     import tf2onnx
 
-    function = tf.function(lambda inputs: program.function(inputs), autograph=False)
-    model, _ = tf2onnx.convert.from_function(function, [program.signature])
-    _embed_captures(model.graph, function.get_concrete_function(program.signature))
+    function = tf.function(program.endpoint(), autograph=False)
+    with _private.ops_replaced(_REPLACED):
+        traced = function.get_concrete_function(*program.arguments)
+    model, _ = tf2onnx.convert.from_function(
+        function, program.arguments, custom_rewriter=[_true_selections]
+    )
+    order = list(traced.structured_outputs)
+    model.graph.output.sort(key=lambda output: order.index(output.name))
+    _embed_captures(model.graph, traced)
     _mend_float64(model)
     onnx.save(model, path)
     if importlib.util.find_spec("onnxruntime") is None:
@@ -88,6 +107,6 @@ def write(program: Program, path: str) -> Callable[[], Served] | None:
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         names = [entry.name for entry in session.get_inputs()]
         outputs = [entry.name for entry in session.get_outputs()]
-        return lambda x: dict(zip(outputs, session.run(None, by_name(names, x)), strict=True))
+        return lambda *x: dict(zip(outputs, session.run(None, by_name(names, x)), strict=True))
 
     return load

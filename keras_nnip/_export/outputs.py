@@ -1,28 +1,26 @@
-"""What an artifact takes and returns: plain tensors, which need neither this package nor TFP."""
+"""What an artifact returns: plain tensors, which need neither this package nor TFP."""
 
-from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
+from keras_nnip._conformal.groups import ListedGroups
+from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._data.models import distinct, paths_of
 from keras_nnip._data.reader import HEAD_SUFFIX
-from keras_nnip._layer.checks import check_share
+from keras_nnip._export.request import Request
+from keras_nnip._export.special import FROM_BASIC_OPS
 from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip._layer.evaluation import Serving
+
+Named = dict[str, tf.Tensor]
 
 
 class RefusedByHeadError(Exception):
     """Carries a head's own error, which no other format would cure, out of a converter."""
-
-
-def checked_levels(levels: Any) -> list[float]:
-    return sorted(
-        {check_share("levels", v, 0.9) for v in ([levels] if np.ndim(levels) == 0 else levels)}
-    )
 
 
 def _percent(level: float) -> str:
@@ -30,22 +28,10 @@ def _percent(level: float) -> str:
     return f"{(100 * Decimal(repr(level))).normalize():f}".replace(".", "_")
 
 
-def signature_of(model: keras.Model) -> Any:
-    graph = _private.functional_of(model)
-    if graph is not None:
-        return keras.tree.map_structure(
-            lambda t: tf.TensorSpec([None, *t.shape[1:]], t.dtype, t.name),
-            _private.input_structure(graph),
-        )
-    shape = (model.get_build_config() or {}).get("input_shape")
-    if not shape or isinstance(shape, dict) or keras.tree.is_nested(shape[0]):
-        raise ValueError("This model's inputs are unknown. Pass `input_signature`.")
-    return tf.TensorSpec([None, *shape[1:]], model.input_dtype, "inputs")
-
-
-def _region(dist: PredictiveNormal, level: float, coarse: bool) -> dict[str, tf.Tensor]:
-    """If float32 is too `coarse` for the head, the ends allow for the rounding of the centre."""
-    region = dist._likelihood.region(dist, level)
+def _region(dist: PredictiveNormal, level: float, groups: Any, serving: Serving | None) -> Named:
+    """If float32 is too coarse for the head, the ends allow for the rounding of the centre."""
+    region = dist._likelihood.region(dist, level, groups)
+    coarse = serving is not None and serving.usual is Arithmetic.COMPENSATED
     if not coarse or not dist._layout.full or dist._likelihood.name != "gaussian":
         return region
     with tf.init_scope():
@@ -59,17 +45,29 @@ def _region(dist: PredictiveNormal, level: float, coarse: bool) -> dict[str, tf.
     }
 
 
-def _tensors(output: Any, levels: Sequence[float], coarse: bool) -> dict[str, tf.Tensor]:
+def _bars(output: Any, request: Request, groups: Any, serving: Serving | None) -> Named:
     if not isinstance(output, PredictiveNormal):
         return {"output": output}
     named = {method: getattr(output, method)() for method in output._likelihood.exported}
-    try:
-        for level in levels:
-            region = _region(output, level, coarse)
-            named |= {f"{name}_{_percent(level)}": tensor for name, tensor in region.items()}
-        return named | ({"p_value": output.p_value()} if levels else {})
-    except (ValueError, RuntimeError) as error:
-        raise RefusedByHeadError from error
+    for level in request.levels:
+        region = _region(output, level, groups, serving)
+        named |= {f"{name}_{_percent(level)}": tensor for name, tensor in region.items()}
+    return named | ({"p_value": output.p_value()} if request.levels else {})
+
+
+def _accepts(output: Any) -> bool:
+    is_head = isinstance(output, PredictiveNormal)
+    return is_head and output._likelihood.regions == "sets" and not output._multi_label
+
+
+def _answers(output: Any, request: Request, serving: Serving | None) -> Named:
+    errors = request.errors if _accepts(output) else ()
+    named = {f"accept_{_percent(error)}": output.accept(error) for error in errors}
+    if not request.levels or not isinstance(output, PredictiveNormal):
+        return named
+    basic = serving is not None and serving.basic_ops
+    with _private.ops_replaced(FROM_BASIC_OPS if basic else {}):
+        return output._likelihood.best_answer(output.predictive(), widely=not basic) | named
 
 
 def _prefix(model: keras.Model, place: int, path: tuple[Any, ...]) -> str:
@@ -79,16 +77,32 @@ def _prefix(model: keras.Model, place: int, path: tuple[Any, ...]) -> str:
     return "_".join(map(str, path))
 
 
+def _joined(prefixes: list[str], parts: list[Named]) -> Named:
+    pairs = zip(prefixes, parts, strict=True)
+    return {start + name: tensor for start, part in pairs for name, tensor in part.items()}
+
+
 def named_outputs(
-    model: keras.Model, structure: Any, levels: Sequence[float], coarse: bool = False
-) -> dict[str, tf.Tensor]:
-    """`structure` is what `model` has returned."""
-    outputs = keras.tree.flatten(structure)
-    if len(outputs) == 1:
-        return _tensors(outputs[0], levels, coarse)
-    prefixes = distinct([_prefix(model, *each) for each in enumerate(paths_of(structure))])
-    return {
-        f"{prefix}_{name}": tensor
-        for prefix, output in zip(prefixes, outputs, strict=True)
-        for name, tensor in _tensors(output, levels, coarse).items()
-    }
+    model: keras.Model,
+    structure: Any,
+    request: Request,
+    group: tf.Tensor | None = None,
+    serving: Serving | None = None,
+) -> Named:
+    """`structure` is what `model` has returned. ONNX's callers rely on the names' order."""
+    outputs, prefixes = keras.tree.flatten(structure), [""]
+    if len(outputs) > 1:
+        names = distinct([_prefix(model, *each) for each in enumerate(paths_of(structure))])
+        prefixes = [f"{name}_" for name in names]
+    groups = None if request.keys is None else ListedGroups(request.keys, group)
+    try:
+        if request.errors and not any(map(_accepts, outputs)):
+            raise ValueError(
+                "`errors` serves `accept`, which is for a classifier with one class a row. This "
+                "model has no such output. Leave out `errors`."
+            )
+        bars = _joined(prefixes, [_bars(output, request, groups, serving) for output in outputs])
+        answers = _joined(prefixes, [_answers(output, request, serving) for output in outputs])
+    except (ValueError, RuntimeError) as error:
+        raise RefusedByHeadError from error
+    return {name: bars[name] for name in sorted(bars)} | answers

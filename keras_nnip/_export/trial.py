@@ -35,7 +35,7 @@ def _differs(found: np.ndarray, expected: np.ndarray) -> bool:
 
 
 def _run(served: Served, rows: Any, expected: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    found = {name: np.asarray(value) for name, value in served(rows).items()}
+    found = {name: np.asarray(value) for name, value in served(*rows).items()}
     ours, theirs = ({name: part[name].shape for name in sorted(part)} for part in (found, expected))
     if ours != theirs:
         raise ValueError(f"It returns the shapes {ours}, and the model {theirs}.")
@@ -75,15 +75,15 @@ def differing_outputs(load: Callable[[], Served], live: Served, program: Program
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # a runtime's notices are about a call that we made
         served = load()
-    specs, inputs = tf.nest.flatten(program.signature), _symbols(program.signature)
+    specs, inputs = tf.nest.flatten(program.arguments), _symbols(program.arguments)
     for make in () if inputs is None else probe.batches(inputs, program.model):
-        twice = probe.quietly(lambda make=make: [live(make()), live(make())])
+        twice = probe.quietly(lambda make=make: [live(*make()), live(*make())])
         if twice is None:
             continue
         expected, again = twice
         found = _run(served, make(), expected)
         first = tf.nest.map_structure(lambda rows: rows[:1], make())
-        single = probe.quietly(live, first)
+        single = probe.quietly(live, *first)
         if single is not None and all(spec.shape[0] is None for spec in specs):
             _run(served, first, single)
         # A stateful or random model has no one output to compare with.

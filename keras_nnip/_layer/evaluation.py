@@ -34,6 +34,7 @@ class Serving(NamedTuple):
 
     usual: Arithmetic
     fallback: Arithmetic = Arithmetic.FLOAT64  # where calibration found float32 too coarse
+    basic_ops: bool = False  # whether the runtime lacks special functions, such as `erf`
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,7 +186,7 @@ class Evaluation:
             return {key: zeros + _CONSTANT.get(key, 0.0) for key in keys}
         normal = {} if name == "normal" else self._flat_part("normal")
         run = functools.partial(self._run, name, self._vectors(), self._rows(), normal)
-        usual, fallback = self._serving or (Arithmetic.float32_here(), Arithmetic.FLOAT64)
+        usual, fallback, _ = self._serving or Serving(Arithmetic.float32_here())
         if isinstance(suffices := self._float32_suffices(), bool):
             part = run(usual if suffices else fallback)
         else:

@@ -93,8 +93,11 @@ class Classifier(Likelihood):
     def multi_label(self, outputs: int) -> bool:
         return not self.exclusive and outputs > 1
 
-    def region(self, dist: Any, level: float) -> dict[str, tf.Tensor]:
-        return {"set": dist.prediction_set(level)}
+    def region(self, dist: Any, level: float, groups: Any) -> dict[str, tf.Tensor]:
+        return {"set": dist.prediction_set(level, groups=groups)}
+
+    def best_answer(self, predictive: Any, widely: bool) -> dict[str, tf.Tensor]:
+        return {"predictive_probs": self.probs(predictive.logits_parameter())}
 
     def held_out(self, outputs: int) -> type[HeldOut]:
         return HeldOutLabels if self.multi_label(outputs) else HeldOutClasses

@@ -196,8 +196,11 @@ class Gaussian(Likelihood):
             "with a cross-entropy loss or pass `likelihood` to the head, and then calibrate."
         )
 
-    def region(self, dist: Any, level: float) -> dict[str, tf.Tensor]:
-        return dict(zip(("lower", "upper"), dist.interval(level), strict=True))
+    def region(self, dist: Any, level: float, groups: Any) -> dict[str, tf.Tensor]:
+        return dict(zip(("lower", "upper"), dist.interval(level, groups=groups), strict=True))
+
+    def best_answer(self, predictive: Any, widely: bool) -> dict[str, tf.Tensor]:
+        return {"predictive_mean": predictive.mean() if widely else predictive._mean_in_own_dtype()}
 
     def held_out(self, outputs: int) -> type[HeldOut]:
         return HeldOutTargets

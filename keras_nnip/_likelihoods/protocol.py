@@ -126,8 +126,12 @@ class Likelihood(ABC):
         return np.array(setup.bounds) + np.zeros(setup.layout.outputs)
 
     @abstractmethod
-    def region(self, dist: Any, level: float) -> dict[str, tf.Tensor]:
+    def region(self, dist: Any, level: float, groups: Any) -> dict[str, tf.Tensor]:
         """The interval or the set of a `PredictiveNormal`, by the names that an export uses."""
+
+    @abstractmethod
+    def best_answer(self, predictive: Any, widely: bool) -> dict[str, tf.Tensor]:
+        """What an export serves of `predictive`. Only `widely` may it compute in float64."""
 
     @abstractmethod
     def held_out(self, outputs: int) -> type[HeldOut]:

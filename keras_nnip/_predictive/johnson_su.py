@@ -49,8 +49,8 @@ def mean_less_median(scale: tf.Tensor, tail: tf.Tensor, skew: tf.Tensor) -> tf.T
     return scale * skew * (tf.exp(tf.square(tail) / 2) - 1) / tf.maximum(tail, LEAST_TAIL)
 
 
-def _standard_normal() -> Any:
-    return tfp.distributions.Normal(tf.zeros([], tf.float64), 1)
+def _standard_normal(dtype: tf.DType = tf.float64) -> Any:
+    return tfp.distributions.Normal(tf.zeros([], dtype), 1)
 
 
 def _log_between(low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
@@ -68,6 +68,8 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
     Before that, all `W` from an edge to its gap beyond become the edge, and those further out move
     in by the gap. Gaps of 0 change nothing, and a missing edge has the other's value.
     """
+
+    _wide = tf.float64  # for scores and moments
 
     def __init__(
         self,
@@ -110,18 +112,18 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
     def _event_shape_tensor(self) -> tf.Tensor:
         return tf.zeros([0], tf.int32)
 
-    def _in_float64(self) -> list[tf.Tensor]:
+    def _widened(self) -> list[tf.Tensor]:
         values = self.loc, self.scale, tf.maximum(self.tail, LEAST_TAIL), self.skew
-        return [tf.cast(value, tf.float64) for value in values]
+        return [tf.cast(value, self._wide) for value in values]
 
     def _latent(self, z: Any) -> tf.Tensor:
         return self.loc + warp(z, self.scale, tf.maximum(self.tail, LEAST_TAIL), self.skew)
 
     def _inverse(self, latent: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """`z` and `dW/dz` at a value of `W`, in float64."""
-        loc, scale, tail, skew = self._in_float64()
+        loc, scale, tail, skew = self._widened()
         # An infinite value, such as a missing bound, would make the gradient NaN.
-        latent = tf.cast(latent, tf.float64)
+        latent = tf.cast(latent, self._wide)
         infinite = tf.math.is_inf(latent)
         shifted = tail * (tf.where(infinite, loc, latent) - loc) / scale + skew
         rest = 1 - tf.square(skew)
@@ -147,7 +149,7 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
         """The least and the greatest `W` that give `y`, but for the bounds, in float64."""
         edges = self._lower_edge, self._upper_edge
         parts = y, *edges, self._lower_gap, self._upper_gap, self._squeeze
-        y, lower, upper, down, up, squeeze = (tf.cast(part, tf.float64) for part in parts)
+        y, lower, upper, down, up, squeeze = (tf.cast(part, self._wide) for part in parts)
         finite = tf.where(tf.math.is_inf(y), lower, y)
         w = y + (1 / squeeze - 1) * (finite - tf.minimum(tf.maximum(finite, lower), upper))
         least = w + tf.where(y > upper, up, 0) - tf.where(y <= lower, down, 0)
@@ -206,7 +208,7 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
         least, most = self._latent_ends(y)
         z, slope = self._inverse(least)
         beyond = (y < self._lower_edge) | (y > self._upper_edge)
-        slope *= tf.cast(tf.where(beyond, self._squeeze, 1), tf.float64)
+        slope *= tf.cast(tf.where(beyond, self._squeeze, 1), self._wide)
         density = _standard_normal().log_prob(z) - tf.math.log(slope)
         has_mass = (y == self.low) | (y == self.high) | (least < most)
         value = tf.where(has_mass, _log_between(*self._exact_scores(y)), density)
@@ -224,9 +226,9 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
 
     def _moments(self) -> list[tf.Tensor]:
         """The median, and the first two moments about it: of the masses, then of the rest."""
-        median, cdf = tf.cast(self._at_score(0.0), tf.float64), _standard_normal().cdf
+        median, cdf = tf.cast(self._at_score(0.0), self._wide), _standard_normal(self._wide).cdf
         edges = (
-            tf.clip_by_value(e + 0 * self.loc, self.low, self.high)
+            tf.clip_by_value(e + tf.zeros_like(self.loc), self.low, self.high)
             for e in (self._lower_edge, self._upper_edge)
         )
         points = [self.low, *edges, self.high]
@@ -235,15 +237,15 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
         for point, (below, up_to) in zip(points, scores, strict=True):
             # Two of these points may be one, whose mass counts once.
             mass, reached = cdf(up_to) - tf.maximum(cdf(below), reached), cdf(up_to)
-            step = tf.where(tf.math.is_inf(point), median, tf.cast(point, tf.float64)) - median
+            step = tf.where(tf.math.is_inf(point), median, tf.cast(point, self._wide)) - median
             first, second = first + mass * step, second + mass * tf.square(step)
         # On each stretch between them, `Y - median = factor (W - about)`.
-        squeeze = tf.cast(self._squeeze, tf.float64)
-        lower, upper = (tf.cast(edge, tf.float64) for edge in (self._lower_edge, self._upper_edge))
+        squeeze = tf.cast(self._squeeze, self._wide)
+        lower, upper = (tf.cast(edge, self._wide) for edge in (self._lower_edge, self._upper_edge))
         stretches = [
-            (squeeze, lower - tf.cast(self._lower_gap, tf.float64) + (median - lower) / squeeze),
+            (squeeze, lower - tf.cast(self._lower_gap, self._wide) + (median - lower) / squeeze),
             (1.0, median),
-            (squeeze, upper + tf.cast(self._upper_gap, tf.float64) + (median - upper) / squeeze),
+            (squeeze, upper + tf.cast(self._upper_gap, self._wide) + (median - upper) / squeeze),
         ]
         for i, (factor, about) in enumerate(stretches):
             start, stop = scores[i][1], scores[i + 1][0]
@@ -253,8 +255,8 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
 
     def _partial_moments(self, a: tf.Tensor, b: tf.Tensor, about: tf.Tensor) -> list[tf.Tensor]:
         """`E[(W - about)ⁿ; a < z < b]`, for `n` of 1 and 2. `W` is a sum of exponentials of `z`."""
-        loc, scale, tail, skew = self._in_float64()
-        side, cdf = tf.where(a > 0, -tf.ones_like(a), 1), _standard_normal().cdf
+        loc, scale, tail, skew = self._widened()
+        side, cdf = tf.where(a > 0, -tf.ones_like(a), 1), _standard_normal(self._wide).cdf
 
         def inside(power: int) -> tf.Tensor:
             """`E[exp(power t z); a < z < b]`."""
@@ -271,6 +273,13 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
     def _mean(self) -> tf.Tensor:
         median, first, _ = self._moments()
         return tf.clip_by_value(tf.cast(median + first, self.dtype), self.low, self.high)
+
+    def _mean_in_own_dtype(self) -> tf.Tensor:
+        """For runtimes that have neither float64 nor infinity. It is within 1e-3 of the scale."""
+        low, high = (self._at_score(float(z)) for z in _MOMENT_SCORES[[0, -1]])
+        narrow = self.copy(low=low, high=high)
+        narrow._wide = self.dtype
+        return narrow.mean()
 
     def _variance(self) -> tf.Tensor:
         _, first, second = self._moments()
@@ -299,7 +308,7 @@ class WarpedCount(DiscreteDistributionMixin, Warped):
         return tf.math.ceil(low), tf.floor(high)
 
     def _score_up_to(self, count: tf.Tensor) -> tf.Tensor:
-        z = self._inverse(count_to_root(tf.nn.relu(tf.cast(count, tf.float64)) + 0.5))[0]
+        z = self._inverse(count_to_root(tf.nn.relu(tf.cast(count, self._wide)) + 0.5))[0]
         return _ends(z, count < self.low, count >= self.high)
 
     def _exact_scores(self, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -322,9 +331,9 @@ class WarpedCount(DiscreteDistributionMixin, Warped):
             ends = self._at_score(tf.reshape(scores, shape))
             if not start:
                 ends = tf.concat([lowest[None] - 1, ends], 0)
-            reached = _standard_normal().cdf(self._score_up_to(ends))
+            reached = _standard_normal(self._wide).cdf(self._score_up_to(ends))
             mass = reached[1:] - reached[:-1]
-            middle = tf.cast((ends[:-1] + 1 + ends[1:]) / 2 - median, tf.float64)
+            middle = tf.cast((ends[:-1] + 1 + ends[1:]) / 2 - median, self._wide)
             first += tf.reduce_sum(mass * middle, 0)
             second += tf.reduce_sum(mass * tf.square(middle), 0)
-        return [tf.cast(median, tf.float64), first, second]
+        return [tf.cast(median, self._wide), first, second]

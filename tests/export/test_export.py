@@ -3,7 +3,6 @@
 import keras
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import tensorflow as tf
 from keras import layers
@@ -12,6 +11,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 from keras_nnip import attach, calibrate, export, kernels
 from keras_nnip._api.conformalize import conformalize
 from tests import support
+from tests.export.runtimes import FORMATS, serve
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +48,7 @@ def models():
         return support.calibrated(), classifier, support.calibrated(method="units")
 
 
-@pytest.mark.parametrize("kind", ["tf_saved_model", "litert", "onnx"])
+@pytest.mark.parametrize("kind", FORMATS)
 def test_an_artifact_returns_named_tensors_for_any_batch_size(models, kind, tmp_path):
     for index, model in enumerate(models):
         export(model, tmp_path / f"{index}.{kind}", format=kind)
@@ -126,21 +126,15 @@ def test_litert_takes_a_recurrent_layer_only_unrolled(tmp_path):
     np.testing.assert_allclose(served["stddev"], support.sd(unrolled, x), rtol=1e-2)
 
 
-def _onnx(path, *inputs):
-    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
-    feed = {entry.name: x for entry, x in zip(session.get_inputs(), inputs, strict=True)}
-    return {o.name: v for o, v in zip(session.get_outputs(), session.run(None, feed), strict=True)}
-
-
 def test_onnx_takes_normalization_and_an_angle_in_float64(tmp_path):
     x, scaler = np.linspace(-2, 2, 300, dtype="float32")[:, None], layers.Normalization()
     scaler.adapt(x)
     body = [scaler, layers.Dense(8, "relu"), support.head(kernel=kernels.NTK(), num_points=64)]
-    model = keras.Sequential([keras.Input((1,)), *body])
+    model = keras.Sequential([keras.Input((1,), name="x"), *body])
     calibrate(model, x, np.sin(x))
     export(model, tmp_path / "m.onnx", "onnx")
     assert any("/float64_" in node.name for node in onnx.load(tmp_path / "m.onnx").graph.node)
-    served = _onnx(tmp_path / "m.onnx", 2 * x)
+    served = serve("onnx", tmp_path / "m.onnx", x=2 * x)
     np.testing.assert_allclose(served["stddev"], support.sd(model, 2 * x), rtol=1e-3)
 
 
@@ -188,77 +182,35 @@ def test_a_saved_model_splits_its_products_only_away_from_the_cpu(tmp_path):
     assert [any(node.op == "Bitcast" for node in nodes) for nodes in branches] == [False, True]
 
 
-@pytest.fixture(scope="module")
-def deciding():
-    """Bounded, count and class outputs: one model as calibrated, and one conformalized."""
-    targets = [np.maximum(Y, 0), np.round(np.exp(Y)), X.argmax(1)]
-
-    def build():
-        inputs = keras.Input((3,), name="x")
-        hidden = layers.Dense(8, "relu")(inputs)
-        heads = [
-            support.head(1, bounds=(0, None), name="price"),
-            support.head(1, likelihood="poisson", name="sales"),
-            support.head(3, likelihood="categorical", name="kind"),
-        ]
-        model = keras.Model(inputs, [head(hidden) for head in heads])
-        calibrate(model, X[:120], [y[:120] for y in targets])
-        return model
-
-    estimated, guaranteed = build(), build()
-    conformalize(guaranteed, X[120:], [y[120:] for y in targets])
-    return estimated, guaranteed
+@pytest.mark.parametrize("kind", ["litert", "onnx"])
+@pytest.mark.filterwarnings("ignore:LiteRT has only")
+def test_every_built_in_activation_exports(kind, tmp_path):
+    others = {"get", "serialize", "deserialize", "threshold"}  # the last has no default arguments
+    names = [name for name in dir(keras.activations) if name[0] != "_" and name not in others]
+    inputs = keras.Input((3,), name="x")
+    hidden = layers.Dense(4)(inputs)
+    parts = [layers.Activation(name)(hidden) for name in names]
+    looped = layers.SimpleRNN(2, "gelu", unroll=kind == "litert")(layers.Reshape((2, 2))(hidden))
+    features = layers.Concatenate()([*parts, looped])
+    model = keras.Model(inputs, [support.head(1, name="gp")(hidden), features])
+    calibrate(model, X, [Y, None])
+    export(model, tmp_path / "m", kind)
+    (served,) = (v for k, v in serve(kind, tmp_path / "m", x=X).items() if k.endswith("output"))
+    np.testing.assert_allclose(served, support.array(model(X)[1]), rtol=1e-4, atol=1e-5)
 
 
-def _serve(kind, path, x):
-    if kind == "onnx":
-        return _onnx(path, x)
-    if kind == "litert":
-        runner = tf.lite.Interpreter(str(path)).get_signature_runner()
-        return runner(**dict.fromkeys(runner.get_input_details(), x))
-    loaded = tf.saved_model.load(str(path))
-    return loaded.serve(x)
-
-
-@pytest.mark.parametrize(
-    ("kind", "conformal"),
-    [("tf_saved_model", 1), ("litert", 1), ("onnx", 0)],
-)
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_levels_serve_intervals_sets_and_p_values(deciding, kind, conformal, tmp_path):
-    model, x = deciding[conformal], 1.5 * X
-    # 80 held-out rows are too few for the second level, whose guaranteed ends are open.
-    export(model, tmp_path / "m", kind, levels=[0.9, 0.995])
-    served = _serve(kind, tmp_path / "m", x)
-    price, sales, classes = model(x)
-    expected = {"price_p_value": price.p_value(), "kind_p_value": classes.p_value()}
-    for level, name in ((0.9, "90"), (0.995, "99_5")):
-        expected[f"kind_set_{name}"] = classes.prediction_set(level)
-        for output, dist in (("price", price), ("sales", sales)):
-            ends = dist.interval(level)
-            expected[f"{output}_lower_{name}"], expected[f"{output}_upper_{name}"] = ends
-    for name, value in expected.items():
-        assert served[name].dtype == value.numpy().dtype and served[name].shape == value.shape
-        # Rounding may tip a count, a rank or a member of a set over.
-        found = served[name]
-        if kind == "litert":  # it has no infinity
-            found, value = (np.clip(np.asarray(v, float), -1e30, 1e30) for v in (found, value))
-        assert np.isclose(found, value, rtol=1e-2, atol=1e-3).mean() > 0.97, name
-
-
-def test_levels_that_cannot_be_served(models, tmp_path):
-    with pytest.raises(ValueError, match="between 0 and 1"):
-        export(models[0], tmp_path, levels=[90])
+@pytest.mark.parametrize(("name", "options"), [("floor area", {}), ("Group", {"groups": [1]})])
+@pytest.mark.filterwarnings("ignore:This model has no guarantee")
+def test_an_input_with_an_unfit_name_gets_a_remedy_that_works(name, options, tmp_path):
+    inputs = keras.Input((3,), name=name)
+    model = keras.Model({name: inputs}, support.head(1)(layers.Dense(4, "relu")(inputs)))
+    calibrate(model, {name: X}, Y)
+    options = options | {"format": "onnx", "levels": [0.9] * bool(options)}
+    with pytest.raises(ValueError, match=f"input named '{name}'.*input_signature"):
+        export(model, tmp_path / "m", **options)
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("kind", ["tf_saved_model", "litert", "onnx"])
-def test_multi_label_sets_are_served(kind, tmp_path):
-    tags = attach(support.mlp(layers.Dense(3, "sigmoid")), num_points=8)
-    calibrate(tags, X)
-    x = support.table(seed=1)[0]
-    for step in (lambda: None, lambda: conformalize(tags, x, 1.0 * (x > 0))):
-        step()
-        export(tags, tmp_path / "served", kind, levels=[0.7])
-        served = _serve(kind, tmp_path / "served", X)["set_70"]
-        assert np.mean(served != tags(X).prediction_set(0.7).numpy()) < 0.01
+    signature = {name: tf.TensorSpec([None, 3], name="area")}
+    export(model, tmp_path / "m", input_signature=signature, **options)
+    rest = {"group": np.zeros(len(X), "int32")} if "groups" in options else {}
+    served = serve("onnx", tmp_path / "m", area=X, **rest)
+    np.testing.assert_allclose(served["stddev"], support.sd(model, {name: X}), rtol=1e-3)

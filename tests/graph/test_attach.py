@@ -8,6 +8,7 @@ from keras import layers
 
 from keras_nnip import attach, calibrate, export, joint, metrics, predict, report
 from keras_nnip._export.outputs import named_outputs
+from keras_nnip._export.request import Request
 from tests import support
 from tests.support import array
 
@@ -317,4 +318,4 @@ def test_both_outputs_of_a_nested_model_get_a_head():
     inner = keras.Model(start, [layers.Dense(1)(hidden) for _ in range(2)], name="inner")
     model = attach(keras.Model(outer, inner(outer)), num_points=8)
     assert list(calibrate(model, x, [y, -y])) == ["inner_0_gp", "inner_1_gp"]
-    assert {"inner_0_stddev", "inner_1_stddev"} < set(named_outputs(model, model(x), ()))
+    assert {"inner_0_stddev", "inner_1_stddev"} < set(named_outputs(model, model(x), Request()))

@@ -186,3 +186,12 @@ def test_tfps_normal_keeps_loc_and_standardises_in_z():
     """`PredictiveNormal` overrides and reads these as a subclass."""
     normal = tfp.distributions.Normal(1.0, 2.0)
     assert normal._loc == 1 and normal._z(5.0) == 2
+
+
+def test_an_op_is_replaced_in_a_graph_and_its_loops_but_only_for_a_while():
+    def twice(x):
+        return tf.while_loop(lambda _: True, lambda x: [tf.sin(x)], [x], maximum_iterations=2)[0]
+
+    with _private.ops_replaced({"Sin": lambda x: x + 1}):
+        replaced, eager = tf.function(twice)(tf.zeros([])), tf.sin(0.0)
+    assert (replaced, eager, tf.function(lambda x: twice(x))(tf.zeros([]))) == (2, 0, 0)

@@ -1,0 +1,72 @@
+"""What an artifact is asked to take and to serve, checked before any work is done."""
+
+import re
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip import _private
+from keras_nnip._conformal.groups import group_keys
+from keras_nnip._layer.checks import check_share
+
+GROUP = tf.TensorSpec([None], tf.int32, "group")
+_INPUT_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.\-/>]*")  # TensorFlow's rule for an op's
+
+
+class Request(NamedTuple):
+    levels: tuple[float, ...] = ()
+    keys: np.ndarray | None = None  # of the listed groups
+    errors: tuple[float, ...] = ()
+
+
+def _shares(name: str, given: Any, example: float) -> tuple[float, ...]:
+    listed = [given] if np.ndim(given) == 0 else given
+    return tuple(sorted({check_share(name, share, example) for share in listed}))
+
+
+def checked_request(levels: Any, groups: Any, errors: Any) -> Request:
+    request = Request(_shares("levels", levels, 0.9), None, _shares("errors", errors, 0.05))
+    if groups is None:
+        return request
+    if np.ndim(groups) != 1 or not len(groups):
+        raise ValueError(
+            "`groups` must list the labels that the input `group` will index, as in "
+            f"['north', 'south']. Got {groups!r}."
+        )
+    keys = group_keys(groups).numpy()
+    if len(np.unique(keys)) < len(keys):
+        raise ValueError("`groups` must list each label once, and not one for each row.")
+    if not request.levels:
+        raise ValueError("`groups` changes only intervals and sets. Pass `levels` too.")
+    return request._replace(keys=keys)
+
+
+def signature_of(model: keras.Model) -> Any:
+    graph = _private.functional_of(model)
+    if graph is not None:
+        return keras.tree.map_structure(
+            lambda t: tf.TensorSpec([None, *t.shape[1:]], t.dtype, t.name),
+            _private.input_structure(graph),
+        )
+    shape = (model.get_build_config() or {}).get("input_shape")
+    if not shape or isinstance(shape, dict) or keras.tree.is_nested(shape[0]):
+        raise ValueError("This model's inputs are unknown. Pass `input_signature`.")
+    return tf.TensorSpec([None, *shape[1:]], model.input_dtype, "inputs")
+
+
+def arguments_of(signature: Any, request: Request) -> list[Any]:
+    """The artifact's: the model's input, and then `group` if it has groups."""
+    for name in filter(None, (getattr(s, "name", None) for s in tf.nest.flatten(signature))):
+        if not _INPUT_NAME.fullmatch(name):
+            fault = "An export's inputs take only letters a to z, digits, and later on _ . and -"
+        elif name.lower() == GROUP.name and request.keys is not None:
+            fault = "With `groups`, the export has an input of that name itself"
+        else:
+            continue
+        raise ValueError(
+            f"The model has an input named {name!r}. {fault}. Rename that keras.Input, or pass "
+            "`input_signature` with another `name` in its tf.TensorSpec."
+        )
+    return [signature] if request.keys is None else [signature, GROUP]
