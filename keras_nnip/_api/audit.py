@@ -1,10 +1,12 @@
 """`audit`."""
 
+from importlib import metadata
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
+import tensorflow_probability as tfp
 
 from keras_nnip._api.monitoring import names
 from keras_nnip._api.monitoring.drift import InputCounts, Standard
@@ -16,10 +18,12 @@ from keras_nnip._data.frames import by_name
 from keras_nnip._data.models import by_head, ready_heads
 from keras_nnip._data.reader import Chunk, Labelled, Reader
 from keras_nnip._graph.origins import origins_of
+from keras_nnip._inference.schema import FORMAT_VERSION
 from keras_nnip._layer.audit import Audit
 from keras_nnip._layer.checks import check_share
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.head import SparseGPHead
+from keras_nnip._page.evidence import Evidence
 
 
 class Seen(NamedTuple):
@@ -76,12 +80,18 @@ def _labels(by: Any, x: Any, rows: int | None) -> np.ndarray | None:
         if not (hasattr(x, "keys") and by in x):
             raise ValueError(f"x has no column {by!r}. Pass `by` as a label for each row.")
         by = x[by]
+    if isinstance(by, np.ndarray) and by.dtype.kind in "mM":
+        by = list(
+            by.ravel() if by.shape[1:] == (1,) else by
+        )  # or nanoseconds would become integers
     labels = np.asarray(by.numpy() if tf.is_tensor(by) else by, object)
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
     if labels.ndim != 1 or len(labels) != (len(labels) if rows is None else rows):
         raise ValueError(f"`by` must have one label for each row of x. Got shape {labels.shape}.")
 
     def plain(label: Any) -> Any:
+        if isinstance(label, np.datetime64 | np.timedelta64) and isinstance(label.item(), int):
+            label = label.astype(f"{label.dtype.kind}8[us]")
         label = label.item() if isinstance(label, np.generic) else label
         missing = str(label) in ("nan", "<NA>", "NaT") and not isinstance(label, str)
         return None if missing else label.decode() if isinstance(label, bytes) else label
@@ -103,15 +113,27 @@ def _are_groups(head: SparseGPHead, labels: np.ndarray | None) -> bool:
         return False
 
 
+def _versions() -> tuple[tuple[str, str], ...]:
+    # A checkout that is run without being installed has no version.
+    ours = next((each.version for each in metadata.distributions(name="keras-nnip")), "(checkout)")
+    return (
+        ("keras_nnip", f"{ours} with saved format {FORMAT_VERSION}"),
+        ("Keras", f"{keras.version()} on {keras.backend.backend()}"),
+        ("TensorFlow", tf.__version__),
+        ("TensorFlow Probability", tfp.__version__),
+    )
+
+
 class _Auditor:
     """One head's tallies."""
 
     def __init__(self, head: SparseGPHead, standard: Standard, level: float, labels: Any) -> None:
         self._setup, self._level = head._setup(), level
         self._labels, self._grouped = labels, _are_groups(head, labels)
-        conformal_rows = guarantees.in_force(head._state.blocks())[1]
+        self._standard, self._guarantee = standard, guarantees.in_force(head._state.blocks())
         self._inputs = InputCounts(standard)
-        self._outcomes = OutcomeSums(self._setup, level, conformal_rows or standard.validation_rows)
+        checked = self._guarantee[1] or standard.validation_rows
+        self._outcomes = OutcomeSums(self._setup, level, checked)
         self._rows = 0
 
     def add(self, seen: Seen, rows: np.ndarray) -> None:
@@ -124,6 +146,16 @@ class _Auditor:
     def result(self) -> Audit:
         drift, overall = self._inputs.verdict(self._rows), self._outcomes.overall
         warnings = drift.warnings + self._outcomes.warnings()
+        evidence = Evidence(
+            *self._guarantee,
+            self._grouped,
+            self._standard.rows,
+            self._standard.validation_rows,
+            drift.moved,
+            self._outcomes.curve,
+            self._outcomes.tried,
+            _versions(),
+        )
         return Audit(
             self._rows,
             drift.p_value,
@@ -135,6 +167,8 @@ class _Auditor:
             overall.score,
             self._outcomes.segments,
             self._setup.likelihood.takes_logits,
+            not drift.warnings,
+            evidence,
         )
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from keras_nnip._inference.diagnostics import wild_values
+from keras_nnip._page.text import as_json
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Report:
     predictive_coverage: float | None = None
     predictive_crps: float | None = None
     edges: tuple[tuple[int, float, float], ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as plain values that strict JSON takes. NaN and infinity become None."""
+        return as_json({field.name: getattr(self, field.name) for field in fields(self)})
 
     def __str__(self) -> str:
         checked = (

@@ -129,6 +129,13 @@ class Classifier(Likelihood):
             tried, covered = shares.sum(1), np.sum(shares * sets, 1)
         return [tried, covered, np.asarray(nll)[:, 0], np.full((len(target), 1), 0.5)]
 
+    def promises(self, dist: Any, target: np.ndarray, groups: Any) -> tuple[Any, np.ndarray]:
+        probs = np.asarray(self.probs(dist.predictive().logits_parameter()))
+        if not self.exclusive:
+            return probs, target
+        labels = target.argmax(1) if target.shape[1] > 1 else target[:, 0].round()
+        return probs.max(1, keepdims=True), (probs.argmax(1) == labels)[:, None]
+
     def _memorised_warnings(self, problem: Problem) -> tuple[str, ...]:
         """Rows left out of novelty's centres are still rows that the network was trained on."""
         recipe, validation = problem.recipe, problem.validation_rows

@@ -221,6 +221,12 @@ class Gaussian(Likelihood):
         rank = np.mean(special.ndtr(np.asarray(predictive._scores(target), float)), 0)
         return [np.ones(len(target)), covered, crps(predictive, target, EVEN_IN_Z).mean(1), rank]
 
+    def promises(self, dist: Any, target: np.ndarray, groups: Any) -> tuple[Any, np.ndarray]:
+        levels = np.arange(1, 10) / 10
+        ends = (map(np.asarray, dist.interval(level, groups=groups)) for level in levels)
+        inside = [np.mean((low <= target) & (target <= high), 1) for low, high in ends]
+        return np.tile(levels, (len(target), 1)), np.stack(inside, 1)
+
     def _hints(self, problem: Problem, blocks: Blocks) -> tuple[str, ...]:
         rows = problem.training_rows.last(problem.recipe.advice.negative_rows)
         lows = self.bounds(problem.setup)[0]

@@ -152,3 +152,7 @@ class Likelihood(ABC):
         All three are `[N]`, and its targets' mid-ranks follow. `row` is each one's sequence.
         The figures of an entry whose target is not finite mean nothing.
         """
+
+    @abstractmethod
+    def promises(self, dist: Any, target: np.ndarray, groups: Any) -> tuple[Any, np.ndarray]:
+        """For a reliability curve: stated chances, and how far each came true, as `[N, any]`."""

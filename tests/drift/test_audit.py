@@ -1,5 +1,7 @@
 """`audit`: its tests against SciPy's, and what it tells a user."""
 
+import re
+
 import keras
 import numpy as np
 import pandas as pd
@@ -101,6 +103,42 @@ def test_clean_batches_seldom_raise_an_alarm(model):
 def test_a_fault_is_found_and_named(model, change, columns, words):
     result = audit(model, change(monitored.table(500, 1)[0]))
     assert result.drift_p_value < 1e-3 and result.columns == columns and words in str(result)
+
+
+@pytest.mark.parametrize("rows", [1, 15])
+def test_a_column_that_turns_nan_in_a_few_rows_is_named(model, rows):
+    x = monitored.table(300, 1)[0]
+    result = audit(model, x.assign(weight=x.weight.mask(x.index < rows), age=x.age + 5))
+    assert result.columns == ("weight", "age")
+    assert f"'weight' has NaN or infinity in {'5' if rows == 15 else '0.3'}% of" in str(result)
+
+
+def test_no_warning_rests_on_a_difference_too_small_to_matter():
+    def draw(rows, seed, shift=0.0, rare=0.002):
+        rng = np.random.default_rng(seed)
+        x = np.c_[rng.normal(shift, size=rows), rng.normal(size=rows), rng.random(rows) < rare]
+        return x.astype("float32"), rng.normal(size=rows)
+
+    model = support.compiled()
+    calibrate(model, *draw(4000, 0))
+    slight = audit(model, draw(4000, 1, rare=0.014)[0])
+    assert slight.drift_p_value < 1e-3 and "too little to matter" in str(slight)
+    assert not slight.warnings and not slight.columns
+    # The largest gap is then chance, and the one that matters is in the tail.
+    assert "above 0 in 4% of" in str(audit(model, draw(4000, 1, rare=0.04)[0]))
+    for seed, shift in enumerate(np.linspace(0.04, 0.2, 5)):
+        said = " ".join(audit(model, draw(4000, seed + 1, shift)[0]).warnings)
+        pairs = np.array(re.findall(r"([\d.]+)% of the rows, against ([\d.]+)%", said), float)
+        assert (np.abs(np.diff(pairs)) >= 2).all()
+    assert len(pairs)
+
+
+@pytest.mark.parametrize("form", [np.asarray, pd.Series, list, lambda d: d.astype("M8[D]")])
+def test_dates_as_segments_print_as_dates(model, form):
+    (x, y), days = monitored.table(400, 1), np.array(["2026-03-01", "2026-03-02"], "M8[ns]")
+    result = audit(model, x, y + 9 * (np.arange(400) % 2), by=form(np.tile(days, 200)))
+    assert "  2026-03-01: 200 rows" in str(result) and "segment '2026-03-02'," in str(result)
+    assert list(result.to_dict()["segments"]) == ["2026-03-01", "2026-03-02"]
 
 
 def test_names_come_from_the_saved_model(model, tmp_path):

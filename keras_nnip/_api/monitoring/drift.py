@@ -5,17 +5,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_nnip._api.monitoring import bars
 from keras_nnip._api.monitoring.names import Column
 from keras_nnip._drift import two_sample
 from keras_nnip._drift.sketch import Columns, Verdict, counted
 from keras_nnip._layer.audit import FLAG_LEVEL
+from keras_nnip._page.evidence import Bar, Moved
+from keras_nnip._page.text import percent
 
 # How the level is shared among the columns, the summaries of whole rows, and the novelty.
 _WEIGHTS = 0.7, 0.2, 0.1
 _NOVELTY_LEVELS = (0.5, 0.8, 0.95, 0.99)
 # Rows that a layer was fitted to differ a little from new ones, so they count as only this many.
 _IN_SAMPLE_ROWS = 100
-_DESCRIBED = 5
+_DESCRIBED, _DRAWN = 5, 8
+# Two shares differ by enough to matter at 5 points, or from 2 points if the rarer side doubles.
+_LEAST_GAPS = 0.02, 0.05
 
 
 class Standard(NamedTuple):
@@ -33,7 +38,27 @@ class Standard(NamedTuple):
 class Drift(NamedTuple):
     p_value: float
     columns: tuple[Hashable, ...]
+    moved: tuple[Moved, ...]  # the first few of them
     warnings: list[str]
+
+
+class Categories(NamedTuple):
+    """Some of a column's, with their shares of the rows."""
+
+    codes: np.ndarray
+    usual: np.ndarray
+    found: np.ndarray
+
+
+def _gap(usual: Any, found: Any) -> int | None:
+    """The flat place of the largest difference between these shares that matters, if any does."""
+    gaps, rarest = np.abs(found - usual), np.min([usual, found, 1 - usual, 1 - found], 0)
+    mattering = gaps * (gaps >= np.clip(rarest, *_LEAST_GAPS))
+    return int(np.argmax(mattering)) if mattering.any() else None
+
+
+def _against(found: float, usual: float) -> str:
+    return f"{percent(found)} of the rows, against {percent(usual)} in training"
 
 
 def _category(column: Column, code: float) -> str:
@@ -86,44 +111,70 @@ class InputCounts:
         verdict.p_value[:ids] = np.minimum(2 * np.minimum(excess, verdict.p_value[:ids]), 1)
         return verdict, new
 
-    def _novelty(self, length: float, n: float) -> float:
+    def _novelty(self, length: float, n: float) -> tuple[float, bool]:
+        """Its p-value, and whether the difference matters."""
         standard = self._standard
         m = min(len(standard.novelties), (standard.validation_rows or standard.rows) / length)
         m = m if standard.validation_rows else min(m, _IN_SAMPLE_ROWS)
         usual = np.mean(standard.novelties[:, None] > self._cuts, 0)
         found = self._novel / self._positions
-        return two_sample.simes(two_sample.excess_p_value(usual, found, m, counted(m, n)))
+        p_value = two_sample.simes(two_sample.excess_p_value(usual, found, m, counted(m, n)))
+        return p_value, _gap(usual, np.maximum(found, usual)) is not None
 
-    def _how(self, column: Column, place: int, usual: np.ndarray, new: bool) -> str:
-        sketch, found = self._standard.block.each, self._each[place] / self._positions
-        ids, share = len(self._standard.unseen), "{:.0%} of the rows, against {:.0%} in training"
-        if self._missing[place]:
-            return "has NaN or infinity"
-        if new:
-            return f"has new categories in {self._unseen[place] / self._positions:.0%} of the rows"
-        if place < ids:
-            before, now = (s[1::2] - s[::2] for s in (usual, found))
-            at = int(np.argmax(np.abs(now - before)))
-            value = _category(column, sketch.thresholds[place, 2 * at].round())
-            return f"is {value} in {share.format(now[at], before[at])}"
-        at = int(np.argmax(np.abs(found - usual)))
-        if column.lookup and len(column.places) > 1:
-            code = column.places.index(place)
-            if code < column.lookup.num_oov_indices:
-                return f"has new categories in {1 - found[at]:.0%} of the rows"
-            value = _category(column, code)
-            return f"is {value} in {share.format(1 - found[at], 1 - usual[at])}"
-        if column.origin.steps or column.name is None:
-            return "has moved"
-        if self._low[place] == self._high[place]:
+    def _categories(self, column: Column, place: int, usual: np.ndarray) -> Categories | None:
+        """Those of a column of ids or of indicators."""
+        found, sketch = self._each / self._positions, self._standard.block.each
+        if place < len(self._standard.unseen):
+            codes = sketch.thresholds[place, ::2].round()
+            return Categories(codes, *(s[place, 1::2] - s[place, ::2] for s in (usual, found)))
+        if not column.lookup or len(column.places) == 1:
+            return None
+        # An indicator is 1 above its last threshold under a half.
+        at = np.sum(sketch.thresholds[column.places] < 0.5, 1) - 1
+        shares = (np.where(at < 0, 1, 1 - s[column.places, at]) for s in (usual, found))
+        return Categories(np.arange(len(at)), *shares)
+
+    def _how(self, column: Column, place: int, usual: np.ndarray, new: bool) -> str | None:
+        """In what way a column has moved; None if by too little to matter."""
+        standard, found = self._standard, self._each[place] / self._positions
+        if missing := self._missing[place] / self._positions:
+            return f"has NaN or infinity in {percent(missing)} of the rows"
+        unseen = self._unseen[place] / self._positions if new else 0
+        if new and _gap(standard.block.new[place], unseen) is not None:
+            return f"has new categories in {percent(unseen)} of the rows"
+        if categories := self._categories(column, place, usual):
+            if (at := _gap(categories.usual, categories.found)) is None:
+                return None
+            if place >= len(standard.unseen):
+                # What new categories gain, the others lose.
+                strays = [each[: column.lookup.num_oov_indices].sum() for each in categories[1:]]
+                if strays[1] > strays[0] and _gap(*strays) is not None:
+                    return f"has new categories in {percent(strays[1])} of the rows"
+            value = _category(column, categories.codes[at])
+            return f"is {value} in {_against(categories.found[at], categories.usual[at])}"
+        if column.as_given and self._low[place] == self._high[place]:
             return f"is stuck at {self._low[place]:.4g}"
-        edge = sketch.thresholds[place, at]
-        value = sketch.quantiles[place, np.argmin(np.abs(sketch.quantiles[place] - edge))]
-        if found[at] > usual[at]:
+        if (at := _gap(usual[place], found)) is None:
+            return None
+        if not column.as_given:
+            return "has moved"
+        edge, quantiles = standard.block.each.thresholds[place, at], standard.block.each.quantiles
+        value = quantiles[place, np.argmin(np.abs(quantiles[place] - edge))]
+        if found[at] > usual[place, at]:
             side = "below" if edge < value else "at most"
-            return f"is {side} {value:.4g} in {share.format(found[at], usual[at])}"
+            return f"is {side} {value:.4g} in {_against(found[at], usual[place, at])}"
         side = "at least" if edge < value else "above"
-        return f"is {side} {value:.4g} in {share.format(1 - found[at], 1 - usual[at])}"
+        return f"is {side} {value:.4g} in {_against(1 - found[at], 1 - usual[place, at])}"
+
+    def _bars(self, column: Column, place: int, usual: np.ndarray) -> list[Bar]:
+        if categories := self._categories(column, place, usual):
+            names = [_category(column, code) for code in categories.codes]
+            stray = repr(getattr(column.lookup, "oov_token", None))
+            names = ["new categories" if name == stray else name for name in names]
+            return bars.of_categories(names, categories.usual, categories.found)
+        found, missing = (each[place] / self._positions for each in (self._each, self._missing))
+        quantiles = self._standard.block.each.quantiles[place]
+        return bars.of_numbers(quantiles, usual[place], found, float(missing), column.as_given)
 
     def verdict(self, rows: int) -> Drift:
         """`rows` counts whole sequences or images, whose positions are not independent."""
@@ -132,25 +183,37 @@ class InputCounts:
         m = min(float(block.whole.rows), block.seen / length)
         in_sample = standard.fitted and not block.from_validation
         m = min(m, _IN_SAMPLE_ROWS) if in_sample else m
-        whole = block.whole.compare(self._whole / self._positions, m, rows).p_value
+        whole = block.whole.compare(self._whole / self._positions, m, rows)
+        novel, novelty_matters = self._novelty(length, rows)
         columns = standard.columns
         p_values = [two_sample.simes(each.p_value[column.places]) for column in columns]
         weights = [_WEIGHTS[0] / len(columns) for _ in columns] + [*_WEIGHTS[1:]]
-        p_values += [two_sample.simes(whole), self._novelty(length, rows)]
+        p_values += [two_sample.simes(whole.p_value), novel]
         p_value = two_sample.simes(np.array(p_values), np.array(weights))
 
-        moved: list[tuple[Any, ...]] = []
-        for column, p, weight in zip(columns, p_values, weights, strict=False):
-            if p <= FLAG_LEVEL * weight and column.name is not None:
-                place = min(column.places, key=lambda i: (each.p_value[i], -each.score[i]))
-                # Where p-values have rounded to 0, the scores still tell them apart.
-                moved.append((-p, each.score[place], column, place))
-        named: dict[Hashable, str] = {}
-        for *_, column, place in sorted(moved, key=lambda found: found[:2], reverse=True):
-            how = self._how(column, place, each.usual[place], new[place])
-            named.setdefault(column.name, f"The column {column.name!r} {how}.")
-        warnings = list(named.values())[:_DESCRIBED]
-        if p_value <= FLAG_LEVEL and not named:
+        def concern(place: int) -> tuple[float, ...]:
+            # NaN needs no test. Where p-values have rounded to 0, the scores still tell them apart.
+            return -self._missing[place], each.p_value[place], -each.score[place]
+
+        suspects = [
+            (column, min(column.places, key=concern))
+            for column, p, weight in zip(columns, p_values, weights, strict=False)
+            if p <= FLAG_LEVEL * weight or self._missing[column.places].any()
+        ]
+        named: dict[Hashable, Moved] = {}
+        for column, place in sorted(suspects, key=lambda suspect: concern(suspect[1])):
+            wanted = column.name is not None and column.name not in named
+            if wanted and (how := self._how(column, place, each.usual, new[place])):
+                drawn = self._bars(column, place, each.usual) if len(named) < _DRAWN else []
+                named[column.name] = Moved(column.name, how, tuple(drawn))
+        moved = tuple(named.values())
+        warnings = [f"The column {name!r} {how}." for name, how, _ in moved[:_DESCRIBED]]
+        matters = (novel <= FLAG_LEVEL and novelty_matters) or any(
+            _gap(tested.usual[at], counts[at] / self._positions) is not None
+            for tested, counts in ((each, self._each), (whole, self._whole))
+            if (at := tested.p_value <= FLAG_LEVEL).any()
+        )
+        if p_value <= FLAG_LEVEL and matters and not named:
             warnings += [
                 "The rows as a whole differ from the training rows, and no one column accounts for "
                 "it. keras_nnip.explain tells what is unusual in each row."
@@ -159,4 +222,4 @@ class InputCounts:
                 "New rows always differ a little from those that the network has learnt. Calibrate "
                 "with validation_data, which then becomes the standard."
             ]
-        return Drift(p_value, tuple(named), warnings)
+        return Drift(p_value, tuple(named), moved[:_DRAWN], warnings)

@@ -20,6 +20,11 @@ class Column(NamedTuple):
     origin: Origin
 
     @property
+    def as_given(self) -> bool:
+        """Whether the kernel reads the user's own values."""
+        return not self.origin.steps
+
+    @property
     def lookup(self) -> Any:
         """The layer that made these ids or indicators from the user's categories, if one did."""
         steps = [s for s in self.origin.steps if not isinstance(s, keras.layers.CategoryEncoding)]

@@ -9,12 +9,15 @@ from keras_nnip._drift import two_sample
 from keras_nnip._gp.problem import Setup
 from keras_nnip._layer.audit import FLAG_LEVEL, Segment
 from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip._page.evidence import Point
+from keras_nnip._page.text import label_text
+from keras_nnip._page.verdict import WARNING_LEVEL, tolerance
 
-_WARNING_LEVEL = 0.01
 _LEAST_OFFSET = 0.3  # in sd. It costs a 90% interval 1.5 points.
 # Error bars that only training rows have set count as checked on this many rows.
 _LEAST_CALIBRATION_ROWS = 100
 _SEGMENTS_NAMED = 5
+_BINS, _LEAST_IN_BIN = 10, 10  # of the reliability curve
 # The sums that are kept for each segment.
 _ROWS, _POSITIONS, _FLAGGED, _BROKEN, _SCORED, _TRIED, _COVERED, _SCORE, _RANK = range(9)
 
@@ -33,6 +36,7 @@ class OutcomeSums:
         self._setup, self._level, self._checked = setup, level, checked
         self._sums: dict[Hashable, np.ndarray] = {}
         self._total, self._labelled = np.zeros(()), False
+        self._bins = np.zeros((3, _BINS))  # the sums of the promises, of what happened, and of 1
 
     def add(
         self,
@@ -54,6 +58,12 @@ class OutcomeSums:
             judged = self._setup.likelihood.judge(
                 self._setup, dist, target, row, self._level, groups
             )
+            promised, happened = (
+                each[scored].ravel()
+                for each in self._setup.likelihood.promises(dist, target, groups)
+            )
+            place = np.minimum(_BINS * promised + 1e-6, _BINS - 1).astype(int)
+            self._bins += [np.bincount(place, each, _BINS) for each in (promised, happened, None)]
         table = np.column_stack([*values, scored, *judged]).astype(float)
         table[~scored, _SCORED:] = 0
         places: dict[Hashable, list[int]] = {}
@@ -72,6 +82,21 @@ class OutcomeSums:
         labels = sorted(self._sums, key=lambda s: (type(s).__name__, "" if s is None else s))
         return {label: _segment(self._sums[label]) for label in labels}
 
+    @property
+    def tried(self) -> tuple[float, ...]:
+        """How many independent rows are behind each coverage: overall, then by segment."""
+        sums = [self._total, *(self._sums[label] for label in self.segments)]
+        return tuple(float(self._sizes(each)[1]) for each in sums)
+
+    @property
+    def curve(self) -> tuple[Point, ...]:
+        rows = self._total[_SCORED] * self._total[_ROWS] / self._total[_POSITIONS]
+        return tuple(
+            Point(promised / count, happened / count, min(count, float(rows)))
+            for promised, happened, count in self._bins.T.tolist()
+            if count >= _LEAST_IN_BIN
+        )
+
     def _sizes(self, sums: np.ndarray) -> tuple[float, float]:
         """How many independent rows set the error bars, and how many have tried them."""
         length = sums[_POSITIONS] / sums[_ROWS]
@@ -80,10 +105,10 @@ class OutcomeSums:
 
     def _too_few(self, sums: np.ndarray, tests: int) -> bool:
         coverage = _segment(sums).coverage
-        if coverage is None:
+        if coverage is None or coverage > self._level - tolerance(self._level):
             return False
         misses = np.array(1 - self._level), np.array(1 - coverage)
-        return bool(two_sample.excess_p_value(*misses, *self._sizes(sums)) * tests < _WARNING_LEVEL)
+        return bool(two_sample.excess_p_value(*misses, *self._sizes(sums)) * tests < WARNING_LEVEL)
 
     def _offsets(self) -> list[str]:
         """Under a right forecast the mid-ranks have mean 1/2, and a variance of at most 1/12."""
@@ -92,7 +117,7 @@ class OutcomeSums:
         worst = int(np.argmax(np.abs(ranks - 0.5)))
         score = abs(ranks[worst] - 0.5) / np.sqrt((1 / m + 1 / n) / 12)
         size = abs(np.sqrt(2) * special.ndtri(np.clip(ranks[worst], 1e-3, 1 - 1e-3)))
-        if 2 * special.ndtr(-score) * len(ranks) >= _WARNING_LEVEL or size < _LEAST_OFFSET:
+        if 2 * special.ndtr(-score) * len(ranks) >= WARNING_LEVEL or size < _LEAST_OFFSET:
             return []
         return [
             f"The targets{f' of output {worst}' * (len(ranks) > 1)} lie "
@@ -113,14 +138,15 @@ class OutcomeSums:
             found += [f"{lacking:,.0f} rows have NaN or infinity as a target, and are not scored."]
         if self._too_few(sums, 1):
             found += [
-                f"The {hold} {self.overall.coverage:.0%} of the targets. Calibrate or conformalize "
+                f"The {hold} {self.overall.coverage:.1%} of the targets. Calibrate or conformalize "
                 "on recent rows."
             ]
         found += self._offsets() if sums[_SCORED] else []
         segments = self.segments
         short = [label for label in segments if self._too_few(self._sums[label], len(segments))]
         return found + [
-            f"In the segment {label!r}, the {hold} {segments[label].coverage:.0%} of the targets. "
-            "conformalize on recent rows, with `groups`, gives each segment its own level."
+            f"In the segment {label_text(label)!r}, the {hold} {segments[label].coverage:.1%} of "
+            "the targets. conformalize on recent rows, with `groups`, gives each segment its own "
+            "level."
             for label in sorted(short, key=lambda s: segments[s].coverage or 0)[:_SEGMENTS_NAMED]
         ]
