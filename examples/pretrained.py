@@ -3,7 +3,7 @@
     python examples/pretrained.py DATA/cifar10/test.tar.gz OUT
 
 It needs the extra `benchmarks`, and downloads 47 MB of weights from Hugging Face.
-docs/benchmarks.md says where the images come from.
+docs/background/benchmarks.md says where the images come from.
 """
 
 import argparse

@@ -1,29 +1,59 @@
-"""Runs the Python code of the manual's task pages: `python -m tests.manual [page.md ...]`."""
+"""Runs the manual's code, each page's `python` blocks in turn. A `py` block is only a fragment.
 
+    python -m tests.manual [--write] [page.md ...]
+
+What a block prints stands in a `text` block after it, and what it draws in a picture after that.
+With `--write`, both are renewed.
+"""
+
+import argparse
+import io
 import os
 import re
-import sys
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 
+import keras
+from matplotlib import pyplot
+
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-# These are for look-up. Every other page starts with code that runs by itself.
-REFERENCE = {"api", "architecture", "benchmarks", "method", "migrating", "troubleshooting"}
-REFERENCE |= {"choosing", "classification_tables", "regression_tables"}
-# On these, each block goes on from the last.
-WHOLE = {"counts", "networks"}
+BLOCK = re.compile(
+    r"```python\n(?P<code>.*?)```\n(?:\n```text\n(?P<shown>.*?)```\n)?"
+    r"(?=\n!\[[^]]*\]\((?P<picture>[^)]+)\)|)",
+    re.DOTALL,
+)
 
 
-def main(pages):
-    for page in pages or sorted(p for p in DOCS.glob("*.md") if p.stem not in REFERENCE):
-        blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-        code = "\n".join(blocks if page.stem in WHOLE else blocks[:1])
-        print(f"{page.name}:", flush=True)
-        with tempfile.TemporaryDirectory() as folder:
-            os.chdir(folder)
-            exec(compile(code, page.name, "exec"), {"__name__": "__main__"})
-            os.chdir(DOCS)
+def run(page, write):
+    names = {"__name__": "__main__"}
+
+    def renewed(block):
+        with redirect_stdout(io.StringIO()) as stream:
+            exec(compile(block["code"], page.name, "exec"), names)
+        printed = stream.getvalue()
+        assert write or bool(printed) == bool(block["shown"]), f"{page.name} omits: {printed}"
+        if write and block["picture"] and pyplot.get_fignums():
+            pyplot.gcf().set_size_inches(7, 3)
+            pyplot.savefig(page.parent / block["picture"], dpi=100, bbox_inches="tight")
+        pyplot.close("all")
+        return f"```python\n{block['code']}```\n" + f"\n```text\n{printed}```\n" * bool(printed)
+
+    print(page.name, flush=True)
+    keras.utils.set_random_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        text = BLOCK.sub(renewed, page.read_text(encoding="utf-8"))
+        os.chdir(DOCS)
+    if write:
+        page.write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":
-    main([Path(name).resolve() for name in sys.argv[1:]])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--write", action="store_true")
+    parser.add_argument("pages", nargs="*", type=lambda name: Path(name).resolve())
+    arguments = parser.parse_args()
+    pyplot.switch_backend("agg")
+    for page in arguments.pages or sorted(DOCS.rglob("*.md")):
+        run(page, arguments.write)

@@ -75,7 +75,7 @@ def test_the_quick_start_runs(tmp_path):
 
 @pytest.mark.parametrize(
     "path",
-    [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/*.md"))],
+    [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/**/*.md"))],
     ids=lambda p: p.name,
 )
 def test_links_in_the_docs_lead_somewhere(path):

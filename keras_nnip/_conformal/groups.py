@@ -1,7 +1,7 @@
 """Group labels as numbers that a head can store."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -85,10 +85,10 @@ class ListedGroups(NamedTuple):
     """An export's groups. Their answers are looked up as it is written, which needs float64."""
 
     keys: np.ndarray  # [G]
-    index: tf.Tensor  # each row's among them; any other value means no group
+    place: tf.Tensor  # each row's among them; any other value means no group
 
 
-Keys = tf.Tensor | ListedGroups | None
+Keys: TypeAlias = tf.Tensor | ListedGroups | None
 
 
 def for_each_row(look_up: Callable[[Any], tf.Tensor], keys: Keys) -> tf.Tensor:
@@ -97,7 +97,7 @@ def for_each_row(look_up: Callable[[Any], tf.Tensor], keys: Keys) -> tf.Tensor:
         return look_up(keys)
     own, count = look_up(keys.keys[:, None]), len(keys.keys)
     table = tf.concat([own, tf.broadcast_to(look_up(None), own[:1].shape)], 0)
-    return tf.gather(table, tf.where((keys.index >= 0) & (keys.index < count), keys.index, count))
+    return tf.gather(table, tf.where((keys.place >= 0) & (keys.place < count), keys.place, count))
 
 
 def keys_for_rows(groups: Any, like: tf.Tensor) -> Keys:
@@ -105,7 +105,7 @@ def keys_for_rows(groups: Any, like: tf.Tensor) -> Keys:
     if groups is None:
         return None
     if isinstance(groups, ListedGroups):
-        return groups._replace(index=tf.reshape(groups.index, [-1, *(like.shape.rank - 2) * [1]]))
+        return groups._replace(place=tf.reshape(groups.place, [-1, *(like.shape.rank - 2) * [1]]))
     keys, rank = group_keys(groups), like.shape.rank
     if keys.shape.rank == 0 and rank <= 1:
         return keys

@@ -47,7 +47,7 @@ def _judged(label: Any, figures: Any, rows: float, level: float, tests: int) -> 
 
 def judged(audit: "Audit") -> tuple[Judged, list[Judged]]:
     """Overall, and by segment."""
-    parts = [(None, audit), *audit.segments.items()]
+    parts: list[tuple[Any, Any]] = [(None, audit), *audit.segments.items()]
     tried = audit._evidence.tried if audit._evidence else [figures.rows for _, figures in parts]
     overall, *segments = (
         _judged(label, figures, rows, audit.level, len(audit.segments) if place else 1)

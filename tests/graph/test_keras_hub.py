@@ -1,4 +1,4 @@
-"""Classifiers that hold a preprocessor. docs/attaching.md says how to run the keras-hub cases."""
+"""Classifiers that hold a preprocessor. The manual's architecture page says how to run these."""
 
 import keras
 import numpy as np

@@ -146,7 +146,6 @@ class OutcomeSums:
         short = [label for label in segments if self._too_few(self._sums[label], len(segments))]
         return found + [
             f"In the segment {label_text(label)!r}, the {hold} {segments[label].coverage:.1%} of "
-            "the targets. conformalize on recent rows, with `groups`, gives each segment its own "
-            "level."
+            "the targets. To give each its own level, conformalize on recent rows with groups."
             for label in sorted(short, key=lambda s: segments[s].coverage or 0)[:_SEGMENTS_NAMED]
         ]
