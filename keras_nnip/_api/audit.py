@@ -1,5 +1,6 @@
 """`audit`."""
 
+import datetime
 from importlib import metadata
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from keras_nnip._api.monitoring.drift import InputCounts, Standard
 from keras_nnip._api.monitoring.outcomes import OutcomeSums
 from keras_nnip._conformal import guarantees
 from keras_nnip._conformal.groups import group_keys
+from keras_nnip._core.rows import row_keys
 from keras_nnip._data.batches import Batches, is_stream
 from keras_nnip._data.frames import by_name
 from keras_nnip._data.models import by_head, ready_heads
@@ -33,11 +35,13 @@ class Seen(NamedTuple):
     inputs: Any
     target: Any
     weight: Any
+    key: Any  # a hash of the inputs
 
 
 def _measure(labelled: Labelled) -> Seen:
     rows = labelled.rows
-    return Seen(labelled.distribution(), rows.inputs, labelled.given, rows.weight[:, 0])
+    key = row_keys(rows.inputs, rows.target[:, :0], labelled.head._view.wiring.raw)
+    return Seen(labelled.distribution(), rows.inputs, labelled.given, rows.weight[:, 0], key)
 
 
 def _counted(chunk: Chunk) -> tuple[Seen, np.ndarray]:
@@ -99,18 +103,19 @@ def _labels(by: Any, x: Any, rows: int | None) -> np.ndarray | None:
     return np.frompyfunc(plain, 1, 1)(labels)
 
 
-def _are_groups(head: SparseGPHead, labels: np.ndarray | None) -> bool:
-    """Whether `conformalize` was given all these labels, or `track` any of them."""
-    blocks = head._state.blocks()
-    if labels is None or not (kind := guarantees.in_force(blocks)[0]):
-        return False
+def _are_groups(head: SparseGPHead, labels: np.ndarray | None) -> tuple[bool, list[str]]:
+    """Whether `conformalize` was given all these labels, or `track` any; and the warnings."""
+    blocks, distinct = head._state.blocks(), list(dict.fromkeys([] if labels is None else labels))
     try:
-        keys, groups = group_keys(list(set(labels))), blocks["tracked_groups"]
-        if kind == "tracked":
-            return bool(np.isin(keys, groups.keys[groups.rows > 0]).any())
-        return bool(np.isin(keys, blocks["conformal"].groups).all())
+        known = guarantees.have_own(blocks, group_keys(distinct))
     except ValueError:  # Segments may have labels that groups may not.
-        return False
+        return False, []
+    if known.all() or not known.any() or guarantees.in_force(blocks)[0] == "tracked":
+        return bool(known.any()), []
+    return False, [
+        f"The segment {distinct[known.argmin()]!r} was no group of conformalize, so all segments "
+        "were judged by the overall guarantee. To judge the groups' own, leave out its rows."
+    ]
 
 
 def _versions() -> tuple[tuple[str, str], ...]:
@@ -128,8 +133,9 @@ class _Auditor:
     """One head's tallies."""
 
     def __init__(self, head: SparseGPHead, standard: Standard, level: float, labels: Any) -> None:
+        self._known, self._repeats = head._state.blocks()["reference"].inputs, np.zeros(2)
         self._setup, self._level = head._setup(), level
-        self._labels, self._grouped = labels, _are_groups(head, labels)
+        self._labels, (self._grouped, self._notes) = labels, _are_groups(head, labels)
         self._standard, self._guarantee = standard, guarantees.in_force(head._state.blocks())
         self._inputs = InputCounts(standard)
         checked = self._guarantee[1] or standard.validation_rows
@@ -140,12 +146,17 @@ class _Auditor:
         distinct, row = np.unique(rows, return_inverse=True)
         labels = None if self._labels is None else self._labels[rows]
         self._rows += len(distinct)
+        self._repeats += self._known.repeats(seen.key)
         self._inputs.add(seen.inputs.astype(float), np.asarray(seen.dist.novelty())[:, 0])
         self._outcomes.add(seen.dist, seen.target, row, labels, self._grouped)
 
-    def result(self) -> Audit:
+    def result(self, name: str) -> Audit:
         drift, overall = self._inputs.verdict(self._rows), self._outcomes.overall
-        warnings = drift.warnings + self._outcomes.warnings()
+        warnings = (
+            drift.warnings
+            + self._outcomes.warnings()
+            + self._notes * (overall.coverage is not None)
+        )
         evidence = Evidence(
             *self._guarantee,
             self._grouped,
@@ -153,7 +164,10 @@ class _Auditor:
             self._standard.validation_rows,
             drift.moved,
             self._outcomes.curve,
-            self._outcomes.tried,
+            self._outcomes.trials,
+            self._outcomes.output_coverages,
+            self._known.beyond_chance(*self._repeats),
+            f"{name}, audited on {datetime.date.today()}",
             _versions(),
         )
         return Audit(
@@ -229,4 +243,5 @@ def audit(
         raise ValueError(f"`by` must have one label for each row of x. Got {len(labels):,}.")
     if len(auditors) < len(heads):
         raise ValueError("There are no rows to audit: the data is empty, used up or all masked.")
-    return by_head({name: auditors[name].result() for name in heads})
+    titles = {name: model.name + f" ({name})" * (len(heads) > 1) for name in heads}
+    return by_head({name: auditors[name].result(titles[name]) for name in heads})

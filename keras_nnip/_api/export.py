@@ -15,15 +15,23 @@ import tensorflow as tf
 from keras_nnip import _private
 from keras_nnip._api.predict import as_ready
 from keras_nnip._backend import backend
-from keras_nnip._conformal.guarantees import in_force
+from keras_nnip._conformal.groups import group_keys
+from keras_nnip._conformal.guarantees import have_own
 from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._data.models import heads_of, ready_heads
 from keras_nnip._export import formats, onnx, trial
 from keras_nnip._export.formats import Program, Served
 from keras_nnip._export.outputs import RefusedByHeadError, named_outputs
-from keras_nnip._export.request import Request, arguments_of, checked_request, signature_of
+from keras_nnip._export.request import (
+    Request,
+    arguments_of,
+    checked_request,
+    require_plain_names,
+    signature_of,
+)
 from keras_nnip._inference.schema import FLOAT32_TOLERANCE
 from keras_nnip._layer.evaluation import Serving
+from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._warnings import warn
 
 _NOTICEABLE_ERROR = 0.02
@@ -91,6 +99,17 @@ def _warn_of_float32(model: keras.Model, differing: list[str], levels: Sequence[
         )
 
 
+def _warn_of_strangers(heads: list[SparseGPHead], groups: Any) -> None:
+    keys = group_keys(groups).numpy()
+    known = np.any([have_own(head._state.blocks(), keys) for head in heads], 0)
+    if strangers := np.asarray(groups, object)[~known].tolist():
+        warn(
+            f"{len(strangers):,} of the labels in `groups`, such as {strangers[0]!r}, have no "
+            "guarantee or tracked factor of their own. Check their spelling, or pass them as "
+            "`groups` to keras_nnip.conformalize or keras_nnip.track, and export again."
+        )
+
+
 def _write(
     draft: Path,
     format: str,
@@ -116,6 +135,7 @@ def _write(
     except (ImportError, OSError, Warning):
         raise
     except Exception as error:  # Each converter and runtime has errors of its own.
+        require_plain_names(arguments)
         raise _not_exported(format, " ".join(str(error).split())[:500]) from error
     # In LiteRT the GP loses digits, but the network has no such excuse.
     wrong = [name for name in differing if format != "litert" or _OF_THE_NETWORK.search(name)]
@@ -155,7 +175,7 @@ def export(
             answer: `predictive_mean` or `predictive_probs`.
         groups: Labels, as given to `conformalize` or `track`. The artifact then has one more
             input, `group`: an int32 for each row, which indexes this list. Any other value, such
-            as -1, gives the overall intervals or sets.
+            as -1, gives the overall intervals or sets. Simultaneous bands are not served.
         errors: For 0.05, adds a classifier's `accept(0.05)` as `accept_5`.
 
     >>> folder = str(tmp_path / "served")
@@ -175,11 +195,8 @@ def export(
             f"The format {format!r} is {kind}, and {str(path)!r} is not. Pick another."
         )
     request, heads = checked_request(levels, groups, errors), ready_heads(model)
-    if groups is not None and not any(in_force(head._state.blocks())[0] for head in heads):
-        warn(
-            "This model has no guarantee, so the input `group` will change nothing. Call "
-            "keras_nnip.conformalize or keras_nnip.track with `groups`, and export again."
-        )
+    if groups is not None:
+        _warn_of_strangers(heads, groups)
     if format == "litert":
         formats.require_unrolled(model)
     signature = input_signature or signature_of(model)

@@ -28,8 +28,6 @@ from keras_nnip._conformal.nonconformity import (
 from keras_nnip._conformal.thresholds import FEWEST_RANKS, NoRoomError, Thresholds
 from keras_nnip._predictive.scoring import Z95
 
-# How many standard errors above the natural rate of repeats are too many.
-_SURPRISE = 4
 _ENOUGH_ROWS = 10
 
 Values = dict[str, Any]  # each [N, ...]
@@ -97,11 +95,7 @@ class HeldOut(ABC):
 
     def _repeated(self) -> list[str]:
         for (name, seen), (repeats, judged) in zip(self._seen.items(), self.repeats, strict=True):
-            # The natural rate is itself an estimate, from `size` rows.
-            size = float(seen.count) + 1
-            rate = min(float(seen.natural_rate) + 1 / size, 1)
-            error = np.sqrt(judged * rate * (1 - rate) * (1 + judged / size))
-            if repeats > judged * rate + _SURPRISE * error:
+            if seen.beyond_chance(repeats, judged):
                 return [
                     f"About {repeats / judged:.0%} of the rows given to `conformalize` repeat "
                     f"{name} rows, which is more than chance would give. All were used, but the "

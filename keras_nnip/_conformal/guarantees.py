@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from keras_nnip._conformal.groups import place_among
@@ -76,6 +77,14 @@ def in_force(blocks: Blocks) -> tuple[str | None, int]:
         return "tracked", 0
     rows = int(blocks["conformal"].rows)
     return "conformal" if rows else None, rows
+
+
+def have_own(blocks: Blocks, keys: np.ndarray) -> np.ndarray:
+    """Which of these groups have their own thresholds or factors in force."""
+    if in_force(blocks)[0] == "tracked":
+        groups = blocks["tracked_groups"]
+        return np.isin(keys, groups.keys[groups.rows > 0])
+    return np.isin(keys, blocks["conformal"].groups) & bool(blocks["conformal"].rows)
 
 
 def ending(blocks: Blocks, cause: str) -> list[str]:

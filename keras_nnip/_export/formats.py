@@ -1,6 +1,8 @@
 """How each format is written, and how it is run."""
 
+import re
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +16,7 @@ from keras_nnip._export.pruning import prune
 
 Served = Callable[..., dict[str, Any]]
 _PRODUCTS = ("Mul", "MatMul", "BatchMatMulV2")
+_LATER_OUTPUT = re.compile(r"(predictive_(mean|probs)|accept_[\d_]+)$")
 
 
 class Program(NamedTuple):
@@ -84,12 +87,26 @@ def require_unrolled(model: keras.Model) -> None:
             )
 
 
+def _in_released_order(content: bytes, names: list[str], arguments: int) -> bytearray:
+    """LiteRT's callers may go by position, so `group` and the later outputs go last."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # a runtime's notices are about a call that we made
+        runner = tf.lite.Interpreter(model_content=content).get_signature_runner()
+    last = [runner.get_input_details()[names[-1]]["index"]] * (arguments > 1)
+    last += [v["index"] for k, v in runner.get_output_details().items() if _LATER_OUTPUT.search(k)]
+    model = bytearray(content)
+    for ends in _private.litert_ends(model):
+        ends[:] = sorted(ends, key=last.__contains__)
+    return model
+
+
 def litert(program: Program, path: str) -> Callable[[], Served]:
     program = program._replace(function=_without_zero_factors(program.function))
     with tempfile.TemporaryDirectory() as folder:
         names = _private.argument_names(_write_archive(program, folder))
         converter = tf.lite.TFLiteConverter.from_saved_model(folder, ["serving_default"])
-        Path(path).write_bytes(converter.convert())
+        content = converter.convert()
+    Path(path).write_bytes(_in_released_order(content, names, len(program.arguments)))
 
     def load() -> Served:
         runner = tf.lite.Interpreter(model_content=Path(path).read_bytes()).get_signature_runner()

@@ -1,6 +1,7 @@
 """What an artifact is asked to take and to serve, checked before any work is done."""
 
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -56,17 +57,25 @@ def signature_of(model: keras.Model) -> Any:
     return tf.TensorSpec([None, *shape[1:]], model.input_dtype, "inputs")
 
 
+def _refuse_names(specs: Any, unfit: Callable[[str], bool], reason: str) -> None:
+    for name in filter(None, (getattr(spec, "name", None) for spec in tf.nest.flatten(specs))):
+        if unfit(name):
+            raise ValueError(
+                f"The model has an input named {name!r}, so nothing was written. {reason} Rename "
+                "that keras.Input, or pass `input_signature` with another `name` in its TensorSpec."
+            )
+
+
+def require_plain_names(arguments: list[Any]) -> None:
+    """For an export that has failed. Some formats get by with other names."""
+    reason = "Use only the letters a to z, digits and _, with no spaces."
+    _refuse_names(arguments, lambda name: not _INPUT_NAME.fullmatch(name), reason)
+
+
 def arguments_of(signature: Any, request: Request) -> list[Any]:
     """The artifact's: the model's input, and then `group` if it has groups."""
-    for name in filter(None, (getattr(s, "name", None) for s in tf.nest.flatten(signature))):
-        if not _INPUT_NAME.fullmatch(name):
-            fault = "An export's inputs take only letters a to z, digits, and later on _ . and -"
-        elif name.lower() == GROUP.name and request.keys is not None:
-            fault = "With `groups`, the export has an input of that name itself"
-        else:
-            continue
-        raise ValueError(
-            f"The model has an input named {name!r}. {fault}. Rename that keras.Input, or pass "
-            "`input_signature` with another `name` in its tf.TensorSpec."
-        )
-    return [signature] if request.keys is None else [signature, GROUP]
+    if request.keys is None:
+        return [signature]
+    reason = "With `groups`, the export has an input of that name itself."
+    _refuse_names(signature, lambda name: name.lower() == GROUP.name, reason)
+    return [signature, GROUP]

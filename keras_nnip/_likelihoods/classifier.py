@@ -16,7 +16,7 @@ from keras_nnip._gp.posterior import Statistics
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
 from keras_nnip._gp.scaling import fit_classifier, temper
-from keras_nnip._likelihoods.protocol import Findings, Likelihood
+from keras_nnip._likelihoods.protocol import Findings, Judgement, Likelihood
 from keras_nnip._predictive.classification import ClassSmoothing, Logits, class_totals, fit_logits
 from keras_nnip._predictive.smoothing import Agree, Smoothing
 
@@ -110,13 +110,13 @@ class Classifier(Likelihood):
         row: np.ndarray,
         level: float,
         groups: Any,
-    ) -> list[np.ndarray]:
+    ) -> Judgement:
         known = np.isfinite(target).all(1)
         self.check_targets(setup, tf.constant(target[known]))
         target = np.where(known[:, None], target, 0)
         logits = tf.cast(dist.predictive().logits_parameter(), tf.float64)
         nll = self.negative_log_likelihood(logits, tf.cast(target, tf.float64))
-        tried, covered = np.zeros((2, len(target)))
+        (tried, covered), sets = np.zeros((2, len(target))), np.zeros((len(target), 1))
         if not self.multi_label(setup.layout.outputs):
             labels = target.argmax(1) if target.shape[1] > 1 else target[:, 0].round().astype(int)
             sets = np.asarray(dist.prediction_set(level, groups=groups))
@@ -127,7 +127,14 @@ class Classifier(Likelihood):
             shares = true / np.maximum(np.bincount(row, true.sum(1)), 1)[row, None]
             shares *= len(row) / (row.max() + 1)
             tried, covered = shares.sum(1), np.sum(shares * sets, 1)
-        return [tried, covered, np.asarray(nll)[:, 0], np.full((len(target), 1), 0.5)]
+        return Judgement(
+            tried,
+            np.asarray(nll)[:, 0],
+            sets.sum(1),
+            sets.min(1),
+            covered[:, None],
+            np.full((len(target), 1), 0.5),
+        )
 
     def promises(self, dist: Any, target: np.ndarray, groups: Any) -> tuple[Any, np.ndarray]:
         probs = np.asarray(self.probs(dist.predictive().logits_parameter()))

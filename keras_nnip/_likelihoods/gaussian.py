@@ -20,7 +20,7 @@ from keras_nnip._gp.posterior import Statistics
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
 from keras_nnip._gp.scaling import fit_regression
-from keras_nnip._likelihoods.protocol import Findings, Likelihood
+from keras_nnip._likelihoods.protocol import Findings, Judgement, Likelihood
 from keras_nnip._offsets.counts import Counts
 from keras_nnip._offsets.exposure import Exposure
 from keras_nnip._predictive.absorb import Absorber
@@ -54,7 +54,6 @@ class Gaussian(Likelihood):
     default_points = 64
     regions = "intervals"
     exported = ("mean", "stddev", "novelty")
-    counts = False
 
     def variances(self, outputs: int) -> int:
         return outputs
@@ -213,13 +212,17 @@ class Gaussian(Likelihood):
         row: np.ndarray,
         level: float,
         groups: Any,
-    ) -> list[np.ndarray]:
+    ) -> Judgement:
         predictive, target = dist.predictive(), np.where(np.isfinite(target), target, 0)
         low, high = map(np.asarray, dist.interval(level, groups=groups))
-        covered = np.mean((low <= target) & (target <= high), 1)
+        least, most = dist._table("bounds")
+        unlimited = np.mean((low <= least) & (most <= high), 1)
+        covered, score = (low <= target) & (target <= high), crps(predictive, target, EVEN_IN_Z)
         # The mid-rank is `(P(Y < y) + P(Y ≤ y)) / 2`.
         rank = np.mean(special.ndtr(np.asarray(predictive._scores(target), float)), 0)
-        return [np.ones(len(target)), covered, crps(predictive, target, EVEN_IN_Z).mean(1), rank]
+        return Judgement(
+            np.ones(len(target)), score.mean(1), np.mean(high - low, 1), unlimited, covered, rank
+        )
 
     def promises(self, dist: Any, target: np.ndarray, groups: Any) -> tuple[Any, np.ndarray]:
         levels = np.arange(1, 10) / 10

@@ -25,6 +25,17 @@ class Findings(NamedTuple):
     hints: tuple[str, ...] = ()  # only reported
 
 
+class Judgement(NamedTuple):
+    """For `audit`, with a row for each entry. Where a target is not finite it means nothing."""
+
+    tried: np.ndarray  # [N], the entry's weight in coverage
+    score: np.ndarray  # [N]
+    size: np.ndarray  # [N], the intervals' mean width, or how many classes the set has
+    open: np.ndarray  # [N], the share of its intervals or sets that rule nothing out
+    covered: np.ndarray  # [N, K] or [N, 1], how much of `tried`
+    rank: np.ndarray  # the same shape: its targets' mid-ranks
+
+
 class Likelihood(ABC):
     """A method with a body here is one that a kind of target may have no use for."""
 
@@ -32,6 +43,7 @@ class Likelihood(ABC):
     takes_logits: bool  # whether `mean()` is the network's logits, rather than its output
     needs_targets: bool  # of the training rows
     default_points: int
+    counts = False  # whether its targets are whole numbers from 0 up
     regions: str  # what it gives at a level: "intervals" or "sets"
     exported: tuple[str, ...]  # the distribution's methods that an export always serves
 
@@ -146,12 +158,8 @@ class Likelihood(ABC):
         row: np.ndarray,
         level: float,
         groups: Any,
-    ) -> list[np.ndarray]:
-        """For `audit`: each entry's weight in coverage, what of that is covered, and its score.
-
-        All three are `[N]`, and its targets' mid-ranks follow. `row` is each one's sequence.
-        The figures of an entry whose target is not finite mean nothing.
-        """
+    ) -> Judgement:
+        """`row` is each entry's sequence."""
 
     @abstractmethod
     def promises(self, dist: Any, target: np.ndarray, groups: Any) -> tuple[Any, np.ndarray]:

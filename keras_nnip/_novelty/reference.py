@@ -16,6 +16,8 @@ from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._novelty import fit as novelty
 
 NOVELTIES = 1024
+# How many standard errors above the natural rate of repeats are too many.
+_SURPRISE = 4
 
 
 class Keys(NamedTuple):
@@ -50,6 +52,13 @@ class Keys(NamedTuple):
         short = self.shorten(keys)
         judged = short[short <= float(self.reach)]
         return int(np.isin(judged, np.asarray(self.least)[: int(self.count)]).sum()), len(judged)
+
+    def beyond_chance(self, repeats: float, judged: float) -> bool:
+        # The natural rate is itself an estimate, from `size` rows.
+        size = float(self.count) + 1
+        rate = min(float(self.natural_rate) + 1 / size, 1)
+        error = np.sqrt(judged * rate * (1 - rate) * (1 + judged / size))
+        return bool(repeats > judged * rate + _SURPRISE * error)
 
 
 class Reference(NamedTuple):

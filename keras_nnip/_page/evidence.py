@@ -26,6 +26,14 @@ class Point(NamedTuple):
     rows: float
 
 
+class Trial(NamedTuple):
+    """What is behind a coverage."""
+
+    rows: float  # independent ones
+    size: float | None = None  # the intervals' mean width, or the sets' mean size
+    open: float = 0  # the share of them that rule nothing out
+
+
 class Evidence(NamedTuple):
     guarantee: str | None  # as in `Report`
     conformal_rows: int
@@ -34,5 +42,8 @@ class Evidence(NamedTuple):
     validation_rows: int
     moved: tuple[Moved, ...]
     curve: tuple[Point, ...]
-    tried: tuple[float, ...]  # the independent rows behind the coverage: overall, then by segment
+    trials: tuple[Trial, ...]  # overall, and then by segment
+    output_coverages: tuple[float, ...]
+    seen_before: bool  # whether more rows repeat those of the calibration than chance would give
+    title: str  # the model, and the day
     versions: tuple[tuple[str, str], ...]

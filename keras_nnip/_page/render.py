@@ -8,19 +8,17 @@ from keras_nnip._page.text import label_text, percent
 if TYPE_CHECKING:
     from keras_nnip._layer.audit import Audit
 
-_SEGMENTS_SHOWN = 40
+_SEGMENTS_SHOWN, _OUTPUTS_SHOWN = 40, 8
 
 
-def _worst(segments: list[verdict.Judged]) -> list[verdict.Judged]:
+def _worst(parts: list[verdict.Judged], count: int) -> list[verdict.Judged]:
     """Those to show, in their own order."""
 
     def concern(place: int) -> tuple[float, ...]:
-        _, figures, ends, state = segments[place]
-        return state != "short", ends[1] if ends else 1, -figures.flagged
+        _, figures, _, ends, state = parts[place]
+        return state != "short", state != "open", ends[1] if ends else 1, -figures.flagged
 
-    return [
-        segments[i] for i in sorted(sorted(range(len(segments)), key=concern)[:_SEGMENTS_SHOWN])
-    ]
+    return [parts[i] for i in sorted(sorted(range(len(parts)), key=concern)[:count])]
 
 
 def render(audit: "Audit") -> str:
@@ -43,9 +41,10 @@ def render(audit: "Audit") -> str:
         "count": "{:,.0f}".format,
         "exact": "{:.1%}".format,
     }
-    overall, segments = verdict.judged(audit)
-    tone, headline = verdict.headline(audit, overall, segments)
-    rows = [overall, *_worst(segments)]
+    overall, segments, outputs = verdicts = verdict.judged(audit)
+    tone, headline = verdict.headline(audit, verdicts)
+    rows = [overall, *_worst(outputs, _OUTPUTS_SHOWN), *_worst(segments, _SEGMENTS_SHOWN)]
+    kinds = ("outputs", outputs, _OUTPUTS_SHOWN), ("segments", segments, _SEGMENTS_SHOWN)
     # The axis of the coverages starts at a round number below all that it shows.
     least = min([2 * audit.level - 1, *(row.range[0] for row in rows if row.range)])
     page = templates.get_template("audit.html").render(
@@ -54,6 +53,7 @@ def render(audit: "Audit") -> str:
         tone=tone,
         headline=headline,
         rows=rows,
+        cut=[(name, len(parts), shown) for name, parts, shown in kinds if len(parts) > shown],
         start=max(int(20 * least - 1e-9), 0) / 20,
         tolerance=verdict.tolerance(audit.level),
         margin=verdict.SURE_WITHIN * verdict.tolerance(audit.level),

@@ -1,8 +1,11 @@
 """Whether the error bars held on a batch: overall, in each segment, and in one sentence."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from scipy import special
+
+from keras_nnip._page.evidence import Trial
 
 if TYPE_CHECKING:
     from keras_nnip._layer.audit import Audit
@@ -10,6 +13,7 @@ if TYPE_CHECKING:
 WARNING_LEVEL = 0.01
 # To count as having held, a coverage must be known to within this many tolerances below its level.
 SURE_WITHIN = 2.5
+_ALL_BUT = 0.95  # From this share on, endless intervals or full sets are all that was tested.
 
 
 def tolerance(level: float) -> float:
@@ -25,49 +29,82 @@ def share_range(share: float, rows: float, risk: float = 0.05) -> tuple[float, f
 
 
 class Judged(NamedTuple):
-    """All the rows, or one segment."""
+    """All the rows, one segment, or one output."""
 
     label: Any
     figures: Any  # an `Audit` or a `Segment`
+    trial: Trial
     range: tuple[float, float] | None  # of its coverage
-    state: str | None  # "held", "short" or "unsure"; None without a coverage
+    state: str | None  # "held", "short", "unsure" or "open"; None without a coverage
 
 
-def _judged(label: Any, figures: Any, rows: float, level: float, tests: int) -> Judged:
+class Verdicts(NamedTuple):
+    overall: Judged
+    segments: list[Judged]
+    outputs: list[Judged]
+
+
+def _judged(label: Any, figures: Any, trial: Trial, level: float, tests: int) -> Judged:
     if (coverage := figures.coverage) is None:
-        return Judged(label, figures, None, None)
-    low, high = share_range(coverage, rows)
+        return Judged(label, figures, trial, None, None)
+    ends = share_range(coverage, trial.rows)
     # Among many segments, one would otherwise fall short by chance.
-    surely = share_range(coverage, rows, 2 * WARNING_LEVEL / tests)[1] < level
+    surely = share_range(coverage, trial.rows, 2 * WARNING_LEVEL / tests)[1] < level
     if surely and coverage <= level - tolerance(level):
-        return Judged(label, figures, (low, high), "short")
-    held = low >= level - SURE_WITHIN * tolerance(level)
-    return Judged(label, figures, (low, high), "held" if held else "unsure")
+        state = "short"
+    elif trial.open >= _ALL_BUT:
+        state = "open"
+    else:
+        state = "held" if ends[0] >= level - SURE_WITHIN * tolerance(level) else "unsure"
+    return Judged(label, figures, trial, ends, state)
 
 
-def judged(audit: "Audit") -> tuple[Judged, list[Judged]]:
-    """Overall, and by segment."""
-    parts: list[tuple[Any, Any]] = [(None, audit), *audit.segments.items()]
-    tried = audit._evidence.tried if audit._evidence else [figures.rows for _, figures in parts]
-    overall, *segments = (
-        _judged(label, figures, rows, audit.level, len(audit.segments) if place else 1)
-        for place, ((label, figures), rows) in enumerate(zip(parts, tried, strict=True))
+def judged(audit: "Audit") -> Verdicts:
+    evidence, level, segments = audit._evidence, audit.level, audit.segments
+    bare = [Trial(audit.rows), *(Trial(each.rows) for each in segments.values())]
+    (whole, *trials), outputs = (
+        (evidence.trials, evidence.output_coverages) if evidence else (bare, ())
     )
-    return overall, segments
+    pairs = zip(segments.items(), trials, strict=True)
+    return Verdicts(
+        _judged(None, audit, whole, level, 1),
+        [_judged(*segment, trial, level, len(segments)) for segment, trial in pairs],
+        [
+            _judged(
+                f"Output {i}", replace(audit, coverage=c), Trial(whole.rows), level, len(outputs)
+            )
+            for i, c in enumerate(outputs)
+        ],
+    )
 
 
-def headline(audit: "Audit", overall: Judged, segments: list[Judged]) -> tuple[str, str]:
+def _among(verdicts: Verdicts, *states: str) -> str:
+    """Such as "2 of 9 segments"; empty if none is in such a state."""
+    counts = [(sum(each.state in states for each in part), len(part)) for part in verdicts[1:]]
+    named = zip(counts, ("segments", "outputs"), strict=True)
+    return " and ".join(f"{some:,} of {count:,} {name}" for (some, count), name in named if some)
+
+
+def headline(audit: "Audit", verdicts: Verdicts) -> tuple[str, str]:
     """Its tone, "good", "mixed" or "bad", and its words."""
-    if overall.state == "short":
-        return "bad", "The error bars did not hold on these rows."
-    if short := sum(segment.state == "short" for segment in segments):
-        return "bad", f"The error bars did not hold in {short:,} of {len(segments):,} segments."
-    if overall.state == "unsure":
-        return "mixed", "There are too few outcomes to tell whether the error bars hold."
-    if overall.state == "held" and audit.warnings:
-        return "mixed", "The error bars held, but there are findings to look into."
-    if overall.state == "held":
-        return "good", "The error bars held on these rows."
-    if audit.warnings:
+    state = verdicts.overall.state
+    if state is None and audit.warnings:
         return "mixed", "There are findings to look into. The error bars were not tested."
-    return "good", "These rows look like the training rows. The error bars were not tested."
+    if state is None:
+        return "good", "The inputs show no change that matters. The error bars were not tested."
+    if state == "short":
+        return "bad", "The error bars did not hold on these rows."
+    if short := _among(verdicts, "short"):
+        return "bad", f"The error bars did not hold in {short}."
+    if audit._evidence and audit._evidence.seen_before:
+        return "mixed", "The model has seen these rows before, so they are no test of it."
+    if state == "open":
+        return "mixed", "The error bars held only because they rule nothing out."
+    if state == "unsure":
+        return "mixed", "There are too few outcomes to tell whether the error bars hold."
+    held = "held overall, but there are findings to look into" if audit.warnings else "held overall"
+    if untold := _among(verdicts, "unsure", "open"):
+        return "mixed", f"The error bars {held}. For {untold}, these rows cannot tell."
+    if audit.warnings:
+        return "mixed", f"The error bars {held}."
+    return "good", "The error bars held on these rows."

@@ -68,6 +68,8 @@ class Classifier(ClassifierMixin, Estimator):
             # Keras would weigh only the training rows, and calibration would then undo that.
             if given := options.pop("class_weight", None):
                 weights = compute_class_weight(given, classes=self.classes_, y=y)
+                if not (weights >= 0).all():
+                    raise ValueError(f"`class_weight` must have weights from 0 up. Got {given!r}.")
                 parts = [_weighted(part, weights) for part in parts]
             self._fit(X, parts[0], parts[1], options)
         return self
@@ -101,7 +103,7 @@ class Classifier(ClassifierMixin, Estimator):
         codes = {label: code for code, label in enumerate(self.classes_.tolist())}
         if strange := [label for label in labels if label not in codes]:
             raise ValueError(
-                f"y has the label {strange[0]!r}, which `fit` never saw. Drop its rows."
+                f"There is a label {strange[0]!r}, which `fit` never saw in y. Drop its rows."
             )
         return np.array([codes[label] for label in labels], int)
 

@@ -21,6 +21,7 @@ from keras_nnip._api.predict import predict
 from keras_nnip._data.models import heads_of, require_model
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.head import SparseGPHead
+from keras_nnip._warnings import warn
 from keras_nnip.sklearn._pickling import Pickled
 
 
@@ -84,6 +85,11 @@ class Estimator(BaseEstimator):
         state = dict(super().__getstate__())
         return state | ({"model_": Pickled(self.model_)} if "model_" in state else {})
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if isinstance(state.get("model_"), Pickled):  # `copy.copy` passes the state on as it is
+            self.model_ = state["model_"].model
+
     @contextmanager
     def _afresh(self) -> Iterator[None]:
         """A `fit` that fails leaves the estimator as it was."""
@@ -125,6 +131,11 @@ class Estimator(BaseEstimator):
             raise ValueError(
                 f"`y_val` must be like y, with an entry for each of the {len(given.X):,} rows of "
                 f"`X_val`. Got shape {np.shape(y_val)}."
+            )
+        if rows.weight is not None and np.ptp(rows.weight):
+            warn(
+                "`sample_weight` does not reach the rows of `X_val`, so calibration follows their "
+                "unweighted mix, and can undo the weights. To weigh classes, use `class_weight`."
             )
         return [rows, given]
 

@@ -13,15 +13,17 @@ class Pickled:
     """Stands for a model in a pickle, and comes out of it as that model."""
 
     def __init__(self, model: keras.Model) -> None:
-        self._model = model
+        self.model = model
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Cloudpickle also carries a function that another function has defined.
-        objects = cloudpickle.dumps(own_objects(self._model, compiled=True))
-        return load, (objects, pickle.dumps(self._model))
+        found, registered = own_objects(self.model, True), keras.saving.get_custom_objects()
+        objects = {name: each for name, each in found.items() if name not in registered}
+        # Plain pickle cannot name what a function has defined. It can name all the rest.
+        inner = {name: objects.pop(name) for name in [*objects] if "<" in found[name].__qualname__}
+        return load, (objects, cloudpickle.dumps(inner), pickle.dumps(self.model))
 
 
-def load(objects: bytes, model: bytes) -> keras.Model:
+def load(objects: dict[str, Any], inner: bytes, model: bytes) -> keras.Model:
     """Released pickles name this function, so it must stay here."""
-    with keras.saving.custom_object_scope(pickle.loads(objects)):
+    with keras.saving.custom_object_scope(objects | pickle.loads(inner)):
         return pickle.loads(model)

@@ -36,6 +36,10 @@ def network(X, y, loss="mse", activation=None, outputs=None, seen=None):
     return model
 
 
+def quartic(target, prediction):
+    return keras.ops.mean((target - prediction) ** 4, -1)
+
+
 def regressor(epochs=1, **more):
     fit = {"epochs": epochs, "batch_size": 1000, "validation_freq": epochs}
     return Regressor(network, **{"fit_kwargs": fit, "head_kwargs": HEAD, "random_state": 0, **more})
@@ -151,7 +155,10 @@ def test_the_users_own_validation_rows(make):
     ]:
         with pytest.raises(ValueError, match=words):
             estimator.fit(x, y, **given)
-    assert keras_nnip.report(estimator.model_) == report
+    with warnings.catch_warnings(), pytest.raises(UserWarning, match="does not reach"):
+        warnings.simplefilter("error")
+        estimator.fit(x, y, np.arange(150), X_val=x, y_val=y)
+    assert keras_nnip.report(copy.copy(estimator).model_) == report
 
 
 def test_unshuffled_rows_warn_if_they_are_sorted_by_class():
@@ -180,7 +187,7 @@ def test_the_users_own_loss_metric_and_layer_survive_pickle_in_another_process(t
 
     def build(X, y):
         model = support.mlp(Halved(), keras.layers.Dense(8, "relu"), keras.layers.Dense(1))
-        model.compile("adam", squared, metrics=[largest])
+        model.compile("adam", squared, metrics=[largest, quartic])
         return model
 
     x, y = support.table()

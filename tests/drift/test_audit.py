@@ -214,6 +214,27 @@ def test_categories_go_by_their_names(encoding):
         assert len(result.columns) == 1 and words in str(result)
 
 
+@pytest.mark.parametrize("encoding", ["embedding", "one_hot"])
+@support.about_tensorflow
+def test_a_few_rows_in_a_new_category_are_named(encoding):
+    x, _ = monitored.records(2000, 1)
+    x["city"][:38] = "Rome"
+    assert "'city' has new categories in 2%" in str(audit(monitored.dict_model(encoding), x))
+
+
+def test_the_total_of_rare_counts_is_judged():
+    def draw(seed, rate=0.2):
+        return support.table(4000, seed=seed)[0], np.random.default_rng(seed).poisson(rate, 4000)
+
+    last = layers.Dense(1, "exponential", kernel_initializer="zeros")
+    model = attach(support.mlp(last), likelihood="poisson", num_points=16)
+    last.bias.assign([np.log(0.2)])
+    calibrate(model, *draw(0), validation_data=draw(1))
+    assert not audit(model, *draw(2)).warnings
+    x, y = draw(2, 0.1)
+    assert f"The targets total {y.sum()}, where" in str(audit(model, x, y))
+
+
 def test_images_are_tested_as_a_whole():
     model, images = monitored.image_model(), monitored.images(200, 1)
     assert audit(model, images).drift_p_value > 0.01

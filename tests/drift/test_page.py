@@ -45,8 +45,10 @@ def test_the_verdict_follows_the_outcomes(model):
         (audit(model, x[:20], y[:20]), "too few outcomes to tell"),
         (audit(model, x, y + monitored.NOISE), "did not hold on these rows"),
         (audit(model, x, y + rare / 3, by=rare), "did not hold in 1 of 2 segments"),
-        (audit(model, x.assign(smoker=0), y), "held, but there are findings"),
-        (audit(model, x), "look like the training rows. The error bars were not tested"),
+        (audit(model, x.assign(smoker=0), y), "held overall, but there are findings"),
+        (audit(model, x, y, by=np.arange(2000) % 200), "held overall. For"),
+        (audit(model, *monitored.table(1500, 100)), "has seen these rows before"),
+        (audit(model, x), "no change that matters. The error bars were not tested"),
         (audit(model, x.assign(age=40), by=rare), "findings to look into. The error bars were not"),
     ]:
         assert words in Page(result).text
@@ -112,6 +114,27 @@ def test_categories_are_drawn_by_name(encoding):
     shares = [np.mean(rows["city"] == "Lima") for rows in (monitored.records(600, 100)[0], x)]
     assert moved.bars[0].label == "'Lima'"
     np.testing.assert_allclose(moved.bars[0][1:], shares)
+
+
+@pytest.mark.filterwarnings("ignore:A guarantee at level")
+def test_neither_endless_intervals_nor_other_outputs_hide_a_failure():
+    def draw(rows, seed):
+        x, y = support.table(rows, seed=seed)
+        return x, np.stack([y, -y], 1)
+
+    model = support.mlp(support.head(2))
+    calibrate(model, *draw(300, 0))
+    conformalize(model, *draw(600, 1), groups=np.arange(600) < 5)
+    x, y = draw(2000, 2)
+    assert "only because they rule nothing out" in Page(audit(model, x, y + 50, level=0.999)).text
+    by = np.arange(2000) < 500
+    text = Page(audit(model, x, y + 50 * by[:, None], by=by)).text
+    assert "100.0%: rules nothing out" in text and "For 1 of 2 segments, these rows cannot" in text
+    assert "segment 2 was no group" in str(audit(model, x, y, by=np.arange(2000) % 3))
+    centre = predict(model, x).predictive().mean().numpy()
+    result = audit(model, x, centre + (y - centre) * [0, 1.35])
+    assert result.coverage > 0.88 and "of the targets of output 1" in str(result)
+    assert "did not hold in 1 of 2 outputs" in Page(result).text
 
 
 def test_among_many_segments_the_worst_are_shown(model):

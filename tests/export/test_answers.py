@@ -108,6 +108,12 @@ def test_guarantees_by_group_accept_and_the_best_answer(guaranteed, kind, tmp_pa
     if kind == "onnx":
         assert set(list(served)[-4:]) == set(expected)
         assert list(served)[:-4] == sorted(list(served)[:-4])
+    if kind == "litert":
+        interpreter = tf.lite.Interpreter(str(tmp_path / "m"))
+        named = interpreter.get_signature_runner().get_output_details()
+        last = {output["index"] for output in interpreter.get_output_details()[-4:]}
+        assert last == {named[name]["index"] for name in expected}
+        assert "group" in interpreter.get_input_details()[-1]["name"]
     expected |= {"price_p_value": price.p_value(), "kind_p_value": classes.p_value()}
     for level, name in ((0.9, "90"), (0.995, "99_5")):
         found = _by_index(lambda groups, level=level: classes.prediction_set(level, groups=groups))
@@ -130,7 +136,8 @@ def test_tracked_groups_of_sequences_with_bounds(kind, tmp_path):
     model = keras.Sequential([keras.Input((2, 3), name="x"), *body])
     calibrate(model, x[:300], y[:300])
     track(model, x[300:], y[300:], groups=SHOPS[300:])
-    export(model, tmp_path / "m", kind, levels=0.8, groups=LISTED)
+    with pytest.warns(UncertaintyWarning, match="1 of the labels in `groups`, such as 'East'"):
+        export(model, tmp_path / "m", kind, levels=0.8, groups=[*LISTED, "East"])
     dist = model(x)
     upper = _by_index(lambda groups: dist.interval(0.8, groups=groups)[1])
     assert np.mean(upper != dist.interval(0.8)[1].numpy()) > 0.3
@@ -169,7 +176,7 @@ def test_requests_that_cannot_be_served(tmp_path):
         with pytest.raises((ValueError, RuntimeError), match=words):
             export(model, tmp_path, **options)
     assert not list(tmp_path.iterdir())
-    with pytest.warns(UncertaintyWarning, match="`group` will change nothing"):
+    with pytest.warns(UncertaintyWarning, match="such as 'west', have no guarantee"):
         export(regressor, tmp_path, levels=[0.9], groups=LISTED)
     loaded, expected = tf.saved_model.load(str(tmp_path)), regressor(X).interval(0.9)[1]
     np.testing.assert_allclose(loaded.serve(X, INDEX)["upper_90"], expected, 1e-3, 1e-3)

@@ -200,17 +200,17 @@ def test_every_built_in_activation_exports(kind, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "options"), [("floor area", {}), ("Group", {"groups": [1]})])
-@pytest.mark.filterwarnings("ignore:This model has no guarantee")
+@pytest.mark.filterwarnings("ignore:1 of the labels")
 def test_an_input_with_an_unfit_name_gets_a_remedy_that_works(name, options, tmp_path):
     inputs = keras.Input((3,), name=name)
     model = keras.Model({name: inputs}, support.head(1)(layers.Dense(4, "relu")(inputs)))
     calibrate(model, {name: X}, Y)
-    options = options | {"format": "onnx", "levels": [0.9] * bool(options)}
+    options = options | {"levels": [0.9] * bool(options)}
     with pytest.raises(ValueError, match=f"input named '{name}'.*input_signature"):
         export(model, tmp_path / "m", **options)
     assert not list(tmp_path.iterdir())
     signature = {name: tf.TensorSpec([None, 3], name="area")}
     export(model, tmp_path / "m", input_signature=signature, **options)
     rest = {"group": np.zeros(len(X), "int32")} if "groups" in options else {}
-    served = serve("onnx", tmp_path / "m", area=X, **rest)
+    served = serve("tf_saved_model", tmp_path / "m", area=X, **rest)
     np.testing.assert_allclose(served["stddev"], support.sd(model, {name: X}), rtol=1e-3)

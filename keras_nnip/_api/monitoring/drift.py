@@ -20,7 +20,8 @@ _NOVELTY_LEVELS = (0.5, 0.8, 0.95, 0.99)
 _IN_SAMPLE_ROWS = 100
 _DESCRIBED, _DRAWN = 5, 8
 # Two shares differ by enough to matter at 5 points, or from 2 points if the rarer side doubles.
-_LEAST_GAPS = 0.02, 0.05
+# New categories matter as soon as they double.
+_LEAST_GAP, _AMPLE_GAP = 0.02, 0.05
 
 
 class Standard(NamedTuple):
@@ -50,10 +51,10 @@ class Categories(NamedTuple):
     found: np.ndarray
 
 
-def _gap(usual: Any, found: Any) -> int | None:
+def _gap(usual: Any, found: Any, least: float = _LEAST_GAP) -> int | None:
     """The flat place of the largest difference between these shares that matters, if any does."""
     gaps, rarest = np.abs(found - usual), np.min([usual, found, 1 - usual, 1 - found], 0)
-    mattering = gaps * (gaps >= np.clip(rarest, *_LEAST_GAPS))
+    mattering = gaps * (gaps >= np.clip(rarest, least, _AMPLE_GAP))
     return int(np.argmax(mattering)) if mattering.any() else None
 
 
@@ -140,16 +141,16 @@ class InputCounts:
         if missing := self._missing[place] / self._positions:
             return f"has NaN or infinity in {percent(missing)} of the rows"
         unseen = self._unseen[place] / self._positions if new else 0
-        if new and _gap(standard.block.new[place], unseen) is not None:
+        if new and _gap(standard.block.new[place], unseen, 0) is not None:
             return f"has new categories in {percent(unseen)} of the rows"
         if categories := self._categories(column, place, usual):
+            if place >= len(standard.unseen):
+                strays = [each[: column.lookup.num_oov_indices].sum() for each in categories[1:]]
+                is_stray = column.places.index(place) < column.lookup.num_oov_indices
+                if is_stray and strays[1] > strays[0] and _gap(strays[0], strays[1], 0) is not None:
+                    return f"has new categories in {percent(strays[1])} of the rows"
             if (at := _gap(categories.usual, categories.found)) is None:
                 return None
-            if place >= len(standard.unseen):
-                # What new categories gain, the others lose.
-                strays = [each[: column.lookup.num_oov_indices].sum() for each in categories[1:]]
-                if strays[1] > strays[0] and _gap(*strays) is not None:
-                    return f"has new categories in {percent(strays[1])} of the rows"
             value = _category(column, categories.codes[at])
             return f"is {value} in {_against(categories.found[at], categories.usual[at])}"
         if column.as_given and self._low[place] == self._high[place]:
