@@ -355,6 +355,8 @@ def _write_estimator(_, folder):
     estimator.fit(x[TRAINING], y[TRAINING, 0]).conformalize(x[HELD_OUT], y[HELD_OUT, 0])
     kept = estimator, nnip.report(estimator.model_)
     (folder / "estimator.pickle").write_bytes(pickle.dumps(kept))
+    result = nnip.audit(estimator.model_, x[HELD_OUT] + [2, 0, 0], y[HELD_OUT])
+    (folder / "audit.pickle").write_bytes(pickle.dumps(result))
     np.savez(folder / "answers", x=x[NEW], interval=estimator.predict_interval(x[NEW], 0.9))
 
 

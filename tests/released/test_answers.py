@@ -113,6 +113,9 @@ def test_a_pickled_estimator_and_report_open(folder, tmp_path):
     found = estimator.predict_interval(expected["x"], 0.9)
     np.testing.assert_allclose(found, expected["interval"], rtol=1e-3, atol=1e-4)
     assert summary == report(estimator.model_) and summary.guarantee == "conformal"
+    if folder.parent.name != "format_2":
+        result = pickle.loads((tmp_path / "audit.pickle").read_bytes())
+        assert result.columns == (0,) and f"{result.coverage:.1%}" in result.to_html()
 
 
 def test_the_arrays_keep_their_names_and_default_shapes():
