@@ -79,5 +79,6 @@ def test_the_quick_start_runs(tmp_path):
     ids=lambda p: p.name,
 )
 def test_links_in_the_docs_lead_somewhere(path):
-    for target in re.findall(r"\]\((?!http)([^)#]+)", path.read_text(encoding="utf-8")):
+    prose = re.sub("```.*?```", "", path.read_text(encoding="utf-8"), flags=re.DOTALL)
+    for target in re.findall(r"\]\((?!http)([^)#]+)", prose):
         assert (path.parent / target).exists(), target

@@ -85,9 +85,8 @@ def _labels(by: Any, x: Any, rows: int | None) -> np.ndarray | None:
             raise ValueError(f"x has no column {by!r}. Pass `by` as a label for each row.")
         by = x[by]
     if isinstance(by, np.ndarray) and by.dtype.kind in "mM":
-        by = list(
-            by.ravel() if by.shape[1:] == (1,) else by
-        )  # or nanoseconds would become integers
+        # As objects, an array's nanoseconds would become integers.
+        by = list(by.ravel() if by.shape[1:] == (1,) else by)
     labels = np.asarray(by.numpy() if tf.is_tensor(by) else by, object)
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
     if labels.ndim != 1 or len(labels) != (len(labels) if rows is None else rows):
@@ -133,9 +132,9 @@ class _Auditor:
     """One head's tallies."""
 
     def __init__(self, head: SparseGPHead, standard: Standard, level: float, labels: Any) -> None:
+        self._setup, self._level, self._labels = head._setup(), level, labels
+        self._grouped, self._notes = _are_groups(head, labels)
         self._known, self._repeats = head._state.blocks()["reference"].inputs, np.zeros(2)
-        self._setup, self._level = head._setup(), level
-        self._labels, (self._grouped, self._notes) = labels, _are_groups(head, labels)
         self._standard, self._guarantee = standard, guarantees.in_force(head._state.blocks())
         self._inputs = InputCounts(standard)
         checked = self._guarantee[1] or standard.validation_rows
@@ -152,11 +151,8 @@ class _Auditor:
 
     def result(self, name: str) -> Audit:
         drift, overall = self._inputs.verdict(self._rows), self._outcomes.overall
-        warnings = (
-            drift.warnings
-            + self._outcomes.warnings()
-            + self._notes * (overall.coverage is not None)
-        )
+        notes = [] if overall.coverage is None else self._notes
+        warnings = drift.warnings + self._outcomes.warnings() + notes
         evidence = Evidence(
             *self._guarantee,
             self._grouped,

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._export.pruning import prune
+from keras_nnip._export.special import FROM_BASIC_OPS
 
 Served = Callable[..., dict[str, Any]]
 _PRODUCTS = ("Mul", "MatMul", "BatchMatMulV2")
@@ -103,7 +104,9 @@ def _in_released_order(content: bytes, names: list[str], arguments: int) -> byte
 def litert(program: Program, path: str) -> Callable[[], Served]:
     program = program._replace(function=_without_zero_factors(program.function))
     with tempfile.TemporaryDirectory() as folder:
-        names = _private.argument_names(_write_archive(program, folder))
+        # TensorFlow 2.18's converter lacks this activation.
+        with _private.ops_replaced({"Softsign": FROM_BASIC_OPS["Softsign"]}):
+            names = _private.argument_names(_write_archive(program, folder))
         converter = tf.lite.TFLiteConverter.from_saved_model(folder, ["serving_default"])
         content = converter.convert()
     Path(path).write_bytes(_in_released_order(content, names, len(program.arguments)))

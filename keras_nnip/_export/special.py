@@ -25,6 +25,7 @@ FROM_BASIC_OPS = {
     "Erf": lambda x: 1 - _erfc(x),
     "Erfc": _erfc,
     "Expm1": lambda x: tf.exp(x) - 1,
+    "Softsign": lambda x: x / (1 + tf.abs(x)),
     "Asinh": _asinh,
     "Atanh": lambda x: tf.math.log((1 + x) / (1 - x)) / 2,
 }

@@ -62,9 +62,8 @@ def _judged(label: Any, figures: Any, trial: Trial, level: float, tests: int) ->
 def judged(audit: "Audit") -> Verdicts:
     evidence, level, segments = audit._evidence, audit.level, audit.segments
     bare = [Trial(audit.rows), *(Trial(each.rows) for each in segments.values())]
-    (whole, *trials), outputs = (
-        (evidence.trials, evidence.output_coverages) if evidence else (bare, ())
-    )
+    whole, *trials = evidence.trials if evidence else bare
+    outputs = evidence.output_coverages if evidence else ()
     pairs = zip(segments.items(), trials, strict=True)
     return Verdicts(
         _judged(None, audit, whole, level, 1),

@@ -82,10 +82,10 @@ def _guaranteed(problem, rng):
     return model, (x, y, groups)
 
 
-def _assert_covers(level, held_out, new):
+def _assert_covers(level, held_out, new, tipped=0):
     """Each is booleans `[rows, outputs]`. New rows may fall short by the theorem's own spread."""
     k, n = rank(level, len(held_out)), len(held_out)
-    assert np.all(held_out.sum(0) >= k)
+    assert np.all(held_out.sum(0) >= k - tipped)
     assert np.all(new.sum(0) >= stats.betabinom(len(new), k, n + 1 - k).ppf(1e-4))
 
 
@@ -149,5 +149,6 @@ def test_coverage_after_an_export(seed, tmp_path):
     serve, found = _served(model, kind, str(tmp_path / "served"), level), []
     for x, y, _ in (held_out, problem.rows_from(rng, 1500)):
         found += [inside(y, [serve(x)[f"{end}_{100 * level:g}"] for end in ("lower", "upper")])]
-    _assert_covers(level, *found)
+    # LiteRT's rounding can tip the very row that set the threshold.
+    _assert_covers(level, *found, tipped=int(kind == "litert"))
     assert abs(found[1].mean() - inside(y, predict(model, x).interval(level)).mean()) < 0.03

@@ -42,6 +42,9 @@ def _classifier(pack):
 def classifier(request):
     if support.BACKEND != "tensorflow":
         pytest.skip("Keras runs a network of strings only on TensorFlow.")
+    ordered = OrderedDict(b=0, a=1)
+    if request.param is OrderedDict and keras.tree.pack_sequence_as(ordered, [0, 1]) != ordered:
+        pytest.skip("Keras 3.6 swaps an OrderedDict's inputs, with or without a head.")
     return _classifier(request.param)
 
 

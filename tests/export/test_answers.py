@@ -23,6 +23,7 @@ LISTED, INDEX = ["west", "north"], np.resize(np.int32([1, -1, 0, 2]), 600)
 def test_the_special_functions_are_scipys():
     x = np.r_[-np.geomspace(1e-4, 30, 200), 0, np.geomspace(1e-4, 30, 200)].astype("float32")
     oracles = {"Erf": special.erf, "Erfc": special.erfc, "Expm1": np.expm1, "Asinh": np.arcsinh}
+    oracles["Softsign"] = lambda x: tf.nn.softsign(x).numpy()
     for name, function in FROM_BASIC_OPS.items():
         at = x / 31 if name == "Atanh" else x
         expected = oracles.get(name, np.arctanh)(at.astype(float))

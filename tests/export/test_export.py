@@ -193,7 +193,7 @@ def test_every_built_in_activation_exports(kind, tmp_path):
     looped = layers.SimpleRNN(2, "gelu", unroll=kind == "litert")(layers.Reshape((2, 2))(hidden))
     features = layers.Concatenate()([*parts, looped])
     model = keras.Model(inputs, [support.head(1, name="gp")(hidden), features])
-    calibrate(model, X, [Y, None])
+    calibrate(model, X, [Y, Y])
     export(model, tmp_path / "m", kind)
     (served,) = (v for k, v in serve(kind, tmp_path / "m", x=X).items() if k.endswith("output"))
     np.testing.assert_allclose(served, support.array(model(X)[1]), rtol=1e-4, atol=1e-5)

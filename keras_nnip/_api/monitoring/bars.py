@@ -34,9 +34,8 @@ def of_numbers(
     values, first, counts = np.unique(quantiles, return_index=True, return_counts=True)
     # A cut lies just under a value, at an even place, or just over it, at an odd one.
     spread = np.linspace(0, len(values) - 1, _BARS - 1).round().astype(int)[1:]
-    tied = np.flatnonzero(
-        (counts >= len(quantiles) / _BARS) | (len(values) <= min(_BARS, len(quantiles) / 2))
-    )
+    discrete = len(values) <= min(_BARS, len(quantiles) / 2)
+    tied = np.flatnonzero((counts >= len(quantiles) / _BARS) | discrete)
     cuts = np.unique(np.r_[0, 2 * first[spread] + 1, 2 * first[tied], 2 * first[tied] + 1])
     ends = np.r_[-np.inf, quantiles[cuts // 2], np.inf]
     before = np.r_[0, usual[cuts], 1]

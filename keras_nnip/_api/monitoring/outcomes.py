@@ -144,14 +144,10 @@ class OutcomeSums:
         ranks, (m, n) = self._by_output[1] / self._total[_SCORED], self._sizes(self._total)
         remedy = "Check their units, or train and calibrate on recent rows."
         found, expected, squares = self._counts
-        least = max(
-            -special.ndtri(WARNING_LEVEL / 2) * np.sqrt(squares * (1 + n / m)),
-            _LEAST_EXCESS * expected,
-        )
-        if abs(found - expected) > least:
-            return [
-                f"The targets total {found:,.0f}, where {expected:,.0f} were expected. {remedy}"
-            ]
+        chance = -special.ndtri(WARNING_LEVEL / 2) * np.sqrt(squares * (1 + n / m))
+        if abs(found - expected) > max(chance, _LEAST_EXCESS * expected):
+            totals = f"{found:,.0f}, where {expected:,.0f} were expected"
+            return [f"The targets total {totals}. {remedy}"]
         worst = int(np.argmax(np.abs(ranks - 0.5)))
         score = abs(ranks[worst] - 0.5) / np.sqrt((1 / m + 1 / n) / 12)
         size = abs(np.sqrt(2) * special.ndtri(np.clip(ranks[worst], 1e-3, 1 - 1e-3)))
