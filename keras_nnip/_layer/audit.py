@@ -92,9 +92,8 @@ class Audit:
     def __str__(self) -> str:
         lines = [self._drift_sentence()]
         if self.columns:
-            names = ", ".join(map(label_text, self.columns[:10])) + ", ..." * (
-                len(self.columns) > 10
-            )
+            names = ", ".join(map(label_text, self.columns[:10]))
+            names += ", ..." * (len(self.columns) > 10)
             lines += [f"Columns that moved, most first: {names}"]
         lines += [f"Rows flagged as unusual: {self.flagged:.1%} (about 5% is usual)"]
         if outcomes := self._outcomes(self):

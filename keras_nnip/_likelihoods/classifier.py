@@ -21,6 +21,13 @@ from keras_nnip._predictive.classification import ClassSmoothing, Logits, class_
 from keras_nnip._predictive.smoothing import Agree, Smoothing
 
 
+def _class_numbers(target: np.ndarray) -> np.ndarray:
+    """From one-hot or sparse labels. A label that is not finite gives a number of no meaning."""
+    if target.shape[1] > 1:
+        return target.argmax(1)
+    return np.where(np.isfinite(target), target, 0)[:, 0].round().astype(int)
+
+
 class Classifier(Likelihood):
     exclusive: bool  # whether a row has just one class
     takes_logits = True
@@ -118,7 +125,7 @@ class Classifier(Likelihood):
         nll = self.negative_log_likelihood(logits, tf.cast(target, tf.float64))
         (tried, covered), sets = np.zeros((2, len(target))), np.zeros((len(target), 1))
         if not self.multi_label(setup.layout.outputs):
-            labels = target.argmax(1) if target.shape[1] > 1 else target[:, 0].round().astype(int)
+            labels = _class_numbers(target)
             sets = np.asarray(dist.prediction_set(level, groups=groups))
             tried, covered = tried + 1, sets[range(len(labels)), labels]
         elif dist._table("conformal").rows:
@@ -140,8 +147,7 @@ class Classifier(Likelihood):
         probs = np.asarray(self.probs(dist.predictive().logits_parameter()))
         if not self.exclusive:
             return probs, target
-        labels = target.argmax(1) if target.shape[1] > 1 else target[:, 0].round()
-        return probs.max(1, keepdims=True), (probs.argmax(1) == labels)[:, None]
+        return probs.max(1, keepdims=True), (probs.argmax(1) == _class_numbers(target))[:, None]
 
     def _memorised_warnings(self, problem: Problem) -> tuple[str, ...]:
         """Rows left out of novelty's centres are still rows that the network was trained on."""

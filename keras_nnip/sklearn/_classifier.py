@@ -14,9 +14,8 @@ from keras_nnip._data.models import heads_of
 from keras_nnip._warnings import warn
 from keras_nnip.sklearn._estimator import Estimator, Part, checked_weights, to_numpy
 
-_CHANCE = (
-    1e-3  # Below this, it is no accident that the rows held out lack a class, or have all of it.
-)
+# Below this, it is no accident that the rows held out lack a class, or have all of it.
+_CHANCE = 1e-3
 
 
 def _weighted(part: Part, class_weights: np.ndarray) -> Part:
