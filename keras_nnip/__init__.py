@@ -16,6 +16,7 @@ from keras_nnip._layer.audit import Audit
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.report import Report
+from keras_nnip._version import __version__ as __version__
 from keras_nnip._warnings import UncertaintyWarning
 
 __all__ = [

@@ -13,7 +13,16 @@ from tests import support
 PACKAGE = support.ROOT / "keras_nnip"
 # A module may import from its own tier and from those before it.
 WITHOUT_KERAS = [
-    *["_warnings", "_core", "_gp", "_predictive", "_offsets", "_conformal", "_likelihoods"],
+    *[
+        "_version",
+        "_warnings",
+        "_core",
+        "_gp",
+        "_predictive",
+        "_offsets",
+        "_conformal",
+        "_likelihoods",
+    ],
     *["_screening", "_novelty", "_drift", "_inference", "_page"],
 ]
 TIERS = [
