@@ -316,10 +316,16 @@ class Phase(enum.Enum):
     SERVE = enum.auto()  # Keras' `predict` or an exporter, which want plain tensors in the end
 
 
-def calling(training: bool = False) -> tuple[list[keras.Model], Phase]:
-    """The models around a running layer, innermost first, and why they are running.
+def _as_called(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A method's arguments before it changed them, which Keras' wrapper around it still has."""
+    wrapper = frame.f_back.f_locals if frame.f_back else {}
+    return wrapper.get("args", ())[1:], wrapper.get("kwargs", {})
 
-    Keras tells a layer neither, so they are read from the stack.
+
+def calling(training: bool = False) -> tuple[list[keras.Model], Phase, Any]:
+    """The models around a running layer, innermost first; why they run; and what they were given.
+
+    Keras tells a layer none of it, so it is read from the stack.
     """
     running = list(_methods_running())
     calls = [(m, frame) for m, frame in running if frame.f_code.co_name in ("__call__", "call")]
@@ -337,7 +343,7 @@ def calling(training: bool = False) -> tuple[list[keras.Model], Phase]:
         phase = Phase.SERVE
     else:
         phase = Phase.CALL
-    return list(models.values()), phase
+    return list(models.values()), phase, _as_called(calls[-1][1]) if calls else None
 
 
 class Evaluating(NamedTuple):
@@ -362,12 +368,13 @@ def evaluating() -> Evaluating | None:
 class RunningFit(NamedTuple):
     """The arguments of a `fit` in progress, after any `validation_split`."""
 
+    given: tuple[Any, ...]  # x, y and the weights as the user gave them, before that split
     training: tuple[Any, Any, Any]
     validation: tuple[Any, Any, Any] | None
     batch_size: int | None
     steps: int | None
     validation_steps: int | None
-    callbacks: list[keras.callbacks.Callback]
+    callbacks: keras.callbacks.CallbackList
     epoch_iterator: Any
 
 
@@ -376,17 +383,29 @@ def running_fit(model: keras.Model) -> RunningFit | None:
         if owner is model and frame.f_code.co_name == "fit" and "epoch_iterator" in frame.f_locals:
             scope = frame.f_locals
             validates = scope["validation_data"] is not None
+            args, kwargs = _as_called(frame)
+            given = dict(zip(frame.f_code.co_varnames[1:], args, strict=False)) | kwargs
             return RunningFit(
+                tuple(map(given.get, ("x", "y", "sample_weight"))),
                 (scope["x"], scope["y"], scope["sample_weight"]),
                 (scope["val_x"], scope["val_y"], scope["val_sample_weight"]) if validates else None,
                 scope["batch_size"],
                 # Keras takes -1 for "all".
                 max(scope["steps_per_epoch"] or 0, 0) or None,
                 max(scope["validation_steps"] or 0, 0) or None,
-                scope["callbacks"].callbacks,
+                scope["callbacks"],
                 scope["epoch_iterator"],
             )
     return None
+
+
+def stages(stream: Any) -> Iterator[Any]:
+    """A stream, and all that it draws from: data sets of `tf.data` or Grain, and samplers."""
+    yield stream
+    sources = [*getattr(stream, "_inputs", list)(), *getattr(stream, "parents", ())]
+    sources += [getattr(stream, name, None) for name in ("sampler", "batch_sampler", "_sampler")]
+    for source in (source for source in sources if source is not None):
+        yield from stages(source)
 
 
 def validation_iterator(model: keras.Model) -> Any:

@@ -28,7 +28,7 @@ class GaussianNLL(keras.losses.Loss):
 
     @backend.uncompiled
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        error, sd = errors(y_true, y_pred)
+        error, sd = errors(y_true, y_pred, for_loss=True)
         if sd is None:
             warn(
                 "GaussianNLL got a plain tensor, which has no error bars, and so used a variance "

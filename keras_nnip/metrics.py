@@ -1,7 +1,6 @@
 """Keras metrics of a regression head's error bars, for `compile` or to call directly.
 
-Inside `fit` the variance is the constant 1. They mean something in `evaluate`, once the head is
-calibrated.
+They are NaN until the head is calibrated, and so inside `fit`. Read them from `evaluate`.
 """
 
 import math
@@ -12,9 +11,8 @@ import numpy as np
 from keras import ops
 from scipy import special
 
-from keras_nnip import _private
 from keras_nnip._backend import backend
-from keras_nnip._layer.scored import errors
+from keras_nnip._layer.scored import errors, mask_of
 
 __all__ = ["CRPS", "NLL", "CalibrationError", "Coverage", "IntervalWidth"]
 
@@ -44,18 +42,19 @@ class _Average(keras.metrics.Metric):
 
     @backend.uncompiled
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
-        error, sd = errors(y_true, y_pred)
+        error, sd = errors(y_true, y_pred, for_loss=False)
         if sd is None:
             raise TypeError(
                 f"{type(self).__name__} needs a distribution, such as model(x) or "
                 "keras_nnip.predict(model, x) returns. model.predict gives only the mean."
             )
         weight = ops.ones_like(error, self.dtype)
-        for factor in (sample_weight, _private.mask_of(y_pred)):
+        for factor in (sample_weight, mask_of(y_pred)):
             if factor is not None:
                 factor = ops.cast(ops.convert_to_tensor(factor), self.dtype)
                 weight = weight * factor[(..., *(len(error.shape) - len(factor.shape)) * [None])]
         scores = ops.cast(self._score((error / sd)[..., None], sd[..., None]), self.dtype)
+        scores = ops.where(ops.isnan(sd)[..., None], math.nan, scores)
         weighted = ops.where(weight[..., None] == 0, 0, scores) * weight[..., None]
         self._total.assign_add(ops.sum(ops.reshape(weighted, [-1, self._scores]), 0))
         self._count.assign_add(ops.sum(weight))

@@ -1,7 +1,6 @@
 """`audit`."""
 
 import datetime
-from importlib import metadata
 from typing import Any, NamedTuple
 
 import keras
@@ -14,11 +13,13 @@ from keras_nnip._api.monitoring.drift import InputCounts, Standard
 from keras_nnip._api.monitoring.outcomes import OutcomeSums
 from keras_nnip._conformal import guarantees
 from keras_nnip._conformal.groups import group_keys
+from keras_nnip._core.names import is_frame
 from keras_nnip._core.rows import row_keys
-from keras_nnip._data.batches import Batches, is_stream
-from keras_nnip._data.frames import by_name
+from keras_nnip._data.frames import column_named
 from keras_nnip._data.models import by_head, ready_heads
+from keras_nnip._data.new_rows import new_rows
 from keras_nnip._data.reader import Chunk, Labelled, Reader
+from keras_nnip._data.streams import is_stream
 from keras_nnip._graph.origins import origins_of
 from keras_nnip._inference.schema import FORMAT_VERSION
 from keras_nnip._layer.audit import Audit
@@ -26,6 +27,7 @@ from keras_nnip._layer.checks import check_share
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._page.evidence import Evidence
+from keras_nnip._version import __version__
 
 
 class Seen(NamedTuple):
@@ -55,9 +57,7 @@ def _counted(chunk: Chunk) -> tuple[Seen, np.ndarray]:
 def _standard(model: keras.Model, head: SparseGPHead, x: Any, batch: Any, seen: Seen) -> Standard:
     blocks, notes, wiring = head._state.blocks(), head._state.notes(), head._view.wiring
     origins = origins_of(model, wiring, batch, np.asarray(seen.inputs))
-    leaves = names.leaves_of(
-        model, None if is_stream(x) else by_name(model, x), batch, notes.get("columns")
-    )
+    leaves = names.leaves_of(model, None if is_stream(x) else x, batch)
     unseen = [
         np.asarray(blocks["process"].features.categories.unseen)[slot.vocabulary]
         for slot in wiring.slots
@@ -81,9 +81,10 @@ def _labels(by: Any, x: Any, rows: int | None) -> np.ndarray | None:
     if by is None:
         return None
     if isinstance(by, str):
-        if not (hasattr(x, "keys") and by in x):
-            raise ValueError(f"x has no column {by!r}. Pass `by` as a label for each row.")
-        by = x[by]
+        column = column_named(x, by) if is_frame(x) else x.get(by) if hasattr(x, "keys") else None
+        if column is None:
+            raise ValueError(f"x has no one column {by!r}. Pass `by` as a label for each row.")
+        by = column.to_native() if is_frame(x) else column
     if isinstance(by, np.ndarray) and by.dtype.kind in "mM":
         # As objects, an array's nanoseconds would become integers.
         by = list(by.ravel() if by.shape[1:] == (1,) else by)
@@ -118,10 +119,8 @@ def _are_groups(head: SparseGPHead, labels: np.ndarray | None) -> tuple[bool, li
 
 
 def _versions() -> tuple[tuple[str, str], ...]:
-    # A checkout that is run without being installed has no version.
-    ours = next((each.version for each in metadata.distributions(name="keras-nnip")), "(checkout)")
     return (
-        ("keras_nnip", f"{ours} with saved format {FORMAT_VERSION}"),
+        ("keras_nnip", f"{__version__} with saved format {FORMAT_VERSION}"),
         ("Keras", f"{keras.version()} on {keras.backend.backend()}"),
         ("TensorFlow", tf.__version__),
         ("TensorFlow Probability", tfp.__version__),
@@ -218,7 +217,7 @@ def audit(
             "This model holds no summary of its training rows to compare with: it is from a format "
             "1 file, or has seen no rows. Call keras_nnip.calibrate(model, x, y) again."
         )
-    batches = Batches.for_calibrated(model, (x, y, None), batch_size, steps)
+    batches = new_rows(model, (x, y, None), batch_size, steps, beside=by)
     labels, auditors = _labels(by, x, batches.rows), dict[str, _Auditor]()
     reader, read = Reader.of(model, _measure), 0
     for chunks in reader.chunks(batches):

@@ -4,21 +4,47 @@ from typing import Any
 
 import keras
 
+from keras_nnip import _private
 from keras_nnip._api import calibration
 from keras_nnip._backend import backend
 from keras_nnip._conformal import guarantees
+from keras_nnip._core.names import columns_of, in_order, is_frame, matches
 from keras_nnip._data.batches import Batch, Batches
 from keras_nnip._data.models import by_head, forget_traces, heads_of, ready_heads
+from keras_nnip._data.naming import Names
 from keras_nnip._data.workers import together
 from keras_nnip._layer import from_weights
 from keras_nnip._layer.report import Report, make_report
 from keras_nnip._layer.state import commit
+from keras_nnip._layer.status import Status
 
 
 def _unpack(validation_data: Any) -> Batch:
     if isinstance(validation_data, list | tuple):
         return keras.utils.unpack_x_y_sample_weight(validation_data)
     return validation_data, None, None
+
+
+def _names_to_keep(model: keras.Model, x: Any) -> Names:
+    """The last calibration's still tell how the network reads a frame, unless it has changed.
+
+    Columns with other names start afresh, since calibrating is the way to rename them.
+    """
+    head = heads_of(model)[0]
+    if head._state is None or head._state.setup is None:
+        return Names()
+    known, tables = Names.of(model), list(filter(is_frame, keras.tree.flatten(x)))
+    found = [name for table in tables for name in columns_of(table)]
+    renamed = bool(found) and not all(matches(known.columns or [None], found))
+    if head._freshness.status(_private.all_models(model)) == Status.READY:
+        return Names(None if renamed else known.columns, known.targets)
+    if found and not renamed and not in_order(tables, known.columns or []):
+        raise ValueError(
+            "The network has changed, and these columns are not those of its last calibration, in "
+            "their order. Keras reads a frame by position, so put them as `fit` got them. If they "
+            "are, pass x.to_numpy(), or attach a new head."
+        )
+    return Names()
 
 
 def calibrate(
@@ -65,10 +91,11 @@ def calibrate(
         return report(model)
     forget_traces(model)
     with together(model) as workers, backend.undisturbed(model):
-        training, validation = Batches(model, (x, y, sample_weight), batch_size, steps), None
+        names, validation = _names_to_keep(model, x), None
+        training = Batches(model, (x, y, sample_weight), batch_size, steps, names=names)
         if validation_data is not None:
-            data = _unpack(validation_data)
-            validation = Batches(model, data, batch_size, validation_steps, once=True)
+            data, names = _unpack(validation_data), names.copy()
+            validation = Batches(model, data, batch_size, validation_steps, once=True, names=names)
         calibration.run(model, workers, training, validation, verbose)
     return report(model)
 

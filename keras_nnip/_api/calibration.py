@@ -9,11 +9,12 @@ import numpy as np
 
 from keras_nnip import _private
 from keras_nnip._conformal import guarantees
+from keras_nnip._core import names
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.recipe import Recipe
 from keras_nnip._core.rows import Rows
 from keras_nnip._core.sample import Sample
-from keras_nnip._data import arrays, frames, passes
+from keras_nnip._data import passes
 from keras_nnip._data.batches import Batch, Batches
 from keras_nnip._data.reader import Reader
 from keras_nnip._data.rounds import as_one_pass
@@ -23,7 +24,7 @@ from keras_nnip._gp.problem import Problem
 from keras_nnip._graph.losses import decide
 from keras_nnip._inference import diagnostics, offsets, steps
 from keras_nnip._inference.diagnostics import Notes
-from keras_nnip._screening import copies, leaks, outliers
+from keras_nnip._screening import copies, labels, leaks, outliers
 
 
 def _noting_randomness(
@@ -96,10 +97,11 @@ class _Job:
                 **figures,
                 "rows": problem.training.seen if self._merged else self._seen - int(wild[0]),
                 "set_aside": outliers.places(
-                    wild + self._wild_validation, self._limits, batches.columns
+                    wild + self._wild_validation,
+                    self._limits,
+                    names.readable(batches.names.columns),
                 ),
-                "columns": batches.columns,
-                "categories": batches.categories,
+                **batches.names.notes(),
                 "random_output": random,
             },
         )
@@ -122,9 +124,8 @@ def run(
     samples = list(map(as_one_pass, samples)) if training.repeats else samples
     validation_samples: list[Any] = len(samples) * [None]
     if validation is not None:
-        arrays.check_columns(validation.columns, training.columns)
-        frames.check_categories(validation.categories, training.categories)
         validation_samples = passes.samples(reader, validation, workers, "validation")
+        training.names.require_same(validation.names)
         if validation.repeats:
             validation_samples = list(map(as_one_pass, validation_samples))
 
@@ -136,10 +137,13 @@ def run(
     def total(place: int, summand: Callable[[Rows], Any]) -> Any:
         return sums(lambda i, rows: summand(rows) if i == place else ())[place]
 
-    jobs = [
-        _Job(_problem(model, reader, i, recipe, *pair), workers, partial(total, i))
-        for i, pair in enumerate(zip(samples, validation_samples, strict=True))
-    ]
+    pairs = enumerate(zip(samples, validation_samples, strict=True))
+    problems = [_problem(model, reader, i, recipe, *pair) for i, pair in pairs]
+    for problem in problems:
+        for batches, sample in ((training, problem.training), (validation, problem.validation)):
+            if batches and sample and batches.names.guessed:
+                labels.require_network_order(problem.setup, sample.rows)
+    jobs = [_Job(problem, workers, partial(total, i)) for i, problem in enumerate(problems)]
     whole = all(sample.is_whole for sample in samples)
     totals = len(jobs) * [None] if whole else sums(lambda i, rows: jobs[i].summand(rows))
     results, warnings = {}, []

@@ -14,10 +14,12 @@ from keras_nnip._conformal.histogram import Histogram
 from keras_nnip._core.rows import Rows, row_keys
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import by_head, ready_heads
+from keras_nnip._data.new_rows import new_rows
 from keras_nnip._data.reader import Labelled
 from keras_nnip._data.workers import Workers, together
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.report import make_report
+from keras_nnip._novelty.seen import SeenRows
 
 
 def _measure(labelled: Labelled) -> tuple[Rows, dict[str, tf.Tensor]]:
@@ -29,9 +31,28 @@ def _measure(labelled: Labelled) -> tuple[Rows, dict[str, tf.Tensor]]:
     return slim(rows), found
 
 
-def _gatherer(head: SparseGPHead, group_sizes: np.ndarray) -> HeldOut:
-    outputs, reference = head._view.outputs, head._state.blocks()["reference"]
-    return head._setup().likelihood.held_out(outputs)(outputs, reference, group_sizes)
+def _gathered(
+    model: keras.Model,
+    batches: Batches,
+    grouping: Grouping | None,
+    workers: Workers,
+    seen: dict[SparseGPHead, SeenRows],
+) -> tuple[dict[SparseGPHead, HeldOut], np.ndarray]:
+    """One pass: each head's scores, less the rows of any known leak; and the groups' keys."""
+    keys, numbers, sizes = _numbered(grouping, workers)
+    held_out = {
+        head: head._setup().likelihood.held_out(head._view.outputs)(head._view.outputs, sizes)
+        for head in seen
+    }
+    for head, (values, row, _, _) in outcomes(model, batches, grouping, _measure):
+        seen[head].add(values["key"], values["input key"], "score" in values)
+        if (kept := seen[head].kept(row, values["key"], values["input key"])).any():
+            row, values = row[kept], {name: value[kept] for name, value in values.items()}
+            held_out[head].add(row, None if grouping is None else numbers[row], values)
+    for each in held_out.values():
+        for histogram in each.histograms.values():
+            _pool(histogram, workers)
+    return held_out, keys
 
 
 def _numbered(grouping: Grouping | None, workers: Workers) -> list[np.ndarray]:
@@ -73,7 +94,8 @@ def conformalize(
     Args:
         model: A calibrated model. If this fails, it stays as it was.
         x: Rows that nothing else has seen: not training, early stopping or `calibrate`. They may
-            be in any form that `fit` takes. Each counts once, unless its weight is 0.
+            be in any form that `fit` takes. Each counts once, unless its weight is 0. Any
+            that repeat seen rows more than by chance are left out. If that is most, it raises.
         y: Their targets. Without any, it sets only `p_value` and leaves the rest.
         groups: An integer or a string for each row, in the order in which the rows come.
         batch_size: For arrays.
@@ -86,22 +108,28 @@ def conformalize(
     """
     with together(model) as workers:
         heads = ready_heads(model)
-        batches = Batches.for_calibrated(model, (x, y, None), batch_size, steps)
+        # A generator is kept, since a leak takes a second pass.
+        batches = new_rows(model, (x, y, None), batch_size, steps, beside=groups, once=False)
         grouping = Grouping.of(groups, batches.rows, workers)
-        keys, numbers, sizes = _numbered(grouping, workers)
-        held_out = {head: _gatherer(head, sizes) for head in heads}
-        for head, (values, row, _, _) in outcomes(model, batches, grouping, _measure):
-            held_out[head].add(row, None if groups is None else numbers[row], values)
+        seen = {
+            head: SeenRows(
+                head._state.blocks()["reference"], head._setup().likelihood.needs_targets
+            )
+            for head in heads
+        }
+        held_out, keys = _gathered(model, batches, grouping, workers, seen)
         if (y is not None or groups is not None) and not any(e.labelled for e in held_out.values()):
             raise ValueError(
                 "No head has targets, so there is nothing to guarantee but `p_value`, which has no "
                 "groups. Pass y as you would to fit, or leave out both y and `groups`."
             )
         results, reports, warnings = {}, {}, []
+        for each_seen in seen.values():
+            each_seen.counts = np.asarray(workers.total(each_seen.counts))
+        if leaks := {head: held_out[head].rows for head in heads if seen[head].has_leak()}:
+            held_out, keys = _gathered(model, batches, grouping, workers, seen)
+            warnings += [seen[h].warning(held_out[h].rows, given) for h, given in leaks.items()]
         for head, each in held_out.items():
-            for histogram in each.histograms.values():
-                _pool(histogram, workers)
-            each.repeats = np.asarray(workers.total(each.repeats))
             blocks, messages = each.blocks(keys)
             results[head._state] = head._state.packed(head._setup(), blocks)
             after = blocks if "conformal" in blocks else head._state.blocks()

@@ -10,12 +10,14 @@ import tensorflow as tf
 
 from keras_nnip._api.monitoring.saliency import kernel_inputs, saliency, with_leaves
 from keras_nnip._backend import backend
+from keras_nnip._core import names
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rows import Query
-from keras_nnip._data.batches import Batches, is_stream
+from keras_nnip._data import frames
 from keras_nnip._data.calls import compiled
-from keras_nnip._data.frames import input_names
-from keras_nnip._data.models import by_head, kept, paths_of, ready_heads
+from keras_nnip._data.models import by_head, kept, ready_heads
+from keras_nnip._data.new_rows import new_rows
+from keras_nnip._data.streams import is_stream
 from keras_nnip._drift import attribution
 from keras_nnip._drift.attribution import finite, normalised
 from keras_nnip._gp.problem import Setup
@@ -49,7 +51,7 @@ def _gradient(head: SparseGPHead) -> Callable[[np.ndarray], np.ndarray]:
     setup, view = head._setup(), head._view
 
     def function(inputs: tf.Tensor) -> tf.Tensor:
-        blocks = LazyBlocks(setup, head._state.read_all())
+        blocks = LazyBlocks(setup, head._state.served())
         return _novelty_gradient(
             setup, blocks, lambda rows: view.run(rows, setup.likelihood), inputs
         )
@@ -133,16 +135,22 @@ def _stacked(*batches: np.ndarray) -> np.ndarray:
     return np.concatenate(list(map(np.pad, batches, margins)))
 
 
-def _like(given: Any, shares: np.ndarray) -> Any:
+def _as_frame(given: Any, shares: np.ndarray, places: list[int]) -> Any:
+    """With each share under its own column. A column that no input takes has none."""
+    columns = np.zeros(given.shape, shares.dtype)[: len(shares)]
+    columns[:, places] = shares.reshape(len(shares), -1)
+    return frames.like(given, columns, names.columns_of(given))
+
+
+def _like(given: Any, shares: np.ndarray, places: list[int] | None) -> Any:
     """Keras gives a Series an axis more, and a preprocessor may change the shape altogether."""
     shape = tuple(getattr(given, "shape", ()))
     if not shape or np.prod(shape) != shares.size:
         return shares
+    if places is not None:
+        return _as_frame(given, shares, places)
     shares = shares.reshape(shape)
-    if not hasattr(given, "iloc"):
-        return shares
-    names = {"columns": given.columns} if given.ndim == 2 else {"name": given.name}
-    return type(given)(shares, index=given.index, **names)
+    return type(given)(shares, given.index, name=given.name) if hasattr(given, "iloc") else shares
 
 
 def explain(
@@ -165,8 +173,8 @@ def explain(
     """
     explainers = {head.name: _Explainer(model, head) for head in ready_heads(model)}
     found: dict[str, list[list[np.ndarray]]] = {name: [] for name in explainers}
-    batch = None
-    for batch, _, _ in Batches.for_calibrated(model, (x, None, None), batch_size, steps):
+    batch, rows = None, new_rows(model, (x, None, None), batch_size, steps)
+    for batch, _, _ in rows:
         for name, explainer in explainers.items():
             found[name].append(explainer(batch))
     if batch is None:
@@ -175,12 +183,11 @@ def explain(
 
     def packed(batches: list[list[np.ndarray]]) -> Any:
         leaves = list(map(_stacked, *batches))
-        if names := input_names(model, x):
-            # A column that no input takes has no share.
-            names = [path[0] for path in paths_of(batch)] if isinstance(batch, dict) else names
-            columns = {n: np.ravel(shares) for n, shares in zip(names, leaves, strict=True)}
-            return type(x)(columns, x.index).reindex(columns=x.columns, fill_value=0.0)
-        leaves = list(map(_like, given, leaves)) if len(given) == len(leaves) else leaves
+        if places := frames.input_columns(model, x):
+            return _as_frame(x, np.column_stack(leaves), places)
+        if len(given) == len(leaves):
+            orders = map(rows.names.orders(model, x).get, range(len(given)))
+            leaves = list(map(_like, given, leaves, orders))
         return with_leaves(batch, leaves)
 
     return by_head({name: packed(batches) for name, batches in found.items()})

@@ -9,15 +9,14 @@ import tensorflow_probability as tfp
 
 from keras_nnip._core.distributions import has_arrays, take
 from keras_nnip._core.rows import Query, each_column
-from keras_nnip._data.batches import Batches
 from keras_nnip._data.calls import call
 from keras_nnip._data.models import by_head, ready_heads
+from keras_nnip._data.new_rows import new_rows
 from keras_nnip._data.reader import readings
 from keras_nnip._gp.joint import joint_factor
 from keras_nnip._inference import offsets
 from keras_nnip._layer.checks import require_memory
 from keras_nnip._layer.head import SparseGPHead
-from keras_nnip._warnings import warn
 
 _COPIES_HELD = 6
 
@@ -36,10 +35,10 @@ class JointNormal(tfp.distributions.MultivariateNormalLinearOperator):
         y, (*outputs, rows) = tf.cast(y, self.dtype), self.loc.shape
         width, last = math.prod(outputs), y.shape[-1:]
         if y.shape == [rows, rows] == [width, rows] and rows > 1:
-            warn(
+            raise ValueError(
                 f"With {rows} rows and as many outputs, these targets could be either way round. "
-                "They were read as (outputs, rows), like a sample. If they are as `fit` takes "
-                "them, pass y.T."
+                "Give them a first axis: y.T[None] if they are as `fit` takes them, and y[None] "
+                "if they are (outputs, rows), like a sample."
             )
         fits = y.shape.num_elements() == rows * width and (width == 1 or last == [width])
         if fits and last != [rows]:
@@ -106,7 +105,7 @@ def joint(model: keras.Model, x: Any, *, mean: str = "network", noise: bool = Fa
     if mean not in ("network", "gp"):
         raise ValueError(f'`mean` must be "network" or "gp". Got {mean!r}.')
     queries: dict[SparseGPHead, list[Query]] = {head: [] for head in ready_heads(model)}
-    batches = Batches.for_calibrated(model, (x, None, None))
+    batches = new_rows(model, (x, None, None))
     for head in queries:
         positions = math.prod(size or 1 for size in head._view.wiring.output.shape[1:-1])
         _check_size(positions * (batches.rows or 0), head)

@@ -48,7 +48,6 @@ def outcomes(
     batches: Batches,
     grouping: Grouping | None,
     measure: Callable[..., Any],
-    *more: tf.Tensor,
 ) -> Iterator[tuple[SparseGPHead, Chunk]]:
     """Checked, in the data's order, and without the entries of weight 0.
 
@@ -56,7 +55,7 @@ def outcomes(
     """
     reader, weights = Reader.of(model, measure), dict[SparseGPHead, set[float]]()
     read = 0
-    for chunks in reader.chunks(batches, *more, most_numbers=_CHUNK_NUMBERS):
+    for chunks in reader.chunks(batches, most_numbers=_CHUNK_NUMBERS):
         read = chunks[0].rows_read
         if grouping and read > len(grouping.keys):
             raise wrong_count(grouping.keys.shape, None)

@@ -1,62 +1,90 @@
 """`predict`."""
 
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from keras_nnip._backend import backend
 from keras_nnip._core.rows import Query, count_numbers
-from keras_nnip._data import calls, frames
-from keras_nnip._data.batches import Batches
+from keras_nnip._data import calls
 from keras_nnip._data.models import kept, ready_heads
+from keras_nnip._data.new_rows import new_rows
 from keras_nnip._graph.reading import Reading
+from keras_nnip._inference.prediction import ROW_BLOCKS
 from keras_nnip._layer.distribution import (
     PredictiveNormal,
     concatenate,
     evaluation_of,
-    without_tables,
+    with_tables,
 )
 from keras_nnip._layer.evaluation import Evaluation, Serving
 from keras_nnip._layer.head import SparseGPHead
+from keras_nnip._layer.state import Snapshot, Vectors
+from keras_nnip._layer.status import Freshness, Status
 
 # Beyond so many numbers of features, further batches compute all their parts at once.
 _MOST_HELD = 2**28
 
 
-def as_ready(outputs: Any, serving: Serving | None = None) -> Any:
+def as_ready(
+    outputs: Any, serving: Serving | None = None, states: Mapping[Freshness, Snapshot] | None = None
+) -> Any:
     """A model's outputs, for heads that are known to be ready and so need not check."""
 
     def again(output: Any) -> Any:
-        evaluation = evaluation_of(output)
-        return PredictiveNormal._of(evaluation.as_ready(serving)) if evaluation else output
+        if not (call := evaluation_of(output)):
+            return output
+        return PredictiveNormal._of(call.as_ready(serving, (states or {}).get(call.freshness)))
 
     return keras.tree.map_structure(again, outputs)
 
 
-def _deferred(outputs: Any, heads: list[SparseGPHead]) -> tuple[Any, dict[tuple[int, int], Any]]:
-    """What heads with steps or pixels have read, by their outputs' places and their own.
+def _given(heads: list[SparseGPHead], vectors: Sequence[Vectors]) -> dict[Freshness, Snapshot]:
+    """The heads' states, for a graph that is given their blocks and so reads no variable."""
+    states = {}
+    for head, own in zip(heads, vectors, strict=True):
+        sized = {name: tf.ensure_shape(own[name], [head._state.sizes[name]]) for name in own}
+        states[head._freshness] = head._state.now()._replace(vectors=sized)
+    return states
+
+
+def _deferred(
+    outputs: Any, heads: list[SparseGPHead], xla: bool
+) -> tuple[Any, dict[tuple[int, int], Any]]:
+    """What heads with steps or pixels have read, by their outputs' places and their own; or None.
 
     A distribution that leaves a graph computes all its parts. For each pixel, they cost many times
     the network, and most callers want only one.
     """
-    flat, readings = keras.tree.flatten(outputs), {}
+    flat, readings = keras.tree.flatten(outputs), dict[tuple[int, int], Any]()
     for place, call in enumerate(map(evaluation_of, flat)):
-        if call and call.reading.mean.shape.rank > 2:
+        if call:
             reading, head = call.reading, [h._freshness for h in heads].index(call.freshness)
-            flat[place] = reading.output
-            readings[place, head] = reading.mean, reading.mask, reading.query()
-    return keras.tree.pack_sequence_as(outputs, flat) if readings else outputs, readings
+            readings[place, head] = None
+            if reading.mean.shape.rank > 2 and not xla:
+                flat[place] = reading.output
+                readings[place, head] = reading.mean, reading.mask, reading.query()
+    return keras.tree.pack_sequence_as(outputs, flat), readings
 
 
-def _resumed(outputs: Any, readings: dict[tuple[int, int], Any], heads: list[SparseGPHead]) -> Any:
-    """Each holds the head's state as it is now, so it is still a snapshot."""
+def _resumed(
+    outputs: Any, readings: dict[tuple[int, int], Any], states: list[tuple[Freshness, Snapshot]]
+) -> Any:
+    """The distributions, each with the rest of its head's state."""
     flat = keras.tree.flatten(outputs)
-    for (place, index), (mean, mask, query) in readings.items():
-        head = heads[index]
+    for (place, index), read in readings.items():
+        freshness, state = states[index]
+        if read is None:
+            flat[place] = with_tables(flat[place], state.vectors)
+            continue
+        mean, mask, query = read
+        assert state.setup is not None
         reading = Reading(flat[place], mean, mask, partial(Query._make, query))
-        call = Evaluation(head._freshness, head._setup(), reading, [], ready=True)
+        call = Evaluation(freshness, state.setup, reading, [], status=Status.READY, snapshot=state)
         flat[place] = PredictiveNormal._of(call)
     return keras.tree.pack_sequence_as(outputs, flat)
 
@@ -75,22 +103,29 @@ def predict(
     """
     heads, xla = ready_heads(model), backend.wants_xla(model)
 
-    def function(outputs: Any) -> tuple[Any, dict[tuple[int, int], Any]]:
-        outputs = as_ready(outputs)
-        return (outputs, {}) if xla else _deferred(outputs, heads)
+    # Taken once, so that all batches see one state, whatever another thread does meanwhile.
+    states = [(head._freshness, head._state.now()) for head in heads]
+    blocks = [{b: s.vectors[b] for b in ROW_BLOCKS if b in s.vectors} for _, s in states]
+
+    def function(outputs: Any, *vectors: Vectors) -> tuple[Any, dict[tuple[int, int], Any]]:
+        return _deferred(as_ready(outputs, states=_given(heads, vectors)), heads, xla)
 
     compiled = kept(model, "predict", lambda: calls.in_batches(model, function, xla))
-    batches = Batches.for_calibrated(model, (x, None, None), batch_size, steps)
+    batches = new_rows(model, (x, None, None), batch_size, steps)
     parts, held = list[Any](), 0
-    for outputs, readings in compiled(inputs for inputs, _, _ in batches):
-        held += count_numbers(readings)
-        outputs = _resumed(outputs, readings, heads) if readings else outputs
-        if parts and (not readings or held > _MOST_HELD):
-            outputs = keras.tree.map_structure(without_tables, outputs)
+    for outputs, readings in compiled((inputs for inputs, _, _ in batches), *blocks):
+        held += (count := count_numbers(readings))
+        if count or not parts:
+            outputs = _resumed(outputs, readings, states)
+        if parts and count and held > _MOST_HELD:
+            outputs = keras.tree.map_structure(with_tables, outputs)
         parts.append(outputs)
     if not parts:
         if batches.rows is None:
             raise ValueError("There are no rows to predict: the data is empty or used up.")
-        x = frames.as_inputs(model, frames.by_name(model, x))
-        return model(keras.tree.map_structure(np.asarray, x), training=False)
-    return keras.tree.map_structure(concatenate, *parts)
+        return model(keras.tree.map_structure(np.asarray, batches.inputs), training=False)
+    joined = keras.tree.map_structure(concatenate, *parts)
+    for output in keras.tree.flatten(joined):
+        if isinstance(output, PredictiveNormal):
+            output._note_rows(x)
+    return joined

@@ -7,15 +7,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._api.outcomes import Grouping, outcomes, slim
-from keras_nnip._conformal.adaptive import LEAST_FACTOR, TrackedGroups, Tracking, tracked
-from keras_nnip._conformal.guarantees import side_slot
-from keras_nnip._conformal.intervals import normal_score
-from keras_nnip._conformal.nonconformity import factor_needed, score_of_sum
-from keras_nnip._core.layout import Blocks
+from keras_nnip._conformal.nonconformity import draws, score_of_sum, spread_scores
+from keras_nnip._conformal.tracker import Outcomes, Tracker
 from keras_nnip._core.rows import Rows
-from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import ready_heads
-from keras_nnip._data.reader import Labelled
+from keras_nnip._data.new_rows import new_rows
+from keras_nnip._data.reader import Chunk, Labelled
 from keras_nnip._data.workers import Workers, together
 from keras_nnip._layer.checks import check_share
 from keras_nnip._layer.head import SparseGPHead
@@ -30,55 +27,36 @@ def _has_intervals(head: SparseGPHead) -> bool:
     return head._setup().likelihood.regions == "intervals"
 
 
-def _measure(labelled: Labelled, z: tf.Tensor) -> tuple[Rows, dict[str, tf.Tensor]]:
+def _measure(labelled: Labelled) -> tuple[Rows, dict[str, tf.Tensor]]:
     rows = labelled.rows
     if not _has_intervals(labelled.head) or not rows.target.shape[1]:
         return slim(rows), {}
     dist = labelled.distribution()
-    z = tf.cast(z, dist.dtype)
-    each = factor_needed(dist.predictive(), rows.target, z)
-    summed = tf.abs(score_of_sum(dist.total(), labelled.given)) / z
-    return slim(rows), {"needed": tf.concat([each, summed], 1)}
+    predictive, summed = dist.predictive(), score_of_sum(dist.total(), labelled.given)
+    below, up_to = predictive._scores(rows.target)
+    # The plain sum comes after the last output, and is normal.
+    found = {"below": below, "up to": up_to, "tail": predictive.tail, "skew": predictive.skew}
+    last = summed, summed, 0 * summed, 0 * summed
+    found = {name: tf.concat([found[name], end], 1) for name, end in zip(found, last, strict=True)}
+    return slim(rows), found | {"key": rows.key}
 
 
-class _Tracker:
-    """One head's factors, as this worker's outcomes move them."""
-
-    def __init__(self, blocks: Blocks, level: float, grouping: Grouping | None) -> None:
-        self._before, self._logs = map(np.asarray, blocks["tracking"])
-        self._level, self.rows = level, 0
-        self.replaces_guarantee = not self._before and bool(blocks["conformal"].rows)
-        if self.replaces_guarantee:  # It starts near those intervals.
-            slots = side_slot(np.arange(len(self._logs)), "both")
-            found = blocks["conformal"].at(level, slots).numpy()
-            ratio = np.where(np.isfinite(found), found / normal_score(level, "both"), 1)
-            self._logs = np.log(np.maximum(ratio, LEAST_FACTOR))
-        self._groups: TrackedGroups | None = None
-        self._places = None
-        if grouping is not None:
-            self._groups = groups = blocks["tracked_groups"].with_groups(grouping.known)
-            self._places = np.searchsorted(groups.keys, grouping.keys)
-            self._group_rows = groups.rows.copy()
-
-    def add(self, needed: np.ndarray, row: np.ndarray) -> None:
-        self._logs = tracked(self._logs, needed, row, self._level, self._groups, self._places)
-        self.rows += len(np.unique(row))
-
-    def blocks(self, workers: Workers) -> dict[str, Any]:
-        """Each worker has followed its own rows, and has a say by their number."""
-
-        def pooled(logs: np.ndarray, rows: Any) -> tuple[np.ndarray, np.ndarray]:
-            summed, rows = map(np.asarray, workers.total((rows * logs, np.asarray(rows, float))))
-            return rows, np.where(rows > 0, summed / np.maximum(rows, 1), logs)
-
-        rows, logs = pooled(self._logs, self.rows)
-        found: dict[str, Any] = {"tracking": Tracking(self._before + rows, logs)}
-        if (groups := self._groups) is not None:
-            rows, logs = pooled(groups.log_factors, (groups.rows - self._group_rows)[:, None])
-            found["tracked_groups"] = TrackedGroups(
-                groups.keys, self._group_rows + rows[:, 0], logs
-            )
-        return found
+def _in_order(
+    chunks: list[Chunk], grouping: Grouping | None, earlier: float, workers: Workers
+) -> tuple[Outcomes, np.ndarray, np.ndarray | None]:
+    """All workers' outcomes, which take turns; each one's row; and each row's group."""
+    row = np.concatenate([chunk.row for chunk in chunks])
+    own = {name: np.concatenate([c.values[name] for c in chunks]) for name in chunks[0].values}
+    scores = spread_scores(own["below"], own["up to"], draws(own["key"], start=earlier))
+    time, keys = (row + 0.5) / (row[-1] + 1), grouping.keys[row] if grouping else 0.0 * row
+    time, keys, *columns = (
+        np.asarray(each, float)
+        for each in workers.concatenated([time, keys, scores, own["tail"], own["skew"]])
+    )
+    starts = np.r_[True, (np.diff(time) != 0) | (np.diff(keys) != 0)]
+    order = np.argsort(time, kind="stable")
+    outcomes, starts = Outcomes(*(column[order] for column in columns)), starts[order]
+    return outcomes, np.cumsum(starts) - 1, keys[order][starts] if grouping else None
 
 
 def track(
@@ -94,13 +72,15 @@ def track(
     """Widens `interval` after each outcome that it misses, and narrows it a little after each hit.
 
     So the intervals keep `level` in the long run, as a series drifts. Each output has one factor,
-    which other levels get too, and so has the plain sum of `total()`. That is no guarantee, and it
-    warns when it replaces one. `calibrate` and `conformalize` reset the factors.
+    and so has the plain sum of `total()`. Other levels and sides get that factor, and more if their
+    own misses call for it. That is no guarantee, and it warns when it replaces one, whose intervals
+    it starts from. `calibrate` and `conformalize` reset the factors.
 
     Args:
         model: A calibrated model for regression or counts. If this fails, it stays as it was.
-        x: Rows whose outcomes have arrived, in time order and in any form that `fit` takes. Each is
-            judged against the present interval, so late ones need no record of the old.
+        x: Rows whose outcomes have arrived, in time order and in any form that `fit` takes. Pass
+            those that were predicted together in one call: all are judged by the present intervals.
+            A first call, or one far longer than usual, is a history, and is followed in steps.
         y: Their outcomes.
         level: That of the intervals to keep.
         groups: An integer or a string for each row, such as its shop. Each group then has factors
@@ -117,17 +97,17 @@ def track(
         level, heads = check_share("level", level, 0.9), ready_heads(model)
         if not (heads := list(filter(_has_intervals, heads))):
             raise ValueError("`track` is for regression and counts. Use `conformalize` instead.")
-        batches = Batches.for_calibrated(model, (x, y, None), batch_size, steps)
+        batches = new_rows(model, (x, y, None), batch_size, steps, beside=groups)
         grouping = Grouping.of(groups, batches.rows, workers)
-        trackers = {head: _Tracker(head._state.blocks(), level, grouping) for head in heads}
-        z = tf.constant(normal_score(level, "both"), tf.float64)
-        for head, (values, row, _, _) in outcomes(model, batches, grouping, _measure, z):
-            if values:
-                trackers[head].add(values["needed"], row)
-        if not (trackers := {head: each for head, each in trackers.items() if each.rows}):
+        keys, chunks = grouping.known if grouping else None, dict[SparseGPHead, list[Chunk]]()
+        trackers = {head: Tracker(head._state.blocks(), level, keys) for head in heads}
+        for head, chunk in outcomes(model, batches, grouping, _measure):
+            if chunk.values:
+                chunks.setdefault(head, []).append(chunk._replace(first=(None, None)))
+        if not chunks:
             raise ValueError("`track` needs outcomes. Pass y as you would to fit.")
-        results = {
-            head._state: head._state.packed(head._setup(), each.blocks(workers))
-            for head, each in trackers.items()
-        }
-        workers.commit(results, [_REPLACED for t in trackers.values() if t.replaces_guarantee])
+        results = {}
+        for head, own in chunks.items():
+            found = _in_order(own, grouping, trackers[head].rows, workers)
+            results[head._state] = head._state.packed(head._setup(), trackers[head].blocks(*found))
+        workers.commit(results, [_REPLACED for head in chunks if trackers[head].replaces_guarantee])

@@ -10,12 +10,13 @@ import numpy as np
 
 from keras_nnip._conformal import guarantees
 from keras_nnip._core.layout import Blocks
+from keras_nnip._core.recipe import WildRecipe
 from keras_nnip._core.rows import Rows
 from keras_nnip._core.sample import SAMPLE_SIZE, Sample, Sampler
 from keras_nnip._data import passes
-from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import ready_heads
-from keras_nnip._data.reader import Reader
+from keras_nnip._data.new_rows import new_rows
+from keras_nnip._data.reader import Reader, distribution_of
 from keras_nnip._data.workers import Workers, together
 from keras_nnip._gp.posterior import Statistics
 from keras_nnip._inference import diagnostics, steps
@@ -24,7 +25,9 @@ from keras_nnip._inference.steps import statistics_of
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.state import Vectors
 from keras_nnip._predictive.ridge import Sums
-from keras_nnip._screening import outliers
+from keras_nnip._screening import contradiction, outliers
+
+_JUDGED_ROWS = 512  # of each few thousand
 
 
 class _NewRows:
@@ -54,6 +57,16 @@ class _NewRows:
         return sample, workers.total(self._sums)
 
 
+def _contradictions(head: SparseGPHead, blocks: Blocks, rows: Rows) -> tuple[np.ndarray, float]:
+    """The sum of `contradiction.count` over some of the familiar rows, and their number."""
+    rows = rows.take(np.arange(0, rows.size, 1 + rows.size // _JUDGED_ROWS))
+    dist = distribution_of(head, rows)
+    familiar = np.asarray(dist.novelty())[:, 0] <= head._state.notes()["usual_novelty"]
+    scale, logs = blocks["process"].features.target_scale, blocks["tracking"].log_factors
+    beyond = contradiction.count(dist.predictive(), rows.target, scale, np.exp(logs)[:-1])
+    return beyond[familiar].sum(0, float), float(familiar.sum())
+
+
 def _updated(
     head: SparseGPHead,
     blocks: Blocks,
@@ -68,12 +81,14 @@ def _updated(
         average = before / notes["rows"] / blocks["process"].features.weight_scale
         added, rows = added.times(average), rows._replace(weight=rows.weight * average)
         sums = sums and Sums(*(float(average) * total for total in sums))
-    sample = sample._replace(rows=rows)
-    new = steps.update(rest_setup(setup), blocks, added, sums, sample, notes["rows"])
+    exact = sample._replace(rows=rows)
+    new = steps.update(rest_setup(setup), blocks, added, sums, exact, notes["rows"])
     new |= dict.fromkeys(guarantees.ENDED_BY_UPDATE)
     notes["rows"] += sample.seen
     if "reference" in new:
         notes["usual_novelty"] = new["reference"].usual_novelty
+        share = sample.seen / notes["rows"]
+        new["reference"] = new["reference"].having_seen(sample, head._view.wiring.raw, share)
     # The surer the GP, the more of its variance is rounding error.
     error = stamp.float32_error * float(1 + added.rows / before)
     new["stamp"] = stamp._replace(rows=notes["rows"], float32_error=error)
@@ -94,6 +109,7 @@ def update(
     The network, the inducing points, the hyperparameters and the noise stay. Arguments are as
     for `calibrate`. Weights are in the units of its weights; with none, each row counts as an
     average one. Wild values are left out, and a guarantee from `conformalize` ends; both warn.
+    It refuses targets that the head plainly contradicts at familiar inputs.
 
     >>> far = x[:1] + 3
     >>> before = calibrated_model(far).novelty()
@@ -105,31 +121,37 @@ def update(
         old = {head: head._state.blocks() for head in ready_heads(model)}
         if not all(head._state.stamp().rows for head in old):
             raise ValueError("This head has seen no rows to add to. Call keras_nnip.calibrate.")
-        batches = Batches.for_calibrated(model, (x, y, sample_weight), batch_size, steps)
+        batches = new_rows(model, (x, y, sample_weight), batch_size, steps)
         reader, wild = Reader.of(model), Counter[str]()
         new = {
             head: _NewRows(partial(rest_setup(head._setup()).likelihood.predictive_sums, blocks))
             for head, blocks in old.items()
         }
 
-        def summand(i: int, rows: Rows) -> Statistics:
+        def summand(i: int, rows: Rows) -> tuple[Statistics, Any]:
             head = reader.heads[i]
+            judged = (
+                ()
+                if head._setup().likelihood.takes_logits
+                else _contradictions(head, old[head], rows)
+            )
             process, raw = old[head]["process"], head._view.wiring.raw
             rows = rows if rows.offsets is None else old[head]["exposure"].removed(rows)
             rows, found = outliers.without_wild_in_update(head._setup(), process, raw, rows)
             wild.update(found)
             new[head].add(rows)
-            return statistics_of(head._setup(), process.features, rows)
+            return statistics_of(head._setup(), process.features, rows), judged
 
         totals, results = passes.sums(reader, batches, workers, summand), {}
-        more = "If they show a real change, pass more rows like them at once, or calibrate again."
+        more = "If they show a real change, calibrate again, or call `track`."
         warnings = [f"{diagnostics.set_aside(wild)} {more}"] if wild else []
-        for i, head in enumerate(reader.heads):
+        for head, (added, judged) in zip(reader.heads, totals, strict=True):
+            if judged:  # A slip or two that was set aside is no contradiction.
+                slips = min(float(workers.total(float(wild.total()))), WildRecipe().lone_rows)
+                contradiction.require_agreement(np.asarray(judged[0]) - slips, float(judged[1]))
             sample, sums = new[head].pooled(workers)
             if not sample.seen:
                 continue
-            results[head._state] = _updated(
-                head, old[head], totals[i], sample, sums, batches.weighted
-            )
+            results[head._state] = _updated(head, old[head], added, sample, sums, batches.weighted)
             warnings += guarantees.ending(old[head], "update")
         workers.commit(results, warnings)

@@ -225,7 +225,7 @@ class Foreign(Backend):
             return True
         if any(map(self._is_traced, keras.tree.flatten(tensors))):
             return True
-        models, phase = _private.calling()
+        models, phase, _ = _private.calling()
         return phase is not _private.Phase.CALL or not _private.reaches_output(head, models)
 
     def on_tensorflow(self, model: keras.Model, function: Callable[[keras.Model], Any]) -> Any:

@@ -99,9 +99,9 @@ class Backend:
         """What a network has learnt that Keras does not count among its weights."""
         return []
 
-    def left_training(self, operations: Sequence[Any]) -> str | None:
-        """A warning, if some have just run as in training although nobody asked for that."""
-        return None
+    def left_training(self, operations: Sequence[Any]) -> bool:
+        """Whether some have just run as in training, although nobody asked for that."""
+        return False
 
     def undisturbed(self, model: keras.Layer) -> AbstractContextManager[Any]:
         """Around our own runs of a network and its data, which must not change later training."""

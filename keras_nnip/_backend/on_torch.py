@@ -104,15 +104,10 @@ class Torch(Foreign):
             found += [t for t in saved if torch.is_tensor(t) and id(t) not in known]
         return found
 
-    def left_training(self, operations: Sequence[Any]) -> str | None:
-        for wrapper in (wrapper for operation in operations for wrapper in _wrappers(operation)):
-            if any(m.training and _differs_in_training(m) for m in wrapper.module.modules()):
-                return (
-                    f"Keras ran the PyTorch module in {wrapper.name!r} as in training, with "
-                    "any dropout on and running statistics moving, so the error bars may not fit "
-                    "this output. Call model(x, training=False), or keras_nnip.predict(model, x)."
-                )
-        return None
+    def left_training(self, operations: Sequence[Any]) -> bool:
+        wrappers = (wrapper for operation in operations for wrapper in _wrappers(operation))
+        modules = (module for wrapper in wrappers for module in wrapper.module.modules())
+        return any(module.training and _differs_in_training(module) for module in modules)
 
     @contextmanager
     def undisturbed(self, model: keras.Layer) -> Iterator[None]:

@@ -10,12 +10,16 @@ import tensorflow as tf
 from keras_nnip._conformal.groups import Keys
 from keras_nnip._conformal.guarantees import Alarms, Conformal
 from keras_nnip._conformal.learn_then_test import fewest_rows
-from keras_nnip._conformal.lookup import either, folded, is_present, threshold
+from keras_nnip._conformal.lookup import NO_GROUPS, either, folded, is_present, required, threshold
 from keras_nnip._conformal.nonconformity import odds_against, of_class
 from keras_nnip._conformal.thresholds import Thresholds, count_below
 from keras_nnip._warnings import warn
 
 CALIBRATE_AGAIN = "which this head lacks. Call keras_nnip.calibrate(model, x, y) again."
+_NO_CLASSES = (
+    "`by_class` needs labelled rows that nothing else has seen. Call "
+    "keras_nnip.conformalize(model, x_held_out, y_held_out), and predict again; or leave it out."
+)
 
 
 def likeliest_classes(logits: tf.Tensor, level: float) -> tf.Tensor:
@@ -47,11 +51,16 @@ def _set(
     keys: Keys,
     by_class: bool,
 ) -> tf.Tensor:
+    served: Any = True
+    if keys is not None:
+        served = required(NO_GROUPS, Conformal.has_groups, conformal)
+    elif by_class:
+        served = required(_NO_CLASSES, is_present, conformal)
     if (present := is_present(conformal)) is False:
         return estimate()
     slots = 1 + np.arange(scores.shape[-1]) if by_class else 0
     found = ~(scores > threshold(conformal, level, slots, keys, scores.dtype))
-    return found if present is True else tf.where(present, found, estimate())
+    return either(served, found if present is True else tf.where(present, found, estimate()), True)
 
 
 def class_set(logits: tf.Tensor, conformal: Conformal, level: float, *by: Any) -> tf.Tensor:

@@ -19,6 +19,7 @@ from keras_nnip._conformal.histogram import Histogram
 from keras_nnip._conformal.learn_then_test import TESTS, acceptance
 from keras_nnip._conformal.nonconformity import (
     SIDES,
+    draws,
     odds_against,
     of_class,
     score_of_sum,
@@ -42,23 +43,13 @@ def _shares(units: np.ndarray) -> np.ndarray:
 class HeldOut(ABC):
     """Gathers one head's scores. Copies count each time, and a sequence counts as one row."""
 
-    # Labels come in several forms. A real target has one, and so tells a copy from a like row.
-    _targets_identify_rows = False
-
-    def __init__(self, outputs: int, reference: Any, group_sizes: np.ndarray) -> None:
+    def __init__(self, outputs: int, group_sizes: np.ndarray) -> None:
         self._outputs, self._slots = outputs, self.slot_count(outputs)
         self._room = Conformal.room(self._slots)
-        self._seen = {
-            "training": reference.training,
-            "validation": reference.validation,
-            "the inputs of training or validation": reference.inputs,
-        }
         self._random = np.random.default_rng(0)
         self.labelled = False
         cells = min(self._slots * (1 + len(group_sizes)), self._room // FEWEST_RANKS)
         self.histograms = {"novelty": Histogram(), "score": Histogram(cells), "doubt": Histogram()}
-        # For each set of seen rows: the repeats, and the rows judged.
-        self.repeats = np.zeros((len(self._seen), 2))
 
     @staticmethod
     @abstractmethod
@@ -74,16 +65,13 @@ class HeldOut(ABC):
     def _add_scores(self, row: np.ndarray, group: np.ndarray | None, values: Values) -> None: ...
 
     @abstractmethod
-    def _guarantee(self, rows: int, groups: np.ndarray) -> tuple[Conformal | None, list[str]]:
+    def _guarantee(self, rows: int, groups: np.ndarray) -> tuple[Conformal, list[str]]:
         """The block "conformal", and the warnings."""
 
     def add(self, row: np.ndarray, group: np.ndarray | None, values: Values) -> None:
         """`row` ascends, and `group` counts from 1."""
         novelty = special.logit(values["novelty"].astype(float))
         self.histograms["novelty"].add(0, novelty, _shares(row))
-        exact = "score" in values and self._targets_identify_rows
-        keys = values["key"], values["key"], values["input key"][: 0 if exact else None]
-        self.repeats += [seen.repeats(k) for seen, k in zip(self._seen.values(), keys, strict=True)]
         if "score" in values:
             self.labelled = True
             self._add_scores(row, group, values)
@@ -93,36 +81,27 @@ class HeldOut(ABC):
         if group is not None:
             self.histograms["score"].add(self._slots * group[:, None] + slots, score, weight)
 
-    def _repeated(self) -> list[str]:
-        for (name, seen), (repeats, judged) in zip(self._seen.items(), self.repeats, strict=True):
-            if seen.beyond_chance(repeats, judged):
-                return [
-                    f"About {repeats / judged:.0%} of the rows given to `conformalize` repeat "
-                    f"{name} rows, which is more than chance would give. All were used, but the "
-                    "guarantee holds only for rows that nothing else has seen. Pass such rows."
-                ]
-        return []
+    @property
+    def rows(self) -> int:
+        return round(self.histograms["novelty"].contents()[1].sum())
 
     def blocks(self, groups: np.ndarray) -> tuple[dict[str, Any], list[str]]:
         """The blocks that change, and the warnings."""
-        rows = round(self.histograms["novelty"].contents()[1].sum())
-        logits = Thresholds.of(self.histograms["novelty"], ALARM_SCORES)
+        rows, logits = self.rows, Thresholds.of(self.histograms["novelty"], ALARM_SCORES)
         # Unused places become 1, which no novelty exceeds.
         novelties = logits._replace(scores=special.expit(logits.scores))
         blocks: dict[str, Any] = {"alarms": Alarms(rows, novelties)}
-        conformal, warnings = self._guarantee(rows, groups) if self.labelled else (None, [])
-        if conformal is not None:
-            blocks |= {"conformal": conformal, **dict.fromkeys(ENDED_BY_CONFORMALIZE)}
-        return blocks, self._repeated() + warnings
+        if not self.labelled:
+            return blocks, []
+        conformal, warnings = self._guarantee(rows, groups)
+        return blocks | {"conformal": conformal, **dict.fromkeys(ENDED_BY_CONFORMALIZE)}, warnings
 
 
 class HeldOutTargets(HeldOut):
     """For intervals. The slots are the sides of each output, of their sum, and of the band."""
 
-    _targets_identify_rows = True
-
-    def __init__(self, outputs: int, reference: Any, group_sizes: np.ndarray) -> None:
-        super().__init__(outputs, reference, group_sizes)
+    def __init__(self, outputs: int, group_sizes: np.ndarray) -> None:
+        super().__init__(outputs, group_sizes)
         ranks = Thresholds.spare(self._room, self._slots) // self._slots
         if np.minimum(group_sizes, FEWEST_RANKS).sum() > ranks:
             raise ValueError(
@@ -130,7 +109,6 @@ class HeldOutTargets(HeldOut):
                 f"outputs has room for the scores of {ranks // FEWEST_RANKS:,} groups. Merge some "
                 "groups. For many series in time order, use `track`."
             )
-        self._beyond_bounds = 0
 
     @staticmethod
     def slot_count(outputs: int) -> int:
@@ -138,31 +116,28 @@ class HeldOutTargets(HeldOut):
 
     @staticmethod
     def measure(dist: Any, target: tf.Tensor) -> Values:
-        z, (least, most) = score_of_sum(dist.total(), target), dist._table("bounds")
-        each = side_scores(*spread_scores(dist.predictive(), target))
-        sides = tf.concat([each, side_scores(z, z)], 1)  # [N, K + 1, SIDES]
-        return {
-            "score": tf.reshape(sides, [-1, sides.shape[1] * sides.shape[2]]),
-            "worst": tf.reduce_max(each, 1),
-            "beyond": tf.reduce_any((target < least) | (target > most), 1),
-        }
+        (below, up_to), (least, most) = dist.predictive()._scores(target), dist._table("bounds")
+        beyond = tf.reduce_any((target < least) | (target > most), 1)
+        summed = score_of_sum(dist.total(), target)
+        return {"score": below, "up to": up_to, "sum": summed, "beyond": beyond}
 
     def _add_scores(self, row: np.ndarray, group: np.ndarray | None, values: Values) -> None:
+        if values["beyond"].any():
+            raise ValueError(
+                "Some targets lie outside `bounds`, by less than float32 can show, where no "
+                "interval holds them. Clip y to the bounds, as by np.clip, or widen those."
+            )
+        spread = spread_scores(values["score"], values["up to"], draws(values["key"]))
+        sides = side_scores(np.c_[spread, values["sum"]])  # [N, K + 1, SIDES]
         each, band = np.split(np.arange(self._slots), [-len(SIDES)])
-        self._count(group, each, values["score"], _shares(row)[:, None])
+        self._count(group, each, sides.reshape(len(row), -1), _shares(row)[:, None])
         starts = np.flatnonzero(np.diff(row, prepend=-1))
-        worst = np.maximum.reduceat(values["worst"], starts)
+        worst = np.maximum.reduceat(sides[:, :-1].max(1), starts)
         self._count(None if group is None else group[starts], band, worst, 1.0)
-        self._beyond_bounds += values["beyond"].sum()
 
     def _guarantee(self, rows: int, groups: np.ndarray) -> tuple[Conformal, list[str]]:
         thresholds = Thresholds.of(self.histograms["score"], self._room, overall=self._slots)
         conformal, warnings = Conformal(rows, self._slots, groups, thresholds, None), []
-        if self._beyond_bounds:
-            warnings += [
-                f"{self._beyond_bounds:,} rows have a target outside `bounds`, by less than "
-                "float32 can show. No interval holds it. Clip y to the bounds, or widen them."
-            ]
         # Any targets can be given a guarantee, also the wrong ones.
         medians = conformal.at(0.5, side_slot(np.arange(self._outputs), "both"))
         if rows >= _ENOUGH_ROWS and np.max(medians) >= Z95:
@@ -217,7 +192,7 @@ class HeldOutClasses(HeldOut):
                 "merge groups."
             ]
 
-    def _guarantee(self, rows: int, groups: np.ndarray) -> tuple[Conformal | None, list[str]]:
+    def _guarantee(self, rows: int, groups: np.ndarray) -> tuple[Conformal, list[str]]:
         (thresholds, warnings), accepted = self._thresholds(), acceptance(self.histograms["doubt"])
         return Conformal(rows, self._slots, groups, thresholds, accepted), warnings
 
@@ -234,13 +209,13 @@ class HeldOutLabels(HeldOutClasses):
         group = None if group is None else group[entry]
         self._count_classes(row[entry], group, label, values["score"][entry, label])
 
-    def _guarantee(self, rows: int, groups: np.ndarray) -> tuple[Conformal | None, list[str]]:
+    def _guarantee(self, rows: int, groups: np.ndarray) -> tuple[Conformal, list[str]]:
         cells, _, weights, _ = self.histograms["score"].bins()
         if not (rows := round(weights[cells == 0].sum())):
-            return None, [
-                "No row given to `conformalize` has a true label, so it set only `p_value`. Pass "
-                "rows that have labels, with a 1 for each."
-            ]
+            raise ValueError(
+                "No row given to `conformalize` has a true label, so there is nothing for a set to "
+                "hold. Pass rows that have labels, with a 1 for each; or no y, for `p_value` alone."
+            )
         thresholds, warnings = self._thresholds(risk_control=True)
         never = Thresholds.padded(np.zeros(0), np.zeros(0), TESTS)
         return Conformal(rows, self._slots, groups, thresholds, never), warnings

@@ -1,12 +1,13 @@
 """Group labels as numbers that a head can store."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from keras_nnip._conformal.thresholds import count_below
+from keras_nnip._core import names
 
 # A prime that a float64 holds. Integers' keys lie below it, and strings' are negative.
 KEY_LIMIT = 2**52 - 47
@@ -35,7 +36,7 @@ def _as_tensor(groups: Any) -> tf.Tensor:
     if tf.is_symbolic_tensor(groups):
         if not groups.dtype.is_floating:
             return groups
-    else:
+    elif not (np.ma.isMaskedArray(groups) and np.ma.is_masked(groups)):
         # NumPy would make floats of a list whose integers have no one dtype.
         labels = np.asarray(groups, object if isinstance(groups, list | tuple) else None)
         if labels.dtype.kind in "OUST":
@@ -100,10 +101,11 @@ def for_each_row(look_up: Callable[[Any], tf.Tensor], keys: Keys) -> tf.Tensor:
     return tf.gather(table, tf.where((keys.place >= 0) & (keys.place < count), keys.place, count))
 
 
-def keys_for_rows(groups: Any, like: tf.Tensor) -> Keys:
-    """Keys that broadcast against `like`, whose first axis has the rows."""
+def keys_for_rows(groups: Any, like: tf.Tensor, indexes: Sequence[Any]) -> Keys:
+    """Keys that broadcast against `like`, whose first axis has the rows of these pandas indexes."""
     if groups is None:
         return None
+    names.require_one_order([*indexes, *names.indexes_of([groups])])
     if isinstance(groups, ListedGroups):
         return groups._replace(place=tf.reshape(groups.place, [-1, *(like.shape.rank - 2) * [1]]))
     keys, rank = group_keys(groups), like.shape.rank

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._conformal.groups import place_among
+from keras_nnip._conformal.groups import KEY_LIMIT, place_among
 from keras_nnip._conformal.learn_then_test import TESTS
 from keras_nnip._conformal.nonconformity import SIDES
 from keras_nnip._conformal.thresholds import Thresholds
@@ -49,6 +49,9 @@ class Conformal(NamedTuple):
             thresholds=Thresholds.entries("thresholds", cls.room(slots)),
             acceptance=Thresholds.entries("acceptance", TESTS) if accepts else None,
         )
+
+    def has_groups(self) -> tf.Tensor:
+        return (self.rows > 0) & (self.groups[0] < KEY_LIMIT)
 
     def at(self, level: Any, slots: Any, keys: tf.Tensor | None = None) -> tf.Tensor:
         """The threshold of each slot, for the groups with these keys. It may be infinite."""

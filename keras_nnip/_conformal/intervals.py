@@ -8,15 +8,28 @@ import numpy as np
 import tensorflow as tf
 from scipy import special
 
-from keras_nnip._conformal.adaptive import Tracking
-from keras_nnip._conformal.groups import KEY_LIMIT, Keys, for_each_row
+from keras_nnip._conformal.adaptive import TrackedGroups, Tracking
+from keras_nnip._conformal.groups import Keys, for_each_row
 from keras_nnip._conformal.guarantees import Conformal, side_slot
-from keras_nnip._conformal.lookup import either, folded, is_less, is_present, threshold
+from keras_nnip._conformal.lookup import (
+    NO_GROUPS,
+    either,
+    folded,
+    is_less,
+    is_present,
+    required,
+    threshold,
+)
 from keras_nnip._conformal.nonconformity import SIDES
 from keras_nnip._predictive.johnson_su import Warped
+from keras_nnip._warnings import warn
 
 # Gives a head's block by its name. Each is unpacked only if it is needed.
 Tables = Callable[[str], Any]
+_ONLY_PLAIN = (
+    "Only the plain sum of all outputs has an interval for each group. Leave out `groups`, or the "
+    "weights and the slice."
+)
 
 
 class Request(NamedTuple):
@@ -59,14 +72,51 @@ def _band_slots(
     return either(scored, level, each), either(scored, np.int32(slot), slots)
 
 
+def _has_tracked_groups(groups: TrackedGroups) -> tf.Tensor:
+    return tf.reduce_any(groups.rows > 0)
+
+
+def _has_groups(tracking: Tracking, groups: TrackedGroups, conformal: Conformal) -> tf.Tensor:
+    return tf.where(tracking.rows > 0, _has_tracked_groups(groups), conformal.has_groups())
+
+
 def _log_factors(overall: Tracking, groups: Any, outputs: Any, keys: tf.Tensor | None) -> tf.Tensor:
     logs = tf.gather(overall.log_factors, outputs)
     return logs if keys is None else groups.at(keys, outputs, logs)
 
 
-def _factors(tables: Tables, outputs: Any, keys: Keys, dtype: tf.DType) -> tf.Tensor:
-    blocks = tables("tracking"), None if keys is None else tables("tracked_groups")
-    return tf.exp(for_each_row(partial(folded, dtype, _log_factors, *blocks, outputs), keys))
+def _margins(overall: Tracking, groups: Any, at: tuple[Any, ...], keys: Any) -> tf.Tensor:
+    found = overall.margins.at(*at)
+    return found if keys is None else tf.where(groups.find(keys)[1], groups.margins.at(*at), found)
+
+
+def _tracked(
+    tables: Tables, request: Request, outputs: Any, score: Any, dtype: tf.DType
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The factors on the scale, and the normal `score` with its margin."""
+    keys, at = request.keys, (score, SIDES.index(request.side), outputs)
+    overall = tables("tracking")
+    groups: Any = None if keys is None else tables("tracked_groups")
+    if tf.executing_eagerly() and tf.is_tensor(keys) and _has_tracked_groups(groups):
+        _warn_of_new_groups(groups.find(keys)[1].numpy())
+    logs = for_each_row(partial(folded, dtype, _log_factors, overall, groups, outputs), keys)
+    margins = for_each_row(partial(folded, dtype, _margins, overall, groups, at), keys)
+    return tf.exp(logs), folded(dtype, tf.identity, score) + margins
+
+
+def _warn_of_new_groups(known: np.ndarray) -> None:
+    if not known.all():
+        warn(
+            "Some of these `groups` have had no outcomes in `track` yet, so they get the overall "
+            "intervals, which may not suit them. If they are not new, check their spelling."
+        )
+
+
+def _known(tensor: tf.Tensor) -> Any:
+    """Its value where a trace knows that, so that what follows from it is a constant too."""
+    if (value := tf.get_static_value(tensor)) is None:
+        return tensor
+    return bool(value) if tensor.dtype == tf.bool else value
 
 
 def _end_scores(limit: tf.Tensor, side: str) -> tuple[tf.Tensor, tf.Tensor]:
@@ -82,19 +132,25 @@ def interval(
     Given the number of `positions` in each entry's row, in float64, it is a band for the whole row.
     """
     (level, side, keys), dtype = request, predictive.dtype
-    limit = estimate = tf.constant(normal_score(level, side), dtype)
+    served: Any = True
+    if keys is not None:
+        blocks = map(tables, ("tracking", "tracked_groups", "conformal"))
+        served = required(NO_GROUPS, _has_groups, *blocks)
+    score: Any = np.float64(normal_score(level, side))
     if positions is not None:
         loadings = tables("correlation").loadings
-        limit = estimate = folded(dtype, band_score, level, side, loadings, positions)
+        score = _known(folded(tf.float64, band_score, level, side, loadings, positions))
+    limit = estimate = folded(dtype, tf.identity, score)
     if (tracked := is_present(tables("tracking"))) is not False:
-        factors = _factors(tables, outputs, keys, dtype)
-        predictive = predictive.copy(scale=predictive.scale * factors)
+        factors, limit = _tracked(tables, request, outputs, score, dtype)
+        predictive, estimate = predictive.copy(scale=predictive.scale * factors), limit
     if tracked is not True and (held := is_present(conformal := tables("conformal"))) is not False:
         slots = side_slot(outputs, side)
         if positions is not None:
             level, slots = _band_slots(conformal, request, slots, loadings.shape[0], positions)
         limit = either(held, threshold(conformal, level, slots, keys, dtype), estimate)
         limit = either(tracked, estimate, limit)
+    limit = either(served, limit, tf.constant(np.inf, dtype))
     limits = [folded(dtype, tf.gather, end, outputs) for end in tables("bounds")]
     return predictive._interval(*_end_scores(limit, side), limits)
 
@@ -104,17 +160,25 @@ def scores_of_sum(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Where a total's interval ends, in sds. Only the `plain` sum is guaranteed, or tracked."""
     level, side, keys = request
-    estimate = tf.constant(normal_score(level, side), dtype)
-    if (known := tf.get_static_value(plain)) is not None and not known:
-        return _end_scores(estimate, side)
-    # The sum comes after the last output.
-    limit = estimate * _factors(tables, outputs, keys, dtype)
-    held = is_present(conformal := tables("conformal"))
-    if keys is not None and held is not False:
+    estimate = tf.constant(score := np.float64(normal_score(level, side)), dtype)
+    conformal, served = tables("conformal"), True
+    held = is_present(conformal)
+    if keys is not None:
+        groups = tables("tracked_groups")
+        served = required(_ONLY_PLAIN, tf.identity, _known(plain)) & required(
+            NO_GROUPS, lambda c, g: c.has_groups() | _has_tracked_groups(g), conformal, groups
+        )
         # With no guarantee for any group, there is none to outrank the groups' factors.
-        tracked = is_less(0, tf.reduce_max(tables("tracked_groups").rows))
-        held = either(tracked & is_less(KEY_LIMIT - 1, conformal.groups[0]), False, held)
+        held = _known(folded(tf.bool, Conformal.has_groups, conformal))
+    if _known(plain) is False:
+        return _end_scores(estimate, side)
+    limit = estimate
+    if held is not True:
+        # The sum comes after the last output.
+        factors, limit = _tracked(tables, request, outputs, score, dtype)
+        limit *= factors
     if held is not False:
         found = threshold(conformal, level, side_slot(outputs, side), keys, dtype)
         limit = either(held, found, limit)
-    return _end_scores(tf.where(plain, limit, estimate), side)
+    limit = either(served, tf.where(plain, limit, estimate), tf.constant(np.inf, dtype))
+    return _end_scores(limit, side)

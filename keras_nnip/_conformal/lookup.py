@@ -11,10 +11,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._conformal.groups import KEY_LIMIT, Keys, for_each_row
+from keras_nnip._conformal.groups import Keys, for_each_row
 from keras_nnip._conformal.guarantees import Conformal
 from keras_nnip._conformal.thresholds import rows_needed
 from keras_nnip._warnings import warn
+
+NO_GROUPS = (
+    "This head has no groups, so it cannot keep the level in each. First pass `groups` to "
+    "keras_nnip.conformalize or keras_nnip.track, and predict again; or leave them out here. "
+    "`calibrate` and `update` end those of `conformalize`."
+)
 
 
 def folded(dtype: tf.DType, function: Callable[..., tf.Tensor], *arguments: Any) -> tf.Tensor:
@@ -42,6 +48,19 @@ def either(condition: Any, yes: Any, no: Any) -> Any:
     return tf.where(condition, yes, no)
 
 
+def required(problem: str, holds: Callable[..., Any], *blocks: Any) -> Any:
+    """True if `holds(*blocks)`, or it raises `problem`; or a tensor, for a graph to find out.
+
+    A graph cannot raise, and must then give the widest answer.
+    """
+    found = folded(tf.bool, holds, *blocks)
+    if (known := tf.get_static_value(found)) is None:
+        return found
+    if not known:
+        raise ValueError(problem)
+    return True
+
+
 def threshold(
     conformal: Conformal, level: Any, slots: Any, keys: Keys, dtype: tf.DType
 ) -> tf.Tensor:
@@ -54,12 +73,6 @@ def _threshold(
 ) -> tf.Tensor:
     found = folded(dtype, Conformal.at, conformal, level, slots, keys)
     if (known := tf.get_static_value(found)) is None or np.isfinite(known).all():
-        return found
-    if keys is not None and conformal.groups.numpy()[0] == KEY_LIMIT:
-        warn(
-            "`conformalize` was given no `groups`, so these intervals are as wide as the bounds, "
-            "and these sets full. Pass it `groups` too, or leave them out here."
-        )
         return found
     level = float(np.max(level))
     by_class = conformal.acceptance is not None and np.ndim(slots) > 0

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
-
-from keras_nnip._core.distributions import align
+from scipy import special
 
 SIDES = ("both", "upper", "lower")
+_DRAW_BITS = 20
+_EVEN_STEPS = (5**0.5 - 1) / 2, 2**0.5 - 1  # Their multiples fill the unit interval evenly.
 
 
 def class_logits(logits: tf.Tensor) -> tf.Tensor:
@@ -29,19 +31,36 @@ def of_class(values: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.where(chosen, values, tf.zeros_like(values)), -1)
 
 
-def spread_scores(predictive: Any, y: tf.Tensor) -> list[tf.Tensor]:
-    """The normal scores of `P(Y < y)` and `P(Y ≤ y)`, but at random within the mass of an edge.
+def earlier_copies(values: np.ndarray) -> np.ndarray:
+    """How many equal entries come before each."""
+    order, counts = np.argsort(values, kind="stable"), np.empty(len(values), int)
+    counts[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
+    return counts
 
-    Rows on it are nearly always covered. Counted so, they would let all the others fall short.
+
+def draws(keys: np.ndarray, salt: int = 0, start: float = 0) -> np.ndarray:
+    """A uniform number for each row's hash, whatever the rows' order. Copies get different ones.
+
+    Each `salt`, 0 or 1, takes other bits. `start` counts copies that may have come before.
     """
-    below, up_to = predictive._scores(y)
-    low, high = (tf.math.erfc(-z / 2**0.5) / 2 for z in (below, up_to))
-    place = tf.random.stateless_uniform(tf.shape(below), (0, 0), dtype=below.dtype)
-    # Small batches must not all get the same few numbers.
-    place = (place + 1e3 * predictive.loc / predictive.scale % 1) % 1
-    spread = tf.clip_by_value(tf.math.ndtri(low + place * (high - low)), below, up_to)
-    on_edge = predictive._on_edge(align(y, predictive.loc)) & tf.math.is_finite(spread)
-    return [tf.where(on_edge, spread, z) for z in (below, up_to)]
+    own = ((keys >> (_DRAW_BITS * salt)) % 2**_DRAW_BITS + 0.5) / 2**_DRAW_BITS
+    return (own + (start + earlier_copies(keys)) * _EVEN_STEPS[salt]) % 1
+
+
+def spread_scores(below: np.ndarray, up_to: np.ndarray, draw: np.ndarray) -> np.ndarray:
+    """Normal scores `[N, K]`, from those of `P(Y < y)` and `P(Y ≤ y)` and a `draw` for each row.
+
+    A target on a point mass (a count, a bound or an edge) gets a random place within that mass.
+    Such rows are nearly always covered. Counted so, they would let all the others fall short.
+    """
+    scores, tied = np.array(below, float), below < up_to
+    # Taken in the lower tail, where probabilities do not round to 1.
+    sign = np.where(below[tied] > -up_to[tied], -1.0, 1.0)
+    low, high = np.sort(sign * [below[tied], up_to[tied]], 0)
+    share = np.broadcast_to(draw[:, None], tied.shape)[tied]
+    spread = special.ndtri((1 - share) * special.ndtr(low) + share * special.ndtr(high))
+    scores[tied] = sign * np.where(np.isfinite(spread), np.clip(spread, low, high), high)
+    return scores
 
 
 def score_of_sum(total: Any, y: tf.Tensor) -> tf.Tensor:
@@ -50,16 +69,6 @@ def score_of_sum(total: Any, y: tf.Tensor) -> tf.Tensor:
     return tf.cast(error, total.dtype) / total.scale
 
 
-def side_scores(below: tf.Tensor, up_to: tf.Tensor) -> tf.Tensor:
-    """`[..., SIDES]`: the least `t` for which the quantiles at `Φ(±t)` hold the outcome.
-
-    It takes the normal scores of `P(Y < y)` and `P(Y ≤ y)`.
-    """
-    return tf.stack([tf.nn.relu(tf.maximum(below, -up_to)), below, -up_to], -1)
-
-
-def factor_needed(predictive: Any, y: tf.Tensor, z: tf.Tensor) -> tf.Tensor:
-    """The least factor on the scale for which the quantiles at `Φ(±z)` hold the outcome."""
-    unit = predictive.copy(loc=tf.zeros_like(y), scale=tf.ones_like(y))._latent
-    below, up_to = predictive._scores(y)
-    return tf.maximum(unit(below) / unit(z), unit(up_to) / unit(-z))
+def side_scores(z: np.ndarray) -> np.ndarray:
+    """`[..., SIDES]`: the least `t` for which the quantiles at `Φ(±t)` hold the score `z`."""
+    return np.stack([np.abs(z), z, -z], -1)

@@ -12,27 +12,18 @@ from scipy import sparse
 
 from keras_nnip import _private
 from keras_nnip._backend import backend
-from keras_nnip._data import arrays, frames
-from keras_nnip._data.models import batch_size_for, heads_of
+from keras_nnip._data import arrays, streams
+from keras_nnip._data.models import batch_size_for
+from keras_nnip._data.naming import Batch, Names
 from keras_nnip._data.rounds import Rounds, first_rows, rows_in
 from keras_nnip._data.spool import Spool, batch_bytes, batches_to_keep
+from keras_nnip._data.streams import is_generator, is_stream
 from keras_nnip._graph.preprocessing import as_arrays, preprocess, preprocessor_of
 from keras_nnip._layer.checks import check_count
-
-Batch = tuple[Any, Any, Any]
 
 _KERAS_BATCH = 32
 # How far to go into a stream that `fit` carried on across epochs, if that is over two epochs.
 _MOST_BYTES_PASSED = 2**31
-
-
-def is_generator(data: Any) -> bool:
-    return isinstance(data, Iterator)
-
-
-def is_stream(data: Any) -> bool:
-    kinds = (tf.data.Dataset, tf.distribute.DistributedDataset, keras.utils.PyDataset, Spool)
-    return isinstance(data, kinds) or is_generator(data) or type(data).__name__ == "DataLoader"
 
 
 def _as_tensor(leaf: Any) -> Any:
@@ -54,6 +45,11 @@ def _unrounded(batches: Iterable[Any], y: Any, size: int) -> Iterator[Any]:
         yield x, keras.tree.pack_sequence_as(rounded, leaves), *weight
 
 
+def _can_be_zeros(spec: Any) -> bool:
+    dense = isinstance(spec, tf.TensorSpec) and spec.dtype.is_numeric and bool(spec.shape.rank)
+    return dense and spec.shape[1:].is_fully_defined()
+
+
 def _local_batches(batch: Any) -> Iterator[Any]:
     """One for each of this worker's replicas."""
     parts = [
@@ -72,6 +68,7 @@ class Batches:
         epoch: The steps of one epoch, where `steps` are those of a whole `fit`. A bounded sample
             of the batches then stands for them all.
         preprocessed: Whether a keras-hub task's preprocessor has been applied already.
+        names: By which to read frames and labels. It learns those that it lacks.
     """
 
     def __init__(
@@ -84,6 +81,7 @@ class Batches:
         once: bool = False,
         epoch: int | None = None,
         preprocessed: bool = False,
+        names: Names | None = None,
     ) -> None:
         x, y, weight = map(backend.readable, data)
         self._model, self._epoch, steps = model, epoch, check_count("steps", steps)
@@ -92,18 +90,15 @@ class Batches:
         self._batch_size = batch_size_for(model, default)
         self._preprocesses = not preprocessed and preprocessor_of(model) is not None
         x = as_arrays(x) if self._preprocesses and not is_stream(x) else x
-        x = frames.by_name(model, x)
+        self.names = names or Names()
         self.weighted = False  # known once the batches have been gone through
         self.rows: int | None = None
-        self.categories = frames.order_of_categories(y)
-        any_length = any(None in t.shape[1:] for t in getattr(model, "inputs", None) or [])
-        self.columns = None if is_stream(x) or any_length else arrays.column_names(x)
         if not is_stream(x):
-            x, self.rows = arrays.inputs_and_rows(frames.as_inputs(model, x))
+            x, y, weight = self.names.arranged(model, (x, y, weight))
+            x, self.rows = arrays.inputs_and_rows(x)
             if not self._preprocesses:
                 arrays.check_batch_axis(model, x)
-            classes = {max(head._view.outputs, 2) for head in heads_of(model) if head._view}
-            y = arrays.per_row(y, self.rows, "y", classes)
+            y = arrays.per_row(y, self.rows, "y")
             weight = arrays.per_row(weight, self.rows, "sample_weight")
         elif y is not None or weight is not None:
             raise ValueError(
@@ -115,37 +110,39 @@ class Batches:
         if is_generator(x) and not once:
             x, batches = Spool(), itertools.islice(x, steps)
             for batch in batches:
-                x.record(batch)
+                x.record(self._arranged(batch))
         self._data = x, y, weight
 
-    @classmethod
-    def for_calibrated(
-        cls,
-        model: keras.Model,
-        data: Batch,
-        batch_size: int | None = None,
-        steps: int | None = None,
-    ) -> "Batches":
-        """For one pass, with a frame's columns checked against the training rows'."""
-        batches = cls(model, data, batch_size, steps, once=True)
-        if batches.columns:
-            arrays.check_columns(batches.columns, heads_of(model)[0]._state.notes().get("columns"))
-        if batches.categories is not None:
-            known = heads_of(model)[0]._state.notes().get("categories")
-            frames.check_categories(batches.categories, known)
-        return batches
+    @property
+    def inputs(self) -> Any:
+        """As the model takes them, if they are held whole."""
+        return self._data[0]
+
+    def example(self) -> Batch | None:
+        """A batch of a stream's form, if there is one to be had without reading the stream."""
+        if isinstance(self._data[0], Spool):
+            return next(iter(self), None)
+        specs = getattr(self._data[0], "element_spec", None)
+        leaves = tf.nest.flatten(specs)
+        if not all(map(_can_be_zeros, leaves)):
+            return None
+        zeros = (tf.zeros([spec.shape[0] or 2, *spec.shape[1:]], spec.dtype) for spec in leaves)
+        return keras.utils.unpack_x_y_sample_weight(tf.nest.pack_sequence_as(specs, list(zeros)))
+
+    def _arranged(self, batch: Any) -> Any:
+        """A stream's batch. Most are tensors, which have no names."""
+        if all(map(tf.is_tensor, keras.tree.flatten(batch))):
+            return batch
+        return self.names.arranged(self._model, keras.utils.unpack_x_y_sample_weight(batch))
 
     def _count(self, x: Any, steps: int | None) -> int | None:
-        length, endless = None, False
-        if isinstance(x, tf.data.Dataset):
-            length, endless = int(x.cardinality()), x.cardinality() == tf.data.INFINITE_CARDINALITY
-        elif isinstance(x, keras.utils.PyDataset):
-            length, endless = x.num_batches, x.num_batches is None
-        elif self.rows is not None:
-            length = -(-self.rows // self._batch_size)
+        if self.rows is None:
+            length, endless = streams.length_of(x)
+        else:
+            length, endless = -(-self.rows // self._batch_size), False
         if endless and steps is None:
             raise ValueError("This data set never ends. Pass `steps`, or leave out its `repeat()`.")
-        if length is None or length < 0:
+        if length is None:
             self.repeats = steps is not None
             return steps
         # Data that ends is read whole, or as far as `fit` got.
@@ -154,10 +151,10 @@ class Batches:
 
     def _raw(self) -> Iterable[Any]:
         x, size = self._data[0], self._batch_size
-        if isinstance(x, keras.utils.PyDataset):
-            x = map(x.__getitem__, itertools.count())
+        if isinstance(x, tf.distribute.DistributedDataset):
+            return x
         if is_stream(x):
-            return backend.batches(x)
+            return map(self._arranged, streams.one_pass(x))
         packed = keras.utils.pack_x_y_sample_weight(*self._data)
         leaves = keras.tree.flatten(packed)
         if all(isinstance(leaf, tf.Tensor | tf.Variable) for leaf in leaves):

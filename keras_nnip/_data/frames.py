@@ -1,158 +1,156 @@
-"""Turns pandas' frames and series into what a model takes. Its errors name the column."""
+"""Turns frames and series, of pandas, polars or Arrow, into arrays. Its errors name the column."""
 
-import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+import narwhals.stable.v2 as nw
 import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
+from keras_nnip._core import names
 from keras_nnip._data.models import paths_of
-from keras_nnip._graph.origins import input_places
 from keras_nnip._graph.preprocessing import preprocessor_of
 
 
-def is_pandas(value: Any) -> bool:
-    return hasattr(value, "iloc")
+def _named(column: nw.Series[Any], whole: str = "x") -> str:
+    return whole if column.name in (None, "") else f"the column {column.name!r}"
 
 
-def _is_plain(dtype: Any, kinds: str = "iuf") -> bool:
-    return isinstance(dtype, np.dtype) and dtype.kind in kinds
+def as_frame(native: Any) -> nw.DataFrame[Any]:
+    if nw.dependencies.is_pandas_dataframe(native):
+        # Narwhals takes no repeated names, and would read a number as a place.
+        native = native.set_axis([str(place) for place in range(native.shape[1])], axis=1)
+    elif hasattr(type(native), "column_names"):
+        native = nw.dependencies.get_pyarrow().table(native)  # It may be a RecordBatch.
+    return nw.from_native(native, eager_only=True)
 
 
-def _holds_text(column: Any) -> bool:
-    first = column.dropna().iloc[:1] if column.dtype.kind in "OSU" else ()
-    return any(isinstance(value, str | bytes) for value in first)
+def as_series(value: Any) -> nw.Series[Any] | None:
+    is_series = isinstance(value, nw.Series) or nw.dependencies.is_into_series(value)
+    return nw.from_native(value, series_only=True) if is_series else None
 
 
-def _named(column: Any, whole: str = "x") -> str:
-    return whole if column.name is None else f"the column {column.name!r}"
+def series_of(native: Any, places: Sequence[int]) -> list[nw.Series[Any]]:
+    """Some of a frame's columns, under their own names."""
+    frame, labels = as_frame(native), names.columns_of(native)
+    return [frame[:, place].alias(labels[place]) for place in places]
 
 
-def _texts(column: Any) -> np.ndarray:
-    if column.isna().any():
+def reordered(native: Any, places: Sequence[int]) -> Any:
+    if nw.dependencies.is_pandas_dataframe(native):
+        return native.iloc[:, places]
+    return as_frame(native)[:, places].to_native()
+
+
+def like(given: Any, columns: np.ndarray, labels: Sequence[Any]) -> Any:
+    """A frame of the same library as `given`, and with its index."""
+    if nw.dependencies.is_pandas_dataframe(given):
+        index = given.index if len(given) == len(columns) else None
+        return type(given)(columns, index, labels)
+    backend = as_frame(given).implementation
+    return nw.from_numpy(columns, list(labels), backend=backend).to_native()
+
+
+def is_text(values: np.ndarray) -> bool:
+    return values.dtype.kind in "OSUT" and any(isinstance(v, str | bytes) for v in values.flat[:1])
+
+
+def holds_text(column: nw.Series[Any]) -> bool:
+    return not column.dtype.is_numeric() and is_text(column.drop_nulls().head(1).to_numpy())
+
+
+def _texts(column: nw.Series[Any]) -> np.ndarray:
+    if column.null_count():
         raise TypeError(
             f'Some of the texts in {_named(column)} are missing. Fill them in, as by fillna("").'
         )
-    if not all(isinstance(value, str | bytes) for value in column):
+    values = np.asarray(column.to_numpy(), object)
+    if not all(isinstance(value, str | bytes) for value in values):
         raise TypeError(f"The model takes text for {_named(column)}. Convert it by astype(str).")
-    return np.asarray(column, object)
+    return values
 
 
-def _numbers(column: Any, dtype: str | None, whole: str = "x") -> Any:
-    """In one of NumPy's own dtypes, with NaN for what is missing."""
-    floats = dtype is None or "float" in dtype
-    if not floats and column.isna().any():
+def numbers(column: nw.Series[Any], dtype: str | None = None, whole: str = "x") -> np.ndarray:
+    """With NaN for what is missing. Integers keep every digit, unless some are missing."""
+    floats, missing = dtype is None or "float" in dtype, column.is_null().to_numpy()
+    values = np.asarray((column.drop_nulls() if missing.any() else column).to_numpy())
+    try:
+        if values.dtype.kind in "mM":
+            raise TypeError
+        values = values if values.dtype.kind in "iufb" else values.astype(float if floats else int)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"The values in {_named(column, whole)} are {str(column.dtype).lower()}, and not all "
+            "numbers. Convert them as you did for training, or drop them."
+        ) from None
+    if not floats and (missing.any() or np.isnan(values).any()):
         raise ValueError(
             f"Some values in {_named(column)} are missing, which an input of {dtype} cannot take. "
             "Fill them in."
         )
-    if _is_plain(column.dtype, "iufb"):
-        return column
-    try:
-        return column.astype(object).where(column.notna(), np.nan).astype(float if floats else int)
-    except (TypeError, ValueError):
-        raise TypeError(
-            f"The values in {_named(column, whole)} are {column.dtype}, and not all numbers. "
-            "Convert them as you did for training, or drop them."
-        ) from None
+    if not missing.any():
+        return values if floats else values.astype(dtype)
+    filled = np.full(len(missing), np.nan)
+    filled[~missing] = values
+    return filled
 
 
-def _converted(value: Any, dtype: str | None) -> Any:
-    """For an input of that dtype. With None, it is text if all its columns are."""
-    if value.ndim > 1 and dtype != "string" and all(map(_is_plain, value.dtypes)):
-        return value
-    columns = [value] if value.ndim == 1 else [column for _, column in value.items()]
-    texts = [column.name for column in columns if _holds_text(column)]
+def joined(columns: Sequence[nw.Series[Any]], dtype: str | None) -> Any:
+    """`[N, columns]`, for an input of that dtype. With None, it is text if all its columns are."""
+    texts = [column.name for column in columns if holds_text(column)]
     if dtype == "string" or (dtype is None and len(texts) == len(columns)):
-        return tf.constant(np.stack(list(map(_texts, columns)), 1).reshape(value.shape), tf.string)
+        return tf.constant(np.stack(list(map(_texts, columns)), 1), tf.string)
     if texts:
-        which = "The rows of x" if texts == [None] else f"The columns {texts[:5]}"
+        which = "The rows of x" if texts in ([None], [""]) else f"The columns {texts[:5]}"
         raise TypeError(f"{which} hold text. Encode them as numbers, or drop them.")
-    found = [_numbers(column, dtype) for column in columns]
-    if value.ndim == 1:
-        return found[0]
-    return type(value)(np.column_stack(found), value.index, value.columns)
+    return np.column_stack([numbers(column, dtype) for column in columns])
 
 
-def input_names(model: keras.Model, x: Any) -> list[str] | None:
-    """A frame's column for each of the model's inputs, if it goes to them by name."""
-    graph = _private.functional_of(model)
-    if graph is None or not hasattr(x, "columns"):
-        return None
-    if preprocessor_of(model) is not None or _private.has_own_call(model):
-        return None  # Its own code stands between x and the inputs.
+def matrix(native: Any, places: Sequence[int], dtype: str | None = None) -> Any:
+    """These columns of a frame, `joined`."""
+    frame = as_frame(native)
+    # A wide frame would be slow to read column by column.
+    if dtype is None or "float" in dtype:
+        plain = all(kind.is_numeric() for kind in frame.schema.values())
+        if plain and (values := frame.to_numpy()).dtype.kind in "iuf":
+            return values if list(places) == [*range(values.shape[1])] else values[:, places]
+    return joined(series_of(native, places), dtype)
+
+
+def column_named(frame: Any, name: str) -> nw.Series[Any] | None:
+    (places,) = names.matches([name], names.columns_of(frame))
+    return series_of(frame, places)[0] if len(places) == 1 else None
+
+
+def input_columns(model: keras.Model, x: Any) -> list[int] | None:
+    """The place of a frame's column for each of the model's inputs, if it goes to them by name."""
+    graph = _private.functional_of(model) if names.is_frame(x) else None
+    if graph is None or preprocessor_of(model) is not None or _private.has_own_call(model):
+        return None  # There is no frame, or the model's own code stands between it and the inputs.
     inputs = _private.input_structure(graph)
     keyed = isinstance(inputs, Mapping) and len(inputs) == len(graph.inputs)
-    names = (
-        [path[0] for path in paths_of(inputs)]
-        if keyed
-        else [tensor.name for tensor in graph.inputs]
-    )
-    pairs = zip(names, graph.inputs, strict=True)
+    wanted = [path[0] for path in paths_of(inputs)] if keyed else [t.name for t in graph.inputs]
+    places = names.matches(wanted, names.columns_of(x))
     unfilled = [
-        n
-        for n, tensor in pairs
-        if list(x.columns).count(n) != 1 or tensor.shape[1:] not in ((), (1,))
+        name
+        for name, tensor, own in zip(wanted, graph.inputs, places, strict=True)
+        if len(own) != 1 or places.count(own) > 1 or tensor.shape[1:] not in ((), (1,))
     ]
-    if unfilled and len(names) > 1:
+    if unfilled and len(wanted) > 1:
         raise ValueError(
             "A frame goes to a model's inputs by name, one column to each, and it cannot fill "
             f"{unfilled[:5]}. Give each one column, or pass an array for each input."
         )
-    return None if unfilled else names
+    return None if unfilled else [place for (place,) in places]
 
 
 def by_name(model: keras.Model, x: Any) -> Any:
     """A frame that goes to the inputs by name, as its columns. Anything else stays as it is."""
-    if (names := input_names(model, x)) is None:
+    if (places := input_columns(model, x)) is None:
         return x
-    inputs, columns = _private.input_structure(_private.functional_of(model)), [x[n] for n in names]
+    inputs, columns = _private.input_structure(_private.functional_of(model)), series_of(x, places)
     return (
-        keras.tree.pack_sequence_as(inputs, columns) if keras.tree.is_nested(inputs) else x[names]
+        keras.tree.pack_sequence_as(inputs, columns) if keras.tree.is_nested(inputs) else columns[0]
     )
-
-
-def as_inputs(model: keras.Model, x: Any) -> Any:
-    """With each frame or series as numbers or as a tensor of text."""
-    leaves = keras.tree.flatten(x)
-    if not any(map(is_pandas, leaves)):
-        return x
-    known = len(leaves) == len(getattr(model, "inputs", None) or [])
-    dtypes = {place: tensor.dtype for tensor, place in (input_places(model, x) if known else ())}
-    found = [_converted(v, dtypes.get(i)) if is_pandas(v) else v for i, v in enumerate(leaves)]
-    return keras.tree.pack_sequence_as(x, found) if keras.tree.is_nested(x) else found[0]
-
-
-def order_of_categories(y: Any) -> int | None:
-    """A hash of the names that labels' codes stand for, if they have any."""
-    series = (leaf for leaf in keras.tree.flatten(y) if hasattr(leaf, "cat") and _holds_text(leaf))
-    names = [list(map(str, each.cat.categories)) for each in series]
-    return zlib.crc32(ascii(names).encode()) if names else None
-
-
-def check_categories(found: int | None, known: int | None) -> None:
-    if None not in (found, known) and found != known:
-        raise ValueError(
-            "These labels list their categories in another order than the training rows' did, so "
-            "their codes mean other classes. Convert them with astype(y_train.dtype)."
-        )
-
-
-def as_targets(value: Any, name: str, class_counts: Collection[int]) -> Any:
-    """Categories that are named stand for their codes, if there is one for each class."""
-    if value.ndim > 1:
-        return value if _holds_text(value.iloc[:, 0]) else _converted(value, None)
-    if not _holds_text(value):
-        return _numbers(value, None, name)
-    if not hasattr(value, "cat") or not class_counts:
-        return value
-    if len(value.cat.categories) not in class_counts:
-        raise ValueError(
-            f"`{name}` has {len(value.cat.categories)} categories, and the model has "
-            f"{min(class_counts)} classes. List them all, in the order of the network's outputs, "
-            "as in cat.set_categories(classes)."
-        )
-    return value.cat.codes.where(value.notna())

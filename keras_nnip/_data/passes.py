@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.rows import Rows
 from keras_nnip._core.sample import SAMPLE_SIZE, Sample, Sampler
 from keras_nnip._data.batches import Batch, Batches
+from keras_nnip._data.models import heads_of
 from keras_nnip._data.reader import Reader, checked
 from keras_nnip._data.workers import Workers
 
@@ -54,6 +56,37 @@ def _chunks(reader: Reader, batches: Iterable[Batch], name: str) -> Iterator[lis
         yield chunk
     if chunk is None:
         raise _no_rows(name)
+
+
+def _telling(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """The first batch, and each that has NaN, infinity, or a target or weight beyond all so far."""
+    seen = None
+    for batch in batches:
+        x, rest = ([np.asarray(leaf) for leaf in _numeric(part)] for part in (batch[0], batch[1:]))
+        ends = np.array([[-float(leaf.min()), float(leaf.max())] for leaf in rest])
+        if seen is None or (ends > seen).any() or not all(np.isfinite(v).all() for v in x + rest):
+            yield batch
+        seen = ends if seen is None else np.fmax(seen, ends)
+
+
+def _numeric(structure: Any) -> list[tf.Tensor]:
+    dense = (leaf for leaf in keras.tree.flatten(structure) if isinstance(leaf, tf.Tensor))
+    return [leaf for leaf in dense if leaf.dtype.is_numeric]
+
+
+def rehearse(model: keras.Model, batches: Batches, name: str) -> None:
+    """Raises what calibration would, as far as that can be known cheaply before training.
+
+    Reading a stream could change the order in which training gets it, so only its form is tried.
+    """
+    if not all(head._view for head in heads_of(model)):
+        return
+    reader = Reader.of(model)
+    if batches.rows is not None:
+        for _ in _chunks(reader, _telling(batches), name):
+            pass
+    elif (batch := batches.example()) is not None:
+        _require_targets(reader, reader.batch(batch), name)
 
 
 def grown(sampler: Sampler | None, rows: Rows) -> Sampler:

@@ -13,12 +13,13 @@ from keras_nnip._data.batches import Batch
 from keras_nnip._data.calls import TooGeneralError, compiled
 from keras_nnip._data.models import heads_of, kept, paths_of
 from keras_nnip._gp.problem import Setup
-from keras_nnip._graph.losses import LossKind, check_loss, decide
+from keras_nnip._graph.losses import LossKind, check_loss, decide, ignored_classes
 from keras_nnip._graph.reading import Reading
 from keras_nnip._graph.subgraph import always_training
 from keras_nnip._layer.distribution import PredictiveNormal, concatenate, evaluation_of
 from keras_nnip._layer.evaluation import Evaluation
 from keras_nnip._layer.head import SparseGPHead
+from keras_nnip._layer.status import Status
 
 _CHUNK = 4096
 HEAD_SUFFIX = "_gp"
@@ -103,9 +104,13 @@ class Labelled(NamedTuple):
 
     def distribution(self) -> PredictiveNormal:
         """`[N, K]`, like the rows. The head must be ready."""
-        flat = self.reading._replace(mean=self.rows.mean, output=self.rows.mean, mask=None)
-        evaluation = Evaluation(self.head._freshness, self.head._setup(), flat, [], ready=True)
-        return PredictiveNormal._of(evaluation)
+        return distribution_of(self.head, self.rows)
+
+
+def distribution_of(head: SparseGPHead, rows: Rows) -> PredictiveNormal:
+    reading = Reading(rows.mean, rows.mean, None, lambda: rows.query)
+    call = Evaluation(head._freshness, head._setup(), reading, [], status=Status.READY)
+    return PredictiveNormal._of(call)
 
 
 def read_labelled(model: keras.Model, outputs: Any, y: Any, weight: Any) -> list[Labelled]:
@@ -113,8 +118,8 @@ def read_labelled(model: keras.Model, outputs: Any, y: Any, weight: Any) -> list
     found, results = readings(model, outputs), []
     for place, head, reading in found:
         view, given, previous = head._view, head._choices.likelihood, head._state.setup
-        loss = _for_output(model, outputs, place, getattr(model, "loss", None), shared=True)
-        loss = LossKind.of(loss, view.outputs if view.wiring.linear else None)
+        compiled_loss = _for_output(model, outputs, place, getattr(model, "loss", None), True)
+        loss = LossKind.of(compiled_loss, view.outputs if view.wiring.linear else None)
         likelihood = decide(
             given, view.wiring, loss, previous.likelihood.name if previous else None
         )
@@ -130,8 +135,8 @@ def read_labelled(model: keras.Model, outputs: Any, y: Any, weight: Any) -> list
         target = tf.cast(exact, weights.dtype)
         if target.shape[1]:
             likelihood.check_width(target.shape[1], view.outputs)
-            if loss.ignore_class is not None:
-                weights *= tf.cast(target != loss.ignore_class, weights.dtype)
+            for label in ignored_classes(compiled_loss, likelihood, view.outputs):
+                weights *= tf.cast(target != label, weights.dtype) if target.shape[1] == 1 else 1
         query = reading.query()
         # Rows that differ only in their offsets are no copies of each other.
         known = [] if query.offsets is None else tf.split(query.offsets, 3, 1)[1:]
@@ -178,7 +183,7 @@ class Chunk(NamedTuple):
 
 
 class Reader:
-    """Runs `measure(labelled, *more)` for each head in a graph. By default that gives the `Rows`.
+    """Runs `measure(labelled)` for each head in a graph. By default that gives the `Rows`.
 
     `heads`, `losses` and `setups` are known once the first batch has been read.
     """
@@ -195,26 +200,26 @@ class Reader:
         """One that has been traced already, if there is one."""
         return kept(model, measure, lambda: cls(model, measure))
 
-    def _read(self, outputs: Any, y: Any, weight: Any, *more: tf.Tensor) -> list[tuple[Any, Any]]:
+    def _read(self, outputs: Any, y: Any, weight: Any) -> list[tuple[Any, Any]]:
         """For each head, its values and their number: of rows, and of positions in each."""
         found = read_labelled(self._model, outputs, y, weight)
         self.heads, _, self.losses, self.setups, *_ = map(list, zip(*found, strict=True))
         shapes = (tf.shape(each.reading.mean) for each in found)
         sizes = (tf.stack([shape[0], tf.reduce_prod(shape[1:-1])]) for shape in shapes)
-        return list(zip((self._measure(each, *more) for each in found), sizes, strict=True))
+        return list(zip((self._measure(each) for each in found), sizes, strict=True))
 
     def batch(self, batch: Batch) -> list[Any]:
         return [values for values, _ in self._compiled(*batch)]
 
     def chunks(
-        self, batches: Iterable[Batch], *more: tf.Tensor, most_numbers: int | None = None
+        self, batches: Iterable[Batch], most_numbers: int | None = None
     ) -> Iterator[list[Chunk]]:
         """One for each head, of some thousand entries, or fewer if they have `most_numbers`."""
         start, remaining = 0, iter(batches)
         for first in remaining:
             parts, entries, numbers = [], 0, 0
             for batch in itertools.chain([first], remaining):
-                parts.append(self._compiled(*batch, *more))
+                parts.append(self._compiled(*batch))
                 entries += max(int(np.prod(size)) for _, size in parts[-1])
                 if most_numbers:
                     numbers += count_numbers(parts[-1])

@@ -21,7 +21,7 @@ def _is_dense(leaf: Any) -> bool:
 
 
 @on_cpu
-def _hashes(batch: Any) -> np.ndarray:
+def row_hashes(batch: Any) -> np.ndarray:
     leaves = list(filter(_is_dense, keras.tree.flatten(batch)))
     found = np.zeros(len(leaves[0]) if leaves else 0, np.int64)
     for leaf in (leaf for leaf in leaves if len(leaf) == len(found) > 0):
@@ -68,7 +68,7 @@ class Rounds:
 
     def add(self, batch: Any) -> None:
         if self.rows < _MOST_ROWS:
-            self._keys.append(_hashes(batch))
+            self._keys.append(row_hashes(batch))
         self.rows += rows_in(batch)
 
     def length(self, lag: float = 0) -> int | None:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import keras
@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from keras_nnip._core.rows import each_column
 from keras_nnip._core.sample import Sample, Sampler, Tally
+from keras_nnip._data.models import heads_of
 from keras_nnip._layer.state import State, Vectors, commit
 from keras_nnip._warnings import warn
 
@@ -81,7 +82,7 @@ class Workers:
         """The first worker's version: other processors may round, and so pivot, differently."""
         return self._combined(structure, "first", lambda stacked: stacked[0])
 
-    def concatenated(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+    def concatenated(self, tensors: list[Any]) -> list[Any]:
         """All workers' rows. The tensors are equally long, and the first has columns."""
         if not self._several:
             return tensors
@@ -111,10 +112,16 @@ class Workers:
 
 @contextmanager
 def together(model: keras.Model) -> Iterator[Workers]:
-    """Around a whole entry point. If it fails on one worker it fails on all, and none waits."""
+    """Around a whole call that changes heads. Such calls from several threads take turns.
+
+    If it fails on one worker it fails on all, and none waits.
+    """
     workers = Workers(model)
     try:
-        yield workers
+        with ExitStack() as turn:
+            for state in filter(None, (head._state for head in heads_of(model))):
+                turn.enter_context(state.changing)
+            yield workers
     except _OutOfStepError:
         raise
     except Exception:

@@ -1,5 +1,6 @@
 """Decides a head's likelihood, from the user's word, the read-out's activation and the loss."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import keras
@@ -47,7 +48,6 @@ def _likelihood_computed(loss: Any, outputs: int) -> str | None:
 class LossKind(NamedTuple):
     likelihood: str | None  # None for a loss that we do not know
     from_logits: bool | None = None  # known only for Keras' own cross-entropies
-    ignore_class: int | None = None
 
     @property
     def settled(self) -> str | None:
@@ -62,14 +62,40 @@ class LossKind(NamedTuple):
         own = not getattr(loss, "__module__", "").startswith(("keras.", "keras_nnip."))
         config = loss.get_config() if isinstance(loss, keras.losses.Loss) else {}
         if own and outputs and callable(loss) and (kind := _likelihood_computed(loss, outputs)):
-            return cls(kind, None, config.get("ignore_class"))
+            return cls(kind)
         if "crossentropy" in name and ("binary" in name or "categorical" in name):
             from_logits = config.get("from_logits", None if own else False)
             kind = "bernoulli" if "binary" in name else "categorical"
-            return cls(kind, from_logits, config.get("ignore_class"))
+            return cls(kind, from_logits)
         if name == "poisson":
             return cls("poisson")
         return cls("gaussian" if name.startswith(_REGRESSION_LOSSES) else None)
+
+
+def ignored_classes(loss: Any, likelihood: Likelihood, outputs: int) -> list[int]:
+    """The labels that a loss leaves out: by its `ignore_class`, or for a user's own, by a trial.
+
+    Only the first and the last class are tried. A label out of range could crash a GPU.
+    """
+    config = loss.get_config() if isinstance(loss, keras.losses.Loss) else {}
+    if config.get("ignore_class") is not None:
+        return [config["ignore_class"]]
+    own = callable(loss) and not getattr(loss, "__module__", "").startswith("keras")
+    if not own or likelihood.name != "categorical":
+        return []
+
+    def matters(label: int, other: int) -> bool:
+        """Whether the loss of two rows depends on the prediction for the one with `label`."""
+        labels, even = np.array([label, other], "float32"), np.full(outputs, 1 / outputs)
+        sure = (even + (np.arange(outputs) == label)) / 2
+        tensor = partial(keras.ops.convert_to_tensor, dtype="float32")
+        found = probe.quietly(
+            lambda: [loss(tensor(labels), tensor(np.stack([p, even]))) for p in (even, sure)]
+        )
+        return found is None or not np.array_equal(*found)
+
+    first, last = matters(0, outputs - 1), matters(outputs - 1, 0)
+    return [] if first == last else [outputs - 1 if first else 0]
 
 
 def possible_likelihoods(given: str | None, wiring: Wiring, outputs: int) -> list[Likelihood]:

@@ -56,6 +56,14 @@ _NEW_IN_FORMAT_3 = (
         )
     ),
 )
+_NEW_IN_FORMAT_4 = (
+    "stamp.glance",
+    *(
+        f"{block}.{name}"
+        for block in ("tracking", "tracked_groups")
+        for name in ("usual_rows", "margins.")
+    ),
+)
 _GRAM, _FORMAT_2_GRAM = "gram.smoother", "predictive.gram"
 _FORMAT_1_FIGURES = (
     *("rows", "distinct_rows", "validation_rows", "validation_refused", "unchecked_parameters"),
@@ -88,7 +96,7 @@ def _format_1_entries(setup: Setup) -> dict[str, Entry]:
         n: e
         for block in blocks
         for n, e in block.items()
-        if not n.startswith(_NEW_IN_FORMAT_2 + _NEW_IN_FORMAT_3)
+        if not n.startswith(_NEW_IN_FORMAT_2 + _NEW_IN_FORMAT_3 + _NEW_IN_FORMAT_4)
     }
 
 
@@ -131,12 +139,20 @@ def _format_2_room(setup: Setup) -> int:
     )
 
 
-def from_format_2(arrays: Mapping[str, np.ndarray], setup: Setup) -> dict[str, np.ndarray]:
-    """Today's arrays, with blanks for the new ones. What a damaged file lacks stays missing."""
-    new, blocks = dict(arrays), {name.split(".")[0] for name in arrays}
-    for block in blocks & BLOCKS.keys():
+def _with_zeros(
+    arrays: Mapping[str, np.ndarray], setup: Setup, prefixes: tuple[str, ...]
+) -> dict[str, np.ndarray]:
+    """For the new arrays of the blocks that are there. What a damaged file lacks stays missing."""
+    new = dict(arrays)
+    for block in {name.split(".")[0] for name in arrays} & BLOCKS.keys():
         entries = saved_entries(block, setup).items()
-        new |= {n: np.zeros(e.shape) for n, e in entries if n.startswith(_NEW_IN_FORMAT_3)}
+        new |= {name: np.zeros(e.shape) for name, e in entries if name.startswith(prefixes)}
+    return new
+
+
+def from_format_2(arrays: Mapping[str, np.ndarray], setup: Setup) -> dict[str, np.ndarray]:
+    """The arrays of format 3."""
+    new = _with_zeros(arrays, setup, _NEW_IN_FORMAT_3)
     before = ramp_count(setup.layout), 0
     if np.ndim(new.get("predictive.weights", 0)) == 2:
         new["predictive.weights"] = np.pad(new["predictive.weights"], [before, (0, 0)])
@@ -150,3 +166,13 @@ def from_format_2(arrays: Mapping[str, np.ndarray], setup: Setup) -> dict[str, n
     if _FORMAT_2_GRAM in new:
         new[_GRAM] = np.pad(new.pop(_FORMAT_2_GRAM), before)
     return new
+
+
+def from_format_3(
+    arrays: Mapping[str, np.ndarray], notes: dict[str, Any], setup: Setup
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The arrays and notes of format 4."""
+    # Of an Arrow table, it kept the columns' printed values in place of their names.
+    if any(name.startswith("[\n") for name in notes.get("columns") or ()):
+        notes = notes | {"columns": None}
+    return _with_zeros(arrays, setup, _NEW_IN_FORMAT_4), notes

@@ -28,7 +28,7 @@ from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._novelty import fit as novelty
 from keras_nnip._novelty import reference
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 PROBE_SIZE = 20
 FLOAT32_TOLERANCE = 1e-3
 # TensorFlow slices without copying only at multiples of 64 bytes.
@@ -49,6 +49,7 @@ class Stamp(NamedTuple):
     lookups: Any  # the number of its vocabularies and bins, and their hash
     settings: Any  # hashes of its layers' other settings; formats 1 and 2 have none
     bounds: Any  # a hash of the head's
+    glance: Any  # a quick hash of the weights, for graphs; with 0 they use the checksum
     version: Any = 0  # a hash of the other blocks
 
     @property
@@ -58,7 +59,7 @@ class Stamp(NamedTuple):
 
 def _stamp(layout: Layout, likelihood: Likelihood) -> Stamp:
     scalars = map(Entry, ("likelihood", "checksum", "ordered", "float32_error", "rows"))
-    hashes = Entry("lookups", 2), Entry("settings", 3), Entry("bounds"), Entry("version")
+    hashes = Entry("lookups", 2), Entry("settings", 3), *map(Entry, ("bounds", "glance", "version"))
     return Stamp._make([*scalars, Entry("probe", PROBE_SIZE), Entry("precise"), *hashes])
 
 

@@ -1,7 +1,7 @@
 """What a model with a head returns."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from keras_nnip._conformal.decisions import CALIBRATE_AGAIN
 from keras_nnip._conformal.groups import keys_for_rows
 from keras_nnip._conformal.lookup import folded, is_present
 from keras_nnip._conformal.nonconformity import class_logits
+from keras_nnip._core import names
 from keras_nnip._core.distributions import align, take
 from keras_nnip._core.layout import Layout
 from keras_nnip._core.rounding import rounding_error
@@ -25,7 +26,7 @@ from keras_nnip._inference.prediction import PARTS, Part
 from keras_nnip._inference.schema import packing
 from keras_nnip._layer.checks import check_share
 from keras_nnip._layer.evaluation import TABLES, Batched, Computed, Evaluation
-from keras_nnip._layer.status import Status, complain
+from keras_nnip._layer.status import Status, require_ready
 from keras_nnip._layer.total import TOTAL_TABLES, Total, checked_weights
 from keras_nnip._likelihoods import LIKELIHOODS
 from keras_nnip._likelihoods.protocol import Likelihood
@@ -49,6 +50,7 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
     # Keeps Keras from converting the distribution before a loss sees it.
     is_tensor_like = True
     _own: Any = None  # see `_followed`
+    _indexes: tuple[Any, ...] = ()  # pandas' of its rows, which `groups` must not contradict
 
     def __init__(
         self,
@@ -127,11 +129,20 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
     @tf.autograph.experimental.do_not_convert
     def _part(self, name: str) -> Part:
         """Every request for an error bar comes through here, and is checked."""
-        status = self._source.status_when_asked()
-        if not tf.is_symbolic_tensor(status):
-            # A graph only warns: XLA drops asserts, and the graph may run after calibration.
-            complain(int(status), [Status.UNCALIBRATED] if tf.executing_eagerly() else [])
+        require_ready(self._source.status_when_asked())
         return self._unchecked_part(name)
+
+    def _note_rows(self, x: Any) -> None:
+        self.__dict__["_indexes"] = tuple(names.indexes_of(keras.tree.flatten(x)))
+
+    def _if_ready(self, value: tf.Tensor) -> tf.Tensor:
+        """NaN where the head has no error bars."""
+        ready = self._source.status == int(Status.READY)
+        return value if tf.get_static_value(ready) else tf.where(ready, value, np.nan)
+
+    @property
+    def _is_training(self) -> bool:
+        return self._source.status_when_asked() is Status.TRAINING
 
     def _unchecked_part(self, name: str) -> Part:
         if self._slice_of is None:
@@ -220,7 +231,10 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         True
         """
         self._require("intervals", "interval")
-        level, keys = check_share("level", level, 0.9), keys_for_rows(groups, self.loc)
+        level, keys = (
+            check_share("level", level, 0.9),
+            keys_for_rows(groups, self.loc, self._indexes),
+        )
         outputs = np.arange(self._layout.outputs) if self._picked is None else self._picked
         positions: Any = None
         if simultaneous:
@@ -256,7 +270,12 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         TensorShape([200, 3])
         """
         level, (_, logits) = check_share("level", level, 0.9), self._logits("prediction_set")
-        request = self._table("conformal"), level, keys_for_rows(groups, logits), by_class
+        request = (
+            self._table("conformal"),
+            level,
+            keys_for_rows(groups, logits, self._indexes),
+            by_class,
+        )
         if not self._multi_label:
             return decisions.class_set(logits, *request)
         estimate = partial(self._likeliest_labels, level)
@@ -305,7 +324,8 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         """
         novelty = self._part("novelty")["novelty"]
         tables = self._table("alarms"), self._table("reference")
-        return self._whole(decisions.p_value(novelty, *tables))
+        found = decisions.p_value(novelty, *tables)
+        return self._whole(found if tf.executing_eagerly() else self._if_ready(found))
 
     @tf.autograph.experimental.do_not_convert
     def multivariate(self) -> Any:
@@ -341,7 +361,7 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         rounding = tf.reduce_sum(rounding_error(mean), -1, keepdims=True)
         tables = {name: self._source.table(name) for name in TOTAL_TABLES}
         weights = tf.ones(loadings.shape[:1], self.dtype) if weights is None else weights
-        return Total(
+        total = Total(
             loc,
             sd_of_sum(sd, loadings),
             rounding,
@@ -350,6 +370,8 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
             plain,
             self._sizes,
         )
+        total.__dict__["_indexes"] = self._indexes
+        return total
 
     def _require(self, regions: str, method: str) -> None:
         if self._likelihood.regions == regions:
@@ -415,6 +437,8 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         return tf.sqrt(self._variance())
 
     def _log_prob(self, x: tf.Tensor) -> tf.Tensor:
+        if self._is_training:  # It is the loss of a user's own training loop.
+            return tfp.distributions.Normal(self.loc, 1).log_prob(align(x, self.loc))
         return super()._log_prob(align(x, self.loc))
 
     def _z(self, x: tf.Tensor, scale: tf.Tensor | None = None) -> tf.Tensor:
@@ -483,11 +507,12 @@ def evaluation_of(output: Any) -> Evaluation | None:
     return output._source if whole and isinstance(output._source, Evaluation) else None
 
 
-def without_tables(output: Any) -> Any:
-    """For `concatenate`, after the first batch. Under XLA each batch has its own copy of them."""
+def with_tables(output: Any, vectors: Mapping[str, Any] | None = None) -> Any:
+    """A distribution with all its parts computed, and with the tables that are among `vectors`."""
     if not isinstance(output, PredictiveNormal):
         return output
-    spread = output._spread | {"tables": dict.fromkeys(TABLES)}
+    spread = output._spread
+    spread["tables"] |= {name: vectors[name] for name in TABLES if vectors and name in vectors}
     fixed = output._kind, output._sizes, output._picked
     return PredictiveNormal(output.loc, output._network_output, spread, *fixed)
 

@@ -1,6 +1,7 @@
 """Where a distribution gets all but its mean: from a head's call, or from finished tensors."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from keras_nnip._gp.problem import Setup
 from keras_nnip._gp.process import Moments
 from keras_nnip._graph.reading import Reading
 from keras_nnip._inference.prediction import ROW_BLOCKS, Part, compute
+from keras_nnip._inference.schema import Stamp
 from keras_nnip._layer import from_weights
 from keras_nnip._layer.state import LazyBlocks, Snapshot, Vectors
 from keras_nnip._layer.status import Freshness, Status
@@ -22,7 +24,7 @@ from keras_nnip._private import Phase
 
 # The blocks, and the bounds, that a distribution keeps, since its decisions depend on them.
 TABLES = ("reference", "correlation", "conformal", "alarms", "tracking", "tracked_groups", "bounds")
-# A variance of 1, for a head that has no error bars to give.
+# A variance of 1, for the losses in Keras' steps while a head has no error bars.
 _CONSTANT = {"noise": 1.0, "temperature": 1.0}
 # What the distribution keeps of the part "normal". The other parts read all of it.
 _KEPT = ("epistemic", "noise", "temperature")
@@ -51,8 +53,9 @@ class Computed:
     def table(self, name: str) -> tf.Tensor:
         return self.tables[name]
 
-    def status_when_asked(self) -> tf.Tensor:
-        return self.status
+    def status_when_asked(self) -> Status:
+        """A graph that is handed a distribution gets its NaN."""
+        return Status.READY if tf.is_symbolic_tensor(self.status) else Status(int(self.status))
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,35 +119,37 @@ class Evaluation:
         reading: Reading,
         models: Sequence[keras.Layer],
         phase: Phase = Phase.CALL,
-        training: bool = False,
-        ready: bool = False,  # the caller has checked the head, and will trace anew if it changes
+        status: Status | None = None,  # READY if the caller checks the head, and traces anew for it
         serving: Serving | None = None,
         snapshot: Snapshot | None = None,  # in place of the head's present state
     ) -> None:
         self.freshness, self.setup = freshness, setup
-        self.reading, self.training = reading, training
-        self._models, self._phase, self._ready, self._serving = models, phase, ready, serving
+        self.reading, self.training = reading, status is Status.TRAINING
+        self._models, self._phase, self._serving = models, phase, serving
         self._graph, self._known = tf.compat.v1.get_default_graph(), dict[Any, Any]()
-        self._status: Status | None = None  # a graph finds it out as it runs
-        if phase is Phase.FIT or training:
-            self._status = Status.IN_FIT if phase is Phase.FIT else Status.TRAINING
-        elif ready:
-            self._status = Status.READY
-        elif tf.executing_eagerly():
+        # With None, a graph finds it out as it runs.
+        self._status = Status.IN_FIT if phase is Phase.FIT else status
+        if self._status is None and tf.executing_eagerly():
             self._status = from_weights.refreshed(freshness, models, setup)
         # A graph also reads the state as it runs, so that it follows later calibrations.
         reads = snapshot is None and (tf.executing_eagerly() or serving)
         self._snapshot = freshness.state.now() if reads else snapshot
 
-    def as_ready(self, serving: Serving | None = None) -> "Evaluation":
+    def as_ready(
+        self, serving: Serving | None = None, snapshot: Snapshot | None = None
+    ) -> "Evaluation":
+        status = Status.TRAINING if self.training else Status.READY
         call = self.freshness, self.setup, self.reading, self._models
-        return Evaluation(*call, training=self.training, ready=True, serving=serving)
+        return Evaluation(*call, status=status, serving=serving, snapshot=snapshot)
 
     @property
     def status(self) -> tf.Tensor:
-        if self._status is None:
-            return self.freshness.status_in_graph(self._models)
-        return tf.constant(int(self._status))
+        return self._status_in_graph() if self._status is None else tf.constant(int(self._status))
+
+    @_once
+    def _status_in_graph(self) -> tf.Tensor:
+        scoring = self._phase is Phase.TEST
+        return self.freshness.status_in_graph(self._models, self._stamp(), thorough=scoring)
 
     def status_when_asked(self) -> Status:
         """In a graph, this is the status as the graph is traced."""
@@ -178,12 +183,16 @@ class Evaluation:
 
     @_once
     def _flat_part(self, name: str) -> Part:
-        """With a row for each position, and a variance of 1 where there are no error bars."""
-        usable = name == "predictive" or self._usable()
-        if usable is False:
+        """With a row for each position. Without error bars it is NaN, or a loss's constant."""
+        usable, in_step = self._usable(), self._phase in (Phase.FIT, Phase.TEST)
+
+        def stand_in(key: str) -> float:
+            return _CONSTANT.get(key, 0.0) if in_step and name == "normal" else math.nan
+
+        if usable is False and name != "predictive":
             zeros = tf.zeros_like(tf.reshape(self.reading.mean[..., :1], [-1, 1]))
             keys = Moments._fields if name == "normal" else ["novelty"]
-            return {key: zeros + _CONSTANT.get(key, 0.0) for key in keys}
+            return {key: zeros + stand_in(key) for key in keys}
         normal = {} if name == "normal" else self._flat_part("normal")
         run = functools.partial(self._run, name, self._vectors(), self._rows(), normal)
         usual, fallback, _ = self._serving or Serving(Arithmetic.float32_here())
@@ -194,7 +203,7 @@ class Evaluation:
         if usable is True:
             return part
         return {
-            key: tf.where(usable, value, tf.constant(_CONSTANT.get(key, 0.0), value.dtype))
+            key: tf.where(usable, value, tf.constant(stand_in(key), value.dtype))
             for key, value in part.items()
         }
 
@@ -216,28 +225,25 @@ class Evaluation:
 
     @_once
     def _vectors(self) -> Vectors:
-        return self._snapshot.vectors if self._snapshot else self.freshness.state.read_all()
+        return self._snapshot.vectors if self._snapshot else self.freshness.state.served()
+
+    @_once
+    def _stamp(self) -> Stamp:
+        return self.freshness.state.stamp_packing.unpack(self._vectors()["stamp"])
 
     @_once
     def _rows(self) -> Query:
         return self.reading.query()
 
-    @_once
     def _usable(self) -> Any:
         """Whether there are error bars to give: a bool, or a tensor in a graph."""
-        # Stale ones are given with a warning, but no score should rest on them.
-        scoring = self._phase is Phase.TEST
-        if self._status is not None:
-            return self._status == Status.READY or (self._status == Status.STALE and not scoring)
-        if scoring:  # One graph serves `fit`'s validation and any later `evaluate`.
-            return self.status == int(Status.READY)
-        return self.freshness.state.stamp_in_graph().likelihood > 0
+        return (self.status if self._status is None else self._status) == int(Status.READY)
 
     def _float32_suffices(self) -> Any:
         """A bool, or a tensor in a graph that is to follow later calibrations."""
         # A user's kernel has no guard against TF32.
         if self.reading.mean.dtype == tf.float64 or self.setup.family.profile is None:
             return False
-        if self._snapshot or self._ready:
+        if self._snapshot or self._status is Status.READY:
             return bool((self._snapshot or self.freshness.state.now()).stamp.float32_suffices)
-        return self.freshness.state.stamp_in_graph().float32_suffices
+        return self._stamp().float32_suffices

@@ -41,12 +41,13 @@ _FORMAT_2_PREDICTIVE_ROWS = 20  # the fewest that it fitted the block "predictiv
 
 
 def write(store: Any, state: State, choices: dict[str, Any]) -> None:
-    layout, arrays = (state.setup or next(iter(state.setups.values()))).layout, state.arrays()
+    now = state.now()  # Another thread may change the head meanwhile.
+    layout, arrays = (now.setup or next(iter(state.setups.values()))).layout, now.arrays()
     header = {
         "format": FORMAT_VERSION,
         "layout": layout._asdict(),
         "blocks": sorted(_blocks_of(arrays)),
-        "notes": state.notes() if state.setup else {},
+        "notes": now.notes() if now.setup else {},
         **choices,
     }
     store["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
@@ -191,6 +192,8 @@ def read(
         _check_fields(notes, _NOTES)
         if header["format"] == 2:
             arrays = migration.from_format_2(arrays, setup)
+        if header["format"] <= 3:
+            arrays, notes = migration.from_format_3(arrays, notes, setup)
         _check_names(arrays, _expected_names(arrays, header, setup))
     else:
         arrays = {}

@@ -1,5 +1,6 @@
 """What a calibration belongs to: hashes of the weights and the vocabularies, and a probe."""
 
+import math
 import zlib
 from collections import Counter
 from functools import lru_cache
@@ -19,6 +20,7 @@ from keras_nnip._graph.reading import NetworkView, network_weights
 from keras_nnip._inference.schema import Stamp
 
 _ORDERED_ENTRIES = 1024
+_GLANCED_ENTRIES = 1024
 _MODULUS = 2**52  # what a float64 holds exactly
 _PROBE_ROWS = 8
 # How far the outputs may move: in full precision, and in half precision or under a GPU's TF32.
@@ -63,13 +65,31 @@ def _hashes(values: list[tf.Tensor]) -> list[Any]:
     return _traced_hashes(specs)(*values).numpy().tolist()
 
 
-def checksum(model: keras.Layer, ordered: Any = 1) -> Any:
-    """With `ordered`, each weight counts by its place among those of its shape."""
+def _values(model: keras.Layer) -> list[Any]:
     with _private.uncast_weights():
         weights = _private.effective_weights(model, network_weights(model))
         values = [w.value if isinstance(w, keras.Variable) else w for w in weights]
         values = backend.readable([*values, *backend.buffers(model)])
-        values = [v if isinstance(v, np.ndarray) else tf.convert_to_tensor(v) for v in values]
+        return [v if isinstance(v, np.ndarray) else tf.convert_to_tensor(v) for v in values]
+
+
+def glance(model: keras.Layer) -> tf.Tensor:
+    """The sum of the bits of some entries from all over each weight. Training changes it.
+
+    It takes a few ops, where `checksum` costs a graph as much as a small network does.
+    """
+    parts = [tf.zeros([0])]
+    for value in _values(model):
+        # An odd stride visits every column of the usual widths.
+        flat, stride = tf.reshape(value, [-1]), math.prod(value.shape) // _GLANCED_ENTRIES | 1
+        parts.append(tf.cast(flat[::stride] if stride > 1 else flat, tf.float32))
+    # These are whole numbers, so the sum is the same in any order and on any device.
+    return tf.reduce_sum(tf.cast(tf.bitcast(tf.concat(parts, 0), tf.int32), tf.float64))
+
+
+def checksum(model: keras.Layer, ordered: Any = 1) -> Any:
+    """With `ordered`, each weight counts by its place among those of its shape."""
+    values = _values(model)
     places, total = Counter[Any](), 0
     for value, found in zip(values, _hashes(values), strict=True):
         total += (1 + 2 * places[tuple(value.shape)] * ordered) * found

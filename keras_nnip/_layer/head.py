@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._backend import backend
+from keras_nnip._core import names
 from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.losses import LossKind, decide
 from keras_nnip._graph.reading import NetworkView, Signals
@@ -25,9 +26,8 @@ from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.evaluation import Evaluation
 from keras_nnip._layer.plain import PlainCall
 from keras_nnip._layer.state import State, commit, sizes
-from keras_nnip._layer.status import Freshness, Status, complain
+from keras_nnip._layer.status import Freshness, Status, require_ready
 from keras_nnip._private import Phase
-from keras_nnip._warnings import warn
 from keras_nnip.kernels import Kernel
 
 
@@ -176,28 +176,38 @@ class SparseGPHead(keras.layers.Layer):
             if training:
                 return view.output(tensors)
             return PlainCall(self._freshness, view.signals(tensors)).output()
-        models, phase = _private.calling(training)
-        if problem := backend.left_training(models if hidden else view.wiring.upstream):
-            warn(problem)
+        models, phase, given = _private.calling(training)
+        status = Status.TRAINING if training else None
+        if not training and backend.left_training(models if hidden else view.wiring.upstream):
+            status = Status.LEFT_TRAINING
+        elif not training and self._misread(given):
+            status = Status.MISREAD
         signals = view.signals(tensors)
-        dist = self._distribution(backend.to_tf(signals), models or [self], phase, training)
+        dist = self._distribution(backend.to_tf(signals), models or [self], phase, status)
+        dist._note_rows(given)
         if backend.has_gradient(signals.output):
             dist._own = view.picked(signals.output)
         if phase is Phase.SERVE:
             _private.leave_graphs_as(dist, dist._source.reading.output)
         return dist
 
+    def _misread(self, given: Any) -> bool:
+        """Whether the model was called on frames whose columns are not calibration's, in order."""
+        frames = [leaf for leaf in keras.tree.flatten(given) if names.is_frame(leaf)]
+        known = self._state.notes().get("columns") if frames and self._state.setup else None
+        return known is not None and not names.in_order(frames, known)
+
     def _distribution(
         self,
         signals: Signals,
         models: Sequence[keras.Layer],
         phase: Phase = Phase.CALL,
-        training: bool = False,
+        status: Status | None = None,
     ) -> PredictiveNormal:
         setup = self._setup(models)
         reading = self._view.read(signals, setup.likelihood)
         return PredictiveNormal._of(
-            Evaluation(self._freshness, setup, reading, models, phase, training)
+            Evaluation(self._freshness, setup, reading, models, phase, status)
         )
 
     def _setup(self, models: Sequence[keras.Layer] = ()) -> Setup:
@@ -212,7 +222,8 @@ class SparseGPHead(keras.layers.Layer):
         status = Status.UNCALIBRATED
         if self._state is not None:
             status = from_weights.refreshed(self._freshness, models, self._setup(models))
-        complain(status, fatal=list(Status))
+        with tf.init_scope():
+            require_ready(status)
 
     @property
     def metrics(self) -> list[keras.Metric]:
@@ -262,7 +273,7 @@ class SparseGPHead(keras.layers.Layer):
             return
         # All that can fail comes first, so that a bad file changes nothing.
         choices, setups, vectors = files.read(store, self._given, self._view)
-        if sizes(setups) != sizes(state.setups):
+        if sizes(setups) != state.sizes:
             old = list(state.store.variables.values())
             state = _private.replace_weights(self, old, lambda: State(self, setups))
         state.setups = setups

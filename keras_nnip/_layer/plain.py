@@ -1,5 +1,6 @@
 """Where JAX and PyTorch need a head's plain output, a tag on it leads back to the error bars."""
 
+import math
 from typing import Any
 
 import keras
@@ -10,7 +11,7 @@ from keras_nnip._backend import backend
 from keras_nnip._graph.reading import Signals
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.evaluation import Evaluation
-from keras_nnip._layer.status import Freshness
+from keras_nnip._layer.status import Freshness, Status
 
 
 class PlainCall:
@@ -30,14 +31,16 @@ class PlainCall:
         return _private.tag_of(output)
 
     def stddev(self, model: keras.Model, like: Any) -> Any:
-        """For a step of the model's `evaluate`. A compiled step also serves later ones."""
+        """For a step of the model's `evaluate`, or NaN. A compiled step also serves later ones."""
         freshness = self.freshness
 
         def function(signals: Signals) -> tf.Tensor:
             if (snapshot := freshness.evaluated(model)) is None or snapshot.setup is None:
-                return tf.ones(like.shape)
+                return tf.fill(like.shape, math.nan)
             reading = freshness.view.read(signals, snapshot.setup.likelihood)
-            call = Evaluation(freshness, snapshot.setup, reading, [], ready=True, snapshot=snapshot)
+            call = Evaluation(
+                freshness, snapshot.setup, reading, [], status=Status.READY, snapshot=snapshot
+            )
             return PredictiveNormal._of(call).stddev()
 
         if self._stddev is None:

@@ -1,7 +1,9 @@
 """What our loss and metrics score: errors and their sds, as native tensors."""
 
+import math
 from typing import Any
 
+import tensorflow as tf
 from keras import ops
 
 from keras_nnip import _private
@@ -12,20 +14,34 @@ from keras_nnip._layer.plain import PlainCall
 from keras_nnip._private import Phase
 
 
-def _of_distribution(y_true: Any, dist: Any) -> tuple[Any, Any]:
+def _sd(dist: Any, for_loss: bool) -> tf.Tensor:
+    if not isinstance(dist, PredictiveNormal):
+        return dist.stddev()
+    if dist._is_training:
+        return tf.ones_like(dist.loc) * (1.0 if for_loss else math.nan)
+    if for_loss:
+        return dist.stddev()
+    normal = dist._unchecked_part("normal")
+    return dist._if_ready(dist._whole(tf.sqrt(normal["epistemic"] + normal["noise"])))
+
+
+def _of_distribution(y_true: Any, dist: Any, for_loss: bool) -> tuple[Any, Any]:
     mean = dist.mean()
     target, centre, sd = map(
-        backend.from_tf, (align(backend.readable(y_true), mean), mean, dist.stddev())
+        backend.from_tf, (align(backend.readable(y_true), mean), mean, _sd(dist, for_loss))
     )
     if isinstance(dist, PredictiveNormal) and (output := dist._followed) is not None:
         centre = centre + (output - ops.stop_gradient(output))
     return target - centre, sd
 
 
-def errors(y_true: Any, y_pred: Any) -> tuple[Any, Any]:
-    """The sd is 1 inside `fit`, and None for a plain tensor anywhere else."""
+def errors(y_true: Any, y_pred: Any, for_loss: bool) -> tuple[Any, Any]:
+    """While a head has no error bars, a metric's sd is NaN, and a loss trains on an sd of 1.
+
+    The sd is None for a plain tensor outside Keras' steps.
+    """
     if hasattr(y_pred, "stddev"):
-        return _of_distribution(y_true, y_pred)
+        return _of_distribution(y_true, y_pred, for_loss)
     mean = ops.convert_to_tensor(y_pred)
     mean = mean if ops.dtype(mean) == "float64" else ops.cast(mean, "float32")
     target = ops.cast(ops.convert_to_tensor(y_true), ops.dtype(mean))
@@ -34,6 +50,15 @@ def errors(y_true: Any, y_pred: Any) -> tuple[Any, Any]:
     elif len(target.shape) > len(mean.shape) and target.shape[-1] == 1:
         target = target[..., 0]
     phase, running = _private.calling(training=True)[1], _private.evaluating()
+    unready = ops.full_like(mean, 1 if for_loss else math.nan)
     if phase is Phase.TEST and running and (call := PlainCall.behind(y_pred)):
-        return target - mean, call.stddev(running.model, mean)
-    return target - mean, ops.ones_like(mean) if phase is Phase.FIT else None
+        sd = call.stddev(running.model, mean)
+        return target - mean, ops.where(ops.isnan(sd), unready, sd)
+    return target - mean, unready if phase is Phase.FIT else None
+
+
+def mask_of(y_pred: Any) -> Any:
+    """False at padding. Keras' own mask is lost on what `predict` returns, and after an RNN."""
+    if isinstance(y_pred, PredictiveNormal) and (row := y_pred._unchecked_part("row")):
+        return backend.from_tf(row["positions"] > 0)
+    return _private.mask_of(y_pred)

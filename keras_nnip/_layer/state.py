@@ -1,6 +1,7 @@
 """A head's blocks, held in its non-trainable weights."""
 
 import json
+import threading
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._backend import backend
+from keras_nnip._core import names
 from keras_nnip._core.layout import Blocks
 from keras_nnip._gp.problem import Setup
 from keras_nnip._inference.diagnostics import Notes
@@ -18,6 +20,12 @@ from keras_nnip._likelihoods import LIKELIHOODS
 from keras_nnip._warnings import warn
 
 Vectors = dict[str, Any]
+
+# No prediction reads these. All other blocks share one weight, which a graph reads in one step, so
+# that it sees an old state or a new one and never a mixture.
+_UNSERVED = ("statistics", "gram", "columns", "notes")
+# Held only while a state is read or written.
+_LOCK = threading.RLock()
 
 
 def _packing(block: str, setup: Setup) -> Packing:
@@ -28,16 +36,16 @@ def sizes(setups: Mapping[str, Setup]) -> dict[str, int]:
     """Room for each block under any of the likelihoods, and for the notes."""
     found = {block: max(_packing(block, s).size for s in setups.values()) for block in BLOCKS}
     layout = max((setup.layout for setup in setups.values()), key=lambda each: each.variances)
-    # The notes have a noise sd for each output, and a name for each column.
-    found["notes"] = 1024 + 3 * layout.variances + 8 * min(layout.inputs, 1024)
+    # The notes have a noise sd for each output, and a name for each column and each target.
+    found["notes"] = 1024 + 3 * layout.variances + 8 * (min(layout.inputs, 8192) + layout.outputs)
     return {block: size for block, size in found.items() if size}
 
 
 def _encoded(notes: Notes, size: int) -> np.ndarray:
     """Compressed JSON, four bytes to a number, since all of Keras handles float weights."""
     data = zlib.compress(json.dumps(notes).encode())
-    if len(data) > 4 * size and notes.get("columns"):
-        return _encoded(notes | {"columns": None}, size)
+    if len(data) > 4 * size:
+        data = zlib.compress(json.dumps(notes | names.shortened(notes)).encode())
     if len(data) > 4 * size:
         raise ValueError(
             "The report is too long to store, for it quotes very long column names. Shorten them, "
@@ -84,39 +92,68 @@ class LazyBlocks(Mapping[str, Any]):
 
 
 class Snapshot(NamedTuple):
-    """It costs no memory until the head changes: only then does TensorFlow copy a variable."""
+    """A head's state at one moment. It shares each block with later ones until that changes."""
 
     stamp: Stamp
     setup: Setup | None
     vectors: Vectors
 
+    def notes(self) -> Notes:
+        data = np.asarray(self.vectors["notes"]).astype("<u4").tobytes()
+        return json.loads(zlib.decompress(data))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Those of the blocks that are present, by their names in a file."""
+        found: dict[str, np.ndarray] = {}
+        for block in (block for block in BLOCKS if block in self.vectors):
+            if self.setup and (vector := np.asarray(self.vectors[block])).any():
+                for name, entry in saved_entries(block, self.setup).items():
+                    found[name] = _packing(block, self.setup).view(vector, entry)
+        return found
+
 
 class State:
     def __init__(self, layer: keras.Layer, setups: Mapping[str, Setup]) -> None:
-        self.setups, self.store = setups, backend.store(layer, sizes(setups))
+        self.setups, self.sizes = setups, sizes(setups)
+        self._served = {name: size for name, size in self.sizes.items() if name not in _UNSERVED}
+        # The stamp also has a weight to itself, which is quick to check for a change.
+        self._apart = [name for name in self.sizes if name in ("stamp", *_UNSERVED)]
+        weights = {name: self.sizes[name] for name in self._apart}
+        self.store = backend.store(layer, weights | {"served": sum(self._served.values())})
         self._last: Snapshot | None = None
+        self.changing = threading.RLock()  # held by a call that will commit, from its start
 
-    def read_all(self) -> Vectors:
-        return {block: self.store.read(block) for block in self.store.sizes}
+    def _read_served(self) -> Vectors:
+        whole, vectors, start = self.store.read("served"), {}, 0
+        for name, size in self._served.items():
+            vectors[name] = tf.slice(whole, [start], [size])
+            start += size
+        return vectors
+
+    def served(self) -> Vectors:
+        """The blocks that predictions read. A graph reads them as it runs."""
+        return self.now().vectors if tf.executing_eagerly() else self._read_served()
 
     @property
-    def _stamp(self) -> Packing:
+    def stamp_packing(self) -> Packing:
         return _packing("stamp", next(iter(self.setups.values())))
 
-    def stamp_in_graph(self) -> Stamp:
-        return self._stamp.unpack(self.store.read("stamp"))
+    def _snapshot(self, vectors: Vectors) -> Snapshot:
+        stamp = self.stamp_packing.arrays(np.asarray(vectors["stamp"]))
+        setup = self.setups.get(dict(enumerate(LIKELIHOODS, 1)).get(int(stamp.likelihood), ""))
+        return Snapshot(stamp, setup, vectors)
 
     def now(self) -> Snapshot:
         """Even while a graph is being traced. The stamp tells whether anything has changed."""
         if not tf.executing_eagerly():
             with tf.init_scope():
                 return self.now()
-        vector, last = np.asarray(self.store.read("stamp")), self._last
-        if last is None or not np.array_equal(vector, last.vectors["stamp"]):
-            stamp = self._stamp.arrays(vector)
-            setup = self.setups.get(dict(enumerate(LIKELIHOODS, 1)).get(int(stamp.likelihood), ""))
-            last = self._last = Snapshot(stamp, setup, self.read_all())
-        return last
+        with _LOCK:
+            stamp = self.store.read("stamp")
+            if self._last is None or not np.array_equal(stamp, self._last.vectors["stamp"]):
+                apart = {name: self.store.read(name) for name in self._apart}
+                self._last = self._snapshot(self._read_served() | apart)
+            return self._last
 
     @property
     def setup(self) -> Setup | None:
@@ -133,8 +170,7 @@ class State:
         return LazyBlocks(setup, vectors)
 
     def notes(self) -> Notes:
-        data = np.asarray(self.now().vectors["notes"]).astype("<u4").tobytes()
-        return json.loads(zlib.decompress(data))
+        return self.now().notes()
 
     def packed(self, setup: Setup, blocks: Blocks, notes: Notes | None = None) -> Vectors:
         """What `commit` takes. A block that is None becomes absent, and one left out stays."""
@@ -148,33 +184,25 @@ class State:
             )
         return versioned(vectors, setup)
 
-    def _assign(self, vectors: Vectors) -> None:
-        """The head is uncalibrated meanwhile, so that a half-written state never looks ready."""
-        stamp, self._last = vectors["stamp"], None
-        self.store.write({"stamp": np.zeros(len(stamp))})
-        self.store.write({block: vectors[block] for block in vectors if block != "stamp"})
-        self.store.write({"stamp": stamp})
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        """Those of the blocks that are present, by their names in a file."""
-        found: dict[str, np.ndarray] = {}
-        _, setup, vectors = self.now()
-        for block in (block for block in BLOCKS if block in self.store.sizes):
-            if setup and (vector := np.asarray(vectors[block])).any():
-                for name, entry in saved_entries(block, setup).items():
-                    found[name] = _packing(block, setup).view(vector, entry)
-        return found
+    def _assign(self, changed: Vectors) -> None:
+        changed = {name: tf.convert_to_tensor(vector) for name, vector in changed.items()}
+        vectors, self._last = self.now().vectors | changed, None
+        served = tf.concat([vectors[name] for name in self._served], 0)
+        apart = {name: changed[name] for name in self._apart if name in changed}
+        self.store.write(apart | {"served": served})
+        self._last = self._snapshot(vectors)
 
 
 def commit(results: Mapping[State, Vectors], warnings: Iterable[str] = ()) -> None:
     """The one way to change heads. All change, or none does: also if a warning is made an error."""
     for message in warnings:
         warn(message)
-    old = {state: state.now().vectors for state in results}
-    try:
-        for state, vectors in results.items():
-            state._assign(vectors)
-    except BaseException:
-        for state, vectors in old.items():
-            state._assign(vectors)
-        raise
+    with _LOCK:
+        old = {state: state.now().vectors for state in results}
+        try:
+            for state, vectors in results.items():
+                state._assign(vectors)
+        except BaseException:
+            for state, vectors in old.items():
+                state._assign(vectors)
+            raise

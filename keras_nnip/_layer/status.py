@@ -1,5 +1,7 @@
 """Whether a head's error bars belong to the network's present weights."""
 
+import functools
+import operator
 from collections.abc import MutableMapping, Sequence
 from enum import IntEnum
 from typing import Any
@@ -23,6 +25,10 @@ from keras_nnip._warnings import warn
 _REMEDY = (
     "Call keras_nnip.calibrate(model, x, y), or pass callbacks=[UncertaintyCallback()] to fit."
 )
+_UNSCORED = (
+    "evaluate had no error bars to score, so our metrics are NaN, and a loss that reads them is "
+    "the training loss, with a variance of 1."
+)
 
 
 class Status(IntEnum):
@@ -31,6 +37,8 @@ class Status(IntEnum):
     STALE = 2
     TRAINING = 3
     IN_FIT = 4  # the constant variance is what is wanted here
+    MISREAD = 5
+    LEFT_TRAINING = 6
 
 
 _PROBLEMS = {
@@ -38,16 +46,24 @@ _PROBLEMS = {
     Status.STALE: "The error bars are stale: the network's weights, layers or vocabularies, "
     "or the head's kernel or bounds, differ from those that the head was calibrated with, which "
     f"also ends any guarantee. {_REMEDY}",
-    Status.TRAINING: "With training=True the variance is the constant 1, not an error bar. "
-    "Call the model with training=False, after keras_nnip.calibrate(model, x, y).",
+    Status.TRAINING: "With training=True there are no error bars, and only `log_prob` and "
+    "losses.GaussianNLL work, with a variance of 1. Call the model with training=False, after "
+    "keras_nnip.calibrate(model, x, y).",
+    Status.MISREAD: "Keras has read this frame by position, and its columns are not those of the "
+    "training rows in their order. Call keras_nnip.predict(model, x), which goes by their names.",
+    Status.LEFT_TRAINING: "Keras ran a PyTorch module as in training, with any dropout on and "
+    "running statistics moving, so the error bars do not fit this output. Call "
+    "model(x, training=False), or keras_nnip.predict(model, x).",
 }
 
 
-def complain(status: int, fatal: Sequence[Status] = ()) -> None:
-    if problem := _PROBLEMS.get(Status(status)):
-        if status in fatal:
-            raise RuntimeError(problem)
-        warn(problem)
+def require_ready(status: Status) -> None:
+    """A trace only warns of what a later calibration would cure, and its graph gives NaN."""
+    if not (problem := _PROBLEMS.get(status)):
+        return
+    if tf.executing_eagerly() or status not in (Status.UNCALIBRATED, Status.STALE):
+        raise RuntimeError(problem)
+    warn(f"{problem} Until then, this traced function gives NaN for them.")
 
 
 class Freshness:
@@ -80,6 +96,7 @@ class Freshness:
             lookups=np.array(fingerprint.lookups(model)),
             settings=np.array(settings.of_layers(model, self.view.wiring)),
             bounds=settings.of_bounds(setup.bounds),
+            glance=fingerprint.glance(model),
         )
         saved = {name: blocks.get(name) for name in BLOCKS}
         return self.state.packed(setup, saved | {"stamp": stamp}, notes)
@@ -110,18 +127,32 @@ class Freshness:
             self._probed = key, fingerprint.probes_agree(stamp.probe, found, precise)
         return Status.READY if self._probed[1] else Status.STALE
 
-    def status_in_graph(self, models: Sequence[keras.Layer]) -> tf.Tensor:
-        """The same as a graph runs, without the probe. It holds the settings of its trace."""
-        stamp = self.state.stamp_in_graph()
-        stored, ordered = (tf.cast(number, tf.int64) for number in (stamp.checksum, stamp.ordered))
-        fresh = tf.reduce_any(
-            [
-                (fingerprint.checksum(model, ordered) == stored)
-                & settings.layers_agree(stamp, model, self.view.wiring)
-                for model in models
-            ]
+    def status_in_graph(
+        self, models: Sequence[keras.Layer], stamp: Stamp, thorough: bool
+    ) -> tf.Tensor:
+        """The same as a graph runs, by the `stamp` that it has read then."""
+        traced = self.state.stamp()
+
+        def same_weights(model: keras.Layer) -> tf.Tensor:
+            if traced.glance and not thorough:
+                return fingerprint.glance(model) == stamp.glance
+            found = fingerprint.checksum(model, tf.cast(stamp.ordered, tf.int64))
+            return found == tf.cast(stamp.checksum, tf.int64)
+
+        # A Sequential and its own graph have the same weights.
+        distinct = {tuple(map(id, model.weights)): model for model in models}.values()
+        agree = (
+            same_weights(m) & settings.layers_agree(stamp, m, self.view.wiring) for m in distinct
         )
+        fresh = functools.reduce(operator.or_, agree)
         fresh &= stamp.bounds == settings.of_bounds(next(iter(self.state.setups.values())).bounds)
+        # A graph sees neither the vocabularies nor the probe, so it keeps the trace's verdict.
+        with tf.init_scope():
+            otherwise_stale = self.status(models) == Status.STALE and any(
+                fingerprint.checksum(m, int(traced.ordered)) == traced.checksum for m in distinct
+            )
+        if otherwise_stale:
+            fresh &= stamp.version != traced.version
         known = tf.where(fresh, int(Status.READY), int(Status.STALE))
         return tf.where(stamp.likelihood > 0, known, int(Status.UNCALIBRATED))
 
@@ -134,8 +165,8 @@ class Freshness:
         status, snapshot = self._evaluated.get(id(model), (None, None))
         if status is None:
             warn(
-                "evaluate used a variance of 1, since this model's `metrics` or `reset_metrics` "
-                "does not call Keras' own. Have it do so, or score keras_nnip.predict(model, x)."
+                f"{_UNSCORED} This model's `metrics` or `reset_metrics` does not call Keras' own. "
+                "Have it do so, or score keras_nnip.predict(model, x)."
             )
         return snapshot if status == Status.READY else None
 
@@ -149,7 +180,4 @@ class Freshness:
         status = self._evaluated.get(id(model), [Status.READY])[0]
         scores = self._scoring.get(id(model), ()) is model.test_function
         if scores and status != Status.READY and not running.in_fit:
-            warn(
-                "evaluate used a variance of 1, so the losses and metrics that read the error bars "
-                f"mean nothing. {_PROBLEMS[status]}"
-            )
+            warn(f"{_UNSCORED} {_PROBLEMS[status]}")

@@ -30,6 +30,8 @@ def checked_weights(weights: Any, mean: tf.Tensor) -> tf.Tensor:
 class Total(TakesArrayIndices, tfp.distributions.Normal):
     """A Normal over a weighted sum of the outputs, of batch shape `(..., 1)`."""
 
+    _indexes: tuple[Any, ...] = ()  # as in `PredictiveNormal`
+
     def __init__(
         self,
         loc: tf.Tensor,
@@ -92,7 +94,7 @@ class Total(TakesArrayIndices, tfp.distributions.Normal):
         TensorShape([200, 1])
         """
         level, outputs = check_share("level", level, 0.9), Layout(*self._sizes).outputs
-        request = intervals.Request(level, side, keys_for_rows(groups, self.loc))
+        request = intervals.Request(level, side, keys_for_rows(groups, self.loc, self._indexes))
         low, high = intervals.scores_of_sum(self._table, request, outputs, self._plain, self.dtype)
         low, high = self.scale * low - self._rounding, self.scale * high + self._rounding
         return self.loc + low, self.loc + high

@@ -58,7 +58,8 @@ class Classifier(Likelihood):
             raise ValueError(
                 f"The targets of a {self.name!r} likelihood must be {wanted}, and these, which run "
                 f"from {np.min(target):g} to {np.max(target):g}, are not. Correct them, or pass "
-                'likelihood="gaussian" for regression.'
+                'likelihood="gaussian" for regression. To leave out the rows with some label, give '
+                "them a `sample_weight` of 0, or compile with a Keras loss that has `ignore_class`."
             )
 
     def check_width(self, width: int, outputs: int) -> None:

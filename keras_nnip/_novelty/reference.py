@@ -18,6 +18,7 @@ from keras_nnip._novelty import fit as novelty
 NOVELTIES = 1024
 # How many standard errors above the natural rate of repeats are too many.
 _SURPRISE = 4
+_ALL = 2.0**52  # a reach beyond every hash
 
 
 class Keys(NamedTuple):
@@ -36,9 +37,9 @@ class Keys(NamedTuple):
     @classmethod
     def of(cls, sample: Sample | None) -> "Keys":
         if sample is None or not sample.seen:
-            return cls(np.zeros(0), 0, 0.0, 2.0**52).plus(np.zeros(0, np.int64))
+            return cls(np.zeros(0), 0, 0.0, _ALL).plus(np.zeros(0, np.int64))
         key = sample.tally.key[:SAMPLE_SIZE]
-        return cls(np.zeros(0), 0, sample.repeat_rate(key[-1]), 2.0**52).plus(key)
+        return cls(np.zeros(0), 0, sample.repeat_rate(key[-1]), _ALL).plus(key)
 
     def plus(self, key: np.ndarray) -> "Keys":
         least = np.union1d(np.asarray(self.least)[: int(self.count)], self.shorten(key))
@@ -47,11 +48,26 @@ class Keys(NamedTuple):
         values = np.pad(least, (0, SAMPLE_SIZE - len(least))), len(least), self.natural_rate, reach
         return Keys(*(tf.constant(value, tf.float64) for value in values))
 
-    def repeats(self, keys: tf.Tensor) -> tuple[int, int]:
-        """How many of `keys` repeat a row of the set, out of how many the hashes can judge."""
+    @property
+    def is_whole(self) -> bool:
+        return float(self.reach) == _ALL
+
+    def judge(self, keys: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """Which of `keys` repeat a row of the set, and which the hashes can judge at all."""
         short = self.shorten(keys)
-        judged = short[short <= float(self.reach)]
-        return int(np.isin(judged, np.asarray(self.least)[: int(self.count)]).sum()), len(judged)
+        return np.isin(short, np.asarray(self.least)[: int(self.count)]), short <= float(self.reach)
+
+    def repeats(self, keys: tf.Tensor) -> tuple[int, int]:
+        repeats, judged = self.judge(keys)
+        return int(repeats.sum()), int(judged.sum())
+
+    def after(self, keys: np.ndarray, share: float) -> "Keys":
+        """With new rows, which are a `share` of all. The more rows, the more repeat by nature."""
+        (repeats, judged), rate = self.judge(keys), float(self.natural_rate)
+        _, place, copies = np.unique(keys, return_inverse=True, return_counts=True)
+        if judged.any():
+            rate += share * max(np.mean((repeats | (copies[place] > 1))[judged]) - rate, 0)
+        return self._replace(natural_rate=rate).plus(keys)
 
     def beyond_chance(self, repeats: float, judged: float) -> bool:
         # The natural rate is itself an estimate, from `size` rows.
@@ -71,6 +87,15 @@ class Reference(NamedTuple):
     @property
     def usual_novelty(self) -> float:
         return float(np.quantile(np.asarray(self.novelties)[: int(self.count)], 0.95))
+
+    def having_seen(self, sample: Sample, raw: bool, share: float) -> "Reference":
+        """With the hashes of an `update`'s rows, in their own dtype, which are a `share` of all."""
+        tally, inputs = sample.tally, sample.rows.inputs
+        keys = np.repeat(tally.key[:SAMPLE_SIZE], np.ceil(tally.copies[:SAMPLE_SIZE]).astype(int))
+        return self._replace(
+            training=self.training.after(keys, share),
+            inputs=self.inputs.after(np.asarray(row_keys(inputs, inputs[:, :0], raw)), share),
+        )
 
 
 def entries(layout: Layout, likelihood: Likelihood) -> Reference:
@@ -139,7 +164,6 @@ def updated(setup: Setup, old: Blocks, new: Blocks, sample: Sample, seen: int) -
     values = np.asarray(reference.novelties)[: int(reference.count)]
     if not len(values):
         return None
-    reference = reference._replace(training=reference.training.plus(sample.tally.key[:SAMPLE_SIZE]))
     # Old and new values are kept in proportion to their rows. The count is rounded at random, so
     # that many updates of one row add up to the same.
     rng, size = np.random.default_rng(seen), min(NOVELTIES, len(values) + rows.size)

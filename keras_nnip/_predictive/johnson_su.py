@@ -44,6 +44,13 @@ def warp(z: Any, scale: tf.Tensor, tail: tf.Tensor, skew: tf.Tensor) -> tf.Tenso
     return scale / tail * sinh * (1 + skew * tf.tanh(angle / 2))
 
 
+def unwarp(error: Any, scale: Any, tail: Any, skew: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    """The `z` at which `warp` gives `error`, and its slope there."""
+    shifted, rest = tail * error / scale + skew, 1 - tf.square(skew)
+    z = (tf.asinh(shifted * tf.math.rsqrt(rest)) - tf.atanh(skew)) / tail
+    return z, scale * tf.sqrt(tf.square(shifted) + rest)
+
+
 def mean_less_median(scale: tf.Tensor, tail: tf.Tensor, skew: tf.Tensor) -> tf.Tensor:
     """Of `W`."""
     return scale * skew * (tf.exp(tf.square(tail) / 2) - 1) / tf.maximum(tail, LEAST_TAIL)
@@ -125,10 +132,8 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
         # An infinite value, such as a missing bound, would make the gradient NaN.
         latent = tf.cast(latent, self._wide)
         infinite = tf.math.is_inf(latent)
-        shifted = tail * (tf.where(infinite, loc, latent) - loc) / scale + skew
-        rest = 1 - tf.square(skew)
-        z = (tf.asinh(shifted * tf.math.rsqrt(rest)) - tf.atanh(skew)) / tail
-        return tf.where(infinite, latent, z), scale * tf.sqrt(tf.square(shifted) + rest)
+        z, slope = unwarp(tf.where(infinite, loc, latent) - loc, scale, tail, skew)
+        return tf.where(infinite, latent, z), slope
 
     def _at_score(self, z: Any) -> tf.Tensor:
         """The quantile at `Φ(z)`. Infinite scores give the bounds."""
@@ -159,10 +164,6 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
         below, up_to = (self._inverse(end)[0] for end in self._latent_ends(y))
         low, high = self.low, self.high
         return _ends(below, y <= low, y > high), _ends(up_to, y < low, y >= high)
-
-    def _on_edge(self, y: tf.Tensor) -> tf.Tensor:
-        lower = (y == self._lower_edge) & (self._lower_gap > 0)
-        return lower | (y == self._upper_edge) & (self._upper_gap > 0)
 
     def _interval(self, low: Any, high: Any, limits: Any) -> tuple[tf.Tensor, tf.Tensor]:
         """The quantiles at two scores, rounded outward. `limits` are the bounds, so rounded too."""

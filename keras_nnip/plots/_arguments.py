@@ -6,6 +6,13 @@ import keras
 import numpy as np
 
 from keras_nnip._backend import backend
+from keras_nnip._core.names import is_frame
+from keras_nnip._data import frames
+from keras_nnip._data.batches import Batches
+from keras_nnip._data.models import ready_heads
+from keras_nnip._data.naming import Names, require_plain_rows
+from keras_nnip._data.new_rows import check_guessed_classes
+from keras_nnip._data.streams import is_stream
 
 _MARGIN = 0.25
 
@@ -13,6 +20,19 @@ _MARGIN = 0.25
 def check_choice(name: str, value: Any, allowed: tuple[str | None, ...]) -> None:
     if value not in allowed:
         raise ValueError(f"`{name}` must be one of {allowed}. Got {value!r}.")
+
+
+def by_names(model: keras.Model, x: Any, y: Any) -> tuple[Any, Any]:
+    """With a frame's columns in calibration's order, and with y as `calibrate` would read it."""
+    ready_heads(model)
+    require_plain_rows(x, y)
+    known = Names.of(model)
+    if is_frame(x) and frames.input_columns(model, x) is None:
+        x = frames.reordered(x, known.orders(model, x)[0])
+    y = known.as_targets(model, y)
+    if known.guessed and not is_stream(x):
+        check_guessed_classes(model, Batches(model, (x, y, None), names=known))
+    return x, y
 
 
 def _numbers(name: str, given: Any) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from keras_nnip.plots._arguments import columns, plot_ranges, shaped
+from keras_nnip.plots._arguments import by_names, columns, plot_ranges, shaped
 from keras_nnip.plots._drawing import INK, axes_or_new, column_names, name_axes
 from keras_nnip.plots._predictions import checked_predict, classifies, half_width, to_numpy
 
@@ -48,8 +48,9 @@ def band(
     """
     if not 0 < level < 1:
         raise ValueError(f"`level` must be between 0 and 1, such as 0.95. Got {level!r}.")
+    x, targets = by_names(model, x, y)
     rows = columns(model, x, 1, "band")
-    targets = None if y is None else shaped(y, (len(rows), 1))
+    targets = None if y is None else shaped(targets, (len(rows), 1))
     low, high = plot_ranges(rows, limits)[0]
     grid = np.linspace(low, high, _BAND_STEPS)
     dist = checked_predict(model, grid[:, None].astype("float32"))

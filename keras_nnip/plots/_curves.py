@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._predictive.scoring import share_inside
-from keras_nnip.plots._arguments import check_choice, class_labels, shaped
+from keras_nnip.plots._arguments import by_names, check_choice, class_labels, shaped
 from keras_nnip.plots._drawing import axes_or_new
 from keras_nnip.plots._predictions import checked_predict, classifies, to_numpy
 
@@ -41,6 +41,7 @@ def reliability(
     >>> plots.reliability(calibrated_model, x, y).get_xlabel()
     'Level of the interval'
     """
+    x, y = by_names(model, x, y)
     dist = checked_predict(model, x)
     if classifies(dist):
         promised, happened = _binned(*_forecasts(dist, y, predictive))
@@ -78,6 +79,7 @@ def rejection(
     'RMSE of the rows kept'
     """
     check_choice("by", by, ("uncertainty", "novelty"))
+    x, y = by_names(model, x, y)
     dist = checked_predict(model, x)
     loss, doubt = _loss_and_doubt(dist, y)
     if by == "novelty":

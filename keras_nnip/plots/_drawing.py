@@ -2,6 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
+from keras_nnip._core import names
+from keras_nnip._data import frames
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
@@ -23,10 +26,10 @@ def axes_or_new(ax: "Axes | None") -> "Axes":
 
 
 def column_names(data: Any, count: int) -> list[Any]:
-    """The column names of a pandas DataFrame or Series."""
-    if not hasattr(data, "iloc"):
-        return [None] * count
-    return list(data.columns) if data.ndim == 2 else [data.name]
+    """The column names of a frame or a series."""
+    if names.is_frame(data):
+        return names.columns_of(data)
+    return [getattr(frames.as_series(data), "name", None) or None] * count
 
 
 def name_axes(ax: "Axes", across: Any, up: Any) -> None:

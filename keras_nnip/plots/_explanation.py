@@ -9,8 +9,9 @@ import numpy as np
 
 from keras_nnip._api.explain import explain
 from keras_nnip._api.monitoring.names import leaves_of
-from keras_nnip._data.batches import is_stream
-from keras_nnip._data.models import heads_of
+from keras_nnip._data.models import ready_heads
+from keras_nnip._data.new_rows import new_rows
+from keras_nnip._data.streams import is_stream
 from keras_nnip._layer.checks import check_count
 from keras_nnip.plots._drawing import axes_or_new
 
@@ -60,16 +61,17 @@ def explanation(
     >>> ax.get_yticklabels()[0].get_text()
     '2'
     """
-    if len(heads := heads_of(model)) > 1:
+    if len(ready_heads(model)) > 1:
         raise ValueError(
             "A plot needs a model with one head. Make one for the output that you want: "
             "keras.Model(model.input, head.output)."
         )
     count, x = check_count("top", top), _one_row(x, row)
-    shares = keras.tree.map_structure(np.asarray, explain(model, x))
-    leaves = leaves_of(model, x, shares, heads[0]._state.notes().get("columns"))
+    inputs = new_rows(model, (x, None, None)).inputs
+    shares = keras.tree.map_structure(np.asarray, explain(model, inputs))
+    leaves = leaves_of(model, x, shares)
     ax = axes_or_new(ax)
-    given, values = keras.tree.flatten(x), keras.tree.flatten(shares)
+    given, values = keras.tree.flatten(inputs), keras.tree.flatten(shares)
     if len(leaves) == 1 and _is_image(leaves[0].shape) and given[0].shape == values[0].shape:
         _draw_image(ax, np.asarray(given[0], float)[0], values[0][0])
         return ax

@@ -7,7 +7,14 @@ import numpy as np
 
 from keras_nnip._api.calibrate import report
 from keras_nnip._layer.distribution import PredictiveNormal
-from keras_nnip.plots._arguments import check_choice, class_labels, columns, plot_ranges, shaped
+from keras_nnip.plots._arguments import (
+    by_names,
+    check_choice,
+    class_labels,
+    columns,
+    plot_ranges,
+    shaped,
+)
 from keras_nnip.plots._drawing import INK, axes_or_new, column_names, name_axes
 from keras_nnip.plots._predictions import checked_predict, classifies, to_numpy
 
@@ -46,6 +53,7 @@ def surface(
     (100, 100)
     """
     check_choice("show", show, (None, "probability", "novelty"))
+    x, y = by_names(model, x, y)
     rows = columns(model, x, 2, "surface")
     ranges = plot_ranges(rows, limits)
     mesh = np.meshgrid(*(_cell_centres(*pair) for pair in ranges))

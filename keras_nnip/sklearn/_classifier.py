@@ -1,9 +1,11 @@
 """`Classifier`."""
 
+import numbers
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 from scipy import special, stats
 from sklearn.base import ClassifierMixin
 from sklearn.utils import column_or_1d
@@ -11,7 +13,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from keras_nnip._data.models import heads_of
-from keras_nnip._warnings import warn
+from keras_nnip._data.naming import class_numbers, require_plain_rows
 from keras_nnip.sklearn._estimator import Estimator, Part, checked_weights, to_numpy
 
 # Below this, it is no accident that the rows held out lack a class, or have all of it.
@@ -57,21 +59,33 @@ class Classifier(ClassifierMixin, Estimator):
         `sample_weight`, and the probabilities are then those of the weighted rows.
         """
         with self._afresh():
+            require_plain_rows(X, y, sample_weight)
             rows, y = self._validated(X, y)
             check_classification_targets(y)
             self.classes_, codes = np.unique(y, return_inverse=True)
             if len(self.classes_) < 2:
                 raise ValueError("y has only one class. Pass rows of at least two.")
             whole = Part(rows, self._as_fitted(y), checked_weights(sample_weight, len(y)))
+            if X_val is not None and whole.weight is not None and np.ptp(whole.weight):
+                raise ValueError(
+                    "`sample_weight` does not reach the rows of `X_val`, whose unweighted mix "
+                    "would undo it. Weigh classes with `class_weight`, or leave out `X_val`."
+                )
             parts, options = self._parts(whole, codes, X_val, y_val), self._fit_options(fit_kwargs)
             # Keras would weigh only the training rows, and calibration would then undo that.
             if given := options.pop("class_weight", None):
-                weights = compute_class_weight(given, classes=self.classes_, y=y)
+                weights = self._class_weights(given, y, np.bincount(codes, whole.weight))
                 if not (weights >= 0).all():
                     raise ValueError(f"`class_weight` must have weights from 0 up. Got {given!r}.")
                 parts = [_weighted(part, weights) for part in parts]
             self._fit(X, parts[0], parts[1], options)
         return self
+
+    def _class_weights(self, given: Any, y: np.ndarray, totals: np.ndarray) -> np.ndarray:
+        """`totals` are the classes' sample weights, which scikit-learn 1.6 would not balance."""
+        if isinstance(given, str) and given == "balanced":
+            return totals.mean() / np.where(totals > 0, totals, np.inf)
+        return compute_class_weight(given, classes=self.classes_, y=y)
 
     def _split(self, strata: np.ndarray) -> list[np.ndarray]:
         parts, sizes = super()._split(strata), np.bincount(strata)
@@ -79,12 +93,11 @@ class Classifier(ClassifierMixin, Estimator):
             chance = stats.hypergeom.pmf(0, len(strata), sizes, len(rows)) * len(sizes)
             lacking = np.setdiff1d(np.flatnonzero(chance < _CHANCE), strata[rows])
             if len(lacking) and len(rows):
-                warn(
+                raise ValueError(
                     f"The rows seem to be sorted by class: with shuffle=False, the {name} rows "
-                    f"have no {self.classes_[lacking].tolist()[0]!r}, so the probabilities will be "
-                    "wrong. Use shuffle=True, or pass `X_val` and `y_val`."
+                    f"have no {self.classes_[lacking].tolist()[0]!r}, so the probabilities would "
+                    "be wrong. Use shuffle=True, or pass `X_val` and `y_val`."
                 )
-                break
         return parts
 
     def _as_trained(self, network: keras.Model, y: np.ndarray, outputs: int) -> np.ndarray:
@@ -96,15 +109,16 @@ class Classifier(ClassifierMixin, Estimator):
         takes_numbers = outputs == 1 or "sparse" in str(network.loss).lower()
         return y.argmax(1)[:, None] if takes_numbers else y
 
+    def _target_names(self) -> list[Any]:
+        classes = self.classes_.tolist()
+        return [
+            label if isinstance(label, numbers.Real) else tf.compat.as_str_any(label)
+            for label in classes
+        ]
+
     def _numbers(self, y: Any) -> np.ndarray:
         """Each label's place in `classes_`."""
-        labels = column_or_1d(y).tolist()
-        codes = {label: code for code, label in enumerate(self.classes_.tolist())}
-        if strange := [label for label in labels if label not in codes]:
-            raise ValueError(
-                f"There is a label {strange[0]!r}, which `fit` never saw in y. Drop its rows."
-            )
-        return np.array([codes[label] for label in labels], int)
+        return class_numbers(column_or_1d(y), self._target_names()).astype(int)
 
     def _as_fitted(self, y: Any) -> np.ndarray:
         one_hot = keras.utils.to_categorical(self._numbers(y), len(self.classes_))
@@ -113,7 +127,7 @@ class Classifier(ClassifierMixin, Estimator):
     def _encoded(self, y: Any) -> np.ndarray:
         head = heads_of(self.model_)[0]
         multi_label = head._setup().likelihood.multi_label(head._view.outputs)
-        return self._as_fitted(y) if multi_label else self._numbers(y)
+        return self._as_fitted(y) if multi_label else self.classes_[self._numbers(y)]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Each class's probability, `(rows, classes)`."""

@@ -18,10 +18,13 @@ from keras_nnip._api.attach import attach
 from keras_nnip._api.calibrate import calibrate
 from keras_nnip._api.conformalize import conformalize
 from keras_nnip._api.predict import predict
+from keras_nnip._core.names import columns_of, is_frame, order
+from keras_nnip._data import frames
 from keras_nnip._data.models import heads_of, require_model
+from keras_nnip._data.naming import Names, as_inputs, require_plain_rows
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.head import SparseGPHead
-from keras_nnip._warnings import warn
+from keras_nnip._layer.state import commit
 from keras_nnip.sklearn._pickling import Pickled
 
 
@@ -89,6 +92,9 @@ class Estimator(BaseEstimator):
         super().__setstate__(state)
         if isinstance(state.get("model_"), Pickled):  # `copy.copy` passes the state on as it is
             self.model_ = state["model_"].model
+        if "model_" in state and "_columns" not in state:  # a pickle of format 2 or 3
+            self._columns = Names.of(self.model_).columns
+            self._name_the_head()
 
     @contextmanager
     def _afresh(self) -> Iterator[None]:
@@ -101,24 +107,38 @@ class Estimator(BaseEstimator):
             raise
 
     def _validated(self, X: Any, *y: Any, **options: Any) -> Any:
-        options |= {"accept_sparse": "csr", "allow_nd": True, "dtype": keras.config.floatx()}
+        """With y, for `fit`. X keeps its dtype, since float32 would round large ids."""
+        require_plain_rows(X)
+        if y:
+            self._columns = list(map(str, columns_of(X))) if is_frame(X) else None
+        elif is_frame(X) and self._columns:
+            # scikit-learn would refuse another order or spelling.
+            labels = getattr(self, "feature_names_in_", range(len(self._columns)))
+            X = frames.like(X, frames.matrix(X, order(columns_of(X), self._columns)), list(labels))
+        options |= {"accept_sparse": "csr", "allow_nd": True, "reset": bool(y)}
         found = validate_data(self, X, *y, **options)
         X = found[0] if y else found
         X = X.toarray() if sparse.issparse(X) else X
         return (X, found[1]) if y else X
+
+    def _name_the_head(self) -> None:
+        """So that `audit` and the rest read frames and labels as the estimator does."""
+        head = heads_of(self.model_)[0]
+        names = Names(self._columns, [self._target_names()]).notes()
+        commit({head._state: head._state.packed(head._setup(), {}, head._state.notes() | names)})
 
     def _split(self, strata: np.ndarray) -> list[np.ndarray]:
         """Training and validation rows. At random, each stratum gives the same share."""
         rows, share = len(strata), self.validation_fraction
         if not isinstance(share, numbers.Real) or not 0 <= float(share) < 1:
             raise ValueError(f"`validation_fraction` must be from 0 to under 1. Got {share!r}.")
-        order = np.arange(rows)
+        turn = np.arange(rows)
         if self.shuffle:
-            order = check_random_state(self.random_state).permutation(rows)
-            order = order[np.argsort(strata[order], kind="stable")]
+            turn = check_random_state(self.random_state).permutation(rows)
+            turn = turn[np.argsort(strata[turn], kind="stable")]
             ranks = np.concatenate([(np.arange(n) + 0.5) / n for n in np.bincount(strata)])
-            order = order[np.argsort(ranks, kind="stable")]
-        return np.split(order, [max(rows - round(share * rows), 1)])
+            turn = turn[np.argsort(ranks, kind="stable")]
+        return np.split(turn, [max(rows - round(share * rows), 1)])
 
     def _parts(self, rows: Part, strata: np.ndarray, X_val: Any, y_val: Any) -> list[Part]:
         """The training rows, and the validation rows: the user's, or else some of `rows`."""
@@ -126,16 +146,12 @@ class Estimator(BaseEstimator):
             return [rows.take(chosen) for chosen in self._split(strata)]
         if X_val is None or y_val is None:
             raise ValueError("Pass both `X_val` and `y_val`, or neither.")
-        given = Part(self._validated(X_val, reset=False), self._as_fitted(y_val))
+        require_plain_rows(X_val, y_val)
+        given = Part(self._validated(X_val), self._as_fitted(y_val))
         if given.y.shape != (len(given.X), rows.y.shape[1]):
             raise ValueError(
                 f"`y_val` must be like y, with an entry for each of the {len(given.X):,} rows of "
                 f"`X_val`. Got shape {np.shape(y_val)}."
-            )
-        if rows.weight is not None and np.ptp(rows.weight):
-            warn(
-                "`sample_weight` does not reach the rows of `X_val`, so calibration follows their "
-                "unweighted mix, and can undo the weights. To weigh classes, use `class_weight`."
             )
         return [rows, given]
 
@@ -176,23 +192,26 @@ class Estimator(BaseEstimator):
     def _fit(self, given: Any, train: Part, rest: Part, options: dict[str, Any]) -> None:
         """`given` is the user's X."""
         network, outputs = self._network(train.X, train.y)
-        train, rest = (p._replace(y=self._as_trained(network, p.y, outputs)) for p in (train, rest))
+        train, rest = (
+            Part(as_inputs(network, X), self._as_trained(network, y, outputs), weight)
+            for X, y, weight in (train, rest)
+        )
         inputs, shared = train.X, dict[str, Any](sample_weight=train.weight)
         rest = rest if rest.weight is None else rest.take(rest.weight > 0)
         if len(rest.X):
             shared["validation_data"] = tuple(each for each in rest if each is not None)
         history = network.fit(inputs, train.y, **shared, **options)
         model = self._with_head(network)
-        if hasattr(given, "iloc"):
-            # The head keeps a frame's names, for `audit`.
-            inputs = type(given)(inputs, columns=given.columns)
-        calibrate(model, inputs, train.y, **shared)
+        # The report names a frame's columns.
+        named = frames.like(given, inputs, columns_of(given)) if is_frame(given) else inputs
+        calibrate(model, named, train.y, **shared)
         if heads_of(model)[0]._setup().likelihood.takes_logits != isinstance(self, ClassifierMixin):
             raise ValueError(
                 f"The network's loss and last activation do not suit a {type(self).__name__}. A "
                 "Classifier needs a cross-entropy loss, and a Regressor any other."
             )
         self.model_, self.history_ = model, history.history
+        self._name_the_head()
 
     def _as_trained(self, network: keras.Model, y: np.ndarray, outputs: int) -> np.ndarray:
         raise NotImplementedError
@@ -201,13 +220,19 @@ class Estimator(BaseEstimator):
         """The user's targets, as the `model` function takes them."""
         raise NotImplementedError
 
-    def _encoded(self, y: Any) -> np.ndarray:
-        """The user's targets, as the head takes them."""
+    def _target_names(self) -> list[Any] | None:
+        """The classes, or the columns of a frame of targets."""
+        raise NotImplementedError
+
+    def _encoded(self, y: Any) -> Any:
+        """The user's targets, as `conformalize` takes them."""
         return self._as_fitted(y)
 
     def _distribution(self, X: Any) -> PredictiveNormal:
         check_is_fitted(self)
-        return predict(self.model_, self._validated(X, reset=False))
+        dist = predict(self.model_, self._validated(X))
+        dist._note_rows(X)
+        return dist
 
     def score_samples(self, X: Any) -> np.ndarray:
         """`-novelty()` for each row: the higher, the more ordinary."""
@@ -216,6 +241,7 @@ class Estimator(BaseEstimator):
     def conformalize(self, X: Any, y: Any = None, *, groups: Any = None) -> Any:
         """`keras_nnip.conformalize`, on rows that `fit` has not seen. Returns the estimator."""
         check_is_fitted(self)
-        X, y = self._validated(X, reset=False), None if y is None else self._encoded(y)
+        require_plain_rows(X, y, groups)
+        X, y = self._validated(X), None if y is None else self._encoded(y)
         conformalize(self.model_, X, y, groups=groups)
         return self

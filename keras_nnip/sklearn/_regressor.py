@@ -7,6 +7,9 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils import check_array
 
+from keras_nnip._core.names import columns_of, is_frame, order
+from keras_nnip._data import frames
+from keras_nnip._data.naming import require_plain_rows
 from keras_nnip.sklearn._estimator import Estimator, Part, checked_weights, to_numpy
 
 
@@ -40,6 +43,8 @@ class Regressor(RegressorMixin, Estimator):
     (200,)
     """
 
+    _targets: list[str] | None = None  # the columns of y, if that was a frame
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
@@ -61,6 +66,8 @@ class Regressor(RegressorMixin, Estimator):
         groups. With them, all of `X` trains the network.
         """
         with self._afresh():
+            require_plain_rows(X, y, sample_weight)
+            self._targets = list(map(str, columns_of(y))) if is_frame(y) else None
             rows, y = self._validated(X, y, multi_output=True, y_numeric=True)
             self._row_shape = y.shape[1:]
             whole = Part(rows, self._as_fitted(y), checked_weights(sample_weight, len(y)))
@@ -69,8 +76,13 @@ class Regressor(RegressorMixin, Estimator):
         return self
 
     def _as_fitted(self, y: Any) -> np.ndarray:
+        if is_frame(y) and self._targets:
+            y = frames.matrix(y, order(columns_of(y), self._targets, "targets' frame"))
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         return y.reshape(len(y), -1)
+
+    def _target_names(self) -> list[Any] | None:
+        return self._targets
 
     def _as_trained(self, network: keras.Model, y: np.ndarray, outputs: int) -> np.ndarray:
         if outputs != y.shape[1]:

@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from keras_nnip._core import names
+from keras_nnip._data.frames import by_name
 from keras_nnip._data.models import paths_of
+from keras_nnip._data.naming import Names
 from keras_nnip._graph.origins import Origin, spans
 from keras_nnip._graph.wiring import Wiring
 
@@ -49,10 +52,10 @@ class Leaf(NamedTuple):
         return self.name if width == 1 else f"{self.name}[{number % width}]"
 
 
-def leaves_of(
-    model: keras.Model, given: Any, batch: Any, trained_names: Sequence[str] | None
-) -> list[Leaf]:
-    """`given` is the user's `x`, and `batch` its first batch of tensors."""
+def leaves_of(model: keras.Model, given: Any, batch: Any) -> list[Leaf]:
+    """`given` is the user's `x`, and `batch` its first batch of tensors, in the model's order."""
+    given, known = by_name(model, given), Names.of(model)
+    orders = known.orders(model, given)
     tensors, own = keras.tree.flatten(batch), keras.tree.flatten(given)
     own = own if len(own) == len(tensors) else len(tensors) * [None]
     inputs = getattr(model, "inputs", None) or []
@@ -63,11 +66,11 @@ def leaves_of(
             name = inputs[i].name if len(inputs) == len(tensors) else f"x[{name}]"
             name = name if len(tensors) > 1 else None
         shape = tuple(size or 1 for size in getattr(tensor, "shape", ())[1:])
-        labels = list(getattr(value, "columns", ()))
-        # Keras reads a frame by position, so a place means what it meant in training.
-        known = trained_names if len(tensors) == 1 else None
-        if known and shape == (len(known),) and list(map(str, labels)) != list(known):
-            labels = list(known)
+        labels = names.columns_of(value) if names.is_frame(value) else []
+        if i in orders:
+            labels = [labels[place] for place in orders[i]]
+        elif len(tensors) == 1 and shape == (len(known.columns or ()),):
+            labels = list(names.readable(known.columns) or ())
         leaves.append(Leaf(name, shape, labels if labels and shape == (len(labels),) else None))
     return leaves
 

@@ -50,9 +50,11 @@ class OutcomeSums:
     ) -> list[np.ndarray]:
         """The columns from `_TRIED` on. It adds to the sums that are not kept by segment."""
         likelihood = self._setup.likelihood
-        *columns, covered, rank = likelihood.judge(
-            self._setup, dist, target, row, self._level, groups
-        )
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UncertaintyWarning)  # The audit has its own words.
+            judged = likelihood.judge(self._setup, dist, target, row, self._level, groups)
+            promises = likelihood.promises(dist, target, groups)
+        *columns, covered, rank = judged
         self._by_output = self._by_output + np.sum([covered[scored], rank[scored]], 1)
         if likelihood.counts:
             found, mean = (
@@ -60,9 +62,6 @@ class OutcomeSums:
             )
             errors = np.bincount(row[scored], found - mean)
             self._counts += found.sum(), mean.sum(), errors @ errors
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UncertaintyWarning)  # of levels that nobody asked for
-            promises = likelihood.promises(dist, target, groups)
         promised, happened = (each[scored].ravel() for each in promises)
         place = np.minimum(_BINS * promised + 1e-6, _BINS - 1).astype(int)
         self._bins += [np.bincount(place, each, _BINS) for each in (promised, happened, None)]

@@ -1,0 +1,195 @@
+"""Adaptive intervals, after Gibbs and Candès (2021): `log factor += rate (miss - (1 - level))`.
+
+Their bound is on the misses of the intervals that were issued. So the rows of one call are all
+judged by the factor that it found, and make one step together. A call that is several times as long
+as usual is a history, and is cut into as many steps.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from keras_nnip._conformal.adaptive import MARGIN_LEVELS, Margins, Tracking
+from keras_nnip._conformal.groups import KEY_LIMIT
+from keras_nnip._conformal.nonconformity import SIDES, earlier_copies, side_scores
+from keras_nnip._core.devices import on_cpu
+from keras_nnip._core.layout import Blocks
+from keras_nnip._predictive.johnson_su import LEAST_TAIL, unwarp, warp
+
+RATE = 0.02  # of one row
+_LARGEST_RATE = 0.8  # of all the rows of one step, which may share a shock
+# Where no outcome can miss, the factor would otherwise shrink without end.
+LEAST_FACTOR = 0.01
+# A group has few outcomes, so its `n`-th has the rate `_GAIN / (n + _DELAY)`, until that is `RATE`.
+# A rate that falls so makes the factor a running estimate of a quantile (Robbins and Monro, 1951).
+_GAIN, _DELAY = 5.0, 10
+# How far a call moves the usual length, up or at most down. Stragglers must not shorten it much.
+_LENGTHENING, _SHORTENING = 0.1, 0.01
+_MOST_STEPS = 4096
+_LARGEST_SCORE = 40.0
+
+
+class Outcomes(NamedTuple):
+    """Normal scores `[N, K + 1]` under the untracked distributions, with those ones' shapes."""
+
+    score: np.ndarray
+    tail: np.ndarray
+    skew: np.ndarray
+
+    def _error(self, score: Any) -> np.ndarray:
+        """In units of the scale."""
+        score = np.clip(score, -_LARGEST_SCORE, _LARGEST_SCORE)
+        return np.asarray(warp(score, 1, np.maximum(self.tail, LEAST_TAIL), self.skew))
+
+    def log_factor(self, limit: float) -> np.ndarray:
+        """The least for which the quantiles at `Φ(±limit)` hold each outcome."""
+        end = self._error(np.copysign(limit, self.score))
+        return np.log(np.maximum(self._error(self.score) / end, LEAST_FACTOR / 2))
+
+    def rescaled(self, log_factors: np.ndarray) -> np.ndarray:
+        """The scores under distributions with these factors on their scales."""
+        tail, factors = np.maximum(self.tail, LEAST_TAIL), np.exp(log_factors)
+        return np.asarray(unwarp(self._error(self.score), factors, tail, self.skew)[0])
+
+
+class _Steps(NamedTuple):
+    """One call's entries, for series that each have their own factors."""
+
+    series: np.ndarray  # [N]
+    step: np.ndarray  # [N], counted in its own series
+    rate: np.ndarray  # [N]
+
+    @classmethod
+    def of(cls, row: np.ndarray, series: np.ndarray, usual: np.ndarray, rates: Any) -> "_Steps":
+        """`series` and `rates` are those of the rows. A sequence's entries share their row's."""
+        lengths = np.bincount(series)[series]
+        steps = np.clip(lengths // np.maximum(usual[series], 1), 1, _MOST_STEPS).astype(int)
+        step = earlier_copies(series) * steps // lengths
+        together = np.unique(series * _MOST_STEPS + step, return_inverse=True)[1]
+        rates = rates * np.minimum(1, _LARGEST_RATE / np.bincount(together, rates))[together]
+        return cls(series[row], step[row], (rates / np.bincount(row))[row])
+
+    def in_turn(self) -> Iterator[np.ndarray]:
+        order = np.argsort(self.step, kind="stable")
+        yield from np.split(order, np.flatnonzero(np.diff(self.step[order])) + 1)
+
+    def follow(self, logs: np.ndarray, needed: np.ndarray, level: float) -> np.ndarray:
+        """Moves each series' log factors, and returns those by which each entry was judged."""
+        issued = np.empty_like(needed)
+        for entries in self.in_turn():
+            series = self.series[entries]
+            issued[entries] = logs[series]
+            missed = needed[entries] > logs[series]
+            np.add.at(logs, series, self.rate[entries, None] * (missed - (1 - level)))
+            logs[series] = np.maximum(logs[series], np.log(LEAST_FACTOR))
+        return issued
+
+
+def _count(series: np.ndarray, rows: np.ndarray, usual: np.ndarray) -> None:
+    """Adds a call to each of its series' number of rows, and to their usual number."""
+    own, lengths = np.unique(series, return_counts=True)
+    rows[own] += lengths
+    usual[own] += np.maximum(_LENGTHENING * (lengths - usual[own]), -_SHORTENING * usual[own])
+
+
+class Tracker:
+    """One head's factors and margins at one `level`, as arrays."""
+
+    def __init__(self, blocks: Blocks, level: float, keys: np.ndarray | None) -> None:
+        """It raises if there is no room for the groups with these `keys`."""
+        self._level, self._limit = level, float(special.ndtri((1 + level) / 2))
+        self._scores = special.ndtri((1 + MARGIN_LEVELS) / 2)
+        self._tracked = 1 + np.argmin(np.abs(self._scores[1:] - self._limit))
+        self._scores[self._tracked] = self._limit
+        one_sided = special.ndtr(self._scores)
+        self._levels = np.stack([2 * one_sided - 1, one_sided, one_sided])  # [SIDES, L]
+        self._overall, self._conformal = blocks["tracking"], blocks["conformal"]
+        self.rows = float(self._overall.rows)
+        self.replaces_guarantee = not self.rows and bool(self._conformal.rows)
+        promised = np.asarray(self._conformal.groups)
+        self._promised = promised[(promised < KEY_LIMIT) & self.replaces_guarantee]
+        keys = self._promised if keys is None else np.union1d(keys, self._promised)
+        self._groups = blocks["tracked_groups"].with_groups(keys)
+
+    def _at_our_scores(self, margins: Margins) -> np.ndarray:
+        """An earlier call may have had another level."""
+        scores, extra = map(np.asarray, margins)
+        if np.array_equal(scores, self._scores) or not extra.any():
+            return extra.copy()
+        return np.apply_along_axis(lambda each: np.interp(self._scores, scores, each), -1, extra)
+
+    def _tidied(self, extra: np.ndarray) -> Margins:
+        """They only widen, leave the tracked interval to its factor, and keep intervals nested."""
+        limits, lower = self._scores + np.maximum(extra, 0), slice(self._tracked + 1)
+        limits[:, 0, lower] = np.minimum(limits[:, 0, lower], self._limit)
+        return Margins(self._scores, np.maximum.accumulate(limits, -1) - self._scores)
+
+    def _followed(self, extra: np.ndarray, scores: np.ndarray, steps: _Steps) -> Margins:
+        """Each margin moves as a factor does. Far out, a normal score must move further."""
+        needed, pace = side_scores(scores)[..., None], np.hypot(1, self._scores)
+        for entries in steps.in_turn():
+            rate = steps.rate[entries]
+            missed = np.einsum("n,n...->...", rate, needed[entries] > self._scores + extra)
+            extra = self._tidied(extra + pace * (missed - rate.sum() * (1 - self._levels))).extra
+        return Margins(self._scores, extra)
+
+    def _like_guarantee(self, shape: Outcomes, keys: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Each group's log factors, or NaN if it had too few rows; and their usual margins."""
+        slots = np.arange(shape.tail.size * len(SIDES)).reshape(-1, len(SIDES)).T
+        limits = self._conformal.at(self._levels.T[:, None, :, None], slots, keys).numpy()
+        limits = np.where(np.isfinite(limits), limits, np.nan)  # [L, groups, SIDES, K + 1]
+        up, down = (shape._replace(score=sign * limits) for sign in (1, -1))
+        logs = np.maximum(up.log_factor(self._limit), down.log_factor(self._limit))
+        logs = np.maximum(logs[self._tracked, :, :1], np.log(LEAST_FACTOR))
+        above, below = up.rescaled(logs), -down.rescaled(logs)
+        needed = np.stack([np.maximum(above, below)[:, :, 0], above[:, :, 1], below[:, :, 2]])
+        usual = np.ma.median(np.ma.masked_invalid(needed), 2).filled(0).transpose(2, 0, 1)
+        return logs[:, 0], self._tidied(usual - self._scores).extra
+
+    def _start_from_guarantee(self, outcomes: Outcomes) -> None:
+        shape = Outcomes._make(np.median(each, 0) for each in outcomes)
+        logs, extra = self._like_guarantee(shape, None)
+        self._overall = Tracking(0, 0, np.nan_to_num(logs[0]), Margins(self._scores, extra))
+        if len(self._promised):
+            logs, extra = self._like_guarantee(shape, self._promised[:, None, None])
+            known, groups = np.isfinite(logs).all(1), self._groups
+            places = np.searchsorted(groups.keys, self._promised[known])
+            groups.log_factors[places] = logs[known]
+            groups.rows[places] = float(self._conformal.rows) / len(self._promised)
+            self._groups = groups._replace(margins=Margins(self._scores, extra))
+
+    @on_cpu
+    def blocks(
+        self, outcomes: Outcomes, row: np.ndarray, keys: np.ndarray | None
+    ) -> dict[str, Any]:
+        """After these outcomes. `row` ascends from 0 without gaps, and `keys` has one for each."""
+        if self.replaces_guarantee:
+            self._start_from_guarantee(outcomes)
+        needed, groups = outcomes.log_factor(self._limit), self._groups
+        rows, usual, logs = (np.array(each, float)[None] for each in self._overall[:-1])
+        one = np.zeros(row[-1] + 1, int)
+        steps = _Steps.of(row, one, usual, np.full(len(one), RATE))
+        issued, before = steps.follow(logs, needed, self._level), self._overall
+        extra = self._at_our_scores(before.margins)
+        margins = self._followed(extra, outcomes.rescaled(issued), steps)
+        _count(one, rows, usual)
+        found: dict[str, Any] = {"tracking": Tracking(rows[0], usual[0], logs[0], margins)}
+        if keys is not None:
+            series = np.searchsorted(groups.keys, keys)
+            own, first = np.unique(series[row], return_index=True)
+            new = groups.rows[own] == 0
+            groups.log_factors[own[new]] = issued[first[new]]
+            rates = np.maximum(
+                _GAIN / (groups.rows[series] + earlier_copies(series) + _DELAY), RATE
+            )
+            own_steps = _Steps.of(row, series, groups.usual_rows, rates)
+            scores = outcomes.rescaled(own_steps.follow(groups.log_factors, needed, self._level))
+            margins = self._followed(self._at_our_scores(groups.margins), scores, steps)
+            _count(series, groups.rows, groups.usual_rows)
+            found["tracked_groups"] = groups._replace(margins=margins)
+        elif groups.rows.any():  # Rows of no group speak for all of them.
+            groups.log_factors[groups.rows > 0] += logs[0] - np.asarray(before.log_factors)
+            found["tracked_groups"] = groups
+        return found

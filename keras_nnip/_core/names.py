@@ -1,0 +1,123 @@
+"""Matches columns and classes by their names, and checks that pandas' rows are in one order.
+
+Names match whatever their order, letter case and spaces. An exact match comes first.
+"""
+
+import itertools
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import narwhals.stable.v2 as nw
+
+_HASH_MARK = "\0"
+
+
+def is_frame(value: Any) -> bool:
+    """Whether it is a table of pandas, polars, Arrow or the like."""
+    return hasattr(value, "columns") and hasattr(value, "shape")
+
+
+def columns_of(frame: Any) -> list[Any]:
+    # An Arrow table's `columns` are its values.
+    return list(frame.schema.names if hasattr(type(frame), "column_names") else frame.columns)
+
+
+def _plain(name: Any) -> str:
+    return " ".join(str(name).split()).casefold()
+
+
+def _hashed(name: Any) -> str:
+    if str(name).startswith(_HASH_MARK):
+        return name
+    return f"{_HASH_MARK}{zlib.crc32(ascii(_plain(name)).encode()):x}"
+
+
+def shortened(notes: Mapping[str, Any]) -> dict[str, Any]:
+    """For names that are too long to store: hashes, by which they can still be matched."""
+    return {"columns": notes.get("columns") and list(map(_hashed, notes["columns"]))}
+
+
+def readable(names: Sequence[str] | None) -> Sequence[str] | None:
+    """None if they were `shortened`."""
+    return None if names and names[0].startswith(_HASH_MARK) else names
+
+
+def matches(wanted: Iterable[Any], found: Sequence[Any]) -> list[list[int]]:
+    """For each wanted name, the places in `found` that it may mean."""
+    exact, alike = defaultdict(list), defaultdict(list)
+    for place, name in enumerate(found):
+        exact[str(name)].append(place)
+        alike[_hashed(name)].append(place)
+    return [exact[str(name)] or alike[_hashed(name)] for name in wanted]
+
+
+def _are_numbered(names: Sequence[Any]) -> bool:
+    return all(str(name) == str(place) for place, name in enumerate(names))
+
+
+def order(found: Sequence[Any], known: Sequence[str], whose: str = "frame") -> list[int]:
+    """The place in `found` of each known column. It raises unless they pair off one to one."""
+    if list(map(str, found)) == list(known):
+        return list(range(len(found)))
+    places = matches(known, found)
+    # pandas numbers the columns of an array, which then have no names to go by.
+    nameless = not all(places) and (_are_numbered(found) or _are_numbered(known))
+    if nameless and len(found) == len(known):
+        return list(range(len(found)))
+    taken = sorted(itertools.chain(*places))
+    extra = [found[place] for place in sorted(set(range(len(found))) - set(taken))]
+    if missing := [name for name, place in zip(known, places, strict=True) if not place]:
+        instead = f", and has {extra[:5]} instead" * bool(extra)
+        raise ValueError(
+            f"The {whose} lacks the training rows' columns {readable(missing[:5]) or ''}{instead}. "
+            "Add or rename them."
+        )
+    if len(taken) > len(known) or len(set(taken)) < len(known):
+        unclear = [name for name, p in zip(known, places, strict=True) if taken.count(p[0]) > 1]
+        unclear += [found[place] for each in places if len(each) > 1 for place in each]
+        raise ValueError(
+            f"The {whose}'s columns cannot be told apart by the names {unclear[:5]}. Give each the "
+            "name that it had in the training rows."
+        )
+    if extra:
+        raise ValueError(f"The training rows lacked the {whose}'s columns {extra[:5]}. Drop them.")
+    return [place for (place,) in places]
+
+
+def orders(frames: Sequence[Any], known: Sequence[str]) -> list[list[int]]:
+    """The `order` of each of a model's frames, whose known columns are listed one after another."""
+    found = list(map(columns_of, frames))
+    starts = [0, *itertools.accumulate(map(len, found[:-1])), len(known)]
+    pairs = zip(found, itertools.pairwise(starts), strict=True)
+    return [order(names, known[start:stop]) for names, (start, stop) in pairs]
+
+
+def in_order(frames: Sequence[Any], known: Sequence[str]) -> bool:
+    try:
+        return all(places == sorted(places) for places in orders(frames, known))
+    except ValueError:
+        return False
+
+
+def indexes_of(values: Iterable[Any]) -> list[Any]:
+    """Those of pandas' frames and series among them."""
+    kinds = nw.dependencies.is_pandas_dataframe, nw.dependencies.is_pandas_series
+    return [value.index for value in values if any(is_kind(value) for is_kind in kinds)]
+
+
+def require_one_order(indexes: Iterable[Any]) -> None:
+    """Rows go together by position, as in Keras. An index must not pair them otherwise."""
+    different: list[Any] = []
+    for index in indexes:
+        if not any(map(index.equals, different)):
+            different.append(index)
+    for first, second in itertools.combinations(different, 2):
+        alike = len(first) == len(second) and first.nlevels == second.nlevels
+        if alike and first.isin(second).all() and second.isin(first).all():
+            raise ValueError(
+                "Two of these pandas objects have the same index labels in different orders, so "
+                "their rows may not belong together. Align them, as in y.loc[x.index]. If they do "
+                "go together by position, pass y.to_numpy()."
+            )

@@ -1,0 +1,64 @@
+"""Opens the data that is given to a calibrated model."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_nnip._core.rows import Rows
+from keras_nnip._core.sample import SAMPLE_SIZE
+from keras_nnip._data import naming, streams
+from keras_nnip._data.batches import Batch, Batches
+from keras_nnip._data.models import heads_of
+from keras_nnip._data.reader import Reader
+from keras_nnip._data.rounds import row_hashes
+from keras_nnip._screening.labels import require_network_order
+
+
+def _is_shuffled(stream: Any) -> bool:
+    """By how it was built, or else by whether two passes start with the same targets."""
+    if streams.is_generator(stream):
+        return False
+    if streams.has_shuffling_stage(stream):
+        return True
+    starts = []
+    for _ in range(2):
+        x, y, _ = keras.utils.unpack_x_y_sample_weight(next(streams.one_pass(stream), None))
+        starts.append(row_hashes(x if y is None else y))
+    return not np.array_equal(starts[0], starts[1])
+
+
+def check_guessed_classes(model: keras.Model, batches: Batches) -> None:
+    """On rows from all over the data, which may be sorted by class."""
+    if not any(head._setup().likelihood.takes_logits for head in heads_of(model)):
+        return
+    reader, step = Reader.of(model), 1 + (batches.rows or 0) // SAMPLE_SIZE
+    parts = [
+        [chunk.values.take(np.flatnonzero(chunk.values.weight)[::step]) for chunk in chunks]
+        for chunks in reader.chunks(batches)
+    ]
+    for head, own in zip(reader.heads, zip(*parts, strict=True), strict=False):
+        require_network_order(head._setup(), Rows.concat(own))
+
+
+def new_rows(
+    model: keras.Model,
+    data: Batch,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    *,
+    beside: Any = None,
+    once: bool = True,
+) -> Batches:
+    """Read by calibration's names. `beside` has a label for each row, such as its group."""
+    if beside is not None:
+        naming.require_plain_rows(*data, beside)
+        if streams.is_stream(data[0]) and _is_shuffled(data[0]):
+            raise ValueError(
+                "This data set is shuffled, so a label for each row, as in `groups` or `by`, "
+                "would go to another row. Leave out the shuffling, or pass arrays."
+            )
+    batches = Batches(model, data, batch_size, steps, once=once, names=naming.Names.of(model))
+    if batches.names.guessed and batches.rows:
+        check_guessed_classes(model, batches)
+    return batches
