@@ -11,8 +11,6 @@ from keras import layers
 from benchmarks.common import cached, print_table
 from benchmarks.guarantees.intervals import interval_score
 from keras_nnip import attach, calibrate, predict, track
-from keras_nnip._conformal.adaptive import tracked
-from keras_nnip._conformal.nonconformity import factor_needed
 
 PAST, STEPS, MONTH = 48, 24, 720
 NETWORKS = ("MLP", "LSTM", "MLP of changes", "LSTM of changes")
@@ -58,20 +56,14 @@ def _ours(root: Path, cache: Path, name: str) -> dict[str, Any]:
     model = attach(network)
     calibrate(model, *train, validation_data=validation, batch_size=512)
     dist, sums = predict(model, x, batch_size=512), y.sum(1, keepdims=True)
-    mean, predictive = dist.numpy(), dist.predictive()
-    total = dist.total()
-    of_sum = np.abs(sums - total.loc) / total.scale / _Z
+    mean, total, issued = dist.numpy(), dist.total(), []
     # Hour by hour, a forecast's outcome being complete 24 hours after it was made.
-    logs = STEPS * [np.zeros(STEPS + 1)]
-    for needed in np.c_[factor_needed(predictive, y, _Z), of_sum][:-STEPS]:
-        logs += [tracked(logs[-1], needed[None], np.zeros(1), 0.9)]
-    factors, sum_factor = np.split(np.exp(logs).astype("float32"), [STEPS], 1)
-    adapted = predictive.copy(scale=predictive.scale * factors)
-    low, high = (adapted._at_score(z).numpy() for z in (-_Z, _Z))
-    sum_ends = np.array([total.loc + z * sum_factor * total.scale for z in (-_Z, _Z)])
-    track(model, x[:-STEPS], y[:-STEPS], batch_size=512)
-    np.testing.assert_allclose(model(x[-1:]).interval(), [low[-1:], high[-1:]], atol=0.03)
-    np.testing.assert_allclose(model(x[-1:]).total().interval(), sum_ends[:, -1:], atol=0.3)
+    for hour in range(len(x)):
+        if hour >= STEPS:
+            track(model, x[[hour - STEPS]], y[[hour - STEPS]])
+        now = predict(model, x[[hour]])
+        issued += [np.concatenate([now.interval(), now.total().interval()], -1)]
+    (low, high), sum_ends = np.split(np.concatenate(issued, 1), [STEPS], -1)
     errors = np.abs(validation[1] - network.predict(validation[0], 512, verbose=0))
     width = np.sort(errors, 0)[int(np.ceil(0.9 * (len(errors) + 1))) - 1]
     alone = _Z * np.sqrt(np.sum(dist.variance(), 1, keepdims=True))

@@ -75,7 +75,7 @@ def _followed(root: Path, cache: Path, name: str, period: str) -> dict[str, Any]
         x, y, city, _ = rows.between(date, date + 0.01)
         dist = predict(model, x)
         ends["one factor"] += [np.array(dist.interval())]
-        ends["by city"] += [np.array(dist.interval(groups=city))]
+        ends["by city"] += [np.array(dist.interval(groups=city if date > rows.date[0] else None))]
         track(model, x, y, groups=city)
     found = {}
     for kind, parts in ends.items():

@@ -15,7 +15,7 @@ from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rows import Query
 from keras_nnip._data import frames
 from keras_nnip._data.calls import compiled
-from keras_nnip._data.models import by_head, kept, ready_heads
+from keras_nnip._data.models import by_head, kept, paths_of, ready_heads
 from keras_nnip._data.new_rows import new_rows
 from keras_nnip._data.streams import is_stream
 from keras_nnip._drift import attribution
@@ -184,6 +184,9 @@ def explain(
     def packed(batches: list[list[np.ndarray]]) -> Any:
         leaves = list(map(_stacked, *batches))
         if places := frames.input_columns(model, x):
+            if isinstance(batch, dict):  # Keras' batches may have sorted an OrderedDict's keys.
+                keys = [path[0] for path in paths_of(batch)]
+                places = [place for (place,) in names.matches(keys, names.columns_of(x))]
             return _as_frame(x, np.column_stack(leaves), places)
         if len(given) == len(leaves):
             orders = map(rows.names.orders(model, x).get, range(len(given)))

@@ -10,7 +10,7 @@ from keras_nnip._conformal.nonconformity import SIDES
 from keras_nnip._core.layout import Entry
 
 # The two-sided levels at whose normal scores a margin is kept, for each side.
-MARGIN_LEVELS = np.array([0, 0.5, 0.8, 0.9, 0.95, 0.99, 0.998])
+MARGIN_LEVELS = np.array([0, 0.2, 0.5, 0.8, 0.9, 0.95, 0.99, 0.998])
 _GROUP_NUMBERS = 2**15
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 
+import grain
 import keras
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from keras_nnip import UncertaintyCallback, calibrate, predict, report
+from keras_nnip import UncertaintyCallback, UncertaintyWarning, calibrate, predict, report
 from tests import support
 
 X, Y = support.table(160)
@@ -30,6 +31,28 @@ class Rows(keras.utils.PyDataset):
 
     def __getitem__(self, index):
         return self.batches[index]
+
+
+class Opened(Rows):
+    """It has rows only during an epoch."""
+
+    batch = None
+
+    def on_epoch_begin(self):
+        self.batch = self.batches.__getitem__
+
+    def on_epoch_end(self):
+        self.batch = None
+
+    def __getitem__(self, index):
+        return self.batch(index)
+
+
+class DataLoader:
+    """Stands for PyTorch's, which the tests on TensorFlow do not need."""
+
+    def __iter__(self):
+        return iter(_batches(X, Y))
 
 
 def _dataset(x, y):
@@ -83,15 +106,21 @@ def test_calibrate_takes_streams_too():
     model = support.compiled()
     calibrate(model, X, Y)
     expected = support.sd(model, X)
+    grained = grain.MapDataset.source(list(zip(X, Y, strict=True))).batch(32)
     for data, steps in [
+        (grained, None),
+        (grained.repeat().to_iter_dataset(), 5),
+        (type("Loader", (DataLoader,), {})(), None),
+        (Opened(X, Y), None),
         (_generator(X, Y, 1), None),
         (_dataset(X, Y).repeat(), 5),
         (Rows(X, Y), None),
     ]:
         assert calibrate(model, data, steps=steps).rows == 160
         np.testing.assert_allclose(support.sd(model, X), expected, rtol=1e-3)
-    with pytest.raises(ValueError, match=r"never ends.*steps"):
-        calibrate(model, _dataset(X, Y).repeat())
+    for endless in (_dataset(X, Y).repeat(), grained.repeat()):
+        with pytest.raises(ValueError, match=r"never ends.*steps"):
+            calibrate(model, endless)
 
 
 def test_dict_inputs():
@@ -154,6 +183,44 @@ def test_a_model_without_a_head_is_refused_before_training():
     with pytest.raises(ValueError, match="no SparseGPHead"):
         model.fit(X, Y, callbacks=[UncertaintyCallback()], verbose=0)
     assert model.optimizer.iterations.numpy() == 0
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ({"y": np.r_[Y[1:], np.nan], "validation_split": 0.2}, "NaN or infinity in the target"),
+        ({"y": np.r_[Y[1:], -10]}, "outside the head's `bounds`"),
+        ({"y": np.c_[Y, Y]}, "2 values a row"),
+        ({"y": np.ma.masked_greater(Y, 1)}, "masked array"),
+        ({"x": pd.DataFrame(X)[::-1], "y": pd.Series(Y), "validation_split": 0.2}, "orders"),
+        ({"x": _dataset(X, np.c_[Y, Y]), "y": None}, "2 values a row"),
+    ],
+)
+def test_what_calibration_cannot_read_is_refused_before_the_first_epoch(data, message):
+    model = support.compiled(bounds=(-9, None))
+    with pytest.raises(ValueError, match=message):
+        model.fit(
+            **{"x": X, "y": Y} | data, shuffle=False, callbacks=[UncertaintyCallback()], verbose=0
+        )
+    assert int(model.optimizer.iterations.numpy()) == 0
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_failed_calibration_costs_neither_the_training_nor_its_backup(order, tmp_path):
+    model, folder = support.mlp(support.head()), tmp_path / "backup"
+    model.compile("sgd", "mse", run_eagerly=True)
+
+    def fit(y, epochs):
+        callbacks = [UncertaintyCallback(every=1), keras.callbacks.BackupAndRestore(str(folder))]
+        data = {"x": X[:64], "y": Y[:64], "validation_data": Rows(VALID[0], y), "batch_size": 64}
+        return model.fit(**data, epochs=epochs, callbacks=callbacks[::order], verbose=0)
+
+    with pytest.warns(UncertaintyWarning, match="Calibration failed.*NaN or infinity"):
+        assert fit(np.r_[VALID[1][1:], np.nan], 2).epoch == [0, 1]
+    with pytest.raises(RuntimeError, match="not calibrated"):
+        predict(model, X)
+    assert folder.exists() and fit(VALID[1], 3).epoch == [2]
+    assert not folder.exists() and report(model).validation_rows == 64
 
 
 def test_an_interrupted_fit_leaves_nothing_behind():

@@ -6,7 +6,7 @@ import pytest
 import tensorflow_probability as tfp
 from scipy import integrate, stats
 
-from keras_nnip import losses, metrics
+from keras_nnip import calibrate, losses, metrics, predict
 from tests import support
 
 RNG = np.random.default_rng(0)
@@ -59,6 +59,17 @@ def test_they_work_in_compile_and_survive_saving(tmp_path):
     )
     expected = {kind().name: float(kind()(y, model(x))) for kind in kinds}
     assert found == pytest.approx(expected | {"loss": expected["nll"]}, rel=1e-3)
+
+
+def test_padding_does_not_count_in_what_predict_returns():
+    model = keras.Sequential(
+        [keras.Input((2, 3)), keras.layers.Masking(), keras.layers.Dense(8, "relu"), support.head()]
+    )
+    (x, y), padding = support.table(60), np.zeros((60, 3), "float32")
+    x, y = np.stack([x, padding], 1), np.stack([y, y + 99], 1)
+    calibrate(model, x, y)
+    dist = predict(model, x)
+    assert float(metrics.NLL()(y, dist)) == pytest.approx(-np.mean(dist.log_prob(y)[:, 0]), 1e-4)
 
 
 def test_the_loss_takes_a_bare_tensor_as_a_mean():

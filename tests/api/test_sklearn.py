@@ -67,8 +67,13 @@ def test_a_regressor_answers_from_the_predictive_distribution_and_survives_pickl
     assert np.mean((low <= y[600:]) & (y[600:] <= high)) == pytest.approx(0.8, abs=0.08)
     assert (fitted.score_samples(x + 9) < np.median(fitted.score_samples(x))).all()
     assert fitted.model_.layers[-1]._state.notes()["columns"] == list("abc")
-    with pytest.raises(ValueError, match="feature names"):
-        fitted.predict(x[list("bac")])
+    np.testing.assert_array_equal(
+        fitted.predict(x[list("bac")].rename(columns=str.upper)), found[0]
+    )
+    with pytest.raises(ValueError, match=r"lacks .*\['a'\], and has \['d'\]"):
+        fitted.predict(x.rename(columns={"a": "d"}))
+    with pytest.raises(ValueError, match="different orders"):
+        fitted.conformalize(x[600:], pd.Series(y)[600:][::-1])
     loaded = pickle.loads(pickle.dumps(fitted))
     assert keras_nnip.report(loaded.model_) == report
     support.assert_same_weights(loaded.model_, fitted.model_.get_weights())
@@ -100,7 +105,7 @@ def test_a_classifier_takes_strings_in_a_search_over_a_pipeline(labels, argument
     np.testing.assert_allclose(fitted.predict_proba(x).sum(1), 1)
     sets = fitted.conformalize(x[300:], y[300:]).predict_set(x[300:], 0.9)
     assert 0.9 <= np.mean(sets[range(300), np.searchsorted(labels, y[300:])]) < 0.92
-    with pytest.raises(ValueError, match="'other', which `fit` never saw"):
+    with pytest.raises(ValueError, match=r"\['other'\] do not each name one"):
         fitted.conformalize(x[:2], ["low", "other"])
 
 
@@ -114,6 +119,23 @@ def test_class_weight_is_keyed_by_label_and_a_failed_fit_changes_nothing(labels)
         fitted.fit(x[:, :2], np.arange(90) % 2 + 7, class_weight={0: 2.0})
     np.testing.assert_array_equal(fitted.predict_proba(x), before)
     assert fitted.classes_.tolist() == labels
+    sets = fitted.predict_set(x, 0.6)[range(90), np.tile(range(3), 30)]
+    for given in (y, pd.Series(y).astype(pd.CategoricalDtype(labels[::-1]))):
+        assert keras_nnip.audit(fitted.model_, x, given, level=0.6).coverage == sets.mean()
+
+
+def test_large_ids_keep_every_digit():
+    def lookup(X, y):
+        ids = keras.layers.IntegerLookup(vocabulary=np.unique(X).tolist(), output_mode="one_hot")
+        model = keras.Sequential([keras.Input((1,), dtype="int64"), ids, keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(0.5), "mse", run_eagerly=True)
+        return model
+
+    x, y = 100_000_001 + np.arange(120)[:, None] % 3, np.arange(120) % 3 + 0.1 * np.sin(range(120))
+    fitted = regressor(10).set_params(model=lookup).fit(x.astype(float), y)
+    assert fitted.score(x, y) > 0.9 and fitted.score(x.astype(float), y) > 0.9
+    with pytest.raises(ValueError, match="masked array"):
+        fitted.fit(x, np.ma.masked_greater(y, 2))
 
 
 def _rare(rows, seed):
@@ -128,6 +150,16 @@ def test_class_weight_acts_as_in_scikit_learn():
     ours = classifier(10).fit(x, y, class_weight="balanced").predict_proba(new)[:, 1]
     theirs = LogisticRegression(class_weight="balanced").fit(x, y).predict_proba(new)[:, 1]
     assert np.mean(np.abs(ours - theirs)) < 0.1 and np.mean(ours[truth] > 0.5) > 0.6
+
+
+@pytest.mark.slow
+def test_balanced_evens_out_the_weighted_classes():
+    x, y = _rare(400, 0)
+    weight = np.where(y, 1, 3.0)
+    even = weight * np.where(y, 1 / weight[y].sum(), 1 / weight[~y].sum()) * weight.sum() / 2
+    found = classifier(3).fit(x, y, weight, class_weight="balanced", shuffle=False)
+    wanted = classifier(3).fit(x, y, even, shuffle=False)
+    np.testing.assert_allclose(found.predict_proba(x), wanted.predict_proba(x), atol=1e-4)
 
 
 @pytest.mark.slow
@@ -155,18 +187,18 @@ def test_the_users_own_validation_rows(make):
     ]:
         with pytest.raises(ValueError, match=words):
             estimator.fit(x, y, **given)
-    with warnings.catch_warnings(), pytest.raises(UserWarning, match="does not reach"):
-        warnings.simplefilter("error")
-        estimator.fit(x, y, np.arange(150), X_val=x, y_val=y)
+    if make is classifier:
+        with pytest.raises(ValueError, match="does not reach"):
+            estimator.fit(x, y, np.arange(150), X_val=x, y_val=y)
     assert keras_nnip.report(copy.copy(estimator).model_) == report
 
 
-def test_unshuffled_rows_warn_if_they_are_sorted_by_class():
+def test_unshuffled_rows_are_refused_if_they_are_sorted_by_class():
     estimator, rng = classifier().set_params(shuffle=False), np.random.default_rng(0)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         for sizes, words in [([50, 50], "validation rows have no 0"), ([90, 10], "training.* 1")]:
-            with pytest.raises(keras_nnip.UncertaintyWarning, match=f"sorted by class.*{words}"):
+            with pytest.raises(ValueError, match=f"sorted by class.*{words}"):
                 estimator.fit(support.table(100)[0], np.repeat([0, 1], sizes))
         estimator.classes_ = np.arange(4)
         for _ in range(50):

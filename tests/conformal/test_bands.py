@@ -60,7 +60,8 @@ def test_a_traced_band_follows_conformalize_and_track(model, untraced):
     (x, y), groups = series(model, 900, 2), np.arange(900) % 2
     y += 0.5 * (y - model(x).numpy()) * groups[:, None]
     xla = tf.function(lambda d: d.interval(groups=groups, simultaneous=True), jit_compile=True)
-    for change in (lambda *_, groups: None, conformalize, track):
+    assert np.isinf(xla(model(x))).all()  # It has no groups yet, and a graph cannot raise.
+    for change in (conformalize, track):
         quietly(change, model, x, y, groups=groups)
         dist = model(x)
         band = dist.interval(groups=groups, simultaneous=True)

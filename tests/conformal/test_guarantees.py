@@ -184,8 +184,13 @@ def test_a_traced_function_follows_later_calls(model, untraced):
 
     traced = support.in_graph(lambda x: decide(model(x), groups))
     xla = tf.function(decide, jit_compile=True)
+    for found in (
+        xla(model(NEW), groups),
+        *([traced(NEW)] if support.BACKEND == "tensorflow" else []),
+    ):
+        assert np.isinf(found[:2] + found[3:]).all()  # A graph cannot refuse the groups.
+        np.testing.assert_allclose(found[2], model(NEW).p_value(), 2e-3, 5e-3)
     for change in (
-        lambda: None,
         lambda: quietly(conformalize, model, X, Y * 2, groups=np.arange(999) % 2),
         lambda: quietly(track, model, X, Y),
     ):
@@ -209,14 +214,6 @@ def test_it_is_saved_and_ends_with_a_warning(model, untraced, tmp_path):
         calibrate(loaded, *support.table())
     assert any("`calibrate` has ended" in str(each.message) for each in caught)
     assert report(model).guarantee is report(loaded).guarantee is None
-
-
-def test_training_rows_among_the_held_out_ones_are_kept_and_reported(model, untraced):
-    x, y = (np.concatenate([a[:40], b[:360]]) for a, b in zip(support.table(), (X, Y), strict=True))
-    with pytest.warns(UncertaintyWarning, match="10% of the rows .* repeat training rows"):
-        assert conformalize(model, x, y).conformal_rows == 400
-    with pytest.warns(UncertaintyWarning, match="repeat the inputs"):
-        conformalize(model, x)
 
 
 def test_a_stream_gives_what_arrays_do_and_weights_only_mask(model, untraced):

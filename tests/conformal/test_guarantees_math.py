@@ -10,7 +10,6 @@ import tensorflow as tf
 from scipy import special, stats
 
 from keras_nnip._conformal import histogram
-from keras_nnip._conformal.adaptive import tracked
 from keras_nnip._conformal.groups import group_keys
 from keras_nnip._conformal.histogram import Histogram
 from keras_nnip._conformal.learn_then_test import acceptance
@@ -139,19 +138,6 @@ def test_accept_is_the_binomial_test_and_survives_an_early_mistake():
     assert stats.binom.cdf(2, 100, 1 - table.keys[0]) == pytest.approx(0.1)
     table = acceptance(tally_of(np.arange(2000) < 10, np.arange(2000.0)))
     assert table.at(0, 0.95, -np.inf) >= 1999
-
-
-def test_tracking_keeps_the_level_and_cannot_shrink_without_end():
-    rng, logs, misses = np.random.default_rng(0), np.zeros(1), []
-    needed = np.abs(rng.normal(size=(4000, 1))) * np.geomspace(1, 30, 4000)[:, None]
-    for each in needed:
-        misses += [each > np.exp(logs)]
-        logs = tracked(logs, each[None], np.zeros(1), 0.8)
-    assert 0.19 < np.mean(misses) < 0.25
-    np.testing.assert_allclose(tracked(np.zeros(1), needed, np.arange(4000), 0.8), logs)
-    assert tracked(logs, 0 * needed - np.inf, np.arange(4000), 0.5) == np.log(0.01)
-    sequence = tracked(np.zeros(1), np.array([[2], [0.5]]), np.zeros(2), 0.9)
-    assert sequence == pytest.approx(0.02 * (0.5 - 0.1))
 
 
 @pytest.mark.parametrize("outputs, rows, tolerance", [(5, 2000, 0.01), (300, 400, 0.05)])

@@ -96,8 +96,9 @@ def test_without_true_labels_the_sets_say_that_they_are_estimates(model, untrace
     x, y = tagged(model, 50, 2)
     estimate = model(x).prediction_set()
     assert quietly(audit, model, x, y).coverage is None
-    with pytest.warns(UncertaintyWarning, match="No row .* has a true label"):
-        assert conformalize(model, x, 0 * y).guarantee is None
+    with pytest.raises(ValueError, match=r"No row .* has a true label"):
+        conformalize(model, x, 0 * y)
+    assert conformalize(model, x).guarantee is None
     with pytest.warns(UncertaintyWarning, match="sets are estimates"):
         np.testing.assert_array_equal(model(x).prediction_set(), estimate)
     with pytest.raises(ValueError, match="multi-label"):

@@ -53,11 +53,11 @@ def test_the_estimator_and_audit_cover_float64_targets_on_a_bound(untraced):
     assert audit(estimator.model_, X[NEW], y[NEW]).coverage == inside(y[NEW], (low, high)).mean()
 
 
-def test_targets_a_hair_beyond_a_bound_are_reported_and_count_as_missed(untraced):
+def test_targets_a_hair_beyond_a_bound_are_refused_and_count_as_missed(untraced):
     model = attach(_first_column(0.5, 1.0), bounds=(None, 1), num_points=8)
     y = np.minimum(1 + 0.5 * X[:, 0] + 0.1 * NOISE, 1 + 1e-12)
     calibrate(model, X[TRAINING], y[TRAINING])
-    with pytest.warns(UncertaintyWarning, match="outside `bounds`, by less than float32"):
+    with pytest.raises(ValueError, match="outside `bounds`, by less than float32"):
         conformalize(model, X[HELD_OUT], y[HELD_OUT])
     wanted = inside(y[NEW], model(X[NEW]).interval()).mean()
     for given in (y[NEW], pd.Series(y[NEW]), pd.DataFrame(y[NEW]), y[NEW].tolist()):

@@ -27,7 +27,8 @@ def test_each_series_and_its_sum_come_to_the_level(model, untraced, tmp_path):
     x, y, groups = shops(model, 1200, 2)
     track(model, x, y)
     x, y, groups = shops(model, 1800, 3)
-    np.testing.assert_allclose(model(x).interval(groups=groups), model(x).interval(), atol=1e-5)
+    with pytest.raises(ValueError, match="no groups"):
+        model(x).interval(groups=groups)
     track(model, x, y, groups=groups)
     model.save(tmp_path / "m.keras")
     x, y, groups = shops(model, 3000, 4)
@@ -49,9 +50,10 @@ def test_groups_are_apart_start_from_the_overall_factor_and_leave_it_as_it_was(m
     track(model, x, y, groups=groups)
     whole = model(x)
     np.testing.assert_array_equal(whole.interval(), overall)
-    np.testing.assert_allclose(whole.interval(groups=np.zeros(300, int)), overall, atol=1e-5)
+    with pytest.warns(UncertaintyWarning, match="no outcomes in `track` yet"):
+        np.testing.assert_allclose(whole.interval(groups=np.zeros(300, int)), overall, atol=1e-5)
     model.set_weights(start)
-    for part in (slice(2), slice(2, 100), slice(100, None)):
+    for part in (slice(1), slice(1, 3), slice(3, None)):
         stream = tf.data.Dataset.from_tensor_slices((x[part], y[part])).batch(64)
         track(model, stream, groups=groups[part])
     wanted = whole.interval(groups=groups)
@@ -63,7 +65,8 @@ def test_groups_are_apart_start_from_the_overall_factor_and_leave_it_as_it_was(m
     np.testing.assert_allclose(np.ptp(model(x).interval(groups=300 * ["new"]), 0), wide, 0.1)
     quietly(conformalize, model, x, y)
     quietly(track, model, x[:1], y[:1])
-    np.testing.assert_allclose(model(x).interval(groups=groups), model(x).interval(), atol=1e-5)
+    with pytest.raises(ValueError, match="no groups"):
+        model(x).interval(groups=groups)
     guaranteed = model(x).total().interval()
     track(model, x, y, groups=groups)
     total = model(x).total()

@@ -74,15 +74,14 @@ def test_findings_come_by_the_frames_columns(classifier):
 def test_labels_may_be_categories(classifier):
     model = classifier[0]
     expected = kn.audit(model, FRAME, LABELS).score
-    for y in (NAMED, pd.Series(LABELS).astype(pd.CategoricalDtype([2, 0, 1]))):
-        assert kn.audit(model, FRAME, y).score == expected
-    with pytest.raises(ValueError, match="2 categories, and the model has 3 classes"):
-        kn.audit(model, FRAME, NAMED.cat.remove_categories("low"))
-    by_name = NAMED.astype(str).astype("category")
-    with pytest.raises(ValueError, match="another order"):
-        kn.conformalize(model, FRAME, by_name)
-    with pytest.raises(ValueError, match="another order"):
-        kn.calibrate(model, FRAME, NAMED, validation_data=(FRAME, by_name))
+    by_name, text = NAMED.astype(str).astype("category"), NAMED.astype(str)
+    numbers = pd.Series(LABELS).astype(pd.CategoricalDtype([2, 0, 1]))
+    for y in (NAMED, numbers, by_name, text.str.upper(), text.tolist(), pd.get_dummies(text)):
+        assert kn.audit(model, FRAME, y).score == pytest.approx(expected)
+    with pytest.raises(
+        ValueError, match=r"\['least'\] do not each name one of the model's classes"
+    ):
+        kn.conformalize(model, FRAME, text.replace("low", "least"))
 
 
 @pytest.mark.parametrize(

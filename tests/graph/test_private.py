@@ -119,6 +119,8 @@ def test_the_names_of_a_models_methods_on_the_stack():
     ]:
         use()
         models, *rest = seen[-1]
+        args, _ = rest.pop(1)
+        assert args[0].shape[1:] == (3,)
         assert models[-1] is model and rest == [_private.Phase[phase], evaluating]
 
 
@@ -178,8 +180,14 @@ def test_the_locals_of_fit_the_generator_adapter_and_eval_epoch_iterator():
         verbose=0,
     )
     assert seen[0].training[0] is batches and seen[0].validation[0] is X and seen[0].steps == 4
-    assert spy in seen[0].callbacks and hasattr(seen[1], "data_adapter")
+    assert seen[0].given == (batches, None, None)
+    assert spy in seen[0].callbacks.callbacks and hasattr(seen[1], "data_adapter")
     np.testing.assert_array_equal(np.concatenate([x for x, _ in recorded]), X)
+
+
+def test_the_inputs_of_a_data_set():
+    source = tf.data.Dataset.range(3)
+    assert source in list(_private.stages(source.shuffle(2).batch(2)))
 
 
 def test_tfps_normal_keeps_loc_and_standardises_in_z():

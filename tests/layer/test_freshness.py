@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
+from scipy import stats
 
 import keras_nnip
-from keras_nnip import calibrate, metrics
+from keras_nnip import calibrate, losses, metrics
 from tests import support
 
 X, Y = support.table()
@@ -43,10 +44,40 @@ def test_an_uncalibrated_head_gives_its_mean_and_nothing_else(tmp_path):
 
 
 @support.about_tensorflow
-def test_a_graph_of_an_uncalibrated_head_warns():
-    model = support.compiled()
-    with pytest.warns(UserWarning, match="not calibrated"):
-        tf.function(lambda x: model(x).stddev(), jit_compile=True)(X)
+def test_a_graph_gives_nan_while_its_head_is_uncalibrated_or_stale():
+    def answers(x):
+        dist = model(x)
+        found = dist.stddev(), dist.novelty(), dist.p_value(), dist.predictive().mean()
+        return tf.stack([*found, *dist.interval(), *dist.total().interval()])
+
+    model, early = support.compiled(), tf.function(answers, jit_compile=True)
+    with pytest.warns(UserWarning, match="not calibrated.*NaN"):
+        assert np.isnan(early(X)).all()
+    calibrate(model, X, Y)
+    functions, weights = [early, tf.function(answers)], model.get_weights()
+    handed_out = tf.function(model)
+    assert all(np.isfinite(function(X)).all() for function in functions)
+    support.assert_usable(handed_out(X))
+    for weight in model.trainable_weights:
+        weight.assign(weight + 1e-4)
+        assert all(np.isnan(function(X)).all() for function in functions)
+        with pytest.raises(RuntimeError, match="stale"):
+            handed_out(X).stddev()
+        model.set_weights(weights)
+    assert all(np.isfinite(function(X)).all() for function in functions)
+
+
+@support.about_tensorflow
+def test_a_graph_sees_a_step_on_a_large_layer_alone():
+    model = support.mlp(layers.Dense(8, "relu"), support.head(), width=2000)
+    calibrate(model, X, Y)
+    traced = tf.function(lambda x: model(x).stddev())
+    assert np.isfinite(traced(X)).all()
+    kernel = model.layers[1].kernel
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean(tf.square(model(X).mean()[:, 0] - Y))
+    kernel.assign(kernel - 1e-3 * tape.gradient(loss, kernel.value))
+    assert np.isnan(traced(X)).all()
 
 
 def test_training_on_makes_the_head_stale_until_it_is_calibrated(tmp_path):
@@ -54,11 +85,12 @@ def test_training_on_makes_the_head_stale_until_it_is_calibrated(tmp_path):
     keras_nnip.predict(model, X)
     model.fit(X, Y, verbose=0)
     for request in REQUESTS:
-        with pytest.warns(UserWarning, match=r"stale.*keras_nnip\.calibrate") as caught:
+        with pytest.raises(RuntimeError, match=r"stale.*keras_nnip\.calibrate"):
             getattr(model(X), request)()
-        assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="stale"):
-        support.in_graph(lambda x: model(x).stddev())(X)
+    if support.BACKEND == "tensorflow":
+        with pytest.warns(UserWarning, match="stale"):
+            assert np.isnan(tf.function(lambda x: model(x).stddev())(X)).all()
+    assert np.isnan(float(metrics.Coverage()(Y, model(X))))
     _assert_entry_points_refuse(model, "stale", tmp_path)
     calibrate(model, X, Y)
     with warnings.catch_warnings():
@@ -123,22 +155,31 @@ def test_mixed_precision_neither_fakes_a_change_nor_hides_one(inner, outer, meth
         np.testing.assert_allclose(call(x), expected, rtol=1e-2)
     support.assert_same_weights(model, before)
     model.weights[0].assign(np.nextafter(before[0], np.float32(9)))
-    with pytest.warns(UserWarning, match="stale"):
+    with pytest.raises(RuntimeError, match="stale"):
         spread(x)
 
 
 @support.about_tensorflow
-def test_the_constant_of_training_mode_is_flagged():
-    with pytest.warns(UserWarning, match="training=True"):
-        np.testing.assert_array_equal(support.compiled()(X, training=True).variance(), 1)
+def test_training_mode_gives_a_loss_and_no_error_bars():
+    dist = support.compiled()(X, training=True)
+    for request in (*REQUESTS, "interval"):
+        with pytest.raises(RuntimeError, match="training=True"):
+            getattr(dist, request)()
+    expected = -stats.norm(dist.mean()[:, 0]).logpdf(Y).mean()
+    for loss in (-np.mean(dist.log_prob(Y)), losses.GaussianNLL()(Y, dist)):
+        assert float(loss) == pytest.approx(expected, rel=1e-5)
 
 
-def test_evaluate_warns_even_with_the_graph_that_fit_traced():
-    model = support.compiled()
-    model.compile("adam", "mse", metrics=[metrics.Coverage()])
-    model.fit(X, Y, validation_split=0.2, verbose=0)
-    with pytest.warns(UserWarning, match="calibrate"):
-        model.evaluate(X[:40], Y[:40], verbose=0)
+def test_our_metrics_are_nan_until_the_head_is_ready_even_in_the_graph_that_fit_traced():
+    model, kinds = support.compiled(), [getattr(metrics, name) for name in metrics.__all__]
+    model.compile("adam", losses.GaussianNLL(), metrics=[kind() for kind in kinds])
+    history = model.fit(X, Y, validation_split=0.2, verbose=0).history
+    assert {name for name in history if np.isfinite(history[name])} == {"loss", "val_loss"}
+    with pytest.warns(UserWarning, match="metrics are NaN.*calibrate"):
+        loss, *rest = model.evaluate(X[160:], Y[160:], verbose=0)
+    assert np.isnan(rest).all() and loss == pytest.approx(history["val_loss"][0], rel=1e-4)
+    calibrate(model, X, Y)
+    assert np.isfinite(model.evaluate(X[160:], Y[160:], verbose=0)).all()
 
 
 @pytest.mark.parametrize("owned", [False, True])
@@ -255,8 +296,12 @@ def test_vocabularies_count_by_their_place_and_a_rollback_is_followed():
     give(words[::-1])
     with pytest.raises(RuntimeError, match="stale"):
         keras_nnip.predict(model, x)
+    traced = tf.function(lambda x: model(x).stddev())
+    with pytest.warns(UserWarning, match="stale"):
+        assert np.isnan(traced(x)).all()
     calibrate(model, x, Y)
     keras_nnip.predict(model, x)
+    assert np.isfinite(traced(x)).all()
     give(words)
     model.set_weights(weights)
     np.testing.assert_allclose(keras_nnip.predict(model, x).mean(), mean, atol=1e-6)
@@ -289,7 +334,7 @@ def test_state_without_its_settings_is_stale():
         with pytest.raises(RuntimeError, match="stale"):
             keras_nnip.report(other)
         if change in (changes[0], changes[-1]):
-            with pytest.warns(UserWarning, match="stale"):
+            with pytest.raises(RuntimeError, match="stale"):
                 support.in_graph(other)(x).interval()
     # No answer depends on these.
     same = _scaled(more=[layers.Dropout(0.5), layers.Activation("linear")], noise="constant")

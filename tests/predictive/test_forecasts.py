@@ -101,8 +101,10 @@ def test_track_keeps_each_outputs_level_with_late_outcomes(model):
     assert np.all(np.abs(np.concatenate(covered[6:]).mean(0) - 0.8) < 0.04)
     assert np.all(np.abs(inside(y, fixed.interval(0.8)).mean(0) - 0.8)[[0, 5]] > 0.1)
     dist = model(x)
-    ratios = [np.ptp(dist.interval(v), 0) / np.ptp(fixed.interval(v), 0) for v in (0.5, 0.99)]
-    np.testing.assert_allclose(ratios[0], np.broadcast_to(ratios[1][0], y.shape), 1e-3)
+    ratios = np.ptp(dist.interval(0.8), 0) / np.ptp(fixed.interval(0.8), 0)
+    np.testing.assert_allclose(ratios, np.broadcast_to(ratios[0], y.shape), 1e-3)
+    for level in (0.5, 0.99):
+        assert -0.01 < inside(y, dist.interval(level)).mean() - level < 0.06
     tracked, untracked = (inside(y.sum(1), d.total().interval(0.8)).mean() for d in (dist, fixed))
     assert abs(tracked - 0.8) < 0.05 < 0.1 < abs(untracked - 0.8)
     other = [d.total(np.arange(STEPS)).interval() for d in (dist, fixed)]
