@@ -1,7 +1,10 @@
 """Small data and models for the tests."""
 
+import os
 import subprocess
 import sys
+import warnings
+from functools import cache
 from pathlib import Path
 
 import keras
@@ -10,7 +13,8 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from keras_nnip import SparseGPHead, calibrate
+from keras_nnip import SparseGPHead, UncertaintyWarning, calibrate
+from keras_nnip._data.models import heads_of
 
 ROOT = Path(__file__).parent.parent
 POINTS = 16
@@ -61,12 +65,54 @@ def calibrated(**head_args):
     return model
 
 
+@cache
+def _calibrated_weights():
+    keras.utils.set_random_seed(0)
+    return calibrated().get_weights()
+
+
+def calibrated_copy():
+    """A new model with the weights of one `calibrated()`, which all its copies share."""
+    weights = _calibrated_weights()
+    # Only the first call draws numbers above.
+    keras.utils.set_random_seed(0)
+    model = compiled()
+    model.set_weights(weights)
+    return model
+
+
+def restoring(build):
+    """A fixture that builds its model once, and gives each test the same weights."""
+
+    @cache
+    def made():
+        keras.utils.set_random_seed(0)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UncertaintyWarning)
+            model = build()
+        return model, model.get_weights()
+
+    @pytest.fixture
+    def fixture():
+        model, weights = made()
+        model.set_weights(weights)
+        # An earlier test may have left a reader that is `untraced`.
+        for each in heads_of(model):
+            each._functions.clear()
+        keras.utils.set_random_seed(0)
+        return model
+
+    return fixture
+
+
 def trained(x, y, hidden=(32, 32), activation="relu", steps=600, rate=0.01):
     """A plain regression network, trained on the whole batch."""
     body = [layers.Dense(width, activation) for width in hidden]
     outputs = y.reshape(len(y), -1).shape[1]
     model = keras.Sequential([keras.Input(x.shape[1:]), *body, layers.Dense(outputs)])
-    model.compile(keras.optimizers.Adam(rate), "mse")
+    # Starting a graph takes longer than one of these steps.
+    at_once = 20 if BACKEND == "tensorflow" else 1
+    model.compile(keras.optimizers.Adam(rate), "mse", steps_per_execution=at_once)
     model.fit(tf.data.Dataset.from_tensors((x, y)).repeat(steps), shuffle=False, verbose=0)
     return model
 
@@ -87,6 +133,10 @@ def assert_same_weights(model, before):
 
 def run_python(*arguments, **options):
     command = [sys.executable, *map(str, arguments)]
+    # A script would not find this copy of the package, nor any if none is installed.
+    env = dict(options.get("env") or os.environ)
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
+    options["env"] = env
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=300, **options)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout

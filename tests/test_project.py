@@ -5,7 +5,11 @@ import inspect
 import os
 import re
 
+import keras
+import numpy as np
 import pytest
+import tensorflow as tf
+import tensorflow_probability as tfp
 
 import keras_nnip
 from tests import support
@@ -65,6 +69,21 @@ assert "matplotlib" not in set(sys.modules) - modules
 print("clean")
 """
     assert "clean" in support.run_python("-c", script)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: tf.random.normal([4]),
+        lambda: tf.random.uniform([4], seed=1),
+        lambda: tfp.distributions.Normal(0.0, 1.0).sample(4),
+        lambda: next(iter(tf.data.Dataset.range(50).shuffle(50).batch(50))),
+    ],
+)
+def test_a_seed_repeats_the_draws_although_conftest_keeps_the_kernels(draw):
+    first = draw()
+    keras.utils.set_random_seed(0)
+    np.testing.assert_array_equal(draw(), first)
 
 
 def test_the_quick_start_runs(tmp_path):

@@ -73,7 +73,7 @@ def test_the_backends_own_tensors_are_data():
 
 
 def test_evaluate_follows_each_change_of_the_head_and_of_the_weights():
-    model = _scoring(support.calibrated())
+    model = _scoring(support.calibrated_copy())
     for change in (lambda: None, lambda: calibrate(model, X, 5 * Y)):
         change()
         width = 2 * 1.959964 * np.mean(model(X).stddev())
@@ -128,6 +128,7 @@ def test_a_model_that_hides_its_layers_metrics_is_told_so():
         model.evaluate(X, Y, verbose=0)
 
 
+@pytest.mark.optimised
 def test_ordinary_use_warns_of_nothing(tmp_path):
     x, y = support.table(400)
     with warnings.catch_warnings(record=True) as caught:
@@ -145,13 +146,14 @@ def test_ordinary_use_warns_of_nothing(tmp_path):
 
 
 def test_an_answer_is_a_snapshot_of_the_inputs_and_of_the_weights():
-    model, x = support.calibrated(), X.copy()
+    model, x = support.calibrated_copy(), X.copy()
     expected, dist = support.sd(model, X), model(x)
     x += 1
     model.fit(X, Y, verbose=0, callbacks=[UncertaintyCallback()])
     np.testing.assert_array_equal(dist.stddev(), expected)
 
 
+@pytest.mark.optimised
 def test_small_batches_of_changing_shapes_come_back_in_their_order():
     body = [layers.Dense(8, "relu"), layers.GlobalAveragePooling1D(), layers.Dense(8, "relu")]
     model = keras.Sequential([keras.Input((None, 1)), *body, head()])

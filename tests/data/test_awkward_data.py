@@ -174,7 +174,7 @@ def test_an_interrupt_changes_nothing_even_while_the_weights_are_written(model, 
 
 
 def test_several_threads_predict_at_once():
-    model = support.calibrated()
+    model = support.calibrated_copy()
     jobs = [(call, X[:n]) for n in range(20, 28) for call in (model, lambda x: predict(model, x))]
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda job: job[0](job[1]).stddev(), jobs))

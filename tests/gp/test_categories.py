@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 from keras_nnip import attach, calibrate, export, joint, metrics, predict, update
+from tests import support
 
 EFFECTS = np.random.default_rng(0).normal(size=60)
 
@@ -40,11 +41,13 @@ def _network():
     return model
 
 
-@pytest.fixture
-def model():
+def _calibrated():
     result = attach(_network(), num_points=32)
     calibrate(result, *_rows(600, range(30), 0))
     return result
+
+
+model = support.restoring(_calibrated)
 
 
 def test_an_unseen_category_is_covered_and_flagged_even_after_update(model):

@@ -221,7 +221,7 @@ def test_predict_and_compiled_calls_agree_with_the_eager_one(model):
 
 
 def test_predict_follows_jit_compile():
-    model = support.calibrated()
+    model = support.calibrated_copy()
     model.compile("adam", "mse", jit_compile=True)
     np.testing.assert_allclose(predict(model, X).stddev(), model(X).stddev(), rtol=1e-3)
 

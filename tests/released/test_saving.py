@@ -47,6 +47,7 @@ def model():
     return support.calibrated()
 
 
+@pytest.mark.optimised
 def test_both_kinds_of_file_open_in_a_new_process(model, tmp_path):
     model.save(tmp_path / "m.keras")
     model.save_weights(tmp_path / "m.weights.h5")
