@@ -21,6 +21,7 @@ from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._data.models import heads_of, ready_heads
 from keras_nnip._export import formats, onnx, trial
 from keras_nnip._export.formats import Program, Served
+from keras_nnip._export.install import install
 from keras_nnip._export.outputs import RefusedByHeadError, named_outputs
 from keras_nnip._export.request import (
     Request,
@@ -204,4 +205,4 @@ def export(
     with tempfile.TemporaryDirectory() as folder:
         draft, expected = Path(folder) / "artifact", trial.predictions(model, signature)
         backend.on_tensorflow(model, partial(_write, draft, format, arguments, request, expected))
-        trial.install(draft, os.fspath(path))
+        install(draft, os.fspath(path))

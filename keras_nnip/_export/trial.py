@@ -1,10 +1,8 @@
-"""Runs an artifact against the live model, and only then puts it where it was asked for."""
+"""Runs an artifact against the live model."""
 
-import os
 import warnings
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -91,24 +89,3 @@ def differing_outputs(load: Callable[[], Served], live: Served, program: Program
             return []
         return [name for name in sorted(expected) if _differs(found[name], expected[name])]
     return []
-
-
-def _replace(source: Path, target: str) -> None:
-    tf.io.gfile.makedirs(os.path.dirname(target) or ".")
-    partial = f"{target}.{os.getpid()}.partial"
-    try:
-        tf.io.gfile.copy(str(source), partial, overwrite=True)
-        tf.io.gfile.rename(partial, target, overwrite=True)
-    finally:
-        if tf.io.gfile.exists(partial):
-            tf.io.gfile.remove(partial)
-
-
-def install(source: Path, target: str) -> None:
-    """Copies a file, or a folder's files, to any path that TensorFlow can write to."""
-    if source.is_file():
-        return _replace(source, target)
-    # The graph goes last: TensorFlow Serving takes it as the sign that a folder is complete.
-    for item in sorted(source.rglob("*"), key=lambda item: item.name == "saved_model.pb"):
-        if item.is_file():
-            _replace(item, os.path.join(target, item.relative_to(source)))
