@@ -17,7 +17,6 @@ from keras.src.backend.common.tensor_attributes import get_tensor_attr, set_tens
 from keras.src.layers.preprocessing.index_lookup import IndexLookup
 from keras.src.trainers.data_adapters import get_data_adapter
 from keras.src.trainers.data_adapters.array_slicing import train_validation_split
-from tensorflow.lite.python import schema_py_generated
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.ops.control_flow_switch_case import execute_fn_for_device
 
@@ -117,6 +116,8 @@ def replace_input(op: Any, place: int, tensor: Any) -> None:
 
 def litert_ends(model: bytearray) -> tuple[Any, Any]:
     """The tensors' numbers of a LiteRT file's inputs and of its outputs, as views of `model`."""
+    from tensorflow.lite.python import schema_py_generated  # TensorFlow is to drop it
+
     graph = schema_py_generated.Model.GetRootAs(model).Subgraphs(0)
     return graph.InputsAsNumpy(), graph.OutputsAsNumpy()
 

@@ -199,7 +199,7 @@ def export(
     if groups is not None:
         _warn_of_strangers(heads, groups)
     if format == "litert":
-        formats.require_unrolled(model)
+        formats.require_litert(model)
     signature = input_signature or signature_of(model)
     arguments = arguments_of(signature, request)
     with tempfile.TemporaryDirectory() as folder:

@@ -1,5 +1,6 @@
 """How each format is written, and how it is run."""
 
+import importlib
 import re
 import tempfile
 import warnings
@@ -79,7 +80,14 @@ def _without_zero_factors(function: Served) -> Served:
     return nudged
 
 
-def require_unrolled(model: keras.Model) -> None:
+def require_litert(model: keras.Model) -> None:
+    try:
+        importlib.import_module("tensorflow.lite.python.lite")
+    except ImportError as error:
+        raise ImportError(
+            f'format="litert" needs tf.lite, which TensorFlow {tf.__version__} lacks here. Install '
+            "a TensorFlow that has it, such as 2.22, or export another format."
+        ) from error
     for layer in _private.all_layers(model):
         if isinstance(layer, keras.layers.RNN) and not layer.unroll:
             raise ValueError(
