@@ -5,6 +5,7 @@ import enum
 import functools
 import itertools
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
@@ -22,6 +23,7 @@ from tensorflow.python.ops.control_flow_switch_case import execute_fn_for_device
 
 Node = Any
 _ARITHMETIC = {"Add", "Subtract", "Multiply", "Divide", "TrueDivide", "Power", "Maximum", "Minimum"}
+_CHANGING = threading.RLock()
 
 
 def producer(tensor: keras.KerasTensor) -> Node | None:
@@ -71,6 +73,16 @@ def _twin(layer: keras.Layer, **changes: Any) -> Any:
     twin = object.__new__(type(layer))
     vars(twin).update(vars(layer), **changes)
     return twin
+
+
+@contextlib.contextmanager
+def changed(name: str, values: list[tuple[Any, Any]]) -> Iterator[None]:
+    """Gives each object its value of an attribute for a while, where no twin can stand in."""
+    with _CHANGING, contextlib.ExitStack() as stack:
+        for owner, value in values:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
 
 
 def without_activation(layer: keras.Layer) -> keras.Layer:

@@ -15,6 +15,7 @@ import tensorflow as tf
 from keras_nnip import _private
 from keras_nnip._api.predict import as_ready
 from keras_nnip._backend import backend
+from keras_nnip._backend.process import call_on_tensorflow
 from keras_nnip._conformal.groups import group_keys
 from keras_nnip._conformal.guarantees import have_own
 from keras_nnip._core.arithmetic import Arithmetic
@@ -128,7 +129,8 @@ def _write(
         )
     program = Program(model, _function(model, request, format), arguments)
     try:
-        load = _WRITERS[format](program, str(draft))
+        with formats.without_cudnn(model):
+            load = _WRITERS[format](program, str(draft))
         live = _function(model, request, None)
         differing = trial.differing_outputs(load, live, program) if load else []
     except RefusedByHeadError as error:
@@ -202,7 +204,9 @@ def export(
         formats.require_litert(model)
     signature = input_signature or signature_of(model)
     arguments = arguments_of(signature, request)
+    # The second process sees no GPU.
+    run = call_on_tensorflow if formats.traces_for_gpu(model) else backend.on_tensorflow
     with tempfile.TemporaryDirectory() as folder:
         draft, expected = Path(folder) / "artifact", trial.predictions(model, signature)
-        backend.on_tensorflow(model, partial(_write, draft, format, arguments, request, expected))
+        run(model, partial(_write, draft, format, arguments, request, expected))
         install(draft, os.fspath(path))

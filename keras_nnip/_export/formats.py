@@ -5,6 +5,7 @@ import re
 import tempfile
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,6 +79,18 @@ def _without_zero_factors(function: Served) -> Served:
         return outputs
 
     return nudged
+
+
+def without_cudnn(model: keras.Model) -> AbstractContextManager[None]:
+    """Where Keras sees a GPU, it traces recurrent layers as ops that no CPU has."""
+    recurrent = [layer for layer in _private.all_layers(model) if hasattr(layer, "use_cudnn")]
+    return _private.changed("use_cudnn", [(layer, False) for layer in recurrent])
+
+
+def traces_for_gpu(model: keras.Model) -> bool:
+    """Whether Keras would write convolutions that a CPU may lack. No setting stops that."""
+    layouts = [getattr(op, "data_format", None) for op in _private.all_operations(model)]
+    return "channels_first" in layouts and bool(tf.config.get_visible_devices("GPU"))
 
 
 def require_litert(model: keras.Model) -> None:
