@@ -2,9 +2,13 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from types import FunctionType
 from typing import Any
 
 import keras
+
+from keras_nnip import _private
 
 
 def _held_by(thing: Any, found: dict[int, Any]) -> dict[int, Any]:
@@ -18,16 +22,30 @@ def _held_by(thing: Any, found: dict[int, Any]) -> dict[int, Any]:
     return found
 
 
-def own_objects(model: keras.Model, compiled: bool) -> dict[str, Any]:
-    """As `custom_objects`. With `compiled`, also those of its loss, metrics and optimizer."""
+def _is_own(thing: Any) -> bool:
+    return (getattr(thing, "__module__", "") or "").partition(".")[0] not in ("keras", "builtins")
+
+
+def functions_named(model: keras.Model) -> AbstractContextManager[None]:
+    """Gives each lambda and inner function a name of its own, so that `own_objects` carries it.
+
+    Keras would save a lambda's code without its globals, and mix up functions of one name.
+    """
+    held = _held_by(model, {}).values()
+    functions = [each for each in held if isinstance(each, FunctionType) and _is_own(each)]
+    names = [(each, f"function_{id(each)}") for each in functions if "<" in each.__qualname__]
+    return _private.changed("__name__", names)
+
+
+def own_objects(model: keras.Model) -> dict[str, Any]:
+    """As `custom_objects`. With those of its loss, metrics and optimizer, if it is compiled."""
     held = _held_by(model, {}).values()
     named = (each if hasattr(each, "__qualname__") else type(each) for each in held)
     found = {keras.saving.get_registered_name(each): each for each in named}
-    configs = [model.get_config(), model.get_compile_config() if compiled else None]
+    configs = [model.get_config(), model.get_compile_config()]
     text = json.dumps(keras.saving.serialize_keras_object(configs), default=str)
     return {
         name: each
         for name, each in (found | keras.saving.get_custom_objects()).items()
-        if (f'"{name}"' in text or each is type(model))
-        and getattr(each, "__module__", "").partition(".")[0] not in ("keras", "builtins")
+        if (f'"{name}"' in text or each is type(model)) and _is_own(each)
     }

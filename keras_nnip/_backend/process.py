@@ -14,7 +14,7 @@ import cloudpickle
 import keras
 
 from keras_nnip import _private
-from keras_nnip._backend.own_objects import own_objects
+from keras_nnip._backend.own_objects import functions_named, own_objects
 
 _MODEL, _JOB, _RESULT = "model.keras", "job", "result"
 
@@ -41,14 +41,18 @@ def call_on_tensorflow(model: keras.Model, function: Callable[[keras.Model], Any
     environment = os.environ | {
         "KERAS_BACKEND": "tensorflow",
         "CUDA_VISIBLE_DEVICES": "",
-        "PYTHONPATH": os.pathsep.join(sys.path),
+        "PYTHONPATH": os.pathsep.join(entry for entry in sys.path if isinstance(entry, str)),
     }
+    # An export needs no loss or optimiser, and Keras cannot save them all.
+    uncompiled = [(each, False) for each in _private.all_models(model)]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         try:
+            with functions_named(model), _private.changed("compiled", uncompiled):
+                objects = own_objects(model)
+                model.save(folder / _MODEL)
             # Cloudpickle also carries a class that a script or a notebook has defined.
-            job = cloudpickle.dumps((own_objects(model, compiled=False), function))
-            model.save(folder / _MODEL)
+            job = cloudpickle.dumps((objects, function))
         except (NotImplementedError, TypeError, pickle.PicklingError) as error:
             raise _not_loaded(error) from error
         (folder / _JOB).write_bytes(job)

@@ -6,7 +6,7 @@ from typing import Any
 import cloudpickle
 import keras
 
-from keras_nnip._backend.own_objects import own_objects
+from keras_nnip._backend.own_objects import functions_named, own_objects
 
 
 class Pickled:
@@ -16,11 +16,13 @@ class Pickled:
         self.model = model
 
     def __reduce__(self) -> tuple[Any, ...]:
-        found, registered = own_objects(self.model, True), keras.saving.get_custom_objects()
+        with functions_named(self.model):
+            found, model = own_objects(self.model), pickle.dumps(self.model)
+        registered = keras.saving.get_custom_objects()
         objects = {name: each for name, each in found.items() if name not in registered}
         # Plain pickle cannot name what a function has defined. It can name all the rest.
         inner = {name: objects.pop(name) for name in [*objects] if "<" in found[name].__qualname__}
-        return load, (objects, cloudpickle.dumps(inner), pickle.dumps(self.model))
+        return load, (objects, cloudpickle.dumps(inner), model)
 
 
 def load(objects: dict[str, Any], inner: bytes, model: bytes) -> keras.Model:
