@@ -272,6 +272,17 @@ def compiled_metrics(model: keras.Model) -> dict[str, Any]:
     }
 
 
+def optimizer_config(optimizer: keras.Optimizer) -> dict[str, Any]:
+    """With its schedule or its inner optimiser as the object, since Keras cannot save them all."""
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        config = _twin(optimizer, inner_optimizer=None).get_config()
+        return config | {"inner_optimizer": optimizer.inner_optimizer}
+    if not callable(rate := optimizer._learning_rate):
+        return optimizer.get_config()
+    config = _twin(optimizer, _learning_rate=keras.ops.zeros(())).get_config()
+    return config | ({"learning_rate": rate} if "learning_rate" in config else {})
+
+
 def numpy_batches(x: Any, y: Any, sample_weight: Any, batch_size: int) -> Iterator[Any]:
     """Batches of arrays, data frames and the like, converted just as `fit` converts them."""
     adapter = get_data_adapter(x, y, sample_weight, batch_size=batch_size, shuffle=False)

@@ -1,5 +1,6 @@
 """`attach`."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -51,11 +52,31 @@ def _by_position(given: Any, names: Sequence[str]) -> Any:
     return [given.get(name) for name in names] if isinstance(given, Mapping) else given
 
 
+def _fresh(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """One with the same settings, and none of the state."""
+    kind, config = type(optimizer), _private.optimizer_config(optimizer)
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return kind(**config | {"inner_optimizer": _fresh(optimizer.inner_optimizer)})
+    if "get_config" not in vars(kind):
+        # The config is its parent's, so it may not be what this constructor takes.
+        parameters = inspect.signature(kind).parameters
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            config = {name: config[name] for name in parameters if name in config}
+        config = {name: value for name, value in vars(optimizer).items() if name in parameters} | config
+    try:
+        return kind.from_config(config)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"attach cannot make a fresh {kind.__name__} for the new model. Give that class a "
+            "get_config with all its arguments, or compile the network with another optimiser."
+        ) from error
+
+
 def _compile_like(new: keras.Model, model: keras.Model, names: Sequence[str]) -> None:
     arguments = {"loss": model.loss, **_private.compiled_metrics(model)}
     if not isinstance(new.output, Mapping):
         arguments = {key: _by_position(value, names) for key, value in arguments.items()}
-    optimizer = model.optimizer and type(model.optimizer).from_config(model.optimizer.get_config())
+    optimizer = model.optimizer and _fresh(model.optimizer)
     new.compile(
         optimizer, **arguments, jit_compile=model.jit_compile, run_eagerly=model.run_eagerly
     )
