@@ -23,6 +23,13 @@ class Arithmetic(enum.Enum):
     # Float32 where float64 is needed but missing, as in LiteRT. Sums that cancel are made exact,
     # and the variance is widened by what rounding can still do to it.
     COMPENSATED = enum.auto()
+    # The same, with the variance narrowed by as much. The exact answer lies between the two.
+    COMPENSATED_LOW = enum.auto()
+
+    @property
+    def margin(self) -> int:
+        """The sign of the allowance for rounding. It is 0 where there is no compensation."""
+        return {Arithmetic.COMPENSATED: 1, Arithmetic.COMPENSATED_LOW: -1}.get(self, 0)
 
     @property
     def dtype(self) -> tf.DType:
@@ -71,7 +78,7 @@ def matmul(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
     if Arithmetic.current() is Arithmetic.SPLIT:
         (left_high, left_low), (high, low) = _tf32_parts(left), _tf32_parts(right)
         return left_high @ high + (left_low @ high + left_high @ low)
-    if Arithmetic.current() is Arithmetic.COMPENSATED:
+    if Arithmetic.current().margin:
         (left_coarse, left_fine), (coarse, fine) = _coarse_parts(left, 1), _coarse_parts(right, 0)
         return left_coarse @ coarse + (left_fine @ coarse + left @ fine)
     return tf.matmul(left, right)

@@ -83,7 +83,7 @@ class ZonalKernel(PSDKernel):  # type: ignore[valid-type, misc]
 
     def _matrix(self, x1: tf.Tensor, x2: tf.Tensor) -> tf.Tensor:
         (r1, u1), (r2, u2) = polar(x1), polar(x2)
-        if Arithmetic.current() is Arithmetic.COMPENSATED:
+        if Arithmetic.current().margin:
             versine = tf.reduce_sum(tf.square(u1[:, None] - u2), -1) / 2
         else:
             # The product takes the 1 too, which saves a pass over the matrix.

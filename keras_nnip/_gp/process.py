@@ -186,7 +186,10 @@ class GaussianProcess(NamedTuple):
         features, scaling, scale = self.features, self.scaling, self.features.target_scale
         embedded = features.embed(inputs)
         at, units = self._locate(family, embedded, rows.units)
-        variance = self.posterior.variance(at)
+        variance, sign = self.posterior.variance(at), Arithmetic.current().margin
+        margins = self.posterior.rounding(at, scaling.trust) if sign else None
+        if margins and sign < 0:
+            variance = tf.nn.relu(variance - margins[0])
         novelty = variance[:, -1:] / (at.prior + squared_norm(units))
         shape, repeated = self.noise_shape.factor(at, units), tf.zeros_like(novelty)
         if self.other_columns is not None and rows.others is not None:
@@ -194,9 +197,7 @@ class GaussianProcess(NamedTuple):
         if self.known_inputs is not None:
             repeated = self.known_inputs(inputs)
             shape *= tf.exp(repeated * self.known_inputs.log_factor)
-        compensated = Arithmetic.current() is Arithmetic.COMPENSATED
-        margins = self.posterior.rounding(at, scaling.trust) if compensated else None
-        variance = variance[:, :-1] + margins[0] if margins else variance[:, :-1]
+        variance = variance[:, :-1] + margins[0] if margins and sign > 0 else variance[:, :-1]
         variance *= self.hyperparameters.signal
         usual, unknown = tf.minimum(variance, scaling.cap), tf.zeros_like(variance)
         gp_mean = self.posterior.mean(at, scaling.trust)
@@ -212,7 +213,8 @@ class GaussianProcess(NamedTuple):
             between = tf.square(self.extrapolation.widening(distance))
             disagreement = self.extrapolation.discounted(disagreement, scale)
         if margins:
-            disagreement = tf.abs(disagreement) + scaling.disagreement * scale * margins[1]
+            margin = scaling.disagreement * scale * margins[1]
+            disagreement = tf.nn.relu(tf.abs(disagreement) + sign * margin)
         excess *= tf.square(scale)
         if features.categories is not None:
             share = features.categories.unknown_share(inputs)
