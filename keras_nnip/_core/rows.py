@@ -66,7 +66,7 @@ class Rows(NamedTuple):
 
     def relative_weight(self) -> np.ndarray:
         """`[N, 1]`, with a mean of 1."""
-        return self.weight.numpy() / np.mean(self.weight)
+        return self.weight.numpy() / self.weight.numpy().mean()
 
     def average(self, values: tf.Tensor) -> float:
         """The weighted mean over the rows, and the plain one over the columns."""

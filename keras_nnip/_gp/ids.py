@@ -55,7 +55,7 @@ def hidden_error(problem: Problem, categories: Categories | None, counts: tf.Ten
     if categories is None or not problem.setup.layout.full:
         return hidden
     rows = problem.distinct_rows.last(max(_NETWORK_ROWS // len(slots), recipe.category_rows))
-    own = np.mean((rows.target - rows.mean) ** 2, 0)
+    own = np.square(rows.target - rows.mean).mean(0)
     places = np.asarray(categories.places(rows.inputs))
     for i, slot in ((i, slot) for i, slot in enumerate(slots) if slot.learnt):
         inputs = np.array(rows.inputs)

@@ -123,7 +123,7 @@ class ScaleFit:
         """By how much the log scale must grow, for the error that ids have hidden."""
         rows = self._problem.training_rows
         squares = (errors.targets.middle - errors.terms.centre) ** 2
-        own, f = np.mean((rows.target - rows.mean) ** 2, 0), errors.terms.network
+        own, f = np.square(rows.target - rows.mean).mean(0), errors.terms.network
         standardised = hidden / (own + 1e-300) * np.mean((errors.targets.middle - f) ** 2, 0)
         return np.log1p(standardised / (squares.mean(0) + 1e-300)) / 2
 
