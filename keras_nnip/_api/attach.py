@@ -52,22 +52,30 @@ def _by_position(given: Any, names: Sequence[str]) -> Any:
     return [given.get(name) for name in names] if isinstance(given, Mapping) else given
 
 
-def _fresh(optimizer: keras.Optimizer) -> keras.Optimizer:
-    """One with the same settings, and none of the state."""
+def _rebuilt(optimizer: keras.Optimizer) -> keras.Optimizer:
     kind, config = type(optimizer), _private.optimizer_config(optimizer)
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        return kind(**config | {"inner_optimizer": _fresh(optimizer.inner_optimizer)})
-    if "get_config" not in vars(kind):
-        # The config is its parent's, so it may not be what this constructor takes.
-        parameters = inspect.signature(kind).parameters
-        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-            config = {name: config[name] for name in parameters if name in config}
-        config = {name: value for name, value in vars(optimizer).items() if name in parameters} | config
-    try:
+        return kind(**config | {"inner_optimizer": _rebuilt(optimizer.inner_optimizer)})
+    if "get_config" in vars(kind):
         return kind.from_config(config)
-    except (TypeError, ValueError) as error:
+    # The config is its parent's, so it may not be what this constructor takes.
+    taken = inspect.signature(kind).parameters
+    arguments = {name: value for name, value in (vars(optimizer) | config).items() if name in taken}
+    if any(each.kind is each.VAR_KEYWORD for each in taken.values()):
+        arguments |= config
+    new = kind.from_config(arguments)
+    if "learning_rate" in config.keys() - arguments:
+        new.learning_rate = config["learning_rate"]
+    return new
+
+
+def _fresh(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """One with the same settings, and none of the state."""
+    try:
+        return _rebuilt(optimizer)
+    except (NotImplementedError, TypeError, ValueError) as error:
         raise ValueError(
-            f"attach cannot make a fresh {kind.__name__} for the new model. Give that class a "
+            f"attach cannot make a fresh {type(optimizer).__name__} for the new model. Give it a "
             "get_config with all its arguments, or compile the network with another optimiser."
         ) from error
 
