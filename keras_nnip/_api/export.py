@@ -1,7 +1,6 @@
 """`export`."""
 
 import os
-import re
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,7 +19,7 @@ from keras_nnip._conformal.groups import group_keys
 from keras_nnip._conformal.guarantees import have_own
 from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._data.models import heads_of, ready_heads
-from keras_nnip._export import formats, onnx, trial
+from keras_nnip._export import caution, formats, onnx, trial
 from keras_nnip._export.formats import Program, Served
 from keras_nnip._export.install import install
 from keras_nnip._export.outputs import RefusedByHeadError, named_outputs
@@ -37,7 +36,6 @@ from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._warnings import warn
 
 _NOTICEABLE_ERROR = 0.02
-_OF_THE_NETWORK = re.compile("(?<!predictive_)(mean|output)$")
 _WRITERS: dict[str, Callable[[Program, str], Any]] = {
     "tf_saved_model": formats.saved_model,
     "litert": formats.litert,
@@ -55,14 +53,18 @@ def _function(model: keras.Model, request: Request, format: str | None) -> Serve
     @tf.autograph.experimental.do_not_convert
     def serve(inputs: Any, group: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
         outputs = model(inputs, training=False)
+        unchecked = caution.unchecked_inputs(inputs)
 
         def tensors(serving: Serving | None) -> dict[str, tf.Tensor]:
-            return named_outputs(model, as_ready(outputs, serving), request, group, serving)
+            return named_outputs(
+                model, as_ready(outputs, serving), request, group, serving, unchecked
+            )
 
         if format == "litert":  # It has no float64 to fall back on.
-            suffices = _float32_error(model) < FLOAT32_TOLERANCE
-            only = Arithmetic.FLOAT32 if suffices else Arithmetic.COMPENSATED
-            return tensors(Serving(only, fallback=only, basic_ops=True))
+            if _float32_error(model) < FLOAT32_TOLERANCE:
+                return tensors(Serving(Arithmetic.FLOAT32, Arithmetic.FLOAT32, basic_ops=True))
+            ends = Arithmetic.COMPENSATED, Arithmetic.COMPENSATED_LOW
+            return caution.safer(*(tensors(Serving(end, end, basic_ops=True)) for end in ends))
         on_cpu = Serving(Arithmetic.FLOAT32, basic_ops=format == "onnx")
         on_gpu = Serving(Arithmetic.SPLIT)
         in_float32 = any(head._state.stamp().float32_suffices for head in heads_of(model))
@@ -86,18 +88,11 @@ def _not_exported(format: str, reason: str) -> ValueError:
     )
 
 
-def _warn_of_float32(model: keras.Model, differing: list[str], levels: Sequence[float]) -> None:
-    error = _float32_error(model)
-    if error > _NOTICEABLE_ERROR or differing:
-        how = (
-            "this GP is too sure for its sd to be exact, so the sd errs on the wide side"
-            if error > _NOTICEABLE_ERROR
-            else f"this GP's {', '.join(differing)} came out differently on made-up rows"
-        )
-        near = " Its intervals and sets are near the model's, but not guaranteed." * bool(levels)
+def _warn_of_float32(model: keras.Model, wider: list[str]) -> None:
+    if _float32_error(model) > _NOTICEABLE_ERROR or wider:
         warn(
-            f"LiteRT has only float32, in which {how}.{near} Compare its outputs with the "
-            "model's, or export another format."
+            "LiteRT has only float32, in which this GP is too sure for its error bars to be exact, "
+            "so they err on the wide side. Export another format if they are too wide."
         )
 
 
@@ -132,7 +127,7 @@ def _write(
         with formats.without_cudnn(model):
             load = _WRITERS[format](program, str(draft))
         live = _function(model, request, None)
-        differing = trial.differing_outputs(load, live, program) if load else []
+        differing = trial.differing_outputs(load, live, program) if load else {}
     except RefusedByHeadError as error:
         raise error.__cause__ or error from None
     except (ImportError, OSError, Warning):
@@ -140,12 +135,17 @@ def _write(
     except Exception as error:  # Each converter and runtime has errors of its own.
         require_plain_names(arguments)
         raise _not_exported(format, " ".join(str(error).split())[:500]) from error
-    # In LiteRT the GP loses digits, but the network has no such excuse.
-    wrong = [name for name in differing if format != "litert" or _OF_THE_NETWORK.search(name)]
+    # Only LiteRT has an excuse, and only for the wide side.
+    wrong = [name for name in differing if format != "litert" or not differing[name]]
+    if format == "litert" and wrong and all(map(caution.kind_of, wrong)):
+        raise ValueError(
+            f"LiteRT has only float32, in which this model's {', '.join(wrong)} came out too "
+            "narrow or too sure, so nothing was written. Export another format."
+        )
     if wrong:
         raise _not_exported(format, f"it differs from the model in {', '.join(wrong)}.")
     if format == "litert":
-        _warn_of_float32(model, differing, request.levels)
+        _warn_of_float32(model, list(differing))
 
 
 def export(

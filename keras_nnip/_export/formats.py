@@ -129,6 +129,7 @@ def litert(program: Program, path: str) -> Callable[[], Served]:
         with _private.ops_replaced({"Softsign": FROM_BASIC_OPS["Softsign"]}):
             names = _private.argument_names(_write_archive(program, folder))
         converter = tf.lite.TFLiteConverter.from_saved_model(folder, ["serving_default"])
+        converter.canonicalizing_inf_as_min_max_float = False  # An open end is infinite.
         content = converter.convert()
     Path(path).write_bytes(_in_released_order(content, names, len(program.arguments)))
 

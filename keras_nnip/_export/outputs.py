@@ -1,5 +1,6 @@
 """What an artifact returns: plain tensors, which need neither this package nor TFP."""
 
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -8,15 +9,13 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._conformal.groups import ListedGroups
-from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._data.models import distinct, paths_of
 from keras_nnip._data.reader import HEAD_SUFFIX
+from keras_nnip._export.caution import Named, for_finite_rows
 from keras_nnip._export.request import Request
 from keras_nnip._export.special import FROM_BASIC_OPS
-from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip._layer.distribution import PredictiveNormal, evaluation_of
 from keras_nnip._layer.evaluation import Serving
-
-Named = dict[str, tf.Tensor]
 
 
 class RefusedByHeadError(Exception):
@@ -31,7 +30,7 @@ def _percent(level: float) -> str:
 def _region(dist: PredictiveNormal, level: float, groups: Any, serving: Serving | None) -> Named:
     """If float32 is too coarse for the head, the ends allow for the rounding of the centre."""
     region = dist._likelihood.region(dist, level, groups)
-    coarse = serving is not None and serving.usual is Arithmetic.COMPENSATED
+    coarse = serving is not None and serving.usual.margin
     if not coarse or not dist._layout.full or dist._likelihood.name != "gaussian":
         return region
     with tf.init_scope():
@@ -88,21 +87,30 @@ def named_outputs(
     request: Request,
     group: tf.Tensor | None = None,
     serving: Serving | None = None,
+    unchecked: Sequence[tf.Tensor] = (),
 ) -> Named:
-    """`structure` is what `model` has returned. ONNX's callers rely on the names' order."""
+    """`structure` is what `model` has returned. ONNX's callers rely on the names' order.
+
+    `unchecked` are the inputs in which the network does not itself look for NaN.
+    """
     outputs, prefixes = keras.tree.flatten(structure), [""]
     if len(outputs) > 1:
         names = distinct([_prefix(model, *each) for each in enumerate(paths_of(structure))])
         prefixes = [f"{name}_" for name in names]
     groups = None if request.keys is None else ListedGroups(request.keys, group)
+
+    def guarded(output: Any, named: Named) -> Named:
+        needed = serving is not None and serving.basic_ops and evaluation_of(output)
+        return for_finite_rows(named, output, unchecked) if needed else named
+
     try:
         if request.errors and not any(map(_accepts, outputs)):
             raise ValueError(
                 "`errors` serves `accept`, which is for a classifier with one class a row. This "
                 "model has no such output. Leave out `errors`."
             )
-        bars = _joined(prefixes, [_bars(output, request, groups, serving) for output in outputs])
-        answers = _joined(prefixes, [_answers(output, request, serving) for output in outputs])
+        bars = _joined(prefixes, [guarded(o, _bars(o, request, groups, serving)) for o in outputs])
+        answers = _joined(prefixes, [guarded(o, _answers(o, request, serving)) for o in outputs])
     except (ValueError, RuntimeError) as error:
         raise RefusedByHeadError from error
     return {name: bars[name] for name in sorted(bars)} | answers

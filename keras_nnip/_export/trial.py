@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._export.caution import kind_of
 from keras_nnip._export.formats import Program, Served
 from keras_nnip._graph import probe
 
@@ -30,6 +31,31 @@ def _differs(found: np.ndarray, expected: np.ndarray) -> bool:
     floor = _TOLERANCE * np.median(np.abs(expected[known])) + 1e-6
     apart = ~np.isclose(found[known], expected[known], rtol=_TOLERANCE, atol=floor)
     return bool(apart.mean() > _SHARE_APART)
+
+
+def _doubt(outputs: dict[str, np.ndarray], name: str) -> np.ndarray:
+    """The output as numbers that are greater where it is safer."""
+    kind, value = kind_of(name), outputs[name]
+    if kind in ("lower", "upper"):
+        start, _, level = name.rpartition(kind)
+        low, high = (outputs[start + end + level].astype(float) for end in ("lower", "upper"))
+        with np.errstate(invalid="ignore"):
+            return high - low
+    return value.sum(-1) if kind == "set" else ~value if kind == "accept" else value
+
+
+def _compared(found: dict[str, np.ndarray], expected: dict[str, np.ndarray]) -> dict[str, bool]:
+    result = {}
+    for name in sorted(expected):
+        if kind := kind_of(name):
+            served, live = _doubt(found, name), _doubt(expected, name)
+            # A width may be only a few steps of float32.
+            slack = np.spacing(np.abs(expected[name])) * 2 if kind in ("lower", "upper") else 0
+            if _differs(np.minimum(served + slack, live), live):
+                result[name] = False
+        if _differs(found[name], expected[name]):
+            result.setdefault(name, kind is not None)
+    return result
 
 
 def _run(served: Served, rows: Any, expected: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -65,10 +91,13 @@ def predicts_otherwise(model: keras.Model, signature: Any, expected: Any) -> boo
     return any(map(_differs, found, expected)) if found else False
 
 
-def differing_outputs(load: Callable[[], Served], live: Served, program: Program) -> list[str]:
-    """The outputs in which the artifact is not the model. It raises if the artifact does not run.
+def differing_outputs(
+    load: Callable[[], Served], live: Served, program: Program
+) -> dict[str, bool]:
+    """The outputs in which the artifact is not the model, each with whether it is only wider.
 
-    If we can make up no rows on which the model runs, the artifact is only loaded.
+    It raises if the artifact does not run. If we can make up no rows on which the model runs,
+    the artifact is only loaded.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # a runtime's notices are about a call that we made
@@ -86,6 +115,6 @@ def differing_outputs(load: Callable[[], Served], live: Served, program: Program
             _run(served, first, single)
         # A stateful or random model has no one output to compare with.
         if probe.gap_between(*map(tf.nest.flatten, (again, expected))):
-            return []
-        return [name for name in sorted(expected) if _differs(found[name], expected[name])]
-    return []
+            return {}
+        return _compared(found, expected)
+    return {}

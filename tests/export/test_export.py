@@ -93,7 +93,7 @@ def test_litert_warns_and_errs_on_the_wide_side_where_float32_is_too_coarse(tmp_
     low, high = model(new).interval()
     assert np.mean((low <= np.sin(new)) & (np.sin(new) <= high)) > 0.9  # down to rounding
     conformalize(model, held_out, np.sin(held_out))
-    with pytest.warns(UserWarning, match="only float32.*not guaranteed"):
+    with pytest.warns(UserWarning, match="only float32.*wide side"):
         export(model, tmp_path / "m.tflite", format="litert", levels=[0.9])
     runner = tf.lite.Interpreter(str(tmp_path / "m.tflite")).get_signature_runner()
     served = runner(**dict.fromkeys(runner.get_input_details(), x.astype("float32")))
