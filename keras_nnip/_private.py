@@ -5,6 +5,7 @@ import enum
 import functools
 import itertools
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
@@ -17,12 +18,12 @@ from keras.src.backend.common.tensor_attributes import get_tensor_attr, set_tens
 from keras.src.layers.preprocessing.index_lookup import IndexLookup
 from keras.src.trainers.data_adapters import get_data_adapter
 from keras.src.trainers.data_adapters.array_slicing import train_validation_split
-from tensorflow.lite.python import schema_py_generated
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.ops.control_flow_switch_case import execute_fn_for_device
 
 Node = Any
 _ARITHMETIC = {"Add", "Subtract", "Multiply", "Divide", "TrueDivide", "Power", "Maximum", "Minimum"}
+_CHANGING = threading.RLock()
 
 
 def producer(tensor: keras.KerasTensor) -> Node | None:
@@ -74,6 +75,16 @@ def _twin(layer: keras.Layer, **changes: Any) -> Any:
     return twin
 
 
+@contextlib.contextmanager
+def changed(name: str, values: list[tuple[Any, Any]]) -> Iterator[None]:
+    """Gives each object its value of an attribute for a while, where no twin can stand in."""
+    with _CHANGING, contextlib.ExitStack() as stack:
+        for owner, value in values:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
+
+
 def without_activation(layer: keras.Layer) -> keras.Layer:
     """The layer's own arithmetic, quantised or not, up to its activation."""
     return _twin(layer, activation=keras.activations.linear, activity_regularizer=None)
@@ -117,6 +128,8 @@ def replace_input(op: Any, place: int, tensor: Any) -> None:
 
 def litert_ends(model: bytearray) -> tuple[Any, Any]:
     """The tensors' numbers of a LiteRT file's inputs and of its outputs, as views of `model`."""
+    from tensorflow.lite.python import schema_py_generated  # TensorFlow is to drop it
+
     graph = schema_py_generated.Model.GetRootAs(model).Subgraphs(0)
     return graph.InputsAsNumpy(), graph.OutputsAsNumpy()
 
@@ -257,6 +270,17 @@ def compiled_metrics(model: keras.Model) -> dict[str, Any]:
         "metrics": getattr(metrics, "_user_metrics", None),
         "weighted_metrics": getattr(metrics, "_user_weighted_metrics", None),
     }
+
+
+def optimizer_config(optimizer: keras.Optimizer) -> dict[str, Any]:
+    """With its schedule or its inner optimiser as the object, since Keras cannot save them all."""
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        config = _twin(optimizer, inner_optimizer=None).get_config()
+        return config | {"inner_optimizer": optimizer.inner_optimizer}
+    if not callable(rate := optimizer._learning_rate):
+        return optimizer.get_config()
+    config = _twin(optimizer, _learning_rate=keras.ops.zeros(())).get_config()
+    return config | ({"learning_rate": rate} if "learning_rate" in config else {})
 
 
 def numpy_batches(x: Any, y: Any, sample_weight: Any, batch_size: int) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """`attach`."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -51,11 +52,39 @@ def _by_position(given: Any, names: Sequence[str]) -> Any:
     return [given.get(name) for name in names] if isinstance(given, Mapping) else given
 
 
+def _rebuilt(optimizer: keras.Optimizer) -> keras.Optimizer:
+    kind, config = type(optimizer), _private.optimizer_config(optimizer)
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return kind(**config | {"inner_optimizer": _rebuilt(optimizer.inner_optimizer)})
+    if "get_config" in vars(kind):
+        return kind.from_config(config)
+    # The config is its parent's, so it may not be what this constructor takes.
+    taken = inspect.signature(kind).parameters
+    arguments = {name: value for name, value in (vars(optimizer) | config).items() if name in taken}
+    if any(each.kind is each.VAR_KEYWORD for each in taken.values()):
+        arguments |= config
+    new = kind.from_config(arguments)
+    if "learning_rate" in config.keys() - arguments:
+        new.learning_rate = config["learning_rate"]
+    return new
+
+
+def _fresh(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """One with the same settings, and none of the state."""
+    try:
+        return _rebuilt(optimizer)
+    except (NotImplementedError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"attach cannot make a fresh {type(optimizer).__name__} for the new model. Give it a "
+            "get_config with all its arguments, or compile the network with another optimiser."
+        ) from error
+
+
 def _compile_like(new: keras.Model, model: keras.Model, names: Sequence[str]) -> None:
     arguments = {"loss": model.loss, **_private.compiled_metrics(model)}
     if not isinstance(new.output, Mapping):
         arguments = {key: _by_position(value, names) for key, value in arguments.items()}
-    optimizer = model.optimizer and type(model.optimizer).from_config(model.optimizer.get_config())
+    optimizer = model.optimizer and _fresh(model.optimizer)
     new.compile(
         optimizer, **arguments, jit_compile=model.jit_compile, run_eagerly=model.run_eagerly
     )

@@ -1,9 +1,11 @@
 """How each format is written, and how it is run."""
 
+import importlib
 import re
 import tempfile
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -79,7 +81,26 @@ def _without_zero_factors(function: Served) -> Served:
     return nudged
 
 
-def require_unrolled(model: keras.Model) -> None:
+def without_cudnn(model: keras.Model) -> AbstractContextManager[None]:
+    """Where Keras sees a GPU, it traces recurrent layers as ops that no CPU has."""
+    recurrent = [layer for layer in _private.all_layers(model) if hasattr(layer, "use_cudnn")]
+    return _private.changed("use_cudnn", [(layer, False) for layer in recurrent])
+
+
+def traces_for_gpu(model: keras.Model) -> bool:
+    """Whether Keras would write convolutions that a CPU may lack. No setting stops that."""
+    layouts = [getattr(op, "data_format", None) for op in _private.all_operations(model)]
+    return "channels_first" in layouts and bool(tf.config.get_visible_devices("GPU"))
+
+
+def require_litert(model: keras.Model) -> None:
+    try:
+        importlib.import_module("tensorflow.lite.python.lite")
+    except ImportError as error:
+        raise ImportError(
+            f'format="litert" needs tf.lite, which TensorFlow {tf.__version__} lacks here. Install '
+            "a TensorFlow that has it, such as 2.22, or export another format."
+        ) from error
     for layer in _private.all_layers(model):
         if isinstance(layer, keras.layers.RNN) and not layer.unroll:
             raise ValueError(
@@ -108,6 +129,7 @@ def litert(program: Program, path: str) -> Callable[[], Served]:
         with _private.ops_replaced({"Softsign": FROM_BASIC_OPS["Softsign"]}):
             names = _private.argument_names(_write_archive(program, folder))
         converter = tf.lite.TFLiteConverter.from_saved_model(folder, ["serving_default"])
+        converter.canonicalizing_inf_as_min_max_float = False  # An open end is infinite.
         content = converter.convert()
     Path(path).write_bytes(_in_released_order(content, names, len(program.arguments)))
 
