@@ -14,7 +14,7 @@ from tests.predictive import test_forecasts as shared
 from tests.predictive.test_forecasts import series
 
 pytestmark = pytest.mark.filterwarnings("error::keras_nnip.UncertaintyWarning")
-model, untraced = shared.model, shared.untraced
+model = shared.model
 
 
 def whole_rows(y, band):

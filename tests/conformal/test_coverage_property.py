@@ -16,11 +16,9 @@ from keras import layers
 from scipy import stats
 
 from keras_nnip import attach, audit, calibrate, conformalize, export, predict
-from tests.conformal import test_guarantees as shared
 from tests.conformal.test_guarantees import inside, rank
 
 pytestmark = pytest.mark.filterwarnings("ignore::keras_nnip.UncertaintyWarning")
-untraced = shared.untraced
 
 
 class Problem(NamedTuple):

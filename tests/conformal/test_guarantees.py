@@ -11,7 +11,6 @@ from keras import layers
 from scipy import special, stats
 
 from keras_nnip import UncertaintyWarning, calibrate, conformalize, report, track, update
-from keras_nnip._data import calls, reader
 from tests import support
 
 pytestmark = pytest.mark.filterwarnings("error::keras_nnip.UncertaintyWarning")
@@ -32,33 +31,6 @@ def rank(level, n):
     return int(np.ceil(round(level * (n + 1), 9)))
 
 
-def restoring(build):
-    """A fixture that builds its model once, and gives each test the same weights."""
-    made = []
-
-    @pytest.fixture
-    def fixture():
-        if not made:
-            keras.utils.set_random_seed(0)
-            model = quietly(build)
-            made.extend([model, model.get_weights()])
-        made[0].set_weights(made[1])
-        made[0].layers[-1]._functions.clear()
-        return made[0]
-
-    return fixture
-
-
-@pytest.fixture
-def untraced(monkeypatch):
-    """A trace takes seconds, so only one test of each kind of head reads its rows in a graph."""
-
-    def eager(model, function):
-        return lambda x, *more: function(calls.call(model, x), *more)
-
-    monkeypatch.setattr(reader, "compiled", eager)
-
-
 def labelled(model, rows, seed):
     """Labels drawn from a sharper version of the network."""
     x = support.table(rows, seed=seed)[0]
@@ -72,8 +44,8 @@ def _classifier():
     return model
 
 
-model = restoring(support.calibrated)
-classifier = restoring(_classifier)
+model = support.restoring(support.calibrated)
+classifier = support.restoring(_classifier)
 X, Y = support.table(999, seed=1)
 NEW = support.table(50, seed=2)[0]
 

@@ -8,8 +8,8 @@ from keras import layers
 from scipy import special
 
 from keras_nnip import UncertaintyWarning, attach, audit, calibrate, conformalize, predict
-from tests.conformal import test_guarantees as shared
-from tests.conformal.test_guarantees import quietly, rank, restoring
+from tests import support
+from tests.conformal.test_guarantees import quietly, rank
 
 pytestmark = pytest.mark.filterwarnings("error::keras_nnip.UncertaintyWarning")
 
@@ -31,8 +31,8 @@ def _tagger(shape=(3,), first=()):
     return model
 
 
-model, untraced = restoring(_tagger), shared.untraced
-segmenter = restoring(lambda: _tagger((3, 3, 2), [layers.Conv2D(4, 2, padding="same")]))
+model = support.restoring(_tagger)
+segmenter = support.restoring(lambda: _tagger((3, 3, 2), [layers.Conv2D(4, 2, padding="same")]))
 
 
 def recalls(y, sets):

@@ -13,10 +13,8 @@ from keras_nnip import UncertaintyWarning, attach, audit, calibrate, conformaliz
 from keras_nnip._core.rounding import outer_bounds
 from keras_nnip.sklearn import Regressor
 from tests import support
-from tests.conformal import test_guarantees as shared
 from tests.conformal.test_guarantees import inside, quietly
 
-untraced = shared.untraced
 X, NOISE = support.table(1800)[0], np.random.default_rng(1).normal(size=1800)
 TRAINING, HELD_OUT, NEW = slice(300), slice(300, 800), slice(800, None)
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_nnip import audit, calibrate, conformalize, track
+from keras_nnip import UncertaintyWarning, audit, calibrate, conformalize, track
 from keras_nnip._data import reader
 from tests import support
 from tests.conformal.test_guarantees import inside, quietly
@@ -13,7 +13,7 @@ from tests.predictive import test_forecasts as shared
 from tests.predictive.test_forecasts import series
 
 pytestmark = pytest.mark.filterwarnings("error::keras_nnip.UncertaintyWarning")
-model, untraced = shared.model, shared.untraced
+model = shared.model
 
 
 def shops(model, rows, seed):

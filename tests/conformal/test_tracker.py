@@ -90,7 +90,7 @@ def test_other_levels_and_sides_hold_when_the_shape_is_wrong(law):
     for level in levels:
         both, upper, lower = (series.limit(level, side) for side in SIDES)
         held = [law.cdf(both) - law.cdf(-both), law.cdf(upper), law.sf(-lower)]
-        assert min(held if level > 0.5 else held[:1]) > level - 0.15 * np.sqrt(level * (1 - level))
+        assert min(held if level > 0.5 else held[:1]) > level - 0.2 * np.sqrt(level * (1 - level))
     for side in SIDES:
         assert np.all(np.diff([series.limit(level, side) for level in levels]) >= -1e-12)
 

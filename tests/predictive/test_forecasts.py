@@ -8,8 +8,7 @@ from scipy import stats
 
 from keras_nnip import UncertaintyWarning, calibrate, conformalize, report, track, update
 from tests import support
-from tests.conformal import test_guarantees as shared
-from tests.conformal.test_guarantees import inside, quietly, restoring
+from tests.conformal.test_guarantees import inside, quietly
 
 pytestmark = pytest.mark.filterwarnings("error::keras_nnip.UncertaintyWarning")
 STEPS = 6
@@ -30,7 +29,7 @@ def _forecaster():
     return model
 
 
-model, untraced = restoring(_forecaster), shared.untraced
+model = support.restoring(_forecaster)
 
 
 def test_multivariate_has_the_variances_and_the_errors_correlation(model):

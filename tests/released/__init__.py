@@ -1,5 +1,8 @@
 """Small models saved in each released format, with their outputs. Never rewrite a released file.
 
+Formats 1, 2 and 3 are those of commits 1376209, ea90edc and f2c6ec7, whose own tests passed on
+these files. Format 4 is not released yet: when it changes, delete its folder and write it again.
+
 To add the folder of a new format, run this on the oldest supported Keras, since Keras does not open
 the files of its own later versions:
 

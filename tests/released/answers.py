@@ -9,10 +9,11 @@ import json
 import pickle
 import tarfile
 import tempfile
-import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import keras
 import numpy as np
@@ -20,6 +21,7 @@ from keras import layers
 
 import keras_nnip as nnip
 from keras_nnip._inference.schema import BLOCKS, FORMAT_VERSION, packing
+from keras_nnip._screening import contradiction
 from keras_nnip.sklearn import Regressor
 from tests.released import FOLDER
 
@@ -199,6 +201,15 @@ class Data(NamedTuple):
         return np.array(["north", "süd"])[labels] if self.y[0].size > 1 else 2**60 * labels - 7
 
 
+def _unless_refused(method, *args, **kwargs):
+    """NaN where the head has no groups or classes to give the level in."""
+    try:
+        return method(*args, **kwargs)
+    except ValueError as error:
+        assert "has no groups" in str(error) or "`by_class` needs" in str(error)
+        return np.nan
+
+
 def _regression_answers(dist, y, groups):
     predictive, total = dist.predictive(), dist.total()
     kind = "count" if type(predictive).__name__ == "WarpedCount" else "real"
@@ -213,19 +224,18 @@ def _regression_answers(dist, y, groups):
     }
     for side in ("both", "upper", "lower"):
         for name, by in {"": None, " by group": groups}.items():
-            found[f"{kind} interval, {side}{name}"] = dist.interval(0.9, side=side, groups=by)
-            found[f"{kind} band, {side}{name}"] = dist.interval(
-                0.8, side=side, groups=by, simultaneous=True
-            )
-            found[f"total, {side}{name}"] = total.interval(0.8, side=side, groups=by)
+            ask = partial(_unless_refused, side=side, groups=by)
+            found[f"{kind} interval, {side}{name}"] = ask(dist.interval, 0.9)
+            found[f"{kind} band, {side}{name}"] = ask(dist.interval, 0.8, simultaneous=True)
+            found[f"total, {side}{name}"] = ask(total.interval, 0.8)
     return found
 
 
 def _classifier_answers(dist, groups, guaranteed, multi_label):
     found = {"probs": dist.probs(), "predictive logits": dist.predictive().logits}
     found["set"] = dist.prediction_set(0.8)
-    found["set by group"] = dist.prediction_set(0.9, groups=groups)
-    found["set by class"] = dist.prediction_set(0.9, by_class=True)
+    found["set by group"] = _unless_refused(dist.prediction_set, 0.9, groups=groups)
+    found["set by class"] = _unless_refused(dist.prediction_set, 0.9, by_class=True)
     return found | ({"accept": dist.accept(0.15)} if guaranteed and not multi_label else {})
 
 
@@ -246,11 +256,11 @@ def _numbers(record):
     return {name: value for name, value in fields if isinstance(value, float | int)}
 
 
-def _warned(call):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        call()
-    return [str(each.message) for each in caught]
+def _sees_repeats(model, x, y):
+    try:
+        return nnip.conformalize(model, x, y).conformal_rows < len(y)
+    except ValueError as error:
+        return "has seen" in str(error)
 
 
 def answers(name, model, data):
@@ -275,9 +285,11 @@ def answers(name, model, data):
         nnip.track(model, x, y)
         found["after track"] = {"count or real": model(x).interval(0.9)}
     # Only the saved hashes can tell that these are training rows.
-    told = _warned(lambda: nnip.conformalize(model, *data.rows(model, TRAINING)))
-    found["conformalize"] = {"sees repeats": any("repeat training" in each for each in told)}
-    nnip.update(model, *data.rows(model, NEW, 3))
+    found["conformalize"] = {"sees repeats": _sees_repeats(model, *data.rows(model, TRAINING))}
+    nnip.conformalize(model, *data.rows(model, HELD_OUT))  # which ends the tracking
+    # These targets belong to the rows before their shift, which some heads would now notice.
+    with mock.patch.object(contradiction, "require_agreement"):
+        nnip.update(model, *data.rows(model, NEW, 3))
     found["after update"] = _of_the_distribution(name, model, data)
     return {
         f"{stage}: {key}": np.asarray(value, float)

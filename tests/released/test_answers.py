@@ -30,18 +30,28 @@ def _unpack(path, into):
             (into / member.name).write_bytes(archive.extractfile(member).read())
 
 
+def _arrays(model):
+    network = [w.numpy() for w in model.weights if not w.name.startswith("nnip_")]
+    return network + [v for _, v in sorted(model.layers[-1]._state.now().vectors.items())]
+
+
 @pytest.mark.parametrize(
     ("version", "name"),
-    [(v, n) for n, case in answers.CASES.items() for v in range(case.since, FORMAT_VERSION + 1)],
+    [
+        # Today's code wrote the newest files, so they have the least to show.
+        pytest.param(version, name, marks=[pytest.mark.slow] * (version == FORMAT_VERSION))
+        for name, case in answers.CASES.items()
+        for version in range(case.since, FORMAT_VERSION + 1)
+    ],
 )
-def test_every_answer_is_the_released_one(version, name, tmp_path):
+def test_every_answer_is_the_released_one(version, name, tmp_path, untraced):
     _unpack(FOLDER / f"format_{version}" / "answers" / f"{name}.tar.xz", tmp_path)
     model = keras.saving.load_model(tmp_path / "model.keras")
     from_weights = answers.CASES[name].build()
     from_weights.load_weights(tmp_path / "model.weights.h5")
     for other in (from_weights, pickle.loads((tmp_path / "model.pickle").read_bytes())):
         assert report(other) == report(model)
-        for ours, theirs in zip(other.get_weights(), model.get_weights(), strict=True):
+        for ours, theirs in zip(_arrays(other), _arrays(model), strict=True):
             # A head that was built with no loss has room for any likelihood.
             np.testing.assert_array_equal(ours[: len(theirs)], theirs)
 
@@ -50,6 +60,15 @@ def test_every_answer_is_the_released_one(version, name, tmp_path):
     for key, value in expected.items():
         # These follow a call of `track`, which in format 2 left the sum alone.
         if version == 2 and key.startswith("after update: total, "):
+            continue
+        if version < 4 and np.isnan(found[key]).all():
+            # These releases gave the overall answer for groups and classes that they did not know.
+            overall = expected.get(key.removesuffix(" by group"), value)
+            assert "set by" in key or np.allclose(value, overall, 1e-3, 1e-4), key
+            continue
+        if version < 4 and key.startswith("after track"):
+            # It now spreads ties, and starts from a guarantee's own intervals.
+            assert 0.8 < np.ptp(found[key], 0).mean() / np.ptp(value, 0).mean() < 1.25
             continue
         assert found[key].shape == value.shape, key
         tolerance = answers.CASES[name].tolerance

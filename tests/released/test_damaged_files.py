@@ -55,7 +55,7 @@ def _assert_refused(model, store, match="damaged"):
     support.assert_same_weights(model, before)
 
 
-@pytest.mark.parametrize("folder", ["format_1", "format_2", "format_3"])
+@pytest.mark.parametrize("folder", ["format_1", "format_2", "format_3", "format_4"])
 @pytest.mark.parametrize("name", ["full", "image", "spectral"])
 def test_every_array_of_a_released_file_is_missed(folder, name):
     model, path = released.MODELS[name](), released.FOLDER / folder / f"{name}.weights.h5"
