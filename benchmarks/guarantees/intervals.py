@@ -11,7 +11,7 @@ from benchmarks.guarantees.splits import LEVELS, SPLITS, Stored, false_alarms, h
 from benchmarks.regression import data, networks
 from benchmarks.regression.baselines import last_layer
 from keras_nnip import attach, calibrate, conformalize
-from keras_nnip._conformal.fit import HeldOutTargets
+from keras_nnip._conformal.nonconformity import spread_scores
 
 TABLES = [name for name in data.SETS if name not in data.UCI]
 FIFTHS = 5
@@ -61,10 +61,9 @@ def _ours(root: Path, cache: Path, name: str) -> dict[str, Any]:
     (x, y), model = split.test, attach(network)
     edges = calibrate(model, *split.train, validation_data=split.validation).edges
     dist, (held, rest) = model(x), halves(len(y))
-    scores, fifth = (
-        HeldOutTargets.measure(dist, y.astype(float))["score"].numpy()[:, 0],
-        _fifths(dist.numpy()[:, 0]),
-    )
+    below, up_to = map(np.asarray, dist.predictive()._scores(y))
+    spread = spread_scores(below, up_to, np.random.default_rng(0).random(len(y)))
+    scores, fifth = np.abs(spread[:, 0]), _fifths(dist.numpy()[:, 0])
     conformalize(model, x[held[0]], y[held[0]], groups=fifth[held[0]])
     public, results = model(x[rest[0]]), {}
     for kind, groups in (("overall", 0 * fifth), ("grouped", fifth)):

@@ -145,10 +145,13 @@ def update(
         totals, results = passes.sums(reader, batches, workers, summand), {}
         more = "If they show a real change, calibrate again, or call `track`."
         warnings = [f"{diagnostics.set_aside(wild)} {more}"] if wild else []
+        # A slip or two that was set aside is no contradiction.
+        slips = float(workers.total(np.float64(wild.total())))
+        slips *= slips <= WildRecipe().lone_rows
         for head, (added, judged) in zip(reader.heads, totals, strict=True):
-            if judged:  # A slip or two that was set aside is no contradiction.
-                slips = min(float(workers.total(float(wild.total()))), WildRecipe().lone_rows)
-                contradiction.require_agreement(np.asarray(judged[0]) - slips, float(judged[1]))
+            if judged:
+                beyond, familiar = map(np.asarray, judged)
+                contradiction.require_agreement(beyond - slips, float(familiar))
             sample, sums = new[head].pooled(workers)
             if not sample.seen:
                 continue

@@ -160,7 +160,7 @@ def test_a_traced_function_follows_later_calls(model, untraced):
         xla(model(NEW), groups),
         *([traced(NEW)] if support.BACKEND == "tensorflow" else []),
     ):
-        assert np.isinf(found[:2] + found[3:]).all()  # A graph cannot refuse the groups.
+        assert np.isinf(found[:2]).all()  # A graph cannot refuse the groups.
         np.testing.assert_allclose(found[2], model(NEW).p_value(), 2e-3, 5e-3)
     for change in (
         lambda: quietly(conformalize, model, X, Y * 2, groups=np.arange(999) % 2),

@@ -93,7 +93,8 @@ def test_repeats_that_come_by_nature_stay(model):
     quietly(calibrate, model, *rows(600, 10))
     assert conformalize(model, *rows(600, 11)).conformal_rows == 600
     with pytest.warns(UncertaintyWarning, match="left out"):
-        assert 500 < conformalize(model, *joined(rows(600, 11), rows(600, 10))).conformal_rows < 700
+        leaked = [part[:300] for part in rows(600, 10)]
+        assert 520 < conformalize(model, *joined(rows(600, 11), leaked)).conformal_rows < 680
 
 
 def test_of_more_rows_than_it_has_hashes_for_only_those_known_to_be_new_stay(model):
