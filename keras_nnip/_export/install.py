@@ -47,12 +47,12 @@ def _move_all_or_none(moves: list[tuple[str, str]]) -> None:
 def _swap(folder: str, old: list[str], new: dict[str, Path]) -> None:
     stage = os.path.join(folder, f".partial-{uuid.uuid4().hex}")
     out = [(os.path.join(folder, name), os.path.join(stage, "old", name)) for name in old]
-    into = [(os.path.join(stage, str(i)), os.path.join(folder, name)) for i, name in enumerate(new)]
+    into = [(os.path.join(stage, "new", name), os.path.join(folder, name)) for name in new]
     try:
-        gfile.makedirs(stage)
         for file, (staged, _) in zip(new.values(), into, strict=True):
+            gfile.makedirs(os.path.dirname(staged))
             gfile.copy(str(file), staged)
-        if len(into) == 1:
+        if len(into) == 1:  # One rename replaces a file whole.
             gfile.rename(*into[0], overwrite=True)
         else:
             _move_all_or_none(out + into)

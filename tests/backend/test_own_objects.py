@@ -64,6 +64,7 @@ def test_in_an_estimators_pickle(network):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::keras_nnip.UncertaintyWarning")
 def test_in_the_second_process(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
     model = attach(_network(Warmup()), num_points=8)
