@@ -29,7 +29,7 @@ _FOLDED = 0.8
 
 def _upper_tail(z: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """`1 - Φ(z)` to within 0.3%, in ops that every export has (Börjesson and Sundberg, 1979); φ."""
-    density = tf.exp(-tf.square(z) / 2) / np.sqrt(2 * np.pi)
+    density = tf.exp(-tf.square(z) / 2) / (2 * np.pi) ** 0.5
     tail = density / (0.661 * tf.abs(z) + 0.339 * tf.sqrt(tf.square(z) + 5.51))
     return tf.where(z > 0, tail, 1 - tail), density
 
@@ -51,7 +51,7 @@ def median_root(mean: tf.Tensor, scale: tf.Tensor, tail: tf.Tensor, skew: tf.Ten
         z = side * tf.math.log((tf.abs(shifted) + slope) / (1 + side * skew)) / tail
         chances, density = _upper_tail(z)
         roots = tf.nn.relu(loc + spread)
-        beyond = tf.nn.relu(tf.square(roots) - (_SMALL_COUNTS[-1] + COUNT_OFFSET))
+        beyond = tf.nn.relu(tf.square(roots) - float(_SMALL_COUNTS[-1] + COUNT_OFFSET))
         found, rise = (
             tf.reduce_sum(small, -1, True) + tf.reduce_sum(masses * large, -1, True) + 1e-15
             for small, large in (
