@@ -4,6 +4,7 @@ import ast
 import inspect
 import os
 import re
+from importlib import metadata
 
 import keras
 import numpy as np
@@ -62,6 +63,13 @@ def test_every_public_name_has_an_example():
     assert not [item for item in public if not inspect.ismodule(item) and ">>>" not in item.__doc__]
 
 
+def test_the_version_is_the_installed_one_and_the_changelog_has_the_projects():
+    installed = [each.version for each in metadata.distributions(name="keras-nnip")]
+    assert keras_nnip.__version__ == [*installed, "0+unknown"][0]
+    project = re.search('version = "(.*)"', (support.ROOT / "pyproject.toml").read_text())[1]
+    assert f"## {project}" in (support.ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
+
+
 def test_importing_changes_nothing_and_warns_of_nothing():
     script = """
 import logging, sys, warnings, keras, numpy as np, tensorflow_probability as tfp
@@ -103,7 +111,7 @@ def test_the_quick_start_runs(tmp_path):
 
 @pytest.mark.parametrize(
     "path",
-    [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/**/*.md"))],
+    sorted([*support.ROOT.glob("*.md"), *support.ROOT.glob("docs/**/*.md")]),
     ids=lambda p: p.name,
 )
 def test_links_in_the_docs_lead_somewhere(path):

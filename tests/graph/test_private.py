@@ -185,6 +185,13 @@ def test_the_locals_of_fit_the_generator_adapter_and_eval_epoch_iterator():
     np.testing.assert_array_equal(np.concatenate([x for x, _ in recorded]), X)
 
 
+def test_an_optimisers_learning_rate():
+    def rate():
+        return 0.1
+
+    assert _private.optimizer_config(keras.optimizers.SGD(rate))["learning_rate"] is rate
+
+
 def test_the_inputs_of_a_data_set():
     source = tf.data.Dataset.range(3)
     assert source in list(_private.stages(source.shuffle(2).batch(2)))
