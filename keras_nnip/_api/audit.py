@@ -83,7 +83,9 @@ def _labels(by: Any, x: Any, rows: int | None) -> np.ndarray | None:
     if isinstance(by, str):
         column = column_named(x, by) if is_frame(x) else x.get(by) if hasattr(x, "keys") else None
         if column is None:
-            raise ValueError(f"x has no one column {by!r}. Pass `by` as a label for each row.")
+            raise ValueError(
+                f"x has no column {by!r}, or has several. Pass `by` as a label for each row."
+            )
         by = column.to_native() if is_frame(x) else column
     if isinstance(by, np.ndarray) and by.dtype.kind in "mM":
         # As objects, an array's nanoseconds would become integers.

@@ -94,10 +94,10 @@ class Batches:
         self.weighted = False  # known once the batches have been gone through
         self.rows: int | None = None
         if not is_stream(x):
-            x, y, weight = self.names.arranged(model, (x, y, weight))
-            x, self.rows = arrays.inputs_and_rows(x)
             if not self._preprocesses:
                 arrays.check_batch_axis(model, x)
+            x, y, weight = self.names.arranged(model, (x, y, weight))
+            x, self.rows = arrays.inputs_and_rows(x)
             y = arrays.per_row(y, self.rows, "y")
             weight = arrays.per_row(weight, self.rows, "sample_weight")
         elif y is not None or weight is not None:

@@ -26,7 +26,7 @@ from keras_nnip._inference.prediction import PARTS, Part
 from keras_nnip._inference.schema import packing
 from keras_nnip._layer.checks import check_share
 from keras_nnip._layer.evaluation import TABLES, Batched, Computed, Evaluation
-from keras_nnip._layer.status import Status, require_ready
+from keras_nnip._layer.status import Status, require_ready, warn_of_training_loss
 from keras_nnip._layer.total import TOTAL_TABLES, Total, checked_weights
 from keras_nnip._likelihoods import LIKELIHOODS
 from keras_nnip._likelihoods.protocol import Likelihood
@@ -438,6 +438,7 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
 
     def _log_prob(self, x: tf.Tensor) -> tf.Tensor:
         if self._is_training:  # It is the loss of a user's own training loop.
+            warn_of_training_loss()
             return tfp.distributions.Normal(self.loc, 1).log_prob(align(x, self.loc))
         return super()._log_prob(align(x, self.loc))
 

@@ -11,14 +11,17 @@ from keras_nnip._backend import backend
 from keras_nnip._core.distributions import align
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.plain import PlainCall
+from keras_nnip._layer.status import warn_of_training_loss
 from keras_nnip._private import Phase
 
 
 def _sd(dist: Any, for_loss: bool) -> tf.Tensor:
     if not isinstance(dist, PredictiveNormal):
         return dist.stddev()
-    if dist._is_training:
-        return tf.ones_like(dist.loc) * (1.0 if for_loss else math.nan)
+    training = dist._is_training  # Asking also tells `evaluate` that its step reads error bars.
+    if training and for_loss:
+        warn_of_training_loss()
+        return tf.ones_like(dist.loc)
     if for_loss:
         return dist.stddev()
     normal = dist._unchecked_part("normal")

@@ -57,6 +57,13 @@ _PROBLEMS = {
 }
 
 
+def warn_of_training_loss() -> None:
+    warn(
+        "With training=True this loss has a variance of 1, which suits training. To score a model, "
+        "call it with training=False."
+    )
+
+
 def require_ready(status: Status) -> None:
     """A trace only warns of what a later calibration would cure, and its graph gives NaN."""
     if not (problem := _PROBLEMS.get(status)):

@@ -81,7 +81,7 @@ def test_evaluate_follows_each_change_of_the_head_and_of_the_weights():
             assert scores[1] == pytest.approx(width, rel=1e-3)
     model.layers[0].bias.assign_add(np.ones(16))
     with pytest.warns(keras_nnip.UncertaintyWarning, match="variance of 1.*stale"):
-        assert model.evaluate(X, Y, verbose=0)[1] == pytest.approx(2 * 1.959964)
+        assert np.isnan(model.evaluate(X, Y, verbose=0)[1])
 
 
 def test_the_loss_and_a_metric_in_a_function_of_your_own(model):
@@ -113,7 +113,7 @@ def test_a_variance_of_one_outside_fit_warns():
     with pytest.warns(keras_nnip.UncertaintyWarning, match="variance of 1.*not calibrated"):
         model.evaluate(X, Y, verbose=0)
     calibrate(model, X, Y)
-    with pytest.warns(keras_nnip.UncertaintyWarning, match=r"variance (of|is the constant) 1"):
+    with pytest.warns(keras_nnip.UncertaintyWarning, match="variance of 1"):
         losses.GaussianNLL()(Y, model(X, training=True))
 
 

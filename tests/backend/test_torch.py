@@ -162,12 +162,11 @@ def test_a_wrapped_module_attaches_calibrates_and_saves_unchanged(tmp_path):
         keras_nnip.export(model, tmp_path / "served")
 
 
-@pytest.mark.filterwarnings("ignore:The error bars are stale")
-def test_a_module_in_training_mode_warns_and_its_statistics_count_as_weights():
+def test_a_module_in_training_mode_raises_and_its_statistics_count_as_weights():
     model = attach(_wrapped()[1], num_points=POINTS)
     calibrate(model, X, Y)
-    with pytest.warns(keras_nnip.UncertaintyWarning, match="as in training"):
-        model(X)
+    with pytest.raises(RuntimeError, match="as in training"):
+        model(X).stddev()
     with pytest.raises(RuntimeError, match="stale"):
         predict(model, X)
 
@@ -214,12 +213,12 @@ class _Subclassed(keras.Model):
         return self.last(self.body(x, training=training))
 
 
-def test_any_module_that_reads_its_mode_warns_in_a_subclassed_model_too():
+def test_any_module_that_reads_its_mode_raises_in_a_subclassed_model_too():
     model = _Subclassed()
     model.compile(loss="mse")
     calibrate(model, X, Y)
-    with pytest.warns(keras_nnip.UncertaintyWarning, match="as in training"):
-        model(X)
+    with pytest.raises(RuntimeError, match="as in training"):
+        model(X).stddev()
 
 
 def test_explain_works_in_inference_mode():

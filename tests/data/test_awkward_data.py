@@ -146,9 +146,10 @@ def test_bad_data_is_refused_and_changes_nothing(model, arguments, message):
     support.assert_same_weights(model, before)
 
 
-def test_column_names_too_long_to_keep_are_dropped_or_refused(model):
+def test_column_names_too_long_to_keep_are_hashed_or_refused(model):
     names = [np.random.default_rng(i).bytes(6000).hex() for i in range(X.shape[1])]
     assert calibrate(model, pd.DataFrame(X, columns=names), Y).rows == len(X)
+    model = support.compiled()
     before = model.get_weights()
     with pytest.raises(ValueError, match="long column names"):
         calibrate(model, pd.DataFrame(_with(X, 1e9), columns=names), Y)

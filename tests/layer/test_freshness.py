@@ -50,11 +50,12 @@ def test_a_graph_gives_nan_while_its_head_is_uncalibrated_or_stale():
         found = dist.stddev(), dist.novelty(), dist.p_value(), dist.predictive().mean()
         return tf.stack([*found, *dist.interval(), *dist.total().interval()])
 
-    model, early = support.compiled(), tf.function(answers, jit_compile=True)
+    model, early = support.compiled(), tf.function(answers)
     with pytest.warns(UserWarning, match="not calibrated.*NaN"):
         assert np.isnan(early(X)).all()
     calibrate(model, X, Y)
-    functions, weights = [early, tf.function(answers)], model.get_weights()
+    compiled = tf.function(lambda x: model(x).interval(), jit_compile=True)
+    functions, weights = [early, compiled], model.get_weights()
     handed_out = tf.function(model)
     assert all(np.isfinite(function(X)).all() for function in functions)
     support.assert_usable(handed_out(X))
@@ -166,7 +167,9 @@ def test_training_mode_gives_a_loss_and_no_error_bars():
         with pytest.raises(RuntimeError, match="training=True"):
             getattr(dist, request)()
     expected = -stats.norm(dist.mean()[:, 0]).logpdf(Y).mean()
-    for loss in (-np.mean(dist.log_prob(Y)), losses.GaussianNLL()(Y, dist)):
+    with pytest.warns(UserWarning, match="suits training"):
+        found = -np.mean(dist.log_prob(Y)), losses.GaussianNLL()(Y, dist)
+    for loss in found:
         assert float(loss) == pytest.approx(expected, rel=1e-5)
 
 

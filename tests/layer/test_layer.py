@@ -106,7 +106,7 @@ def test_a_subclassed_model_passes_its_hidden_layers(deep):
     support.assert_usable(model(X))
     assert len(model.trainable_weights) == 6 + 2 * deep
     model.first.bias.assign_add(np.ones(4))
-    with pytest.warns(UserWarning, match="stale"):
+    with pytest.raises(RuntimeError, match="stale"):
         model(X).stddev()
 
 

@@ -9,7 +9,7 @@ import tensorflow_probability as tfp
 from keras import layers
 from scipy import special, stats
 
-from keras_nnip import UncertaintyWarning, calibrate, conformalize, joint
+from keras_nnip import calibrate, conformalize, joint
 from keras_nnip._predictive.johnson_su import WarpedCount
 from keras_nnip._predictive.labels import Bernoulli, Categorical
 from tests import support
@@ -121,8 +121,10 @@ def test_joint_takes_rows_first_and_still_its_own_samples(three_outputs):
         np.testing.assert_allclose(total[2].cdf(y[2]), total.cdf(sums)[2], 1e-4)
     with pytest.raises(ValueError, match="6 rows of 3 outputs"):
         dist.log_prob(y[:, :1])
-    with pytest.warns(UncertaintyWarning, match=r"either way round.*y\.T"):
-        joint(three_outputs, X[:3]).log_prob(y[:3])
+    square = joint(three_outputs, X[:3])
+    with pytest.raises(ValueError, match=r"either way round.*y\.T\[None\]"):
+        square.log_prob(y[:3])
+    assert square.log_prob(y[:3].T[None]).shape == (1, 3)
 
 
 @pytest.mark.parametrize(
