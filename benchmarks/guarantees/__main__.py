@@ -4,11 +4,11 @@ import logging
 import warnings
 
 from benchmarks.common import parser
-from benchmarks.guarantees import bands, cost, forecasts, intervals, labels, series, sets
+from benchmarks.guarantees import bands, cost, forecasts, intervals, labels, levels, series, sets
 
 PARTS = {
     part.__name__.rpartition(".")[2]: part
-    for part in (intervals, sets, bands, labels, forecasts, series, cost)
+    for part in (intervals, sets, bands, labels, forecasts, series, levels, cost)
 }
 
 if __name__ == "__main__":

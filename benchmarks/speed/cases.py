@@ -11,6 +11,7 @@ import keras_nnip
 from benchmarks.common import median_seconds, seconds
 from benchmarks.speed import workloads
 from benchmarks.speed.workloads import COLUMNS, mlp, table
+from keras_nnip._api.predict import as_ready
 
 Row = tuple[str, float, float, str]
 
@@ -98,6 +99,7 @@ def mlp_prediction() -> list[Row]:
         return partial(tf.function(function, jit_compile=xla), x)
 
     ours, forward = partial(_moments, model), graph(lambda x: plain(x))
+    unchecked = partial(_moments, lambda x: as_ready(model(x)))
     name, many = "Mean and variance, MLP, 1,024 rows", table(10_240)[0]
     means = (partial(m.predict, many, batch_size=1024, verbose=0) for m in (model, plain))
     return [
@@ -108,6 +110,9 @@ def mlp_prediction() -> list[Row]:
         _timed("Bare products / forward pass", graph(bare), forward, 200),
         _timed(
             "`interval` / mean and variance", graph(lambda x: model(x).interval()), graph(ours), 200
+        ),
+        _timed(
+            f"{name} / the same with no check for staleness", graph(ours), graph(unchecked), 200
         ),
         _timed("`model.predict` / no head", *means, 20),
     ]

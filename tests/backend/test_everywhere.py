@@ -197,7 +197,7 @@ def test_the_spread_of_the_predictions_never_passes_for_an_error_bar(model, name
 def test_the_state_keeps_every_bit(model):
     other = support.compiled()
     other.set_weights(model.get_weights())
-    ours, theirs = (each.layers[-1]._state.arrays() for each in (model, other))
+    ours, theirs = (each.layers[-1]._state.now().arrays() for each in (model, other))
     np.testing.assert_equal(ours, theirs)
     assert any(np.any(value != value.astype("float32")) for value in ours.values())
 
@@ -234,7 +234,7 @@ def test_files_move_and_another_backend_calibrates_alike(model, other, tmp_path)
     there = keras.saving.load_model(tmp_path / "there.keras", compile=False)
     np.testing.assert_allclose(support.sd(there, X), calibrated, 1e-4)
     there.load_weights(tmp_path / "passed_on.weights.h5")
-    np.testing.assert_equal(*(each.layers[-1]._state.arrays() for each in (there, model)))
+    np.testing.assert_equal(*(each.layers[-1]._state.now().arrays() for each in (there, model)))
 
 
 @foreign

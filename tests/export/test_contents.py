@@ -44,7 +44,7 @@ def test_it_is_small_and_holds_no_private_block(model, kind, tmp_path):
     export(model, tmp_path / "m", kind, levels=[0.9])
     held = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert len(held) < 3e6
-    arrays = model.layers[-1]._state.arrays()
+    arrays = model.layers[-1]._state.now().arrays()
     # The columns' means and sds are also the kernel's own, so only larger arrays can tell.
     private = {name: a for name, a in arrays.items() if name.startswith(PRIVATE) and a.size > 16}
     assert all(any(name.startswith(start) for name in private) for start in PRIVATE)
