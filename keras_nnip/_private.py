@@ -347,7 +347,7 @@ def _as_called(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def calling(training: bool = False) -> tuple[list[keras.Model], Phase, Any]:
-    """The models around a running layer, innermost first; why they run; and what they were given.
+    """The models around a running layer, innermost first; why they run; and the outermost's x.
 
     Keras tells a layer none of it, so it is read from the stack.
     """
@@ -367,7 +367,8 @@ def calling(training: bool = False) -> tuple[list[keras.Model], Phase, Any]:
         phase = Phase.SERVE
     else:
         phase = Phase.CALL
-    return list(models.values()), phase, _as_called(calls[-1][1]) if calls else None
+    args, kwargs = _as_called(calls[-1][1]) if calls else ((), {})
+    return list(models.values()), phase, args[0] if args else kwargs.get("inputs")
 
 
 class Evaluating(NamedTuple):

@@ -9,8 +9,7 @@ import numpy as np
 
 from keras_nnip import _private
 from keras_nnip._backend import backend
-from keras_nnip._data.models import distinct, paths_of, require_model
-from keras_nnip._data.reader import HEAD_SUFFIX
+from keras_nnip._data.models import HEAD_SUFFIX, distinct, paths_of, require_model
 from keras_nnip._graph import probe
 from keras_nnip._graph.losses import LossKind
 from keras_nnip._graph.nesting import changed_predictions, traced_call

@@ -1,5 +1,6 @@
 """`calibrate` and `report`."""
 
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -8,11 +9,12 @@ from keras_nnip import _private
 from keras_nnip._api import calibration
 from keras_nnip._backend import backend
 from keras_nnip._conformal import guarantees
-from keras_nnip._core.names import columns_of, in_order, is_frame, matches
+from keras_nnip._core.names import in_order
 from keras_nnip._data.batches import Batch, Batches
 from keras_nnip._data.models import by_head, forget_traces, heads_of, ready_heads
 from keras_nnip._data.naming import Names
 from keras_nnip._data.workers import together
+from keras_nnip._graph.origins import frame_columns
 from keras_nnip._layer import from_weights
 from keras_nnip._layer.report import Report, make_report
 from keras_nnip._layer.state import commit
@@ -33,12 +35,10 @@ def _names_to_keep(model: keras.Model, x: Any) -> Names:
     head = heads_of(model)[0]
     if head._state is None or head._state.setup is None:
         return Names()
-    known, tables = Names.of(model), list(filter(is_frame, keras.tree.flatten(x)))
-    found = [name for table in tables for name in columns_of(table)]
-    renamed = bool(found) and not all(matches(known.columns or [None], found))
+    known, found = Names.of(model), frame_columns(model, x)
     if head._freshness.status(_private.all_models(model)) == Status.READY:
-        return Names(None if renamed else known.columns, known.targets)
-    if found and not renamed and not in_order(tables, known.columns or []):
+        return replace(known, categories=None, renames=True)
+    if not known.are_renamed(found) and not in_order(found, known.columns or [], known.widths):
         raise ValueError(
             "The network has changed, and these columns are not those of its last calibration, in "
             "their order. Keras reads a frame by position, so put them as `fit` got them. If they "

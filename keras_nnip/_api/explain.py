@@ -173,7 +173,7 @@ def explain(
     """
     explainers = {head.name: _Explainer(model, head) for head in ready_heads(model)}
     found: dict[str, list[list[np.ndarray]]] = {name: [] for name in explainers}
-    batch, rows = None, new_rows(model, (x, None, None), batch_size, steps)
+    batch, rows = None, new_rows(model, (x, None, None), batch_size, steps, labelled=False)
     for batch, _, _ in rows:
         for name, explainer in explainers.items():
             found[name].append(explainer(batch))

@@ -105,7 +105,7 @@ def joint(model: keras.Model, x: Any, *, mean: str = "network", noise: bool = Fa
     if mean not in ("network", "gp"):
         raise ValueError(f'`mean` must be "network" or "gp". Got {mean!r}.')
     queries: dict[SparseGPHead, list[Query]] = {head: [] for head in ready_heads(model)}
-    batches = new_rows(model, (x, None, None))
+    batches = new_rows(model, (x, None, None), labelled=False)
     for head in queries:
         positions = math.prod(size or 1 for size in head._view.wiring.output.shape[1:-1])
         _check_size(positions * (batches.rows or 0), head)

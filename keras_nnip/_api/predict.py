@@ -111,7 +111,7 @@ def predict(
         return _deferred(as_ready(outputs, states=_given(heads, vectors)), heads, xla)
 
     compiled = kept(model, "predict", lambda: calls.in_batches(model, function, xla))
-    batches = new_rows(model, (x, None, None), batch_size, steps)
+    batches = new_rows(model, (x, None, None), batch_size, steps, labelled=False)
     parts, held = list[Any](), 0
     for outputs, readings in compiled((inputs for inputs, _, _ in batches), *blocks):
         held += (count := count_numbers(readings))

@@ -80,7 +80,7 @@ def track(
         model: A calibrated model for regression or counts. If this fails, it stays as it was.
         x: Rows whose outcomes have arrived, in time order and in any form that `fit` takes. Pass
             those that were predicted together in one call: all are judged by the present intervals.
-            A first call, or one far longer than usual, is a history, and is followed in steps.
+            One of twice the usual length or more, or among the first three, is taken as a history.
         y: Their outcomes.
         level: That of the intervals to keep.
         groups: An integer or a string for each row, such as its shop. Each group then has factors

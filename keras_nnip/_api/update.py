@@ -62,8 +62,8 @@ def _contradictions(head: SparseGPHead, blocks: Blocks, rows: Rows) -> tuple[np.
     rows = rows.take(np.arange(0, rows.size, 1 + rows.size // _JUDGED_ROWS))
     dist = distribution_of(head, rows)
     familiar = np.asarray(dist.novelty())[:, 0] <= head._state.notes()["usual_novelty"]
-    scale, logs = blocks["process"].features.target_scale, blocks["tracking"].log_factors
-    beyond = contradiction.count(dist.predictive(), rows.target, scale, np.exp(logs)[:-1])
+    scale = blocks["process"].features.target_scale
+    beyond = contradiction.count(dist.predictive(), rows.target, scale, guarantees.widening(blocks))
     return beyond[familiar].sum(0, float), float(familiar.sum())
 
 

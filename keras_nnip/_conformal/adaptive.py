@@ -11,6 +11,8 @@ from keras_nnip._core.layout import Entry
 
 # The two-sided levels at whose normal scores a margin is kept, for each side.
 MARGIN_LEVELS = np.array([0, 0.2, 0.5, 0.8, 0.9, 0.95, 0.99, 0.998])
+# A length is usual once so many calls have had it.
+LONGEST_CALLS = 3
 _GROUP_NUMBERS = 2**15
 
 
@@ -38,13 +40,13 @@ class Tracking(NamedTuple):
     """While there is one, it replaces "conformal" in all but the sum's interval."""
 
     rows: Any  # [], how many outcomes have arrived
-    usual_rows: Any  # [], how many usually come in one call
+    lengths: Any  # [LONGEST_CALLS], ascending: the rows of the longest recent calls
     log_factors: Any  # [K + 1]: on the scale of `predictive()`, and last on that of the plain sum
     margins: Margins
 
     @classmethod
     def entries(cls, outputs: int) -> "Tracking":
-        counts = Entry("rows"), Entry("usual_rows")
+        counts = Entry("rows"), Entry("lengths", LONGEST_CALLS)
         return cls(*counts, Entry("log_factors", outputs + 1), Margins.entries(outputs))
 
 
@@ -53,16 +55,17 @@ class TrackedGroups(NamedTuple):
 
     keys: Any  # [G], ascending: the labels' keys, and then a number above any key
     rows: Any  # [G]
-    usual_rows: Any  # [G]
+    lengths: Any  # [G, LONGEST_CALLS]
     log_factors: Any  # [G, K + 1]
     margins: Margins  # shared, since a group has too few outcomes to show its tails
 
     @classmethod
     def entries(cls, outputs: int) -> "TrackedGroups":
         size = max(_GROUP_NUMBERS // (outputs + 3), 1)
-        keys, rows, usual = (Entry(name, size) for name in ("keys", "rows", "usual_rows"))
+        keys, rows = Entry("keys", size), Entry("rows", size)
+        lengths = Entry("lengths", size, LONGEST_CALLS)
         factors = Entry("log_factors", size, outputs + 1)
-        return cls(keys, rows, usual, factors, Margins.entries(outputs))
+        return cls(keys, rows, lengths, factors, Margins.entries(outputs))
 
     def with_groups(self, keys: np.ndarray) -> "TrackedGroups":
         """As new arrays, with a place for each of `keys`."""
@@ -75,7 +78,7 @@ class TrackedGroups(NamedTuple):
                 "forget those that it has followed so far."
             )
         keys = np.pad(keys, (0, room - len(keys)), constant_values=KEY_LIMIT)
-        new = np.zeros(room), np.zeros(room), np.zeros((room, width))
+        new = np.zeros(room), np.zeros((room, LONGEST_CALLS)), np.zeros((room, width))
         for array, values in zip(new, old, strict=True):
             array[np.searchsorted(keys, old_keys)] = values
         return TrackedGroups(keys, *new, self.margins)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from scipy import special
 
 from keras_nnip._conformal.groups import KEY_LIMIT, place_among
 from keras_nnip._conformal.learn_then_test import TESTS
@@ -90,6 +91,17 @@ def have_own(blocks: Blocks, keys: np.ndarray) -> np.ndarray:
     return np.isin(keys, blocks["conformal"].groups) & bool(blocks["conformal"].rows)
 
 
+def widening(blocks: Blocks) -> np.ndarray:
+    """`[K]`: about how many times wider than the estimate the widest group's intervals are."""
+    logs, conformal = blocks["tracking"].log_factors, blocks["conformal"]
+    if in_force(blocks)[0] != "conformal":
+        return np.exp(np.vstack([logs, blocks["tracked_groups"].log_factors]).max(0))[:-1]
+    slots = side_slot(np.arange(len(logs) - 1), "both")
+    keys = np.unique(conformal.groups)[:, None]
+    limits = np.vstack([conformal.at(0.9, slots), conformal.at(0.9, slots, keys)])
+    return np.where(np.isfinite(limits), limits, 0).max(0) / special.ndtri(0.95)
+
+
 def ending(blocks: Blocks, cause: str) -> list[str]:
     """What to tell the user when `cause`, "calibrate" or "update", ends what is in force."""
     found = []
@@ -100,7 +112,7 @@ def ending(blocks: Blocks, cause: str) -> list[str]:
             "p-values are estimates again. Call keras_nnip.conformalize on rows that nothing else "
             "has seen."
         ]
-    if cause == "calibrate" and blocks["tracking"].rows:
+    if cause == "calibrate" and in_force(blocks)[0] == "tracked":
         found += [
             "`calibrate` has reset the factors that `track` had learnt. Call keras_nnip.track on "
             "recent outcomes to learn them again."

@@ -2,7 +2,7 @@
 
 Their bound is on the misses of the intervals that were issued. So the rows of one call are all
 judged by the factor that it found, and make one step together. A call that is several times as long
-as usual is a history, and is cut into as many steps.
+as usual is a history, and is cut into as many steps. So are the first few, before any is usual.
 """
 
 from collections.abc import Iterator
@@ -25,8 +25,8 @@ LEAST_FACTOR = 0.01
 # A group has few outcomes, so its `n`-th has the rate `_GAIN / (n + _DELAY)`, until that is `RATE`.
 # A rate that falls so makes the factor a running estimate of a quantile (Robbins and Monro, 1951).
 _GAIN, _DELAY = 5.0, 10
-# How far a call moves the usual length, up or at most down. Stragglers must not shorten it much.
-_LENGTHENING, _SHORTENING = 0.1, 0.01
+# With each call, what is left of the lengths of earlier ones. Stragglers must not soon undo them.
+_REMEMBERED = 0.998
 _MOST_STEPS = 4096
 _LARGEST_SCORE = 40.0
 
@@ -62,10 +62,10 @@ class _Steps(NamedTuple):
     rate: np.ndarray  # [N]
 
     @classmethod
-    def of(cls, row: np.ndarray, series: np.ndarray, usual: np.ndarray, rates: Any) -> "_Steps":
+    def of(cls, row: np.ndarray, series: np.ndarray, longest: np.ndarray, rates: Any) -> "_Steps":
         """`series` and `rates` are those of the rows. A sequence's entries share their row's."""
         lengths = np.bincount(series)[series]
-        steps = np.clip(lengths // np.maximum(usual[series], 1), 1, _MOST_STEPS).astype(int)
+        steps = np.clip(lengths // np.maximum(longest[series, 0], 1), 1, _MOST_STEPS).astype(int)
         step = earlier_copies(series) * steps // lengths
         together = np.unique(series * _MOST_STEPS + step, return_inverse=True)[1]
         rates = rates * np.minimum(1, _LARGEST_RATE / np.bincount(together, rates))[together]
@@ -87,11 +87,11 @@ class _Steps(NamedTuple):
         return issued
 
 
-def _count(series: np.ndarray, rows: np.ndarray, usual: np.ndarray) -> None:
-    """Adds a call to each of its series' number of rows, and to their usual number."""
+def _count(series: np.ndarray, rows: np.ndarray, longest: np.ndarray) -> None:
+    """Adds a call to each of its series' number of rows, and to their longest calls."""
     own, lengths = np.unique(series, return_counts=True)
     rows[own] += lengths
-    usual[own] += np.maximum(_LENGTHENING * (lengths - usual[own]), -_SHORTENING * usual[own])
+    longest[own] = np.sort(np.c_[_REMEMBERED * longest[own], lengths])[:, 1:]
 
 
 class Tracker:
@@ -105,11 +105,12 @@ class Tracker:
         self._scores[self._tracked] = self._limit
         one_sided = special.ndtr(self._scores)
         self._levels = np.stack([2 * one_sided - 1, one_sided, one_sided])  # [SIDES, L]
-        self._overall, self._conformal = blocks["tracking"], blocks["conformal"]
+        self._overall, self._promised = blocks["tracking"], np.zeros(0)
         self.rows = float(self._overall.rows)
-        self.replaces_guarantee = not self.rows and bool(self._conformal.rows)
-        promised = np.asarray(self._conformal.groups)
-        self._promised = promised[(promised < KEY_LIMIT) & self.replaces_guarantee]
+        self.replaces_guarantee = not self.rows and bool(blocks["conformal"].rows)
+        if self.replaces_guarantee:
+            self._conformal = blocks["conformal"]
+            self._promised = np.setdiff1d(self._conformal.groups, KEY_LIMIT)
         keys = self._promised if keys is None else np.union1d(keys, self._promised)
         self._groups = blocks["tracked_groups"].with_groups(keys)
 
@@ -151,7 +152,8 @@ class Tracker:
     def _start_from_guarantee(self, outcomes: Outcomes) -> None:
         shape = Outcomes._make(np.median(each, 0) for each in outcomes)
         logs, extra = self._like_guarantee(shape, None)
-        self._overall = Tracking(0, 0, np.nan_to_num(logs[0]), Margins(self._scores, extra))
+        margins = Margins(self._scores, extra)
+        self._overall = self._overall._replace(log_factors=np.nan_to_num(logs[0]), margins=margins)
         if len(self._promised):
             logs, extra = self._like_guarantee(shape, self._promised[:, None, None])
             known, groups = np.isfinite(logs).all(1), self._groups
@@ -168,14 +170,14 @@ class Tracker:
         if self.replaces_guarantee:
             self._start_from_guarantee(outcomes)
         needed, groups = outcomes.log_factor(self._limit), self._groups
-        rows, usual, logs = (np.array(each, float)[None] for each in self._overall[:-1])
+        rows, longest, logs = (np.array(each, float)[None] for each in self._overall[:-1])
         one = np.zeros(row[-1] + 1, int)
-        steps = _Steps.of(row, one, usual, np.full(len(one), RATE))
+        steps = _Steps.of(row, one, longest, np.full(len(one), RATE))
         issued, before = steps.follow(logs, needed, self._level), self._overall
         extra = self._at_our_scores(before.margins)
         margins = self._followed(extra, outcomes.rescaled(issued), steps)
-        _count(one, rows, usual)
-        found: dict[str, Any] = {"tracking": Tracking(rows[0], usual[0], logs[0], margins)}
+        _count(one, rows, longest)
+        found: dict[str, Any] = {"tracking": Tracking(rows[0], longest[0], logs[0], margins)}
         if keys is not None:
             series = np.searchsorted(groups.keys, keys)
             own, first = np.unique(series[row], return_index=True)
@@ -184,10 +186,10 @@ class Tracker:
             rates = np.maximum(
                 _GAIN / (groups.rows[series] + earlier_copies(series) + _DELAY), RATE
             )
-            own_steps = _Steps.of(row, series, groups.usual_rows, rates)
+            own_steps = _Steps.of(row, series, groups.lengths, rates)
             scores = outcomes.rescaled(own_steps.follow(groups.log_factors, needed, self._level))
             margins = self._followed(self._at_our_scores(groups.margins), scores, steps)
-            _count(series, groups.rows, groups.usual_rows)
+            _count(series, groups.rows, groups.lengths)
             found["tracked_groups"] = groups._replace(margins=margins)
         elif groups.rows.any():  # Rows of no group speak for all of them.
             groups.log_factors[groups.rows > 0] += logs[0] - np.asarray(before.log_factors)

@@ -63,7 +63,7 @@ def order(found: Sequence[Any], known: Sequence[str], whose: str = "frame") -> l
         return list(range(len(found)))
     places = matches(known, found)
     # pandas numbers the columns of an array, which then have no names to go by.
-    nameless = not all(places) and (_are_numbered(found) or _are_numbered(known))
+    nameless = not any(places) and (_are_numbered(found) or _are_numbered(known))
     if nameless and len(found) == len(known):
         return list(range(len(found)))
     taken = sorted(itertools.chain(*places))
@@ -86,17 +86,27 @@ def order(found: Sequence[Any], known: Sequence[str], whose: str = "frame") -> l
     return [place for (place,) in places]
 
 
-def orders(frames: Sequence[Any], known: Sequence[str]) -> list[list[int]]:
-    """The `order` of each of a model's frames, whose known columns are listed one after another."""
-    found = list(map(columns_of, frames))
-    starts = [0, *itertools.accumulate(map(len, found[:-1])), len(known)]
-    pairs = zip(found, itertools.pairwise(starts), strict=True)
-    return [order(names, known[start:stop]) for names, (start, stop) in pairs]
+def orders(
+    found: Mapping[int, Sequence[Any]], known: Sequence[str], widths: Sequence[int] | None
+) -> dict[int, list[int]]:
+    """The `order` of each frame's columns, by the number of the input that takes it.
+
+    `known` has the inputs' names one after another, and `widths` how many each has. Format 3 kept
+    no widths, so there the frames' own stand in.
+    """
+    if widths is None:
+        widths = [len(found.get(number, ())) for number in range(max(found))]
+        widths += [len(known) - sum(widths)]
+    starts = [0, *itertools.accumulate(widths)]
+    own = {number: known[a:b] for number, (a, b) in enumerate(itertools.pairwise(starts))}
+    return {i: order(names, own.get(i) or list(map(str, names))) for i, names in found.items()}
 
 
-def in_order(frames: Sequence[Any], known: Sequence[str]) -> bool:
+def in_order(
+    found: Mapping[int, Sequence[Any]], known: Sequence[str], widths: Sequence[int] | None
+) -> bool:
     try:
-        return all(places == sorted(places) for places in orders(frames, known))
+        return all(places == sorted(places) for places in orders(found, known, widths).values())
     except ValueError:
         return False
 

@@ -41,7 +41,8 @@ def inputs_and_rows(x: Any) -> tuple[Any, int]:
     if not getattr(leaves[0], "shape", ()):
         raise TypeError(
             "x must be an array, a data frame, a dict or list of them, a tf.data.Dataset, a "
-            f"PyDataset, a DataLoader or a generator. Got {type(x).__name__}; try np.asarray(x)."
+            f"PyDataset, a DataLoader or a generator. Got {type(x).__name__}; try np.asarray(x), "
+            "or collect() for a lazy frame."
         )
     return x, int(leaves[0].shape[0])
 

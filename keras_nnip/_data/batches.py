@@ -69,6 +69,7 @@ class Batches:
             of the batches then stands for them all.
         preprocessed: Whether a keras-hub task's preprocessor has been applied already.
         names: By which to read frames and labels. It learns those that it lacks.
+        labelled: Whether a stream's targets and weights are wanted.
     """
 
     def __init__(
@@ -82,6 +83,7 @@ class Batches:
         epoch: int | None = None,
         preprocessed: bool = False,
         names: Names | None = None,
+        labelled: bool = True,
     ) -> None:
         x, y, weight = map(backend.readable, data)
         self._model, self._epoch, steps = model, epoch, check_count("steps", steps)
@@ -90,7 +92,7 @@ class Batches:
         self._batch_size = batch_size_for(model, default)
         self._preprocesses = not preprocessed and preprocessor_of(model) is not None
         x = as_arrays(x) if self._preprocesses and not is_stream(x) else x
-        self.names = names or Names()
+        self.names, self._labelled = names or Names(), labelled
         self.weighted = False  # known once the batches have been gone through
         self.rows: int | None = None
         if not is_stream(x):
@@ -130,10 +132,14 @@ class Batches:
         return keras.utils.unpack_x_y_sample_weight(tf.nest.pack_sequence_as(specs, list(zeros)))
 
     def _arranged(self, batch: Any) -> Any:
-        """A stream's batch. Most are tensors, which have no names."""
-        if all(map(tf.is_tensor, keras.tree.flatten(batch))):
+        """A stream's batch."""
+        x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
+        batch = (x, y, weight) if self._labelled else (x, None, None)
+        if not self.names.targets and all(
+            leaf is None or tf.is_tensor(leaf) for leaf in keras.tree.flatten(batch)
+        ):
             return batch
-        return self.names.arranged(self._model, keras.utils.unpack_x_y_sample_weight(batch))
+        return self.names.arranged(self._model, batch)
 
     def _count(self, x: Any, steps: int | None) -> int | None:
         if self.rows is None:

@@ -28,6 +28,11 @@ def as_frame(native: Any) -> nw.DataFrame[Any]:
 
 
 def as_series(value: Any) -> nw.Series[Any] | None:
+    # These have a series' values, and are no series themselves.
+    if (pa := nw.dependencies.get_pyarrow()) and isinstance(value, pa.Array):
+        value = pa.chunked_array([value])
+    elif (pd := nw.dependencies.get_pandas()) and isinstance(value, pd.Categorical):
+        value = pd.Series(value)
     is_series = isinstance(value, nw.Series) or nw.dependencies.is_into_series(value)
     return nw.from_native(value, series_only=True) if is_series else None
 

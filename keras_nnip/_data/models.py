@@ -11,6 +11,7 @@ from keras_nnip._layer.head import SparseGPHead
 
 _TABLE_BATCH = 2048
 _BATCH = 32
+HEAD_SUFFIX = "_gp"
 
 
 def require_model(model: Any) -> None:
@@ -57,6 +58,20 @@ def paths_of(outputs: Any) -> list[tuple[Any, ...]]:
 
     places = keras.tree.pack_sequence_as(outputs, list(range(len(keras.tree.flatten(outputs)))))
     return [path for _, path in sorted(walk(places, ()))]
+
+
+def for_output(model: keras.Model, outputs: Any, place: int, given: Any, shared: bool) -> Any:
+    """One output's share of targets, weights or losses, in any form that Keras takes them."""
+    path = paths_of(outputs)[place]
+    names = list(getattr(model, "output_names", None) or [])[place : place + 1]
+    leaves, count = keras.tree.flatten(given), len(keras.tree.flatten(outputs))
+    if isinstance(given, Mapping):
+        for key in [*path[:1], *names, *(name.removesuffix(HEAD_SUFFIX) for name in names)]:
+            if key in given and not keras.tree.is_nested(given[key]):
+                return given[key]
+    if len(leaves) == count and (count == 1 or not isinstance(given, Mapping) or len(path) > 1):
+        return leaves[place]
+    return given if shared and not keras.tree.is_nested(given) else None
 
 
 def distinct(names: Sequence[str]) -> list[str]:

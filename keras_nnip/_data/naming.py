@@ -2,8 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -11,10 +10,11 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip import _private
 from keras_nnip._core import names
 from keras_nnip._data import frames
-from keras_nnip._data.models import heads_of
-from keras_nnip._graph.origins import input_places
+from keras_nnip._data.models import for_output, heads_of, paths_of
+from keras_nnip._graph.origins import frame_columns, input_numbers, input_places
 
 Batch = tuple[Any, Any, Any]
 
@@ -128,55 +128,85 @@ def _target(model: keras.Model, value: Any, known: list[Any] | None) -> tuple[An
     return class_numbers(labels, classes, missing), classes
 
 
+def _lacks_some(value: Any, known: list[Any]) -> bool:
+    """Whether a frame's columns, or a series' categories, lack some of the known names."""
+    column = frames.as_series(value)
+    if column is not None and isinstance(column.dtype, nw.Categorical | nw.Enum):
+        return not all(names.matches(known, column.cat.get_categories().to_list()))
+    return names.is_frame(value) and not all(names.matches(known, names.columns_of(value)))
+
+
+def _output_keys(model: keras.Model, y: Any) -> list[str]:
+    """For each leaf of y, the number of the output that takes it; or else its own path."""
+    graph, count = _private.functional_of(model), len(keras.tree.flatten(y))
+    if count == 1 and len(heads_of(model)) == 1:
+        return ["0"]
+    keys = ["/".join(map(str, path)) for path in paths_of(y)]
+    outputs, places = graph and _private.output_structure(graph), _packed(y, list(range(count)))
+    for number in range(len(graph.outputs) if graph else 0):
+        if (place := for_output(model, outputs, number, places, shared=False)) is not None:
+            keys[place] = str(number)
+    return keys
+
+
 @dataclass
 class Names:
-    """What is None is learnt from the first batch that has names for it."""
+    """What it lacks, it learns from the first batch that has names for it."""
 
-    columns: list[str] | None = None  # of all of x's frames, in Keras' order
-    targets: list[Any] | None = None  # for each array of y: its columns or its classes, or None
+    columns: list[str] | None = None  # of the inputs that were frames, one after another
+    widths: list[int] | None = None  # how many of those each input has
+    targets: dict[str, list[Any]] = field(default_factory=dict)  # outputs' columns or classes
     categories: int | None = None  # a hash of the classes, which is all that format 3 kept
-    guessed: bool = False  # whether the targets' names were learnt here, so their order is a guess
+    renames: bool = False  # whether other names in the first batch replace these
+    guessed: bool = False  # whether targets' names were learnt here, so their order is a guess
 
     @classmethod
     def of(cls, model: keras.Model) -> "Names":
         """Those of its calibration."""
         notes = heads_of(model)[0]._state.notes()
-        return cls(notes.get("columns"), notes.get("targets"), notes.get("categories"))
+        columns, widths, categories = map(notes.get, ("columns", "widths", "categories"))
+        return cls(columns, widths, notes.get("targets", {}), categories)
 
     def notes(self) -> dict[str, Any]:
-        return {"columns": self.columns, "targets": self.targets}
+        return {"columns": self.columns, "widths": self.widths, "targets": self.targets}
 
     def copy(self) -> "Names":
-        return Names(self.columns, self.targets, self.categories)
+        return Names(self.columns, self.widths, self.targets, self.categories)
 
     def require_same(self, other: "Names") -> None:
         """For rows that were opened before a stream had shown its names, and learnt their own."""
         pairs = zip(self.notes().values(), other.notes().values(), strict=True)
         if any(ours and theirs and ours != theirs for ours, theirs in pairs):
             raise ValueError(
-                "The validation rows' columns or classes are not the training stream's, in its "
+                "The validation rows' columns or classes are not the training rows', in their "
                 "order. Give both the same."
             )
 
     def arranged(self, model: keras.Model, batch: Batch) -> Batch:
         """With arrays in place of frames and series, and with class numbers in place of names."""
         require_plain_rows(*batch)
-        x, y, weight = batch
+        x, y, weight = frames.by_name(model, batch[0]), *batch[1:]
         if weights := _leaves(weight):
             weight = _packed(weight, [_target(model, each, None)[0] for each in weights])
-        x = frames.by_name(model, x)
-        return as_inputs(model, x, self.orders(model, x)), self.as_targets(model, y), weight
+        x, y = as_inputs(model, x, self.orders(model, x)), self.as_targets(model, y)
+        self.renames = False
+        return x, y, weight
+
+    def are_renamed(self, found: Mapping[int, list[Any]]) -> bool:
+        """Whether these frames lack some of the known columns, or none are known."""
+        listed = [name for columns in found.values() for name in columns]
+        return not self.columns or not all(names.matches(self.columns, listed))
 
     def orders(self, model: keras.Model, x: Any) -> dict[int, list[int]]:
         """For each of x's frames, by its place: the places of its columns, in the model's order."""
         tables = {i: leaf for i, leaf in enumerate(_leaves(x)) if names.is_frame(leaf)}
-        # The columns of sequences of any length are only their positions.
-        if not tables or any(None in t.shape[1:] for t in getattr(model, "inputs", None) or []):
+        if not (found := tables and frame_columns(model, x)):
             return {i: list(range(table.shape[1])) for i, table in tables.items()}
-        self.columns = self.columns or [
-            str(name) for table in tables.values() for name in names.columns_of(table)
-        ]
-        return dict(zip(tables, names.orders(list(tables.values()), self.columns), strict=True))
+        if not self.columns or (self.renames and self.are_renamed(found)):
+            self.widths = [len(found.get(number, ())) for number in range(max(found) + 1)]
+            self.columns = [str(name) for number in sorted(found) for name in found[number]]
+        orders, numbers = names.orders(found, self.columns, self.widths), input_numbers(model, x)
+        return {place: orders[numbers[place]] for place in tables}
 
     def as_targets(self, model: keras.Model, y: Any) -> Any:
         if y is None:
@@ -184,14 +214,20 @@ class Names:
         if not (leaves := _leaves(y)):
             # A list is converted later, unless it may hold the names of classes.
             return self.as_targets(model, np.asarray(y)) if self.targets and len(y) else y
-        known = self.targets or []
-        known = known if len(known) == len(leaves) else len(leaves) * [None]
-        values, found = zip(*map(partial(_target, model), leaves, known), strict=True)
-        if list(found) != known:
-            self.targets, self.guessed = list(found), True
-            pairs = zip(found, values, strict=True)
-            self._check_hash([classes for classes, leaf in pairs if classes and leaf.ndim == 1])
-        return _packed(y, list(values))
+        if not self.targets and all(isinstance(leaf, np.ndarray | tf.Tensor) for leaf in leaves):
+            return y
+        values, learnt = [], {}
+        for key, leaf in zip(_output_keys(model, y), leaves, strict=True):
+            known = self.targets.get(key)
+            if known and self.renames and _lacks_some(leaf, known):
+                known = None
+            value, found = _target(model, leaf, known)
+            values.append(value)
+            if found and not known:
+                learnt[key] = found
+                self._check_hash([found] if value.ndim == 1 and len(leaves) == 1 else [])
+        self.targets, self.guessed = self.targets | learnt, self.guessed or bool(learnt)
+        return _packed(y, values)
 
     def _check_hash(self, classes: list[list[str]]) -> None:
         if classes and self.categories not in (None, zlib.crc32(ascii(classes).encode())):

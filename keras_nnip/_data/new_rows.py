@@ -10,7 +10,7 @@ from keras_nnip._core.sample import SAMPLE_SIZE
 from keras_nnip._data import naming, streams
 from keras_nnip._data.batches import Batch, Batches
 from keras_nnip._data.models import heads_of
-from keras_nnip._data.reader import Reader
+from keras_nnip._data.reader import Chunk, Reader
 from keras_nnip._data.rounds import row_hashes
 from keras_nnip._screening.labels import require_network_order
 
@@ -28,15 +28,22 @@ def _is_shuffled(stream: Any) -> bool:
     return not np.array_equal(starts[0], starts[1])
 
 
+def _some(chunk: Chunk) -> Rows:
+    """All of a small table's rows, and ever fewer of a large one's."""
+    step = 1 + chunk.row[0] // SAMPLE_SIZE if len(chunk.row) else 1
+    return chunk.values.take(np.flatnonzero(chunk.values.weight)[::step])
+
+
+def _classifies(model: keras.Model) -> bool:
+    return any(head._setup().likelihood.takes_logits for head in heads_of(model))
+
+
 def check_guessed_classes(model: keras.Model, batches: Batches) -> None:
     """On rows from all over the data, which may be sorted by class."""
-    if not any(head._setup().likelihood.takes_logits for head in heads_of(model)):
+    if not _classifies(model):
         return
-    reader, step = Reader.of(model), 1 + (batches.rows or 0) // SAMPLE_SIZE
-    parts = [
-        [chunk.values.take(np.flatnonzero(chunk.values.weight)[::step]) for chunk in chunks]
-        for chunks in reader.chunks(batches)
-    ]
+    reader = Reader.of(model)
+    parts = [list(map(_some, chunks)) for chunks in reader.chunks(batches)]
     for head, own in zip(reader.heads, zip(*parts, strict=True), strict=False):
         require_network_order(head._setup(), Rows.concat(own))
 
@@ -49,6 +56,7 @@ def new_rows(
     *,
     beside: Any = None,
     once: bool = True,
+    labelled: bool = True,
 ) -> Batches:
     """Read by calibration's names. `beside` has a label for each row, such as its group."""
     if beside is not None:
@@ -58,7 +66,14 @@ def new_rows(
                 "This data set is shuffled, so a label for each row, as in `groups` or `by`, "
                 "would go to another row. Leave out the shuffling, or pass arrays."
             )
-    batches = Batches(model, data, batch_size, steps, once=once, names=naming.Names.of(model))
-    if batches.names.guessed and batches.rows:
+    x, names = data[0], naming.Names.of(model)
+    if labelled and streams.is_stream(x) and not names.targets and _classifies(model):
+        # Only a batch can show whether the labels have names, whose order would need a pass.
+        x, first = streams.peek(x)
+        names.as_targets(model, keras.utils.unpack_x_y_sample_weight(first)[1])
+        once &= not names.guessed
+    data = x, data[1], data[2]
+    batches = Batches(model, data, batch_size, steps, once=once, names=names, labelled=labelled)
+    if names.guessed:
         check_guessed_classes(model, batches)
     return batches

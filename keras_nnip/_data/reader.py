@@ -1,7 +1,7 @@
 """Runs a model over batches, and yields what each of its heads sees."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras_nnip._core.rows import Rows, count_numbers, row_keys
 from keras_nnip._data.batches import Batch
 from keras_nnip._data.calls import TooGeneralError, compiled
-from keras_nnip._data.models import heads_of, kept, paths_of
+from keras_nnip._data.models import for_output, heads_of, kept
 from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.losses import LossKind, check_loss, decide, ignored_classes
 from keras_nnip._graph.reading import Reading
@@ -22,7 +22,6 @@ from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.status import Status
 
 _CHUNK = 4096
-HEAD_SUFFIX = "_gp"
 
 
 def readings(model: keras.Model, outputs: Any) -> list[tuple[int, SparseGPHead, Reading]]:
@@ -49,20 +48,6 @@ def readings(model: keras.Model, outputs: Any) -> list[tuple[int, SparseGPHead, 
 
 def _random_layers(head: SparseGPHead) -> str:
     return ", ".join(map(repr, always_training(head._view.wiring.output))) if head._view else ""
-
-
-def _for_output(model: keras.Model, outputs: Any, place: int, given: Any, shared: bool) -> Any:
-    """One output's share of targets, weights or losses, in any form that Keras takes them."""
-    path = paths_of(outputs)[place]
-    names = list(getattr(model, "output_names", None) or [])[place : place + 1]
-    leaves, count = keras.tree.flatten(given), len(keras.tree.flatten(outputs))
-    if isinstance(given, Mapping):
-        for key in [*path[:1], *names, *(name.removesuffix(HEAD_SUFFIX) for name in names)]:
-            if key in given and not keras.tree.is_nested(given[key]):
-                return given[key]
-    if len(leaves) == count and (count == 1 or not isinstance(given, Mapping) or len(path) > 1):
-        return leaves[place]
-    return given if shared and not keras.tree.is_nested(given) else None
 
 
 def _column_block(value: tf.Tensor, mean: tf.Tensor, name: str) -> tf.Tensor:
@@ -118,7 +103,7 @@ def read_labelled(model: keras.Model, outputs: Any, y: Any, weight: Any) -> list
     found, results = readings(model, outputs), []
     for place, head, reading in found:
         view, given, previous = head._view, head._choices.likelihood, head._state.setup
-        compiled_loss = _for_output(model, outputs, place, getattr(model, "loss", None), True)
+        compiled_loss = for_output(model, outputs, place, getattr(model, "loss", None), True)
         loss = LossKind.of(compiled_loss, view.outputs if view.wiring.linear else None)
         likelihood = decide(
             given, view.wiring, loss, previous.likelihood.name if previous else None
@@ -126,8 +111,8 @@ def read_labelled(model: keras.Model, outputs: Any, y: Any, weight: Any) -> list
         check_loss(likelihood, given is not None, view.wiring, loss)
         assert reading.signals is not None
         reading = view.read(reading.signals, likelihood)
-        weights = _weights(_for_output(model, outputs, place, weight, True), reading)
-        target = _for_output(model, outputs, place, y, shared=len(found) == 1)
+        weights = _weights(for_output(model, outputs, place, weight, True), reading)
+        target = for_output(model, outputs, place, y, shared=len(found) == 1)
         if target is None:
             exact = tf.cast(weights[:, :0], tf.float64)
         else:

@@ -53,6 +53,16 @@ def one_pass(stream: Any) -> Iterator[Any]:
     return backend.batches(_epoch(stream) if isinstance(stream, keras.utils.PyDataset) else stream)
 
 
+def peek(stream: Any) -> tuple[Any, Any]:
+    """The stream, still whole, and its first batch; or None for one of TensorFlow's own."""
+    if isinstance(stream, tf.data.Dataset | tf.distribute.DistributedDataset):
+        return stream, None
+    if not is_generator(stream):
+        return stream, next(one_pass(stream), None)
+    first = list(itertools.islice(stream, 1))
+    return itertools.chain(first, stream), next(iter(first), None)
+
+
 def has_shuffling_stage(stream: Any) -> bool:
     kinds = (type(stage).__name__ for stage in _private.stages(stream))
     return any("Shuffle" in kind or "RandomSampler" in kind for kind in kinds)

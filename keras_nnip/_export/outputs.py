@@ -9,8 +9,7 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._conformal.groups import ListedGroups
-from keras_nnip._data.models import distinct, paths_of
-from keras_nnip._data.reader import HEAD_SUFFIX
+from keras_nnip._data.models import HEAD_SUFFIX, distinct, paths_of
 from keras_nnip._export.caution import Named, for_finite_rows
 from keras_nnip._export.request import Request
 from keras_nnip._export.special import FROM_BASIC_OPS

@@ -9,6 +9,7 @@ import numpy as np
 from keras import layers
 
 from keras_nnip import _private
+from keras_nnip._core.names import columns_of, is_frame
 from keras_nnip._graph.sources import AFFINE, IN_ORDER, width_of
 from keras_nnip._graph.subgraph import Subgraph, inputs_of
 from keras_nnip._graph.wiring import Wiring
@@ -119,6 +120,28 @@ def input_places(model: keras.Model, x: Any) -> list[tuple[keras.KerasTensor, in
     taken = _private.flat_inputs(graph, marked) if len(leaves) > 1 else leaves
     places = {id(leaf): place for place, leaf in enumerate(leaves)}
     return [(tensor, places[id(leaf)]) for tensor, leaf in zip(graph.inputs, taken, strict=True)]
+
+
+def input_numbers(model: keras.Model, x: Any) -> list[int]:
+    """For each leaf of `x`, the number of the input that takes it; or else its own place."""
+    numbers = list(range(len(keras.tree.flatten(x))))
+    if 1 < len(numbers) == len(getattr(model, "inputs", None) or []):
+        for number, (_, place) in enumerate(input_places(model, x)):
+            numbers[place] = number
+    return numbers
+
+
+def frame_columns(model: keras.Model, x: Any) -> dict[int, list[Any]]:
+    """The names in each of x's frames, by the number of its input.
+
+    The columns of sequences of any length are only their positions, so those have none.
+    """
+    leaves = keras.tree.flatten(x)
+    any_length = any(None in t.shape[1:] for t in getattr(model, "inputs", None) or [])
+    if any_length or not any(map(is_frame, leaves)):
+        return {}
+    pairs = zip(input_numbers(model, x), leaves, strict=True)
+    return {number: columns_of(leaf) for number, leaf in pairs if is_frame(leaf)}
 
 
 def origins_of(model: keras.Model, wiring: Wiring, x: Any, inputs: np.ndarray) -> list[Origin]:

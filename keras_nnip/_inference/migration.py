@@ -61,7 +61,7 @@ _NEW_IN_FORMAT_4 = (
     *(
         f"{block}.{name}"
         for block in ("tracking", "tracked_groups")
-        for name in ("usual_rows", "margins.")
+        for name in ("lengths", "margins.")
     ),
 )
 _GRAM, _FORMAT_2_GRAM = "gram.smoother", "predictive.gram"

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._conformal.adaptive import Tracking
 from keras_nnip._conformal.guarantees import Alarms
 from keras_nnip._core.devices import is_on_host
 from keras_nnip._core.layout import MAX_AXES, Entry, Layout
@@ -157,7 +156,7 @@ BLOCKS: dict[str, Callable[[Layout, Likelihood], Any]] = {
     "columns": sketch.entries,
     "conformal": lambda layout, likelihood: likelihood.entries(layout).get("conformal"),
     "alarms": lambda layout, likelihood: Alarms.entries(),
-    "tracking": lambda layout, likelihood: Tracking.entries(layout.outputs),
+    "tracking": lambda layout, likelihood: likelihood.entries(layout).get("tracking"),
     "tracked_groups": lambda layout, likelihood: likelihood.entries(layout).get("tracked_groups"),
 }
 

@@ -10,9 +10,10 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._backend import backend
-from keras_nnip._core import names
+from keras_nnip._core.names import in_order
 from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.losses import LossKind, decide
+from keras_nnip._graph.origins import frame_columns
 from keras_nnip._graph.reading import NetworkView, Signals
 from keras_nnip._graph.sources import lost_mask_carrier
 from keras_nnip._graph.subgraph import Subgraph
@@ -180,7 +181,7 @@ class SparseGPHead(keras.layers.Layer):
         status = Status.TRAINING if training else None
         if not training and backend.left_training(models if hidden else view.wiring.upstream):
             status = Status.LEFT_TRAINING
-        elif not training and self._misread(given):
+        elif not training and models and self._misread(models[-1], given):
             status = Status.MISREAD
         signals = view.signals(tensors)
         dist = self._distribution(backend.to_tf(signals), models or [self], phase, status)
@@ -191,11 +192,13 @@ class SparseGPHead(keras.layers.Layer):
             _private.leave_graphs_as(dist, dist._source.reading.output)
         return dist
 
-    def _misread(self, given: Any) -> bool:
+    def _misread(self, model: keras.Model, x: Any) -> bool:
         """Whether the model was called on frames whose columns are not calibration's, in order."""
-        frames = [leaf for leaf in keras.tree.flatten(given) if names.is_frame(leaf)]
-        known = self._state.notes().get("columns") if frames and self._state.setup else None
-        return known is not None and not names.in_order(frames, known)
+        found = frame_columns(model, x)
+        notes = self._state.notes() if found and self._state.setup else {}
+        return bool(notes.get("columns")) and not in_order(
+            found, notes["columns"], notes.get("widths")
+        )
 
     def _distribution(
         self,

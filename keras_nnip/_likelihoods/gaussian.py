@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 from scipy import special
 
-from keras_nnip._conformal.adaptive import TrackedGroups
+from keras_nnip._conformal.adaptive import TrackedGroups, Tracking
 from keras_nnip._conformal.fit import HeldOut, HeldOutTargets
 from keras_nnip._conformal.guarantees import Conformal
 from keras_nnip._core.layout import Blocks, Entry, Layout
@@ -62,6 +62,7 @@ class Gaussian(Likelihood):
         found: dict[str, Any] = {
             "correlation": Correlation.entries(layout.outputs),
             "conformal": Conformal.entries(HeldOutTargets.slot_count(layout.outputs), False),
+            "tracking": Tracking.entries(layout.outputs),
             "tracked_groups": TrackedGroups.entries(layout.outputs),
         }
         if layout.others:

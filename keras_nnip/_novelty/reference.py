@@ -62,11 +62,17 @@ class Keys(NamedTuple):
         return int(repeats.sum()), int(judged.sum())
 
     def after(self, keys: np.ndarray, share: float) -> "Keys":
-        """With new rows, which are a `share` of all. The more rows, the more repeat by nature."""
+        """With new rows, which are a `share` of all. The more rows, the more repeat by nature.
+
+        Rows that are passed again repeat too, so the rate grows no faster than chance can make it.
+        """
         (repeats, judged), rate = self.judge(keys), float(self.natural_rate)
         _, place, copies = np.unique(keys, return_inverse=True, return_counts=True)
-        if judged.any():
-            rate += share * max(np.mean((repeats | (copies[place] > 1))[judged]) - rate, 0)
+        found = np.sum((repeats | (copies[place] > 1)) & judged)
+        least = max(rate, bool(found) / (float(self.count) + 1))
+        fastest = 1 - (1 - least) ** (1 / (1 - share))
+        shown = (found + 2 * np.sqrt(found + 1)) / max(judged.sum(), 1)
+        rate = min(fastest, max(rate, shown))
         return self._replace(natural_rate=rate).plus(keys)
 
     def beyond_chance(self, repeats: float, judged: float) -> bool:

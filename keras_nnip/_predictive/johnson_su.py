@@ -271,7 +271,17 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
         second += tf.square(up) * inside(2) + tf.square(down) * inside(-2)
         return [level * share + waves, second]
 
+    def _is_plain(self) -> bool:
+        """Whether `Y` is known to be `W` itself, with no bound or edge."""
+        if not tf.executing_eagerly() or isinstance(self, DiscreteDistributionMixin):
+            return False
+        unbounded = np.isinf(self.low).all() and np.isinf(self.high).all()
+        return bool(unbounded and not np.any(self._lower_gap + self._upper_gap))
+
     def _mean(self) -> tf.Tensor:
+        if self._is_plain():
+            loc, *shape = self._widened()
+            return tf.cast(loc + mean_less_median(*shape), self.dtype)
         median, first, _ = self._moments()
         return tf.clip_by_value(tf.cast(median + first, self.dtype), self.low, self.high)
 

@@ -14,18 +14,26 @@ _LEAST_SHARE, _CHANCE = 0.2, 1e-3
 _LEAST_ERROR = 0.05
 
 
-def count(predictive: Any, target: Any, target_sd: Any, factors: np.ndarray) -> np.ndarray:
-    """`[N, scores, K]`: whether each target lies beyond each score, times the tracked `factors`."""
+def count(predictive: Any, target: Any, target_sd: Any, widening: np.ndarray) -> np.ndarray:
+    """`[N, 1 + scores, K]`: whether each target is off its median, and beyond each score.
+
+    `widening` is how many times wider the intervals in force are than `predictive`'s.
+    """
     below, up_to = map(np.asarray, predictive._scores(target))
-    large = np.abs(target - predictive._at_score(0.0)) > _LEAST_ERROR * np.asarray(target_sd)
-    scores = np.where(large, np.maximum(below, -up_to), 0) / np.maximum(factors, 1)
-    return scores[:, None] > _SCORES[:, None]
+    errors = np.abs(target - predictive._at_score(0.0))
+    scores = np.maximum(below, -up_to) / np.maximum(widening, 1)
+    scores = np.where(errors > _LEAST_ERROR * np.asarray(target_sd), scores, 0)
+    return np.concatenate([errors[:, None] > 0, scores[:, None] > _SCORES[:, None]], 1)
 
 
-def require_agreement(beyond: np.ndarray, rows: float) -> None:
-    """`beyond` is the sum of `count` over these familiar rows."""
+def require_agreement(counts: np.ndarray, rows: float) -> None:
+    """`counts` is the sum of `count` over these familiar rows.
+
+    Targets on their median, such as most zeros, stay there in any units, so they are no excuse.
+    """
+    telling, beyond = counts[0], counts[1:]
     chance = stats.binom.sf(beyond - 1, rows, _USUAL_SHARES[:, None]) * beyond.shape[1]
-    if np.any((chance < _CHANCE) & (beyond >= _LEAST_SHARE * rows)):
+    if np.any((chance < _CHANCE) & (beyond >= _LEAST_SHARE * telling)):
         which = f" of output {beyond[0].argmax()}" * (beyond.shape[1] > 1)
         raise ValueError(
             f"At familiar inputs, {beyond[0].max() / rows:.0%} of these targets{which} lie outside "

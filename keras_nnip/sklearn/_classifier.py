@@ -142,6 +142,11 @@ class Classifier(ClassifierMixin, Estimator):
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy of `predict`."""
+        require_plain_rows(X, y, sample_weight)
+        return super().score(X, y, sample_weight)
+
     def predict_set(
         self, X: Any, level: float = 0.9, *, groups: Any = None, by_class: bool = False
     ) -> np.ndarray:

@@ -124,7 +124,8 @@ class Estimator(BaseEstimator):
     def _name_the_head(self) -> None:
         """So that `audit` and the rest read frames and labels as the estimator does."""
         head = heads_of(self.model_)[0]
-        names = Names(self._columns, [self._target_names()]).notes()
+        targets = {"0": named} if (named := self._target_names()) else {}
+        names = Names(self._columns, [len(self._columns or ())], targets).notes()
         commit({head._state: head._state.packed(head._setup(), {}, head._state.notes() | names)})
 
     def _split(self, strata: np.ndarray) -> list[np.ndarray]:

@@ -101,6 +101,11 @@ class Regressor(RegressorMixin, Estimator):
         mean = self._like_y(predictive.mean())
         return (mean, self._like_y(predictive.stddev())) if return_std else mean
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The R² of `predict`."""
+        require_plain_rows(X, y, sample_weight)
+        return super().score(X, self._as_fitted(y), sample_weight)
+
     def predict_interval(
         self,
         X: Any,

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+import tensorflow as tf
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, ShuffleSplit
@@ -72,8 +73,9 @@ def test_a_regressor_answers_from_the_predictive_distribution_and_survives_pickl
     )
     with pytest.raises(ValueError, match=r"lacks .*\['a'\], and has \['d'\]"):
         fitted.predict(x.rename(columns={"a": "d"}))
-    with pytest.raises(ValueError, match="different orders"):
-        fitted.conformalize(x[600:], pd.Series(y)[600:][::-1])
+    for call in (fitted.conformalize, fitted.score):
+        with pytest.raises(ValueError, match="different orders"):
+            call(x[600:], pd.Series(y)[600:][::-1])
     loaded = pickle.loads(pickle.dumps(fitted))
     assert keras_nnip.report(loaded.model_) == report
     support.assert_same_weights(loaded.model_, fitted.model_.get_weights())
@@ -122,6 +124,8 @@ def test_class_weight_is_keyed_by_label_and_a_failed_fit_changes_nothing(labels)
     sets = fitted.predict_set(x, 0.6)[range(90), np.tile(range(3), 30)]
     for given in (y, pd.Series(y).astype(pd.CategoricalDtype(labels[::-1]))):
         assert keras_nnip.audit(fitted.model_, x, given, level=0.6).coverage == sets.mean()
+    stream = tf.data.Dataset.from_tensors((x, y))
+    assert keras_nnip.audit(fitted.model_, stream, level=0.6).coverage == sets.mean()
 
 
 def test_large_ids_keep_every_digit():

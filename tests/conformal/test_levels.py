@@ -65,6 +65,17 @@ def test_tied_rows_take_no_coverage_from_risky_rows_or_other_levels(kind):
     np.testing.assert_allclose(model(NEW).interval(), backwards, 1e-3, 1e-3)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_targets_that_are_mostly_0_do_not_hide_other_units_from_update(kind):
+    (settings, target), rng = KINDS[kind], np.random.default_rng(0)
+    model, x = support.compiled(**settings), support.table(3000)[0]
+    y = target(x[:, 0] + 0.7, rng).astype("float32")
+    quietly(calibrate, model, x[:1500], y[:1500])
+    with pytest.raises(ValueError, match="At familiar inputs"):
+        update(model, x[1500:], 12 * y[1500:])
+    quietly(update, model, x[1500:], y[1500:])
+
+
 def test_seen_rows_are_left_out_and_most_of_them_is_an_error(model):
     fresh, seen, later = (X[:360], Y[:360]), support.table(), support.table(100, seed=7)
     update(model, *later)
@@ -95,6 +106,23 @@ def test_repeats_that_come_by_nature_stay(model):
     with pytest.warns(UncertaintyWarning, match="left out"):
         leaked = [part[:300] for part in rows(600, 10)]
         assert 520 < conformalize(model, *joined(rows(600, 11), leaked)).conformal_rows < 680
+
+
+def test_updates_neither_hide_a_leak_nor_make_natural_repeats_into_one(model):
+    for start in range(0, 200, 20):
+        update(model, X[start:][:100], Y[start:][:100])
+    with pytest.raises(ValueError, match="has seen"):
+        conformalize(model, *joined(support.table(), (X[-50:], Y[-50:])))
+
+    def rows(count):
+        x = rng.integers(4, size=(count, 3)).astype("float32")
+        return x, rng.binomial(6, 0.5, count).astype("float32")
+
+    rng = np.random.default_rng(0)
+    quietly(calibrate, model, *rows(100))
+    for count in (1, 1, 30, 30, 300, 300):
+        update(model, *rows(count))
+    assert conformalize(model, *rows(2000)).conformal_rows == 2000
 
 
 def test_of_more_rows_than_it_has_hashes_for_only_those_known_to_be_new_stay(model):

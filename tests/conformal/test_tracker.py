@@ -46,7 +46,7 @@ class Series:
         return np.array(found)
 
 
-@pytest.mark.parametrize(("rows", "days"), [(1, 700), (30, 300), (300, 300)])
+@pytest.mark.parametrize(("rows", "days"), [(1, 700), (30, 200), (300, 200)])
 @pytest.mark.parametrize("shared", ["shock", "volatility"])
 def test_the_issued_intervals_keep_the_level_when_a_calls_rows_err_together(rows, days, shared):
     rng = np.random.default_rng(rows)
@@ -57,12 +57,12 @@ def test_the_issued_intervals_keep_the_level_when_a_calls_rows_err_together(rows
 
 def test_stragglers_between_large_calls_do_not_turn_those_into_histories():
     rng = np.random.default_rng(0)
-    days = [rng.normal() + rng.normal(size=size) / 2 for size in 150 * [300, 2, 5]]
-    assert 0.87 < Series().covers(days)[::3].mean() < 0.93
+    days = [rng.normal() + rng.normal(size=size) / 2 for size in 60 * [300, *10 * [1]]]
+    assert 0.87 < Series().covers(days)[::11].mean() < 0.93
 
 
 @pytest.mark.parametrize("sd", [1 / 3, 1, 5])
-@pytest.mark.parametrize("before", [[], 30 * [1], [2000]], ids=["first", "rows", "history"])
+@pytest.mark.parametrize("before", [[], 30 * [1], [5000, 3000]], ids=["first", "rows", "histories"])
 def test_one_long_history_reaches_the_level(sd, before):
     rng, series = np.random.default_rng(0), Series()
     for size in before:

@@ -87,6 +87,33 @@ def test_a_missing_replaced_or_ambiguous_name_raises(model, make):
     support.assert_same_weights(model, before)
 
 
+def test_a_numbered_column_that_was_replaced_raises():
+    assert names.order(["a", "b"], ["0", "1"]) == [0, 1] and names.order([1, 0], ["0", "1"]) == [
+        1,
+        0,
+    ]
+    with pytest.raises(ValueError, match="lacks"):
+        names.order([2, 1, 5], ["0", "1", "2"])
+
+
+def test_names_belong_to_inputs_and_outputs_whether_they_come_in_lists_or_dicts(untraced):
+    z, a = keras.Input((2,), name="z"), keras.Input((2,), name="a")
+    hidden = layers.Dense(8, "relu")(layers.Concatenate()([z, a]))
+    outputs = [layers.Dense(2, name=name)(hidden) for name in ("price", "cost")]
+    model = kn.attach(keras.Model([z, a], outputs), num_points=8)
+    x = [pd.DataFrame(matrix(X)[:, :2] * k, columns=list(c)) for k, c in [(1, "uv"), (3, "vu")]]
+    y = [pd.DataFrame(Y), 2 * pd.DataFrame(Y)[["high", "low"]]]
+    kn.calibrate(model, x, y)
+    wanted = {name: each.score for name, each in kn.audit(model, x, y).items()}
+    for given, targets in [
+        ({"z": x[0][["v", "u"]], "a": x[1]}, {"price": y[0], "cost": y[1]}),
+        ([x[0].to_numpy(), x[1][["u", "v"]]], {"price": y[0][["high", "low"]]}),
+    ]:
+        found = kn.audit(model, given, targets)
+        for name in targets:
+            assert found[f"{name}_gp"].score == pytest.approx(wanted[f"{name}_gp"])
+
+
 def test_a_frame_that_keras_reads_by_position_gets_no_wrong_error_bars(model):
     frame = pd.DataFrame(X)
     support.assert_usable(model(frame.rename(columns=str.upper)))
@@ -98,6 +125,8 @@ def test_calibrating_again_keeps_the_order_that_the_network_knows(model):
     (x, y), wanted = table(0), model(matrix(X)).stddev()
     kn.calibrate(model, pl.DataFrame(untidy(x)), pl.DataFrame(untidy(y)))
     np.testing.assert_allclose(kn.predict(model, pd.DataFrame(X)).stddev(), wanted, 1e-4)
+    kn.calibrate(model, pd.DataFrame(x), pd.DataFrame(y).add_prefix("new "))
+    kn.update(model, matrix(X), pd.DataFrame(Y).add_prefix("new "))
     model.weights[0].assign(model.weights[0] + 0.1)
     with pytest.raises(ValueError, match="network has changed"):
         kn.calibrate(model, pl.DataFrame(untidy(x)), matrix(y))
@@ -183,7 +212,10 @@ def test_classes_in_an_order_that_contradicts_the_network_raise(network, untrace
     for call in (kn.audit, kn.conformalize, kn.update, kn.plots.reliability):
         with pytest.raises(ValueError, match="contradicts the network"):
             call(model, new, pl.Series(text, dtype=pl.Enum(sorted(CLASSES))))
-    in_order = pa.chunked_array([pa.DictionaryArray.from_arrays(new_codes, CLASSES)])
+    with pytest.raises(ValueError, match="contradicts the network"):
+        kn.conformalize(model, iter([(new, pd.get_dummies(text))]))
+    assert kn.audit(model, iter([(new, pd.Categorical(text, CLASSES))])).score == wanted
+    in_order = pa.DictionaryArray.from_arrays(new_codes, CLASSES)
     for y in (pl.Series(text, dtype=pl.Enum(CLASSES)), in_order, pd.get_dummies(text)[CLASSES]):
         assert kn.audit(model, new, y).score == pytest.approx(wanted)
 

@@ -119,8 +119,7 @@ def test_the_names_of_a_models_methods_on_the_stack():
     ]:
         use()
         models, *rest = seen[-1]
-        args, _ = rest.pop(1)
-        assert args[0].shape[1:] == (3,)
+        assert rest.pop(1).shape[1:] == (3,)
         assert models[-1] is model and rest == [_private.Phase[phase], evaluating]
 
 

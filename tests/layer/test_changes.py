@@ -74,7 +74,9 @@ def test_update_refuses_targets_that_the_head_contradicts(model, spoil, rows, un
     support.assert_same_weights(model, before)
 
 
-def test_update_takes_new_regions_heavy_tails_and_a_change_that_track_has_followed(model, untraced):
+def test_update_takes_new_regions_heavy_tails_and_a_change_that_the_intervals_allow_for(
+    model, untraced
+):
     rng = np.random.default_rng(0)
     update(model, X[:50] + 6, Y[:50] + 3)
     noisy = [(x, y + 0.15 * rng.standard_t(2, 200)) for x, y in map(support.table, [200] * 2)]
@@ -83,6 +85,9 @@ def test_update_takes_new_regions_heavy_tails_and_a_change_that_track_has_follow
     changed = X, Y + 2 * rng.normal(size=200)
     with pytest.raises(ValueError, match="At familiar inputs"):
         update(model, *changed)
-    track(model, *changed)
-    update(model, *changed)
+    start = model.get_weights()
+    for widen in (conformalize, track):
+        model.set_weights(start)
+        widen(model, X + 1e-3, changed[1])
+        update(model, *changed)
     assert report(model).rows > 550
