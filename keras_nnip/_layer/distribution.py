@@ -140,10 +140,6 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         ready = self._source.status == int(Status.READY)
         return value if tf.get_static_value(ready) else tf.where(ready, value, np.nan)
 
-    @property
-    def _is_training(self) -> bool:
-        return self._source.status_when_asked() is Status.TRAINING
-
     def _unchecked_part(self, name: str) -> Part:
         if self._slice_of is None:
             return self._source.part(name)
@@ -437,10 +433,17 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         return tf.sqrt(self._variance())
 
     def _log_prob(self, x: tf.Tensor) -> tf.Tensor:
-        if self._is_training:  # It is the loss of a user's own training loop.
+        return self._as_loss().log_prob(align(x, self.loc))
+
+    def _as_loss(self) -> Any:
+        """The plain Normal that a loss scores, as in a user's own training loop."""
+        if self._source.status_when_asked() is Status.TRAINING:
             warn_of_training_loss()
-            return tfp.distributions.Normal(self.loc, 1).log_prob(align(x, self.loc))
-        return super()._log_prob(align(x, self.loc))
+            return tfp.distributions.Normal(self.loc, tf.ones_like(self.loc))
+        scale = self.scale
+        # A loss that is NaN for want of error bars has no gradient, which would spoil the weights.
+        loc = tf.where(tf.math.is_nan(scale), tf.stop_gradient(self.loc), self.loc)
+        return tfp.distributions.Normal(loc, scale)
 
     def _z(self, x: tf.Tensor, scale: tf.Tensor | None = None) -> tf.Tensor:
         return super()._z(align(x, self.loc), scale)

@@ -11,28 +11,23 @@ from keras_nnip._backend import backend
 from keras_nnip._core.distributions import align
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.plain import PlainCall
-from keras_nnip._layer.status import warn_of_training_loss
 from keras_nnip._private import Phase
 
 
-def _sd(dist: Any, for_loss: bool) -> tf.Tensor:
+def _mean_and_sd(dist: Any, for_loss: bool) -> tuple[tf.Tensor, tf.Tensor]:
     if not isinstance(dist, PredictiveNormal):
-        return dist.stddev()
-    training = dist._is_training  # Asking also tells `evaluate` that its step reads error bars.
-    if training and for_loss:
-        warn_of_training_loss()
-        return tf.ones_like(dist.loc)
+        return dist.mean(), dist.stddev()
     if for_loss:
-        return dist.stddev()
+        scored = dist._as_loss()
+        return scored.loc, scored.scale
+    dist._source.status_when_asked()  # This tells `evaluate` that its step reads error bars.
     normal = dist._unchecked_part("normal")
-    return dist._if_ready(dist._whole(tf.sqrt(normal["epistemic"] + normal["noise"])))
+    return dist.loc, dist._if_ready(dist._whole(tf.sqrt(normal["epistemic"] + normal["noise"])))
 
 
 def _of_distribution(y_true: Any, dist: Any, for_loss: bool) -> tuple[Any, Any]:
-    mean = dist.mean()
-    target, centre, sd = map(
-        backend.from_tf, (align(backend.readable(y_true), mean), mean, _sd(dist, for_loss))
-    )
+    mean, sd = _mean_and_sd(dist, for_loss)
+    target, centre, sd = map(backend.from_tf, (align(backend.readable(y_true), mean), mean, sd))
     if isinstance(dist, PredictiveNormal) and (output := dist._followed) is not None:
         centre = centre + (output - ops.stop_gradient(output))
     return target - centre, sd

@@ -70,7 +70,10 @@ def require_ready(status: Status) -> None:
         return
     if tf.executing_eagerly() or status not in (Status.UNCALIBRATED, Status.STALE):
         raise RuntimeError(problem)
-    warn(f"{problem} Until then, this traced function gives NaN for them.")
+    warn(
+        f"{problem} Until then, this traced function gives NaN for them. A training loop must pass "
+        "training=True."
+    )
 
 
 class Freshness:

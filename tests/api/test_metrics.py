@@ -50,7 +50,7 @@ def test_metrics_add_up_over_weighted_batches(metric, expected):
 
 
 def test_they_work_in_compile_and_survive_saving(tmp_path):
-    model, (x, y) = support.calibrated(), support.table()
+    model, (x, y) = support.calibrated_copy(), support.table()
     kinds = [getattr(metrics, name) for name in metrics.__all__]
     model.compile("adam", losses.GaussianNLL(), metrics=[kind() for kind in kinds])
     model.save(tmp_path / "m.keras")

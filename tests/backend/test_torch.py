@@ -76,7 +76,7 @@ def test_a_use_that_would_drop_the_gradient_raises(use):
 
 
 def test_our_loss_and_keras_metrics_take_the_normal():
-    model = support.calibrated()
+    model = support.calibrated_copy()
     dist, bias = model(X), model.trainable_weights[-1].value
     slope = np.mean((dist.mean() - Y[:, None]) / dist.variance())
     (found,) = torch.autograd.grad(losses.GaussianNLL()(Y, dist), bias)
@@ -126,7 +126,7 @@ def test_a_loader_is_data_and_calibration_leaves_its_order_alone(seeded):
 
 
 def test_a_state_dict_holds_the_calibration():
-    model, other = support.calibrated(), support.compiled()
+    model, other = support.calibrated_copy(), support.compiled()
     names = dict(zip(model.state_dict(), other.state_dict(), strict=True))
     other.load_state_dict({names[name]: value for name, value in model.state_dict().items()})
     np.testing.assert_array_equal(support.sd(other, X), support.sd(model, X))

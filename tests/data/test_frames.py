@@ -102,7 +102,7 @@ def test_an_error_names_the_column(classifier, frame, message):
 
 
 def test_a_mixed_frame_is_one_matrix_for_one_input_and_its_width_is_checked():
-    model, frame = support.calibrated(), FRAME[["age", "rooms", "owner"]]
+    model, frame = support.calibrated_copy(), FRAME[["age", "rooms", "owner"]]
     expected = kn.predict(model, frame.to_numpy(float)).stddev()
     for dtypes in ({}, {"age": "Float64", "rooms": "category", "owner": "boolean"}):
         np.testing.assert_allclose(kn.predict(model, frame.astype(dtypes)).stddev(), expected, 1e-5)

@@ -162,7 +162,7 @@ def test_multi_label_sets_are_served(kind, tmp_path):
 
 @pytest.mark.slow
 def test_requests_that_cannot_be_served(tmp_path):
-    regressor, classifier = support.calibrated(), support.mlp(layers.Dense(3, "softmax"))
+    regressor, classifier = support.calibrated_copy(), support.mlp(layers.Dense(3, "softmax"))
     calibrate(classifier := attach(classifier, num_points=8), X)
     for model, options, words in [
         (regressor, {"levels": [90]}, "between 0 and 1"),

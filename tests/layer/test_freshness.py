@@ -81,8 +81,27 @@ def test_a_graph_sees_a_step_on_a_large_layer_alone():
     assert np.isnan(traced(X)).all()
 
 
+@support.about_tensorflow
+@pytest.mark.parametrize("loss", [losses.GaussianNLL(), lambda y, dist: -dist.log_prob(y)])
+def test_a_traced_loss_without_error_bars_is_nan_and_spoils_no_weight(loss):
+    @tf.function(autograph=False)
+    def step():
+        with tf.GradientTape() as tape:
+            value = tf.reduce_mean(loss(Y, model(X)))
+        for weight, slope in zip(weights, tape.gradient(value, weights), strict=True):
+            weight.assign_sub(0.01 * slope)
+        return value
+
+    model = support.calibrated_copy()
+    weights = [weight.value for weight in model.trainable_weights]
+    assert np.isfinite(step())
+    before = model.get_weights()
+    assert np.isnan(step())
+    support.assert_same_weights(model, before)
+
+
 def test_training_on_makes_the_head_stale_until_it_is_calibrated(tmp_path):
-    model = support.calibrated()
+    model = support.calibrated_copy()
     keras_nnip.predict(model, X)
     model.fit(X, Y, verbose=0)
     for request in REQUESTS:
@@ -127,7 +146,7 @@ def test_any_change_upstream_counts_and_undoing_it_too():
 
 
 def test_a_calibrated_model_stays_ready_inside_another():
-    model = support.calibrated()
+    model = support.calibrated_copy()
     outer = keras.Sequential([keras.Input((3,)), layers.Dense(3), model])
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -190,7 +209,7 @@ def test_our_metrics_are_nan_until_the_head_is_ready_even_in_the_graph_that_fit_
     "tensorflow", "torch"
 )  # JAX traces the step, so the teacher gives its plain output.
 def test_a_teacher_keeps_its_error_bars_while_a_student_trains(owned):
-    teacher = support.calibrated()
+    teacher = support.calibrated_copy()
 
     class Student(keras.Sequential):
         def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):

@@ -21,7 +21,7 @@ LOGITS = np.random.default_rng(0).normal(size=(5, 2, 3)).astype("float32")
 
 @pytest.fixture(scope="module")
 def model():
-    model = support.calibrated()
+    model = support.calibrated_copy()
     conformalize(model, *support.table(seed=1))
     return model
 
