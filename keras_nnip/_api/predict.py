@@ -36,7 +36,8 @@ def as_ready(
     """A model's outputs, for heads that are known to be ready and so need not check."""
 
     def again(output: Any) -> Any:
-        if not (call := evaluation_of(output)):
+        call = evaluation_of(output)
+        if call is None:
             return output
         return PredictiveNormal._of(call.as_ready(serving, (states or {}).get(call.freshness)))
 

@@ -218,7 +218,7 @@ def test_an_eager_answer_moves_no_weights_and_no_table_between_devices(monkeypat
         found = answers()
     monkeypatch.undo()
     np.testing.assert_array_equal(found, expected)
-    assert max(int(tf.size(value)) for value in read if tf.is_tensor(value)) < 128
+    assert all(tf.size(value) < 128 for value in read if tf.is_tensor(value))
     large = [op for op in ops if op.largest > 1000 and op.name != "Shape"]
     assert any("checksum" in op.callers for op in large)
     for op in large:

@@ -169,6 +169,7 @@ def test_requests_that_cannot_be_served(tmp_path):
         (classifier, {"errors": [5]}, "between 0 and 1"),
         (regressor, {"errors": [0.05]}, "no such output"),
         (classifier, {"errors": [0.05]}, "conformalize"),
+        (regressor, {"groups": LISTED, "levels": [0.9]}, "has no groups"),
         (regressor, {"groups": LISTED}, "Pass `levels` too"),
         (regressor, {"groups": "west", "levels": [0.9]}, "must list the labels"),
         (regressor, {"groups": SHOPS, "levels": [0.9]}, "each label once"),
@@ -177,7 +178,11 @@ def test_requests_that_cannot_be_served(tmp_path):
         with pytest.raises((ValueError, RuntimeError), match=words):
             export(model, tmp_path, **options)
     assert not list(tmp_path.iterdir())
+    conformalize(regressor, *support.table(seed=1), groups=200 * ["north"])
     with pytest.warns(UncertaintyWarning, match="such as 'west', have no guarantee"):
         export(regressor, tmp_path, levels=[0.9], groups=LISTED)
-    loaded, expected = tf.saved_model.load(str(tmp_path)), regressor(X).interval(0.9)[1]
-    np.testing.assert_allclose(loaded.serve(X, INDEX)["upper_90"], expected, 1e-3, 1e-3)
+    loaded = tf.saved_model.load(str(tmp_path))
+    served = loaded.serve(X, INDEX)["upper_90"].numpy()
+    expected = regressor(X).interval(0.9, groups=600 * ["north"])[1].numpy()
+    np.testing.assert_allclose(served[INDEX == 1], expected[INDEX == 1], 1e-3, 1e-3)
+    assert np.isinf(served[INDEX != 1]).all()

@@ -8,8 +8,7 @@ import tensorflow as tf
 from keras import layers
 from tensorflow.core.protobuf import saved_model_pb2
 
-from keras_nnip import attach, calibrate, export, kernels
-from keras_nnip._api.conformalize import conformalize
+from keras_nnip import attach, calibrate, conformalize, export, kernels
 from tests import support
 from tests.export.runtimes import FORMATS, serve
 
@@ -200,11 +199,12 @@ def test_every_built_in_activation_exports(kind, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "options"), [("floor area", {}), ("Group", {"groups": [1]})])
-@pytest.mark.filterwarnings("ignore:1 of the labels")
 def test_an_input_with_an_unfit_name_gets_a_remedy_that_works(name, options, tmp_path):
     inputs = keras.Input((3,), name=name)
     model = keras.Model({name: inputs}, support.head(1)(layers.Dense(4, "relu")(inputs)))
     calibrate(model, {name: X}, Y)
+    held_out, targets = support.table(seed=1)
+    conformalize(model, {name: held_out}, targets, groups=np.ones(len(targets), int))
     options = options | {"levels": [0.9] * bool(options)}
     with pytest.raises(ValueError, match=f"input named '{name}'.*input_signature"):
         export(model, tmp_path / "m", **options)

@@ -48,15 +48,15 @@ def test_the_centre_learns_from_all_the_rows_and_update_weighs_them_alike():
 
 
 def test_rows_one_at_a_time_move_the_centre_as_they_do_together():
-    (x, y, _), found = _wave(540, 0), []
-    x[500:] = x[:40]
+    (x, y, mean), found = _wave(540, 0), []
+    x[500:], y[500:] = x[:40], y[500:] - mean[500:] + mean[:40]
     for size in (1, 40):
         model = _first_column()
         calibrate(model, x[:500], y[:500])
         for start in range(500, 540, size):
-            update(model, x[start : start + size], y[start : start + size] + 2)
+            update(model, x[start : start + size], y[start : start + size] + 1)
         found.append(model(x).predictive().loc)
-    np.testing.assert_allclose(*found, atol=0.02)
+    np.testing.assert_allclose(*found, atol=0.01)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -104,8 +104,10 @@ def test_a_wild_row_alone_in_an_update_or_outside_the_sample(model):
     # Far from the data, as large a target is news.
     update(model, 9 * np.eye(1, 6), [15.0])
     assert report(model).rows == 8992
-    update(model, X[:3], 3 * [15.0])  # and so are several rows that agree
-    assert report(model).rows == 8995
+    # Several rows that agree are no slip, and contradict the head.
+    with pytest.raises(ValueError, match="At familiar inputs"):
+        update(model, X[:3], 3 * [15.0])
+    assert report(model).rows == 8992
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -289,9 +291,8 @@ def test_a_frame_with_its_columns_in_another_order(model):
     calibrate(model, frame, Y)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UncertaintyWarning)
-        predict(model, frame)
-    with pytest.warns(UncertaintyWarning, match=r"\['b', 'a'\] are not where they were"):
-        predict(model, frame[list("bacdef")])
+        ends = [predict(model, frame[list(order)]).interval() for order in ("abcdef", "bacdef")]
+    np.testing.assert_array_equal(*ends)
     with pytest.warns(UncertaintyWarning, match="1 in input column 'a'"):
         calibrate(model, frame.assign(a=_spoilt(X[:, 0], 1e6, 0)), Y)
 
@@ -316,12 +317,12 @@ def test_targets_of_another_width_are_refused_also_after_a_good_call(model):
         update(model, X, X[:, :2])
 
 
-def test_conformalize_warns_of_other_units_and_interval_of_missing_groups(model):
+def test_conformalize_warns_of_other_units_and_interval_refuses_missing_groups(model):
     calibrate(model, X, Y)
     with pytest.warns(UncertaintyWarning, match="network's units"):
         conformalize(model, NEW, 10 * NEW_Y)
-    with pytest.warns(UncertaintyWarning, match="given no `groups`"):
-        assert np.isinf(model(NEW).interval(groups=NEW_Y > 0)).all()
+    with pytest.raises(ValueError, match="has no groups"):
+        model(NEW).interval(groups=NEW_Y > 0)
 
 
 def test_scalar_inputs_in_a_dict_and_frames_of_any_length():
