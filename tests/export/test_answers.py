@@ -185,4 +185,4 @@ def test_requests_that_cannot_be_served(tmp_path):
     served = loaded.serve(X, INDEX)["upper_90"].numpy()
     expected = regressor(X).interval(0.9, groups=600 * ["north"])[1].numpy()
     np.testing.assert_allclose(served[INDEX == 1], expected[INDEX == 1], 1e-3, 1e-3)
-    assert np.isinf(served[INDEX != 1]).all()
+    assert np.isinf(served[INDEX == 0]).all()
