@@ -128,6 +128,7 @@ def test_class_weight_is_keyed_by_label_and_a_failed_fit_changes_nothing(labels)
     assert keras_nnip.audit(fitted.model_, stream, level=0.6).coverage == sets.mean()
 
 
+@support.about_tensorflow
 def test_large_ids_keep_every_digit():
     def lookup(X, y):
         ids = keras.layers.IntegerLookup(vocabulary=np.unique(X).tolist(), output_mode="one_hot")

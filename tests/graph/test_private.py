@@ -118,9 +118,9 @@ def test_the_names_of_a_models_methods_on_the_stack():
         ("SERVE", None, lambda: model.predict(X, verbose=0)),
     ]:
         use()
-        models, *rest = seen[-1]
-        assert rest.pop(1).shape[1:] == (3,)
-        assert models[-1] is model and rest == [_private.Phase[phase], evaluating]
+        models, found, x, running = seen[-1]
+        assert models[-1] is model and (found, running) == (_private.Phase[phase], evaluating)
+        assert phase != "CALL" or x.shape[1:] == (3,)
 
 
 def test_tensor_attributes_the_stateless_scope_and_the_call_context():

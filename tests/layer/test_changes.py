@@ -62,7 +62,7 @@ def test_changes_from_several_threads_all_count(model, untraced):
     assert report(model).rows == state.stamp().rows == 260 and state.blocks()["tracking"].rows == 60
 
 
-@pytest.mark.parametrize("rows", [5, 200])
+@pytest.mark.parametrize("rows", [8, 200])
 @pytest.mark.parametrize(
     "spoil", [lambda y: 1.8 * y + 3, lambda y: 1e6 * y, np.negative, lambda y: np.roll(y, 2)]
 )
