@@ -62,12 +62,18 @@ def test_changes_from_several_threads_all_count(model, untraced):
     assert report(model).rows == state.stamp().rows == 260 and state.blocks()["tracking"].rows == 60
 
 
-@pytest.mark.parametrize("rows", [8, 200])
+def _in_another_order(y):
+    return np.roll(y, len(y) // 2)
+
+
+@pytest.mark.parametrize("rows", [6, 150])
 @pytest.mark.parametrize(
-    "spoil", [lambda y: 1.8 * y + 3, lambda y: 1e6 * y, np.negative, lambda y: np.roll(y, 2)]
+    "spoil", [lambda y: 1.8 * y + 3, lambda y: 1e6 * y, np.negative, _in_another_order]
 )
 def test_update_refuses_targets_that_the_head_contradicts(model, spoil, rows, untraced):
-    x = np.c_[np.linspace(-1.5, 1.5, rows), np.zeros((rows, 2))][np.argsort(X[:rows, 0])]
+    x = X[np.asarray(model(X).novelty())[:, 0] < report(model).usual_novelty]
+    # Familiar rows from both ends, where a wrong sign or order is far from the truth.
+    x = x[np.argsort(x[:, 0])[np.r_[: rows // 2, -rows // 2 : 0]]]
     before, y = model.get_weights(), np.sin(x[:, 0])
     with pytest.raises(ValueError, match=r"At familiar inputs.*`calibrate`.*`track`"):
         update(model, x, spoil(y))
