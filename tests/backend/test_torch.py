@@ -21,6 +21,10 @@ X, Y = support.table()
 TARGET = torch.tensor(Y)
 
 
+class OwnLoader(DataLoader):
+    pass
+
+
 def _loader(**arguments):
     return DataLoader(TensorDataset(torch.tensor(X), TARGET), 32, **arguments)
 
@@ -120,7 +124,9 @@ def test_a_loader_is_data_and_calibration_leaves_its_order_alone(seeded):
     _assert_trained_alike(*pair)
     sd = predict(model, _loader()).stddev()
     assert keras_nnip.audit(model, _loader()).rows == keras_nnip.report(model).rows == 200
-    keras_nnip.conformalize(model, _loader())
+    held_out = TensorDataset(*map(torch.tensor, support.table(seed=1)))
+    keras_nnip.conformalize(model, OwnLoader(held_out, 32))
+    assert keras_nnip.report(model).guarantee == "conformal"
     calibrate(model, X, Y)
     np.testing.assert_allclose(sd, support.sd(model, X), 5e-3)
 
