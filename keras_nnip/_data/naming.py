@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
@@ -171,7 +171,7 @@ class Names:
         return {"columns": self.columns, "widths": self.widths, "targets": self.targets}
 
     def copy(self) -> "Names":
-        return Names(self.columns, self.widths, self.targets, self.categories)
+        return replace(self, renames=False, guessed=False)
 
     def require_same(self, other: "Names") -> None:
         """For rows that were opened before a stream had shown its names, and learnt their own."""
@@ -225,12 +225,13 @@ class Names:
             values.append(value)
             if found and not known:
                 learnt[key] = found
-                self._check_hash([found] if value.ndim == 1 and len(leaves) == 1 else [])
+                if value.ndim == 1 and len(leaves) == 1:
+                    self._check_hash(found)
         self.targets, self.guessed = self.targets | learnt, self.guessed or bool(learnt)
         return _packed(y, values)
 
-    def _check_hash(self, classes: list[list[str]]) -> None:
-        if classes and self.categories not in (None, zlib.crc32(ascii(classes).encode())):
+    def _check_hash(self, classes: list[str]) -> None:
+        if self.categories not in (None, zlib.crc32(ascii([classes]).encode())):
             raise ValueError(
                 "These labels list their categories in another order than the training rows' did, "
                 "so their codes mean other classes. Convert them with astype(y_train.dtype)."

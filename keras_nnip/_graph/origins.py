@@ -137,8 +137,9 @@ def frame_columns(model: keras.Model, x: Any) -> dict[int, list[Any]]:
     The columns of sequences of any length are only their positions, so those have none.
     """
     leaves = keras.tree.flatten(x)
-    any_length = any(None in t.shape[1:] for t in getattr(model, "inputs", None) or [])
-    if any_length or not any(map(is_frame, leaves)):
+    if not any(map(is_frame, leaves)):
+        return {}
+    if any(None in t.shape[1:] for t in getattr(model, "inputs", None) or []):
         return {}
     pairs = zip(input_numbers(model, x), leaves, strict=True)
     return {number: columns_of(leaf) for number, leaf in pairs if is_frame(leaf)}

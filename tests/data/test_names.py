@@ -88,10 +88,8 @@ def test_a_missing_replaced_or_ambiguous_name_raises(model, make):
 
 
 def test_a_numbered_column_that_was_replaced_raises():
-    assert names.order(["a", "b"], ["0", "1"]) == [0, 1] and names.order([1, 0], ["0", "1"]) == [
-        1,
-        0,
-    ]
+    assert names.order(["a", "b"], ["0", "1"]) == [0, 1]
+    assert names.order([1, 0], ["0", "1"]) == [1, 0]
     with pytest.raises(ValueError, match="lacks"):
         names.order([2, 1, 5], ["0", "1", "2"])
 
