@@ -126,14 +126,6 @@ def replace_input(op: Any, place: int, tensor: Any) -> None:
     op._update_input(place, tensor)
 
 
-def litert_ends(model: bytearray) -> tuple[Any, Any]:
-    """The tensors' numbers of a LiteRT file's inputs and of its outputs, as views of `model`."""
-    from tensorflow.lite.python import schema_py_generated  # TensorFlow is to drop it
-
-    graph = schema_py_generated.Model.GetRootAs(model).Subgraphs(0)
-    return graph.InputsAsNumpy(), graph.OutputsAsNumpy()
-
-
 @contextlib.contextmanager
 def ops_replaced(replacements: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
     """In this thread's graphs and their loops, an op of such a type gives way to its function."""

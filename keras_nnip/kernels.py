@@ -48,7 +48,7 @@ class Kernel:
         return cls(**config)
 
     def _family(self) -> _zonal.KernelFamily:
-        return _zonal.KernelFamily(custom=self.to_tfp)
+        return _zonal.KernelFamily(custom=self.to_tfp, compiles=False)
 
 
 @dataclass(frozen=True)

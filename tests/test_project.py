@@ -28,7 +28,7 @@ WITHOUT_KERAS = [
         "_conformal",
         "_likelihoods",
     ],
-    *["_screening", "_novelty", "_drift", "_inference", "_page"],
+    *["_screening", "_novelty", "_drift", "_inference", "_format", "_page"],
 ]
 TIERS = [
     *WITHOUT_KERAS,

@@ -20,8 +20,8 @@ from keras_nnip._data.models import by_head, ready_heads
 from keras_nnip._data.new_rows import new_rows
 from keras_nnip._data.reader import Chunk, Labelled, Reader
 from keras_nnip._data.streams import is_stream
+from keras_nnip._format.released import FORMAT_VERSION
 from keras_nnip._graph.origins import origins_of
-from keras_nnip._inference.schema import FORMAT_VERSION
 from keras_nnip._layer.audit import Audit
 from keras_nnip._layer.checks import check_share
 from keras_nnip._layer.distribution import PredictiveNormal

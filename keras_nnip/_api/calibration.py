@@ -19,8 +19,8 @@ from keras_nnip._data.batches import Batch, Batches
 from keras_nnip._data.reader import Reader
 from keras_nnip._data.rounds import as_one_pass
 from keras_nnip._data.workers import Workers
-from keras_nnip._gp.posterior import Statistics
 from keras_nnip._gp.problem import Problem
+from keras_nnip._gp.sparse import Sums
 from keras_nnip._graph.losses import decide
 from keras_nnip._inference import diagnostics, offsets, steps
 from keras_nnip._inference.diagnostics import Notes
@@ -72,7 +72,7 @@ class _Job:
         likelihood = self.problem.setup.likelihood
         self._smoothing = likelihood.smoothing(self.problem, self._features, workers.first)
 
-    def summand(self, rows: Rows) -> tuple[Statistics, Any, Any]:
+    def summand(self, rows: Rows) -> tuple[Sums, Any, Any]:
         rows, wild = outliers.without_wild(self._limits, rows)
         rows = self._removal.rows(rows)
         smoothed = () if self._smoothing is None else self._smoothing.sums(rows)

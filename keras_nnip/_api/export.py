@@ -30,7 +30,7 @@ from keras_nnip._export.request import (
     require_plain_names,
     signature_of,
 )
-from keras_nnip._inference.schema import FLOAT32_TOLERANCE
+from keras_nnip._format.stamp import FLOAT32_TOLERANCE
 from keras_nnip._layer.evaluation import Serving
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._warnings import warn

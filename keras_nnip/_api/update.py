@@ -18,13 +18,12 @@ from keras_nnip._data.models import ready_heads
 from keras_nnip._data.new_rows import new_rows
 from keras_nnip._data.reader import Reader, distribution_of
 from keras_nnip._data.workers import Workers, together
-from keras_nnip._gp.posterior import Statistics
+from keras_nnip._gp.sparse import Sums
 from keras_nnip._inference import diagnostics, steps
 from keras_nnip._inference.offsets import rest_setup
 from keras_nnip._inference.steps import statistics_of
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.state import Vectors
-from keras_nnip._predictive.ridge import Sums
 from keras_nnip._screening import contradiction, outliers
 
 _JUDGED_ROWS = 512  # of each few thousand
@@ -46,7 +45,7 @@ class _NewRows:
 
     def _sum_waiting(self) -> None:
         more, self._waiting = self._summand(Rows.concat(self._waiting)), []
-        self._sums = more if not (more and self._sums) else Sums(*map(np.add, self._sums, more))
+        self._sums = self._sums.plus(more) if more and self._sums else more
 
     def pooled(self, workers: Workers) -> tuple[Sample, Sums | None]:
         assert self._sampler is not None
@@ -70,7 +69,7 @@ def _contradictions(head: SparseGPHead, blocks: Blocks, rows: Rows) -> tuple[np.
 def _updated(
     head: SparseGPHead,
     blocks: Blocks,
-    added: Statistics,
+    added: Sums,
     sample: Sample,
     sums: Sums | None,
     weighted: bool,
@@ -80,7 +79,7 @@ def _updated(
     if not weighted:
         average = before / notes["rows"] / blocks["process"].features.weight_scale
         added, rows = added.times(average), rows._replace(weight=rows.weight * average)
-        sums = sums and Sums(*(float(average) * total for total in sums))
+        sums = sums and sums.times(average)
     exact = sample._replace(rows=rows)
     new = steps.update(rest_setup(setup), blocks, added, sums, exact, notes["rows"])
     new |= dict.fromkeys(guarantees.ENDED_BY_UPDATE)
@@ -128,7 +127,7 @@ def update(
             for head, blocks in old.items()
         }
 
-        def summand(i: int, rows: Rows) -> tuple[Statistics, Any]:
+        def summand(i: int, rows: Rows) -> tuple[Sums, Any]:
             head = reader.heads[i]
             judged = (
                 ()

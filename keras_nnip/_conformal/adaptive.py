@@ -6,14 +6,11 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._conformal.groups import KEY_LIMIT, place_among
-from keras_nnip._conformal.nonconformity import SIDES
-from keras_nnip._core.layout import Entry
 
 # The two-sided levels at whose normal scores a margin is kept, for each side.
 MARGIN_LEVELS = np.array([0, 0.2, 0.5, 0.8, 0.9, 0.95, 0.99, 0.998])
 # A length is usual once so many calls have had it.
 LONGEST_CALLS = 3
-_GROUP_NUMBERS = 2**15
 
 
 class Margins(NamedTuple):
@@ -21,12 +18,6 @@ class Margins(NamedTuple):
 
     scores: Any  # [L], ascending normal scores
     extra: Any  # [K + 1, SIDES, L], added to those
-
-    @classmethod
-    def entries(cls, outputs: int) -> "Margins":
-        size = len(MARGIN_LEVELS)
-        extra = Entry("margins.extra", outputs + 1, len(SIDES), size)
-        return cls(Entry("margins.scores", size), extra)
 
     def at(self, score: Any, side: int, outputs: Any) -> tf.Tensor:
         """Linear between the scores that are kept, and constant beyond them."""
@@ -44,11 +35,6 @@ class Tracking(NamedTuple):
     log_factors: Any  # [K + 1]: on the scale of `predictive()`, and last on that of the plain sum
     margins: Margins
 
-    @classmethod
-    def entries(cls, outputs: int) -> "Tracking":
-        counts = Entry("rows"), Entry("lengths", LONGEST_CALLS)
-        return cls(*counts, Entry("log_factors", outputs + 1), Margins.entries(outputs))
-
 
 class TrackedGroups(NamedTuple):
     """The same for each group of rows. A group with no outcomes has the overall factors."""
@@ -58,14 +44,6 @@ class TrackedGroups(NamedTuple):
     lengths: Any  # [G, LONGEST_CALLS]
     log_factors: Any  # [G, K + 1]
     margins: Margins  # shared, since a group has too few outcomes to show its tails
-
-    @classmethod
-    def entries(cls, outputs: int) -> "TrackedGroups":
-        size = max(_GROUP_NUMBERS // (outputs + 3), 1)
-        keys, rows = Entry("keys", size), Entry("rows", size)
-        lengths = Entry("lengths", size, LONGEST_CALLS)
-        factors = Entry("log_factors", size, outputs + 1)
-        return cls(keys, rows, lengths, factors, Margins.entries(outputs))
 
     def with_groups(self, keys: np.ndarray) -> "TrackedGroups":
         """As new arrays, with a place for each of `keys`."""

@@ -7,10 +7,9 @@ import tensorflow as tf
 from scipy import special
 
 from keras_nnip._conformal.groups import KEY_LIMIT, place_among
-from keras_nnip._conformal.learn_then_test import TESTS
 from keras_nnip._conformal.nonconformity import SIDES
 from keras_nnip._conformal.thresholds import Thresholds
-from keras_nnip._core.layout import Blocks, Entry
+from keras_nnip._core.layout import Blocks
 
 # What an `update` ends. A new calibration ends all of these.
 ENDED_BY_UPDATE = ("conformal", "alarms")
@@ -41,16 +40,6 @@ class Conformal(NamedTuple):
         """Enough scores for `MOST_GROUPS` with one output, and for a few with any outputs."""
         return 56 * MOST_GROUPS + 56 * slots
 
-    @classmethod
-    def entries(cls, slots: int, accepts: bool) -> "Conformal":
-        return cls(
-            rows=Entry("rows"),
-            slots=Entry("slots"),
-            groups=Entry("groups", MOST_GROUPS),
-            thresholds=Thresholds.entries("thresholds", cls.room(slots)),
-            acceptance=Thresholds.entries("acceptance", TESTS) if accepts else None,
-        )
-
     def has_groups(self) -> tf.Tensor:
         return (self.rows > 0) & (self.groups[0] < KEY_LIMIT)
 
@@ -69,10 +58,6 @@ class Alarms(NamedTuple):
 
     rows: Any  # []
     novelties: Thresholds  # one cell
-
-    @classmethod
-    def entries(cls) -> "Alarms":
-        return cls(Entry("rows"), Thresholds.entries("novelties", ALARM_SCORES))
 
 
 def in_force(blocks: Blocks) -> tuple[str | None, int]:

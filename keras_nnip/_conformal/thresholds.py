@@ -16,7 +16,6 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._conformal.histogram import Histogram
-from keras_nnip._core.layout import Entry
 from keras_nnip._core.rounding import with_margin
 
 # So that 0.9 of 10 is 9, whichever way it was rounded.
@@ -89,10 +88,6 @@ class Thresholds(NamedTuple):
 
     keys: Any  # [size], ascending: the cell's number plus that level
     scores: Any  # [size]
-
-    @classmethod
-    def entries(cls, name: str, size: int) -> "Thresholds":
-        return cls(Entry(f"{name}.keys", size), Entry(f"{name}.scores", size))
 
     @staticmethod
     def spare(size: int, overall: int) -> int:

@@ -24,36 +24,34 @@ def distances(rows: np.ndarray, points: np.ndarray) -> np.ndarray:
     return np.sqrt(squares, out=squares)
 
 
-def squared_distance_matrix(
-    rows: tf.Tensor, points: tf.Tensor, factor: float = 1, added: Any = 0
-) -> tf.Tensor:
-    """`factor (|row - point|² + added)`, on the device. Rounding may leave it a little below 0.
+def squared_distance_matrix(rows: tf.Tensor, points: tf.Tensor, added: Any = 0) -> tf.Tensor:
+    """`|row - point|² + added`, on the device. Rounding may leave it a little below 0.
 
     It is a single product, since each further pass over `[N, M]` would cost as much again.
     """
     norms = squared_norm(points) + added
     left = tf.concat([rows, squared_norm(rows), tf.ones_like(rows[:, :1])], 1)
-    right = factor * tf.concat([-2 * points, tf.ones_like(norms), norms], 1)
+    right = tf.concat([-2 * points, tf.ones_like(norms), norms], 1)
     return matmul(left, tf.transpose(right))
 
 
-def usual_distance(apart: np.ndarray, size: float, quantile: float) -> float:
-    """From rows to their nearest point, given all distances `[N, M]` and the rows' usual norm.
+def usual_distances(apart: np.ndarray) -> np.ndarray:
+    """From each row to its nearest point, given all distances `[N, M]`, as for a new row.
 
-    A row that is a point is as far as its nearest other one.
+    A point was made from the row that is nearest to it, so it does not count for that one.
     """
-    others = np.where(apart > 1e-6 * (1 + size), apart, 2 * size)
-    return float(np.quantile(others.min(1), quantile))
+    most = apart.max()
+    return apart.min(1, where=apart > apart.min(0) + 1e-6 * (1 + most), initial=most)
 
 
 def farthest(rows: np.ndarray, points: np.ndarray, count: int, least: float) -> np.ndarray:
-    """The points, and up to `count` rows, each the farthest from those before it."""
-    squares, norms = distances(rows, points).min(1) ** 2, np.sum(rows**2, 1)
-    chosen: list[int] = []
-    while len(chosen) < count and squares.max() > least**2 + 1e-12 * (1 + norms.max()):
-        chosen.append(int(squares.argmax()))
-        squares = np.minimum(squares, norms - 2 * rows @ rows[chosen[-1]] + norms[chosen[-1]])
-    return np.r_[points, rows[chosen]]
+    """The places of up to `count` rows, each the farthest from the points and those before it."""
+    squares, norms = squared_distances(rows, points).min(1), np.sum(rows**2, 1)
+    limit, chosen = least**2 + 1e-12 * (1 + norms.max()), list[int]()
+    while len(chosen) < count and squares[place := int(squares.argmax())] > limit:
+        chosen.append(place)
+        squares = np.minimum(squares, norms - rows @ (2 * rows[place]) + norms[place])
+    return np.array(chosen, int)
 
 
 def nearest_rows(queries: np.ndarray, rows: np.ndarray, count: int, among: bool) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-# A calibration: named tuples of tensors, by the names in `_inference/schema.py`.
+# A calibration: named tuples of tensors, by the names in `_format/blocks.py`.
 Blocks = Mapping[str, Any]
 
 DEGREES = 11  # the terms of a unit's series, on the spectral route

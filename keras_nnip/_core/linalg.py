@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+_GRAM_BLOCK = 192
+
 
 def squared_norm(rows: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.square(rows), -1, keepdims=True)
@@ -14,10 +16,23 @@ def add_diagonal(matrix: tf.Tensor, diagonal: tf.Tensor | float) -> tf.Tensor:
     return tf.linalg.set_diag(matrix, tf.linalg.diag_part(matrix) + diagonal)
 
 
+def gram_matrix(features: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+    """`Φᵀ diag(w) Φ`. TensorFlow has no symmetric product, so it takes the lower blocks alone."""
+    width = features.shape[1]
+    count = 1 if (features.shape[0] or 0) < width else max(round(width / _GRAM_BLOCK), 1)
+    blocks = tf.split(features, [len(part) for part in np.array_split(range(width), count)], 1)
+    lower = [
+        [tf.matmul(weighted, right, transpose_a=True) for right in blocks[: i + 1]]
+        for i, weighted in enumerate(weights * block for block in blocks)
+    ]
+    upper = [[tf.transpose(row[i]) for row in lower[i + 1 :]] for i in range(count)]
+    return tf.concat([tf.concat(a + b, 1) for a, b in zip(lower, upper, strict=True)], 0)
+
+
 def whitener(matrix: tf.Tensor) -> tf.Tensor:
     """`W` with `W Wᵀ = matrix⁻¹`, from one Cholesky factor."""
     factor = tf.linalg.LinearOperatorLowerTriangular(tf.linalg.cholesky(matrix))
-    return tf.transpose(factor.solve(tf.eye(len(matrix), dtype=matrix.dtype)))
+    return tf.transpose(factor.solve(tf.eye(tf.shape(matrix)[0], dtype=matrix.dtype)))
 
 
 def pad_to(tensor: tf.Tensor, *shape: int) -> tf.Tensor:

@@ -142,8 +142,10 @@ class SmootherRecipe(NamedTuple):
     ramp_height: float = 0.06  # where the kernel's sd is 1
     ramp_margin: float = 0.99  # they go if the error without them is below this share
     vacant_share: float = 1 / 8  # of the places for points, kept for later rows
+    blends_per_row: int = 3  # the most, where there is room
     radius_quantile: float = 0.98  # of the training rows' distances to a point; beyond it is far
-    ridges: tuple[float, ...] = tuple(np.logspace(-7, 2, 19))
+    ridges: tuple[float, ...] = tuple(np.logspace(-7, 2, 37))
+    ridge_preference: float = 0.002  # the error counts `ρ^-a` times, so that a tie smooths more
     ridge_targets: int = 2**14  # a ridge is chosen on this many, but on no fewer rows than this:
     least_ridge_rows: int = 256
 

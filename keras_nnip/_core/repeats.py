@@ -1,4 +1,4 @@
-"""Which of a sample's rows share an input, and what leaving an input out does to its errors.
+"""Which of a sample's rows share an input.
 
 A fresh row either repeats an input that was seen, or has a new one. Leaving out one copy shows the
 errors of the first kind, and leaving out all the rows with that input shows those of the second.
@@ -75,8 +75,3 @@ class Repeats(NamedTuple):
     def once(self) -> np.ndarray:
         """`[N, 1]`: weights under which each input counts once."""
         return 1 / _sizes(self.group)[:, None]
-
-    def errors_without_input(self, residual: Any, leverage: Any) -> np.ndarray:
-        """A linear fit's errors, had it seen no row with the same input: `r + Σhr / (1 - Σh)`."""
-        kept = np.maximum(1 - self.total(leverage), 1e-6)
-        return np.asarray(residual) + self.total(leverage * residual) / kept

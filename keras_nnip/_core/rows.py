@@ -53,7 +53,8 @@ class Rows(NamedTuple):
         return each_column(lambda *columns: tf.concat(columns, 0), *parts)
 
     def take(self, index: np.ndarray) -> "Rows":
-        return each_column(lambda column: tf.constant(np.asarray(column)[index]), self)
+        index = tf.constant(index, tf.int64)
+        return each_column(lambda column: tf.gather(column, index), self)
 
     def part(self, start: int, stop: int) -> "Rows":
         if start == 0 and stop >= self.size:

@@ -143,7 +143,7 @@ def checked(rows: Rows, setup: Setup) -> Rows:
         "target": [rows.target],
         "input or the network's output": [column for column in rows.query if column is not None],
     }.items():
-        if not all(np.isfinite(tensor).all() for tensor in tensors):
+        if not all(tf.reduce_all(tf.math.is_finite(tensor)) for tensor in tensors):
             raise ValueError(
                 f"Some rows have NaN or infinity in the {name}. A row counts only when it is "
                 "whole, so drop those rows, fill them in, or wait for their values. If the "

@@ -9,20 +9,20 @@ import numpy as np
 import tensorflow as tf
 from scipy import special
 
-from keras_nnip._core.layout import MAX_AXES, Blocks, Entry, Layout
+from keras_nnip._core.blends import BLENDED_ROWS
+from keras_nnip._core.layout import MAX_AXES, Blocks, Layout
 from keras_nnip._core.recipe import CopyRecipe, DriftRecipe
 from keras_nnip._core.repeats import recur_by_nature
 from keras_nnip._core.sample import Sample
 from keras_nnip._drift import two_sample
-from keras_nnip._drift.pca import AXES, LEADING_AXES, PCA
+from keras_nnip._drift.pca import PCA
 from keras_nnip._gp.categories import Slot
 from keras_nnip._gp.problem import Problem
-from keras_nnip._likelihoods.protocol import Likelihood
 
 # The reference's own error is the same for every batch, and a large batch would meet an unlucky
 # one with an alarm every time. So a batch counts for no more rows than the reference, or this.
 _ALWAYS_COUNTED = 500
-_QUANTILES = 32
+QUANTILES = 32
 _QUANTILES_IN_ALL = 8192  # wide inputs have fewer for each column, and at least 4
 
 
@@ -110,26 +110,8 @@ class Columns(NamedTuple):
         return tf.nest.map_structure(np.asarray, self)
 
 
-def _quantile_count(layout: Layout) -> int:
-    return int(np.clip(_QUANTILES_IN_ALL // layout.inputs, 4, _QUANTILES))
-
-
-def entries(layout: Layout, likelihood: Likelihood) -> Columns:
-    def sketch(name: str, width: int, count: int) -> Sketch:
-        shapes = (width, count), (width, 1), (width, 2 * count), (width, 2 * count), ()
-        pairs = zip(Sketch._fields, shapes, strict=True)
-        return Sketch._make(Entry(f"{name}.{field}", *shape) for field, shape in pairs)
-
-    d, axes = layout.inputs, min(layout.inputs, AXES)
-    shapes = {"centre": (d,), "scale": (d,), "axes": (d, axes), "variances": (axes + 1,)}
-    return Columns(
-        sketch("each", d, _quantile_count(layout)),
-        PCA._make(Entry(f"summaries.{name}", *shape) for name, shape in shapes.items()),
-        sketch("whole", min(d, LEADING_AXES) + 2, _QUANTILES),
-        Entry("seen"),
-        Entry("held_out"),
-        Entry("new", layout.ids),
-    )
+def quantile_count(layout: Layout) -> int:
+    return int(np.clip(_QUANTILES_IN_ALL // layout.inputs, 4, QUANTILES))
 
 
 def _arrays(recipe: CopyRecipe, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
@@ -155,10 +137,12 @@ def _taken_for_axes(recipe: DriftRecipe, weight: np.ndarray) -> np.ndarray:
 def fit(problem: Problem, blocks: Blocks) -> Columns:
     layout, sample, network = problem.setup.layout, problem.training, problem.network
     recipe, (inputs, weight) = problem.recipe.drift, _arrays(problem.recipe.copies, sample)
-    each = Sketch.of(inputs, weight, _quantile_count(layout))
+    each = Sketch.of(inputs, weight, quantile_count(layout))
     new = [_new_share(inputs[:, i], weight, slot) for i, slot in enumerate(network.slots)]
     taken = _taken_for_axes(recipe, weight)
-    pca = PCA.of(recipe, inputs[taken > 0] if taken.any() else inputs, layout.ids)
+    pca = PCA.of(
+        recipe, inputs[taken > 0] if np.sum(taken > 0) >= BLENDED_ROWS else inputs, layout.ids
+    )
     if (rest := weight > taken).any():
         inputs, weight = inputs[rest], (weight - taken)[rest]
     # A trained layer or a vocabulary treats its training rows unlike any others.
@@ -170,5 +154,5 @@ def fit(problem: Problem, blocks: Blocks) -> Columns:
     ):
         sample = problem.validation
         inputs, weight = _arrays(problem.recipe.copies, sample)
-    whole = Sketch.of(pca(inputs), weight, _QUANTILES)
+    whole = Sketch.of(pca(inputs), weight, QUANTILES)
     return Columns(each, pca, whole, sample.seen, sample is problem.validation, np.array(new))

@@ -1,9 +1,7 @@
 """How each format is written, and how it is run."""
 
 import importlib
-import re
 import tempfile
-import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -19,7 +17,6 @@ from keras_nnip._export.special import FROM_BASIC_OPS
 
 Served = Callable[..., dict[str, Any]]
 _PRODUCTS = ("Mul", "MatMul", "BatchMatMulV2")
-_LATER_OUTPUT = re.compile(r"(predictive_(mean|probs)|accept_[\d_]+)$")
 
 
 class Program(NamedTuple):
@@ -109,19 +106,6 @@ def require_litert(model: keras.Model) -> None:
             )
 
 
-def _in_released_order(content: bytes, names: list[str], arguments: int) -> bytearray:
-    """LiteRT's callers may go by position, so `group` and the later outputs go last."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # a runtime's notices are about a call that we made
-        runner = tf.lite.Interpreter(model_content=content).get_signature_runner()
-    last = [runner.get_input_details()[names[-1]]["index"]] * (arguments > 1)
-    last += [v["index"] for k, v in runner.get_output_details().items() if _LATER_OUTPUT.search(k)]
-    model = bytearray(content)
-    for ends in _private.litert_ends(model):
-        ends[:] = sorted(ends, key=last.__contains__)
-    return model
-
-
 def litert(program: Program, path: str) -> Callable[[], Served]:
     program = program._replace(function=_without_zero_factors(program.function))
     with tempfile.TemporaryDirectory() as folder:
@@ -131,7 +115,7 @@ def litert(program: Program, path: str) -> Callable[[], Served]:
         converter = tf.lite.TFLiteConverter.from_saved_model(folder, ["serving_default"])
         converter.canonicalizing_inf_as_min_max_float = False  # An open end is infinite.
         content = converter.convert()
-    Path(path).write_bytes(_in_released_order(content, names, len(program.arguments)))
+    Path(path).write_bytes(content)
 
     def load() -> Served:
         runner = tf.lite.Interpreter(model_content=Path(path).read_bytes()).get_signature_runner()

@@ -91,8 +91,6 @@ def write(program: Program, path: str) -> Callable[[], Served] | None:
     model, _ = tf2onnx.convert.from_function(
         function, program.arguments, custom_rewriter=[_true_selections]
     )
-    order = list(traced.structured_outputs)
-    model.graph.output.sort(key=lambda output: order.index(output.name))
     _embed_captures(model.graph, traced)
     _mend_float64(model)
     onnx.save(model, path)

@@ -75,11 +75,6 @@ def _prefix(model: keras.Model, place: int, path: tuple[Any, ...]) -> str:
     return "_".join(map(str, path))
 
 
-def _joined(prefixes: list[str], parts: list[Named]) -> Named:
-    pairs = zip(prefixes, parts, strict=True)
-    return {start + name: tensor for start, part in pairs for name, tensor in part.items()}
-
-
 def named_outputs(
     model: keras.Model,
     structure: Any,
@@ -88,7 +83,7 @@ def named_outputs(
     serving: Serving | None = None,
     unchecked: Sequence[tf.Tensor] = (),
 ) -> Named:
-    """`structure` is what `model` has returned. ONNX's callers rely on the names' order.
+    """`structure` is what `model` has returned.
 
     `unchecked` are the inputs in which the network does not itself look for NaN.
     """
@@ -98,7 +93,8 @@ def named_outputs(
         prefixes = [f"{name}_" for name in names]
     groups = None if request.keys is None else ListedGroups(request.keys, group)
 
-    def guarded(output: Any, named: Named) -> Named:
+    def served(output: Any) -> Named:
+        named = _bars(output, request, groups, serving) | _answers(output, request, serving)
         needed = serving is not None and serving.basic_ops and evaluation_of(output)
         return for_finite_rows(named, output, unchecked) if needed else named
 
@@ -108,8 +104,10 @@ def named_outputs(
                 "`errors` serves `accept`, which is for a classifier with one class a row. This "
                 "model has no such output. Leave out `errors`."
             )
-        bars = _joined(prefixes, [guarded(o, _bars(o, request, groups, serving)) for o in outputs])
-        answers = _joined(prefixes, [guarded(o, _answers(o, request, serving)) for o in outputs])
+        return {
+            prefix + name: tensor
+            for prefix, output in zip(prefixes, outputs, strict=True)
+            for name, tensor in served(output).items()
+        }
     except (ValueError, RuntimeError) as error:
         raise RefusedByHeadError from error
-    return {name: bars[name] for name in sorted(bars)} | answers

@@ -9,8 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._core.blends import blends
 from keras_nnip._core.distances import farthest, squared_distance_matrix
-from keras_nnip._core.layout import Entry, Layout
+from keras_nnip._core.layout import Layout
+from keras_nnip._core.rows import Rows
 from keras_nnip._gp.widening import Widening
 
 
@@ -38,17 +40,6 @@ class Extrapolation(NamedTuple):
     discount: tf.Tensor  # [K], the share of that which is the GP's error
     widening: Widening
 
-    @classmethod
-    def entries(cls, layout: Layout) -> "Extrapolation":
-        return cls(
-            landmarks=Entry("caution.landmarks", landmark_counts(layout)[1], layout.coordinates),
-            radius=Entry("caution.radius"),
-            slope=Entry("caution.slope"),
-            usual_offset=Entry("caution.usual_offset", layout.variances),
-            discount=Entry("caution.discount", layout.variances),
-            widening=Widening.entries(layout.variances),
-        )
-
     def distance(self, embedded: tf.Tensor) -> tf.Tensor:
         """`[N, 1]`: `D`, to the nearest landmark."""
         nearest = tf.reduce_min(squared_distance_matrix(embedded, self.landmarks), 1, keepdims=True)
@@ -68,8 +59,9 @@ class Extrapolation(NamedTuple):
         usual = self.usual_offset * scale
         return offset - self.discount * tf.minimum(tf.maximum(offset, -usual), usual)
 
-    def with_rows(self, embedded: np.ndarray) -> "Extrapolation":
-        """With landmarks on the rows beyond the radius. They take up to half of the spare ones."""
-        used, count = self.used, len(self.landmarks)
-        found = farthest(embedded, used, (count - len(used) + 1) // 2, float(self.radius))
+    def with_rows(self, embedded: np.ndarray, rows: Rows) -> "Extrapolation":
+        """With landmarks by the rows beyond the radius. They take up to half of the spare ones."""
+        used, count, radius = self.used, len(self.landmarks), float(self.radius)
+        far = farthest(embedded, used, (count - len(used) + 1) // 2, radius)
+        found = np.r_[used, blends(rows, embedded, far, "landmarks", radius)]
         return self._replace(landmarks=filled(found, count))

@@ -3,16 +3,19 @@
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._core.blends import blends
 from keras_nnip._core.linalg import squared_norm
 from keras_nnip._core.recipe import PriorRecipe
 from keras_nnip._core.rows import Rows, weighted_mean
 from keras_nnip._gp import inducing
-from keras_nnip._gp.inducing import choose_points
+from keras_nnip._gp.inducing import pivot_rows
 from keras_nnip._gp.kernels import KernelFamily
 from keras_nnip._gp.metric import Metric, fit_metric
-from keras_nnip._gp.posterior import Spectrum, Statistics, maximise_evidence
+from keras_nnip._gp.posterior import maximise_evidence
 from keras_nnip._gp.problem import Network, Problem
 from keras_nnip._gp.process import Features
+from keras_nnip._gp.solver import Solver
+from keras_nnip._gp.sparse import SparseGP, Sums
 
 
 def _unscaled(problem: Problem, variables: inducing.Inducing, outputs: int) -> Features:
@@ -58,21 +61,30 @@ def _gradients(
     return [of_outputs, gradient(units, 1.0) if separate else of_outputs]
 
 
-def _embedded(
+def _metric(
     recipe: PriorRecipe, network: Network, rows: Rows, output_scale: tf.Tensor, isotropy: float
-) -> tuple[Metric, tf.Tensor]:
-    """The metric, and the rows in it. It skips the category ids, which have no distances."""
+) -> Metric:
+    """It skips the category ids, which have no distances."""
     inputs, of_outputs, of_units = (
         part[:, len(network.slots) :]
         for part in (rows.inputs, *_gradients(recipe, network, rows, output_scale))
     )
     influence = tf.sqrt(tf.reduce_mean(tf.square(of_units), 0)) if network.has_columns else None
-    metric = fit_metric(recipe, inputs, of_outputs, isotropy, influence)
-    return metric, metric(inputs)
+    return fit_metric(recipe, inputs, of_outputs, isotropy, influence)
+
+
+def _points(problem: Problem, metric: Metric) -> tuple[np.ndarray, tf.Tensor]:
+    """The inducing points, and the training rows, in the metric."""
+    rows, setup = problem.training_rows, problem.setup
+    embedded = metric(rows.inputs[:, setup.layout.ids :])
+    first = problem.first_copies
+    candidates = tf.gather(embedded, first)
+    pivots = pivot_rows(problem.recipe.prior, setup.family, candidates, setup.layout.points)
+    return blends(rows, embedded.numpy(), first[pivots], "points"), embedded
 
 
 def _best_length(
-    recipe: PriorRecipe, family: KernelFamily, points: tf.Tensor, embedded: tf.Tensor, rows: Rows
+    recipe: PriorRecipe, family: KernelFamily, points: np.ndarray, embedded: tf.Tensor, rows: Rows
 ) -> float:
     """The length of greatest evidence, found by stepping from the usual one to its neighbours."""
     rows, embedded = rows.part(0, recipe.length_rows), embedded[: recipe.length_rows]
@@ -83,10 +95,8 @@ def _best_length(
             variables = inducing.at_points(
                 family, family.lengths[index], points[: recipe.length_points]
             )
-            features = variables.features(family, embedded)
-            statistics = Statistics.of(features, rows.target, rows.weight)
-            spectrum = Spectrum.of(statistics, features.shape[1])
-            costs[index] = float(tf.reduce_sum(maximise_evidence(recipe, spectrum)[1]))
+            sums = Sums.of(SparseGP(family, variables).design(embedded), rows.target, rows.weight)
+            costs[index] = np.sum(maximise_evidence(recipe, sums, Solver(sums.gram))[1])
         return costs[index]
 
     best = family.lengths.index(family.usual_length)
@@ -112,9 +122,8 @@ def regression_features(problem: Problem) -> Features:
     recipe, network, rows = problem.recipe.prior, problem.network, problem.training_rows
     family, count = problem.setup.family, problem.setup.layout.points
     centre, scale = _target_moments(rows)
-    metric, embedded = _embedded(recipe, network, rows, scale, recipe.regression_isotropy)
-    distinct = metric(problem.distinct_rows.inputs[:, len(network.slots) :])
-    points = choose_points(recipe, family, distinct, count)
+    metric = _metric(recipe, network, rows, scale, recipe.regression_isotropy)
+    points, embedded = _points(problem, metric)
     weight = tf.constant(problem.repeats.independent_share * rows.relative_weight())
     standard = rows._replace(target=(rows.target - centre) / scale, weight=weight)
     length = _best_length(recipe, family, points, embedded, standard)
@@ -129,10 +138,8 @@ def classification_features(problem: Problem) -> Features:
     """As for regression, but with no labels, and more weight on what the network ignores."""
     recipe, network, rows = problem.recipe.prior, problem.network, problem.distinct_rows
     family, count = problem.setup.family, problem.setup.layout.points
-    metric, embedded = _embedded(
-        recipe, network, rows, tf.ones([1], tf.float64), recipe.classifier_isotropy
-    )
-    points = choose_points(recipe, family, embedded, count)
+    metric = _metric(recipe, network, rows, tf.ones([1], tf.float64), recipe.classifier_isotropy)
+    points, _ = _points(problem, metric)
     length = min(family.lengths, key=lambda length: abs(length - recipe.classifier_length))
     features = _unscaled(problem, inducing.at_points(family, length, points).padded(count), 1)
     return _with_units(recipe, features._replace(metric=metric), rows)
@@ -148,10 +155,11 @@ def unit_features(problem: Problem) -> Features:
     else:
         # Nodes on the data alone would say nothing of the units between and around it.
         noise = tf.random.stateless_normal(rows.inputs.shape, (0, 3), dtype=tf.float64)
-        around = rows.inputs + noise * tf.math.reduce_std(rows.inputs, 0) / 2
-        candidates = tf.reshape(tf.stack([rows.inputs, around], 1), [2 * rows.size, -1])
-        nodes = inducing.at_points(family, length, choose_points(recipe, family, candidates, count))
-        nodes = nodes.padded(count)
+        noise *= tf.math.reduce_std(rows.inputs, 0) / 2
+        moves = tf.reshape(tf.stack([0 * noise, noise], 1), [2 * rows.size, -1]).numpy()
+        pivots = pivot_rows(recipe, family, tf.repeat(rows.inputs, 2, 0) + moves, count)
+        points = blends(rows, rows.inputs.numpy(), pivots // 2, "nodes") + moves[pivots]
+        nodes = inducing.at_points(family, length, points).padded(count)
         variables = inducing.node_units(nodes, network.run(nodes.points)[0])
     features = _unscaled(problem, variables, 1)
     if not rows.target.shape[1]:

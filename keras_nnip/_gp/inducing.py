@@ -6,14 +6,14 @@ Each kind gives whitened features `φ(x) = K_zz^(-1/2) k_zx`, so that `Q(x, x') 
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from keras_nnip._core.arithmetic import matmul
 from keras_nnip._core.linalg import add_diagonal, pad_to, whitener
 from keras_nnip._core.recipe import PriorRecipe
 from keras_nnip._gp import spectral
-from keras_nnip._gp.kernels import KernelFamily, polar
+from keras_nnip._gp.kernels import KernelFamily
 
 # Caps how far whitening can magnify float32's rounding of the kernel values.
 POINT_JITTER = 1e-6
@@ -34,27 +34,19 @@ class Inducing(NamedTuple):
     length: tf.Tensor  # []
     terms: tf.Tensor  # [DEGREES] on the spectral route, else [0]
 
-    def basis(self, family: KernelFamily, x: tf.Tensor) -> tf.Tensor:
-        if not self.terms.shape[0]:
-            return family.at(self.length).matrix(x, self.points)
-        radius, direction = polar(x)
-        cosine = matmul(direction, tf.transpose(self.points))
-        return radius * spectral.series(self.terms, cosine, self.points.shape[1])
-
-    def features(self, family: KernelFamily, x: tf.Tensor) -> tf.Tensor:
-        return self.basis(family, x) @ self.whitening
-
     def padded(self, count: int) -> "Inducing":
         """With points added, whose features are zero, until there are `count`."""
         points = pad_to(self.points, count, self.points.shape[1])
         return self._replace(points=points, whitening=pad_to(self.whitening, count, count))
 
 
-def at_points(family: KernelFamily, length: float, points: tf.Tensor) -> Inducing:
-    """Ordinary inducing points."""
-    scale = tf.constant(length, tf.float64)
-    gram = family.at(scale).matrix(points, points)
-    gram = add_diagonal(gram, POINT_JITTER * tf.linalg.diag_part(gram))
+def at_points(
+    family: KernelFamily, length: float, points: Any, jitter: float = POINT_JITTER
+) -> Inducing:
+    """Ordinary inducing points. Any that are added at the end leave the others' features alone."""
+    scale, points = tf.constant(length, tf.float64), tf.convert_to_tensor(points)
+    gram = family.operator(scale, points).to_dense()
+    gram = add_diagonal(gram, jitter * tf.linalg.diag_part(gram))
     return Inducing(points, whitener(gram), scale, tf.zeros([0], tf.float64))
 
 
@@ -96,8 +88,7 @@ def node_units(nodes: Inducing, values: tf.Tensor) -> Inducing:
 @lru_cache(maxsize=32)
 def _pivot_finder(family: KernelFamily, size: int, width: int, count: int) -> Any:
     def pivots(candidates: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        kernel = family.at(tf.constant(family.usual_length, candidates.dtype))
-        matrix = tfp.experimental.linalg.LinearOperatorPSDKernel(kernel, candidates)
+        matrix = family.operator(tf.constant(family.usual_length, candidates.dtype), candidates)
         factor, rank, _ = tfp.math.low_rank_cholesky(matrix, count, trace_rtol=1e-12)
         # TFP does not return the pivots, but each holds the largest entry of its column.
         return tf.argmax(factor, 0), rank
@@ -106,15 +97,15 @@ def _pivot_finder(family: KernelFamily, size: int, width: int, count: int) -> An
     return compiled.get_concrete_function(tf.TensorSpec([size, width], tf.float64))
 
 
-def choose_points(
+def pivot_rows(
     recipe: PriorRecipe, family: KernelFamily, rows: tf.Tensor, count: int
-) -> tf.Tensor:
-    """At most `count` distinct rows that leave the least prior variance unexplained."""
+) -> np.ndarray:
+    """The places of up to `count` rows that leave the least prior variance unexplained."""
     if len(rows) <= count:
-        return rows
+        return np.arange(len(rows))
     most = max(recipe.least_candidates, 3 * count)
     # Repeating rows up to a power of two lets similar sample sizes share one trace.
     size = min(most, 1 << (len(rows) - 1).bit_length())
     index = tf.range(size) % len(rows)
     pivots, rank = _pivot_finder(family, size, rows.shape[1], count)(tf.gather(rows, index))
-    return tf.gather(rows, tf.unique(tf.gather(index, pivots[:rank])).y)
+    return tf.unique(tf.gather(index, pivots[:rank])).y.numpy()

@@ -25,9 +25,10 @@ def joint_factor(
     """The shift `[K, N]` from the network's mean, and the Cholesky factor `[K, N, N]`."""
     at, _ = process.locate(family, rows.inputs, rows.units)
     signs = tf.ones_like(moments.function) if rows.offsets is None else tf.sign(rows.factor)
-    kernel, x = family.at(process.features.inducing.length), process.features.embed(rows.inputs)
+    length, x = process.features.inducing.length, process.features.embed(rows.inputs)
     step = max(1, _STRIP_ENTRIES // len(x))
-    prior = tf.concat([kernel.matrix(x[i : i + step], x) for i in range(0, len(x), step)], 0)
+    strips = (family.operator(length, x[i : i + step], x) for i in range(0, len(x), step))
+    prior = tf.concat([strip.to_dense() for strip in strips], 0)
     factors = []
     for k, remaining in enumerate(tf.unstack(process.posterior.remaining[:, :-1], axis=1)):
         left = tf.concat([at.points * (remaining - 1), at.units], 1)

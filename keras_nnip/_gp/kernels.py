@@ -14,7 +14,7 @@ import tensorflow_probability as tfp
 from keras_nnip._core.arithmetic import Arithmetic, matmul
 from keras_nnip._core.linalg import squared_norm
 
-PSDKernel = tfp.math.psd_kernels.PositiveSemidefiniteKernel
+psd = tfp.math.psd_kernels
 # κ, from the versine `1 - u·u'` and a length scale. A cosine would round the near ones to 1.
 Profile = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
@@ -35,27 +35,20 @@ def neural_tangent(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
     return (order_one + (1 - versine) * order_zero) / 2
 
 
-def _chord(versine: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-    # The floor keeps the gradient finite on top of an inducing point.
-    return tf.sqrt(tf.maximum(versine, 1e-30)) * (2**0.5 * scale)
+def at_squared_distances(kernel: Any, squares: tf.Tensor) -> tf.Tensor:
+    """One of TFP's stationary kernels. Its own `matrix` would take no notice of `Arithmetic`."""
+    return kernel._apply_with_distance(None, None, squares)
 
 
-def matern12(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-    return tf.exp(_chord(versine, -1 / length))
+def _of_chord(stationary: Any) -> Profile:
+    def profile(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+        return at_squared_distances(stationary(length_scale=length), 2 * tf.nn.relu(versine))
+
+    return profile
 
 
-def matern32(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-    exponent = _chord(versine, -(3**0.5) / length)
-    return (1 - exponent) * tf.exp(exponent)
-
-
-def matern52(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-    exponent = _chord(versine, -(5**0.5) / length)
-    return (1 + (versine * (10 / 3 / tf.square(length)) - exponent)) * tf.exp(exponent)
-
-
-def rbf(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-    return tf.exp(versine * (-1 / tf.square(length)))
+matern12, matern32 = _of_chord(psd.MaternOneHalf), _of_chord(psd.MaternThreeHalves)
+matern52, rbf = _of_chord(psd.MaternFiveHalves), _of_chord(psd.ExponentiatedQuadratic)
 
 
 def polar(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -64,7 +57,7 @@ def polar(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return radius, tf.concat([x, tf.ones_like(radius)], -1) / radius
 
 
-class ZonalKernel(PSDKernel):  # type: ignore[valid-type, misc]
+class ZonalKernel(psd.PositiveSemidefiniteKernel):  # type: ignore[name-defined]
     """A TFP kernel whose matrix is one product and one elementwise pass."""
 
     def __init__(self, profile: Profile, length: tf.Tensor) -> None:
@@ -100,11 +93,12 @@ def diagonal(kernel: Any, x: tf.Tensor) -> tf.Tensor:
 
 @dataclass(frozen=True)
 class KernelFamily:
-    """A kernel up to its length scale: zonal with a `profile`, or else the user's `custom` one."""
+    """A kernel up to its length scale: zonal with a `profile`, or else a `custom` one of TFP's."""
 
     profile: Profile | None = None
     lengths: tuple[float, ...] = (1.0,)
     custom: Callable[[tf.DType], Any] | None = None
+    compiles: bool = True  # whether XLA is known to take it
 
     @property
     def usual_length(self) -> float:
@@ -115,3 +109,11 @@ class KernelFamily:
             return ZonalKernel(self.profile, length)
         assert self.custom is not None
         return self.custom(length.dtype)
+
+    def operator(self, length: tf.Tensor, x1: tf.Tensor, x2: tf.Tensor | None = None) -> Any:
+        """The kernel's matrix, as TFP's linear operator."""
+        return tfp.experimental.linalg.LinearOperatorPSDKernel(self.at(length), x1, x2)
+
+
+# For means alone, which need not grow far from the data.
+PLAIN_MATERN = KernelFamily(custom=lambda dtype: psd.MaternThreeHalves())

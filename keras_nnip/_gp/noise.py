@@ -7,10 +7,11 @@ import tensorflow as tf
 
 from keras_nnip._core.arithmetic import matmul
 from keras_nnip._core.devices import on_cpu
-from keras_nnip._core.linalg import squared_norm
+from keras_nnip._core.linalg import gram_matrix, squared_norm
 from keras_nnip._core.recipe import NoiseRecipe
 from keras_nnip._core.rows import weighted_mean
 from keras_nnip._gp.posterior import Coordinates
+from keras_nnip._gp.solver import Solver
 
 # The factor never falls below this, so that a region wrongly taken for quiet does bounded harm.
 FLOOR = 0.03
@@ -44,8 +45,8 @@ def gamma_regression(
     Fisher scoring, with the ridge set at each step by the working response's evidence. The Fisher
     weights of a log-link Gamma model are constant, so one eigendecomposition serves all steps.
     """
-    values, vectors = tf.linalg.eigh(tf.matmul(features * weight, features, transpose_a=True))
-    values = tf.nn.relu(values)
+    values, vectors = Solver(gram_matrix(features, weight)).spectrum
+    values = values[:, 0]
     rotated = features @ vectors
     ridges = tf.constant(np.c_[list(recipe.ridges)])
     shrinkage = 1 / (values + ridges)  # [R, F]

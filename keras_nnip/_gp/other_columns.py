@@ -12,14 +12,13 @@ import tensorflow as tf
 from scipy import stats
 
 from keras_nnip._core.devices import on_cpu
-from keras_nnip._core.layout import Entry
 from keras_nnip._core.linalg import cast
 from keras_nnip._core.recipe import NoiseRecipe
 from keras_nnip._core.rows import Query, Rows, weighted_mean
 from keras_nnip._gp.noise import gamma_regression
 
-_KEPT = 2
-_LEVELS = np.array([0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99])
+KEPT = 2
+LEVELS = np.array([0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99])
 _RANKED_ROWS = 1024
 
 
@@ -31,12 +30,6 @@ class OtherColumns(NamedTuple):
     knots: tf.Tensor  # [K, KEPT, LEVELS]
     rises: tf.Tensor  # [K, KEPT, LEVELS - 1]
     level: tf.Tensor  # [K]
-
-    @classmethod
-    def entries(cls, outputs: int) -> "OtherColumns":
-        shapes = 2 * [(_KEPT,)] + [(_KEPT, len(_LEVELS)), (_KEPT, len(_LEVELS) - 1), ()]
-        pairs = zip(cls._fields, shapes, strict=True)
-        return cls._make(Entry(f"others.{name}", outputs, *shape) for name, shape in pairs)
 
     def _values(self, rows: Query | Rows) -> tf.Tensor:
         """`[N, K, KEPT]`."""
@@ -66,10 +59,10 @@ class OtherColumns(NamedTuple):
         for own, error in zip(mean.T, errors.T, strict=True):
             ranks = stats.rankdata(np.c_[error, others, others - own[:, None]], axis=0)
             ranks -= ranks.mean(0)
-            best.append(np.argsort(-np.abs(ranks[:, 0] @ ranks[:, 1:]), kind="stable")[:_KEPT])
+            best.append(np.argsort(-np.abs(ranks[:, 0] @ ranks[:, 1:]), kind="stable")[:KEPT])
         relative, columns = np.divmod(best, others.shape[1])
         found = cast(cls(columns, relative, None, None, None), tf.float64)
-        knots = np.moveaxis(np.quantile(found._values(rows), _LEVELS, 0), 0, 2)
+        knots = np.moveaxis(np.quantile(found._values(rows), LEVELS, 0), 0, 2)
         found = found._replace(knots=tf.constant(knots))
         ramps, rises = found._ramps(rows).numpy(), []
         for own, square in zip(ramps.swapaxes(0, 1), tf.unstack(squares, axis=1), strict=True):
@@ -77,7 +70,7 @@ class OtherColumns(NamedTuple):
             features = features - weighted_mean(features, weight)
             share = square[:, None] / weighted_mean(square[:, None], weight)
             rises.append(
-                gamma_regression(recipe, features, share, weight)[0].numpy().reshape(_KEPT, -1)
+                gamma_regression(recipe, features, share, weight)[0].numpy().reshape(KEPT, -1)
             )
         found = found._replace(rises=tf.constant(np.array(rises)), level=0.0)
         return found._replace(level=-tf.math.log(weighted_mean(tf.exp(found(rows)), weight)))

@@ -1,12 +1,11 @@
-"""The one posterior that all methods share, for a prior of scale 1.
+"""The posterior of the GP that gives the variance, for a prior of scale 1.
 
-The features are the points' `φ` and, under "full", the units' `u`. With `G` their Gram matrix and
-`ρ = σ²/s²`, the variance is `k - Q + ρ [φ u] (G + ρI)⁻¹ [φ u]ᵀ`. The inverse is taken by blocks:
-the points' in its eigenbasis, and the units' by one Cholesky factor of its Schur complement. So the
-GP without the units, which were trained on the targets, comes out on the way.
+With `G` the Gram matrix of its features and `ρ = σ²/s²`, the variance is
+`k - Q + ρ [u φ] (G + ρI)⁻¹ [u φ]ᵀ`. The inverse is taken by blocks: the points' in its eigenbasis,
+and the units' by one Cholesky factor of its Schur complement. So the GP without the units, which
+were trained on the targets, comes out on the way.
 
-It needs only sums over the rows, which add across batches and machines. `s²` and `σ²` maximise the
-evidence of the targets (DTC, with no trace term).
+`s²` and `σ²` maximise the evidence of the targets (DTC, with no trace term).
 """
 
 from typing import NamedTuple
@@ -18,6 +17,8 @@ from keras_nnip._core.arithmetic import matmul
 from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.linalg import squared_norm, whitener
 from keras_nnip._core.recipe import PriorRecipe
+from keras_nnip._gp.solver import Solver
+from keras_nnip._gp.sparse import Sums
 
 # The least variance of a standardised target: float32 resolves no less.
 MIN_VARIANCE = 1e-12
@@ -26,54 +27,9 @@ _SCHUR_JITTER = 1e-12
 _VARIANCE_ROUNDING, _MEAN_ROUNDING = 6e-7, 6e-7
 
 
-class Statistics(NamedTuple):
-    """Weighted sums of the whitened features `φ` and the standardised targets, in float64."""
-
-    gram: tf.Tensor  # [P, P], Σ w φφᵀ
-    cross: tf.Tensor  # [P, K], Σ w φy
-    squares: tf.Tensor  # [K], Σ w y²
-    rows: tf.Tensor  # [], Σ w
-    categories: tf.Tensor  # [V], positive for those that some row had
-
-    @classmethod
-    def of(cls, features: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor) -> "Statistics":
-        root = tf.sqrt(weights)
-        features, targets = features * root, targets * root
-        return cls(
-            gram=tf.matmul(features, features, transpose_a=True),
-            cross=tf.matmul(features, targets, transpose_a=True),
-            squares=tf.reduce_sum(tf.square(targets), 0),
-            rows=tf.reduce_sum(weights),
-            categories=tf.zeros([0], features.dtype),
-        )
-
-    def plus(self, other: "Statistics") -> "Statistics":
-        return Statistics(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
-
-    def times(self, factor: tf.Tensor) -> "Statistics":
-        return Statistics(*(factor * total for total in self))
-
-
-class Spectrum(NamedTuple):
-    """The points' block of the statistics in its eigenbasis, where every ridge is diagonal."""
-
-    values: tf.Tensor  # [M, 1]
-    vectors: tf.Tensor  # [M, M]
-    cross: tf.Tensor  # [M, K]
-    squares: tf.Tensor  # [K]
-    rows: tf.Tensor  # []
-
-    @classmethod
-    @on_cpu
-    def of(cls, statistics: Statistics, size: int) -> "Spectrum":
-        # LAPACK's divide and conquer is quicker than TensorFlow's QR iteration.
-        values, vectors = np.linalg.eigh(np.asarray(statistics.gram)[:size, :size])
-        arrays = (
-            np.maximum(values, 0)[:, None],
-            vectors,
-            vectors.T @ statistics.cross.numpy()[:size],
-        )
-        return cls._make([*map(tf.constant, arrays), statistics.squares, statistics.rows])
+def points_solver(sums: Sums, points: int) -> Solver:
+    """That of the GP without the units."""
+    return Solver(sums.gram[-points:, -points:])
 
 
 class Hyperparameters(NamedTuple):
@@ -89,7 +45,8 @@ class Hyperparameters(NamedTuple):
 @on_cpu
 def maximise_evidence(
     recipe: PriorRecipe,
-    spectrum: Spectrum,
+    sums: Sums,
+    solver: Solver,
     known_noise: tf.Tensor | None = None,
     least_ridge: float = 0.0,
 ) -> tuple[Hyperparameters, tf.Tensor]:
@@ -98,8 +55,9 @@ def maximise_evidence(
     For a given ridge the best σ² is the penalised residual over the rows, unless it is known.
     """
     ridges = tf.constant(np.maximum(np.c_[list(recipe.ridges)], least_ridge))
-    values, rows = tf.transpose(spectrum.values), spectrum.rows
-    residual = spectrum.squares - (1 / (values + ridges)) @ tf.square(spectrum.cross)  # [R, K]
+    values, rows = tf.transpose(solver.spectrum[0]), sums.rows
+    cross = solver.rotated(sums.cross[-values.shape[1] :])
+    residual = sums.squares - (1 / (values + ridges)) @ tf.square(cross)  # [R, K]
     # A made-up row acts as a prior that s² is about the target's variance, which is 1.
     residual = tf.maximum(residual, 0) + recipe.evidence_prior_rows * tf.minimum(ridges, 1)
     if known_noise is None:
@@ -168,19 +126,17 @@ def shared_ridge(ridge: tf.Tensor) -> tf.Tensor:
 
 
 @on_cpu
-def condition(
-    whitening: tf.Tensor, statistics: Statistics, spectrum: Spectrum, ridge: tf.Tensor
-) -> Posterior:
-    """The optimal posterior given the statistics. NumPy keeps a small `update` quick."""
-    values, vectors, cross, gram, ridges = map(np.asarray, (*spectrum[:3], statistics.gram, ridge))
-    size, shared = len(values), float(shared_ridge(ridge))
-    coupling = vectors.T @ gram[:size, size:]
+def condition(whitening: tf.Tensor, sums: Sums, solver: Solver, ridge: tf.Tensor) -> Posterior:
+    """The optimal posterior, given the `points_solver`. NumPy keeps a small `update` quick."""
+    values, vectors, gram, cross, ridges = map(np.asarray, (*solver.spectrum, *sums[:2], ridge))
+    units, shared = len(gram) - len(values), float(shared_ridge(ridge))
+    coupling = vectors.T @ gram[units:, :units]
     overlap = coupling / (values + shared)  # [M, H]
-    schur = gram[size:, size:] - coupling.T @ overlap
+    schur = gram[:units, :units] - coupling.T @ overlap
     schur[np.diag_indices_from(schur)] += shared + _SCHUR_JITTER * np.trace(gram)
     factor = np.sqrt(shared) * np.asarray(whitener(tf.constant(schur)))
-    point_mean = cross / (values + ridges)
-    missed = np.asarray(statistics.cross)[size:] - coupling.T @ point_mean
+    point_mean = vectors.T @ cross[units:] / (values + ridges)
+    missed = cross[:units] - coupling.T @ point_mean
     ridges = np.append(ridges, shared)
     arrays = Posterior(
         rotation=np.asarray(whitening) @ vectors,

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.layout import Layout
+from keras_nnip._core.layout import Blocks, Layout, zeros_for
 from keras_nnip._core.recipe import Recipe
 from keras_nnip._core.repeats import Repeats
 from keras_nnip._core.rows import Rows
@@ -18,6 +19,7 @@ from keras_nnip._gp.kernels import KernelFamily
 if TYPE_CHECKING:
     from keras_nnip._likelihoods.protocol import Likelihood
 
+METHODS = ("full", "units", "weights")
 # The least and the greatest target of each output, infinite where there is no bound.
 Bounds = tuple[tuple[float, ...], tuple[float, ...]]
 
@@ -45,7 +47,12 @@ class Setup:
     method: str
     noise: str | float
     bounds: Bounds
+    entries: Blocks = field(compare=False)  # each block, with an `Entry` in place of each array
     finds_edges: bool = True
+
+    def blank(self, block: str) -> Any:
+        """A block that is absent."""
+        return zeros_for(self.entries[block])
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,11 @@ class Problem:
     def distinct_rows(self) -> Rows:
         """The training rows, with each one's copies merged into a heavier row."""
         return self.training.merged().rows.in_float64()
+
+    @cached_property
+    def first_copies(self) -> np.ndarray:
+        """The places of those among the training rows."""
+        return np.sort(np.unique(self.training.rows.key, return_index=True)[1])
 
     @cached_property
     def repeats(self) -> Repeats:

@@ -10,7 +10,7 @@ from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.categories import Categories
 from keras_nnip._gp.extrapolation import Extrapolation
 from keras_nnip._gp.inducing import Inducing
-from keras_nnip._gp.kernels import KernelFamily, diagonal
+from keras_nnip._gp.kernels import KernelFamily
 from keras_nnip._gp.known_inputs import KnownInputs
 from keras_nnip._gp.metric import Metric
 from keras_nnip._gp.noise import NoiseShape
@@ -19,12 +19,13 @@ from keras_nnip._gp.posterior import (
     Coordinates,
     Hyperparameters,
     Posterior,
-    Spectrum,
-    Statistics,
     condition,
+    points_solver,
     shared_ridge,
     unexplained,
 )
+from keras_nnip._gp.solver import Solver, left_out
+from keras_nnip._gp.sparse import SparseGP, Sums
 
 
 class Features(NamedTuple):
@@ -56,12 +57,14 @@ class Features(NamedTuple):
     def standardise(self, values: tf.Tensor) -> tf.Tensor:
         return (values - self.target_centre) / self.target_scale
 
-    def statistics(self, rows: Rows, family: KernelFamily) -> Statistics:
+    def gp(self, family: KernelFamily) -> SparseGP:
+        return SparseGP(family, self.inducing)
+
+    def statistics(self, rows: Rows, family: KernelFamily) -> Sums:
         rows = rows.in_float64()
-        points = self.inducing.features(family, self.embed(rows.inputs))
-        features = tf.concat([points, self.units(rows.units)], 1)
+        design = self.gp(family).design(self.embed(rows.inputs), self.units(rows.units))
         targets = self.standardise(rows.target) if rows.target.shape[1] else 0 * rows.weight
-        sums = Statistics.of(features, targets, rows.weight * self.weight_scale)
+        sums = Sums.of(design, targets, rows.weight * self.weight_scale)
         if self.categories is None:
             return sums
         return sums._replace(categories=self.categories.counts(rows.inputs))
@@ -127,28 +130,28 @@ class GaussianProcess(NamedTuple):
         cls,
         features: Features,
         hyperparameters: Hyperparameters,
-        statistics: Statistics,
-        spectrum: Spectrum,
+        statistics: Sums,
+        solver: Solver,
     ) -> "GaussianProcess":
         whitening, outputs = features.inducing.whitening, len(features.target_scale)
-        posterior = condition(whitening, statistics, spectrum, hyperparameters.ridge)
+        posterior = condition(whitening, statistics, solver, hyperparameters.ridge)
         shape = NoiseShape.constant(len(whitening), len(features.unit_scale), outputs)
         return cls(features, hyperparameters, posterior, shape, Scaling.plain(outputs))
 
-    def given(self, statistics: Statistics) -> "GaussianProcess":
+    def given(self, statistics: Sums) -> "GaussianProcess":
         """The posterior under other statistics. All else stays."""
         whitening = self.features.inducing.whitening
-        spectrum = Spectrum.of(statistics, whitening.shape[1])
+        solver = points_solver(statistics, whitening.shape[1])
         return self._replace(
-            posterior=condition(whitening, statistics, spectrum, self.hyperparameters.ridge)
+            posterior=condition(whitening, statistics, solver, self.hyperparameters.ridge)
         )
 
     def with_rows(self, rows: Rows) -> "GaussianProcess":
-        """With landmarks at these rows, so that they no longer count as far from the data."""
+        """With landmarks by these rows, so that they no longer count as far from the data."""
         if self.extrapolation is None:
             return self
         embedded = self.features.embed(rows.inputs).numpy()
-        return self._replace(extrapolation=self.extrapolation.with_rows(embedded))
+        return self._replace(extrapolation=self.extrapolation.with_rows(embedded, rows))
 
     def for_method(self, method: str) -> "GaussianProcess":
         """The method "weights" is `k - Q` alone, without the posterior's own term."""
@@ -166,10 +169,8 @@ class GaussianProcess(NamedTuple):
     def _locate(
         self, family: KernelFamily, embedded: tf.Tensor, units: tf.Tensor
     ) -> tuple[Coordinates, tf.Tensor]:
-        inducing = self.features.inducing
-        basis, units = inducing.basis(family, embedded), self.features.units(units)
-        prior = diagonal(family.at(inducing.length), embedded)
-        return self.posterior.locate(basis, units, prior), units
+        gp, units = self.features.gp(family), self.features.units(units)
+        return self.posterior.locate(gp.basis(embedded), units, gp.prior(embedded)), units
 
     def moments(self, family: KernelFamily, rows: Query | Rows) -> Moments:
         """The Normal's variance, from the posterior variance `v`, in units of the target's:
@@ -244,5 +245,5 @@ class GaussianProcess(NamedTuple):
         ridge = shared_ridge(self.hyperparameters.ridge)
         leverage = rows.weight * self.features.weight_scale * spread / ridge
         prior = at.prior + squared_norm(units)
-        variance = tf.minimum(unexplained(at) + spread / tf.maximum(1 - leverage, 1e-9), prior)
+        variance = tf.minimum(unexplained(at) + left_out(spread, leverage), prior)
         return variance, variance / prior

@@ -9,30 +9,30 @@ import numpy as np
 import tensorflow as tf
 from scipy import optimize
 
+from keras_nnip._core.blends import blends
 from keras_nnip._core.devices import on_cpu
-from keras_nnip._core.distances import distances, farthest, usual_distance
+from keras_nnip._core.distances import distances, farthest, usual_distances
 from keras_nnip._core.layout import zeros_for
 from keras_nnip._core.linalg import squared_norm
 from keras_nnip._core.recipe import ScalingRecipe
 from keras_nnip._core.rows import Rows, weighted_mean
 from keras_nnip._gp.extrapolation import Extrapolation, filled, landmark_counts
 from keras_nnip._gp.ids import hidden_error, with_new_ids
-from keras_nnip._gp.kernels import diagonal
 from keras_nnip._gp.known_inputs import KnownInputs
 from keras_nnip._gp.noise import NoiseShape, fit_noise_shape
 from keras_nnip._gp.other_columns import OtherColumns
 from keras_nnip._gp.posterior import (
     MIN_VARIANCE,
     Hyperparameters,
-    Spectrum,
-    Statistics,
     maximise_evidence,
+    points_solver,
     shared_ridge,
     unexplained,
 )
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import Features, GaussianProcess, Moments, Scaling
-from keras_nnip._gp.widening import Widening
+from keras_nnip._gp.solver import left_out
+from keras_nnip._gp.sparse import Sums
 
 # The probit approximation: a variance `V` of the logits divides them by `sqrt(1 + πV/8)`.
 PROBIT = np.pi / 8
@@ -41,7 +41,7 @@ _LOGITS_AT_ONCE = 2**20
 Loss = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 
-def _trust(problem: Problem, statistics: Statistics) -> float:
+def _trust(problem: Problem, statistics: Sums) -> float:
     """`exp(-p/N)`: a network with `p` parameters can hide about `p/N` of the noise on `N` rows."""
     return math.exp(-problem.network.parameters / float(statistics.rows))
 
@@ -50,9 +50,8 @@ def _least_ridge(problem: Problem, features: Features) -> float:
     """The mean of `k - Q`. The evidence ignores it, so units that explain little get a huge s²."""
     if problem.setup.layout.full:
         return 0.0
-    family, inputs = problem.setup.family, problem.training_rows.inputs
-    prior = diagonal(family.at(features.inducing.length), inputs)
-    return float(tf.reduce_mean(prior - squared_norm(features.inducing.features(family, inputs))))
+    gp, inputs = features.gp(problem.setup.family), problem.training_rows.inputs
+    return float(tf.reduce_mean(gp.prior(inputs) - squared_norm(gp.design(inputs))))
 
 
 def _error_share(
@@ -72,14 +71,15 @@ def _fit_extrapolation(
 ) -> Extrapolation:
     recipe, (own, count) = problem.recipe.scaling, landmark_counts(problem.setup.layout)
     points = features.inducing.points.numpy()[np.any(features.inducing.whitening, 1)]
-    embedded = features.embed(problem.distinct_rows.inputs).numpy()
-    points = farthest(embedded, points, own - len(points), 0.0)
-    apart = distances(embedded, points)
-    radius = usual_distance(apart, 1.0, recipe.cap_quantile)
+    rows = problem.training_rows
+    embedded = features.embed(rows.inputs).numpy()
+    far = farthest(embedded, points, own - len(points), 0.0)
+    points, once = np.r_[points, blends(rows, embedded, far, "landmarks")], problem.first_copies
+    radius = np.quantile(usual_distances(distances(embedded[once], points)), recipe.cap_quantile)
     usual = np.quantile(np.abs(offsets), recipe.cap_quantile, axis=0)
     values = radius, recipe.far_slope, usual, 1 - np.sqrt(share)
     landmarks = filled(points, count)
-    widening = zeros_for(Widening.entries(len(share)))
+    widening = zeros_for(problem.setup.entries["process"].extrapolation.widening)
     return Extrapolation._make([landmarks, *(tf.constant(v, tf.float64) for v in values), widening])
 
 
@@ -125,16 +125,16 @@ def _scaled_by_training_rows(
     without, with_units = (target - posterior.mean(at, t) for t in (0.0, 1.0))
     errors = target - process.features.standardise(rows.mean)
 
-    def left_out(errors_of: Callable[[tf.Tensor, tf.Tensor], Any]) -> tf.Tensor:
+    repeats = problem.repeats
+
+    def squared_errors(total: Callable[[Any], Any]) -> tf.Tensor:
         if not full:
             # These methods have no term for the network's own distance from the GP.
-            return tf.square(errors_of(errors, leverage)) + MIN_VARIANCE
-        squares = (1 - trust) * tf.square(errors_of(without, leverage)) + MIN_VARIANCE
-        return squares + trust * tf.square(errors_of(with_units, leverage_with_units))
+            return tf.square(left_out(errors, leverage, total)) + MIN_VARIANCE
+        squares = (1 - trust) * tf.square(left_out(without, leverage, total)) + MIN_VARIANCE
+        return squares + trust * tf.square(left_out(with_units, leverage_with_units, total))
 
-    kept, repeats = tf.maximum(1 - leverage, 1e-6), problem.repeats
-    squares = left_out(lambda residual, h: residual / tf.maximum(1 - h, 1e-6))
-    new_squares, share = left_out(repeats.errors_without_input), 1.0
+    squares, new_squares, share = squared_errors(np.asarray), squared_errors(repeats.total), 1.0
     if full:
         network = weighted_mean(tf.square(errors) + MIN_VARIANCE, weight)
         once = weight * repeats.once
@@ -158,7 +158,7 @@ def _scaled_by_training_rows(
     inflation = 1 + hidden / seen
     squares, new_squares = (share * inflation * each for each in (squares, new_squares))
 
-    variance = signal * (unexplained(at) + spread / kept + squared_norm(at.units))
+    variance = signal * (unexplained(at) + left_out(spread, leverage) + squared_norm(at.units))
     cap = tf.constant(np.quantile(variance, recipe.cap_quantile, axis=0))
     shape = NoiseShape.constant(at.basis.shape[1], units.shape[1], len(signal))
     told = 1.0
@@ -190,17 +190,13 @@ def _scaled_by_training_rows(
     )
     process = process._replace(noise_shape=shape, scaling=scaling)
     if not repeats.repeated.any():
-        return process._replace(
-            known_inputs=zeros_for(KnownInputs.entries(setup.layout)) if full else None
-        )
+        return process._replace(known_inputs=zeros_for(setup.entries["process"].known_inputs))
     # All that was fitted to rows as they came. New inputs are like those that were left out whole.
     usual = told * shape.factor(at, units) * (floor + factor * variance)
     ratio = weighted_mean(new_squares / usual, weight * repeats.once)
     if full:
-        first = np.sort(np.unique(repeats.group, return_index=True)[1])
-        process = process._replace(
-            known_inputs=KnownInputs.of(rows.inputs.numpy()[first], len(signal))
-        )
+        known = KnownInputs.of(rows.inputs.numpy(), repeats.group, len(signal))
+        process = process._replace(known_inputs=known)
     return _rescaled(problem, process, ratio / weighted_mean(squares / usual, weight))
 
 
@@ -291,13 +287,13 @@ def populations(rows: Rows | None, moments: Callable[[Rows], Moments]) -> list[R
 
 
 def fit_regression(
-    problem: Problem, features: Features, statistics: Statistics, finer: list[np.ndarray] | None
+    problem: Problem, features: Features, statistics: Sums, finer: list[np.ndarray] | None
 ) -> GaussianProcess:
     setup, least = problem.setup, _least_ridge(problem, features)
     known = None if isinstance(setup.noise, str) else tf.square(setup.noise / features.target_scale)
-    spectrum = Spectrum.of(statistics, setup.layout.features[0])
-    hyperparameters, _ = maximise_evidence(problem.recipe.prior, spectrum, known, least)
-    process = GaussianProcess.unscaled(features, hyperparameters, statistics, spectrum)
+    solver = points_solver(statistics, setup.layout.features[0])
+    hyperparameters, _ = maximise_evidence(problem.recipe.prior, statistics, solver, known, least)
+    process = GaussianProcess.unscaled(features, hyperparameters, statistics, solver)
     hidden = hidden_error(problem, features.categories, statistics.categories)
     process = _scaled_by_training_rows(problem, process, _trust(problem, statistics), hidden, finer)
     process = process.for_method(setup.method)
@@ -315,17 +311,17 @@ def fit_regression(
     return _scaled_at_new_ids(problem, process, new_ids) if new_ids else process
 
 
-def unfitted(problem: Problem, features: Features, statistics: Statistics) -> GaussianProcess:
+def unfitted(problem: Problem, features: Features, statistics: Sums) -> GaussianProcess:
     """The posterior under fixed hyperparameters, for where there are no targets to fit them to."""
     layout, ridge = problem.setup.layout, problem.recipe.prior.classifier_ridge
-    spectrum = Spectrum.of(statistics, layout.features[0])
+    solver = points_solver(statistics, layout.features[0])
     fixed = Hyperparameters.fixed(layout.variances, ridge)
-    process = GaussianProcess.unscaled(features, fixed, statistics, spectrum)
+    process = GaussianProcess.unscaled(features, fixed, statistics, solver)
     return process.for_method(problem.setup.method)
 
 
 def fit_classifier(
-    problem: Problem, features: Features, statistics: Statistics, loss: Loss
+    problem: Problem, features: Features, statistics: Sums, loss: Loss
 ) -> GaussianProcess:
     """Without validation rows the probabilities are only ever softened, and by little."""
     recipe, family, rows = problem.recipe.scaling, problem.setup.family, problem.validation_rows

@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_nnip._core.layout import Entry
-
 STEPS = 3
 
 
@@ -14,10 +12,6 @@ class Widening(NamedTuple):
 
     knots: tf.Tensor  # [STEPS + 1], ascending
     rises: tf.Tensor  # [STEPS, K], from each to the next
-
-    @classmethod
-    def entries(cls, outputs: int) -> "Widening":
-        return cls(Entry("widening.knots", STEPS + 1), Entry("widening.rises", STEPS, outputs))
 
     def __call__(self, nearest: tf.Tensor) -> tf.Tensor:
         widths = tf.maximum(self.knots[1:] - self.knots[:-1], 1e-9)

@@ -13,6 +13,7 @@ from keras import layers, ops
 from keras_nnip import _private
 from keras_nnip._backend import backend
 from keras_nnip._core.devices import on_cpu
+from keras_nnip._format.migrations import ADOPT_BY_NAME
 from keras_nnip._gp.categories import Slot
 from keras_nnip._graph import categories, sources
 from keras_nnip._graph.offsets import Offsets
@@ -20,9 +21,6 @@ from keras_nnip._graph.stage import Stage
 from keras_nnip._graph.subgraph import Subgraph, inputs_of
 from keras_nnip._graph.tail import Tail, Term
 from keras_nnip._private import Node
-
-# In format 1 a head knew only Keras' own activations, and added a read-out after any other.
-ADOPT_BY_NAME = "by name"
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,14 +13,12 @@ from keras_nnip._core.sample import Sample
 from keras_nnip._drift import sketch
 from keras_nnip._gp.categories import fit_categories
 from keras_nnip._gp.features import unit_features
-from keras_nnip._gp.posterior import Statistics
 from keras_nnip._gp.problem import Network, Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess
 from keras_nnip._gp.scaling import unfitted
-from keras_nnip._inference.schema import packing
+from keras_nnip._gp.sparse import Sums
 from keras_nnip._novelty import fit as novelty
 from keras_nnip._novelty import reference
-from keras_nnip._predictive.ridge import Sums
 from keras_nnip._predictive.smoothing import Smoothing
 
 
@@ -67,11 +65,6 @@ STEPS = (
 )
 
 
-def absent(block: str, setup: Setup) -> Any:
-    layout = packing(block, setup.layout, setup.likelihood)
-    return layout.unpack(tf.zeros([layout.size], tf.float64))
-
-
 def choose_features(problem: Problem) -> Features:
     setup, network, recipe = problem.setup, problem.network, problem.recipe.prior
     if not setup.layout.full:
@@ -81,7 +74,7 @@ def choose_features(problem: Problem) -> Features:
     return setup.likelihood.choose_features(problem)._replace(categories=categories)
 
 
-def statistics_of(setup: Setup, features: Features, rows: Rows) -> Statistics:
+def statistics_of(setup: Setup, features: Features, rows: Rows) -> Sums:
     return quickly(Features.statistics, features, setup.likelihood.regressed(rows), setup.family)
 
 
@@ -92,7 +85,7 @@ def _made(step: Step, found: Any) -> dict[str, Any]:
 def fit(
     problem: Problem,
     features: Features,
-    statistics: Statistics,
+    statistics: Sums,
     smoothing: Smoothing | None,
     sums: Sums | None,
 ) -> dict[str, Any]:
@@ -105,12 +98,12 @@ def fit(
     blocks["smoothed"] = smoothing and smoothing.fit(sums)
     for step in STEPS:
         for name, block in _made(step, step.fit(problem, blocks)).items():
-            blocks[name] = absent(name, problem.setup) if block is None else block
+            blocks[name] = problem.setup.blank(name) if block is None else block
     return blocks
 
 
 def update(
-    setup: Setup, blocks: Blocks, added: Statistics, sums: Sums | None, sample: Sample, seen: int
+    setup: Setup, blocks: Blocks, added: Sums, sums: Sums | None, sample: Sample, seen: int
 ) -> dict[str, Any]:
     """The blocks that change when rows join the `seen` ones. `added` and `sums` are of them all."""
     new = {"statistics": blocks["statistics"].plus(added)}
@@ -140,6 +133,6 @@ def fit_from_weights(problem: Problem) -> dict[str, Any]:
     if not isinstance(setup.noise, str):
         noise = tf.square(setup.noise / features.target_scale)
         process = process._replace(scaling=process.scaling._replace(noise=noise))
-    blocks = {step.block: absent(step.block, setup) for step in STEPS}
+    blocks = {step.block: setup.blank(step.block) for step in STEPS}
     blocks |= {"process": process, "statistics": nothing}
     return blocks | {"reference": reference.fit(problem, blocks)}

@@ -10,15 +10,15 @@ import numpy as np
 
 from keras_nnip import kernels
 from keras_nnip._core.layout import Layout
+from keras_nnip._format.blocks import entries_of
+from keras_nnip._format.packing import bytes_needed
 from keras_nnip._gp.categories import vocabulary_size
-from keras_nnip._gp.problem import Bounds, Setup
+from keras_nnip._gp.problem import METHODS, Bounds, Setup
 from keras_nnip._graph.losses import possible_likelihoods
 from keras_nnip._graph.wiring import Wiring
-from keras_nnip._inference.schema import bytes_needed
 from keras_nnip._layer.checks import check_count, require_memory
 from keras_nnip._likelihoods import LIKELIHOODS
 
-METHODS = ("full", "units", "weights")
 _SMOOTHER_POINTS, _MOST_SMOOTHER_POINTS = 768, 2048
 # For rows, steps and pixels, by the output's middle axes. A head pays for each one in full, and the
 # network shares its work among them.
@@ -155,7 +155,7 @@ class Choices:
         assert self.kernel is not None and self.num_points and self.smoother_points
         family, setups = self.kernel._family(), {}
         spectral = wiring.relu_slope is not None and family.profile is not None
-        # Format 1 took the nodes for a ReLU that was not Keras' own function.
+        # A file's arrays belong to the route that it took.
         spectral &= saved_route != "nodes"
         for likelihood in possible_likelihoods(self.likelihood, wiring, outputs):
             layout = Layout(
@@ -185,6 +185,7 @@ class Choices:
                 self.method,
                 self.noise,
                 bounds,
+                entries_of(layout, likelihood),
                 self.bounds != (None, None),
             )
         return setups

@@ -21,9 +21,9 @@ from keras_nnip._core import names
 from keras_nnip._core.distributions import align, take
 from keras_nnip._core.layout import Layout
 from keras_nnip._core.rounding import rounding_error
+from keras_nnip._format.packing import packing
 from keras_nnip._gp.scaling import temper
 from keras_nnip._inference.prediction import PARTS, Part
-from keras_nnip._inference.schema import packing
 from keras_nnip._layer.checks import check_share
 from keras_nnip._layer.evaluation import TABLES, Batched, Computed, Evaluation
 from keras_nnip._layer.status import Status, require_ready, warn_of_training_loss

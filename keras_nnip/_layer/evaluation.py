@@ -12,11 +12,11 @@ import tensorflow as tf
 from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._core.rounding import outer_bounds
 from keras_nnip._core.rows import Query
+from keras_nnip._format.stamp import Stamp
 from keras_nnip._gp.problem import Setup
 from keras_nnip._gp.process import Moments
 from keras_nnip._graph.reading import Reading
 from keras_nnip._inference.prediction import ROW_BLOCKS, Part, compute
-from keras_nnip._inference.schema import Stamp
 from keras_nnip._layer import from_weights
 from keras_nnip._layer.state import LazyBlocks, Snapshot, Vectors
 from keras_nnip._layer.status import Freshness, Status

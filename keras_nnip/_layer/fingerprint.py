@@ -14,15 +14,14 @@ import tensorflow as tf
 from keras_nnip import _private
 from keras_nnip._backend import backend
 from keras_nnip._core.devices import is_on_host
+from keras_nnip._format.stamp import PROBE_ROWS, Stamp
 from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.probe import quietly
 from keras_nnip._graph.reading import NetworkView, network_weights
-from keras_nnip._inference.schema import Stamp
 
 _ORDERED_ENTRIES = 1024
 _GLANCED_ENTRIES = 1024
 _MODULUS = 2**52  # what a float64 holds exactly
-_PROBE_ROWS = 8
 # How far the outputs may move: in full precision, and in half precision or under a GPU's TF32.
 _PROBE_TOLERANCES = 1e-3, 0.03
 _TABLE_HASHES: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
@@ -142,15 +141,13 @@ def probed_attributes(view: NetworkView) -> list[Any]:
     ]
 
 
-def probe(view: NetworkView, setup: Setup) -> np.ndarray:
+def probe(view: NetworkView, setup: Setup, inputs: Any) -> np.ndarray:
     """The network on fixed inputs, or zeros if it is random or fails; the kernel; the method."""
-    inputs = tf.random.stateless_normal(
-        [_PROBE_ROWS, setup.layout.inputs], (0, 5), dtype=tf.float64
-    )
+    inputs = tf.convert_to_tensor(inputs)
     runs = quietly(lambda: [view.run(inputs, setup.likelihood)[1] for _ in range(2)])
     mean, again = np.nan_to_num(runs or [[0], [1]], posinf=0, neginf=0)
     if not np.allclose(mean, again, rtol=1e-3):
-        mean = np.zeros((_PROBE_ROWS, 1))
+        mean = np.zeros((PROBE_ROWS, 1))
     signed = mean @ np.linspace(1, 2, mean.shape[1])
     points = tf.constant([[0.0], [0.3], [1.0], [3.0]], tf.float64)
     kernel = setup.family.at(tf.constant(setup.family.usual_length, tf.float64))
@@ -173,7 +170,7 @@ def is_precise(view: NetworkView) -> bool:
 
 
 def probes_agree(stored: np.ndarray, found: np.ndarray, precise: bool) -> bool:
-    (old, old_rest), (new, new_rest) = (np.split(p, [2 * _PROBE_ROWS]) for p in (stored, found))
+    (old, old_rest), (new, new_rest) = (np.split(p, [2 * PROBE_ROWS]) for p in (stored, found))
     same_network = np.linalg.norm(old - new) <= _PROBE_TOLERANCES[not precise] * np.linalg.norm(old)
     same_kernel = np.allclose(old_rest, new_rest, 1e-6, 1e-9)
     return bool((same_network or not old.any()) and (same_kernel or not old_rest.any()))

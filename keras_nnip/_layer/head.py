@@ -11,22 +11,22 @@ import tensorflow as tf
 from keras_nnip import _private
 from keras_nnip._backend import backend
 from keras_nnip._core.names import in_order
+from keras_nnip._format import files, migrations
+from keras_nnip._format.released import FORMAT_VERSION
 from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.losses import LossKind, decide
 from keras_nnip._graph.origins import frame_columns
 from keras_nnip._graph.reading import NetworkView, Signals
 from keras_nnip._graph.sources import lost_mask_carrier
 from keras_nnip._graph.subgraph import Subgraph
-from keras_nnip._graph.wiring import ADOPT_BY_NAME, Wiring, wire
-from keras_nnip._inference.migration import check_format, earlier_smoother_points
-from keras_nnip._inference.schema import FORMAT_VERSION
-from keras_nnip._layer import files, from_weights
+from keras_nnip._graph.wiring import Wiring, wire
+from keras_nnip._layer import from_weights
 from keras_nnip._layer.checks import check_count, require_keras3
 from keras_nnip._layer.choices import Choices
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.evaluation import Evaluation
 from keras_nnip._layer.plain import PlainCall
-from keras_nnip._layer.state import State, commit, sizes
+from keras_nnip._layer.state import State, commit, from_file, sizes
 from keras_nnip._layer.status import Freshness, Status, require_ready
 from keras_nnip._private import Phase
 from keras_nnip.kernels import Kernel
@@ -248,17 +248,11 @@ class SparseGPHead(keras.layers.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "SparseGPHead":
-        config = dict(config)
-        version, adopt = config.pop("format"), config.pop("adopt")
-        check_format(version)
-        if version == 1 and adopt is None:
-            # It knew only Keras' own softmax and sigmoid, and added a read-out after any other.
-            adopt = ADOPT_BY_NAME
+        config = migrations.of_config(config)
+        _, adopt = config.pop("format"), config.pop("adopt")
         for name in ("kernel", "hidden"):
             config[name] = keras.saving.deserialize_keras_object(config[name])
-        smoother_points, columns = config.pop("smoother_points", None), config.pop("columns", None)
-        if version < 3 and config["num_points"]:
-            smoother_points = earlier_smoother_points(config["num_points"])
+        smoother_points, columns = config.pop("smoother_points"), config.pop("columns", None)
         head = cls(**config)
         head._given = head._choices = replace(head._given, smoother_points=smoother_points)
         head._adopt, head._columns = adopt, columns and tuple(columns)
@@ -266,7 +260,10 @@ class SparseGPHead(keras.layers.Layer):
 
     def save_own_variables(self, store: Any) -> None:
         if self._state is not None:
-            files.write(store, self._state, self._choices.config())
+            now = self._state.now()  # Another thread may change the head meanwhile.
+            layout = (now.setup or next(iter(self._state.setups.values()))).layout
+            described = {"notes": now.notes() if now.setup else {}, **self._choices.config()}
+            files.write(store, layout, now.arrays(), described)
 
     def load_own_variables(self, store: Any) -> None:
         state = self._state
@@ -275,7 +272,10 @@ class SparseGPHead(keras.layers.Layer):
                 raise ValueError(f"{self.name!r} is not built. Call the model before loading.")
             return
         # All that can fail comes first, so that a bad file changes nothing.
-        choices, setups, vectors = files.read(store, self._given, self._view)
+        header = files.read_header(store)
+        choices = self._given.with_saved(header)
+        setups = choices.setups(self._view.wiring, self._view.outputs, header["layout"]["route"])
+        vectors = from_file(setups, *files.read(store, header, setups))
         if sizes(setups) != state.sizes:
             old = list(state.store.variables.values())
             state = _private.replace_weights(self, old, lambda: State(self, setups))

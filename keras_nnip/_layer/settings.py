@@ -13,10 +13,9 @@ import numpy as np
 
 from keras_nnip import _private
 from keras_nnip._backend import backend
-from keras_nnip._gp.problem import Bounds
+from keras_nnip._format.stamp import Stamp
 from keras_nnip._graph.sources import is_stock
 from keras_nnip._graph.wiring import Wiring
-from keras_nnip._inference.schema import Stamp
 
 # The attributes of Keras' layers that count. They are named, so that a dropout rate does not.
 _NAMES = {
@@ -65,7 +64,7 @@ def _described(operations: Iterable[Any]) -> Iterator[bytes]:
 
 
 def _hash(described: Iterable[bytes]) -> int:
-    """Never 0, which formats 1 and 2 are read as."""
+    """Never 0, which stands for settings that are not known."""
     return 1 + zlib.crc32(b"".join(described))
 
 
@@ -78,11 +77,6 @@ def of_layers(model: keras.Layer, wiring: Wiring) -> list[int]:
     known = set(map(id, behind))
     rest = sorted(_described(op for op in _private.all_operations(model) if id(op) not in known))
     return [_hash(_described(behind)), len(rest), _hash(rest)]
-
-
-def of_bounds(bounds: Bounds) -> int:
-    ends = np.array(bounds, float) + 0.0
-    return _hash([ends.tobytes()]) if np.isfinite(ends).any() else 0
 
 
 def layers_agree(stamp: Stamp, model: keras.Layer, wiring: Wiring) -> Any:

@@ -13,9 +13,11 @@ import tensorflow as tf
 from keras_nnip._backend import backend
 from keras_nnip._core import names
 from keras_nnip._core.layout import Blocks
+from keras_nnip._format.blocks import BLOCKS
+from keras_nnip._format.packing import Packing, packing, saved_entries
+from keras_nnip._format.stamp import Stamp
 from keras_nnip._gp.problem import Setup
 from keras_nnip._inference.diagnostics import Notes
-from keras_nnip._inference.schema import BLOCKS, Packing, Stamp, packing, saved_entries
 from keras_nnip._likelihoods import LIKELIHOODS
 from keras_nnip._warnings import warn
 
@@ -23,7 +25,7 @@ Vectors = dict[str, Any]
 
 # No prediction reads these. All other blocks share one weight, which a graph reads in one step, so
 # that it sees an old state or a new one and never a mixture.
-_UNSERVED = ("statistics", "gram", "columns", "notes")
+_UNSERVED = ("probe", "statistics", "gram", "columns", "notes")
 # Held only while a state is read or written.
 _LOCK = threading.RLock()
 
@@ -71,6 +73,18 @@ def versioned(vectors: Vectors, setup: Setup) -> Vectors:
     return vectors
 
 
+def from_file(
+    setups: Mapping[str, Setup], setup: Setup, arrays: Mapping[str, Any], notes: Notes
+) -> Vectors:
+    named: dict[str, dict[str, np.ndarray]] = {block: {} for block in BLOCKS}
+    for name, value in arrays.items():
+        block, entry = name.split(".", 1)
+        named[block][entry] = value
+    vectors = packed(setups, setup, named, notes)
+    # A file's own version is kept, so that saving and loading changes no weight.
+    return vectors if arrays.get("stamp.version") else versioned(vectors, setup)
+
+
 class LazyBlocks(Mapping[str, Any]):
     """Unpacks each block when it is first asked for."""
 
@@ -107,7 +121,7 @@ class Snapshot(NamedTuple):
         found: dict[str, np.ndarray] = {}
         for block in (block for block in BLOCKS if block in self.vectors):
             if self.setup and (vector := np.asarray(self.vectors[block])).any():
-                for name, entry in saved_entries(block, self.setup).items():
+                for name, entry in saved_entries(self.setup, [block]).items():
                     found[name] = _packing(block, self.setup).view(vector, entry)
         return found
 

@@ -13,12 +13,13 @@ import tensorflow as tf
 from keras_nnip import _private
 from keras_nnip._backend import backend
 from keras_nnip._core.layout import Blocks
+from keras_nnip._format.blocks import BLOCKS
+from keras_nnip._format.stamp import Stamp, hash_of_bounds, probe_inputs
 from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.reading import NetworkView
 from keras_nnip._inference import diagnostics
-from keras_nnip._inference.schema import BLOCKS, Stamp
 from keras_nnip._layer import fingerprint, settings
-from keras_nnip._layer.state import Snapshot, State, Vectors
+from keras_nnip._layer.state import LazyBlocks, Snapshot, State, Vectors
 from keras_nnip._likelihoods import LIKELIHOODS
 from keras_nnip._warnings import warn
 
@@ -95,31 +96,32 @@ class Freshness:
         self, model: keras.Layer, setup: Setup, blocks: Blocks, notes: diagnostics.Notes
     ) -> Vectors:
         """The state of a new calibration, which replaces every block."""
+        inputs = probe_inputs(setup.layout.inputs)
         stamp = Stamp(
             likelihood=list(LIKELIHOODS).index(setup.likelihood.name) + 1,
             checksum=fingerprint.checksum(model),
             ordered=1,
             float32_error=notes["float32_error"],
             rows=notes["rows"],
-            probe=fingerprint.probe(self.view, setup),
+            probe=fingerprint.probe(self.view, setup, inputs),
             precise=fingerprint.is_precise(self.view),
             lookups=np.array(fingerprint.lookups(model)),
             settings=np.array(settings.of_layers(model, self.view.wiring)),
-            bounds=settings.of_bounds(setup.bounds),
+            bounds=hash_of_bounds(setup.bounds),
             glance=fingerprint.glance(model),
         )
         saved = {name: blocks.get(name) for name in BLOCKS}
-        return self.state.packed(setup, saved | {"stamp": stamp}, notes)
+        return self.state.packed(setup, saved | {"stamp": stamp, "probe": inputs}, notes)
 
     def status(self, models: Sequence[keras.Layer]) -> Status:
         """Ready if any of `models` is the one that it was calibrated in, unchanged."""
         if not tf.executing_eagerly():
             with tf.init_scope():
                 return self.status(models)
-        stamp, setup, _ = self.state.now()
+        stamp, setup, vectors = self.state.now()
         if setup is None:
             return Status.UNCALIBRATED
-        if stamp.bounds != settings.of_bounds(setup.bounds):
+        if stamp.bounds != hash_of_bounds(setup.bounds):
             return Status.STALE
         if not any(
             fingerprint.matches(stamp, model)
@@ -132,7 +134,7 @@ class Freshness:
             fingerprint.probed_attributes(self.view),
         )
         if self._probed[0] != key:
-            found = fingerprint.probe(self.view, setup)
+            found = fingerprint.probe(self.view, setup, LazyBlocks(setup, vectors)["probe"])
             precise = bool(stamp.precise) and fingerprint.is_precise(self.view)
             self._probed = key, fingerprint.probes_agree(stamp.probe, found, precise)
         return Status.READY if self._probed[1] else Status.STALE
@@ -155,7 +157,7 @@ class Freshness:
             same_weights(m) & settings.layers_agree(stamp, m, self.view.wiring) for m in distinct
         )
         fresh = functools.reduce(operator.or_, agree)
-        fresh &= stamp.bounds == settings.of_bounds(next(iter(self.state.setups.values())).bounds)
+        fresh &= stamp.bounds == hash_of_bounds(next(iter(self.state.setups.values())).bounds)
         # A graph sees neither the vocabularies nor the probe, so it keeps the trace's verdict.
         with tf.init_scope():
             otherwise_stale = self.status(models) == Status.STALE and any(

@@ -9,7 +9,7 @@ from keras_nnip._conformal import intervals
 from keras_nnip._conformal.groups import keys_for_rows
 from keras_nnip._core.distributions import TakesArrayIndices, align
 from keras_nnip._core.layout import Layout
-from keras_nnip._inference.schema import packing
+from keras_nnip._format.packing import packing
 from keras_nnip._layer.checks import check_share
 from keras_nnip._likelihoods import LIKELIHOODS
 

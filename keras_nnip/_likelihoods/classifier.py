@@ -7,17 +7,16 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._conformal.fit import HeldOut, HeldOutClasses, HeldOutLabels
-from keras_nnip._conformal.guarantees import Conformal
-from keras_nnip._core.layout import Blocks, Layout
+from keras_nnip._core.layout import Blocks
 from keras_nnip._core.recipe import AdviceRecipe
 from keras_nnip._core.rows import Query, Rows, weighted_mean
 from keras_nnip._gp.features import classification_features
-from keras_nnip._gp.posterior import Statistics
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
 from keras_nnip._gp.scaling import fit_classifier, temper
+from keras_nnip._gp.sparse import Sums
 from keras_nnip._likelihoods.protocol import Findings, Judgement, Likelihood
-from keras_nnip._predictive.classification import ClassSmoothing, Logits, class_totals, fit_logits
+from keras_nnip._predictive.classification import ClassSmoothing, class_totals, fit_logits
 from keras_nnip._predictive.smoothing import Agree, Smoothing
 
 
@@ -39,10 +38,6 @@ class Classifier(Likelihood):
     def variances(self, outputs: int) -> int:
         """All the logits share one."""
         return 1
-
-    def entries(self, layout: Layout) -> dict[str, Any]:
-        conformal = Conformal.entries(HeldOutClasses.slot_count(layout.outputs), True)
-        return {"predictive": Logits.entries(layout), "conformal": conformal}
 
     def refusal(self, noise: str | float, bounds: Any) -> str | None:
         if not isinstance(noise, str):
@@ -80,7 +75,7 @@ class Classifier(Likelihood):
         return classification_features(problem)
 
     def fit_process(
-        self, problem: Problem, features: Features, statistics: Statistics, smoothed: Any
+        self, problem: Problem, features: Features, statistics: Sums, smoothed: Any
     ) -> GaussianProcess:
         return fit_classifier(problem, features, statistics, self.negative_log_likelihood)
 

@@ -6,30 +6,22 @@ import numpy as np
 import tensorflow as tf
 from scipy import special
 
-from keras_nnip._conformal.adaptive import TrackedGroups, Tracking
 from keras_nnip._conformal.fit import HeldOut, HeldOutTargets
-from keras_nnip._conformal.guarantees import Conformal
-from keras_nnip._core.layout import Blocks, Entry, Layout
+from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rounding import outer_bounds
 from keras_nnip._core.rows import Query, Rows, weighted_mean
-from keras_nnip._gp.extrapolation import Extrapolation
 from keras_nnip._gp.features import regression_features
-from keras_nnip._gp.known_inputs import KnownInputs
-from keras_nnip._gp.other_columns import OtherColumns
-from keras_nnip._gp.posterior import Statistics
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
 from keras_nnip._gp.scaling import fit_regression
+from keras_nnip._gp.sparse import Sums
 from keras_nnip._likelihoods.protocol import Findings, Judgement, Likelihood
-from keras_nnip._offsets.counts import Counts
-from keras_nnip._offsets.exposure import Exposure
 from keras_nnip._predictive.absorb import Absorber
 from keras_nnip._predictive.correlation import Correlation, fit_correlation
 from keras_nnip._predictive.fit_centre import CentreSmoothing
 from keras_nnip._predictive.fit_regression import fit_location_scale
 from keras_nnip._predictive.johnson_su import Warped
-from keras_nnip._predictive.regression import LocationScale, basis_size, normal_parameters
-from keras_nnip._predictive.ridge import Sums
+from keras_nnip._predictive.regression import LocationScale, normal_parameters
 from keras_nnip._predictive.scoring import (
     EVEN_IN_Z,
     Z95,
@@ -57,25 +49,6 @@ class Gaussian(Likelihood):
 
     def variances(self, outputs: int) -> int:
         return outputs
-
-    def entries(self, layout: Layout) -> dict[str, Any]:
-        found: dict[str, Any] = {
-            "correlation": Correlation.entries(layout.outputs),
-            "conformal": Conformal.entries(HeldOutTargets.slot_count(layout.outputs), False),
-            "tracking": Tracking.entries(layout.outputs),
-            "tracked_groups": TrackedGroups.entries(layout.outputs),
-        }
-        if layout.others:
-            found["other_columns"] = OtherColumns.entries(layout.outputs)
-        if layout.offsets:
-            found["exposure"] = Exposure.entries(layout.outputs)
-            found["counts"] = Counts.entries(layout.outputs) if self.counts else None
-        if layout.full:
-            found["extrapolation"] = Extrapolation.entries(layout)
-            found["known_inputs"] = KnownInputs.entries(layout)
-            found["gram"] = Entry("smoother", basis_size(layout), basis_size(layout))
-            found["predictive"] = Predictive(LocationScale.entries(layout), Entry("scores", 3))
-        return found
 
     def check_width(self, width: int, outputs: int) -> None:
         if width != outputs:
@@ -108,7 +81,7 @@ class Gaussian(Likelihood):
         return regression_features(problem)
 
     def fit_process(
-        self, problem: Problem, features: Features, statistics: Statistics, smoothed: Any
+        self, problem: Problem, features: Features, statistics: Sums, smoothed: Any
     ) -> GaussianProcess:
         return fit_regression(
             problem, features, statistics, smoothed and smoothed.left_out(self.counts)
@@ -159,9 +132,8 @@ class Gaussian(Likelihood):
     def update_predictive(self, blocks: Blocks, rows: Rows, sums: Sums | None) -> dict[str, Any]:
         if (absorber := self._absorber(blocks)) is None:
             return {}
-        block, gram = absorber.absorbed(np.asarray(blocks["gram"]), rows, sums)
-        found = {"predictive": blocks["predictive"]._replace(location_scale=block)}
-        return found if gram is None else found | {"gram": gram}
+        block, gram = absorber.absorbed(blocks["gram"], rows, sums)
+        return {"predictive": blocks["predictive"]._replace(location_scale=block), "gram": gram}
 
     def fit_correlation(self, problem: Problem, blocks: Blocks) -> Correlation | None:
         several = problem.setup.layout.outputs > 1

@@ -7,13 +7,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._conformal.fit import HeldOut
-from keras_nnip._core.layout import Blocks, Layout
+from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rows import Query, Rows
-from keras_nnip._gp.posterior import Statistics
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
+from keras_nnip._gp.sparse import Sums
 from keras_nnip._predictive.correlation import Correlation
-from keras_nnip._predictive.ridge import Sums
 from keras_nnip._predictive.smoothing import Agree, Smoothing
 
 
@@ -51,10 +50,6 @@ class Likelihood(ABC):
     def variances(self, outputs: int) -> int:
         """How many outputs the GP has."""
 
-    @abstractmethod
-    def entries(self, layout: Layout) -> dict[str, Any]:
-        """Its own parts of the saved state, by name, with an `Entry` for each array."""
-
     def refusal(self, noise: str | float, bounds: Any) -> str | None:
         """Why these arguments of the head do not suit it, if they do not."""
         return None
@@ -77,7 +72,7 @@ class Likelihood(ABC):
 
     @abstractmethod
     def fit_process(
-        self, problem: Problem, features: Features, statistics: Statistics, smoothed: Any
+        self, problem: Problem, features: Features, statistics: Sums, smoothed: Any
     ) -> GaussianProcess:
         """The posterior, and the factors that turn its variance into error bars."""
 

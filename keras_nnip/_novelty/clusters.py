@@ -4,17 +4,22 @@ from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from scipy import linalg, sparse
+from scipy import sparse
 from scipy.cluster import hierarchy
 from scipy.spatial import distance
 
 from keras_nnip._core.arithmetic import matmul
-from keras_nnip._core.distances import distances
-from keras_nnip._gp.kernels import matern32
+from keras_nnip._core.blends import BLENDED_ROWS, blends
+from keras_nnip._core.distances import distances, nearest_rows
+from keras_nnip._core.linalg import pad_to
+from keras_nnip._core.rows import Rows
+from keras_nnip._gp.inducing import at_points
+from keras_nnip._gp.kernels import PLAIN_MATERN, matern32
+from keras_nnip._gp.solver import Solver
+from keras_nnip._gp.sparse import SparseGP, Sums
 
 # Added to `1 - cos`. It keeps rounding errors and the gradient small on top of a centre.
 _FLOOR = 1e-4
-_JITTER = 1e-6
 _EMPTY_GAP = 1e12
 
 
@@ -52,6 +57,18 @@ def k_means(rows: np.ndarray, count: int, steps: int) -> tuple[np.ndarray, np.nd
     return centres, totals
 
 
+def summarised(
+    rows: Rows, directions: np.ndarray, count: int, steps: int, reach: float | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """`k_means`, with a blend in place of each centre that would show its few rows."""
+    centres, counts = k_means(directions, count, steps)
+    if len(few := np.flatnonzero(counts < BLENDED_ROWS)):
+        members = nearest_rows(centres[few], directions, 1, among=False)[:, 0]
+        centres = np.array(centres)
+        centres[few] = blends(rows, directions, members, "centres", reach)
+    return centres, counts
+
+
 def merged(centres: np.ndarray, counts: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     """At most `most` centres. The closest merge first, so a lone row far from all stays one."""
     if len(centres) <= most:
@@ -74,10 +91,6 @@ def soft_nearest(gaps: tf.Tensor) -> tf.Tensor:
     )
 
 
-def _kernel(gaps: tf.Tensor) -> tf.Tensor:
-    return matern32(gaps, tf.ones([], gaps.dtype))
-
-
 class Centres(NamedTuple):
     """The `Directions` of each cluster of rows, transposed."""
 
@@ -94,11 +107,11 @@ class Centres(NamedTuple):
         directions = [d / np.maximum(np.linalg.norm(d, axis=0), 1e-12) for d in directions]
         return cls(*map(tf.constant, (*directions, size, np.pad(counts, spare))))
 
-    def plus(self, rows: np.ndarray, steps: int) -> "Centres":
-        """With more rows, merged so that the number of slots stays the same."""
+    def plus(self, new: tuple[np.ndarray, np.ndarray]) -> "Centres":
+        """With `new` means and their counts, merged so that the number of slots stays the same."""
         used, slots = np.asarray(self.counts) > 0, len(self.counts)
         old = np.vstack(self[:3]).T[used], np.asarray(self.counts)[used]
-        means, counts = map(np.concatenate, zip(old, k_means(rows, 4 * slots, steps), strict=True))
+        means, counts = map(np.concatenate, zip(old, new, strict=True))
         return Centres.of(*merged(means, counts, slots), len(self.inputs), slots)
 
     def gaps(self, directions: Directions) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
@@ -123,21 +136,18 @@ def without_own_row(gaps: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
 
 def class_means(gaps: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
     """`μ`, `[N, classes]`: a GP's mean on one-hot labels, small between classes and far away."""
-    return matmul(_kernel(gaps), weights)
+    return matmul(matern32(gaps, tf.ones([], gaps.dtype)), weights)
 
 
 def fit_class_weights(
     centres: Centres, inputs: np.ndarray, classes: sparse.csr_array, ridge: float
 ) -> tf.Tensor:
-    """`(K_zx K_xz + ρ K_zz)⁻¹ K_zx Y`, so that `μ = k_z(x) @ weights` is a sparse GP's mean."""
+    """Those of `class_means`, with the centres as the GP's points."""
     if not classes.nnz:
         return tf.zeros([len(centres.counts), classes.shape[1]], tf.float64)
     points = centres.inputs.numpy()[:, centres.counts.numpy() > 0]
-    cosines = np.vstack([points.T, inputs]).astype("float32") @ points.astype("float32")
-    # Float32 is twice as fast, and the ridge outweighs its rounding.
-    values = _kernel(_gaps(tf.constant(cosines), tf.ones([]))).numpy().astype("float64")
-    prior, cross = np.split(values, [points.shape[1]])
-    system = cross.T @ cross + ridge * prior
-    system[np.diag_indices_from(system)] *= 1 + _JITTER
-    weights = linalg.cho_solve(linalg.cho_factor(system), (classes.T @ cross).T)
-    return tf.constant(np.pad(weights, [(0, len(centres.counts) - len(weights)), (0, 0)]))
+    gp = SparseGP(PLAIN_MATERN, at_points(PLAIN_MATERN, 1.0, points.T)).for_many_rows()
+    design = gp.design(tf.constant(inputs))
+    sums = gp.finished(Sums.of(design, classes.toarray(), tf.ones_like(design[:, :1])))
+    weights = gp.weights(Solver(sums.gram).solve(sums.cross, np.array([ridge])))
+    return pad_to(weights, len(centres.counts), classes.shape[1])

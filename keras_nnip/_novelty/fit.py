@@ -6,18 +6,15 @@ import numpy as np
 import tensorflow as tf
 from scipy import sparse
 
-from keras_nnip._core.layout import MAX_AXES, Blocks, Entry, Layout
+from keras_nnip._core.layout import MAX_AXES, Blocks, Layout
 from keras_nnip._core.recipe import NoveltyRecipe
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Moments
 from keras_nnip._likelihoods.protocol import Likelihood
-from keras_nnip._novelty.clusters import Centres, Directions, fit_class_weights, k_means
+from keras_nnip._novelty.clusters import Centres, Directions, fit_class_weights, summarised
 from keras_nnip._novelty.score import (
     MAX_WIDTH,
-    SIGNALS,
-    SUMS,
-    Normaliser,
     NoveltyScore,
     Standardiser,
     direction_width,
@@ -27,47 +24,19 @@ from keras_nnip._novelty.score import (
 )
 
 
-def _slots(layout: Layout) -> tuple[int, int]:
+def centre_counts(layout: Layout) -> tuple[int, int]:
     """How many centres there are of the training rows, and of the rows from `update`."""
     return 2 * layout.points, max(layout.points // 2, 1)
 
 
-def _class_columns(layout: Layout, likelihood: Likelihood) -> int:
+def class_columns(layout: Layout, likelihood: Likelihood) -> int:
     return min(likelihood.class_count(layout.outputs) + 1, MAX_WIDTH)
 
 
-def _applies(layout: Layout, likelihood: Likelihood) -> bool:
+def applies(layout: Layout, likelihood: Likelihood) -> bool:
     """A regression gains only on features that are too wide for the GP's metric to keep whole."""
     wide = layout.inputs - layout.ids > MAX_AXES
     return layout.full and (wide or likelihood.class_count(layout.outputs) > 0)
-
-
-def entries(layout: Layout, likelihood: Likelihood) -> NoveltyScore | None:
-    if not _applies(layout, likelihood):
-        return None
-    widths = {"inputs": layout.inputs - layout.ids, "units": layout.units}
-
-    def normalisers(name: str) -> Normaliser:
-        vectors = (Entry(f"{name}.{field}", widths[name]) for field in ("origin", "scale"))
-        return Normaliser._make([*vectors, Entry(f"{name}.lift")])
-
-    def centres(name: str, count: int) -> Centres:
-        parts = (Entry(f"{name}.{of}", direction_width(d), count) for of, d in widths.items())
-        return Centres._make(
-            [*parts, Entry(f"{name}.size", 1, count), Entry(f"{name}.counts", count)]
-        )
-
-    count, added = _slots(layout)
-    return NoveltyScore(
-        normalisers=tuple(map(normalisers, widths)),
-        centres=centres("centres", count),
-        class_weights=Entry("class_weights", count, _class_columns(layout, likelihood)),
-        added=centres("added", added),
-        standardiser=Standardiser(
-            Entry("yardstick.weights", SIGNALS, SUMS), Entry("yardstick.offsets", SUMS)
-        ),
-        present=Entry("present"),
-    )
 
 
 def _read(setup: Setup, rows: Query | Rows) -> tuple[tf.Tensor, tf.Tensor]:
@@ -77,16 +46,16 @@ def _read(setup: Setup, rows: Query | Rows) -> tuple[tf.Tensor, tf.Tensor]:
 
 def _classes(setup: Setup, rows: Rows) -> sparse.csr_array:
     """Ones at each row's classes. Where there are very many, they share columns."""
-    shape = rows.size, _class_columns(setup.layout, setup.likelihood)
+    shape = rows.size, class_columns(setup.layout, setup.likelihood)
     row, column = setup.likelihood.memberships(rows)
     return sparse.csr_array((np.ones(len(row)), (row, column % shape[1])), shape).minimum(1)
 
 
 def fit(problem: Problem, blocks: Blocks) -> NoveltyScore | None:
     setup, rows, recipe = problem.setup, problem.distinct_rows, problem.recipe.novelty
-    if not _applies(setup.layout, setup.likelihood) or rows.size < recipe.least_rows:
+    if not applies(setup.layout, setup.likelihood) or rows.size < recipe.least_rows:
         return None
-    process, (slots, added_slots) = blocks["process"], _slots(setup.layout)
+    process, (slots, added_slots) = blocks["process"], centre_counts(setup.layout)
     scales: tuple[Any, Any] = np.asarray(process.features.metric.scale), 1.0
     normalisers = tuple(
         fit_normaliser(np.asarray(x), scale, recipe.lift)
@@ -98,7 +67,8 @@ def fit(problem: Problem, blocks: Blocks) -> NoveltyScore | None:
 
     def summary(index: np.ndarray) -> tuple[Centres, tf.Tensor]:
         """At most half as many centres as rows, so that few of them are a single row."""
-        found = k_means(directions[index], min(slots, len(index) // 2), recipe.lloyd_steps)
+        count = min(slots, len(index) // 2)
+        found = summarised(rows.take(index), directions[index], count, recipe.lloyd_steps)
         centres = Centres.of(*found, width, slots)
         inputs = directions[index, :width]
         return centres, fit_class_weights(centres, inputs, classes[index], recipe.class_ridge)
@@ -139,12 +109,14 @@ def update(setup: Setup, blocks: Blocks, rows: Rows) -> NoveltyScore | None:
         return None
     block = blocks["novelty"]
     directions = np.hstack(directions_of(block.normalisers, *_read(setup, rows)))
-    return block._replace(added=block.added.plus(directions, NoveltyRecipe().lloyd_steps))
+    count, steps = 4 * len(block.added.counts), NoveltyRecipe().lloyd_steps
+    new = summarised(rows, directions, count, steps, block.standardiser.usual_distance)
+    return block._replace(added=block.added.plus(new))
 
 
 def novelty(setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments) -> tf.Tensor:
     """`[N, 1]`, from 0 to 1."""
-    if not _applies(setup.layout, setup.likelihood):
+    if not applies(setup.layout, setup.likelihood):
         return moments.novelty
     block, categories = blocks["novelty"], blocks["process"].features.categories
     value = block.novelty(*_read(setup, rows), moments.novelty)

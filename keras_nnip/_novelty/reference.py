@@ -6,13 +6,12 @@ import numpy as np
 import tensorflow as tf
 from scipy import special, stats
 
-from keras_nnip._core.layout import Blocks, Entry, Layout
+from keras_nnip._core.layout import Blocks
 from keras_nnip._core.recipe import NoveltyRecipe
 from keras_nnip._core.rounding import with_margin
 from keras_nnip._core.rows import Rows, row_keys
 from keras_nnip._core.sample import SAMPLE_SIZE, Sample
 from keras_nnip._gp.problem import Problem, Setup
-from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._novelty import fit as novelty
 
 NOVELTIES = 1024
@@ -102,17 +101,6 @@ class Reference(NamedTuple):
             training=self.training.after(keys, share),
             inputs=self.inputs.after(np.asarray(row_keys(inputs, inputs[:, :0], raw)), share),
         )
-
-
-def entries(layout: Layout, likelihood: Likelihood) -> Reference:
-    def keys(name: str) -> Keys:
-        scalars = (Entry(f"{name}.{field}") for field in ("count", "natural_rate", "reach"))
-        return Keys(Entry(f"{name}.keys", SAMPLE_SIZE), *scalars)
-
-    novelties = Entry("novelties", NOVELTIES)
-    return Reference(
-        novelties, Entry("count"), keys("training"), keys("validation"), keys("inputs")
-    )
 
 
 def _thinned(values: np.ndarray, count: int) -> np.ndarray:

@@ -112,6 +112,11 @@ class Standardiser(NamedTuple):
             tf.constant(weights), tf.constant(-signals.mean(0) @ weights - [0, *handicaps, 0])
         )
 
+    @property
+    def usual_distance(self) -> float:
+        """From an ordinary row to its nearest centre. The last signal is that over √2."""
+        return -(2**0.5) * float(self.offsets[-1] / self.weights[-1, -1])
+
     def novelty(self, signals: tf.Tensor, added: tf.Tensor | None = None) -> tf.Tensor:
         """`added` is the distance to the nearest centre of the rows from `update`."""
         sums = (matmul(signals, self.weights) + self.offsets)[:, :-1]

@@ -11,7 +11,6 @@ import tensorflow as tf
 from scipy import optimize
 
 from keras_nnip._core.devices import on_cpu
-from keras_nnip._core.layout import Entry
 from keras_nnip._core.recipe import OffsetRecipe
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.process import Moments
@@ -75,10 +74,6 @@ class Counts(NamedTuple):
     log_spread: tf.Tensor  # α, over its usual size
     tail: tf.Tensor
     skew: tf.Tensor
-
-    @classmethod
-    def entries(cls, outputs: int) -> "Counts":
-        return cls._make(Entry(f"counts.{name}", outputs) for name in cls._fields)
 
     def mean_and_variance(
         self, network: tf.Tensor, moments: Moments, correction: tf.Tensor

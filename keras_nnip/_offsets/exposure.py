@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.layout import Entry
 from keras_nnip._core.linalg import cast
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.process import Moments
@@ -35,11 +34,6 @@ class Exposure(NamedTuple):
     floor: tf.Tensor  # [K], above 0 only if some rows had errors where `e` was 0
     slope: tf.Tensor  # [], 0 if the noise is known
     rectified: tf.Tensor  # [], 1 if a ReLU follows the offsets
-
-    @classmethod
-    def entries(cls, outputs: int) -> "Exposure":
-        vectors = (Entry(name, outputs) for name in cls._fields[:3])
-        return cls._make([*vectors, *map(Entry, cls._fields[3:])])
 
     @classmethod
     def of(cls, rows: Rows, known_noise: bool, rectified: bool) -> "Exposure":

@@ -6,11 +6,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.graphs import quickly
+from keras_nnip._core.linalg import pad_to
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.process import Features
+from keras_nnip._gp.solver import Solver
+from keras_nnip._gp.sparse import Sums
 from keras_nnip._predictive.regression import LocationScale, latent
-from keras_nnip._predictive.ridge import RECENT_ROWS, Sums, ridge_solve
-from keras_nnip._predictive.smoother import padded
 
 
 def _measured(parts: tuple[LocationScale, Features], rows: Rows, counts: bool) -> list[tf.Tensor]:
@@ -32,47 +33,34 @@ class Absorber(NamedTuple):
     features: Features
     counts: bool
 
-    def _measure(self, rows: Rows) -> list[np.ndarray]:
-        return list(map(np.asarray, quickly(_measured, self[:2], rows, self.counts)))
-
     def sums(self, rows: Rows) -> Sums:
         """Of rows that are too many for a sample."""
-        embedded, weight, errors = self._measure(rows)
-        return Sums.of(self.block.smoother.features(embedded), errors, weight)
+        embedded, weight, errors = quickly(_measured, self[:2], rows, self.counts)
+        return Sums.of(self.block.smoother.in_use(many_rows=True).design(embedded), errors, weight)
 
     def absorbed(
         self,
-        gram: np.ndarray,
+        gram: tf.Tensor,
         rows: Rows,
         sums: Sums | None = None,
         outputs: np.ndarray | bool = True,
-    ) -> tuple[LocationScale, np.ndarray | None]:
-        """The block, and the Gram matrix if it has changed. Only the `outputs` that are True move.
+    ) -> tuple[LocationScale, tf.Tensor]:
+        """The block and the Gram matrix. Only the `outputs` that are True move.
 
-        `rows` are all the new ones, or else a sample of those in `sums`. Far ones become points.
+        `rows` are all the new ones, or else a sample of those in `sums`. Far ones bring points.
         """
-        block, (embedded, weight, errors) = self.block, self._measure(rows)
-        smoother, root = block.smoother.extended(embedded), np.sqrt(weight)
-        basis = root * smoother.features(embedded)
-        cross = basis.T @ (root * errors)
-        recent, changed = np.asarray(block.recent), None
-        recent = recent[recent.any(1)]
-        if sums is None and len(recent) + rows.size <= RECENT_ROWS:
-            recent = np.r_[recent, padded(basis.T, len(gram)).T]
-        else:
-            added = basis.T @ basis
-            if sums is not None:
-                # Like the old rows, those outside the sample count for nothing at the new points.
-                size = len(sums.cross)
-                added[:size, :size], cross[:size] = sums
-            changed = gram = gram + recent.T @ recent + np.pad(added, (0, len(gram) - len(added)))
-            recent = recent[:0]
+        block = self.block
+        embedded, weight, errors = quickly(_measured, self[:2], rows, self.counts)
+        basis = block.smoother.extended(embedded, rows).in_use()
+        added, cross = Sums.of(basis.design(embedded), errors, weight)[:2]
+        if sums is not None:
+            # Like the old rows, those outside the sample count for nothing at the new points.
+            sums, size = block.smoother.in_use(many_rows=True).gp.finished(sums), len(sums.cross)
+            added += pad_to(sums.gram - added[:size, :size], *added.shape)
+            cross = tf.concat([sums.cross, cross[size:]], 0)
+        gram = tf.gather(tf.gather(gram, basis.places), basis.places, axis=1) + added
         ridge = np.asarray(block.ridge)
-        step = smoother.weights(
-            ridge_solve(gram, recent, cross, np.r_[np.tile(ridge, 3), ridge.max()])
-        )
-        step[:, : len(ridge)] *= outputs
-        weights, recent = (
-            tf.constant(v) for v in (block.weights + step, padded(recent, RECENT_ROWS))
-        )
-        return block._replace(smoother=smoother, weights=weights, recent=recent), changed
+        step = basis.weights(Solver(gram).solve(cross, np.r_[np.tile(ridge, 3), ridge.max()]))
+        moves = np.r_[np.broadcast_to(outputs, ridge.shape), np.ones(2 * len(ridge) + 1)]
+        block = block._replace(smoother=basis.smoother, weights=block.weights + step * moves)
+        return block, basis.placed_gram(gram)

@@ -3,18 +3,42 @@
 The targets choose the metric: each column's relevance, and one weight on the first GP's metric.
 """
 
+from functools import partial
+
 import numpy as np
 import tensorflow as tf
 from scipy import optimize
-from scipy.linalg import lapack
 
-from keras_nnip._core.distances import distances, farthest, usual_distance
-from keras_nnip._core.linalg import cast
+from keras_nnip._core.blends import blends
+from keras_nnip._core.distances import distances, farthest, squared_distance_matrix, usual_distances
+from keras_nnip._core.linalg import add_diagonal, cast, whitener
 from keras_nnip._core.recipe import SmootherRecipe
+from keras_nnip._gp.kernels import PLAIN_MATERN, at_squared_distances
 from keras_nnip._gp.metric import Metric
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import Features
-from keras_nnip._predictive.smoother import ROOT_THREE, Ramps, Smoother, point_count
+from keras_nnip._predictive.smoother import Ramps, Smoother, point_count
+
+_EVIDENCE_SIGNATURE = [tf.TensorSpec(rank * [None], tf.float64) for rank in (2, 1, 2)]
+
+
+@partial(tf.function, autograph=False, input_signature=_EVIDENCE_SIGNATURE)
+def _evidence(rows: tf.Tensor, noise: tf.Tensor, targets: tf.Tensor) -> list[tf.Tensor]:
+    """Twice an exact GP's negative log evidence, and its gradients in the rows and the noise."""
+    count, width = tf.unstack(tf.cast(tf.shape(targets), rows.dtype))
+    with tf.GradientTape() as tape:
+        tape.watch(rows)
+        squares = tf.nn.relu(squared_distance_matrix(rows, rows))
+        kernel = at_squared_distances(PLAIN_MATERN.at(count), squares)
+    root = whitener(add_diagonal(kernel, noise))
+    inverse = tf.matmul(root, root, transpose_b=True)
+    solved = inverse @ targets
+    fit = tf.reduce_sum(targets * solved, 0) + 1e-12
+    log_determinant = -2 * tf.reduce_sum(tf.math.log(tf.linalg.diag_part(root)))
+    # By hand, since the gradient through a Cholesky factor would take three times as long.
+    by_entry = inverse - tf.matmul(solved * (count / fit / width), solved, transpose_b=True)
+    value = count * tf.reduce_mean(tf.math.log(fit)) + log_determinant
+    return [value, tape.gradient(kernel, rows, by_entry), tf.linalg.diag_part(by_entry)]
 
 
 def learn_relevance(
@@ -33,22 +57,13 @@ def learn_relevance(
 
     def cost(logs: np.ndarray) -> tuple[float, np.ndarray]:
         scaled, noise = rows * np.exp(logs[groups]), np.exp(logs[-1]) / weight[:, 0]
-        exponent = -ROOT_THREE * distances(scaled, scaled)
-        decay = np.exp(exponent)
-        factor, failed = lapack.dpotrf((1 - exponent) * decay + np.diag(noise), lower=True)
-        if failed:
+        value, by_scaled, by_noise = map(np.asarray, _evidence(scaled, noise, targets))
+        if not np.isfinite(value):
             return 1e6, np.zeros_like(logs)
-        inverse = lapack.dpotri(factor, lower=True)[0]
-        inverse += np.tril(inverse, -1).T
-        solved = inverse @ targets
-        fit = np.sum(targets * solved, 0) + 1e-12
-        value = count * np.log(fit).mean() + 2 * np.log(np.diag(factor)).sum()
-        by_entry = inverse - solved * (count / fit / len(fit)) @ solved.T  # d value / d K
-        pull = by_entry * decay
-        by_column = 6 * (np.sum(scaled * (pull @ scaled), 0) - pull.sum(1) @ scaled**2)
+        by_column = np.sum(by_scaled * scaled, 0)
         away = logs[:-1] ** 2 / recipe.relevance_degrees
         by_group = np.bincount(groups, by_column) + 2 * logs[:-1] / (1 + away)
-        gradient = np.r_[by_group, np.diag(by_entry) @ noise]
+        gradient = np.r_[by_group, by_noise @ noise]
         return (value + recipe.relevance_degrees * np.log1p(away).sum()) / count, gradient / count
 
     logs = np.r_[np.zeros(groups.max() + 1), recipe.log_ridge_start]
@@ -103,7 +118,7 @@ def _choose_ramps(recipe: SmootherRecipe, metric: Metric, inputs: np.ndarray, co
 def choose_smoother(
     problem: Problem, features: Features, targets: np.ndarray, ramps: int = 0
 ) -> Smoother:
-    """Half the points are random rows, and half are the rows farthest from those."""
+    """Half the points are blends of random rows, and half of the rows farthest from those."""
     assert features.metric is not None
     recipe, layout = problem.recipe.predictive.smoother, problem.setup.layout
     sample, repeats, capacity = problem.training_rows, problem.repeats, point_count(layout)
@@ -115,11 +130,19 @@ def choose_smoother(
     transform = _transform(
         recipe, features.metric, embedded[few], means, (totals / totals[first].mean())[few]
     )
-    rows, count = embedded[first] @ transform, capacity - int(recipe.vacant_share * capacity)
-    random = np.unique(rows[: (count + 1) // 2], axis=0)
-    points = farthest(rows, random, count - len(random), 0.0)
-    size = np.sqrt(np.mean(np.sum(rows**2, 1)))
-    radius = usual_distance(distances(rows, points), size, recipe.radius_quantile)
+    rows, count = embedded @ transform, capacity - int(recipe.vacant_share * capacity)
+    random = first[: (count + 1) // 2]
+    random = random[np.unique(rows[random], return_index=True, axis=0)[1]]
+    far = farthest(rows, rows[random], count - len(random), 0.0)
+    chosen = np.r_[random, far]
+    # Only at the rows themselves would one point for each give the exact GP.
+    again = np.resize(chosen, min(count, recipe.blends_per_row * len(chosen)))
+    points = np.unique(blends(sample, rows, again, "smoother", mirrored=True), axis=0)
+    size, apart = (
+        np.sqrt(np.mean(np.sum(rows[first] ** 2, 1))),
+        distances(rows[first], rows[chosen]),
+    )
+    radius = np.quantile(usual_distances(apart), recipe.radius_quantile)
     smoother = Smoother(
         transform, points, np.zeros(capacity), radius, 1 / size if size > 1e-9 else 0.0
     )

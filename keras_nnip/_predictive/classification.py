@@ -9,19 +9,16 @@ import numpy as np
 import tensorflow as tf
 from scipy import optimize, special
 
-from keras_nnip._core.layout import Entry, Layout, zeros_for
 from keras_nnip._core.linalg import cast
 from keras_nnip._core.recipe import PredictiveRecipe
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import Features, GaussianProcess
 from keras_nnip._gp.scaling import temper
-from keras_nnip._predictive.ridge import Sums
-from keras_nnip._predictive.smoother import Smoother, point_count
+from keras_nnip._gp.sparse import Sums
+from keras_nnip._predictive.smoother import Smoother
 from keras_nnip._predictive.smoothing import Agree, Smoothing
 
-# With more classes, the sample has too few rows of each for the smoother.
-_MOST_CLASSES = 512
 _LEAST_SHARE = 0.02
 _LOGITS_AT_ONCE = 2**20
 
@@ -51,14 +48,6 @@ class Logits(NamedTuple):
     factors: tf.Tensor  # [3]: log a, b and c
     bias: tf.Tensor  # [K]
 
-    @classmethod
-    def entries(cls, layout: Layout) -> "Logits":
-        k, shares = layout.outputs, None
-        if layout.full and k <= _MOST_CLASSES:
-            weights = Entry("votes.weights", point_count(layout), k)
-            shares = ClassShares(Smoother.entries(layout), weights, Entry("votes.rates", k))
-        return cls(shares, Entry("factors", 3), Entry("bias", k))
-
     def __call__(
         self, features: Features, rows: Query | Rows, tempered: tf.Tensor, exclusive: bool
     ) -> tf.Tensor:
@@ -69,9 +58,11 @@ class Logits(NamedTuple):
         return logits + self.factors[1] * share + self.factors[2] * log
 
 
-def one_hot(target: np.ndarray, classes: int) -> np.ndarray:
+def one_hot(target: tf.Tensor, classes: int) -> tf.Tensor:
     """Class numbers as rows of probabilities; those stay as they are."""
-    return target if target.shape[1] == classes else (target == np.arange(classes)).astype(float)
+    if target.shape[1] == classes:
+        return target
+    return tf.cast(target == tf.range(classes, dtype=target.dtype), target.dtype)
 
 
 def class_totals(rows: Rows) -> np.ndarray:
@@ -89,24 +80,24 @@ class ClassSmoothing(Smoothing):
     def __init__(self, problem: Problem, features: Features, agree: Agree) -> None:
         rows = problem.training_rows
         self._rates = class_totals(rows) / rows.size
-        self._labels = self.targets(rows, None)
+        self._labels = self.targets(rows, None).numpy()
         super().__init__(problem, features, self._labels, 0, agree)
 
     @staticmethod
     def applies(problem: Problem) -> bool:
         return (
             problem.validation is not None
-            and Logits.entries(problem.setup.layout).shares is not None
+            and problem.setup.entries["predictive"].shares is not None
             and problem.training.rows.target.shape[1] > 0
             and problem.independent_rows >= problem.recipe.predictive.least_rows
         )
 
-    def targets(self, rows: Rows, basis: np.ndarray | None) -> np.ndarray:
-        return one_hot(rows.target.numpy(), len(self._rates)) - self._rates
+    def targets(self, rows: Rows, design: tf.Tensor | None) -> tf.Tensor:
+        return one_hot(rows.target, len(self._rates)) - self._rates
 
     def fit(self, sums: Sums | None) -> ClassShares:
-        cross = sums and np.asarray(sums.cross)
-        weights = self.solver(sums).fit(self._labels, cross, power=2, shared=True).weights
+        search, cross = self.search(sums)
+        weights = search.fit(self._labels, cross, power=2, shared=True).weights
         return cast(ClassShares(self.smoother, weights, self._rates), tf.float64)
 
 
@@ -123,7 +114,7 @@ def _fit_factors(
     The biases are drawn towards a line in the log of the classes' `totals`, which is the bias that
     `class_weight` causes. Rare classes so pool their few rows.
     """
-    classes, target = tempered.shape[1], rows.target.numpy()
+    classes, target = tempered.shape[1], rows.target
     weight, step = rows.relative_weight(), max(1, _LOGITS_AT_ONCE // classes)
     line = np.stack([np.ones(classes), np.log(totals + 1) - np.log(totals + 1).mean()], 1)
     precision = np.repeat(recipe.logit_priors, [1, 2, 2, classes])
@@ -133,7 +124,7 @@ def _fit_factors(
         for part in (slice(start, start + step) for start in range(0, rows.size, step)):
             columns = [np.exp(at[0]) * tempered[part], *(share[part] for share in shares)]
             logits = sum(map(np.multiply, [1, *at[1:3]], columns)) + line @ at[3:5] + at[5:]
-            labels = one_hot(target[part], classes)
+            labels = one_hot(target[part], classes).numpy()
             norm = (
                 special.logsumexp(logits, 1, keepdims=True)
                 if exclusive
@@ -164,7 +155,7 @@ def fit_logits(
         if shares is None
         else [s.numpy() for s in shares(process.features, validation, exclusive)]
     )
-    shares = shares or zeros_for(Logits.entries(problem.setup.layout).shares)
+    shares = shares or problem.setup.blank("predictive").shares
     moments = process.moments(problem.setup.family, validation)
     tempered = temper(validation.mean, moments.epistemic, moments.temperature).numpy()
     totals = class_totals(rows if labelled else validation)

@@ -12,9 +12,10 @@ import numpy as np
 import tensorflow as tf
 from scipy import sparse, special
 
-from keras_nnip._core.distances import distances, nearest_rows
+from keras_nnip._core.distances import distances, nearest_rows, usual_distances
 from keras_nnip._core.recipe import ClusterRecipe
 from keras_nnip._core.repeats import codes
+from keras_nnip._gp.solver import left_out, left_out_together
 from keras_nnip._gp.widening import STEPS, Widening
 from keras_nnip._predictive.fit_centre import CentreSmoothing
 
@@ -40,22 +41,19 @@ def _clusters(recipe: ClusterRecipe, neighbours: np.ndarray, share: float) -> np
 
 
 def _left_out(smoothing: CentreSmoothing, cluster: np.ndarray) -> LeftOut:
-    solver, y = smoothing.sample_solver, smoothing.y
+    search, y = smoothing.on_sample, smoothing.y
     # One hat matrix serves all the outputs.
-    ridge, root = np.exp(np.log(smoothing.on_sample.ridge).mean()), np.sqrt(solver.weight)
-    half = root * solver.rotated / np.sqrt(solver.values[:, 0] + ridge)  # H = half halfᵀ
+    ridge, root = np.exp(np.log(smoothing.sample_means.ridge).mean()), np.sqrt(search.weight)
+    shrinkage = tf.math.rsqrt(search.solver.spectrum[0][:, 0] + ridge)
+    half = root * np.asarray(search.rotated * shrinkage)  # H = half halfᵀ
     residual, errors = root * y - half @ (half.T @ (root * y)), np.zeros_like(y)
     for number in np.unique(cluster[cluster >= 0]):
         block = np.flatnonzero(cluster == number)
-        kept = (1 + 1e-9) * np.eye(len(block)) - half[block] @ half[block].T
-        errors[block] = np.linalg.solve(kept, residual[block]) / root[block]
-    own = solver.repeats.errors_without_input(residual / root, np.sum(half**2, 1, keepdims=True))
+        errors[block] = (
+            left_out_together(residual[block], half[block] @ half[block].T) / root[block]
+        )
+    own = left_out(residual / root, np.sum(half**2, 1, keepdims=True), search.repeats.total)
     return LeftOut(cluster, (errors - own)[cluster >= 0], own[cluster >= 0])
-
-
-def _usual(apart: np.ndarray) -> np.ndarray:
-    """Each row's distance to its nearest point, or if it is one, to the next."""
-    return apart.min(1, where=apart > 1e-6, initial=apart.max())
 
 
 class Clusters(NamedTuple):
@@ -71,7 +69,7 @@ class Clusters(NamedTuple):
             others = cluster[:, None] != cluster[owner]
             gaps += [apart.min(1, where=others, initial=apart.max())[cluster >= 0]]
         gap, moves = np.concatenate(gaps), np.concatenate([each.moves for each in self.found])
-        limits = np.quantile(_usual(apart), recipe.start_quantiles)
+        limits = np.quantile(usual_distances(apart), recipe.start_quantiles)
         knots = [np.clip(np.quantile(gap, recipe.nearest_quantile), *limits)]
         sds = [np.zeros(moves.shape[1])]
         for part in np.array_split(np.argsort(gap), STEPS):
@@ -110,7 +108,7 @@ def find_clusters(smoothing: CentreSmoothing) -> Clusters | None:
             found += [each] * bool(move > max(recipe.least_ratio * error, recipe.least_move))
     if found and problem.validation_rows is not None:
         held_out = smoothing.features.embed(problem.validation_rows.inputs).numpy() @ transform
-        usual = np.quantile(_usual(distances(rows, smoother.used)), recipe.apart_quantile)
+        usual = np.quantile(usual_distances(distances(rows, smoother.used)), recipe.apart_quantile)
         if np.median(distances(held_out, smoother.used).min(1)) > usual:
             return None
     return Clusters(recipe, found, embedded) if found else None

@@ -8,13 +8,12 @@ import tensorflow_probability as tfp
 
 from keras_nnip._core.arithmetic import Arithmetic, matmul
 from keras_nnip._core.distributions import TakesArrayIndices, align
-from keras_nnip._core.layout import Entry
 from keras_nnip._core.linalg import squared_norm
 from keras_nnip._core.recipe import CorrelationRecipe
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import GaussianProcess
 
-_RANK = 32
+RANK = 32
 # Of each variance, so that the covariance can be inverted in float32.
 _LEAST_OWN_SHARE = 1e-3
 
@@ -23,10 +22,6 @@ class Correlation(NamedTuple):
     rows: Any  # [], how many it was fitted to
     loadings: Any  # [K, rank], L
 
-    @classmethod
-    def entries(cls, outputs: int) -> "Correlation":
-        return cls(Entry("rows"), Entry("loadings", outputs, min(outputs, _RANK)))
-
 
 def loadings_of(recipe: CorrelationRecipe, errors: np.ndarray, weight: np.ndarray) -> np.ndarray:
     """Probabilistic PCA of errors `[n, K]`. They are not centred: a shared bias adds up too."""
@@ -34,10 +29,10 @@ def loadings_of(recipe: CorrelationRecipe, errors: np.ndarray, weight: np.ndarra
     errors = errors * np.sqrt(weight)
     errors /= np.maximum(np.linalg.norm(errors, axis=0), 1e-100)
     _, singular, axes = np.linalg.svd(errors, full_matrices=False)
-    rank = min(_RANK, outputs - 1, max(1, n // recipe.rows_per_factor))
+    rank = min(RANK, outputs - 1, max(1, n // recipe.rows_per_factor))
     rest = np.sum(singular[rank:] ** 2) / (outputs - rank)
     kept = np.maximum(singular[:rank] ** 2 - rest, 0) * (1 - max(_LEAST_OWN_SHARE, 1 / (n + 1)))
-    return np.pad(axes[:rank].T * np.sqrt(kept), [(0, 0), (0, min(outputs, _RANK) - rank)])
+    return np.pad(axes[:rank].T * np.sqrt(kept), [(0, 0), (0, min(outputs, RANK) - rank)])
 
 
 def fit_correlation(problem: Problem, process: GaussianProcess) -> Correlation:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.layout import Entry
 from keras_nnip._core.rounding import is_on
 from keras_nnip._gp.problem import Problem
 from keras_nnip._predictive.johnson_su import Warped
@@ -23,10 +22,6 @@ class Edges(NamedTuple):
 
     values: tf.Tensor  # one that is missing has the other's value
     shares: tf.Tensor  # of the rows that lay on it; 0 for no edge
-
-    @classmethod
-    def entries(cls, outputs: int) -> "Edges":
-        return cls(Entry("edges.values", 2, outputs), Entry("edges.shares", 2, outputs))
 
     @classmethod
     def of(cls, problem: Problem, bounds: np.ndarray, wanted: bool) -> "Edges":

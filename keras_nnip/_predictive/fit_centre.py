@@ -1,6 +1,6 @@
 """Fits the centre of a `LocationScale`: to all the training rows, then to validation rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -11,9 +11,10 @@ from keras_nnip._core.recipe import PredictiveRecipe
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import Features
+from keras_nnip._gp.sparse import Sums
 from keras_nnip._predictive.johnson_su import root_to_count
 from keras_nnip._predictive.regression import LocationScale, Terms, latent
-from keras_nnip._predictive.ridge import Means, Sums
+from keras_nnip._predictive.ridge import Means, RidgeSearch
 from keras_nnip._predictive.smoother import ramp_count
 from keras_nnip._predictive.smoothing import Agree, Smoothing
 
@@ -54,7 +55,7 @@ def _stacked(
 
 class Centre(NamedTuple):
     block: LocationScale  # with no scale yet
-    gram: np.ndarray  # [F, F]
+    gram: tf.Tensor  # [F, F]
     residual_weights: np.ndarray  # [F, K], of μ_r
     # Of the sample's rows, with μ_y for the centre, since the network has seen them all.
     without_row: Terms
@@ -77,70 +78,67 @@ class CentreSmoothing(Smoothing):
             y, weight = latent(rows.target, counts).numpy(), rows.relative_weight()
             self.target_mean = _mean(y, weight)
             self.target_sd = np.sqrt(_mean((y - self.target_mean) ** 2, weight) + 1 / rows.size)
-        self.y = self._standardised(rows.target)
+        self.y = self._standardised(rows.target).numpy()
         super().__init__(problem, features, self.y, ramp_count(problem.setup.layout), agree)
         # By the absolute error, rare counts would be best foretold by interpolating their zeros.
         self._power = 1 + counts
         # μ_y from the sample alone. Its errors at all the rows show where errors are large.
-        self.on_sample = self.sample_solver.fit(self.y, power=self._power)
+        self.sample_means = self.on_sample.fit(self.y, power=self._power)
         self._drop_ramps_that_mislead(agree)
+        weight, usual = self.on_sample.weight, np.abs(self.y - self.sample_means.without_row)
+        self._floor = problem.recipe.predictive.error_floor * (_mean(usual, weight) + _LEAST_ERROR)
+        self._usual_log_error = _mean(np.log(usual + self._floor), weight)
 
-    def _standardised(self, values: tf.Tensor) -> np.ndarray:
-        return (latent(values, self.counts).numpy() - self.target_mean) / self.target_sd
+    def _standardised(self, values: tf.Tensor) -> tf.Tensor:
+        return (latent(values, self.counts) - self.target_mean) / self.target_sd
 
     def _drop_ramps_that_mislead(self, agree: Agree) -> None:
         """On a smooth target with little noise, they only blur the kernel's fit."""
-        smoother, count = self.smoother, self.smoother.ramp_count
-        if smoother.ramps is None:
+        if self.smoother.ramps is None:
             return
-        solver = self._solver(smoother._replace(ramps=None), self.basis[:, count:])
-        weight = solver.weight * self.problem.repeats.once
+        flat = tf.nest.map_structure(tf.zeros_like, self.smoother.ramps)
+        search = self.search_on_sample(self.smoother._replace(ramps=flat))
+        means = search.fit(self.y, power=self._power)
+        weight = search.weight * self.problem.repeats.once
         without, with_them = (
-            _mean(np.abs(self.y - means.without_input), weight).sum()
-            for means in (solver.fit(self.y, power=self._power), self.on_sample)
+            _mean(np.abs(self.y - each.without_input), weight).sum()
+            for each in (means, self.sample_means)
         )
-        if (
-            agree(tf.constant(without / (with_them + _LEAST_ERROR)))
-            < self.problem.recipe.predictive.smoother.ramp_margin
-        ):
-            self.smoother = smoother._replace(
-                ramps=tf.nest.map_structure(tf.zeros_like, smoother.ramps)
-            )
-            self.basis[:, :count] = 0
-            self.sample_solver = self._solver(self.smoother, self.basis)
-            self.on_sample = self.sample_solver.fit(self.y, power=self._power)
+        margin = self.problem.recipe.predictive.smoother.ramp_margin
+        if agree(tf.constant(without / (with_them + _LEAST_ERROR))) < margin:
+            self.on_sample, self.sample_means = search, means
 
-    def _log_errors(self, errors: np.ndarray) -> np.ndarray:
-        weight, usual = self.sample_solver.weight, np.abs(self.y - self.on_sample.without_row)
-        floor = self.problem.recipe.predictive.error_floor * (_mean(usual, weight) + _LEAST_ERROR)
-        return np.log(np.abs(errors) + floor) - _mean(np.log(usual + floor), weight)
+    def _log_errors(self, errors: Any) -> tf.Tensor:
+        return tf.math.log(tf.abs(errors) + self._floor) - self._usual_log_error
 
-    def targets(self, rows: Rows, basis: np.ndarray) -> np.ndarray:
+    def targets(self, rows: Rows, design: tf.Tensor) -> tf.Tensor:
         y, f = self._standardised(rows.target), self._standardised(rows.mean)
-        return np.c_[y, y - f, self._log_errors(y - basis @ self.on_sample.coefficients)]
+        errors = y - self.on_sample.basis.gp.means(design, self.sample_means.coefficients)
+        return tf.concat([y, y - f, self._log_errors(errors)], 1)
 
-    def _means(self, sums: Sums | None) -> tuple[list[Means], np.ndarray]:
-        solver, crosses = self.solver(sums), list[np.ndarray | None](3 * [None])
-        y, residual, logs = np.split(self.targets(self.problem.training_rows, self.basis), 3, 1)
-        if sums is None:
-            logs = self._log_errors(y - self.on_sample.without_row)
-            own = self.on_sample
+    def _means(self, sums: Sums | None) -> tuple[list[Means], RidgeSearch]:
+        search, cross = self.search(sums)
+        crosses = 3 * [None] if cross is None else tf.split(cross, 3, 1)
+        targets = self.targets(self.problem.training_rows, search.design)
+        y, residual, logs = np.split(targets.numpy(), 3, 1)
+        if cross is None:
+            own = self.sample_means
+            logs = self._log_errors(y - own.without_row).numpy()
         else:
-            crosses[:] = np.split(np.asarray(sums.cross), 3, 1)
-            own = solver.fit(y, crosses[0], self._power)
-        others = solver.fit(residual, crosses[1], self._power), solver.fit(logs, crosses[2], 2)
-        return [own, *others], solver.gram
+            own = search.fit(y, crosses[0], self._power)
+        others = search.fit(residual, crosses[1], self._power), search.fit(logs, crosses[2], 2)
+        return [own, *others], search
 
     def fit(self, sums: Sums | None) -> Centre:
-        problem, y, ((own, residual, local), gram) = self.problem, self.y, self._means(sums)
-        f = self._standardised(problem.training_rows.mean)
+        problem, y, ((own, residual, local), search) = self.problem, self.y, self._means(sums)
+        f = self._standardised(problem.training_rows.mean).numpy()
         weight = problem.training_rows.relative_weight() * problem.repeats.once
         usual = _mean(np.abs(y - own.without_input), weight) + _LEAST_ERROR
         beta = _network_weight(
             problem, usual, _mean(np.abs(y - f - residual.without_input), weight)
         )
         apart, size = residual.weights - own.weights, len(own.weights)
-        block = LocationScale.blank(problem.setup.layout)._replace(
+        block = problem.setup.blank("predictive").location_scale._replace(
             smoother=self.smoother,
             target_mean=self.target_mean,
             target_sd=self.target_sd,
@@ -155,7 +153,7 @@ class CentreSmoothing(Smoothing):
             mu_y, mu_r, log_error = (getattr(means, left_out) for means in (own, residual, local))
             return Terms(f, mu_y, f + mu_r - mu_y, log_error, None, None)
 
-        gram = np.pad(gram, (0, size - len(gram)))
+        gram = search.basis.placed_gram(search.solver.gram)
         return Centre(block, gram, residual.weights, terms("without_row"), terms("without_input"))
 
 

@@ -28,7 +28,7 @@ class Regression(NamedTuple):
     block: LocationScale
     unseen: LocationScale  # before its centre learnt from the validation rows
     process: GaussianProcess
-    gram: np.ndarray
+    gram: tf.Tensor
     scores: Any  # on the validation rows, before the centre learnt from them; or zeros
     figures: dict[str, Any]  # for the report
 
@@ -111,4 +111,4 @@ def fit_location_scale(
     rows = validation._replace(weight=weight).take(known)
     absorber = Absorber(block, process.features, counts)
     block, gram = absorber.absorbed(centre.gram, rows, outputs=~back)
-    return result._replace(block=block, gram=centre.gram if gram is None else gram)
+    return result._replace(block=block, gram=gram)

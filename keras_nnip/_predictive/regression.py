@@ -10,24 +10,18 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_nnip._core.layout import Entry, Layout, zeros_for
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.posterior import MIN_VARIANCE
 from keras_nnip._gp.process import Features, Moments
 from keras_nnip._gp.widening import Widening
 from keras_nnip._predictive.edges import Edges
 from keras_nnip._predictive.johnson_su import count_to_root
-from keras_nnip._predictive.ridge import RECENT_ROWS
 from keras_nnip._predictive.scale_model import ScaleModel
-from keras_nnip._predictive.smoother import Smoother, point_count, ramp_count
+from keras_nnip._predictive.smoother import Smoother
 
 _TINY = 1e-30
 # The tail far from the data. It is heavy, since the size of the error is itself unknown there.
 _FAR_TAIL = 0.9
-
-
-def basis_size(layout: Layout) -> int:
-    return ramp_count(layout) + point_count(layout)
 
 
 def latent(values: tf.Tensor, counts: bool) -> tf.Tensor:
@@ -69,37 +63,11 @@ class LocationScale(NamedTuple):
     scale_model: ScaleModel
     far: tf.Tensor  # [3], the far scale's factors: on the distance, excess sd and disagreement
     ridge: tf.Tensor  # [K], μ_y's
-    recent: tf.Tensor  # [RECENT_ROWS, F], features that the block "gram" lacks; the rest are zeros
     edges: Edges
     widening: Widening
     repeated: ScaleModel  # for known inputs
     new_ids: ScaleModel | None
     new_id_radius: tf.Tensor  # [], how much farther than others those rows ordinarily lie
-
-    @classmethod
-    def entries(cls, layout: Layout) -> "LocationScale":
-        f, k = basis_size(layout), layout.outputs
-        return cls(
-            smoother=Smoother.entries(layout, ramp_count(layout)),
-            target_mean=Entry("origin", k),
-            target_sd=Entry("unit", k),
-            usual_error=Entry("usual_error", k),
-            network_weight=Entry("lean", k),
-            weights=Entry("weights", f, 3 * k + 1),
-            scale_model=ScaleModel.entries("spread", k),
-            far=Entry("far", 3),
-            ridge=Entry("ridge", k),
-            recent=Entry("recent", RECENT_ROWS, f),
-            edges=Edges.entries(k),
-            widening=Widening.entries(k),
-            repeated=ScaleModel.entries("repeated", k),
-            new_ids=ScaleModel.entries("new_ids", k) if layout.ids else None,
-            new_id_radius=Entry("new_id_radius"),
-        )
-
-    @classmethod
-    def blank(cls, layout: Layout) -> "LocationScale":
-        return zeros_for(cls.entries(layout))
 
     def standardise(self, values: tf.Tensor) -> tf.Tensor:
         return (values - self.target_mean) * self._inverse_sd

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.layout import Entry
 from keras_nnip._predictive.johnson_su import LEAST_TAIL
 
 KNOTS, COVARIATES = 6, 4
@@ -28,13 +27,7 @@ class ScaleModel(NamedTuple):
     offset: tf.Tensor  # [K], a further shift, in units of the scale
     tail: tf.Tensor  # [K]
     skew: tf.Tensor  # [K]
-    most_scale: tf.Tensor  # [K]; 0 for no limit, as in format 2
-
-    @classmethod
-    def entries(cls, name: str, outputs: int) -> "ScaleModel":
-        widths = 3 * [(KNOTS,)] + 3 * [(COVARIATES,)] + 4 * [()]
-        pairs = zip(cls._fields, widths, strict=True)
-        return cls._make(Entry(f"{name}.{field}", outputs, *width) for field, width in pairs)
+    most_scale: tf.Tensor  # [K]; 0 for no limit
 
     def or_normal(self, outputs: np.ndarray, target_sd: np.ndarray) -> "ScaleModel":
         """With the Normal's sd, which is the first covariate, for the outputs that are True."""

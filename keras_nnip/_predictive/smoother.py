@@ -1,23 +1,25 @@
-"""A second GP, of which only means are used. It gives `predictive()` its own centre.
+"""The sparse GP of which only means are used. It gives `predictive()` its own centre.
 
 A mean costs one product with a vector, so it affords more points than the variance does. Its
 kernel is a Matérn-3/2. A regression adds a term for each column on its own, as ramps between the
 column's quantiles, which follow steps and seasons that are too fine for the points.
 """
 
-from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from scipy import linalg
-from scipy.linalg import lapack
 
 from keras_nnip._core.arithmetic import matmul
-from keras_nnip._core.distances import distances, farthest, squared_distance_matrix
-from keras_nnip._core.layout import MAX_AXES, Entry, Layout
-from keras_nnip._core.linalg import squared_norm
+from keras_nnip._core.blends import blends
+from keras_nnip._core.distances import farthest, squared_distance_matrix
+from keras_nnip._core.layout import MAX_AXES, Layout
+from keras_nnip._core.linalg import pad_to, squared_norm
+from keras_nnip._core.rows import Rows
+from keras_nnip._gp.inducing import at_points
+from keras_nnip._gp.kernels import PLAIN_MATERN, at_squared_distances
+from keras_nnip._gp.sparse import SparseGP
 
 _JITTER = 1e-8
 _FLOAT32_STEP = 1.2e-7
@@ -25,8 +27,6 @@ _FLOAT32_STEP = 1.2e-7
 _VACANT = 1e12
 _MOST_WEIGHTS = 2**18
 _MOST_RAMPS = 256
-_STRIP = 128  # rows, whose kernel values stay in the cache over their several passes
-ROOT_THREE = 3**0.5
 
 
 def point_count(layout: Layout) -> int:
@@ -39,17 +39,11 @@ def ramp_count(layout: Layout) -> int:
     return min(point_count(layout) // 3, _MOST_RAMPS) if 0 < layout.coordinates <= MAX_AXES else 0
 
 
-def _matern(scaled: Any, exp: Callable[[Any], Any] = tf.exp) -> Any:
-    """Matérn-3/2: `(1 + √3 r) exp(-√3 r)`, from `√3 r`."""
-    return (1 + scaled) * exp(-scaled)
-
-
 @lru_cache(maxsize=2)
-def _whitening(points: bytes, count: int) -> np.ndarray:
-    """`L⁻ᵀ`, for `K_zz = L Lᵀ`. It is remembered, since an `update` seldom brings a new point."""
+def _gp_at(points: bytes, count: int) -> SparseGP:
+    """It is remembered, since an `update` seldom brings a new point."""
     rows = np.frombuffer(points).reshape(count, -1)
-    gram = _matern(ROOT_THREE * distances(rows, rows), np.exp) + _JITTER * np.eye(count)
-    return lapack.dtrtri(linalg.cholesky(gram))[0]
+    return SparseGP(PLAIN_MATERN, at_points(PLAIN_MATERN, 1.0, rows, _JITTER))
 
 
 class Ramps(NamedTuple):
@@ -75,23 +69,6 @@ class Smoother(NamedTuple):
     inverse_norm: tf.Tensor  # [], one over the rows' root mean square norm
     ramps: Ramps | None = None
 
-    @classmethod
-    def entries(cls, layout: Layout, ramps: int = 0) -> "Smoother":
-        m, e = point_count(layout), layout.coordinates
-        parts = (
-            Entry("ramps.slopes", e, ramps),
-            Entry("ramps.offsets", ramps),
-            Entry("ramps.height"),
-        )
-        return cls(
-            transform=Entry("smoother.transform", e, e),
-            points=Entry("smoother.points", m, e),
-            vacant=Entry("smoother.vacant", m),
-            radius=Entry("smoother.radius"),
-            inverse_norm=Entry("smoother.unit"),
-            ramps=Ramps(*parts) if ramps else None,
-        )
-
     @property
     def ramp_count(self) -> int:
         return 0 if self.ramps is None else self.ramps.offsets.shape[0]
@@ -99,13 +76,14 @@ class Smoother(NamedTuple):
     def __call__(self, embedded: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The means `[N, T]`, and each row's distance `[N, 1]` to its nearest point."""
         rows = matmul(embedded, self.transform)
-        squares = squared_distance_matrix(rows, self.points, 3, _VACANT * self.vacant[:, None])
+        squares = squared_distance_matrix(rows, self.points, _VACANT * self.vacant[:, None])
         # The floor keeps the gradient finite on top of a point.
-        scaled = tf.sqrt(tf.maximum(squares, 1e-30))
-        means = matmul(_matern(scaled), weights[self.ramp_count :])
+        squares = tf.maximum(squares, 1e-30)
+        kernel = at_squared_distances(PLAIN_MATERN.at(self.radius), squares)
+        means = matmul(kernel, weights[self.ramp_count :])
         if self.ramps is not None:
             means += matmul(self.ramps(embedded), weights[: self.ramp_count])
-        return means, tf.reduce_min(scaled, 1, keepdims=True) / ROOT_THREE
+        return means, tf.sqrt(tf.reduce_min(squares, 1, keepdims=True))
 
     def beyond(self, nearest: tf.Tensor) -> tf.Tensor:
         """How much farther that is than for ordinary rows, in the rows' typical norms."""
@@ -125,34 +103,50 @@ class Smoother(NamedTuple):
     def holding(self, points: np.ndarray) -> "Smoother":
         capacity = len(self.vacant)
         vacant = (np.arange(capacity) >= len(points)).astype(float)
-        return self._replace(
-            points=tf.constant(padded(points, capacity)), vacant=tf.constant(vacant)
-        )
+        points = pad_to(tf.constant(points), capacity, points.shape[1])
+        return self._replace(points=points, vacant=tf.constant(vacant))
 
-    def extended(self, embedded: np.ndarray) -> "Smoother":
-        """With points on the rows that lie beyond the ordinary ones, in half the vacant places."""
-        free = int(np.sum(self.vacant))
-        rows = embedded @ np.asarray(self.transform)
-        return self.holding(farthest(rows, self.used, (free + 1) // 2, float(self.radius)))
+    def extended(self, embedded: tf.Tensor, rows: Rows) -> "Smoother":
+        """With points by the rows that lie beyond the ordinary ones, in half the vacant places."""
+        at, radius = np.asarray(embedded @ self.transform), float(self.radius)
+        far = farthest(at, self.used, (int(np.sum(self.vacant)) + 1) // 2, radius)
+        return self.holding(np.r_[self.used, blends(rows, at, far, "smoother", radius)])
 
-    def features(self, embedded: np.ndarray) -> np.ndarray:
-        """The ramps, and `k_z L⁻ᵀ`. Points that are added later leave these columns alone."""
-        points, rows = self.used, embedded @ np.asarray(self.transform)
-        kernel = np.empty((len(rows), len(points)))
-        for strip in (slice(start, start + _STRIP) for start in range(0, len(rows), _STRIP)):
-            kernel[strip] = _matern(ROOT_THREE * distances(rows[strip], points), np.exp)
-        whitened = kernel @ _whitening(points.tobytes(), len(points))
-        if self.ramps is None:
-            return whitened
-        slopes, offsets, height = map(np.asarray, self.ramps)
-        return np.c_[height * np.clip(embedded @ slopes + offsets, -0.5, 0.5), whitened]
-
-    def weights(self, coefficients: np.ndarray) -> np.ndarray:
-        """`[F, T]`: those of the basis, from those of the `features`."""
-        points, ramps = self.used, self.ramp_count
-        on_points = _whitening(points.tobytes(), len(points)) @ coefficients[ramps:]
-        return padded(np.r_[coefficients[:ramps], on_points], ramps + len(self.vacant))
+    def in_use(self, many_rows: bool = False) -> "Basis":
+        points, ramps = self.used, None
+        gp, places = _gp_at(points.tobytes(), len(points)), self.ramp_count + np.arange(len(points))
+        if self.ramps is not None and (count := np.any(self.ramps.slopes, 0).sum()):
+            slopes, offsets, height = self.ramps
+            ramps, places = Ramps(slopes[:, :count], offsets[:count], height), np.r_[:count, places]
+        return Basis(self, gp.for_many_rows() if many_rows else gp, ramps, places)
 
 
-def padded(matrix: np.ndarray, rows: int) -> np.ndarray:
-    return np.pad(matrix, [(0, rows - len(matrix)), (0, 0)])
+class Basis(NamedTuple):
+    """The functions of a smoother that are in use, which are all that its fits need."""
+
+    smoother: Smoother
+    gp: SparseGP
+    ramps: Ramps | None
+    places: np.ndarray  # among all `F`
+
+    def design(self, embedded: tf.Tensor) -> tf.Tensor:
+        linear = None if self.ramps is None else self.ramps(embedded)
+        return self.gp.design(embedded @ self.smoother.transform, linear)
+
+    def usual_rounding(self) -> np.ndarray:
+        """`Smoother.rounding` at an ordinary row, which most points are too far from to matter."""
+        points, sizes = self.gp.inducing.points, self.smoother.rounding()[self.places]
+        sizes[-len(points) :] *= np.sqrt(squared_norm(self.gp.basis(points)) / len(points))
+        return sizes
+
+    def placed(self, matrix: tf.Tensor) -> tf.Tensor:
+        """With rows of zeros for the other functions."""
+        size = self.smoother.ramp_count + len(self.smoother.vacant)
+        return tf.scatter_nd(self.places[:, None], matrix, [size, matrix.shape[1]])
+
+    def placed_gram(self, gram: tf.Tensor) -> tf.Tensor:
+        return self.placed(tf.transpose(self.placed(gram)))
+
+    def weights(self, coefficients: tf.Tensor) -> tf.Tensor:
+        """`[F, T]`, from the coefficients of the whitened features."""
+        return self.placed(self.gp.weights(coefficients))

@@ -5,13 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import Features
+from keras_nnip._gp.sparse import Sums
 from keras_nnip._predictive.basis import choose_smoother
-from keras_nnip._predictive.ridge import RidgeSolver, Sums
-from keras_nnip._predictive.smoother import Smoother
+from keras_nnip._predictive.ridge import RidgeSearch
+from keras_nnip._predictive.smoother import Basis, Smoother
 
 Agree = Callable[[Any], Any]  # gives every worker the same version of some tensors
 
@@ -21,36 +23,39 @@ class Smoothing(ABC):
         self, problem: Problem, features: Features, chosen_for: np.ndarray, ramps: int, agree: Agree
     ) -> None:
         self.problem, self.features = problem, features
-        self.smoother = agree(choose_smoother(problem, features, chosen_for, ramps))
-        self.basis = self._basis(problem.training_rows)
-        self.sample_solver = self._solver(self.smoother, self.basis)  # as if its rows were all
+        smoother = agree(choose_smoother(problem, features, chosen_for, ramps))
+        self.on_sample = self.search_on_sample(smoother)  # as if its rows were all
 
     @abstractmethod
-    def targets(self, rows: Rows, basis: np.ndarray) -> np.ndarray:
-        """`[N, T]`: what the means are of. `basis` is the rows' features."""
+    def targets(self, rows: Rows, design: tf.Tensor) -> tf.Tensor:
+        """`[N, T]`: what the means are of."""
 
     @abstractmethod
     def fit(self, sums: Sums | None) -> Any:
         """From the total of `sums` over all the rows, or from a sample that is whole."""
 
-    def _basis(self, rows: Rows) -> np.ndarray:
-        return self.smoother.features(self.features.embed(rows.inputs).numpy())
-
-    def _weight(self, rows: Rows) -> np.ndarray:
-        return (rows.weight * self.features.weight_scale).numpy()
+    @property
+    def smoother(self) -> Smoother:
+        return self.on_sample.basis.smoother
 
     def sums(self, rows: Rows) -> Sums:
         rows = rows.in_float64()
-        basis = self._basis(rows)
-        return Sums.of(basis, self.targets(rows, basis), self._weight(rows))
+        design = self.on_sample.basis.design(self.features.embed(rows.inputs))
+        return Sums.of(design, self.targets(rows, design), rows.weight * self.features.weight_scale)
 
-    def _solver(self, smoother: Smoother, basis: np.ndarray, gram: Any = None) -> RidgeSolver:
-        recipe = self.problem.recipe.predictive.smoother
-        weight = self._weight(self.problem.training_rows)
-        return RidgeSolver(recipe, smoother, basis, weight, self.problem.repeats, gram)
+    def _search(self, basis: Basis, design: tf.Tensor, sums: Sums | None) -> RidgeSearch:
+        problem, recipe = self.problem, self.problem.recipe.predictive.smoother
+        weight = problem.training_rows.weight * self.features.weight_scale
+        return RidgeSearch(recipe, basis, design, weight, problem.repeats, sums)
 
-    def solver(self, sums: Sums | None) -> RidgeSolver:
-        """A sample that is whole needs no sums."""
+    def search_on_sample(self, smoother: Smoother) -> RidgeSearch:
+        basis = smoother.in_use(many_rows=not self.problem.training.is_whole)
+        design = basis.design(self.features.embed(self.problem.training_rows.inputs))
+        return self._search(basis, design, None)
+
+    def search(self, sums: Sums | None) -> tuple[RidgeSearch, tf.Tensor | None]:
+        """That of all the rows, and their `cross`. A sample that is whole needs no sums."""
         if sums is None:
-            return self.sample_solver
-        return self._solver(self.smoother, self.basis, np.asarray(sums.gram))
+            return self.on_sample, None
+        sums = self.on_sample.basis.gp.finished(sums)
+        return self._search(self.on_sample.basis, self.on_sample.design, sums), sums.cross

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from keras_nnip._conformal.adaptive import TrackedGroups, Tracking
-from keras_nnip._conformal.guarantees import Conformal
 from keras_nnip._conformal.nonconformity import SIDES
 from keras_nnip._conformal.tracker import Outcomes, Tracker
-from keras_nnip._core.layout import zeros_for
+from keras_nnip._core.layout import Layout, zeros_for
+from keras_nnip._format.blocks import entries_of
+from keras_nnip._likelihoods import LIKELIHOODS
 
 
 class Series:
@@ -16,10 +16,9 @@ class Series:
 
     def __init__(self, level=0.9):
         self.level = level
+        entries = entries_of(Layout("nodes", 1, 1, 1, 1, 1), LIKELIHOODS["gaussian"])
         self.blocks = {
-            "tracking": zeros_for(Tracking.entries(0)),
-            "tracked_groups": zeros_for(TrackedGroups.entries(0)),
-            "conformal": zeros_for(Conformal.entries(3, False)),
+            b: zeros_for(entries[b]) for b in ("tracking", "tracked_groups", "conformal")
         }
 
     @property

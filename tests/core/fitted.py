@@ -9,6 +9,7 @@ from keras_nnip import kernels
 from keras_nnip._core.layout import Layout
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._core.sample import Sample
+from keras_nnip._format.blocks import entries_of
 from keras_nnip._gp.problem import Network, Problem, Setup
 from keras_nnip._inference import steps
 from keras_nnip._likelihoods import LIKELIHOODS
@@ -41,7 +42,8 @@ class Fitted:
         held_out = sample(*options["validation"]) if "validation" in options else None
         points, units = options.get("points", 32), training.rows.units.shape[1]
         layout = Layout("points", columns, units, points, 1, 1, smoother_points=3 * points)
-        setup = Setup(layout, likelihood, self.family, "full", "auto", ((-np.inf,), (np.inf,)))
+        bounds, entries = ((-np.inf,), (np.inf,)), entries_of(layout, likelihood)
+        setup = Setup(layout, likelihood, self.family, "full", "auto", bounds, entries)
         network = Network(run, True, options.get("parameters", 10), None, has_columns=True)
         problem = Problem(setup, recipe, network, training, held_out)
         features = steps.choose_features(problem)
@@ -69,7 +71,7 @@ class Fitted:
         blocks = self.blocks | {"process": self.process, "smoothing": smoothing}
         blocks["smoothed"] = smoothing and smoothing.fit(None)
         found = setup.likelihood.fit_predictive(problem, blocks)["predictive"]
-        blocks["predictive"] = steps.absent("predictive", setup) if found is None else found
+        blocks["predictive"] = setup.blank("predictive") if found is None else found
         moments = self.process.moments(self.family, rows)
         parameters = setup.likelihood.parameters(setup, blocks, rows, moments)
         return setup.likelihood.predictive(**parameters)

@@ -19,7 +19,7 @@ from keras_nnip._api.predict import as_ready
 from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._core.linalg import cast
 from keras_nnip._core.rows import Rows
-from keras_nnip._inference import schema
+from keras_nnip._format import packing
 from keras_nnip._layer import evaluation, fingerprint
 from keras_nnip._layer.evaluation import Serving
 from tests import support
@@ -211,7 +211,7 @@ def test_an_eager_answer_moves_no_weights_and_no_table_between_devices(monkeypat
         return [dist.stddev(), *dist.interval(), *dist.total().interval(), dist.p_value()]
 
     expected, read, asarray = answers(), [], np.asarray
-    for module in (fingerprint, schema):
+    for module in (fingerprint, packing):
         monkeypatch.setattr(module, "is_on_host", lambda tensor: False)
     monkeypatch.setattr(np, "asarray", lambda v, *a, **k: read.append(v) or asarray(v, *a, **k))
     with _ops_run() as ops:

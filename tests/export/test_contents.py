@@ -12,7 +12,7 @@ from tests.export.runtimes import FORMATS
 pytestmark = pytest.mark.slow
 
 PRIVATE = (
-    *("statistics.", "gram.", "columns.", "predictive.recent"),
+    *("statistics.", "gram.", "columns."),
     *("reference.training.keys", "reference.validation.keys", "reference.inputs.keys"),
 )
 

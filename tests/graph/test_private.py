@@ -209,16 +209,3 @@ def test_an_op_is_replaced_in_a_graph_and_its_loops_but_only_for_a_while():
     with _private.ops_replaced({"Sin": lambda x: x + 1}):
         replaced, eager = tf.function(twice)(tf.zeros([])), tf.sin(0.0)
     assert (replaced, eager, tf.function(lambda x: twice(x))(tf.zeros([]))) == (2, 0, 0)
-
-
-@support.about_tensorflow
-def test_the_ends_of_a_litert_file_can_be_put_in_another_order():
-    function = tf.function(lambda x: (x + 1, x * 3))
-    traced = function.get_concrete_function(tf.TensorSpec([1]))
-    content = bytearray(
-        tf.lite.TFLiteConverter.from_concrete_functions([traced], function).convert()
-    )
-    outputs = _private.litert_ends(content)[1]
-    outputs[:] = wanted = outputs[::-1].tolist()
-    found = tf.lite.Interpreter(model_content=bytes(content)).get_output_details()
-    assert [output["index"] for output in found] == wanted

@@ -17,7 +17,7 @@ import tensorflow as tf
 from keras import layers
 
 from keras_nnip import SparseGPHead, attach, calibrate, conformalize, report, update
-from keras_nnip._inference.schema import FORMAT_VERSION
+from keras_nnip._format.released import FORMAT_VERSION
 from tests import support
 
 FOLDER = Path(__file__).parent

@@ -20,7 +20,8 @@ import numpy as np
 from keras import layers
 
 import keras_nnip as nnip
-from keras_nnip._inference.schema import BLOCKS, FORMAT_VERSION, packing
+from keras_nnip._format.packing import saved_entries
+from keras_nnip._format.released import FORMAT_VERSION
 from keras_nnip._screening import contradiction
 from keras_nnip.sklearn import Regressor
 from tests.released import FOLDER
@@ -323,12 +324,8 @@ def default_shapes():
     for name, (network, arguments) in networks.items():
         setups = nnip.attach(network, **arguments).layers[-1]._state.setups
         for kind, setup in setups.items():
-            found[f"{name}, {kind}"] = {
-                f"{block}.{entry.name}": list(entry.shape)
-                for block in BLOCKS
-                for entry in packing(block, setup.layout, setup.likelihood).starts
-                if entry.size
-            }
+            shapes = {array: list(entry.shape) for array, entry in saved_entries(setup).items()}
+            found[f"{name}, {kind}"] = shapes
     return found
 
 

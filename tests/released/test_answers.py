@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 from keras_nnip import report
-from keras_nnip._inference.schema import FORMAT_VERSION
+from keras_nnip._format.released import FORMAT_VERSION, arrays_of
 from tests import support
 from tests.released import FOLDER, answers
 from tests.released.test_damaged_files import _head_group
@@ -135,6 +135,14 @@ def test_a_pickled_estimator_and_report_open(folder, tmp_path):
     if folder.parent.name != "format_2":
         result = pickle.loads((tmp_path / "audit.pickle").read_bytes())
         assert result.columns == (0,) and f"{result.coverage:.1%}" in result.to_html()
+
+
+@each_format
+def test_each_formats_list_has_the_arrays_of_its_release(folder):
+    shapes = json.loads((folder / "default_shapes.json").read_text())
+    # The default heads have no offsets and no other columns.
+    rest = arrays_of(int(folder.parent.name[-1])) ^ set().union(*shapes.values())
+    assert all(name.startswith(("exposure.", "counts.", "process.others.")) for name in rest)
 
 
 def test_the_arrays_keep_their_names_and_default_shapes():

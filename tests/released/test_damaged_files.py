@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_nnip import SparseGPHead, calibrate, conformalize, report, update
+from keras_nnip import SparseGPHead, calibrate, conformalize, report
 from tests import released, support
 
 X, Y = support.table()
@@ -39,6 +39,13 @@ def store(model, tmp_path):
     return _saved(model, tmp_path / "m.weights.h5")
 
 
+def _released(folder, name):
+    model, path = released.MODELS[name](), released.FOLDER / folder / f"{name}.weights.h5"
+    model.load_weights(path)
+    with h5py.File(path) as file:
+        return model, {key: array[()] for key, array in _head_group(file).items()}
+
+
 def _with_header(store, change):
     header = change(json.loads(store["header"].tobytes()))
     return store | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
@@ -58,29 +65,20 @@ def _assert_refused(model, store, match="damaged"):
 @pytest.mark.parametrize("folder", ["format_1", "format_2", "format_3", "format_4"])
 @pytest.mark.parametrize("name", ["full", "image", "spectral"])
 def test_every_array_of_a_released_file_is_missed(folder, name):
-    model, path = released.MODELS[name](), released.FOLDER / folder / f"{name}.weights.h5"
-    model.load_weights(path)
-    with h5py.File(path) as file:
-        store = {key: array[()] for key, array in _head_group(file).items()}
+    model, store = _released(folder, name)
     for key in store:
         _assert_refused(model, _without(store, key))
 
 
-def test_a_regression_file_that_lists_no_blocks_misses_its_predictive(model, store):
-    unlisted = _with_header(store, lambda h: _without(h, "blocks"))
-    rest = {name: value for name, value in unlisted.items() if not name.startswith("predictive.")}
-    _assert_refused(model, rest, "lacks the arrays.*predictive")
-
-
-@pytest.mark.parametrize("rows", [19, 20])
-@pytest.mark.filterwarnings("ignore::keras_nnip.UncertaintyWarning")
-def test_such_a_file_of_too_few_rows_for_a_predictive_is_whole(rows, tmp_path):
-    small = support.compiled()
-    calibrate(small, X[:rows], Y[:rows])
-    update(small, X[rows:], Y[rows:])
-    before, store = small.get_weights(), _saved(small, tmp_path / "m.weights.h5")
-    small.layers[-1].load_own_variables(_with_header(store, lambda h: _without(h, "blocks")))
-    support.assert_same_weights(small, before)
+def test_a_regression_file_that_lists_no_blocks_misses_its_predictive():
+    model, store = _released("format_2", "full")
+    assert "blocks" not in json.loads(store["header"].tobytes())
+    rest = {name: value for name, value in store.items() if not name.startswith("predictive.")}
+    _assert_refused(model, rest, "lacks the arrays.*(gram|predictive)")
+    # Of fewer than 20 rows, it had none.
+    few = _with_header(rest, lambda h: h | {"notes": h["notes"] | {"distinct_rows": 19}})
+    model.layers[-1].load_own_variables(few)
+    assert report(model).rows == 250
 
 
 def test_every_array_and_every_block_of_a_new_file_is_missed(model, store):
@@ -101,8 +99,7 @@ def test_every_field_of_the_header_is_checked(model, store):
     header = json.loads(store["header"].tobytes())
     for field in header:
         _assert_refused(model, _with_header(store, lambda h, f=field: h | {f: -0.5}), ".")
-        if field != "blocks":
-            _assert_refused(model, _with_header(store, lambda h, f=field: _without(h, f)))
+        _assert_refused(model, _with_header(store, lambda h, f=field: _without(h, f)))
     changes = [("format", 0), ("layout", {}), ("notes", {}), ("kernel", {}), ("method", "fuln")]
     for change in [*changes, ("num_points", 7), ("blocks", ["future"]), ("blocks", [{}])]:
         _assert_refused(model, _with_header(store, lambda h, c=change: h | dict([c])))

@@ -13,7 +13,7 @@ import tensorflow_probability as tfp
 from keras import layers
 
 from keras_nnip import SparseGPHead, calibrate, kernels, predict, report
-from keras_nnip._inference.schema import FORMAT_VERSION
+from keras_nnip._format.released import FORMAT_VERSION
 from keras_nnip._likelihoods.gaussian import Gaussian
 from tests import released, support
 
@@ -103,6 +103,14 @@ def test_a_later_default_does_not_break_an_older_file(tmp_path, monkeypatch):
     assert new.count_params() == old.count_params()
     with pytest.raises(ValueError, match=r"num_points=8.*num_points=16"):
         support.compiled().load_weights(tmp_path / "m.weights.h5")
+
+
+def test_a_file_does_not_depend_on_tensorflows_random_stream(model, tmp_path, monkeypatch):
+    model.save(tmp_path / "m.keras")
+    normal = tf.random.stateless_normal
+    monkeypatch.setattr(tf.random, "stateless_normal", lambda *a, **k: normal(*a, **k)[::-1] / 2)
+    loaded = keras.saving.load_model(tmp_path / "m.keras")
+    np.testing.assert_array_equal(support.sd(loaded, X), support.sd(model, X))
 
 
 def test_a_newer_format_is_refused(model, tmp_path):

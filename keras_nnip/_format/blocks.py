@@ -1,0 +1,271 @@
+"""Every block of a head's state, with the name and the shape of each of its arrays.
+
+A block that is absent is all zeros, which each block takes to mean "as if I were not there".
+"""
+
+from functools import lru_cache
+from typing import Any
+
+from keras_nnip._conformal.adaptive import (
+    LONGEST_CALLS,
+    MARGIN_LEVELS,
+    Margins,
+    TrackedGroups,
+    Tracking,
+)
+from keras_nnip._conformal.guarantees import ALARM_SCORES, MOST_GROUPS, Alarms, Conformal
+from keras_nnip._conformal.learn_then_test import TESTS
+from keras_nnip._conformal.nonconformity import SIDES
+from keras_nnip._conformal.thresholds import Thresholds
+from keras_nnip._core.layout import MAX_AXES, Blocks, Entry, Layout
+from keras_nnip._core.sample import SAMPLE_SIZE
+from keras_nnip._drift.pca import AXES, LEADING_AXES, PCA
+from keras_nnip._drift.sketch import QUANTILES, Columns, Sketch, quantile_count
+from keras_nnip._format.stamp import PROBE_ROWS, PROBE_SIZE, Stamp
+from keras_nnip._gp.categories import Categories
+from keras_nnip._gp.extrapolation import Extrapolation, landmark_counts
+from keras_nnip._gp.inducing import Inducing
+from keras_nnip._gp.known_inputs import CELLS, PLACES, KnownInputs
+from keras_nnip._gp.metric import Metric
+from keras_nnip._gp.noise import NoiseShape
+from keras_nnip._gp.other_columns import KEPT, LEVELS, OtherColumns
+from keras_nnip._gp.posterior import Hyperparameters, Posterior
+from keras_nnip._gp.process import Features, GaussianProcess, Scaling
+from keras_nnip._gp.sparse import Sums
+from keras_nnip._gp.widening import STEPS, Widening
+from keras_nnip._likelihoods.gaussian import Predictive
+from keras_nnip._likelihoods.protocol import Likelihood
+from keras_nnip._novelty import fit as novelty
+from keras_nnip._novelty.clusters import Centres
+from keras_nnip._novelty.reference import NOVELTIES, Keys, Reference
+from keras_nnip._novelty.score import (
+    SIGNALS,
+    SUMS,
+    Normaliser,
+    NoveltyScore,
+    Standardiser,
+    direction_width,
+)
+from keras_nnip._offsets.counts import Counts
+from keras_nnip._offsets.exposure import Exposure
+from keras_nnip._predictive.classification import ClassShares, Logits
+from keras_nnip._predictive.correlation import RANK, Correlation
+from keras_nnip._predictive.edges import Edges
+from keras_nnip._predictive.regression import LocationScale
+from keras_nnip._predictive.scale_model import COVARIATES, KNOTS, ScaleModel
+from keras_nnip._predictive.smoother import Ramps, Smoother, point_count, ramp_count
+
+# The first three are in every calibration.
+BLOCKS = (
+    *("stamp", "probe", "process", "statistics", "predictive", "gram", "exposure", "counts"),
+    *("novelty", "reference", "correlation", "columns"),
+    *("conformal", "alarms", "tracking", "tracked_groups"),
+)
+_GROUP_NUMBERS = 2**15  # for the tracked groups' factors
+# With more classes, the sample has too few rows of each for the smoother.
+_MOST_CLASSES = 512
+
+
+def _part(kind: Any, prefix: str = "", /, **fields: Any) -> Any:
+    """A `kind` whose fields are named as they are in a file, after the `prefix`.
+
+    A list is an array's shape, and a field that is left out is one number. All else stays.
+    """
+    shapes = {name: fields.get(name, []) for name in kind._fields}
+    return kind._make(
+        Entry(prefix + n, *v) if isinstance(v, list) else v for n, v in shapes.items()
+    )
+
+
+def _features(layout: Layout) -> Features:
+    d, e, k = layout.inputs - layout.ids, layout.coordinates, layout.variances
+    b, (m, h), c = layout.basis, layout.features, layout.ids
+    metric = _part(
+        Metric, "metric.", centre=[d], scale=[d], axes=[d, min(d, MAX_AXES)], stretch=[e]
+    )
+    points = [b, e + (layout.degrees > 0)]
+    ids = _part(Categories, "categories.", offsets=[c], shares=[c, k], unseen=[layout.vocabulary])
+    return _part(
+        Features,
+        metric=metric if layout.full else None,
+        inducing=_part(
+            Inducing, "inducing.", points=points, whitening=[b, m], terms=[layout.degrees]
+        ),
+        unit_centre=[h - 1],
+        unit_scale=[h],
+        target_centre=[k],
+        target_scale=[k],
+        categories=ids if c else None,
+    )
+
+
+def _widening(outputs: int) -> Widening:
+    return _part(Widening, "widening.", knots=[STEPS + 1], rises=[STEPS, outputs])
+
+
+def _process(layout: Layout, regression: bool) -> GaussianProcess:
+    d, b, k, (m, h) = layout.inputs, layout.basis, layout.variances, layout.features
+    posterior = _part(
+        Posterior,
+        "posterior.",
+        rotation=[b, m],
+        unit_factor=[h, h],
+        unit_overlap=[m, h],
+        remaining=[m, k + 1],
+        point_mean=[m, k],
+        unit_mean=[h, k],
+    )
+    weights = {"basis_weights": [b, k], "unit_weights": [h, k]}
+    extrapolation = _part(
+        Extrapolation,
+        "caution.",
+        landmarks=[landmark_counts(layout)[1], layout.coordinates],
+        usual_offset=[k],
+        discount=[k],
+        widening=_widening(k),
+    )
+    known = _part(
+        KnownInputs, "known.", centre=[d], directions=[d, 2], checks=[CELLS, PLACES], log_factor=[k]
+    )
+    curves = {"knots": [k, KEPT, len(LEVELS)], "rises": [k, KEPT, len(LEVELS) - 1]}
+    others = _part(
+        OtherColumns, "others.", columns=[k, KEPT], relative=[k, KEPT], level=[k], **curves
+    )
+    return GaussianProcess(
+        _features(layout),
+        _part(Hyperparameters, signal=[k], ridge=[k]),
+        posterior,
+        _part(NoiseShape, "noise_shape.", **weights, bias=[k], least=[k], most=[k]),
+        _part(Scaling, "scaling.", noise=[k], within_cap=[k], beyond_cap=[k], cap=[k]),
+        extrapolation if regression and layout.full else None,
+        known if regression and layout.full else None,
+        others if regression and layout.others else None,
+    )
+
+
+def _smoother(layout: Layout, r: int) -> Smoother:
+    m, e = point_count(layout), layout.coordinates
+    ramps = _part(Ramps, "ramps.", slopes=[e, r], offsets=[r]) if r else None
+    sizes = {"transform": [e, e], "points": [m, e], "vacant": [m]}
+    return _part(Smoother, "smoother.", **sizes, inverse_norm=Entry("smoother.unit"), ramps=ramps)
+
+
+def _scale_model(prefix: str, k: int) -> ScaleModel:
+    shapes = 3 * [[k, KNOTS]] + 3 * [[k, COVARIATES]] + 4 * [[k]]
+    return _part(ScaleModel, prefix, **dict(zip(ScaleModel._fields, shapes, strict=True)))
+
+
+def _regression(layout: Layout, counts: bool) -> dict[str, Any]:
+    k, f = layout.outputs, ramp_count(layout) + point_count(layout)
+    location_scale = _part(
+        LocationScale,
+        smoother=_smoother(layout, ramp_count(layout)),
+        target_mean=Entry("origin", k),
+        target_sd=Entry("unit", k),
+        usual_error=[k],
+        network_weight=Entry("lean", k),
+        weights=[f, 3 * k + 1],
+        scale_model=_scale_model("spread.", k),
+        far=[3],
+        ridge=[k],
+        edges=_part(Edges, "edges.", values=[2, k], shares=[2, k]),
+        widening=_widening(k),
+        repeated=_scale_model("repeated.", k),
+        new_ids=_scale_model("new_ids.", k) if layout.ids else None,
+    )
+    g, levels, calls = max(_GROUP_NUMBERS // (k + 3), 1), len(MARGIN_LEVELS), LONGEST_CALLS
+    margins = _part(Margins, "margins.", scores=[levels], extra=[k + 1, len(SIDES), levels])
+    groups = {"keys": [g], "rows": [g], "lengths": [g, calls], "log_factors": [g, k + 1]}
+    found = {
+        "correlation": _part(Correlation, loadings=[k, min(k, RANK)]),
+        "tracking": _part(Tracking, lengths=[calls], log_factors=[k + 1], margins=margins),
+        "tracked_groups": _part(TrackedGroups, **groups, margins=margins),
+    }
+    if layout.full:
+        found["predictive"] = Predictive(location_scale, Entry("scores", 3))
+        found["gram"] = Entry("smoother", f, f)
+    if layout.offsets:
+        found["exposure"] = _part(Exposure, power=[k], log_unit=[k], floor=[k])
+    if layout.offsets and counts:
+        found["counts"] = _part(Counts, "counts.", **{name: [k] for name in Counts._fields})
+    return found
+
+
+def _logits(layout: Layout) -> Logits:
+    k, m, smoother = layout.outputs, point_count(layout), _smoother(layout, 0)
+    shares = _part(ClassShares, "votes.", smoother=smoother, weights=[m, k], rates=[k])
+    shares = shares if layout.full and k <= _MOST_CLASSES else None
+    return _part(Logits, shares=shares, factors=[3], bias=[k])
+
+
+def _novelty(layout: Layout, likelihood: Likelihood) -> NoveltyScore:
+    widths = {"inputs": layout.inputs - layout.ids, "units": layout.units}
+    count, added = novelty.centre_counts(layout)
+
+    def centres(prefix: str, c: int) -> Centres:
+        directions = {name: [direction_width(d), c] for name, d in widths.items()}
+        return _part(Centres, prefix, **directions, size=[1, c], counts=[c])
+
+    return _part(
+        NoveltyScore,
+        normalisers=tuple(
+            _part(Normaliser, f"{n}.", origin=[d], scale=[d]) for n, d in widths.items()
+        ),
+        centres=centres("centres.", count),
+        class_weights=[count, novelty.class_columns(layout, likelihood)],
+        added=centres("added.", added),
+        standardiser=_part(Standardiser, "yardstick.", weights=[SIGNALS, SUMS], offsets=[SUMS]),
+        left_out=None,
+    )
+
+
+def _columns(layout: Layout) -> Columns:
+    def sketch(prefix: str, d: int, q: int) -> Sketch:
+        return _part(
+            Sketch, prefix, quantiles=[d, q], slack=[d, 1], least=[d, 2 * q], most=[d, 2 * q]
+        )
+
+    d, r = layout.inputs, min(layout.inputs, AXES)
+    return _part(
+        Columns,
+        each=sketch("each.", d, quantile_count(layout)),
+        pca=_part(PCA, "summaries.", centre=[d], scale=[d], axes=[d, r], variances=[r + 1]),
+        whole=sketch("whole.", min(d, LEADING_AXES) + 2, QUANTILES),
+        from_validation=Entry("held_out"),
+        new=[layout.ids],
+    )
+
+
+def _thresholds(prefix: str, size: int) -> Thresholds:
+    return _part(Thresholds, prefix, keys=[size], scores=[size])
+
+
+@lru_cache(maxsize=256)
+def entries_of(layout: Layout, likelihood: Likelihood) -> Blocks:
+    """Each of the `BLOCKS`, or None for one that such a head cannot have."""
+    f, k, classes = sum(layout.features), layout.variances, likelihood.takes_logits
+    slots = likelihood.held_out(layout.outputs).slot_count(layout.outputs)
+    keys = {
+        name: _part(Keys, f"{name}.", least=Entry(f"{name}.keys", SAMPLE_SIZE))
+        for name in ("training", "validation", "inputs")
+    }
+    found = {
+        "stamp": _part(Stamp, probe=[PROBE_SIZE], lookups=[2], settings=[3]),
+        "probe": Entry("inputs", PROBE_ROWS, layout.inputs),
+        "process": _process(layout, not classes),
+        "statistics": _part(
+            Sums, gram=[f, f], cross=[f, k], squares=[k], categories=[layout.vocabulary]
+        ),
+        "novelty": _novelty(layout, likelihood) if novelty.applies(layout, likelihood) else None,
+        "reference": _part(Reference, novelties=[NOVELTIES], **keys),
+        "columns": _columns(layout),
+        "conformal": _part(
+            Conformal,
+            groups=[MOST_GROUPS],
+            thresholds=_thresholds("thresholds.", Conformal.room(slots)),
+            acceptance=_thresholds("acceptance.", TESTS) if classes else None,
+        ),
+        "alarms": _part(Alarms, novelties=_thresholds("novelties.", ALARM_SCORES)),
+    }
+    own = {"predictive": _logits(layout)} if classes else _regression(layout, likelihood.counts)
+    return dict.fromkeys(BLOCKS) | found | own

@@ -1,0 +1,53 @@
+"""Solves a sparse GP's ridge regression, and gives its errors on rows that it has left out."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip._core.linalg import add_diagonal
+
+_LEAST_KEPT = 1e-9
+_JITTER = 1e-14  # of the trace
+
+
+class Solver:
+    """`(G + ρI)⁻¹`, for a Gram matrix `G` and a ridge `ρ`."""
+
+    def __init__(self, gram: tf.Tensor) -> None:
+        self.gram = gram
+
+    @cached_property
+    def spectrum(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """The eigenvalues `[F, 1]` and eigenvectors, in whose basis every ridge is diagonal."""
+        # LAPACK's divide and conquer is four times as quick as TensorFlow's QR iteration.
+        values, vectors = np.linalg.eigh(self.gram)
+        return tf.constant(np.maximum(values, 0)[:, None]), tf.constant(vectors)
+
+    def rotated(self, cross: tf.Tensor) -> tf.Tensor:
+        return tf.matmul(self.spectrum[1], cross, transpose_a=True)
+
+    def solve(self, cross: tf.Tensor, ridge: np.ndarray) -> tf.Tensor:
+        """With a known ridge for each column, which needs no spectrum."""
+        found, jitter = tf.zeros_like(cross), _JITTER * tf.linalg.trace(self.gram)
+        for value in np.unique(ridge):
+            factor = tf.linalg.cholesky(add_diagonal(self.gram, value + jitter))
+            found = tf.where(ridge == value, tf.linalg.cholesky_solve(factor, cross), found)
+        return found
+
+
+def left_out(residual: Any, leverage: Any, total: Callable[[Any], Any] = np.asarray) -> np.ndarray:
+    """The errors of rows had the fit not seen them: `(I - H)⁻¹ r`, for their hat matrix `H`.
+
+    Rows with one input have an `H` of rank one, and leave together if `total` sums over them.
+    """
+    residual, leverage = np.asarray(residual), np.asarray(leverage)
+    return residual + total(leverage * residual) / np.maximum(1 - total(leverage), _LEAST_KEPT)
+
+
+def left_out_together(residual: np.ndarray, hat: np.ndarray) -> np.ndarray:
+    """The same for any rows. Along the eigenvectors of their `H`, they leave one by one."""
+    leverage, vectors = np.linalg.eigh(hat)
+    return vectors @ left_out(vectors.T @ residual, leverage[:, None])

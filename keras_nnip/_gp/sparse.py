@@ -1,0 +1,117 @@
+"""The sparse GP `f ~ GP(0, k + u·u')`, for a kernel `k` and some linear features `u`.
+
+A head has one with few points for the variance, whose `u` are the hidden units, and one with many
+for the means, whose `u` are ramps. With the points' whitened features `φ = L⁻¹ k_z`, each is a
+ridge regression on `[u φ]`. So it needs only sums over rows, which add across batches and machines.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_nnip._core.arithmetic import matmul
+from keras_nnip._core.linalg import add_diagonal, gram_matrix
+from keras_nnip._core.sample import SAMPLE_SIZE
+from keras_nnip._gp import spectral
+from keras_nnip._gp.inducing import Inducing
+from keras_nnip._gp.kernels import KernelFamily, diagonal, polar
+
+# Whitening a sum squares the condition number of `K_zz`. Up to this trace of its inverse, the
+# features can still be told from rounding, which this share of the sum's diagonal outweighs.
+_WELL_CONDITIONED, _SUM_ROUNDING = 1e6, 1e-13
+
+
+class Sums(NamedTuple):
+    """Weighted sums of the features and the targets, in float64."""
+
+    gram: tf.Tensor  # [F, F], Σ w φφᵀ
+    cross: tf.Tensor  # [F, K], Σ w φy
+    squares: tf.Tensor  # [K], Σ w y²
+    rows: tf.Tensor  # [], Σ w
+    categories: tf.Tensor  # [V], positive for those that some row had
+
+    @classmethod
+    def of(cls, features: tf.Tensor, targets: Any, weights: tf.Tensor) -> "Sums":
+        return cls(
+            gram=gram_matrix(features, weights),
+            cross=tf.matmul(features, weights * targets, transpose_a=True),
+            squares=tf.reduce_sum(weights * tf.square(targets), 0),
+            rows=tf.reduce_sum(weights),
+            categories=tf.zeros([0], features.dtype),
+        )
+
+    def plus(self, other: "Sums") -> "Sums":
+        return Sums(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+
+    def times(self, factor: tf.Tensor) -> "Sums":
+        return Sums(*(factor * total for total in self))
+
+
+def _kernel_matrix(
+    family: KernelFamily, length: tf.Tensor, x: tf.Tensor, points: tf.Tensor
+) -> tf.Tensor:
+    return family.operator(length, x, points).to_dense()
+
+
+@lru_cache(maxsize=16)
+def _compiled_kernel_matrix(family: KernelFamily) -> Any:
+    def matrix(*tensors: tf.Tensor) -> tf.Tensor:
+        return _kernel_matrix(family, *tensors)
+
+    return tf.function(matrix, jit_compile=True, autograph=False)
+
+
+def _last_rows_by(factor: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+    """`diag(I, factor) @ matrix`."""
+    linear, points = tf.split(matrix, [-1, factor.shape[1]])
+    return tf.concat([linear, factor @ points], 0)
+
+
+class SparseGP(NamedTuple):
+    family: KernelFamily
+    inducing: Inducing
+    whitens_last: bool = False  # whether `design` leaves the whitening to `finished`
+
+    def prior(self, x: tf.Tensor) -> tf.Tensor:
+        """`k(x, x)`, `[N, 1]`."""
+        return diagonal(self.family.at(self.inducing.length), x)
+
+    def basis(self, x: tf.Tensor) -> tf.Tensor:
+        """`K_xz`."""
+        points, _, length, terms = self.inducing
+        if terms.shape[0]:
+            radius, direction = polar(x)
+            cosine = matmul(direction, tf.transpose(points))
+            return radius * spectral.series(terms, cosine, points.shape[1])
+        # Large tables come in chunks of this one size, which repays XLA's compiling.
+        if self.family.compiles and tf.executing_eagerly() and len(x) == SAMPLE_SIZE:
+            return _compiled_kernel_matrix(self.family)(length, x, points)
+        return _kernel_matrix(self.family, length, x, points)
+
+    def for_many_rows(self) -> "SparseGP":
+        """One that whitens its sums and not each row, which halves the work, if that is safe."""
+        trace = tf.reduce_sum(tf.square(self.inducing.whitening))
+        return self._replace(whitens_last=bool(trace < _WELL_CONDITIONED))
+
+    def design(self, x: tf.Tensor, linear: tf.Tensor | None = None) -> tf.Tensor:
+        """What `Sums.of` takes: `[u φ]`, or with `whitens_last`, `[u k_z]`."""
+        points = self.basis(x) if self.whitens_last else self.basis(x) @ self.inducing.whitening
+        return points if linear is None else tf.concat([linear, points], 1)
+
+    def finished(self, sums: Sums) -> Sums:
+        """The sums of `[u φ]`, from those of the `design`."""
+        if not self.whitens_last:
+            return sums
+        factor = tf.transpose(self.inducing.whitening)
+        gram = add_diagonal(sums.gram, _SUM_ROUNDING * tf.linalg.diag_part(sums.gram))
+        gram = _last_rows_by(factor, tf.transpose(_last_rows_by(factor, gram)))
+        return sums._replace(gram=gram, cross=_last_rows_by(factor, sums.cross))
+
+    def weights(self, coefficients: tf.Tensor) -> tf.Tensor:
+        """Those of `[u k_z]`, from the coefficients of `[u φ]`."""
+        return _last_rows_by(self.inducing.whitening, coefficients)
+
+    def means(self, design: tf.Tensor, coefficients: tf.Tensor) -> tf.Tensor:
+        """`[u φ] @ coefficients`."""
+        return design @ (self.weights(coefficients) if self.whitens_last else coefficients)
