@@ -1,4 +1,4 @@
-"""Writes the network, the head's prediction and its statistics as StableHLO, in one `.npz` file."""
+"""Writes the network, the head's prediction and its sums as StableHLO, in one `.npz` file."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +11,7 @@ import keras_nnip
 from benchmarks.speed import workloads
 from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._core.rows import Query, Rows
+from keras_nnip._gp.sparse import Sums
 from keras_nnip._inference.prediction import compute
 from keras_nnip._inference.steps import statistics_of
 from keras_nnip._layer.state import LazyBlocks, State
@@ -58,6 +59,22 @@ def _statistics(state: State) -> Program:
     return statistics
 
 
+def _smoother_sums(state: State) -> Program:
+    setup, vectors = state.setup, state.now().vectors
+    basis = state.blocks()["predictive"].location_scale.smoother.in_use(many_rows=True)
+
+    def sums(x: tf.Tensor, units: tf.Tensor, mean: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
+        # As constants, since the program would take captured tensors as more inputs.
+        own = tf.nest.map_structure(
+            lambda v: tf.constant(v.numpy()) if tf.is_tensor(v) else v, basis
+        )
+        x, y = tf.cast(x, tf.float64), tf.cast(y, tf.float64)
+        design = own.design(LazyBlocks(setup, vectors)["process"].features.embed(x))
+        return list(own.gp.finished(Sums.of(design, y, tf.ones_like(y)))[:2])
+
+    return sums
+
+
 def main(file: Path) -> None:
     keras.utils.set_random_seed(0)
     plain, training = workloads.mlp(), workloads.table(5000)
@@ -80,7 +97,8 @@ def main(file: Path) -> None:
             "float64": Arithmetic.FLOAT64,
         }.items():
             programs[f"{part}, {name}"] = _prediction(state, arithmetic, part), exact, 3
-    programs["Statistics, float64"] = _statistics(state), _statistics(state), 4
+    for name, program in (("variance", _statistics(state)), ("means", _smoother_sums(state))):
+        programs[f"Sums for the {name}, float64"] = program, program, 4
 
     arrays = {f"input/{place}": value for place, value in enumerate(inputs.values())}
     for name, (program, exact, count) in programs.items():

@@ -1,8 +1,6 @@
 """`update`."""
 
 from collections import Counter
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import keras
@@ -24,6 +22,7 @@ from keras_nnip._inference.offsets import rest_setup
 from keras_nnip._inference.steps import statistics_of
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.state import Vectors
+from keras_nnip._predictive.absorb import Absorber
 from keras_nnip._screening import contradiction, outliers
 
 _JUDGED_ROWS = 512  # of each few thousand
@@ -32,8 +31,8 @@ _JUDGED_ROWS = 512  # of each few thousand
 class _NewRows:
     """One head's: a sample, and the smoother's sums, put off while the sample may be whole."""
 
-    def __init__(self, summand: Callable[[Rows], Sums | None]) -> None:
-        self._summand, self._waiting = summand, list[Rows]()
+    def __init__(self, absorber: Absorber | None) -> None:
+        self._absorber, self._waiting = absorber, list[Rows]()
         self._sampler: Sampler | None = None
         self._sums: Sums | None = None
 
@@ -44,8 +43,10 @@ class _NewRows:
         self._waiting.append(rows)
 
     def _sum_waiting(self) -> None:
-        more, self._waiting = self._summand(Rows.concat(self._waiting)), []
-        self._sums = self._sums.plus(more) if more and self._sums else more
+        waiting, self._waiting = self._waiting, []
+        if self._absorber:
+            more = self._absorber.sums(Rows.concat(waiting))
+            self._sums = self._sums.plus(more) if self._sums else more
 
     def pooled(self, workers: Workers) -> tuple[Sample, Sums | None]:
         assert self._sampler is not None
@@ -122,10 +123,7 @@ def update(
             raise ValueError("This head has seen no rows to add to. Call keras_nnip.calibrate.")
         batches = new_rows(model, (x, y, sample_weight), batch_size, steps)
         reader, wild = Reader.of(model), Counter[str]()
-        new = {
-            head: _NewRows(partial(rest_setup(head._setup()).likelihood.predictive_sums, blocks))
-            for head, blocks in old.items()
-        }
+        new = {head: _NewRows(Absorber.of(rest_setup(head._setup()), old[head])) for head in old}
 
         def summand(i: int, rows: Rows) -> tuple[Sums, Any]:
             head = reader.heads[i]

@@ -8,6 +8,7 @@ its blends cannot be undone.
 import hashlib
 
 import numpy as np
+from scipy import stats
 
 from keras_nnip._core.distances import nearest_rows
 from keras_nnip._core.rows import Rows
@@ -16,13 +17,23 @@ BLENDED_ROWS = 5
 _CONCENTRATION = 3.0  # of the Dirichlet weights; with less, one row would often rule a blend
 _REACH_QUANTILE = 0.9
 _LEAST_REACH = 0.01  # of the rows' typical norm
+_SECRET_COLUMNS = 32
+_UNGUESSABLE_ROWS = 32  # the ranks of fewer could be found by trying
 
 
-def _generators(rows: Rows, use: str) -> list[np.random.Generator]:
-    """Two blends of one row with the same draws would give it away, so each `use` has its own."""
+def _secrets(rows: Rows) -> np.ndarray:
+    """Whole numbers for each row, which no file holds. Ranks stay the same in other units."""
+    inputs, target = np.asarray(rows.inputs), np.asarray(rows.target)
+    telling = np.argsort(np.sum(inputs == inputs.min(0), 0), kind="stable")[:_SECRET_COLUMNS]
+    values = np.c_[inputs[:, telling], target[:, :_SECRET_COLUMNS]]
+    if rows.size >= _UNGUESSABLE_ROWS:
+        return stats.rankdata(values, "min", axis=0).astype("int64")
     # The last bits of a layer's outputs change with the batch size.
-    values = np.c_[rows.inputs, rows.target].astype("float32").view("uint32") >> 16
-    secrets = np.c_[rows.key, values]
+    return np.c_[rows.key, values.astype("float32").view("uint32") >> 16]
+
+
+def _generators(secrets: np.ndarray, use: str) -> list[np.random.Generator]:
+    """Two blends of one row with the same draws would give it away, so each `use` has its own."""
     digests = [hashlib.sha256(use.encode() + secret.tobytes()).digest() for secret in secrets]
     shared = {digest: np.random.default_rng(int.from_bytes(digest, "little")) for digest in digests}
     return [shared[digest] for digest in digests]
@@ -52,7 +63,7 @@ def blends(
     if reach is None:
         apart = lengths[lengths > 1e-6 * size]
         reach = np.quantile(apart, _REACH_QUANTILE) if len(apart) else size
-    reach, generators = max(reach, _LEAST_REACH * size), _generators(rows.take(chosen), use)
+    reach, generators = max(reach, _LEAST_REACH * size), _generators(_secrets(rows)[chosen], use)
     steps *= reach / np.maximum(lengths, reach)[..., None]
     if count < BLENDED_ROWS:
         made_up = np.array([each.normal(size=(BLENDED_ROWS - count, width)) for each in generators])

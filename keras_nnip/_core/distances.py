@@ -24,14 +24,16 @@ def distances(rows: np.ndarray, points: np.ndarray) -> np.ndarray:
     return np.sqrt(squares, out=squares)
 
 
-def squared_distance_matrix(rows: tf.Tensor, points: tf.Tensor, added: Any = 0) -> tf.Tensor:
-    """`|row - point|² + added`, on the device. Rounding may leave it a little below 0.
+def squared_distance_matrix(
+    rows: tf.Tensor, points: tf.Tensor, factor: float = 1, added: Any = 0
+) -> tf.Tensor:
+    """`factor (|row - point|² + added)`, on the device. Rounding may leave it a little below 0.
 
     It is a single product, since each further pass over `[N, M]` would cost as much again.
     """
     norms = squared_norm(points) + added
     left = tf.concat([rows, squared_norm(rows), tf.ones_like(rows[:, :1])], 1)
-    right = tf.concat([-2 * points, tf.ones_like(norms), norms], 1)
+    right = factor * tf.concat([-2 * points, tf.ones_like(norms), norms], 1)
     return matmul(left, tf.transpose(right))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-_GRAM_BLOCK = 192
+_GRAM_BLOCK = 256
 
 
 def squared_norm(rows: tf.Tensor) -> tf.Tensor:

@@ -145,7 +145,8 @@ class SmootherRecipe(NamedTuple):
     blends_per_row: int = 3  # the most, where there is room
     radius_quantile: float = 0.98  # of the training rows' distances to a point; beyond it is far
     ridges: tuple[float, ...] = tuple(np.logspace(-7, 2, 37))
-    ridge_preference: float = 0.002  # the error counts `ρ^-a` times, so that a tie smooths more
+    # A fit that nearly interpolates goes far wrong on a few rows, which a mean error hardly shows.
+    ridge_doubt: tuple[float, float] = (1e-3, 0.015)  # below this, errors count `ρ^-a` times
     ridge_targets: int = 2**14  # a ridge is chosen on this many, but on no fewer rows than this:
     least_ridge_rows: int = 256
 

@@ -1,5 +1,6 @@
 """Passes over the data: for a bounded sample of the rows, and for sums over all of them."""
 
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,6 +15,10 @@ from keras_nnip._data.batches import Batch, Batches
 from keras_nnip._data.models import heads_of
 from keras_nnip._data.reader import Reader, checked
 from keras_nnip._data.workers import Workers
+from keras_nnip._format.packing import bytes_needed
+from keras_nnip._layer.checks import require_memory
+
+_MOST_NUMBERS = 2**26  # in a chunk
 
 
 def shown(batches: Batches, verbose: int, title: str) -> Iterator[Batch]:
@@ -47,10 +52,21 @@ def _require_targets(reader: Reader, chunk: list[Rows], name: str) -> None:
             )
 
 
+def _require_room(reader: Reader, rows: Iterable[int]) -> None:
+    """For each head's sample of so many rows, which the fits hold many times over."""
+    for setup, count in zip(reader.setups, rows, strict=False):
+        kind = "classes" if setup.likelihood.takes_logits else "outputs"
+        require_memory(
+            bytes_needed(setup.layout, setup.likelihood, min(count, SAMPLE_SIZE)),
+            f"Calibrating {setup.layout.outputs:,} {kind} on {count:,} rows or more",
+            f"Use fewer rows or fewer {kind}: attach(network, columns=...) can pick some outputs.",
+        )
+
+
 def _chunks(reader: Reader, batches: Iterable[Batch], name: str) -> Iterator[list[Rows]]:
     """Each head's rows, less those that are masked or weigh 0."""
     chunk = None
-    for read in reader.chunks(batches):
+    for read in reader.chunks(batches, _MOST_NUMBERS):
         chunk = list(map(checked, (each.values for each in read), reader.setups))
         _require_targets(reader, chunk, name)
         yield chunk
@@ -84,7 +100,7 @@ def rehearse(model: keras.Model, batches: Batches, name: str) -> None:
     reader = Reader.of(model)
     if batches.rows is not None:
         for _ in _chunks(reader, _telling(batches), name):
-            pass
+            _require_room(reader, itertools.repeat(batches.rows))
     elif (batch := batches.example()) is not None:
         _require_targets(reader, reader.batch(batch), name)
 
@@ -98,6 +114,7 @@ def samples(reader: Reader, batches: Iterable[Batch], workers: Workers, name: st
     found: dict[int, Sampler] = {}
     for chunk in _chunks(reader, batches, name):
         found = {i: grown(found.get(i), rows) for i, rows in enumerate(chunk)}
+        _require_room(reader, (sampler.seen for sampler in found.values()))
     pooled = list(map(workers.sample, found.values()))
     if not all(sample.seen for sample in pooled):
         raise _no_rows(name)

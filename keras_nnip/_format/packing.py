@@ -108,6 +108,7 @@ def blocks_in(names: Iterable[str]) -> set[str]:
     return {name.split(".")[0] for name in names}
 
 
-def bytes_needed(layout: Layout, likelihood: Likelihood) -> int:
-    """At the peak of calibration, which holds about four copies of the state."""
-    return 4 * 8 * sum(packing(block, layout, likelihood).size for block in BLOCKS)
+def bytes_needed(layout: Layout, likelihood: Likelihood, rows: int = 0) -> int:
+    """At the peak of calibration: about four copies of the state, and more of the rows' outputs."""
+    state = sum(packing(block, layout, likelihood).size for block in BLOCKS)
+    return 8 * (4 * state + likelihood.copies_held * rows * layout.outputs)

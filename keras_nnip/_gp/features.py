@@ -18,10 +18,10 @@ from keras_nnip._gp.solver import Solver
 from keras_nnip._gp.sparse import SparseGP, Sums
 
 
-def _unscaled(problem: Problem, variables: inducing.Inducing, outputs: int) -> Features:
-    nothing, ones = tf.zeros([0], tf.float64), tf.ones([outputs], tf.float64)
+def _unscaled(problem: Problem, variables: inducing.Inducing) -> Features:
+    nothing, ones = tf.zeros([0], tf.float64), tf.ones([1], tf.float64)
     weight_scale = problem.repeats.independent_share / tf.reduce_mean(problem.training_rows.weight)
-    return Features(None, variables, nothing, 0 * ones[:1], 0 * ones, ones, weight_scale)
+    return Features(None, variables, nothing, 0 * ones, 0 * ones, ones, weight_scale)
 
 
 def _target_moments(rows: Rows) -> tuple[tf.Tensor, tf.Tensor]:
@@ -117,32 +117,28 @@ def _with_units(recipe: PriorRecipe, features: Features, rows: Rows) -> Features
     return features._replace(unit_centre=centre, unit_scale=scale)
 
 
-def regression_features(problem: Problem) -> Features:
-    """The hidden units, and inducing points for what those cannot express."""
-    recipe, network, rows = problem.recipe.prior, problem.network, problem.training_rows
-    family, count = problem.setup.family, problem.setup.layout.points
-    centre, scale = _target_moments(rows)
-    metric = _metric(recipe, network, rows, scale, recipe.regression_isotropy)
+def full_features(problem: Problem) -> Features:
+    """The hidden units, and inducing points for what those cannot express.
+
+    A classifier needs no labels, and puts more weight on what the network ignores.
+    """
+    recipe, network, setup = problem.recipe.prior, problem.network, problem.setup
+    family, count, classes = setup.family, setup.layout.points, setup.likelihood.takes_logits
+    rows = problem.distinct_rows if classes else problem.training_rows
+    ones = tf.ones([1], tf.float64)
+    centre, scale = (0 * ones, ones) if classes else _target_moments(rows)
+    isotropy = recipe.classifier_isotropy if classes else recipe.regression_isotropy
+    metric = _metric(recipe, network, rows, scale, isotropy)
     points, embedded = _points(problem, metric)
-    weight = tf.constant(problem.repeats.independent_share * rows.relative_weight())
-    standard = rows._replace(target=(rows.target - centre) / scale, weight=weight)
-    length = _best_length(recipe, family, points, embedded, standard)
-    features = _unscaled(
-        problem, inducing.at_points(family, length, points).padded(count), len(scale)
-    )
+    if classes:
+        length = min(family.lengths, key=lambda length: abs(length - recipe.classifier_length))
+    else:
+        weight = tf.constant(problem.repeats.independent_share * rows.relative_weight())
+        standard = rows._replace(target=(rows.target - centre) / scale, weight=weight)
+        length = _best_length(recipe, family, points, embedded, standard)
+    features = _unscaled(problem, inducing.at_points(family, length, points).padded(count))
     features = features._replace(metric=metric, target_centre=centre, target_scale=scale)
     return _with_units(recipe, features, rows)
-
-
-def classification_features(problem: Problem) -> Features:
-    """As for regression, but with no labels, and more weight on what the network ignores."""
-    recipe, network, rows = problem.recipe.prior, problem.network, problem.distinct_rows
-    family, count = problem.setup.family, problem.setup.layout.points
-    metric = _metric(recipe, network, rows, tf.ones([1], tf.float64), recipe.classifier_isotropy)
-    points, _ = _points(problem, metric)
-    length = min(family.lengths, key=lambda length: abs(length - recipe.classifier_length))
-    features = _unscaled(problem, inducing.at_points(family, length, points).padded(count), 1)
-    return _with_units(recipe, features._replace(metric=metric), rows)
 
 
 def unit_features(problem: Problem) -> Features:
@@ -161,7 +157,7 @@ def unit_features(problem: Problem) -> Features:
         points = blends(rows, rows.inputs.numpy(), pivots // 2, "nodes") + moves[pivots]
         nodes = inducing.at_points(family, length, points).padded(count)
         variables = inducing.node_units(nodes, network.run(nodes.points)[0])
-    features = _unscaled(problem, variables, 1)
+    features = _unscaled(problem, variables)
     if not rows.target.shape[1]:
         return features
     centre, scale = _target_moments(rows)

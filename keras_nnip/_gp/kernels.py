@@ -91,6 +91,12 @@ def diagonal(kernel: Any, x: tf.Tensor) -> tf.Tensor:
     return squared_norm(x) + 1 if isinstance(kernel, ZonalKernel) else kernel.apply(x, x)[:, None]
 
 
+class KernelMatrix(tfp.experimental.linalg.LinearOperatorPSDKernel):
+    def _to_dense(self) -> tf.Tensor:
+        """TFP's own multiplies by the identity, which costs as much as all the sums."""
+        return self._kernel().matrix(*self._x1_x2())
+
+
 @dataclass(frozen=True)
 class KernelFamily:
     """A kernel up to its length scale: zonal with a `profile`, or else a `custom` one of TFP's."""
@@ -112,7 +118,7 @@ class KernelFamily:
 
     def operator(self, length: tf.Tensor, x1: tf.Tensor, x2: tf.Tensor | None = None) -> Any:
         """The kernel's matrix, as TFP's linear operator."""
-        return tfp.experimental.linalg.LinearOperatorPSDKernel(self.at(length), x1, x2)
+        return KernelMatrix(self.at(length), x1, x2)
 
 
 # For means alone, which need not grow far from the data.

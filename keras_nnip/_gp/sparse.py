@@ -48,18 +48,12 @@ class Sums(NamedTuple):
         return Sums(*(factor * total for total in self))
 
 
-def _kernel_matrix(
-    family: KernelFamily, length: tf.Tensor, x: tf.Tensor, points: tf.Tensor
-) -> tf.Tensor:
-    return family.operator(length, x, points).to_dense()
-
-
 @lru_cache(maxsize=16)
-def _compiled_kernel_matrix(family: KernelFamily) -> Any:
-    def matrix(*tensors: tf.Tensor) -> tf.Tensor:
-        return _kernel_matrix(family, *tensors)
+def _compiled_design(family: KernelFamily, whitens_last: bool, specs: Any) -> Any:
+    def design(x: tf.Tensor, linear: tf.Tensor, *inducing: tf.Tensor) -> tf.Tensor:
+        return SparseGP(family, Inducing(*inducing), whitens_last)._design(x, linear)
 
-    return tf.function(matrix, jit_compile=True, autograph=False)
+    return tf.function(design, jit_compile=True, autograph=False).get_concrete_function(*specs)
 
 
 def _last_rows_by(factor: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
@@ -84,10 +78,7 @@ class SparseGP(NamedTuple):
             radius, direction = polar(x)
             cosine = matmul(direction, tf.transpose(points))
             return radius * spectral.series(terms, cosine, points.shape[1])
-        # Large tables come in chunks of this one size, which repays XLA's compiling.
-        if self.family.compiles and tf.executing_eagerly() and len(x) == SAMPLE_SIZE:
-            return _compiled_kernel_matrix(self.family)(length, x, points)
-        return _kernel_matrix(self.family, length, x, points)
+        return self.family.operator(length, x, points).to_dense()
 
     def for_many_rows(self) -> "SparseGP":
         """One that whitens its sums and not each row, which halves the work, if that is safe."""
@@ -96,8 +87,16 @@ class SparseGP(NamedTuple):
 
     def design(self, x: tf.Tensor, linear: tf.Tensor | None = None) -> tf.Tensor:
         """What `Sums.of` takes: `[u φ]`, or with `whitens_last`, `[u k_z]`."""
+        tensors = x, x[:, :0] if linear is None else linear, *self.inducing
+        # Large tables come in chunks of this one size, which repays XLA's compiling.
+        if x.shape[0] != SAMPLE_SIZE or not self.family.compiles:
+            return self._design(*tensors[:2])
+        specs = tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors)
+        return _compiled_design(self.family, self.whitens_last, specs)(*tensors)
+
+    def _design(self, x: tf.Tensor, linear: tf.Tensor) -> tf.Tensor:
         points = self.basis(x) if self.whitens_last else self.basis(x) @ self.inducing.whitening
-        return points if linear is None else tf.concat([linear, points], 1)
+        return tf.concat([linear, points], 1)
 
     def finished(self, sums: Sums) -> Sums:
         """The sums of `[u φ]`, from those of the `design`."""

@@ -12,13 +12,15 @@ from keras_nnip._core.rows import Rows
 from keras_nnip._core.sample import Sample
 from keras_nnip._drift import sketch
 from keras_nnip._gp.categories import fit_categories
-from keras_nnip._gp.features import unit_features
+from keras_nnip._gp.features import full_features, unit_features
 from keras_nnip._gp.problem import Network, Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess
 from keras_nnip._gp.scaling import unfitted
 from keras_nnip._gp.sparse import Sums
 from keras_nnip._novelty import fit as novelty
 from keras_nnip._novelty import reference
+from keras_nnip._predictive.absorb import Absorber
+from keras_nnip._predictive.correlation import fit_correlation
 from keras_nnip._predictive.smoothing import Smoothing
 
 
@@ -43,24 +45,29 @@ def _fit_process(problem: Problem, blocks: Blocks) -> GaussianProcess:
 
 def _update_process(setup: Setup, blocks: Blocks, rows: Rows) -> GaussianProcess:
     process = blocks["process"].given(blocks["statistics"]).with_rows(rows).for_method(setup.method)
-    return setup.likelihood.update_process(setup, process)
+    if setup.method != "units" or setup.likelihood.takes_logits:
+        return process
+    # The GP now knows rows that the network does not, so the gap between their means counts.
+    return process._replace(scaling=process.scaling._replace(disagreement=tf.ones([], tf.float64)))
+
+
+def _fit_predictive(problem: Problem, blocks: Blocks) -> dict[str, Any]:
+    return problem.setup.likelihood.fit_predictive(problem, blocks)
+
+
+def _update_predictive(setup: Setup, blocks: Blocks, rows: Rows) -> dict[str, Any]:
+    if (absorber := Absorber.of(setup, blocks)) is None:
+        return {}
+    block, gram = absorber.absorbed(blocks["gram"], rows, blocks["sums"])
+    return {"predictive": blocks["predictive"]._replace(location_scale=block), "gram": gram}
 
 
 STEPS = (
     Step("process", _fit_process, _update_process),
     Step("novelty", novelty.fit, novelty.update),
-    Step(
-        "predictive",
-        lambda problem, blocks: problem.setup.likelihood.fit_predictive(problem, blocks),
-        lambda setup, blocks, rows: setup.likelihood.update_predictive(
-            blocks, rows, blocks["sums"]
-        ),
-    ),
+    Step("predictive", _fit_predictive, _update_predictive),
     Step("reference", reference.fit),
-    Step(
-        "correlation",
-        lambda problem, blocks: problem.setup.likelihood.fit_correlation(problem, blocks),
-    ),
+    Step("correlation", fit_correlation),
     Step("columns", sketch.fit),
 )
 
@@ -71,7 +78,7 @@ def choose_features(problem: Problem) -> Features:
         return unit_features(problem)
     inputs, variances = problem.training_rows.inputs[: recipe.category_rows], setup.layout.variances
     categories = fit_categories(network.slots, inputs, lambda x: network.run(x)[1], variances)
-    return setup.likelihood.choose_features(problem)._replace(categories=categories)
+    return full_features(problem)._replace(categories=categories)
 
 
 def statistics_of(setup: Setup, features: Features, rows: Rows) -> Sums:

@@ -10,7 +10,6 @@ from keras_nnip._conformal.fit import HeldOut, HeldOutClasses, HeldOutLabels
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.recipe import AdviceRecipe
 from keras_nnip._core.rows import Query, Rows, weighted_mean
-from keras_nnip._gp.features import classification_features
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
 from keras_nnip._gp.scaling import fit_classifier, temper
@@ -32,6 +31,7 @@ class Classifier(Likelihood):
     takes_logits = True
     needs_targets = False
     default_points = 512
+    copies_held = 12
     regions = "sets"
     exported = ("mean", "stddev", "novelty", "probs")
 
@@ -70,9 +70,6 @@ class Classifier(Likelihood):
 
     def class_count(self, outputs: int) -> int:
         return outputs
-
-    def choose_features(self, problem: Problem) -> Features:
-        return classification_features(problem)
 
     def fit_process(
         self, problem: Problem, features: Features, statistics: Sums, smoothed: Any

@@ -10,14 +10,11 @@ from keras_nnip._conformal.fit import HeldOut, HeldOutTargets
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rounding import outer_bounds
 from keras_nnip._core.rows import Query, Rows, weighted_mean
-from keras_nnip._gp.features import regression_features
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
 from keras_nnip._gp.scaling import fit_regression
 from keras_nnip._gp.sparse import Sums
 from keras_nnip._likelihoods.protocol import Findings, Judgement, Likelihood
-from keras_nnip._predictive.absorb import Absorber
-from keras_nnip._predictive.correlation import Correlation, fit_correlation
 from keras_nnip._predictive.fit_centre import CentreSmoothing
 from keras_nnip._predictive.fit_regression import fit_location_scale
 from keras_nnip._predictive.johnson_su import Warped
@@ -44,6 +41,7 @@ class Gaussian(Likelihood):
     takes_logits = False
     needs_targets = True
     default_points = 64
+    copies_held = 60
     regions = "intervals"
     exported = ("mean", "stddev", "novelty")
 
@@ -77,22 +75,12 @@ class Gaussian(Likelihood):
     def regressed(self, rows: Rows) -> Rows:
         return rows
 
-    def choose_features(self, problem: Problem) -> Features:
-        return regression_features(problem)
-
     def fit_process(
         self, problem: Problem, features: Features, statistics: Sums, smoothed: Any
     ) -> GaussianProcess:
         return fit_regression(
             problem, features, statistics, smoothed and smoothed.left_out(self.counts)
         )
-
-    def update_process(self, setup: Setup, process: GaussianProcess) -> GaussianProcess:
-        if setup.method != "units":
-            return process
-        # The GP now knows rows that the network does not, so the gap between their means counts.
-        scaling = process.scaling._replace(disagreement=tf.ones([], tf.float64))
-        return process._replace(scaling=scaling)
 
     def smoothing(self, problem: Problem, features: Features, agree: Agree) -> Smoothing | None:
         enough = problem.independent_rows >= problem.recipe.predictive.least_rows
@@ -118,26 +106,6 @@ class Gaussian(Likelihood):
             "gram": found.gram,
             "figures": found.figures,
         }
-
-    def _absorber(self, blocks: Blocks) -> Absorber | None:
-        block = blocks["predictive"]
-        if block is None or not np.any(block.location_scale.target_sd):
-            return None
-        return Absorber(block.location_scale, blocks["process"].features, self.counts)
-
-    def predictive_sums(self, blocks: Blocks, rows: Rows) -> Sums | None:
-        absorber = self._absorber(blocks)
-        return None if absorber is None else absorber.sums(rows)
-
-    def update_predictive(self, blocks: Blocks, rows: Rows, sums: Sums | None) -> dict[str, Any]:
-        if (absorber := self._absorber(blocks)) is None:
-            return {}
-        block, gram = absorber.absorbed(blocks["gram"], rows, sums)
-        return {"predictive": blocks["predictive"]._replace(location_scale=block), "gram": gram}
-
-    def fit_correlation(self, problem: Problem, blocks: Blocks) -> Correlation | None:
-        several = problem.setup.layout.outputs > 1
-        return fit_correlation(problem, blocks["process"]) if several else None
 
     def parameters(
         self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments

@@ -12,7 +12,6 @@ from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
 from keras_nnip._gp.sparse import Sums
-from keras_nnip._predictive.correlation import Correlation
 from keras_nnip._predictive.smoothing import Agree, Smoothing
 
 
@@ -42,6 +41,7 @@ class Likelihood(ABC):
     takes_logits: bool  # whether `mean()` is the network's logits, rather than its output
     needs_targets: bool  # of the training rows
     default_points: int
+    copies_held: int  # of a sample's outputs in float64, at the peak of calibration
     counts = False  # whether its targets are whole numbers from 0 up
     regions: str  # what it gives at a level: "intervals" or "sets"
     exported: tuple[str, ...]  # the distribution's methods that an export always serves
@@ -67,18 +67,10 @@ class Likelihood(ABC):
         """The rows with only those targets that the GP regresses on."""
 
     @abstractmethod
-    def choose_features(self, problem: Problem) -> Features:
-        """The metric and the inducing points of the method "full"."""
-
-    @abstractmethod
     def fit_process(
         self, problem: Problem, features: Features, statistics: Sums, smoothed: Any
     ) -> GaussianProcess:
         """The posterior, and the factors that turn its variance into error bars."""
-
-    def update_process(self, setup: Setup, process: GaussianProcess) -> GaussianProcess:
-        """What else changes once the posterior has taken in new rows."""
-        return process
 
     @abstractmethod
     def smoothing(self, problem: Problem, features: Features, agree: Agree) -> Smoothing | None:
@@ -87,17 +79,6 @@ class Likelihood(ABC):
     @abstractmethod
     def fit_predictive(self, problem: Problem, blocks: Blocks) -> dict[str, Any]:
         """The block "predictive" and what comes with it, by name. None leaves a block out."""
-
-    def predictive_sums(self, blocks: Blocks, rows: Rows) -> Sums | None:
-        """What `update_predictive` needs of rows that are too many for a sample."""
-        return None
-
-    def update_predictive(self, blocks: Blocks, rows: Rows, sums: Sums | None) -> dict[str, Any]:
-        """Those of its blocks that new rows change."""
-        return {}
-
-    def fit_correlation(self, problem: Problem, blocks: Blocks) -> Correlation | None:
-        return None
 
     def class_count(self, outputs: int) -> int:
         return 0

@@ -6,8 +6,10 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.graphs import quickly
+from keras_nnip._core.layout import Blocks
 from keras_nnip._core.linalg import pad_to
 from keras_nnip._core.rows import Rows
+from keras_nnip._gp.problem import Setup
 from keras_nnip._gp.process import Features
 from keras_nnip._gp.solver import Solver
 from keras_nnip._gp.sparse import Sums
@@ -32,6 +34,14 @@ class Absorber(NamedTuple):
     block: LocationScale
     features: Features
     counts: bool
+
+    @classmethod
+    def of(cls, setup: Setup, blocks: Blocks) -> "Absorber | None":
+        """None for a head that has no centre of its own."""
+        if setup.entries["gram"] is None:
+            return None
+        block, features = blocks["predictive"].location_scale, blocks["process"].features
+        return cls(block, features, setup.likelihood.counts) if np.any(block.target_sd) else None
 
     def sums(self, rows: Rows) -> Sums:
         """Of rows that are too many for a sample."""

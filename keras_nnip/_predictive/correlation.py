@@ -8,10 +8,10 @@ import tensorflow_probability as tfp
 
 from keras_nnip._core.arithmetic import Arithmetic, matmul
 from keras_nnip._core.distributions import TakesArrayIndices, align
+from keras_nnip._core.layout import Blocks
 from keras_nnip._core.linalg import squared_norm
 from keras_nnip._core.recipe import CorrelationRecipe
 from keras_nnip._gp.problem import Problem
-from keras_nnip._gp.process import GaussianProcess
 
 RANK = 32
 # Of each variance, so that the covariance can be inverted in float32.
@@ -35,13 +35,15 @@ def loadings_of(recipe: CorrelationRecipe, errors: np.ndarray, weight: np.ndarra
     return np.pad(axes[:rank].T * np.sqrt(kept), [(0, 0), (0, min(outputs, RANK) - rank)])
 
 
-def fit_correlation(problem: Problem, process: GaussianProcess) -> Correlation:
+def fit_correlation(problem: Problem, blocks: Blocks) -> Correlation | None:
+    if problem.setup.layout.variances == 1:
+        return None
     recipe, validation = problem.recipe.correlation, problem.validation_rows
     enough = recipe.least_validation_rows
     rows = validation if validation and validation.size >= enough else problem.training_rows
     if rows.mean.shape[1] > recipe.most_side:
         rows = rows.last(recipe.most_side)
-    moments = process.moments(problem.setup.family, rows)
+    moments = blocks["process"].moments(problem.setup.family, rows)
     errors = tf.math.divide_no_nan(rows.target - rows.mean, tf.sqrt(moments.variance))
     errors = np.clip(errors, -recipe.largest_error, recipe.largest_error)
     loadings = loadings_of(recipe, errors, rows.weight.numpy())

@@ -59,7 +59,8 @@ class RidgeSearch:
         rounding = self._rounding * self.basis.gp.weights(vectors @ coefficients)
         noise = np.reshape(tf.norm(rounding, axis=0), [-1, count])
         costs = np.average(np.abs(errors) ** power, 0, weight) ** (1 / power) + noise
-        return costs * np.c_[list(recipe.ridges)] ** -recipe.ridge_preference
+        small, doubt = recipe.ridge_doubt
+        return costs * np.minimum(np.c_[list(recipe.ridges)], small) ** -doubt
 
     def fit(
         self,

@@ -18,7 +18,7 @@ from keras_nnip._core.layout import MAX_AXES, Layout
 from keras_nnip._core.linalg import pad_to, squared_norm
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.inducing import at_points
-from keras_nnip._gp.kernels import PLAIN_MATERN, at_squared_distances
+from keras_nnip._gp.kernels import PLAIN_MATERN
 from keras_nnip._gp.sparse import SparseGP
 
 _JITTER = 1e-8
@@ -54,9 +54,8 @@ class Ramps(NamedTuple):
     height: tf.Tensor  # []
 
     def __call__(self, embedded: tf.Tensor) -> tf.Tensor:
-        return self.height * tf.clip_by_value(
-            matmul(embedded, self.slopes) + self.offsets, -0.5, 0.5
-        )
+        rises = tf.nn.bias_add(matmul(embedded, self.slopes), self.offsets)  # which fuse
+        return self.height * tf.clip_by_value(rises, -0.5, 0.5)
 
 
 class Smoother(NamedTuple):
@@ -76,14 +75,14 @@ class Smoother(NamedTuple):
     def __call__(self, embedded: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The means `[N, T]`, and each row's distance `[N, 1]` to its nearest point."""
         rows = matmul(embedded, self.transform)
-        squares = squared_distance_matrix(rows, self.points, _VACANT * self.vacant[:, None])
+        squares = squared_distance_matrix(rows, self.points, 3, _VACANT * self.vacant[:, None])
         # The floor keeps the gradient finite on top of a point.
-        squares = tf.maximum(squares, 1e-30)
-        kernel = at_squared_distances(PLAIN_MATERN.at(self.radius), squares)
-        means = matmul(kernel, weights[self.ramp_count :])
+        scaled = tf.sqrt(tf.maximum(squares, 1e-30))
+        # TFP takes its Matérn through a logarithm, which would double the cost of this line.
+        means = matmul((1 + scaled) * tf.exp(-scaled), weights[self.ramp_count :])
         if self.ramps is not None:
             means += matmul(self.ramps(embedded), weights[: self.ramp_count])
-        return means, tf.sqrt(tf.reduce_min(squares, 1, keepdims=True))
+        return means, tf.reduce_min(scaled, 1, keepdims=True) / 3**0.5
 
     def beyond(self, nearest: tf.Tensor) -> tf.Tensor:
         """How much farther that is than for ordinary rows, in the rows' typical norms."""

@@ -16,7 +16,8 @@ class Series:
 
     def __init__(self, level=0.9):
         self.level = level
-        entries = entries_of(Layout("nodes", 1, 1, 1, 1, 1), LIKELIHOODS["gaussian"])
+        layout = Layout("nodes", 1, 1, 1, 1, 1)
+        entries = entries_of(layout, LIKELIHOODS["gaussian"])
         self.blocks = {
             b: zeros_for(entries[b]) for b in ("tracking", "tracked_groups", "conformal")
         }
@@ -26,7 +27,7 @@ class Series:
         return float(np.exp(self.blocks["tracking"].log_factors[0]))
 
     def track(self, y, row=None, keys=None):
-        y = np.reshape(y, (-1, 1))
+        y = np.tile(np.reshape(y, (-1, 1)), 2)  # the output, and the sum
         tracker = Tracker(self.blocks, self.level, None if keys is None else np.unique(keys))
         row = np.arange(len(y)) if row is None else row
         self.blocks |= tracker.blocks(Outcomes(y, 0 * y, 0 * y), row, keys)

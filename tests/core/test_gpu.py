@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras import layers
 from tensorflow.python.eager import context
 from tensorflow.python.framework import kernels as registry
-from tensorflow.python.framework import op_callbacks, op_def_registry
+from tensorflow.python.framework import op_callbacks, op_def_registry, ops
 from tensorflow.python.ops import gen_math_ops
 
 from keras_nnip import UncertaintyCallback, attach, calibrate, conformalize, predict, track, update
@@ -20,6 +20,7 @@ from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._core.linalg import cast
 from keras_nnip._core.rows import Rows
 from keras_nnip._format import packing
+from keras_nnip._gp.sparse import Sums
 from keras_nnip._layer import evaluation, fingerprint
 from keras_nnip._layer.evaluation import Serving
 from tests import support
@@ -49,6 +50,11 @@ def _functions(model):
         rows = Rows(x, model.layers[0](x), x[:, :1], x[:, :1], tf.ones_like(x[:, :1]), x[:, 0])
         return features.statistics(rows, family).gram
 
+    def smoother_sums(x):
+        x = tf.cast(x, tf.float64)
+        sums = Sums.of(basis.design(features.embed(x)), x[:, :1], tf.ones_like(x[:, :1]))
+        return basis.gp.finished(sums).gram
+
     def prediction(arithmetic):
         def sd(x):
             dist = _in(arithmetic, model, x)
@@ -56,7 +62,11 @@ def _functions(model):
 
         return sd
 
-    return statistics, prediction(Arithmetic.SPLIT), prediction(Arithmetic.FLOAT64)
+    found = [statistics, prediction(Arithmetic.SPLIT), prediction(Arithmetic.FLOAT64)]
+    if state.setup.layout.full:
+        basis = state.blocks()["predictive"].location_scale.smoother.in_use(many_rows=True)
+        found += [smoother_sums]
+    return found
 
 
 def _gpu_kernels(op, types):
@@ -177,18 +187,18 @@ def test_each_op_of_each_step_has_a_gpu_kernel_or_is_placed_on_the_cpu(kind):
     def rows(start, stop):
         return tf.nest.map_structure(lambda each: each[start:stop], (x, y))
 
-    with _ops_run() as ops:
+    with _ops_run() as run:
         calibrate(model, *rows(0, 500), validation_data=rows(500, 700))
         update(model, *rows(700, 800))
         conformalize(model, *rows(800, 1000), groups=IDS[:200])
         if kind not in ("classes", "bernoulli"):
             track(model, *rows(800, 1000))
-    free = [op for op in ops if not op.placed_on_cpu]
+    free = [op for op in run if not op.placed_on_cpu]
     distinct = {(op.name, tuple(op.types.items())) for op in free}
     assert not [(name, types) for name, types in distinct if not _gpu_kernels(name, dict(types))]
 
     on_device = set().union(*(op.callers for op in free))
-    on_cpu = set().union(*(op.callers for op in ops if op.placed_on_cpu))
+    on_cpu = set().union(*(op.callers for op in run if op.placed_on_cpu))
     assert {"statistics_of", "moments"} <= on_device and "statistics_of" not in on_cpu
     small_fits = {
         "condition",
@@ -198,6 +208,39 @@ def test_each_op_of_each_step_has_a_gpu_kernel_or_is_placed_on_the_cpu(kind):
         "fit_temperature",
     }
     assert small_fits & on_cpu and not small_fits & on_device
+
+
+@needs_gpu_kernels
+@pytest.mark.filterwarnings("ignore::keras_nnip.UncertaintyWarning")
+@pytest.mark.parametrize("classes", [False, True])
+def test_the_sums_of_many_rows_stay_on_the_device(classes, monkeypatch):
+    (x, y), read, to_host = support.table(3 * 4096, 8), [], ops.EagerTensor._numpy
+    y, last = (1 * (y > 0), layers.Dense(2, "softmax")) if classes else (y, layers.Dense(1))
+    model = attach(support.mlp(last, columns=8), num_points=20)
+
+    def noting(tensor, *_, **__):
+        callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
+        if tensor.shape.rank == 2 and len(tensor) > 1000 and {"sums", "samples"} & callers:
+            read.append(tensor.shape[1])
+        return to_host(tensor)
+
+    # NumPy reads a CPU's tensors as buffers, which no method would see.
+    def watched(function):
+        return lambda v, *a, **k: function(noting(v) if tf.is_tensor(v) else v, *a, **k)
+
+    monkeypatch.setattr(ops._EagerTensorBase, "numpy", noting)
+    for name in ("asarray", "array", "isfinite"):
+        monkeypatch.setattr(np, name, watched(getattr(np, name)))
+    with _ops_run() as found:
+        calibrate(model, x[:8192], y[:8192], validation_data=(x[-200:], y[-200:]))
+        update(model, x[4000:-200] * 1.01, y[4000:-200])
+    monkeypatch.undo()
+    # Only targets, weights and the inputs, which are hashed and screened, are read on the host.
+    assert set(read) <= {1, 8}
+    summing = [op for op in found if {"design", "gram_matrix", "finished"} & op.callers]
+    summing = [op for op in summing if not {"fit_noise_shape", "_best_length"} & op.callers]
+    assert {"design", "gram_matrix"} <= set().union(*(op.callers for op in summing))
+    assert not [op for op in summing if op.placed_on_cpu or not _gpu_kernels(op.name, op.types)]
 
 
 @needs_gpu_kernels
@@ -214,12 +257,12 @@ def test_an_eager_answer_moves_no_weights_and_no_table_between_devices(monkeypat
     for module in (fingerprint, packing):
         monkeypatch.setattr(module, "is_on_host", lambda tensor: False)
     monkeypatch.setattr(np, "asarray", lambda v, *a, **k: read.append(v) or asarray(v, *a, **k))
-    with _ops_run() as ops:
+    with _ops_run() as run:
         found = answers()
     monkeypatch.undo()
     np.testing.assert_array_equal(found, expected)
     assert all(tf.size(value) < 128 for value in read if tf.is_tensor(value))
-    large = [op for op in ops if op.largest > 1000 and op.name != "Shape"]
+    large = [op for op in run if op.largest > 1000 and op.name != "Shape"]
     assert any("checksum" in op.callers for op in large)
     for op in large:
         # A GPU's kernels for int32 work in the host's memory.
@@ -276,15 +319,30 @@ def test_the_sd_holds_under_tf32_products(monkeypatch, request):
     assert np.abs(guarded / exact - 1).max() < 0.02 < np.abs(unguarded / exact - 1).max()
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not tf.config.list_physical_devices("GPU"), reason="There is no GPU.")
-def test_a_gpu_agrees_with_the_cpu():
-    with tf.device("GPU"):
-        model = support.mlp(support.head(num_points=128), columns=8)
+no_gpu = pytest.mark.skipif(not tf.config.list_physical_devices("GPU"), reason="There is no GPU.")
+
+
+@pytest.mark.parametrize("device", ["CPU", pytest.param("GPU", marks=[pytest.mark.gpu, no_gpu])])
+@pytest.mark.filterwarnings("ignore::keras_nnip.UncertaintyWarning")
+def test_from_fit_to_a_reloaded_file_a_device_agrees_with_the_cpu(device, tmp_path):
+    x, y = support.table(16_000, 8)
+    with tf.device(device):
+        model = support.mlp(support.head(num_points=64), columns=8)
         model.compile("adam", "mse")
-        model.fit(X, Y, callbacks=[UncertaintyCallback()], verbose=0)
-        found = predict(model, X).stddev()
-    assert "GPU" in found.device
+        model.fit(x[:9000], y[:9000], epochs=3, callbacks=[UncertaintyCallback()], verbose=0)
+        update(model, x[9000:14_000], y[9000:14_000])
+        conformalize(model, x[14_000:15_000], y[14_000:15_000])
+        model.save(tmp_path / "m.keras")
+        found = predict(model, x[15_000:])
+        low, high = found.interval(0.9)
+        assert device in found.stddev().device
+    assert 0.86 < np.mean((low[:, 0] <= y[15_000:]) & (y[15_000:] <= high[:, 0])) < 0.94
     with tf.device("CPU"):
-        exact = _in(Arithmetic.FLOAT64, model, X).stddev()
-    np.testing.assert_allclose(found, exact, rtol=0.02)
+        loaded = keras.saving.load_model(tmp_path / "m.keras")
+        exact = _in(Arithmetic.FLOAT64, loaded, x[15_000:])
+        np.testing.assert_allclose(found.stddev(), exact.stddev(), rtol=0.02)
+        np.testing.assert_allclose([low, high], exact.interval(0.9), atol=0.02)
+        # The CPU's own sums give the same error bars.
+        calibrate(loaded, x[:9000], y[:9000])
+        update(loaded, x[9000:14_000], y[9000:14_000])
+        assert np.median(np.abs(loaded(x[15_000:]).stddev() / found.stddev() - 1)) < 0.03

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_probability as tfp
-from scipy import stats
+from scipy import spatial, stats
 
 from keras_nnip import calibrate, joint, kernels, report, update
 from keras_nnip._core.recipe import PriorRecipe
@@ -17,6 +17,7 @@ from keras_nnip._gp.kernels import PLAIN_MATERN
 from keras_nnip._gp.posterior import condition, maximise_evidence, points_solver
 from keras_nnip._gp.solver import Solver, left_out, left_out_together
 from keras_nnip._gp.sparse import SparseGP, Sums
+from keras_nnip._predictive.smoother import Smoother
 from tests import support
 
 tfd, psd = tfp.distributions, tfp.math.psd_kernels
@@ -128,6 +129,14 @@ def test_the_smoothers_means_are_tfps_exact_ones_when_every_row_is_a_point(white
     for column, ridge in enumerate(ridges):
         exact = tfd.GaussianProcessRegressionModel(kernel, query, x, y[:, 0], ridge / 2, jitter=0.0)
         np.testing.assert_allclose(means[:, column], exact.mean(), atol=1e-4)
+
+
+def test_a_smoother_predicts_with_tfps_kernel():
+    (x, weights), query = _data(20), _data(10, seed=1)[0]
+    smoother = Smoother(2 * tf.eye(3, dtype=x.dtype), x, 0 * x[:, 0], None, None)
+    means, nearest = smoother(query, weights)
+    np.testing.assert_allclose(means, psd.MaternThreeHalves().matrix(2 * query, x) @ weights)
+    np.testing.assert_allclose(nearest[:, 0], spatial.distance.cdist(2 * query, x).min(1))
 
 
 @pytest.mark.parametrize(("columns", "whitens_last"), [(1, False), (8, True)])

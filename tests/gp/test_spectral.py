@@ -10,6 +10,7 @@ from keras_nnip import kernels
 from keras_nnip._core.layout import DEGREES
 from keras_nnip._gp import inducing, spectral
 from keras_nnip._gp.kernels import arc_cosine, polar
+from keras_nnip._gp.sparse import SparseGP
 
 BUILT_IN = [
     kernels.ArcCosine(),
@@ -91,7 +92,9 @@ def test_node_route_finds_the_inner_product_of_kernel_sections():
     centres, x = tf.constant([[-0.73], [0.41]], tf.float64), tf.constant(np.c_[[-1.0, 0.2, 1.5]])
     nodes = inducing.at_points(family, 1.0, tf.constant(np.linspace(-3, 3, 80)[:, None]))
     kernel = family.at(nodes.length)
-    features = inducing.node_units(nodes, kernel.matrix(nodes.points, centres)).features(family, x)
+    features = SparseGP(
+        family, inducing.node_units(nodes, kernel.matrix(nodes.points, centres))
+    ).design(x)
     cross = kernel.matrix(x, centres).numpy()
     expected = cross @ np.linalg.solve(kernel.matrix(centres, centres), cross.T)
     np.testing.assert_allclose(features @ tf.transpose(features), expected, atol=1e-3)
@@ -124,5 +127,7 @@ def test_units_never_explain_more_than_the_prior(kernel, seed):
         inducing.spectral_units(family, 1.0, tf.constant(weights), 0.1 * (seed % 2)),
         inducing.node_units(nodes, values),
     ):
-        share = np.sum(route.features(family, x) ** 2, 1) / family.at(nodes.length).apply(x, x)
+        share = np.sum(SparseGP(family, route).design(x) ** 2, 1) / family.at(nodes.length).apply(
+            x, x
+        )
         assert np.all(share > 0) and np.all(share <= 1 + 1e-5)

@@ -277,6 +277,19 @@ def test_too_wide_a_layer_is_refused_at_once():
         mlp(head(), width=50_000)
 
 
+@pytest.mark.parametrize(("outputs", "activation"), [(10_000, None), (40_000, "softmax")])
+def test_too_many_outputs_for_the_rows_are_refused_before_any_fit(outputs, activation):
+    model = keras_nnip.attach(mlp(layers.Dense(outputs, activation), width=2), num_points=8)
+    model.compile("adam", "sparse_categorical_crossentropy" if activation else "mse")
+    x, y = np.zeros((4096, 3), "float32"), np.zeros((4096, 1 if activation else outputs), "int8")
+    kind = "classes" if activation else "outputs"
+    with pytest.raises(ValueError, match=rf"{outputs:,} {kind} on [\d,]+ rows.*would need \d+"):
+        calibrate(model, x, y, batch_size=256)
+    with pytest.raises(ValueError, match="would need"):
+        model.fit(x, y, callbacks=[keras_nnip.UncertaintyCallback()], verbose=0)
+    assert not model.optimizer.iterations.numpy()
+
+
 def test_keras_2_is_refused():
     old = tf_keras.Sequential([tf_keras.Input((3,)), tf_keras.layers.Dense(1)])
     for use in (keras_nnip.attach, lambda m: calibrate(m, X, Y), lambda m: head()(m.output)):

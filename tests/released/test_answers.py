@@ -9,11 +9,12 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from scipy.spatial.distance import cdist
 
-from keras_nnip import report
+from keras_nnip import report, update
 from keras_nnip._format.released import FORMAT_VERSION, arrays_of
 from tests import support
-from tests.released import FOLDER, answers
+from tests.released import FOLDER, answers, as_released
 from tests.released.test_damaged_files import _head_group
 
 pytestmark = pytest.mark.filterwarnings(
@@ -44,7 +45,8 @@ def _arrays(model):
         for version in range(case.since, FORMAT_VERSION + 1)
     ],
 )
-def test_every_answer_is_the_released_one(version, name, tmp_path, untraced):
+def test_every_answer_is_the_released_one(version, name, tmp_path, untraced, monkeypatch):
+    as_released(version, monkeypatch)
     _unpack(FOLDER / f"format_{version}" / "answers" / f"{name}.tar.xz", tmp_path)
     model = keras.saving.load_model(tmp_path / "model.keras")
     from_weights = answers.CASES[name].build()
@@ -85,6 +87,21 @@ def test_every_answer_is_the_released_one(version, name, tmp_path, untraced):
 def _format_2(name, folder):
     _unpack(FOLDER / "format_2" / "answers" / f"{name}.tar.xz", folder)
     return answers.Data(**np.load(folder / "data.npz"))
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_an_older_head_learns_from_update_and_keeps_none_of_its_rows(version, tmp_path):
+    _unpack(FOLDER / f"format_{version}" / "answers" / "updated.tar.xz", tmp_path)
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    x, y = answers.Data(**np.load(tmp_path / "data.npz")).rows(model, answers.NEW, 6)
+    before = model(x).predictive()
+    update(model, x, y)
+    after, blocks = model(x).predictive(), model.layers[-1]._state.blocks()
+    assert np.mean(after.log_prob(y)) > np.mean(before.log_prob(y))
+    embedded = blocks["process"].features.embed(tf.cast(x, tf.float64))
+    smoother = blocks["predictive"].location_scale.smoother
+    assert cdist(embedded, blocks["process"].extrapolation.landmarks).min() > 1e-3
+    assert cdist(embedded @ smoother.transform, smoother.used).min() > 1e-3
 
 
 def test_a_format_2_band_is_bonferronis_on_the_stored_thresholds(tmp_path):

@@ -141,7 +141,7 @@ def test_a_newer_format_is_refused(model, tmp_path):
 @pytest.mark.parametrize(
     "path", sorted(released.FOLDER.glob("*/*.npz")), ids=lambda p: f"{p.parent.name}-{p.stem}"
 )
-def test_released_files_open_whole(path):
+def test_released_files_open_whole(path, monkeypatch):
     if path.stem == "words" and support.BACKEND != "tensorflow":
         pytest.skip("Keras runs a network of strings only on TensorFlow.")
     expected, build = np.load(path), released.MODELS[path.stem]
@@ -151,6 +151,7 @@ def test_released_files_open_whole(path):
     for model in (from_weights, from_archive, keras.saving.load_model(path.with_suffix(".keras"))):
         for name, value in released.outputs(model, expected["x"], version).items():
             np.testing.assert_allclose(value, expected[name], rtol=3e-3, atol=1e-6)
+    released.as_released(version, monkeypatch)
     novelty = released.updated(model, expected["x"], expected["y"])
     np.testing.assert_allclose(novelty, expected["updated"], rtol=3e-3)
 
