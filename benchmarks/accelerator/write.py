@@ -61,7 +61,7 @@ def _statistics(state: State) -> Program:
 
 def _smoother_sums(state: State) -> Program:
     setup, vectors = state.setup, state.now().vectors
-    basis = state.blocks()["predictive"].location_scale.smoother.in_use(many_rows=True)
+    basis = state.blocks()["predictive"].smoother.in_use(many_rows=True)
 
     def sums(x: tf.Tensor, units: tf.Tensor, mean: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
         # As constants, since the program would take captured tensors as more inputs.

@@ -10,7 +10,7 @@ import hashlib
 import numpy as np
 from scipy import stats
 
-from keras_nnip._core.distances import nearest_rows
+from keras_nnip._core.distances import farthest, nearest_rows
 from keras_nnip._core.rows import Rows
 
 BLENDED_ROWS = 5
@@ -73,3 +73,11 @@ def blends(
     if mirrored:
         weights *= np.sign([[each.random() - 0.5] for each in generators])
     return own + np.einsum("nk,nke->ne", weights, steps)
+
+
+def with_far_rows(
+    points: np.ndarray, rows: Rows, coordinates: np.ndarray, count: int, use: str, radius: float = 0
+) -> np.ndarray:
+    """The points, and blends of up to `count` rows that lie beyond the `radius` of any."""
+    far = farthest(coordinates, points, count, radius)
+    return np.r_[points, blends(rows, coordinates, far, use, radius or None)]

@@ -33,9 +33,7 @@ def _region(dist: PredictiveNormal, level: float, groups: Any, serving: Serving 
     if not coarse or not dist._layout.full or dist._likelihood.name != "gaussian":
         return region
     with tf.init_scope():
-        margin = (
-            dist._source.freshness.state.blocks()["predictive"].location_scale.rounding().numpy()
-        )
+        margin = dist._source.freshness.state.blocks()["predictive"].rounding().numpy()
     least, most = dist._table("bounds")
     return {
         "lower": tf.maximum(region["lower"] - margin, least),
@@ -43,27 +41,23 @@ def _region(dist: PredictiveNormal, level: float, groups: Any, serving: Serving 
     }
 
 
-def _bars(output: Any, request: Request, groups: Any, serving: Serving | None) -> Named:
-    if not isinstance(output, PredictiveNormal):
-        return {"output": output}
-    named = {method: getattr(output, method)() for method in output._likelihood.exported}
-    for level in request.levels:
-        region = _region(output, level, groups, serving)
-        named |= {f"{name}_{_percent(level)}": tensor for name, tensor in region.items()}
-    return named | ({"p_value": output.p_value()} if request.levels else {})
-
-
 def _accepts(output: Any) -> bool:
     is_head = isinstance(output, PredictiveNormal)
     return is_head and output._likelihood.regions == "sets" and not output._multi_label
 
 
-def _answers(output: Any, request: Request, serving: Serving | None) -> Named:
-    errors = request.errors if _accepts(output) else ()
-    named = {f"accept_{_percent(error)}": output.accept(error) for error in errors}
-    if not request.levels or not isinstance(output, PredictiveNormal):
+def _answers(output: Any, request: Request, groups: Any, serving: Serving | None) -> Named:
+    if not isinstance(output, PredictiveNormal):
+        return {"output": output}
+    named = {method: getattr(output, method)() for method in output._likelihood.exported}
+    for error in request.errors if _accepts(output) else ():
+        named[f"accept_{_percent(error)}"] = output.accept(error)
+    for level in request.levels:
+        region = _region(output, level, groups, serving)
+        named |= {f"{name}_{_percent(level)}": tensor for name, tensor in region.items()}
+    if not request.levels:
         return named
-    basic = serving is not None and serving.basic_ops
+    basic, named["p_value"] = serving is not None and serving.basic_ops, output.p_value()
     with _private.ops_replaced(FROM_BASIC_OPS if basic else {}):
         return output._likelihood.best_answer(output.predictive(), widely=not basic) | named
 
@@ -94,7 +88,7 @@ def named_outputs(
     groups = None if request.keys is None else ListedGroups(request.keys, group)
 
     def served(output: Any) -> Named:
-        named = _bars(output, request, groups, serving) | _answers(output, request, serving)
+        named = _answers(output, request, groups, serving)
         needed = serving is not None and serving.basic_ops and evaluation_of(output)
         return for_finite_rows(named, output, unchecked) if needed else named
 

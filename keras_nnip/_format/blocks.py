@@ -6,13 +6,7 @@ A block that is absent is all zeros, which each block takes to mean "as if I wer
 from functools import lru_cache
 from typing import Any
 
-from keras_nnip._conformal.adaptive import (
-    LONGEST_CALLS,
-    MARGIN_LEVELS,
-    Margins,
-    TrackedGroups,
-    Tracking,
-)
+from keras_nnip._conformal import adaptive
 from keras_nnip._conformal.guarantees import ALARM_SCORES, MOST_GROUPS, Alarms, Conformal
 from keras_nnip._conformal.learn_then_test import TESTS
 from keras_nnip._conformal.nonconformity import SIDES
@@ -33,19 +27,11 @@ from keras_nnip._gp.posterior import Hyperparameters, Posterior
 from keras_nnip._gp.process import Features, GaussianProcess, Scaling
 from keras_nnip._gp.sparse import Sums
 from keras_nnip._gp.widening import STEPS, Widening
-from keras_nnip._likelihoods.gaussian import Predictive
 from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._novelty import fit as novelty
+from keras_nnip._novelty import score
 from keras_nnip._novelty.clusters import Centres
 from keras_nnip._novelty.reference import NOVELTIES, Keys, Reference
-from keras_nnip._novelty.score import (
-    SIGNALS,
-    SUMS,
-    Normaliser,
-    NoveltyScore,
-    Standardiser,
-    direction_width,
-)
 from keras_nnip._offsets.counts import Counts
 from keras_nnip._offsets.exposure import Exposure
 from keras_nnip._predictive.classification import ClassShares, Logits
@@ -173,17 +159,19 @@ def _regression(layout: Layout, counts: bool) -> dict[str, Any]:
         repeated=_scale_model("repeated.", k),
         new_ids=_scale_model("new_ids.", k) if layout.ids else None,
     )
-    g, levels, calls = max(_GROUP_NUMBERS // (k + 3), 1), len(MARGIN_LEVELS), LONGEST_CALLS
-    margins = _part(Margins, "margins.", scores=[levels], extra=[k + 1, len(SIDES), levels])
+    g, levels = max(_GROUP_NUMBERS // (k + 3), 1), len(adaptive.MARGIN_LEVELS)
+    calls = adaptive.LONGEST_CALLS
+    margins = _part(
+        adaptive.Margins, "margins.", scores=[levels], extra=[k + 1, len(SIDES), levels]
+    )
     groups = {"keys": [g], "rows": [g], "lengths": [g, calls], "log_factors": [g, k + 1]}
     found = {
         "correlation": _part(Correlation, loadings=[k, min(k, RANK)]),
-        "tracking": _part(Tracking, lengths=[calls], log_factors=[k + 1], margins=margins),
-        "tracked_groups": _part(TrackedGroups, **groups, margins=margins),
+        "tracking": _part(adaptive.Tracking, lengths=[calls], log_factors=[k + 1], margins=margins),
+        "tracked_groups": _part(adaptive.TrackedGroups, **groups, margins=margins),
     }
     if layout.full:
-        found["predictive"] = Predictive(location_scale, Entry("scores", 3))
-        found["gram"] = Entry("smoother", f, f)
+        found |= {"predictive": location_scale, "gram": Entry("smoother", f, f)}
     if layout.offsets:
         found["exposure"] = _part(Exposure, power=[k], log_unit=[k], floor=[k])
     if layout.offsets and counts:
@@ -198,23 +186,28 @@ def _logits(layout: Layout) -> Logits:
     return _part(Logits, shares=shares, factors=[3], bias=[k])
 
 
-def _novelty(layout: Layout, likelihood: Likelihood) -> NoveltyScore:
+def _novelty(layout: Layout, likelihood: Likelihood) -> score.NoveltyScore:
     widths = {"inputs": layout.inputs - layout.ids, "units": layout.units}
     count, added = novelty.centre_counts(layout)
 
     def centres(prefix: str, c: int) -> Centres:
-        directions = {name: [direction_width(d), c] for name, d in widths.items()}
+        directions = {name: [score.direction_width(d), c] for name, d in widths.items()}
         return _part(Centres, prefix, **directions, size=[1, c], counts=[c])
 
     return _part(
-        NoveltyScore,
+        score.NoveltyScore,
         normalisers=tuple(
-            _part(Normaliser, f"{n}.", origin=[d], scale=[d]) for n, d in widths.items()
+            _part(score.Normaliser, f"{n}.", origin=[d], scale=[d]) for n, d in widths.items()
         ),
         centres=centres("centres.", count),
         class_weights=[count, novelty.class_columns(layout, likelihood)],
         added=centres("added.", added),
-        standardiser=_part(Standardiser, "yardstick.", weights=[SIGNALS, SUMS], offsets=[SUMS]),
+        standardiser=_part(
+            score.Standardiser,
+            "yardstick.",
+            weights=[score.SIGNALS, score.SUMS],
+            offsets=[score.SUMS],
+        ),
         left_out=None,
     )
 

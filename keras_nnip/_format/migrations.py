@@ -127,9 +127,11 @@ def _to_format_4(arrays: Arrays, header: Header, setup: Setup) -> None:
     if any(name.startswith("[\n") for name in header["notes"].get("columns") or ()):
         header["notes"] = header["notes"] | {"columns": None}
     arrays["probe.inputs"] = probe_inputs(setup.layout.inputs)
-    # The last rows from `update` waited beside the sums.
-    if "gram.smoother" in arrays and (recent := arrays.pop("predictive.recent")) is not None:
-        arrays["gram.smoother"] = arrays["gram.smoother"] + recent.T @ recent
+    if "gram.smoother" in arrays:
+        del arrays["predictive.scores"]  # The notes have them.
+        # The last rows from `update` waited beside the sums.
+        if (recent := arrays.pop("predictive.recent")) is not None:
+            arrays["gram.smoother"] = arrays["gram.smoother"] + recent.T @ recent
     # The units' features now come before the points'.
     for name, axes in {"statistics.gram": (0, 1), "statistics.cross": (0,)}.items():
         if name in arrays:

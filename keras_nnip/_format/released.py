@@ -58,7 +58,7 @@ _ADDED = {
         **dict.fromkeys(["tracking", "tracked_groups"], "lengths margins.scores margins.extra"),
     },
 }
-_REMOVED = {3: {"predictive.gram"}, 4: {"predictive.recent"}}
+_REMOVED = {3: {"predictive.gram"}, 4: {"predictive.recent", "predictive.scores"}}
 
 
 def arrays_of(version: int) -> set[str]:

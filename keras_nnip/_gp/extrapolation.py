@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.blends import blends
-from keras_nnip._core.distances import farthest, squared_distance_matrix
+from keras_nnip._core.blends import with_far_rows
+from keras_nnip._core.distances import squared_distance_matrix
 from keras_nnip._core.layout import Layout
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.widening import Widening
@@ -61,7 +61,7 @@ class Extrapolation(NamedTuple):
 
     def with_rows(self, embedded: np.ndarray, rows: Rows) -> "Extrapolation":
         """With landmarks by the rows beyond the radius. They take up to half of the spare ones."""
-        used, count, radius = self.used, len(self.landmarks), float(self.radius)
-        far = farthest(embedded, used, (count - len(used) + 1) // 2, radius)
-        found = np.r_[used, blends(rows, embedded, far, "landmarks", radius)]
+        used, count = self.used, len(self.landmarks)
+        spare = (count - len(used) + 1) // 2
+        found = with_far_rows(used, rows, embedded, spare, "landmarks", float(self.radius))
         return self._replace(landmarks=filled(found, count))

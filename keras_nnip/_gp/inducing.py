@@ -3,13 +3,13 @@
 Each kind gives whitened features `φ(x) = K_zz^(-1/2) k_zx`, so that `Q(x, x') = φ(x)·φ(x')`.
 """
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from keras_nnip._core.graphs import in_graph
 from keras_nnip._core.linalg import add_diagonal, pad_to, whitener
 from keras_nnip._core.recipe import PriorRecipe
 from keras_nnip._gp import spectral
@@ -85,16 +85,11 @@ def node_units(nodes: Inducing, values: tf.Tensor) -> Inducing:
     return nodes._replace(whitening=nodes.whitening @ (units @ _unit_whitener(gram)))
 
 
-@lru_cache(maxsize=32)
-def _pivot_finder(family: KernelFamily, size: int, width: int, count: int) -> Any:
-    def pivots(candidates: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        matrix = family.operator(tf.constant(family.usual_length, candidates.dtype), candidates)
-        factor, rank, _ = tfp.math.low_rank_cholesky(matrix, count, trace_rtol=1e-12)
-        # TFP does not return the pivots, but each holds the largest entry of its column.
-        return tf.argmax(factor, 0), rank
-
-    compiled = tf.function(pivots, jit_compile=count > _FEW_POINTS, autograph=False)
-    return compiled.get_concrete_function(tf.TensorSpec([size, width], tf.float64))
+def _pivots(candidates: tf.Tensor, family: KernelFamily, count: int) -> tuple[tf.Tensor, tf.Tensor]:
+    matrix = family.operator(tf.constant(family.usual_length, candidates.dtype), candidates)
+    factor, rank, _ = tfp.math.low_rank_cholesky(matrix, count, trace_rtol=1e-12)
+    # TFP does not return the pivots, but each holds the largest entry of its column.
+    return tf.argmax(factor, 0), rank
 
 
 def pivot_rows(
@@ -106,6 +101,6 @@ def pivot_rows(
     most = max(recipe.least_candidates, 3 * count)
     # Repeating rows up to a power of two lets similar sample sizes share one trace.
     size = min(most, 1 << (len(rows) - 1).bit_length())
-    index = tf.range(size) % len(rows)
-    pivots, rank = _pivot_finder(family, size, rows.shape[1], count)(tf.gather(rows, index))
+    index, xla = tf.range(size) % len(rows), count > _FEW_POINTS
+    pivots, rank = in_graph(_pivots, (tf.gather(rows, index),), family, count, xla=xla)
     return tf.unique(tf.gather(index, pivots[:rank])).y.numpy()

@@ -23,9 +23,9 @@ def joint_factor(
     noise: bool,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The shift `[K, N]` from the network's mean, and the Cholesky factor `[K, N, N]`."""
-    at, _ = process.locate(family, rows.inputs, rows.units)
-    signs = tf.ones_like(moments.function) if rows.offsets is None else tf.sign(rows.factor)
     length, x = process.features.inducing.length, process.features.embed(rows.inputs)
+    at, _ = process.locate(family, x, rows.units)
+    signs = tf.ones_like(moments.function) if rows.offsets is None else tf.sign(rows.factor)
     step = max(1, _STRIP_ENTRIES // len(x))
     strips = (family.operator(length, x[i : i + step], x) for i in range(0, len(x), step))
     prior = tf.concat([strip.to_dense() for strip in strips], 0)

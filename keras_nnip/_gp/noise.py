@@ -26,11 +26,6 @@ class NoiseShape(NamedTuple):
     least: tf.Tensor  # [K], the range of the log factor on the training rows
     most: tf.Tensor  # [K]
 
-    @classmethod
-    def constant(cls, basis: int, units: int, outputs: int) -> "NoiseShape":
-        shapes = [(basis, outputs), (units, outputs), (outputs,), (outputs,), (outputs,)]
-        return cls(*(tf.zeros(shape, tf.float64) for shape in shapes))
-
     def factor(self, at: Coordinates, units: tf.Tensor) -> tf.Tensor:
         log = matmul(at.basis, self.basis_weights) * tf.math.rsqrt(at.prior)
         log += matmul(units, self.unit_weights) + self.bias
@@ -90,8 +85,6 @@ def fit_noise_shape(
     weight: tf.Tensor,
 ) -> NoiseShape:
     """Regresses `squares` on the GP's smoothest features and on the units."""
-    if len(squares) < recipe.least_rows:
-        return NoiseShape.constant(len(rotation), units.shape[1], squares.shape[1])
     sketch = _unit_sketch(units.shape[1], recipe.noise_unit_features)
     smooth = at.points[:, -recipe.noise_point_features :] * tf.math.rsqrt(at.prior)
     sketched = units @ sketch

@@ -36,11 +36,6 @@ class Hyperparameters(NamedTuple):
     signal: tf.Tensor  # [K], s²
     ridge: tf.Tensor  # [K], σ²/s²
 
-    @classmethod
-    def fixed(cls, outputs: int, ridge: float) -> "Hyperparameters":
-        ones = tf.ones([outputs], tf.float64)
-        return cls(ones, ridge * ones)
-
 
 @on_cpu
 def maximise_evidence(

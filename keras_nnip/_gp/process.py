@@ -24,7 +24,7 @@ from keras_nnip._gp.posterior import (
     shared_ridge,
     unexplained,
 )
-from keras_nnip._gp.solver import Solver, left_out
+from keras_nnip._gp.solver import left_out
 from keras_nnip._gp.sparse import SparseGP, Sums
 
 
@@ -86,12 +86,6 @@ class Scaling(NamedTuple):
     disagreement: tf.Tensor  # [], 1 to add (GP mean - network mean)², else 0
     temperature: tf.Tensor  # [], a classifier's α
 
-    @classmethod
-    def plain(cls, outputs: int) -> "Scaling":
-        """The posterior variance as it is, with no noise."""
-        zeros, zero = tf.zeros([outputs], tf.float64), tf.zeros([], tf.float64)
-        return cls(zeros, zeros + 1, zeros + 1, zeros, zero + 1, zero, zero, zero + 1)
-
 
 class Moments(NamedTuple):
     """In the target's own units, each `[N, K]` but for the last three, `[N, 1]`."""
@@ -125,19 +119,6 @@ class GaussianProcess(NamedTuple):
     known_inputs: KnownInputs | None = None  # the same
     other_columns: OtherColumns | None = None
 
-    @classmethod
-    def unscaled(
-        cls,
-        features: Features,
-        hyperparameters: Hyperparameters,
-        statistics: Sums,
-        solver: Solver,
-    ) -> "GaussianProcess":
-        whitening, outputs = features.inducing.whitening, len(features.target_scale)
-        posterior = condition(whitening, statistics, solver, hyperparameters.ridge)
-        shape = NoiseShape.constant(len(whitening), len(features.unit_scale), outputs)
-        return cls(features, hyperparameters, posterior, shape, Scaling.plain(outputs))
-
     def given(self, statistics: Sums) -> "GaussianProcess":
         """The posterior under other statistics. All else stays."""
         whitening = self.features.inducing.whitening
@@ -161,14 +142,9 @@ class GaussianProcess(NamedTuple):
         return self._replace(posterior=self.posterior._replace(remaining=remaining))
 
     def locate(
-        self, family: KernelFamily, inputs: tf.Tensor, units: tf.Tensor
-    ) -> tuple[Coordinates, tf.Tensor]:
-        """The rows' coordinates, and their units' features."""
-        return self._locate(family, self.features.embed(inputs), units)
-
-    def _locate(
         self, family: KernelFamily, embedded: tf.Tensor, units: tf.Tensor
     ) -> tuple[Coordinates, tf.Tensor]:
+        """The rows' coordinates, and their units' features."""
         gp, units = self.features.gp(family), self.features.units(units)
         return self.posterior.locate(gp.basis(embedded), units, gp.prior(embedded)), units
 
@@ -186,7 +162,7 @@ class GaussianProcess(NamedTuple):
         inputs, mean = rows.inputs, rows.mean[:, : self.scaling.cap.shape[0]]
         features, scaling, scale = self.features, self.scaling, self.features.target_scale
         embedded = features.embed(inputs)
-        at, units = self._locate(family, embedded, rows.units)
+        at, units = self.locate(family, embedded, rows.units)
         variance, sign = self.posterior.variance(at), Arithmetic.current().margin
         margins = self.posterior.rounding(at, scaling.trust) if sign else None
         if margins and sign < 0:
@@ -240,7 +216,7 @@ class GaussianProcess(NamedTuple):
 
     def left_out(self, family: KernelFamily, rows: Rows) -> tuple[tf.Tensor, tf.Tensor]:
         """For each training row: its unscaled variance and its novelty, had it not been seen."""
-        at, units = self.locate(family, rows.inputs, rows.units)
+        at, units = self.locate(family, self.features.embed(rows.inputs), rows.units)
         spread = self.posterior.variance(at)[:, -1:] - unexplained(at)
         ridge = shared_ridge(self.hyperparameters.ridge)
         leverage = rows.weight * self.features.weight_scale * spread / ridge

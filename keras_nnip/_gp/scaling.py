@@ -9,29 +9,29 @@ import numpy as np
 import tensorflow as tf
 from scipy import optimize
 
-from keras_nnip._core.blends import blends
+from keras_nnip._core.blends import with_far_rows
 from keras_nnip._core.devices import on_cpu
-from keras_nnip._core.distances import distances, farthest, usual_distances
-from keras_nnip._core.layout import zeros_for
-from keras_nnip._core.linalg import squared_norm
+from keras_nnip._core.distances import distances, usual_distances
+from keras_nnip._core.linalg import cast, squared_norm
 from keras_nnip._core.recipe import ScalingRecipe
 from keras_nnip._core.rows import Rows, weighted_mean
 from keras_nnip._gp.extrapolation import Extrapolation, filled, landmark_counts
 from keras_nnip._gp.ids import hidden_error, with_new_ids
 from keras_nnip._gp.known_inputs import KnownInputs
-from keras_nnip._gp.noise import NoiseShape, fit_noise_shape
+from keras_nnip._gp.noise import fit_noise_shape
 from keras_nnip._gp.other_columns import OtherColumns
 from keras_nnip._gp.posterior import (
     MIN_VARIANCE,
     Hyperparameters,
+    condition,
     maximise_evidence,
     points_solver,
     shared_ridge,
     unexplained,
 )
-from keras_nnip._gp.problem import Problem
-from keras_nnip._gp.process import Features, GaussianProcess, Moments, Scaling
-from keras_nnip._gp.solver import left_out
+from keras_nnip._gp.problem import Problem, Setup
+from keras_nnip._gp.process import Features, GaussianProcess, Moments
+from keras_nnip._gp.solver import Solver, left_out
 from keras_nnip._gp.sparse import Sums
 
 # The probit approximation: a variance `V` of the logits divides them by `sqrt(1 + πV/8)`.
@@ -67,20 +67,19 @@ def _error_share(
 
 
 def _fit_extrapolation(
-    problem: Problem, features: Features, offsets: tf.Tensor, share: tf.Tensor
+    problem: Problem, process: GaussianProcess, offsets: tf.Tensor, share: tf.Tensor
 ) -> Extrapolation:
+    features, rows, blank = process.features, problem.training_rows, process.extrapolation
+    assert blank is not None
     recipe, (own, count) = problem.recipe.scaling, landmark_counts(problem.setup.layout)
     points = features.inducing.points.numpy()[np.any(features.inducing.whitening, 1)]
-    rows = problem.training_rows
     embedded = features.embed(rows.inputs).numpy()
-    far = farthest(embedded, points, own - len(points), 0.0)
-    points, once = np.r_[points, blends(rows, embedded, far, "landmarks")], problem.first_copies
-    radius = np.quantile(usual_distances(distances(embedded[once], points)), recipe.cap_quantile)
+    points = with_far_rows(points, rows, embedded, own - len(points), "landmarks")
+    apart = distances(embedded[problem.first_copies], points)
+    radius = np.quantile(usual_distances(apart), recipe.cap_quantile)
     usual = np.quantile(np.abs(offsets), recipe.cap_quantile, axis=0)
     values = radius, recipe.far_slope, usual, 1 - np.sqrt(share)
-    landmarks = filled(points, count)
-    widening = zeros_for(problem.setup.entries["process"].extrapolation.widening)
-    return Extrapolation._make([landmarks, *(tf.constant(v, tf.float64) for v in values), widening])
+    return Extrapolation._make([filled(points, count), *cast(values, tf.float64), blank.widening])
 
 
 def _best_factor(
@@ -118,7 +117,7 @@ def _scaled_by_training_rows(
     posterior, (signal, ridge) = process.posterior, process.hyperparameters
     weight = rows.weight * process.features.weight_scale
     target = process.features.standardise(rows.target)
-    at, units = process.locate(setup.family, rows.inputs, rows.units)
+    at, units = process.locate(setup.family, process.features.embed(rows.inputs), rows.units)
     spread = tf.square(at.points) @ posterior.remaining[:, :-1]
     leverage = weight * spread / ridge
     leverage_with_units = leverage + weight * squared_norm(at.units) / shared_ridge(ridge)
@@ -152,7 +151,7 @@ def _scaled_by_training_rows(
             new_squares = level * new_squares + unit * both[1]
         share = _error_share(recipe, network, best, trust) * best / coarse
         offsets = errors - (1 - trust) * without - trust * with_units
-        extrapolation = _fit_extrapolation(problem, process.features, offsets, share)
+        extrapolation = _fit_extrapolation(problem, process, offsets, share)
         process = process._replace(extrapolation=extrapolation)
     seen = tf.square(process.features.target_scale) * weighted_mean(share * squares, weight)
     inflation = 1 + hidden / seen
@@ -160,8 +159,7 @@ def _scaled_by_training_rows(
 
     variance = signal * (unexplained(at) + left_out(spread, leverage) + squared_norm(at.units))
     cap = tf.constant(np.quantile(variance, recipe.cap_quantile, axis=0))
-    shape = NoiseShape.constant(at.basis.shape[1], units.shape[1], len(signal))
-    told = 1.0
+    shape, told = process.noise_shape, 1.0
     if isinstance(noise, str):
         # The evidence counts k - Q as noise. It is in the variance too, so it is taken out here.
         unheld = weighted_mean(unexplained(at), weight)
@@ -170,8 +168,8 @@ def _scaled_by_training_rows(
         total = tf.reduce_sum(weight * ratios, 0) + recipe.scale_prior_rows
         factor = total / (tf.reduce_sum(weight) + recipe.scale_prior_rows)
         floor *= factor
-        if noise == "auto":
-            if rows.others is not None and rows.size >= recipe.noise.least_rows:
+        if noise == "auto" and rows.size >= recipe.noise.least_rows:
+            if rows.others is not None:
                 columns = OtherColumns.of(recipe.noise, rows, ratios, weight)
                 process, told = process._replace(other_columns=columns), tf.exp(columns(rows))
             ratios /= told
@@ -179,7 +177,7 @@ def _scaled_by_training_rows(
     else:
         floor = tf.square(noise / process.features.target_scale)
         factor = tf.constant(_best_factor(recipe, squares, variance, floor, weight)[0])
-    scaling = Scaling.plain(len(signal))._replace(
+    scaling = process.scaling._replace(
         noise=floor,
         within_cap=factor,
         beyond_cap=recipe.far_margin * tf.maximum(factor, 1),
@@ -190,7 +188,7 @@ def _scaled_by_training_rows(
     )
     process = process._replace(noise_shape=shape, scaling=scaling)
     if not repeats.repeated.any():
-        return process._replace(known_inputs=zeros_for(setup.entries["process"].known_inputs))
+        return process
     # All that was fitted to rows as they came. New inputs are like those that were left out whole.
     usual = told * shape.factor(at, units) * (floor + factor * variance)
     ratio = weighted_mean(new_squares / usual, weight * repeats.once)
@@ -286,6 +284,22 @@ def populations(rows: Rows | None, moments: Callable[[Rows], Moments]) -> list[R
     return [rows.take(np.flatnonzero(kind == i)) if np.any(kind == i) else None for i in range(3)]
 
 
+def _unscaled(
+    setup: Setup, features: Features, sums: Sums, solver: Solver, hyperparameters: Hyperparameters
+) -> GaussianProcess:
+    """With the posterior variance as it is, and no noise."""
+    blank, one = setup.blank("process"), tf.ones([], tf.float64)
+    ones = tf.ones_like(hyperparameters.ridge)
+    return blank._replace(
+        features=features,
+        hyperparameters=hyperparameters,
+        posterior=condition(features.inducing.whitening, sums, solver, hyperparameters.ridge),
+        scaling=blank.scaling._replace(
+            within_cap=ones, beyond_cap=ones, unknown=one, temperature=one
+        ),
+    )
+
+
 def fit_regression(
     problem: Problem, features: Features, statistics: Sums, finer: list[np.ndarray] | None
 ) -> GaussianProcess:
@@ -293,7 +307,7 @@ def fit_regression(
     known = None if isinstance(setup.noise, str) else tf.square(setup.noise / features.target_scale)
     solver = points_solver(statistics, setup.layout.features[0])
     hyperparameters, _ = maximise_evidence(problem.recipe.prior, statistics, solver, known, least)
-    process = GaussianProcess.unscaled(features, hyperparameters, statistics, solver)
+    process = _unscaled(setup, features, statistics, solver, hyperparameters)
     hidden = hidden_error(problem, features.categories, statistics.categories)
     process = _scaled_by_training_rows(problem, process, _trust(problem, statistics), hidden, finer)
     process = process.for_method(setup.method)
@@ -313,11 +327,10 @@ def fit_regression(
 
 def unfitted(problem: Problem, features: Features, statistics: Sums) -> GaussianProcess:
     """The posterior under fixed hyperparameters, for where there are no targets to fit them to."""
-    layout, ridge = problem.setup.layout, problem.recipe.prior.classifier_ridge
-    solver = points_solver(statistics, layout.features[0])
-    fixed = Hyperparameters.fixed(layout.variances, ridge)
-    process = GaussianProcess.unscaled(features, fixed, statistics, solver)
-    return process.for_method(problem.setup.method)
+    setup, one = problem.setup, tf.ones([problem.setup.layout.variances], tf.float64)
+    solver = points_solver(statistics, setup.layout.features[0])
+    fixed = Hyperparameters(one, problem.recipe.prior.classifier_ridge * one)
+    return _unscaled(setup, features, statistics, solver, fixed).for_method(setup.method)
 
 
 def fit_classifier(

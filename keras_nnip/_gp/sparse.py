@@ -5,12 +5,12 @@ for the means, whose `u` are ramps. With the points' whitened features `φ = L�
 ridge regression on `[u φ]`. So it needs only sums over rows, which add across batches and machines.
 """
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from keras_nnip._core.arithmetic import matmul
+from keras_nnip._core.graphs import in_graph
 from keras_nnip._core.linalg import add_diagonal, gram_matrix
 from keras_nnip._core.sample import SAMPLE_SIZE
 from keras_nnip._gp import spectral
@@ -48,12 +48,11 @@ class Sums(NamedTuple):
         return Sums(*(factor * total for total in self))
 
 
-@lru_cache(maxsize=16)
-def _compiled_design(family: KernelFamily, whitens_last: bool, specs: Any) -> Any:
-    def design(x: tf.Tensor, linear: tf.Tensor, *inducing: tf.Tensor) -> tf.Tensor:
-        return SparseGP(family, Inducing(*inducing), whitens_last)._design(x, linear)
-
-    return tf.function(design, jit_compile=True, autograph=False).get_concrete_function(*specs)
+def _design(
+    inducing: Inducing, x: tf.Tensor, linear: tf.Tensor, family: KernelFamily, whitens_last: bool
+) -> tf.Tensor:
+    basis = SparseGP(family, inducing).basis(x)
+    return tf.concat([linear, basis if whitens_last else basis @ inducing.whitening], 1)
 
 
 def _last_rows_by(factor: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
@@ -87,16 +86,11 @@ class SparseGP(NamedTuple):
 
     def design(self, x: tf.Tensor, linear: tf.Tensor | None = None) -> tf.Tensor:
         """What `Sums.of` takes: `[u φ]`, or with `whitens_last`, `[u k_z]`."""
-        tensors = x, x[:, :0] if linear is None else linear, *self.inducing
+        tensors = self.inducing, x, x[:, :0] if linear is None else linear
         # Large tables come in chunks of this one size, which repays XLA's compiling.
-        if x.shape[0] != SAMPLE_SIZE or not self.family.compiles:
-            return self._design(*tensors[:2])
-        specs = tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors)
-        return _compiled_design(self.family, self.whitens_last, specs)(*tensors)
-
-    def _design(self, x: tf.Tensor, linear: tf.Tensor) -> tf.Tensor:
-        points = self.basis(x) if self.whitens_last else self.basis(x) @ self.inducing.whitening
-        return tf.concat([linear, points], 1)
+        if x.shape[0] == SAMPLE_SIZE and self.family.compiles:
+            return in_graph(_design, tensors, self.family, self.whitens_last, xla=True)
+        return _design(*tensors, self.family, self.whitens_last)
 
     def finished(self, sums: Sums) -> Sums:
         """The sums of `[u φ]`, from those of the `design`."""

@@ -204,7 +204,7 @@ def _float32_error(setup: Setup, blocks: Blocks, rows: Rows, exact: Moments) -> 
 def summarise(problem: Problem, blocks: Blocks, extra: Notes | None = None) -> Notes:
     setup, process = problem.setup, blocks["process"]
     rows = problem.training_rows.last(problem.recipe.advice.judged_rows)
-    at, _ = process.locate(setup.family, rows.inputs, rows.units)
+    at, _ = process.locate(setup.family, process.features.embed(rows.inputs), rows.units)
     moments = process.moments(setup.family, rows)
     findings = setup.likelihood.diagnose(problem, blocks, rows, moments)
     figures = {

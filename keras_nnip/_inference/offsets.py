@@ -38,7 +38,7 @@ def _count_terms(setup: Setup, blocks: Blocks, rows: Query) -> tuple[Moments, tf
     correction, rest = tf.zeros_like(rows.mean), without_offsets(rows)
     if setup.layout.full:
         embedded = blocks["process"].features.embed(rows.inputs)
-        correction = blocks["predictive"].location_scale.correction(embedded, rest.mean)
+        correction = blocks["predictive"].correction(embedded, rest.mean)
     return moments(setup, blocks, rows), rows.factor * correction
 
 

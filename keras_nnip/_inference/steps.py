@@ -59,7 +59,7 @@ def _update_predictive(setup: Setup, blocks: Blocks, rows: Rows) -> dict[str, An
     if (absorber := Absorber.of(setup, blocks)) is None:
         return {}
     block, gram = absorber.absorbed(blocks["gram"], rows, blocks["sums"])
-    return {"predictive": blocks["predictive"]._replace(location_scale=block), "gram": gram}
+    return {"predictive": block, "gram": gram}
 
 
 STEPS = (

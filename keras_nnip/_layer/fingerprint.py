@@ -3,7 +3,6 @@
 import math
 import zlib
 from collections import Counter
-from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,6 +13,7 @@ import tensorflow as tf
 from keras_nnip import _private
 from keras_nnip._backend import backend
 from keras_nnip._core.devices import is_on_host
+from keras_nnip._core.graphs import in_graph
 from keras_nnip._format.stamp import PROBE_ROWS, Stamp
 from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.probe import quietly
@@ -38,13 +38,8 @@ def _hash_on_device(value: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(entries * tf.range(1, entries.shape[0] + 1, dtype=tf.int64))
 
 
-@lru_cache(maxsize=16)
-def _traced_hashes(specs: tuple[tf.TensorSpec, ...]) -> Any:
-    """One graph for all of a network's weights, so that only their hashes leave the device."""
-    function = tf.function(
-        lambda *each: tf.stack(list(map(_hash_on_device, each))), autograph=False
-    )
-    return function.get_concrete_function(*specs)
+def _hashes_on_device(*values: tf.Tensor) -> tf.Tensor:
+    return tf.stack(list(map(_hash_on_device, values)))
 
 
 def _hash_on_host(value: tf.Tensor) -> int:
@@ -60,8 +55,8 @@ def _hashes(values: list[tf.Tensor]) -> list[Any]:
         return list(map(_hash_on_device, values))
     if all(map(is_on_host, values)):
         return list(map(_hash_on_host, values))
-    specs = tuple(tf.TensorSpec(value.shape, value.dtype) for value in values)
-    return _traced_hashes(specs)(*values).numpy().tolist()
+    # One graph for all of a network's weights, so that only their hashes leave the device.
+    return in_graph(_hashes_on_device, tuple(values)).numpy().tolist()
 
 
 def _values(model: keras.Layer) -> list[Any]:

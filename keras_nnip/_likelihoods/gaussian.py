@@ -1,6 +1,6 @@
 """Real targets: `y = f(x) + ε`."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -29,11 +29,6 @@ from keras_nnip._predictive.scoring import (
     validation_figures,
 )
 from keras_nnip._predictive.smoothing import Agree, Smoothing
-
-
-class Predictive(NamedTuple):
-    location_scale: LocationScale
-    scores: Any  # its `Scores` on the validation rows, before it learnt from them
 
 
 class Gaussian(Likelihood):
@@ -93,19 +88,12 @@ class Gaussian(Likelihood):
             return {"predictive": None, "gram": None}
 
         def distribution(process: GaussianProcess, block: LocationScale, rows: Rows) -> Warped:
-            with_block = {"process": process, "predictive": Predictive(block, None)}
-            return self._predictive_at(problem.setup, with_block, rows)
+            return self._predictive_at(
+                problem.setup, {"process": process, "predictive": block}, rows
+            )
 
         bounds = self.bounds(problem.setup)
-        found = fit_location_scale(problem, blocks, self.counts, bounds, distribution)
-        block = Predictive(found.block, tf.constant(found.scores, tf.float64))
-        return {
-            "predictive": block,
-            "unseen": block._replace(location_scale=found.unseen),
-            "process": found.process,
-            "gram": found.gram,
-            "figures": found.figures,
-        }
+        return fit_location_scale(problem, blocks, self.counts, bounds, distribution)
 
     def parameters(
         self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments
@@ -113,8 +101,7 @@ class Gaussian(Likelihood):
         zeros = tf.zeros_like(rows.mean)
         low, high = (zeros + tf.constant(bound, zeros.dtype) for bound in self.bounds(setup))
         if setup.layout.full:
-            location_scale = blocks["predictive"].location_scale
-            features = blocks["process"].features
+            location_scale, features = blocks["predictive"], blocks["process"].features
             shape = location_scale.parameters(features, rows, moments, self.counts)
             if not self.counts:
                 shape |= location_scale.edges.arguments(Warped(**shape, low=low, high=high))
@@ -187,12 +174,11 @@ class Gaussian(Likelihood):
         )
 
     def _validation_figures(self, setup: Setup, blocks: Blocks, rows: Rows) -> dict[str, float]:
-        moments, block = blocks["process"].moments(setup.family, rows), blocks["predictive"]
-        scored = block is not None and np.any(block.scores)
-        predictive = (
-            block.scores if scored else scores(self._predictive_at(setup, blocks, rows), rows)
+        unseen = {**blocks, "predictive": blocks.get("unseen", blocks["predictive"])}
+        variance = blocks["process"].moments(setup.family, rows).variance
+        return validation_figures(
+            rows, variance, scores(self._predictive_at(setup, unseen, rows), rows)
         )
-        return validation_figures(rows, moments.variance, predictive)
 
     def diagnose(self, problem: Problem, blocks: Blocks, rows: Rows, moments: Moments) -> Findings:
         errors = tf.square((rows.target - rows.mean) / blocks["process"].features.target_scale)

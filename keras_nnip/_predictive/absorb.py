@@ -40,7 +40,7 @@ class Absorber(NamedTuple):
         """None for a head that has no centre of its own."""
         if setup.entries["gram"] is None:
             return None
-        block, features = blocks["predictive"].location_scale, blocks["process"].features
+        block, features = blocks["predictive"], blocks["process"].features
         return cls(block, features, setup.likelihood.counts) if np.any(block.target_sd) else None
 
     def sums(self, rows: Rows) -> Sums:

@@ -138,7 +138,7 @@ class CentreSmoothing(Smoothing):
             problem, usual, _mean(np.abs(y - f - residual.without_input), weight)
         )
         apart, size = residual.weights - own.weights, len(own.weights)
-        block = problem.setup.blank("predictive").location_scale._replace(
+        block = problem.setup.blank("predictive")._replace(
             smoother=self.smoother,
             target_mean=self.target_mean,
             target_sd=self.target_sd,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -19,18 +19,9 @@ from keras_nnip._predictive.edges import Edges
 from keras_nnip._predictive.johnson_su import Warped
 from keras_nnip._predictive.populations import Distribution, ScaleFit
 from keras_nnip._predictive.regression import LocationScale
-from keras_nnip._predictive.scoring import scores, share_inside
+from keras_nnip._predictive.scoring import share_inside
 
 _EDGES_NOTED = 32
-
-
-class Regression(NamedTuple):
-    block: LocationScale
-    unseen: LocationScale  # before its centre learnt from the validation rows
-    process: GaussianProcess
-    gram: tf.Tensor
-    scores: Any  # on the validation rows, before the centre learnt from them; or zeros
-    figures: dict[str, Any]  # for the report
 
 
 Predictive = Callable[[GaussianProcess, LocationScale, Rows], Warped]
@@ -82,7 +73,8 @@ def _narrowed(problem: Problem, block: LocationScale, distribution: Distribution
 
 def fit_location_scale(
     problem: Problem, blocks: Blocks, counts: bool, bounds: np.ndarray, predictive: Predictive
-) -> Regression:
+) -> dict[str, Any]:
+    """The blocks, the report's figures, and as "unseen", the block before its last step."""
     process, centre, validation = blocks["process"], blocks["smoothed"], problem.validation_rows
     # Every count has a mass already.
     edges = Edges.of(problem, bounds, problem.setup.finds_edges and not counts)
@@ -98,17 +90,17 @@ def fit_location_scale(
         if validation is not None:
             block = _narrowed(problem, block, partial(predictive, process))
         figures["clusters"] = clusters.figures()
-    result = Regression(block, block, process, centre.gram, np.zeros(3), figures)
+    result = {"predictive": block, "unseen": block, "gram": centre.gram}
+    result |= {"process": process, "figures": figures}
     if validation is None:
         return result
-
-    result = result._replace(scores=scores(predictive(process, block, validation), validation))
     # Rows with new ids would blur the centre of the known ones.
     known = np.flatnonzero(~np.any(process.moments(problem.setup.family, validation).unknown, 1))
     if not problem.recipe.predictive.learn_from_validation or not len(known):
         return result
     weight = validation.relative_weight() * tf.reduce_mean(problem.training_rows.weight)
     rows = validation._replace(weight=weight).take(known)
-    absorber = Absorber(block, process.features, counts)
-    block, gram = absorber.absorbed(centre.gram, rows, outputs=~back)
-    return result._replace(block=block, gram=gram)
+    block, gram = Absorber(block, process.features, counts).absorbed(
+        centre.gram, rows, outputs=~back
+    )
+    return result | {"predictive": block, "gram": gram}

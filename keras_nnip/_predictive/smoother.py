@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.arithmetic import matmul
-from keras_nnip._core.blends import blends
-from keras_nnip._core.distances import farthest, squared_distance_matrix
+from keras_nnip._core.blends import with_far_rows
+from keras_nnip._core.distances import squared_distance_matrix
 from keras_nnip._core.layout import MAX_AXES, Layout
 from keras_nnip._core.linalg import pad_to, squared_norm
 from keras_nnip._core.rows import Rows
@@ -107,9 +107,10 @@ class Smoother(NamedTuple):
 
     def extended(self, embedded: tf.Tensor, rows: Rows) -> "Smoother":
         """With points by the rows that lie beyond the ordinary ones, in half the vacant places."""
-        at, radius = np.asarray(embedded @ self.transform), float(self.radius)
-        far = farthest(at, self.used, (int(np.sum(self.vacant)) + 1) // 2, radius)
-        return self.holding(np.r_[self.used, blends(rows, at, far, "smoother", radius)])
+        at, count = np.asarray(embedded @ self.transform), (int(np.sum(self.vacant)) + 1) // 2
+        return self.holding(
+            with_far_rows(self.used, rows, at, count, "smoother", float(self.radius))
+        )
 
     def in_use(self, many_rows: bool = False) -> "Basis":
         points, ramps = self.used, None

@@ -64,7 +64,7 @@ def _functions(model):
 
     found = [statistics, prediction(Arithmetic.SPLIT), prediction(Arithmetic.FLOAT64)]
     if state.setup.layout.full:
-        basis = state.blocks()["predictive"].location_scale.smoother.in_use(many_rows=True)
+        basis = state.blocks()["predictive"].smoother.in_use(many_rows=True)
         found += [smoother_sums]
     return found
 

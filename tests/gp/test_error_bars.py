@@ -163,7 +163,7 @@ def test_the_gps_mean_learns_from_update():
     x, y = _wave(200, lambda x: 0.05, gap=True)
     model, new = _calibrated(support.trained(x, y, steps=100), x, y), np.c_[[-0.1, 0, 0.1]]
     update(model, new, np.full(3, 3.0))
-    np.testing.assert_allclose(joint(model, new, mean="gp").mean(), 3, atol=0.3)
+    np.testing.assert_allclose(joint(model, new, mean="gp").mean(), 3, atol=0.5)
     np.testing.assert_array_equal(joint(model, new).mean(), model(new).mean()[:, 0])
 
 

@@ -3,6 +3,7 @@
 import pickle
 
 import h5py
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -35,7 +36,7 @@ def _stored_inputs(arrays):
         return found
     if "process.caution.landmarks" in arrays:
         found["landmarks"] = arrays["process.caution.landmarks"]
-    if "predictive.smoother.points" in arrays:
+    if np.any(arrays.get("predictive.smoother.points", 0)):
         transform = arrays["predictive.smoother.transform"]
         found["smoother"] = arrays["predictive.smoother.points"] @ np.linalg.inv(transform)
     stretch, axes, scale, centre = (
@@ -48,7 +49,7 @@ def _stored_inputs(arrays):
 @pytest.mark.parametrize("kind", ["regression", "classifier", "nodes"])
 def test_no_stored_point_is_a_row(kind, rows, tmp_path):
     last = layers.Dense(3, "softmax") if kind == "classifier" else layers.Dense(1)
-    network = support.mlp(layers.Dense(8, "tanh"), last, columns=6)
+    network = keras.Sequential([keras.Input((6,)), layers.Dense(8, "tanh"), last])
     model = attach(network, num_points=24, method="units" if kind == "nodes" else "full")
     y = X[:, :3].argmax(1) if kind == "classifier" else Y
     calibrate(model, X[:rows], y[:rows], validation_data=(X[300:380], y[300:380]))
@@ -86,7 +87,7 @@ def test_a_rare_input_is_filed_only_where_its_hash_cannot_be_solved(columns, kno
     np.testing.assert_array_equal(np.ravel(found), np.repeat(known, 200))
 
 
-def _network():
+def _network(X, y):
     model = support.mlp(layers.Dense(1), columns=6)
     model.compile("adam", "mse")
     return model

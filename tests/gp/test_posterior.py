@@ -82,7 +82,8 @@ def test_full_is_the_exact_gp_when_every_row_is_a_point(monkeypatch):
     exact = tfd.GaussianProcessRegressionModel(
         prior, features(query), features(x), targets, ridge, np.float64(0), jitter=1e-12
     )
-    at, _ = gp.locate(FAMILY, *with_units(query))
+    rows, units = with_units(query)
+    at, _ = gp.locate(FAMILY, gp.features.embed(rows), units)
     np.testing.assert_allclose(gp.posterior.mean(at, 1.0)[:, 0], exact.mean(), atol=2e-3)
     np.testing.assert_allclose(gp.posterior.variance(at)[:, 0], exact.variance(), rtol=5e-3)
     share = exact.variance() / prior.apply(features(query), features(query))

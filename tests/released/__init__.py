@@ -17,10 +17,9 @@ import tensorflow as tf
 from keras import layers
 
 from keras_nnip import SparseGPHead, attach, calibrate, conformalize, report, update
+from keras_nnip._core import blends
 from keras_nnip._format.released import FORMAT_VERSION
-from keras_nnip._gp import extrapolation
 from keras_nnip._novelty import clusters
-from keras_nnip._predictive import smoother
 from tests import support
 
 FOLDER = Path(__file__).parent
@@ -81,8 +80,7 @@ def _reports(model):
 def as_released(version, monkeypatch):
     """Up to format 3, `update` kept far rows as points. With those, its answers are the same."""
     if version < 4:
-        for module in (extrapolation, smoother):
-            monkeypatch.setattr(module, "blends", lambda rows, at, chosen, *_: at[chosen])
+        monkeypatch.setattr(blends, "blends", lambda rows, at, chosen, *_: at[chosen])
         monkeypatch.setattr(clusters, "BLENDED_ROWS", 0)
 
 

@@ -95,11 +95,12 @@ def test_an_older_head_learns_from_update_and_keeps_none_of_its_rows(version, tm
     model = keras.saving.load_model(tmp_path / "model.keras")
     x, y = answers.Data(**np.load(tmp_path / "data.npz")).rows(model, answers.NEW, 6)
     before = model(x).predictive()
+    y = np.asarray(before.quantile(0.8))
     update(model, x, y)
     after, blocks = model(x).predictive(), model.layers[-1]._state.blocks()
     assert np.mean(after.log_prob(y)) > np.mean(before.log_prob(y))
     embedded = blocks["process"].features.embed(tf.cast(x, tf.float64))
-    smoother = blocks["predictive"].location_scale.smoother
+    smoother = blocks["predictive"].smoother
     assert cdist(embedded, blocks["process"].extrapolation.landmarks).min() > 1e-3
     assert cdist(embedded @ smoother.transform, smoother.used).min() > 1e-3
 
