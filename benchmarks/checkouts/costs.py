@@ -41,7 +41,7 @@ def interval(rows: int) -> dict[str, float]:
     keras_nnip.calibrate(model, *table(5000))
     for xla in (False, True):
         jobs = (lambda x: model(x).interval()), (lambda x: plain(x))
-        graphs = [tf.function(job, jit_compile=xla) for job in jobs]
+        graphs = [tf.function(job, jit_compile=xla, autograph=False) for job in jobs]
         ours, forward = median_seconds([lambda g=graph: g(x) for graph in graphs], 300)
         found[f"`interval()` / forward pass{', XLA' * xla}"] = ours / forward
     return found

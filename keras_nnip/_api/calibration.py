@@ -82,29 +82,17 @@ class _Job:
         """`sums` is the total of `summand`, which a sample that is whole does without."""
         problem = self.problem
         if problem.training.is_whole:
-            sums = (
-                steps.statistics_of(problem.setup, self._features, problem.training_rows),
-                self._wild,
-                (),
-            )
+            statistics = steps.statistics_of(problem.setup, self._features, problem.training_rows)
+            sums = statistics, self._wild, ()
         blocks = steps.fit(problem, self._features, sums[0], self._smoothing, sums[2] or None)
-        wild = np.asarray(sums[1])
+        wild, columns = np.asarray(sums[1]), names.readable(batches.names.columns)
         more, figures = self._removal.finished(problem, blocks)
-        return blocks | more, diagnostics.summarise(
-            problem,
-            blocks,
-            {
-                **figures,
-                "rows": problem.training.seen if self._merged else self._seen - int(wild[0]),
-                "set_aside": outliers.places(
-                    wild + self._wild_validation,
-                    self._limits,
-                    names.readable(batches.names.columns),
-                ),
-                **batches.names.notes(),
-                "random_output": random,
-            },
-        )
+        figures |= batches.names.notes() | {
+            "rows": problem.training.seen if self._merged else self._seen - int(wild[0]),
+            "set_aside": outliers.places(wild + self._wild_validation, self._limits, columns),
+            "random_output": random,
+        }
+        return blocks | more, diagnostics.summarise(problem, blocks, figures)
 
 
 def run(

@@ -1,7 +1,6 @@
 """Runs a chain of ops as one graph, which calls of the same shapes share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -10,21 +9,15 @@ import tensorflow as tf
 from keras_nnip._core.rows import Rows
 
 
-@dataclass(frozen=True)
-class _Signature:
-    specs: tuple[tf.TensorSpec | None, ...]
-    structure: Any = field(compare=False)
-
-
 @lru_cache(maxsize=256)
-def _graph(function: Callable[..., Any], signature: _Signature, fixed: Any, xla: bool) -> Any:
+def _graph(function: Callable[..., Any], specs: tuple, fixed: Any, xla: bool) -> Any:
     def flat(*tensors: tf.Tensor) -> Any:
         given = iter(tensors)
-        leaves = [spec and next(given) for spec in signature.specs]
-        return function(*tf.nest.pack_sequence_as(signature.structure, leaves), *fixed)
+        leaves = [spec and next(given) for spec in tf.nest.flatten(specs)]
+        return function(*tf.nest.pack_sequence_as(specs, leaves), *fixed)
 
     traced = tf.function(flat, autograph=False, jit_compile=xla)
-    return traced.get_concrete_function(*filter(None, signature.specs))
+    return traced.get_concrete_function(*filter(None, tf.nest.flatten(specs)))
 
 
 def in_graph(function: Callable[..., Any], tensors: tuple, *fixed: Any, xla: bool = False) -> Any:
@@ -32,8 +25,8 @@ def in_graph(function: Callable[..., Any], tensors: tuple, *fixed: Any, xla: boo
     specs = tf.nest.map_structure(
         lambda t: None if t is None else tf.TensorSpec(t.shape, t.dtype), tensors
     )
-    graph = _graph(function, _Signature(tuple(tf.nest.flatten(specs)), specs), fixed, xla)
-    return graph(*(leaf for leaf in tf.nest.flatten(tensors) if leaf is not None))
+    leaves = (leaf for leaf in tf.nest.flatten(tensors) if leaf is not None)
+    return _graph(function, specs, fixed, xla)(*leaves)
 
 
 def quickly(function: Callable[..., Any], block: Any, rows: Rows, *fixed: Any) -> Any:

@@ -1,6 +1,5 @@
 """Brings a file of an earlier format up to today's, one format at a time."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -138,18 +137,12 @@ def _to_format_4(arrays: Arrays, header: Header, setup: Setup) -> None:
             arrays[name] = np.roll(arrays[name], setup.layout.features[1], axes)
 
 
-_STEPS: dict[int, Callable[[Arrays, Header, Setup], None]] = {
-    2: _to_format_2,
-    3: _to_format_3,
-    4: _to_format_4,
-}
-
-
 def of_arrays(arrays: Arrays, header: Header, setup: Setup) -> tuple[Arrays, Header]:
     """What a damaged file lacks stays missing, or raises if a step needs it."""
     arrays, header, entries = dict(arrays), dict(header), saved_entries(setup)
+    steps = {2: _to_format_2, 3: _to_format_3, 4: _to_format_4}
     for version in range(header["format"] + 1, FORMAT_VERSION + 1):
-        _STEPS[version](arrays, header, setup)
+        steps[version](arrays, header, setup)
         blocks, added = blocks_in(arrays), arrays_of(version) - arrays_of(version - 1)
         arrays = {name: None for name in added if blocks_in([name]) <= blocks} | arrays
     zeros = {name: np.zeros(e.shape) for name, e in entries.items() if arrays.get(name, 0) is None}

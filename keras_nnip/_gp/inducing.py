@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-import tensorflow_probability as tfp
+from scipy.linalg import lapack
 
-from keras_nnip._core.graphs import in_graph
 from keras_nnip._core.linalg import add_diagonal, pad_to, whitener
 from keras_nnip._core.recipe import PriorRecipe
 from keras_nnip._gp import spectral
@@ -18,8 +17,6 @@ from keras_nnip._gp.kernels import KernelFamily
 # Caps how far whitening can magnify float32's rounding of the kernel values.
 POINT_JITTER = 1e-6
 _UNIT_JITTER = 1e-10
-# Up to this many points, XLA takes longer to compile the loop than it saves.
-_FEW_POINTS = 256
 
 
 class Inducing(NamedTuple):
@@ -85,22 +82,15 @@ def node_units(nodes: Inducing, values: tf.Tensor) -> Inducing:
     return nodes._replace(whitening=nodes.whitening @ (units @ _unit_whitener(gram)))
 
 
-def _pivots(candidates: tf.Tensor, family: KernelFamily, count: int) -> tuple[tf.Tensor, tf.Tensor]:
-    matrix = family.operator(tf.constant(family.usual_length, candidates.dtype), candidates)
-    factor, rank, _ = tfp.math.low_rank_cholesky(matrix, count, trace_rtol=1e-12)
-    # TFP does not return the pivots, but each holds the largest entry of its column.
-    return tf.argmax(factor, 0), rank
-
-
 def pivot_rows(
     recipe: PriorRecipe, family: KernelFamily, rows: tf.Tensor, count: int
 ) -> np.ndarray:
     """The places of up to `count` rows that leave the least prior variance unexplained."""
     if len(rows) <= count:
         return np.arange(len(rows))
-    most = max(recipe.least_candidates, 3 * count)
-    # Repeating rows up to a power of two lets similar sample sizes share one trace.
-    size = min(most, 1 << (len(rows) - 1).bit_length())
-    index, xla = tf.range(size) % len(rows), count > _FEW_POINTS
-    pivots, rank = in_graph(_pivots, (tf.gather(rows, index),), family, count, xla=xla)
-    return tf.unique(tf.gather(index, pivots[:rank])).y.numpy()
+    candidates = rows[: max(recipe.least_candidates, 3 * count)]
+    matrix = family.operator(tf.constant(family.usual_length, rows.dtype), candidates).to_dense()
+    # LAPACK's pivoted Cholesky is done before TFP's has been traced.
+    least = 1e-12 * float(tf.reduce_mean(tf.linalg.diag_part(matrix)))
+    _, pivots, rank, _ = lapack.dpstrf(np.asarray(matrix).T, least, lower=True)
+    return pivots[: min(count, max(rank, 1))] - 1

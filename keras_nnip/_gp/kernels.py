@@ -86,11 +86,6 @@ class ZonalKernel(psd.PositiveSemidefiniteKernel):  # type: ignore[name-defined]
         return r1 * self.profile(versine, self.length) * tf.linalg.matrix_transpose(r2)
 
 
-def diagonal(kernel: Any, x: tf.Tensor) -> tf.Tensor:
-    """`k(x, x)` as a column. For a zonal kernel `κ(1) = 1`, which rounding would spoil."""
-    return squared_norm(x) + 1 if isinstance(kernel, ZonalKernel) else kernel.apply(x, x)[:, None]
-
-
 class KernelMatrix(tfp.experimental.linalg.LinearOperatorPSDKernel):
     def _to_dense(self) -> tf.Tensor:
         """TFP's own multiplies by the identity, which costs as much as all the sums."""

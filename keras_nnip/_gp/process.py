@@ -119,20 +119,14 @@ class GaussianProcess(NamedTuple):
     known_inputs: KnownInputs | None = None  # the same
     other_columns: OtherColumns | None = None
 
-    def given(self, statistics: Sums) -> "GaussianProcess":
-        """The posterior under other statistics. All else stays."""
-        whitening = self.features.inducing.whitening
+    def updated(self, statistics: Sums, rows: Rows) -> "GaussianProcess":
+        """Under new statistics, and with landmarks by the new rows, which are no longer far."""
+        whitening, far = self.features.inducing.whitening, self.extrapolation
         solver = points_solver(statistics, whitening.shape[1])
         return self._replace(
-            posterior=condition(whitening, statistics, solver, self.hyperparameters.ridge)
+            posterior=condition(whitening, statistics, solver, self.hyperparameters.ridge),
+            extrapolation=far and far.with_rows(self.features.embed(rows.inputs).numpy(), rows),
         )
-
-    def with_rows(self, rows: Rows) -> "GaussianProcess":
-        """With landmarks by these rows, so that they no longer count as far from the data."""
-        if self.extrapolation is None:
-            return self
-        embedded = self.features.embed(rows.inputs).numpy()
-        return self._replace(extrapolation=self.extrapolation.with_rows(embedded, rows))
 
     def for_method(self, method: str) -> "GaussianProcess":
         """The method "weights" is `k - Q` alone, without the posterior's own term."""

@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from keras_nnip._core.arithmetic import matmul
 from keras_nnip._core.graphs import in_graph
-from keras_nnip._core.linalg import add_diagonal, gram_matrix
+from keras_nnip._core.linalg import add_diagonal, gram_matrix, squared_norm
 from keras_nnip._core.sample import SAMPLE_SIZE
 from keras_nnip._gp import spectral
 from keras_nnip._gp.inducing import Inducing
-from keras_nnip._gp.kernels import KernelFamily, diagonal, polar
+from keras_nnip._gp.kernels import KernelFamily, polar
 
 # Whitening a sum squares the condition number of `K_zz`. Up to this trace of its inverse, the
 # features can still be told from rounding, which this share of the sum's diagonal outweighs.
@@ -67,8 +67,10 @@ class SparseGP(NamedTuple):
     whitens_last: bool = False  # whether `design` leaves the whitening to `finished`
 
     def prior(self, x: tf.Tensor) -> tf.Tensor:
-        """`k(x, x)`, `[N, 1]`."""
-        return diagonal(self.family.at(self.inducing.length), x)
+        """`k(x, x)`, `[N, 1]`. For a zonal kernel `κ(1) = 1`, which rounding would spoil."""
+        if self.family.profile is not None:
+            return squared_norm(x) + 1
+        return self.family.at(self.inducing.length).apply(x, x)[:, None]
 
     def basis(self, x: tf.Tensor) -> tf.Tensor:
         """`K_xz`."""

@@ -44,7 +44,7 @@ def _fit_process(problem: Problem, blocks: Blocks) -> GaussianProcess:
 
 
 def _update_process(setup: Setup, blocks: Blocks, rows: Rows) -> GaussianProcess:
-    process = blocks["process"].given(blocks["statistics"]).with_rows(rows).for_method(setup.method)
+    process = blocks["process"].updated(blocks["statistics"], rows).for_method(setup.method)
     if setup.method != "units" or setup.likelihood.takes_logits:
         return process
     # The GP now knows rows that the network does not, so the gap between their means counts.
@@ -97,12 +97,8 @@ def fit(
     sums: Sums | None,
 ) -> dict[str, Any]:
     """The blocks, among what else the steps have made. A sample that is whole needs no `sums`."""
-    blocks: dict[str, Any] = {
-        "features": features,
-        "statistics": statistics,
-        "smoothing": smoothing,
-    }
-    blocks["smoothed"] = smoothing and smoothing.fit(sums)
+    blocks: dict[str, Any] = {"features": features, "statistics": statistics}
+    blocks |= {"smoothing": smoothing, "smoothed": smoothing and smoothing.fit(sums)}
     for step in STEPS:
         for name, block in _made(step, step.fit(problem, blocks)).items():
             blocks[name] = problem.setup.blank(name) if block is None else block

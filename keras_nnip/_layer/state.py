@@ -76,10 +76,8 @@ def versioned(vectors: Vectors, setup: Setup) -> Vectors:
 def from_file(
     setups: Mapping[str, Setup], setup: Setup, arrays: Mapping[str, Any], notes: Notes
 ) -> Vectors:
-    named: dict[str, dict[str, np.ndarray]] = {block: {} for block in BLOCKS}
-    for name, value in arrays.items():
-        block, entry = name.split(".", 1)
-        named[block][entry] = value
+    split = [(*name.split(".", 1), value) for name, value in arrays.items()]
+    named = {block: {entry: v for own, entry, v in split if own == block} for block in BLOCKS}
     vectors = packed(setups, setup, named, notes)
     # A file's own version is kept, so that saving and loading changes no weight.
     return vectors if arrays.get("stamp.version") else versioned(vectors, setup)

@@ -98,7 +98,7 @@ class ClassSmoothing(Smoothing):
     def fit(self, sums: Sums | None) -> ClassShares:
         search, cross = self.search(sums)
         weights = search.fit(self._labels, cross, power=2, shared=True).weights
-        return cast(ClassShares(self.smoother, weights, self._rates), tf.float64)
+        return cast(ClassShares(search.basis.smoother, weights, self._rates), tf.float64)
 
 
 def _fit_factors(

@@ -88,7 +88,7 @@ class Clusters(NamedTuple):
 
 def find_clusters(smoothing: CentreSmoothing) -> Clusters | None:
     """None also if the validation rows are from other clusters, which leaves nothing to add."""
-    problem, smoother = smoothing.problem, smoothing.smoother
+    problem, smoother = smoothing.problem, smoothing.on_sample.basis.smoother
     recipe, inputs = problem.recipe.predictive.clusters, problem.training_rows.inputs
     _, first, group = np.unique(codes(inputs), return_index=True, return_inverse=True)
     # Many ids name their clusters, and new ones have a scale of their own.

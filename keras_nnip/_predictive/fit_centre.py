@@ -94,10 +94,11 @@ class CentreSmoothing(Smoothing):
 
     def _drop_ramps_that_mislead(self, agree: Agree) -> None:
         """On a smooth target with little noise, they only blur the kernel's fit."""
-        if self.smoother.ramps is None:
+        both, basis = self.on_sample, self.on_sample.basis.without_ramps()
+        if not (count := len(both.basis.places) - len(basis.places)):
             return
-        flat = tf.nest.map_structure(tf.zeros_like, self.smoother.ramps)
-        search = self.search_on_sample(self.smoother._replace(ramps=flat))
+        design, gram = both.design[:, count:], both.solver.gram[count:, count:]
+        search = RidgeSearch(self.problem, basis, design, both.weight, gram, whole=True)
         means = search.fit(self.y, power=self._power)
         weight = search.weight * self.problem.repeats.once
         without, with_them = (
@@ -139,7 +140,7 @@ class CentreSmoothing(Smoothing):
         )
         apart, size = residual.weights - own.weights, len(own.weights)
         block = problem.setup.blank("predictive")._replace(
-            smoother=self.smoother,
+            smoother=search.basis.smoother,
             target_mean=self.target_mean,
             target_sd=self.target_sd,
             usual_error=usual,

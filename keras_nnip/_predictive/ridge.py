@@ -1,14 +1,12 @@
 """Gives each of the smoother's means the ridge of least error on rows that are left out."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.recipe import SmootherRecipe
-from keras_nnip._core.repeats import Repeats
+from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.solver import Solver, left_out
-from keras_nnip._gp.sparse import Sums
 from keras_nnip._predictive.smoother import Basis
 
 
@@ -25,21 +23,13 @@ class RidgeSearch:
     """For one Gram matrix, of the sample or of all the rows. The sample's rows choose the ridge."""
 
     def __init__(
-        self,
-        recipe: SmootherRecipe,
-        basis: Basis,
-        design: tf.Tensor,
-        weight: tf.Tensor,
-        repeats: Repeats,
-        sums: Sums | None = None,
+        self, problem: Problem, basis: Basis, design: tf.Tensor, weight: Any, gram: Any, whole: bool
     ) -> None:
-        """`design` and `weight` are the sample's. With no `sums`, its rows are all there are."""
-        self._recipe, self.basis, self.design = recipe, basis, design
-        self.weight, self.repeats = weight.numpy(), repeats
-        if sums is None:
-            sums = basis.gp.finished(Sums.of(design, design[:, :0], weight))
-            self.repeats = repeats._replace(held=np.ones_like(repeats.held))
-        self.solver = Solver(sums.gram)
+        """`design` and `weight` are the sample's. With `whole`, the `gram` is of no other rows."""
+        self._recipe, repeats = problem.recipe.predictive.smoother, problem.repeats
+        self.basis, self.design, self.weight = basis, design, np.asarray(weight)
+        self.repeats = repeats._replace(held=np.ones_like(repeats.held)) if whole else repeats
+        self.solver = Solver(gram)
         self.rotated = basis.gp.means(design, self.solver.spectrum[1])
         self._squares, self._rounding = tf.square(self.rotated), basis.usual_rounding()
 

@@ -133,6 +133,11 @@ class Basis(NamedTuple):
         linear = None if self.ramps is None else self.ramps(embedded)
         return self.gp.design(embedded @ self.smoother.transform, linear)
 
+    def without_ramps(self) -> "Basis":
+        flat = self.smoother.ramps and Ramps._make(map(tf.zeros_like, self.smoother.ramps))
+        places = self.places[self.places >= self.smoother.ramp_count]
+        return Basis(self.smoother._replace(ramps=flat), self.gp, None, places)
+
     def usual_rounding(self) -> np.ndarray:
         """`Smoother.rounding` at an ordinary row, which most points are too far from to matter."""
         points, sizes = self.gp.inducing.points, self.smoother.rounding()[self.places]

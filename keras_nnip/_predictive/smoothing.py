@@ -13,7 +13,6 @@ from keras_nnip._gp.process import Features
 from keras_nnip._gp.sparse import Sums
 from keras_nnip._predictive.basis import choose_smoother
 from keras_nnip._predictive.ridge import RidgeSearch
-from keras_nnip._predictive.smoother import Basis, Smoother
 
 Agree = Callable[[Any], Any]  # gives every worker the same version of some tensors
 
@@ -24,7 +23,13 @@ class Smoothing(ABC):
     ) -> None:
         self.problem, self.features = problem, features
         smoother = agree(choose_smoother(problem, features, chosen_for, ramps))
-        self.on_sample = self.search_on_sample(smoother)  # as if its rows were all
+        rows, basis = problem.training_rows, smoother.in_use(not problem.training.is_whole)
+        design, weight = (
+            basis.design(features.embed(rows.inputs)),
+            rows.weight * features.weight_scale,
+        )
+        gram = basis.gp.finished(Sums.of(design, design[:, :0], weight)).gram
+        self.on_sample = RidgeSearch(problem, basis, design, weight, gram, whole=True)
 
     @abstractmethod
     def targets(self, rows: Rows, design: tf.Tensor) -> tf.Tensor:
@@ -34,28 +39,15 @@ class Smoothing(ABC):
     def fit(self, sums: Sums | None) -> Any:
         """From the total of `sums` over all the rows, or from a sample that is whole."""
 
-    @property
-    def smoother(self) -> Smoother:
-        return self.on_sample.basis.smoother
-
     def sums(self, rows: Rows) -> Sums:
         rows = rows.in_float64()
         design = self.on_sample.basis.design(self.features.embed(rows.inputs))
         return Sums.of(design, self.targets(rows, design), rows.weight * self.features.weight_scale)
 
-    def _search(self, basis: Basis, design: tf.Tensor, sums: Sums | None) -> RidgeSearch:
-        problem, recipe = self.problem, self.problem.recipe.predictive.smoother
-        weight = problem.training_rows.weight * self.features.weight_scale
-        return RidgeSearch(recipe, basis, design, weight, problem.repeats, sums)
-
-    def search_on_sample(self, smoother: Smoother) -> RidgeSearch:
-        basis = smoother.in_use(many_rows=not self.problem.training.is_whole)
-        design = basis.design(self.features.embed(self.problem.training_rows.inputs))
-        return self._search(basis, design, None)
-
     def search(self, sums: Sums | None) -> tuple[RidgeSearch, tf.Tensor | None]:
         """That of all the rows, and their `cross`. A sample that is whole needs no sums."""
         if sums is None:
             return self.on_sample, None
-        sums = self.on_sample.basis.gp.finished(sums)
-        return self._search(self.on_sample.basis, self.on_sample.design, sums), sums.cross
+        basis, design, weight = self.on_sample.basis, self.on_sample.design, self.on_sample.weight
+        gram, cross = basis.gp.finished(sums)[:2]
+        return RidgeSearch(self.problem, basis, design, weight, gram, whole=False), cross
