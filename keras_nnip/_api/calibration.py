@@ -112,7 +112,8 @@ def run(
     samples = list(map(as_one_pass, samples)) if training.repeats else samples
     validation_samples: list[Any] = len(samples) * [None]
     if validation is not None:
-        validation_samples = passes.samples(reader, validation, workers, "validation")
+        held = max(sample.rows.size for sample in samples)
+        validation_samples = passes.samples(reader, validation, workers, "validation", held)
         training.names.require_same(validation.names)
         if validation.repeats:
             validation_samples = list(map(as_one_pass, validation_samples))

@@ -70,7 +70,7 @@ class PriorRecipe(NamedTuple):
     least_shared_ids: int = 20  # rows that repeat an id, to show the noise within one
     new_id_rows: int = 1024  # that are given unseen ids, to show the errors there
     stand_in_rows: int = 1024  # made-up rows, where there is no data
-    least_candidates: int = 2048  # the rows among which the points are chosen
+    least_candidates: int = 1024  # the rows among which the points are chosen
     length_rows: int = 2048  # the kernel's length is chosen on these rows and points
     length_points: int = 256
     classifier_length: float = 2.0

@@ -53,11 +53,11 @@ def _require_targets(reader: Reader, chunk: list[Rows], name: str) -> None:
 
 
 def _require_room(reader: Reader, rows: Iterable[int]) -> None:
-    """For each head's sample of so many rows, which the fits hold many times over."""
+    """For each head's samples of so many rows, which the fits hold many times over."""
     for setup, count in zip(reader.setups, rows, strict=False):
         kind = "classes" if setup.likelihood.takes_logits else "outputs"
         require_memory(
-            bytes_needed(setup.layout, setup.likelihood, min(count, SAMPLE_SIZE)),
+            bytes_needed(setup.layout, setup.likelihood, count),
             f"Calibrating {setup.layout.outputs:,} {kind} on {count:,} rows or more",
             f"Use fewer rows or fewer {kind}: attach(network, columns=...) can pick some outputs.",
         )
@@ -100,7 +100,7 @@ def rehearse(model: keras.Model, batches: Batches, name: str) -> None:
     reader = Reader.of(model)
     if batches.rows is not None:
         for _ in _chunks(reader, _telling(batches), name):
-            _require_room(reader, itertools.repeat(batches.rows))
+            _require_room(reader, itertools.repeat(min(batches.rows, SAMPLE_SIZE)))
     elif (batch := batches.example()) is not None:
         _require_targets(reader, reader.batch(batch), name)
 
@@ -109,12 +109,14 @@ def grown(sampler: Sampler | None, rows: Rows) -> Sampler:
     return Sampler.start(rows) if sampler is None else sampler.plus(rows)
 
 
-def samples(reader: Reader, batches: Iterable[Batch], workers: Workers, name: str) -> list[Sample]:
-    """One for each head."""
+def samples(
+    reader: Reader, batches: Iterable[Batch], workers: Workers, name: str, held: int = 0
+) -> list[Sample]:
+    """One for each head. `held` is the size of the samples that are in memory already."""
     found: dict[int, Sampler] = {}
     for chunk in _chunks(reader, batches, name):
         found = {i: grown(found.get(i), rows) for i, rows in enumerate(chunk)}
-        _require_room(reader, (sampler.seen for sampler in found.values()))
+        _require_room(reader, (held + min(each.seen, SAMPLE_SIZE) for each in found.values()))
     pooled = list(map(workers.sample, found.values()))
     if not all(sample.seen for sample in pooled):
         raise _no_rows(name)

@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 from scipy.linalg import lapack
 
-from keras_nnip._core.graphs import in_graph
 from keras_nnip._core.linalg import add_diagonal, pad_to, whitener
 from keras_nnip._core.recipe import PriorRecipe
 from keras_nnip._gp import spectral
@@ -83,10 +82,6 @@ def node_units(nodes: Inducing, values: tf.Tensor) -> Inducing:
     return nodes._replace(whitening=nodes.whitening @ (units @ _unit_whitener(gram)))
 
 
-def _usual_matrix(rows: tf.Tensor, family: KernelFamily) -> tf.Tensor:
-    return family.operator(tf.constant(family.usual_length, rows.dtype), rows).to_dense()
-
-
 def pivot_rows(
     recipe: PriorRecipe, family: KernelFamily, rows: tf.Tensor, count: int
 ) -> np.ndarray:
@@ -94,10 +89,7 @@ def pivot_rows(
     if len(rows) <= count:
         return np.arange(len(rows))
     candidates = rows[: max(recipe.least_candidates, 3 * count)]
-    if family.compiles and len(candidates) >= recipe.least_candidates:
-        matrix = in_graph(_usual_matrix, (candidates,), family, xla=True)
-    else:
-        matrix = _usual_matrix(candidates, family)
+    matrix = family.operator(tf.constant(family.usual_length, rows.dtype), candidates).to_dense()
     # LAPACK's pivoted Cholesky is done before TFP's has been traced.
     least = 1e-12 * float(tf.reduce_mean(tf.linalg.diag_part(matrix)))
     _, pivots, rank, _ = lapack.dpstrf(np.asarray(matrix).T, least, lower=True)

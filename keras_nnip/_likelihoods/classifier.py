@@ -31,7 +31,7 @@ class Classifier(Likelihood):
     takes_logits = True
     needs_targets = False
     default_points = 512
-    copies_held = 12
+    copies_held = 6
     regions = "sets"
     exported = ("mean", "stddev", "novelty", "probs")
 

@@ -36,7 +36,7 @@ class Gaussian(Likelihood):
     takes_logits = False
     needs_targets = True
     default_points = 64
-    copies_held = 60
+    copies_held = 56
     regions = "intervals"
     exported = ("mean", "stddev", "novelty")
 

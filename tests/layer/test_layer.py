@@ -277,7 +277,7 @@ def test_too_wide_a_layer_is_refused_at_once():
         mlp(head(), width=50_000)
 
 
-@pytest.mark.parametrize(("outputs", "activation"), [(10_000, None), (40_000, "softmax")])
+@pytest.mark.parametrize(("outputs", "activation"), [(10_000, None), (60_000, "softmax")])
 def test_too_many_outputs_for_the_rows_are_refused_before_any_fit(outputs, activation):
     model = keras_nnip.attach(mlp(layers.Dense(outputs, activation), width=2), num_points=8)
     model.compile("adam", "sparse_categorical_crossentropy" if activation else "mse")
