@@ -1,8 +1,8 @@
 """Points that stand for rows in a saved head, and are no rows.
 
 Each is a random blend of a row and its four nearest, so an input that came five times stays as it
-is. The weights come from a hash of the row that no file holds. A calibration is so repeatable, but
-its blends cannot be undone.
+is. The weights come from a hash of the row that no file holds, so the same rows give the same
+blends, and no stored map undoes them.
 """
 
 import hashlib
@@ -28,7 +28,7 @@ def _secrets(rows: Rows) -> np.ndarray:
     values = np.c_[inputs[:, telling], target[:, :_SECRET_COLUMNS]]
     if rows.size >= _UNGUESSABLE_ROWS:
         return stats.rankdata(values, "min", axis=0).astype("int64")
-    # The last bits of a layer's outputs change with the batch size.
+    # Among few, the values' leading bits join the key, of which a file lacks only a little.
     return np.c_[rows.key, values.astype("float32").view("uint32") >> 16]
 
 

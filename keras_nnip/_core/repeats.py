@@ -67,6 +67,11 @@ class Repeats(NamedTuple):
         return (adding @ np.asarray(values))[self.group]
 
     @property
+    def first(self) -> np.ndarray:
+        """The place of each input's first row."""
+        return np.sort(np.unique(self.group, return_index=True)[1])
+
+    @property
     def repeated(self) -> np.ndarray:
         """`[N]`: whether the row's input would still be there without it."""
         return self.total(np.ones_like(self.held))[:, 0] > 1.5

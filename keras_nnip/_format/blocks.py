@@ -58,25 +58,21 @@ def _part(kind: Any, prefix: str = "", /, **fields: Any) -> Any:
     A list is an array's shape, and a field that is left out is one number. All else stays.
     """
     shapes = {name: fields.get(name, []) for name in kind._fields}
-    return kind._make(
-        Entry(prefix + n, *v) if isinstance(v, list) else v for n, v in shapes.items()
-    )
+    made = (Entry(prefix + n, *v) if isinstance(v, list) else v for n, v in shapes.items())
+    return kind._make(made)
 
 
 def _features(layout: Layout) -> Features:
     d, e, k = layout.inputs - layout.ids, layout.coordinates, layout.variances
     b, (m, h), c = layout.basis, layout.features, layout.ids
-    metric = _part(
-        Metric, "metric.", centre=[d], scale=[d], axes=[d, min(d, MAX_AXES)], stretch=[e]
-    )
-    points = [b, e + (layout.degrees > 0)]
+    axes, points = [d, min(d, MAX_AXES)], [b, e + (layout.degrees > 0)]
+    metric = _part(Metric, "metric.", centre=[d], scale=[d], axes=axes, stretch=[e])
+    inducing = _part(Inducing, "inducing.", points=points, whitening=[b, m], terms=[layout.degrees])
     ids = _part(Categories, "categories.", offsets=[c], shares=[c, k], unseen=[layout.vocabulary])
     return _part(
         Features,
         metric=metric if layout.full else None,
-        inducing=_part(
-            Inducing, "inducing.", points=points, whitening=[b, m], terms=[layout.degrees]
-        ),
+        inducing=inducing,
         unit_centre=[h - 1],
         unit_scale=[h],
         target_centre=[k],
@@ -110,13 +106,10 @@ def _process(layout: Layout, regression: bool) -> GaussianProcess:
         discount=[k],
         widening=_widening(k),
     )
-    known = _part(
-        KnownInputs, "known.", centre=[d], directions=[d, 2], checks=[CELLS, PLACES], log_factor=[k]
-    )
-    curves = {"knots": [k, KEPT, len(LEVELS)], "rises": [k, KEPT, len(LEVELS) - 1]}
-    others = _part(
-        OtherColumns, "others.", columns=[k, KEPT], relative=[k, KEPT], level=[k], **curves
-    )
+    table = {"directions": [d, 2], "checks": [CELLS, PLACES]}
+    known = _part(KnownInputs, "known.", centre=[d], **table, log_factor=[k])
+    curves = {"knots": [k, KEPT, len(LEVELS)], "rises": [k, KEPT, len(LEVELS) - 1], "level": [k]}
+    others = _part(OtherColumns, "others.", columns=[k, KEPT], relative=[k, KEPT], **curves)
     return GaussianProcess(
         _features(layout),
         _part(Hyperparameters, signal=[k], ridge=[k]),
@@ -214,9 +207,8 @@ def _novelty(layout: Layout, likelihood: Likelihood) -> score.NoveltyScore:
 
 def _columns(layout: Layout) -> Columns:
     def sketch(prefix: str, d: int, q: int) -> Sketch:
-        return _part(
-            Sketch, prefix, quantiles=[d, q], slack=[d, 1], least=[d, 2 * q], most=[d, 2 * q]
-        )
+        shares = [d, 2 * q]
+        return _part(Sketch, prefix, quantiles=[d, q], slack=[d, 1], least=shares, most=shares)
 
     d, r = layout.inputs, min(layout.inputs, AXES)
     return _part(
@@ -237,7 +229,7 @@ def _thresholds(prefix: str, size: int) -> Thresholds:
 def entries_of(layout: Layout, likelihood: Likelihood) -> Blocks:
     """Each of the `BLOCKS`, or None for one that such a head cannot have."""
     f, k, classes = sum(layout.features), layout.variances, likelihood.takes_logits
-    slots = likelihood.held_out(layout.outputs).slot_count(layout.outputs)
+    v, slots = layout.vocabulary, likelihood.held_out(layout.outputs).slot_count(layout.outputs)
     keys = {
         name: _part(Keys, f"{name}.", least=Entry(f"{name}.keys", SAMPLE_SIZE))
         for name in ("training", "validation", "inputs")
@@ -246,9 +238,7 @@ def entries_of(layout: Layout, likelihood: Likelihood) -> Blocks:
         "stamp": _part(Stamp, probe=[PROBE_SIZE], lookups=[2], settings=[3]),
         "probe": Entry("inputs", PROBE_ROWS, layout.inputs),
         "process": _process(layout, not classes),
-        "statistics": _part(
-            Sums, gram=[f, f], cross=[f, k], squares=[k], categories=[layout.vocabulary]
-        ),
+        "statistics": _part(Sums, gram=[f, f], cross=[f, k], squares=[k], categories=[v]),
         "novelty": _novelty(layout, likelihood) if novelty.applies(layout, likelihood) else None,
         "reference": _part(Reference, novelties=[NOVELTIES], **keys),
         "columns": _columns(layout),

@@ -61,12 +61,11 @@ def of_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def of_header(header: Header) -> Header:
-    header = of_config(header)
     if header["format"] < 2:
         # Its `outputs` were the GP's, and the read-out's own weights check the network's.
         layout = {name: size for name, size in header["layout"].items() if name != "outputs"}
-        header |= {"layout": layout, "notes": {}}
-    return {"blocks": []} | header if header["format"] < 3 else header
+        header = header | {"layout": layout, "notes": {}}
+    return of_config({"blocks": []} | header if header["format"] < 3 else header)
 
 
 def likelihood_number(arrays: Arrays, header: Header) -> Any:
@@ -114,7 +113,8 @@ def _to_format_3(arrays: Arrays, header: Header, setup: Setup) -> None:
         arrays["gram.smoother"] = np.pad(arrays.pop("predictive.gram"), ramps)
     # Thresholds that no cell reaches, and a factor of 1 for the sum.
     slots = 1 + max(outputs, 2) if setup.likelihood.takes_logits else 3 * (outputs + 1)
-    more = saved_entries(setup)["conformal.thresholds.keys"].size - (36864 + 32 * slots)
+    room = 36864 + 32 * slots  # format 2's
+    more = saved_entries(setup)["conformal.thresholds.keys"].size - room
     for name in arrays.keys() & {"conformal.thresholds.keys", "conformal.thresholds.scores"}:
         arrays[name] = np.pad(arrays[name], (0, more), constant_values=UNUSED)
     if "tracking.log_factors" in arrays:

@@ -35,20 +35,35 @@ def neural_tangent(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
     return (order_one + (1 - versine) * order_zero) / 2
 
 
-def at_squared_distances(kernel: Any, squares: tf.Tensor) -> tf.Tensor:
-    """One of TFP's stationary kernels. Its own `matrix` would take no notice of `Arithmetic`."""
-    return kernel._apply_with_distance(None, None, squares)
-
-
 def _of_chord(stationary: Any) -> Profile:
     def profile(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-        return at_squared_distances(stationary(length_scale=length), 2 * tf.nn.relu(versine))
+        # TFP's own `matrix` would take no notice of `Arithmetic`.
+        kernel = stationary(length_scale=length)
+        return kernel._apply_with_distance(None, None, 2 * tf.nn.relu(versine))
 
     return profile
 
 
-matern12, matern32 = _of_chord(psd.MaternOneHalf), _of_chord(psd.MaternThreeHalves)
-matern52, rbf = _of_chord(psd.MaternFiveHalves), _of_chord(psd.ExponentiatedQuadratic)
+matern12, rbf = _of_chord(psd.MaternOneHalf), _of_chord(psd.ExponentiatedQuadratic)
+
+
+def _chord(versine: tf.Tensor, scale: Any) -> tf.Tensor:
+    # The floor keeps the gradient finite on top of an inducing point.
+    return tf.sqrt(tf.maximum(versine, 1e-30)) * (2**0.5 * scale)
+
+
+def three_halves(scaled: tf.Tensor) -> tf.Tensor:
+    """Matérn-3/2, from `√3 r`. TFP's smoother Matérns use `log1p`, which ONNX lacks."""
+    return (1 + scaled) * tf.exp(-scaled)
+
+
+def matern32(versine: tf.Tensor, length: Any) -> tf.Tensor:
+    return three_halves(_chord(versine, 3**0.5 / length))
+
+
+def matern52(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    exponent = _chord(versine, -(5**0.5) / length)
+    return (1 + (versine * (10 / 3 / tf.square(length)) - exponent)) * tf.exp(exponent)
 
 
 def polar(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -86,6 +101,11 @@ class ZonalKernel(psd.PositiveSemidefiniteKernel):  # type: ignore[name-defined]
         return r1 * self.profile(versine, self.length) * tf.linalg.matrix_transpose(r2)
 
 
+class _PlainMatern(psd.MaternThreeHalves):  # type: ignore[name-defined]
+    def _apply_with_distance(self, x1: Any, x2: Any, squares: tf.Tensor, **_: Any) -> tf.Tensor:
+        return matern32(squares / 2, 1.0)
+
+
 class KernelMatrix(tfp.experimental.linalg.LinearOperatorPSDKernel):
     def _to_dense(self) -> tf.Tensor:
         """TFP's own multiplies by the identity, which costs as much as all the sums."""
@@ -117,4 +137,4 @@ class KernelFamily:
 
 
 # For means alone, which need not grow far from the data.
-PLAIN_MATERN = KernelFamily(custom=lambda dtype: psd.MaternThreeHalves())
+PLAIN_MATERN = KernelFamily(custom=lambda dtype: _PlainMatern())

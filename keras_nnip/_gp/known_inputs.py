@@ -17,8 +17,8 @@ CELLS, PLACES = 2048, 8
 _CELL_WIDTH = 1e-3  # in the projection's sds
 _TOLERANCE = 1e-5  # well above what float32 does to a projection
 _CHECK_DIGITS = 6
-# Two projections pin down an input that varies in so few directions, or nearly.
-_FEW_DIRECTIONS, _JUDGED_ROWS = 3, 256
+# Fewer possible inputs than 2 to this power could all be tried against the hashes.
+_SAFE_BITS, _FEW_VALUES, _BITS_OF_A_NUMBER = 40, 64, 17
 
 
 class KnownInputs(NamedTuple):
@@ -30,24 +30,31 @@ class KnownInputs(NamedTuple):
     log_factor: tf.Tensor  # [K], on the Normal's variance at these inputs
 
     @classmethod
-    def of(cls, inputs: np.ndarray, group: np.ndarray, outputs: int) -> "KnownInputs":
-        """Equal `inputs` share a `group`. Where a cell is full, the first have its places."""
-        _, first, copies = np.unique(group, return_index=True, return_counts=True)
-        inputs, copies = inputs[np.sort(first)], copies[np.argsort(first)]
+    def of(cls, inputs: np.ndarray, outputs: int) -> "KnownInputs":
         centre, sd = inputs.mean(0).astype("float32").astype(float), inputs.std(0)
         directions = np.random.default_rng(0).normal(size=(len(sd), 2)) / np.sqrt(len(sd))
         directions /= np.where(np.ptp(inputs, axis=0) > 0, sd, np.abs(centre) + 1)[:, None]
+        empty = cls._make(map(tf.constant, (centre, directions, 0, np.zeros(outputs))))
+        return empty.of_only(inputs)
+
+    def of_only(self, inputs: np.ndarray) -> "KnownInputs":
+        """Where a cell is full, the first of the different `inputs` have its places."""
         checks, taken = np.zeros((CELLS, PLACES)), np.zeros(CELLS, int)
-        standard = (inputs - inputs.mean(0)) * directions[:, 0]
-        if np.linalg.matrix_rank(standard[:_JUDGED_ROWS], 1e-4) <= _FEW_DIRECTIONS:
-            inputs = inputs[copies >= BLENDED_ROWS]
-        for place, check in (inputs - centre) @ directions:
+        for place, check in (inputs - np.asarray(self.centre)) @ np.asarray(self.directions):
             # Rounding may take a row over a cell's edge.
             ends = np.floor((place + np.array([-1, 1]) * _TOLERANCE) / _CELL_WIDTH) % CELLS
             for cell in {int(end) for end in ends if taken[int(end)] < PLACES}:
                 checks[cell, taken[cell]] = round(1 + abs(check), _CHECK_DIGITS)
                 taken[cell] += 1
-        return cls._make(map(tf.constant, (centre, directions, checks, np.zeros(outputs))))
+        return self._replace(checks=tf.constant(checks))
+
+    def for_files(self, inputs: np.ndarray) -> "KnownInputs":
+        """Without the rare `inputs`, if trying would find them. They get the bars of new ones."""
+        values = 1 + np.count_nonzero(np.diff(np.sort(inputs, 0), axis=0), 0)
+        if np.where(values > _FEW_VALUES, _BITS_OF_A_NUMBER, np.log2(values)).sum() >= _SAFE_BITS:
+            return self
+        inputs, copies = np.unique(inputs, return_counts=True, axis=0)
+        return self.of_only(inputs[copies >= BLENDED_ROWS])
 
     def __call__(self, inputs: tf.Tensor) -> tf.Tensor:
         """`[N, 1]`: 1 for a known input, and else 0."""

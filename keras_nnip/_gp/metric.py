@@ -40,10 +40,6 @@ class Metric(NamedTuple):
         return along * self.stretch
 
 
-def _varies(inputs: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_max(inputs, 0) > tf.reduce_min(inputs, 0)
-
-
 def _column_units(inputs: tf.Tensor, influence: tf.Tensor | None, reach: float) -> tf.Tensor:
     """What to divide each column by. A change of a column's unit leaves the quotient as it was.
 
@@ -102,9 +98,7 @@ def fit_metric(
     metric = add_diagonal((1 - isotropy) * tf.math.divide_no_nan(sensitivity, size), even)
     if narrow:
         # The network learnt nothing of a constant column, such as an unseen category's one-hot.
-        metric = add_diagonal(
-            metric, recipe.constant_stretch**2 * tf.cast(~_varies(inputs), metric.dtype)
-        )
+        metric = add_diagonal(metric, recipe.constant_stretch**2 * (np.ptp(inputs, axis=0) == 0))
     squares, directions = tf.linalg.eigh(metric)
     squares = tf.maximum(squares if narrow else tf.concat([squares, [even]], 0), even)
     return Metric(centre, scale, span @ directions, tf.sqrt(squares))

@@ -193,7 +193,7 @@ def _scaled_by_training_rows(
     usual = told * shape.factor(at, units) * (floor + factor * variance)
     ratio = weighted_mean(new_squares / usual, weight * repeats.once)
     if full:
-        known = KnownInputs.of(rows.inputs.numpy(), repeats.group, len(signal))
+        known = KnownInputs.of(rows.inputs.numpy()[repeats.first], len(signal))
         process = process._replace(known_inputs=known)
     return _rescaled(problem, process, ratio / weighted_mean(squares / usual, weight))
 

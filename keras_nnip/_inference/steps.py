@@ -4,6 +4,7 @@ from collections import ChainMap
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.graphs import quickly
@@ -52,7 +53,13 @@ def _update_process(setup: Setup, blocks: Blocks, rows: Rows) -> GaussianProcess
 
 
 def _fit_predictive(problem: Problem, blocks: Blocks) -> dict[str, Any]:
-    return problem.setup.likelihood.fit_predictive(problem, blocks)
+    found = problem.setup.likelihood.fit_predictive(problem, blocks)
+    process = {**blocks, **found}["process"]
+    if process.known_inputs is None or not np.any(process.known_inputs.checks):
+        return found
+    # Only now, or rare inputs would have narrowed the bars of new ones.
+    known = process.known_inputs.for_files(problem.training_rows.inputs.numpy())
+    return found | {"process": process._replace(known_inputs=known)}
 
 
 def _update_predictive(setup: Setup, blocks: Blocks, rows: Rows) -> dict[str, Any]:

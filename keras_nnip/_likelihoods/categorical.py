@@ -18,8 +18,8 @@ class Categorical(Classifier):
     name = "categorical"
     exclusive = True
 
-    def check_width(self, width: int, outputs: int) -> None:
-        super().check_width(outputs if width == 1 else width, outputs)
+    def check_width(self, width: int, outputs: int, advice: str = ".") -> None:
+        super().check_width(outputs if width == 1 else width, outputs, advice)
 
     def check_targets(self, setup: Setup, target: tf.Tensor) -> None:
         classes = setup.layout.outputs

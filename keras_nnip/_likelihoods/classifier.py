@@ -57,13 +57,6 @@ class Classifier(Likelihood):
                 "them a `sample_weight` of 0, or compile with a Keras loss that has `ignore_class`."
             )
 
-    def check_width(self, width: int, outputs: int) -> None:
-        if width != outputs:
-            raise ValueError(
-                f"The target has {width} values a row, but the head has {outputs} outputs. "
-                f"Reshape y, or give the model a read-out that is {width} wide."
-            )
-
     def regressed(self, rows: Rows) -> Rows:
         """A classifier's variance depends on neither its labels nor its logits."""
         return rows.unlabelled()._replace(mean=rows.mean[:, :1])

@@ -43,19 +43,13 @@ class Gaussian(Likelihood):
     def variances(self, outputs: int) -> int:
         return outputs
 
-    def check_width(self, width: int, outputs: int) -> None:
-        if width != outputs:
-            raise ValueError(
-                f"The target has {width} values a row, but the head has {outputs} outputs. "
-                f"Reshape y, or give the model a read-out that is {width} wide, as in "
-                f"SparseGPHead({width})."
-                + (width < outputs)
-                * (
-                    " If the outputs are quantiles, or a mean and a variance, name the median's or "
-                    "the mean's column, as in attach(network, columns=0)."
-                )
-                + (width == 1) * ' For class numbers and logits, pass likelihood="categorical".'
-            )
+    def check_width(self, width: int, outputs: int, advice: str = "") -> None:
+        advice = f", as in SparseGPHead({width})." + (width < outputs) * (
+            " If the outputs are quantiles, or a mean and a variance, name the median's or "
+            "the mean's column, as in attach(network, columns=0)."
+        )
+        advice += (width == 1) * ' For class numbers and logits, pass likelihood="categorical".'
+        super().check_width(width, outputs, advice)
 
     def check_targets(self, setup: Setup, target: tf.Tensor) -> None:
         values = np.asarray(target)

@@ -54,9 +54,13 @@ class Likelihood(ABC):
         """Why these arguments of the head do not suit it, if they do not."""
         return None
 
-    @abstractmethod
-    def check_width(self, width: int, outputs: int) -> None:
+    def check_width(self, width: int, outputs: int, advice: str = ".") -> None:
         """Raises unless targets that are `width` wide suit the head's outputs."""
+        if width != outputs:
+            raise ValueError(
+                f"The target has {width} values a row, but the head has {outputs} outputs. "
+                f"Reshape y, or give the model a read-out that is {width} wide{advice}"
+            )
 
     @abstractmethod
     def check_targets(self, setup: Setup, target: tf.Tensor) -> None:

@@ -136,7 +136,7 @@ def without_own_row(gaps: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
 
 def class_means(gaps: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
     """`μ`, `[N, classes]`: a GP's mean on one-hot labels, small between classes and far away."""
-    return matmul(matern32(gaps, tf.ones([], gaps.dtype)), weights)
+    return matmul(matern32(gaps, 1.0), weights)
 
 
 def fit_class_weights(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._core.blends import blends
 from keras_nnip._core.graphs import quickly
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.linalg import pad_to
@@ -59,18 +60,23 @@ class Absorber(NamedTuple):
 
         `rows` are all the new ones, or else a sample of those in `sums`. Far ones bring points.
         """
-        block = self.block
+        block, old, ridge = self.block, self.block.smoother, np.asarray(self.block.ridge)
         embedded, weight, errors = quickly(_measured, self[:2], rows, self.counts)
-        basis = block.smoother.extended(embedded, rows).in_use()
-        added, cross = Sums.of(basis.design(embedded), errors, weight)[:2]
+        basis, radius = old.extended(embedded, rows).in_use(), float(old.radius)
+        at, back = np.asarray(embedded @ old.transform), tf.linalg.inv(old.transform)
+        blended = tf.matmul(blends(rows, at, np.arange(rows.size), "sums", radius), back)
+        own, hidden = (Sums.of(basis.design(x), errors, weight) for x in (embedded, blended))
+        gram, cross = tf.gather(tf.gather(gram, basis.places), basis.places, axis=1), 0
         if sums is not None:
             # Like the old rows, those outside the sample count for nothing at the new points.
-            sums, size = block.smoother.in_use(many_rows=True).gp.finished(sums), len(sums.cross)
-            added += pad_to(sums.gram - added[:size, :size], *added.shape)
-            cross = tf.concat([sums.cross, cross[size:]], 0)
-        gram = tf.gather(tf.gather(gram, basis.places), basis.places, axis=1) + added
-        ridge = np.asarray(block.ridge)
-        step = basis.weights(Solver(gram).solve(cross, np.r_[np.tile(ridge, 3), ridge.max()]))
-        moves = np.r_[np.broadcast_to(outputs, ridge.shape), np.ones(2 * len(ridge) + 1)]
-        block = block._replace(smoother=basis.smoother, weights=block.weights + step * moves)
-        return block, basis.placed_gram(gram)
+            sums, size = old.in_use(many_rows=True).gp.finished(sums), len(sums.cross)
+            gram += pad_to(sums.gram - own.gram[:size, :size], *gram.shape)
+            cross = pad_to(sums.cross - own.cross[:size], *own.cross.shape)
+        means = Solver(gram + own.gram).solve((cross + own.cross)[:, :-1], np.tile(ridge, 3))
+        means *= np.r_[np.broadcast_to(outputs, ridge.shape), np.ones(2 * len(ridge))]
+        # The Gram matrix and `revisited` would show a far row by itself, so they get the blends.
+        gram, revisited = gram + hidden.gram, (cross + hidden.cross)[:, -1:]
+        if np.any(revisited):
+            revisited = Solver(gram).solve(revisited, ridge.max(keepdims=True))
+        weights = block.weights + basis.weights(tf.concat([means, revisited], 1))
+        return block._replace(smoother=basis.smoother, weights=weights), basis.placed_gram(gram)

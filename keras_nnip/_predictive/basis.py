@@ -13,7 +13,7 @@ from keras_nnip._core.blends import blends
 from keras_nnip._core.distances import distances, farthest, squared_distance_matrix, usual_distances
 from keras_nnip._core.linalg import add_diagonal, cast, whitener
 from keras_nnip._core.recipe import SmootherRecipe
-from keras_nnip._gp.kernels import PLAIN_MATERN, at_squared_distances
+from keras_nnip._gp.kernels import matern32
 from keras_nnip._gp.metric import Metric
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import Features
@@ -28,8 +28,7 @@ def _evidence(rows: tf.Tensor, noise: tf.Tensor, targets: tf.Tensor) -> list[tf.
     count, width = tf.unstack(tf.cast(tf.shape(targets), rows.dtype))
     with tf.GradientTape() as tape:
         tape.watch(rows)
-        squares = tf.nn.relu(squared_distance_matrix(rows, rows))
-        kernel = at_squared_distances(PLAIN_MATERN.at(count), squares)
+        kernel = matern32(squared_distance_matrix(rows, rows, 0.5), 1.0)
     root = whitener(add_diagonal(kernel, noise))
     inverse = tf.matmul(root, root, transpose_b=True)
     solved = inverse @ targets
@@ -124,7 +123,7 @@ def choose_smoother(
     sample, repeats, capacity = problem.training_rows, problem.repeats, point_count(layout)
     embedded, weight = features.embed(sample.inputs).numpy(), sample.relative_weight()
     # An exact GP would take copies for proof that there is no noise, so it gets each input once.
-    first = np.sort(np.unique(repeats.group, return_index=True)[1])
+    first = repeats.first
     few, totals = first[: min(recipe.relevance_rows, 2 * capacity)], repeats.total(weight)
     means = (repeats.total(weight * targets) / totals)[few]
     transform = _transform(

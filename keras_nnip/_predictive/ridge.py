@@ -39,7 +39,9 @@ class RidgeSearch:
         rows = slice(-max(recipe.ridge_targets // count, recipe.least_ridge_rows), None)
         shrinkage = 1 / (values + recipe.ridges)  # [F, R]
         coefficients = tf.reshape(shrinkage[..., None] * cross[:, None], [len(values), -1])
-        fitted = np.reshape(self.rotated[rows] @ coefficients, [-1, len(recipe.ridges), count])
+        fitted = np.asarray(self.rotated[rows] @ coefficients).reshape(
+            -1, len(recipe.ridges), count
+        )
         # The rows of an input act as one heavier row, with their mean target.
         totals = self.repeats.total(self.weight)
         averages = (self.repeats.total(self.weight * targets) / totals)[rows, None]
@@ -47,7 +49,7 @@ class RidgeSearch:
         errors = targets[rows, None] - averages + left_out(averages - fitted, leverage[..., None])
         weight = (self.weight * self.repeats.once)[rows, 0]
         rounding = self._rounding * self.basis.gp.weights(vectors @ coefficients)
-        noise = np.reshape(tf.norm(rounding, axis=0), [-1, count])
+        noise = tf.norm(rounding, axis=0).numpy().reshape(-1, count)
         costs = np.average(np.abs(errors) ** power, 0, weight) ** (1 / power) + noise
         small, doubt = recipe.ridge_doubt
         return costs * np.minimum(np.c_[list(recipe.ridges)], small) ** -doubt
@@ -68,9 +70,8 @@ class RidgeSearch:
         else:
             cross = self.solver.rotated(cross)
         costs, (values, vectors) = self._costs(targets, cross, power), self.solver.spectrum
-        ridge = np.take(
-            self._recipe.ridges, np.argmin(costs.sum(1)[:, None] if shared else costs, 0)
-        )
+        costs = costs.sum(1, keepdims=True) if shared else costs
+        ridge = np.take(self._recipe.ridges, costs.argmin(0))
         shrinkage = 1 / (values + ridge)
         residual = targets - np.asarray(self.rotated @ (shrinkage * cross))
         leverage = self.weight * np.asarray(self._squares @ shrinkage)

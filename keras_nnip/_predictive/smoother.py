@@ -18,7 +18,7 @@ from keras_nnip._core.layout import MAX_AXES, Layout
 from keras_nnip._core.linalg import pad_to, squared_norm
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.inducing import at_points
-from keras_nnip._gp.kernels import PLAIN_MATERN
+from keras_nnip._gp.kernels import PLAIN_MATERN, three_halves
 from keras_nnip._gp.sparse import SparseGP
 
 _JITTER = 1e-8
@@ -78,8 +78,7 @@ class Smoother(NamedTuple):
         squares = squared_distance_matrix(rows, self.points, 3, _VACANT * self.vacant[:, None])
         # The floor keeps the gradient finite on top of a point.
         scaled = tf.sqrt(tf.maximum(squares, 1e-30))
-        # TFP takes its Matérn through a logarithm, which would double the cost of this line.
-        means = matmul((1 + scaled) * tf.exp(-scaled), weights[self.ramp_count :])
+        means = matmul(three_halves(scaled), weights[self.ramp_count :])
         if self.ramps is not None:
             means += matmul(self.ramps(embedded), weights[: self.ramp_count])
         return means, tf.reduce_min(scaled, 1, keepdims=True) / 3**0.5

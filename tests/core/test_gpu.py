@@ -235,8 +235,8 @@ def test_the_sums_of_many_rows_stay_on_the_device(classes, monkeypatch):
         calibrate(model, x[:8192], y[:8192], validation_data=(x[-200:], y[-200:]))
         update(model, x[4000:-200] * 1.01, y[4000:-200])
     monkeypatch.undo()
-    # Only targets, weights and the inputs, which are hashed and screened, are read on the host.
-    assert set(read) <= {1, 8}
+    # Only what is hashed and screened is read on the host: inputs, outputs, targets and weights.
+    assert set(read) <= {1, 8, model.outputs[0].shape[1]}
     summing = [op for op in found if {"design", "gram_matrix", "finished"} & op.callers]
     summing = [op for op in summing if not {"fit_noise_shape", "_best_length"} & op.callers]
     assert {"design", "gram_matrix"} <= set().union(*(op.callers for op in summing))

@@ -212,7 +212,7 @@ def _nll(situation, recipe):
     ("situation", "constant", "value", "loss"),
     [
         ("few validation rows", "centre_prior", 1e-3, 0.1),
-        ("few validation rows", "level_prior", 1e-3, 0.05),
+        ("few validation rows", "level_prior", 1e-3, 0.04),
         ("few validation rows", "scale_prior", 1e-3, 1),
         ("few validation rows", "shape_prior", 1e-3, 0.1),
         ("few rows", "training_prior_share", 1e-4, 0.1),

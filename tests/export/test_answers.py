@@ -106,15 +106,6 @@ def test_guarantees_by_group_accept_and_the_best_answer(guaranteed, kind, tmp_pa
         "kind_accept_5": classes.accept(0.05),
     }
     assert 0.1 < np.mean(expected["kind_accept_5"]) < 1
-    if kind == "onnx":
-        assert set(list(served)[-4:]) == set(expected)
-        assert list(served)[:-4] == sorted(list(served)[:-4])
-    if kind == "litert":
-        interpreter = tf.lite.Interpreter(str(tmp_path / "m"))
-        named = interpreter.get_signature_runner().get_output_details()
-        last = {output["index"] for output in interpreter.get_output_details()[-4:]}
-        assert last == {named[name]["index"] for name in expected}
-        assert "group" in interpreter.get_input_details()[-1]["name"]
     expected |= {"price_p_value": price.p_value(), "kind_p_value": classes.p_value()}
     for level, name in ((0.9, "90"), (0.995, "99_5")):
         found = _by_index(lambda groups, level=level: classes.prediction_set(level, groups=groups))

@@ -68,20 +68,26 @@ def test_no_stored_point_is_a_row(kind, rows, tmp_path):
             assert cdist(centres, directions.inputs).min() > 0.02, name
 
 
-def test_an_update_leaves_its_row_in_nothing_but_sums_and_hashes(tmp_path):
+def test_the_sums_at_a_far_rows_new_point_do_not_give_the_row_back(tmp_path):
     model = support.mlp(support.head(), columns=6)
     calibrate(model, X, Y)
-    before = _arrays(model, tmp_path)
-    update(model, X[:1] / 2, Y[:1])
-    after = _arrays(model, tmp_path)
-    filled = [name for name in before if not before[name].any() and after[name].any()]
-    assert not filled and np.any(after["gram.smoother"] != before["gram.smoother"])
+    update(model, FAR[:1], Y[:1])
+    blocks = model.layers[-1]._state.blocks()
+    basis, embedded = (
+        blocks["predictive"].smoother.in_use(),
+        blocks["process"].features.embed(FAR[:1].astype(float)),
+    )
+    # No other row counts there, so this column is one row's features.
+    column, own = blocks["gram"].numpy()[basis.places, basis.places[-1]], basis.design(embedded)[0]
+    assert column[-1] > 0 and np.abs(column / column[-1] - own / own[-1]).max() > 0.01
 
 
-@pytest.mark.parametrize(("columns", "known"), [(2, [1, 0]), (6, [1, 1])])
-def test_a_rare_input_is_filed_only_where_its_hash_cannot_be_solved(columns, known):
-    x = np.r_[np.repeat(X[:40, :columns], 5, 0), np.repeat(X[40:140, :columns], 2, 0)]
-    model = support.mlp(support.head(), columns=columns)
+@pytest.mark.parametrize(
+    ("x", "known"), [(X[:, :2], [1, 0]), (X, [1, 1]), (np.round(3 * X), [1, 0])]
+)
+def test_a_rare_input_is_filed_only_where_its_hash_cannot_be_searched(x, known):
+    x = np.r_[np.repeat(x[:40], 5, 0), np.repeat(x[40:140], 2, 0)]
+    model = support.mlp(support.head(), columns=x.shape[1])
     calibrate(model, x, Y)
     found = model.layers[-1]._state.blocks()["process"].known_inputs(x.astype(float))
     np.testing.assert_array_equal(np.ravel(found), np.repeat(known, 200))

@@ -20,6 +20,7 @@ from keras_nnip import SparseGPHead, attach, calibrate, conformalize, report, up
 from keras_nnip._core import blends
 from keras_nnip._format.released import FORMAT_VERSION
 from keras_nnip._novelty import clusters
+from keras_nnip._predictive import absorb
 from tests import support
 
 FOLDER = Path(__file__).parent
@@ -80,7 +81,8 @@ def _reports(model):
 def as_released(version, monkeypatch):
     """Up to format 3, `update` kept far rows as points. With those, its answers are the same."""
     if version < 4:
-        monkeypatch.setattr(blends, "blends", lambda rows, at, chosen, *_: at[chosen])
+        for module in (blends, absorb):
+            monkeypatch.setattr(module, "blends", lambda rows, at, chosen, *_: at[chosen])
         monkeypatch.setattr(clusters, "BLENDED_ROWS", 0)
 
 
