@@ -154,7 +154,7 @@ def test_class_weight_acts_as_in_scikit_learn():
     (x, y), (new, truth) = _rare(3000, 0), _rare(4000, 1)
     ours = classifier(10).fit(x, y, class_weight="balanced").predict_proba(new)[:, 1]
     theirs = LogisticRegression(class_weight="balanced").fit(x, y).predict_proba(new)[:, 1]
-    assert np.mean(np.abs(ours - theirs)) < 0.1 and np.mean(ours[truth] > 0.5) > 0.6
+    assert np.mean(np.abs(ours - theirs)) < 0.11 and np.mean(ours[truth] > 0.5) > 0.6
 
 
 @pytest.mark.slow

@@ -14,7 +14,16 @@ from tensorflow.python.framework import kernels as registry
 from tensorflow.python.framework import op_callbacks, op_def_registry, ops
 from tensorflow.python.ops import gen_math_ops
 
-from keras_nnip import UncertaintyCallback, attach, calibrate, conformalize, predict, track, update
+from keras_nnip import (
+    UncertaintyCallback,
+    attach,
+    calibrate,
+    conformalize,
+    kernels,
+    predict,
+    track,
+    update,
+)
 from keras_nnip._api.predict import as_ready
 from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._core.linalg import cast
@@ -36,8 +45,8 @@ def _in(arithmetic, model, x):
     return as_ready(model(x), Serving(arithmetic, arithmetic))
 
 
-def _model(method="full"):
-    model = support.mlp(support.head(method=method, num_points=128), columns=8)
+def _model(method="full", **head_args):
+    model = support.mlp(support.head(method=method, num_points=128, **head_args), columns=8)
     calibrate(model, X, Y)
     return model
 
@@ -309,7 +318,7 @@ def test_totals_and_unseen_categories_hold_under_tf32_products(monkeypatch, requ
 
 
 def test_the_sd_holds_under_tf32_products(monkeypatch, request):
-    model = _model()
+    model = _model(kernel=kernels.Matern(length_scale=2.0))
     assert model.layers[-1]._state.stamp().float32_suffices
     exact = _in(Arithmetic.FLOAT64, model, X).stddev()
     _emulate_tf32(monkeypatch, request)

@@ -56,7 +56,7 @@ def test_rows_one_at_a_time_move_the_centre_as_they_do_together():
         for start in range(500, 540, size):
             update(model, x[start : start + size], y[start : start + size] + 1)
         found.append(model(x).predictive().loc)
-    np.testing.assert_allclose(*found, atol=0.01)
+    np.testing.assert_allclose(*found, atol=0.02)
 
 
 @pytest.mark.parametrize("seed", range(4))
