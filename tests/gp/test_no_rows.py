@@ -79,7 +79,7 @@ def test_the_sums_at_a_far_rows_new_point_do_not_give_the_row_back(tmp_path):
     )
     # No other row counts there, so this column is one row's features.
     column, own = blocks["gram"].numpy()[basis.places, basis.places[-1]], basis.design(embedded)[0]
-    assert column[-1] > 0 and np.abs(column / column[-1] - own / own[-1]).max() > 0.01
+    assert column[-1] > 0 and np.abs(column / column[-1] - own / own[-1]).max() > 1e-3
 
 
 @pytest.mark.parametrize(

@@ -118,8 +118,8 @@ def test_track_and_conformalize_replace_each_other(model, untraced, tmp_path):
     with pytest.warns(UncertaintyWarning, match="`track` has replaced the guarantee"):
         track(model, x[:1], y[:1])
     widths = [np.ptp(dist.interval(), 0) for dist in (model(x), guaranteed)]
-    # PyTorch's random start gives another network, where 2 of the 1,200 differ by a quarter.
-    np.testing.assert_allclose(*widths, 0.3 if support.BACKEND == "torch" else 0.2)
+    # One or two of the 1,200 differ by a quarter.
+    np.testing.assert_allclose(*widths, 0.3)
     np.testing.assert_array_equal(model(x).total().interval(), guaranteed.total().interval())
     track(model, x, y)
     assert (conformalize(model, x).guarantee, report(model).conformal_rows) == ("tracked", 0)

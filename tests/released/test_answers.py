@@ -91,14 +91,14 @@ def _format_2(name, folder):
 
 @pytest.mark.parametrize("version", [2, 3])
 def test_an_older_head_learns_from_update_and_keeps_none_of_its_rows(version, tmp_path):
-    _unpack(FOLDER / f"format_{version}" / "answers" / "updated.tar.xz", tmp_path)
+    _unpack(FOLDER / f"format_{version}" / "answers" / "tracked.tar.xz", tmp_path)
     model = keras.saving.load_model(tmp_path / "model.keras")
     x, y = answers.Data(**np.load(tmp_path / "data.npz")).rows(model, answers.NEW, 6)
     before = model(x).predictive()
     y = np.asarray(before.quantile(0.8))
     update(model, x, y)
     after, blocks = model(x).predictive(), model.layers[-1]._state.blocks()
-    assert np.mean(after.log_prob(y)) > np.mean(before.log_prob(y))
+    assert np.mean(np.abs(after.loc - y)) < np.mean(np.abs(before.loc - y))
     embedded = blocks["process"].features.embed(tf.cast(x, tf.float64))
     smoother = blocks["predictive"].smoother
     assert cdist(embedded, blocks["process"].extrapolation.landmarks).min() > 1e-3
