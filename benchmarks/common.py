@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(description: str | None, needs_data: bool = True) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
-    result.add_argument("--data", type=Path, required=True, help="the folder of data sets")
+    result.add_argument("--data", type=Path, required=needs_data, help="the folder of data sets")
     default = Path.home() / ".cache" / "keras_nnip"
     result.add_argument("--cache", type=Path, default=default, help="for networks and results")
     return result

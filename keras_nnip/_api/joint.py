@@ -72,7 +72,7 @@ def _distribution(head: SparseGPHead, queries: list[Query], centre_on_gp: bool, 
     if not all(tf.reduce_all(tf.math.is_finite(c)) for c in rows if c is not None):
         raise ValueError("Some rows of x have NaN or infinity, which would spoil all. Drop them.")
     blocks = head._state.blocks()
-    moments = offsets.moments(setup, blocks, rows)
+    moments = offsets.answers(setup, blocks, rows).normal
     shift, factor = joint_factor(
         blocks["process"], setup.family, rows, moments, centre_on_gp, noise
     )

@@ -134,7 +134,7 @@ def update(
             )
             process, raw = old[head]["process"], head._view.wiring.raw
             rows = rows if rows.offsets is None else old[head]["exposure"].removed(rows)
-            rows, found = outliers.without_wild_in_update(head._setup(), process, raw, rows)
+            rows, found, _ = outliers.without_wild_in_update(head._setup(), process, raw, rows)
             wild.update(found)
             new[head].add(rows)
             return statistics_of(head._setup(), process.features, rows), judged

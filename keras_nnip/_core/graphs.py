@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.rows import Rows
@@ -27,6 +28,13 @@ def in_graph(function: Callable[..., Any], tensors: tuple, *fixed: Any, xla: boo
     )
     leaves = (leaf for leaf in tf.nest.flatten(tensors) if leaf is not None)
     return _graph(function, specs, fixed, xla)(*leaves)
+
+
+def if_any(stored: tf.Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """`then()`, unless an array of the head's is all zeros. A graph may find that out as it runs."""
+    if (known := tf.get_static_value(stored)) is None:
+        return tf.cond(tf.reduce_any(stored != 0), then, otherwise)
+    return then() if np.any(known) else otherwise()
 
 
 def quickly(function: Callable[..., Any], block: Any, rows: Rows, *fixed: Any) -> Any:

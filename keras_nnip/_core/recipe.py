@@ -33,6 +33,10 @@ class WildRecipe(NamedTuple):
     lone_rows: int = 2
     small_update: int = 100
 
+    # Of the rows that stay, a few may have errors up to this many times the next largest.
+    most_pull: float = 3.0
+    odd_share: float = 0.002
+
 
 class CopyRecipe(NamedTuple):
     """Finding near-copies of rows, and validation rows that repeat training rows."""
@@ -97,27 +101,21 @@ class NoiseRecipe(NamedTuple):
 class OffsetRecipe(NamedTuple):
     """Counts with an offset. The tuples are in the order of the fields of `Counts`."""
 
-    prior: tuple[float, ...] = (0, 0.5, 0, 0, 0, 0, 0, 0)
-    training_sds: tuple[float, ...] = (0, 0, 0, 0, 0.5, 2, 1, 1)
-    validation_sds: tuple[float, ...] = (0.03, 0.4, 0.4, 1, 0.3, 1, 0.7, 0.7)
+    prior: tuple[float, ...] = (0, 0.5, 0, 0, 0, 0, 0, 0, 1)
+    training_sds: tuple[float, ...] = (0, 0, 0, 0, 0.5, 2, 1, 1, 0)
+    validation_sds: tuple[float, ...] = (0.03, 0.4, 0.4, 1, 0.3, 1, 0.7, 0.7, 0)
     most_sds: float = 8.0
     steps: int = 40
 
 
 class ScalingRecipe(NamedTuple):
-    """The factors on the variance."""
+    """The factors on the first GP's variance."""
 
     far_margin: float = 2.0  # away from the data, the kernel's own assumptions fail too
-    far_slope: float = 3.0  # the sd, in the targets', that a typical distance beyond the data adds
     cap_quantile: float = 0.95  # of the training rows' variance; above it, a row is far away
     scale_prior_rows: float = 1.0
-    new_id_margin: float = 1.2  # other columns may tell the network of a training row's id
     validation_prior_rows: float = 15.0  # the training rows' estimate counts as this many
     least_noise_share: float = 0.1  # of the evidence's noise, once `k - Q` is taken out of it
-    hidden_error: float = 1.5  # `p` weights hide at most exp(this p/N) of the squared error
-    overfit_margin: float = 3.0  # times its squared training error, where the smoother beats it
-    discounts: tuple[float, ...] = (0.0, 0.3, 0.5, 0.7, 0.85, 0.95)  # of the usual disagreement
-    discount_penalty: float = 4.0  # on `-log(1 - discount)`
     noise: NoiseRecipe = NoiseRecipe()
 
     # A classifier's `α + βv`, with `β` in units of the typical `1/v`.
@@ -171,12 +169,23 @@ class ScaleRecipe(NamedTuple):
     optimism_rows: float = 10.0  # the numbers fitted to the training rows, besides the relevances
     validation_optimism_rows: float = 2.0
     most_optimism: float = 0.5
+    new_id_margin: float = 1.2  # other columns may tell the network of a training row's category
     steps: int = 200
     settled: float = 0.003  # it stops once a step would gain fewer nats than this
     # Where the shape cannot fit, the scale keeps this coverage within these standard errors,
     kept_level: tuple[float, float] = (0.9, 1.5)
     # and the offset keeps the mean within this share of the target's sd, or of a smaller count.
     tolerated_bias: float = 0.015
+
+
+class SplitRecipe(NamedTuple):
+    """The Normal's variance, and its two parts."""
+
+    prior_rows: float = 100.0  # for a factor of 1 on `predictive()`'s variance, under a light tail
+    usual_floor: float = 0.1  # the share of that variance that is the same in all rows,
+    floor_prior: float = 10.0  # and twice the nats that a change of 1 in it costs
+    least_weight: float = 0.05  # that the network and the smoother are each taken to have
+    most_share: float = 0.75  # of that variance, that is the centre's own error
 
 
 class ClusterRecipe(NamedTuple):
@@ -209,6 +218,7 @@ class PredictiveRecipe(NamedTuple):
     learn_from_validation: bool = True  # once they have set the scale, the centre takes them in
     least_edge_share: float = 0.05  # of the targets, and this many different rows:
     least_edge_rows: int = 5
+    most_beyond_edge: float = 0.05  # of the rows on an edge; when `update` has seen more, it ends
     net_rows: int = 64  # validation rows, for the safety net; it acts at these standard errors:
     net_errors: float = 3.0
     net_loss: float = 0.01  # of the CRPS; a smaller loss is not worth a word to the user
@@ -218,6 +228,7 @@ class PredictiveRecipe(NamedTuple):
     logit_priors: tuple[float, float, float, float] = (1.0, 1.0, 0.1, 20.0)
     smoother: SmootherRecipe = SmootherRecipe()
     scale: ScaleRecipe = ScaleRecipe()
+    split: SplitRecipe = SplitRecipe()
     clusters: ClusterRecipe = ClusterRecipe()
 
 

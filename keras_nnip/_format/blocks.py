@@ -17,11 +17,12 @@ from keras_nnip._drift.pca import AXES, LEADING_AXES, PCA
 from keras_nnip._drift.sketch import QUANTILES, Columns, Sketch, quantile_count
 from keras_nnip._format.stamp import PROBE_ROWS, PROBE_SIZE, Stamp
 from keras_nnip._gp.categories import Categories
-from keras_nnip._gp.extrapolation import Extrapolation, landmark_counts
+from keras_nnip._gp.extrapolation import Extrapolation, landmark_count
 from keras_nnip._gp.inducing import Inducing
 from keras_nnip._gp.known_inputs import CELLS, PLACES, KnownInputs
 from keras_nnip._gp.metric import Metric
 from keras_nnip._gp.noise import NoiseShape
+from keras_nnip._gp.one_hot import GROUPS, OneHot, one_hot_columns
 from keras_nnip._gp.other_columns import KEPT, LEVELS, OtherColumns
 from keras_nnip._gp.posterior import Hyperparameters, Posterior
 from keras_nnip._gp.process import Features, GaussianProcess, Scaling
@@ -40,6 +41,8 @@ from keras_nnip._predictive.edges import Edges
 from keras_nnip._predictive.regression import LocationScale
 from keras_nnip._predictive.scale_model import COVARIATES, KNOTS, ScaleModel
 from keras_nnip._predictive.smoother import Ramps, Smoother, point_count, ramp_count
+from keras_nnip._predictive.split import Split
+from keras_nnip._predictive.tails import Tails
 
 # The first three are in every calibration.
 BLOCKS = (
@@ -62,13 +65,16 @@ def _part(kind: Any, prefix: str = "", /, **fields: Any) -> Any:
     return kind._make(made)
 
 
-def _features(layout: Layout) -> Features:
+def _features(layout: Layout, regression: bool) -> Features:
     d, e, k = layout.inputs - layout.ids, layout.coordinates, layout.variances
     b, (m, h), c = layout.basis, layout.features, layout.ids
     axes, points = [d, min(d, MAX_AXES)], [b, e + (layout.degrees > 0)]
     metric = _part(Metric, "metric.", centre=[d], scale=[d], axes=axes, stretch=[e])
     inducing = _part(Inducing, "inducing.", points=points, whitening=[b, m], terms=[layout.degrees])
     ids = _part(Categories, "categories.", offsets=[c], shares=[c, k], unseen=[layout.vocabulary])
+    w = one_hot_columns(layout)
+    groups = {"members": [w, GROUPS + 1], "complete": [GROUPS], "shares": [GROUPS, k]}
+    one_hot = _part(OneHot, "one_hot.", unset=[w], steps=[w], **groups)
     return _part(
         Features,
         metric=metric if layout.full else None,
@@ -78,6 +84,7 @@ def _features(layout: Layout) -> Features:
         target_centre=[k],
         target_scale=[k],
         categories=ids if c else None,
+        one_hot=one_hot if regression and w else None,
     )
 
 
@@ -101,7 +108,7 @@ def _process(layout: Layout, regression: bool) -> GaussianProcess:
     extrapolation = _part(
         Extrapolation,
         "caution.",
-        landmarks=[landmark_counts(layout)[1], layout.coordinates],
+        landmarks=[landmark_count(layout), layout.coordinates],
         usual_offset=[k],
         discount=[k],
         widening=_widening(k),
@@ -111,7 +118,7 @@ def _process(layout: Layout, regression: bool) -> GaussianProcess:
     curves = {"knots": [k, KEPT, len(LEVELS)], "rises": [k, KEPT, len(LEVELS) - 1], "level": [k]}
     others = _part(OtherColumns, "others.", columns=[k, KEPT], relative=[k, KEPT], **curves)
     return GaussianProcess(
-        _features(layout),
+        _features(layout, regression),
         _part(Hyperparameters, signal=[k], ridge=[k]),
         posterior,
         _part(NoiseShape, "noise_shape.", **weights, bias=[k], least=[k], most=[k]),
@@ -147,10 +154,13 @@ def _regression(layout: Layout, counts: bool) -> dict[str, Any]:
         scale_model=_scale_model("spread.", k),
         far=[3],
         ridge=[k],
-        edges=_part(Edges, "edges.", values=[2, k], shares=[2, k]),
+        edges=_part(Edges, "edges.", values=[2, k], shares=[2, k], beyond=[2, k]),
         widening=_widening(k),
         repeated=_scale_model("repeated.", k),
-        new_ids=_scale_model("new_ids.", k) if layout.ids else None,
+        new_ids=_scale_model("new_ids.", k),
+        tails=_part(Tails, "tails.", totals=[2, 2, k], scores=[2, k], sizes=[2, k], widening=[k]),
+        split=_part(Split, "split.", **{name: [k] for name in Split._fields}),
+        evidence=[2, k],
     )
     g, levels = max(_GROUP_NUMBERS // (k + 3), 1), len(adaptive.MARGIN_LEVELS)
     calls = adaptive.LONGEST_CALLS

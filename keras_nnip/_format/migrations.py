@@ -128,6 +128,10 @@ def _to_format_4(arrays: Arrays, header: Header, setup: Setup) -> None:
     arrays["probe.inputs"] = probe_inputs(setup.layout.inputs)
     if "gram.smoother" in arrays:
         del arrays["predictive.scores"]  # The notes have them.
+        # Only heads with ids had a scale for new categories.
+        for name in arrays_of(3):
+            if name.startswith("predictive.new_ids."):
+                arrays.setdefault(name, None)
         # The last rows from `update` waited beside the sums.
         if (recent := arrays.pop("predictive.recent")) is not None:
             arrays["gram.smoother"] = arrays["gram.smoother"] + recent.T @ recent

@@ -55,6 +55,11 @@ _ADDED = {
     4: {
         "stamp": "glance",
         "probe": "inputs",
+        "process.one_hot": "unset steps members complete shares",
+        "predictive": "edges.beyond evidence",
+        "predictive.tails": "totals rows scores sizes widening",
+        "predictive.split": "factor floor odds fixed_noise",
+        "counts.counts": "follows",
         **dict.fromkeys(["tracking", "tracked_groups"], "lengths margins.scores margins.extra"),
     },
 }

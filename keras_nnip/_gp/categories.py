@@ -7,6 +7,7 @@ them apart. So their ids come along, as the first columns of the inputs.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.arithmetic import matmul
@@ -54,26 +55,25 @@ class Categories(NamedTuple):
         return matmul(tf.gather(self.unseen, self.places(inputs)), self.shares)
 
 
+def swapped_share(inputs: tf.Tensor, columns: Any, output: Callable[[tf.Tensor], tf.Tensor]) -> Any:
+    """`[K]`: half the mean squared change when rows swap these columns, over the variance."""
+    usual, swapped = output(inputs), np.array(inputs)
+    swapped[:, columns] = np.roll(swapped[:, columns], 1, 0)
+    change = tf.reduce_mean(tf.square(output(tf.constant(swapped)) - usual), 0)
+    return tf.math.divide_no_nan(change, 2 * tf.math.reduce_variance(usual, 0))
+
+
 def fit_categories(
     slots: Sequence[Slot],
     inputs: tf.Tensor,
     output: Callable[[tf.Tensor], tf.Tensor],
     variances: int,
 ) -> Categories | None:
-    """A slot's share is half the mean squared change when rows swap its vectors.
-
-    Where the outputs share one variance, as classes do, the share is their average.
-    """
+    """Where the outputs share one variance, as classes do, a share is their average."""
     if not slots:
         return None
-    usual, shares = output(inputs), []
-    variance = tf.math.reduce_variance(usual, 0)
-    for columns in (slot.columns for slot in slots):
-        others = tf.roll(inputs[:, columns], 1, 0)
-        swapped = tf.concat([inputs[:, : columns.start], others, inputs[:, columns.stop :]], 1)
-        change = tf.reduce_mean(tf.square(output(swapped) - usual), 0)
-        share = tf.math.divide_no_nan(change, 2 * variance)
-        shares.append(tf.reduce_mean(share, keepdims=True) if variances == 1 else share)
+    shares = tf.stack([swapped_share(inputs, slot.columns, output) for slot in slots])
+    shares = tf.reduce_mean(shares, 1, keepdims=True) if variances == 1 else shares
     offsets = tf.constant([slot.vocabulary.start for slot in slots], tf.float64)
     unseen = tf.ones([vocabulary_size(slots)], tf.float64)
-    return Categories(offsets, tf.stack(shares), unseen)
+    return Categories(offsets, shares, unseen)

@@ -1,7 +1,6 @@
-"""Terms that a regression's Normal adds to the GP's variance.
+"""Terms that formats 2 and 3 added to a regression's variance. A calibration now leaves them 0.
 
-Far from the data a trend may change, however smooth it has been, so the sd grows with the distance.
-Near the data, part of `μ_GP - f` may be the GP's own error and not the network's.
+One grows with the distance from the data. The other takes from `μ_GP - f` the GP's own error.
 """
 
 from typing import NamedTuple
@@ -11,23 +10,16 @@ import tensorflow as tf
 
 from keras_nnip._core.blends import with_far_rows
 from keras_nnip._core.distances import squared_distance_matrix
+from keras_nnip._core.graphs import if_any
 from keras_nnip._core.layout import Layout
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.widening import Widening
 
 
-def landmark_counts(layout: Layout) -> tuple[int, int]:
-    """How many the training rows get, and how many with spare ones for `update`'s far rows.
-
-    They cost little, so there are more of them than of a few inducing points.
-    """
+def landmark_count(layout: Layout) -> int:
+    """With the spare ones for `update`'s far rows."""
     own = max(layout.points, layout.smoother_points // 3)
-    return own, own + max(own // 4, 16)
-
-
-def filled(landmarks: np.ndarray, count: int) -> tf.Tensor:
-    """Padded to `count` with copies of the first landmark, which change no distance."""
-    return tf.constant(np.r_[landmarks, np.repeat(landmarks[:1], count - len(landmarks), 0)])
+    return own + max(own // 4, 16)
 
 
 class Extrapolation(NamedTuple):
@@ -40,19 +32,17 @@ class Extrapolation(NamedTuple):
     discount: tf.Tensor  # [K], the share of that which is the GP's error
     widening: Widening
 
-    def distance(self, embedded: tf.Tensor) -> tf.Tensor:
-        """`[N, 1]`: `D`, to the nearest landmark."""
-        nearest = tf.reduce_min(squared_distance_matrix(embedded, self.landmarks), 1, keepdims=True)
-        return tf.sqrt(tf.maximum(nearest, 1e-30))
+    def variances(self, embedded: tf.Tensor) -> list[tf.Tensor]:
+        """`(slope (D - radius)₊)²` and the widening's, for the distance `D` to a landmark."""
 
-    def variance(self, distance: tf.Tensor) -> tf.Tensor:
-        """`(slope (D - radius)₊)²`."""
-        return tf.square(self.slope * tf.nn.relu(distance - self.radius))
+        def found() -> list[tf.Tensor]:
+            squares = squared_distance_matrix(embedded, self.landmarks)
+            distance = tf.sqrt(tf.maximum(tf.reduce_min(squares, 1, keepdims=True), 1e-30))
+            beyond = self.slope * tf.nn.relu(distance - self.radius)
+            return [tf.square(beyond), tf.square(self.widening(distance))]
 
-    @property
-    def used(self) -> np.ndarray:
-        places = np.asarray(self.landmarks)
-        return np.r_[places[:1], places[np.any(places != places[0], 1)]]
+        zeros = tf.zeros_like(embedded[:, :1])
+        return if_any(self.slope, found, lambda: [zeros, zeros + tf.zeros_like(self.discount)])
 
     def discounted(self, offset: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
         """`μ_GP - f`, less the part of a usual difference that is the GP's own error."""
@@ -61,7 +51,12 @@ class Extrapolation(NamedTuple):
 
     def with_rows(self, embedded: np.ndarray, rows: Rows) -> "Extrapolation":
         """With landmarks by the rows beyond the radius. They take up to half of the spare ones."""
-        used, count = self.used, len(self.landmarks)
+        if not self.slope:
+            return self
+        places = np.asarray(self.landmarks)
+        used, count = np.r_[places[:1], places[np.any(places != places[0], 1)]], len(places)
         spare = (count - len(used) + 1) // 2
         found = with_far_rows(used, rows, embedded, spare, "landmarks", float(self.radius))
-        return self._replace(landmarks=filled(found, count))
+        # Copies of the first landmark change no distance.
+        found = np.r_[found, np.repeat(found[:1], count - len(found), 0)]
+        return self._replace(landmarks=tf.constant(found))

@@ -1,36 +1,52 @@
-"""What training rows can tell of the errors at new ids, and at known ones."""
+"""What training rows can tell of the errors at new categories, and at known ids."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.rows import Rows
-from keras_nnip._gp.categories import Categories
+from keras_nnip._gp.categories import Categories, Slot
 from keras_nnip._gp.problem import Problem
+from keras_nnip._gp.process import Features
 
 _NETWORK_ROWS = 2**15  # in all, over the slots
 
 
-def with_new_ids(problem: Problem, categories: Categories | None) -> Rows | None:
-    """Training rows, with some ids swapped for unseen ones. None if no id is unseen."""
-    if categories is None:
-        return None
-    slots, unseen = problem.network.slots, np.asarray(categories.unseen)
+def _with_unseen_ids(
+    slots: Sequence[Slot], categories: Categories, inputs: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    unseen, count = np.asarray(categories.unseen), len(inputs)
     free = [np.flatnonzero(unseen[slot.vocabulary.start : slot.vocabulary.stop]) for slot in slots]
-    open_slots = [i for i, ids in enumerate(free) if len(ids)]
+    open_slots, inputs = [i for i, ids in enumerate(free) if len(ids)], inputs.copy()
     if not open_slots:
-        return None
-    rows = problem.training_rows.last(problem.recipe.prior.new_id_rows)
-    rng = np.random.default_rng(0)
+        return inputs
     # Each row gets one new id, and some get many.
-    swapped = rng.random((rows.size, len(slots))) < rng.random((rows.size, 1)) ** 2
-    swapped[np.arange(rows.size), rng.choice(open_slots, rows.size)] = True
-    inputs = np.array(rows.inputs)
+    swapped = rng.random((count, len(slots))) < rng.random((count, 1)) ** 2
+    swapped[np.arange(count), rng.choice(open_slots, count)] = True
     for i in open_slots:
         ids = rng.choice(free[i], swapped[:, i].sum())
         inputs[swapped[:, i], i] = ids
         inputs[swapped[:, i], slots[i].columns] = np.asarray(slots[i].vectors(ids), float)
-    units, mean = problem.network.run(tf.constant(inputs))
-    return rows._replace(inputs=tf.constant(inputs), units=units, mean=mean)
+    return inputs
+
+
+def with_new_categories(problem: Problem, features: Features) -> Rows | None:
+    """Training rows, with some ids or one-hot categories swapped for unseen ones, if any are."""
+    rows, rng = (
+        problem.training_rows.last(problem.recipe.prior.new_id_rows),
+        np.random.default_rng(0),
+    )
+    own, kinds = rows.inputs.numpy(), []
+    if features.categories is not None:
+        kinds += [_with_unseen_ids(problem.network.slots, features.categories, own, rng)]
+    if features.one_hot is not None:
+        kinds += [features.one_hot.made_new(own, rng)]
+    if not (kinds := [inputs for inputs in kinds if np.any(inputs != own)]):
+        return None
+    inputs = tf.constant(np.where(np.c_[: rows.size] % 2, kinds[0], kinds[-1]))
+    units, mean = problem.network.run(inputs)
+    return rows._replace(inputs=inputs, units=units, mean=mean)
 
 
 def _variance_within(ids: np.ndarray, errors: np.ndarray, least: int) -> np.ndarray:

@@ -55,6 +55,14 @@ class Setup:
         return zeros_for(self.entries[block])
 
 
+class Wild(NamedTuple):
+    """The rows of the two samples that were set aside for their targets."""
+
+    rows: Rows | None = None  # an output that is not wild has the prediction as its target
+    among: int = 1  # how many rows the samples had
+    validation: Rows | None = None  # those of the validation rows, as they came
+
+
 @dataclass(frozen=True)
 class Problem:
     """What the steps of a calibration read."""
@@ -64,6 +72,7 @@ class Problem:
     network: Network
     training: Sample  # a classifier's may have no labels; with no data at all, `seen` is 0
     validation: Sample | None = None
+    wild: Wild = Wild()  # noqa: RUF009 (it is a tuple)
     notes: Mapping[str, Any] = field(default_factory=dict)  # figures for the report
 
     @cached_property

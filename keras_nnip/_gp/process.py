@@ -14,6 +14,7 @@ from keras_nnip._gp.kernels import KernelFamily
 from keras_nnip._gp.known_inputs import KnownInputs
 from keras_nnip._gp.metric import Metric
 from keras_nnip._gp.noise import NoiseShape
+from keras_nnip._gp.one_hot import OneHot
 from keras_nnip._gp.other_columns import OtherColumns
 from keras_nnip._gp.posterior import (
     Coordinates,
@@ -39,6 +40,7 @@ class Features(NamedTuple):
     target_scale: tf.Tensor  # [K]
     weight_scale: tf.Tensor  # []
     categories: Categories | None = None
+    one_hot: OneHot | None = None
 
     def embed(self, inputs: tf.Tensor) -> tf.Tensor:
         if self.categories is not None:
@@ -94,6 +96,7 @@ class Moments(NamedTuple):
     excess: tf.Tensor  # the part of it that ordinary rows do not have
     unknown: tf.Tensor  # and the part that is due to unseen categories
     excess_share: tf.Tensor  # the share of the posterior variance that is above the cap
+    usual_share: tf.Tensor  # the rest of it, over the cap
     offset: tf.Tensor  # the GP's mean less the network's
     disagreement: tf.Tensor  # the part of that which counts as the network's error
     epistemic: tf.Tensor
@@ -123,7 +126,9 @@ class GaussianProcess(NamedTuple):
         """Under new statistics, and with landmarks by the new rows, which are no longer far."""
         whitening, far = self.features.inducing.whitening, self.extrapolation
         solver = points_solver(statistics, whitening.shape[1])
+        one_hot = self.features.one_hot
         return self._replace(
+            features=self.features._replace(one_hot=one_hot and one_hot.having_seen(rows.inputs)),
             posterior=condition(whitening, statistics, solver, self.hyperparameters.ridge),
             extrapolation=far and far.with_rows(self.features.embed(rows.inputs).numpy(), rows),
         )
@@ -143,14 +148,14 @@ class GaussianProcess(NamedTuple):
         return self.posterior.locate(gp.basis(embedded), units, gp.prior(embedded)), units
 
     def moments(self, family: KernelFamily, rows: Query | Rows) -> Moments:
-        """The Normal's variance, from the posterior variance `v`, in units of the target's:
+        """From the posterior variance `v`, in units of the target's variance:
 
             epistemic = within_cap g min(v, cap) + beyond_cap (v - cap)₊ + far + unseen + d²
             noise     = σ² g
 
-        `g` is the noise's shape, with factors for the network's other columns and for known inputs.
-        `far` grows with the distance from the data and from its clusters, `unseen` is for new
-        categories, and `d` is the disagreement between the GP's mean and the network's.
+        `g` is the noise's shape, with a factor for the network's other columns. `unseen` is for new
+        categories, `d` is the disagreement between the GP's mean and the network's, and `far` is
+        the `Extrapolation`'s. Where a head has a `Split`, the Normal's moments come from that.
         """
         # Classes share one variance, so a classifier's GP has one output.
         inputs, mean = rows.inputs, rows.mean[:, : self.scaling.cap.shape[0]]
@@ -179,17 +184,16 @@ class GaussianProcess(NamedTuple):
         between = 0.0
         if self.extrapolation is not None:
             # `update` lowers the excess share around its rows, so this term fades there too.
-            distance = self.extrapolation.distance(embedded)
-            excess += excess_share * self.extrapolation.variance(distance)
-            between = tf.square(self.extrapolation.widening(distance))
+            beyond, between = self.extrapolation.variances(embedded)
+            excess += excess_share * beyond
             disagreement = self.extrapolation.discounted(disagreement, scale)
         if margins:
             margin = scaling.disagreement * scale * margins[1]
             disagreement = tf.nn.relu(tf.abs(disagreement) + sign * margin)
         excess *= tf.square(scale)
-        if features.categories is not None:
-            share = features.categories.unknown_share(inputs)
-            unknown = scaling.unknown * share * tf.square(scale)
+        for categories in filter(None, (features.categories, features.one_hot)):
+            share = categories.unknown_share(inputs)
+            unknown += scaling.unknown * share * tf.square(scale)
             novelty += tf.reduce_max(share, 1, keepdims=True)
         function = (
             (scaling.within_cap * shape * usual + between) * tf.square(scale) + excess + unknown
@@ -199,6 +203,7 @@ class GaussianProcess(NamedTuple):
             excess=excess,
             unknown=unknown,
             excess_share=excess_share,
+            usual_share=usual / tf.maximum(scaling.cap, 1e-20),
             offset=offset,
             disagreement=disagreement,
             epistemic=function + tf.square(disagreement),

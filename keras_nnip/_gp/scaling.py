@@ -1,22 +1,22 @@
-"""Fits the GP, and sizes its error bars by residuals: leave-one-out, then of validation rows."""
+"""Fits the first GP, and brings its variance to the size of the errors.
+
+Where there is a smoother, that variance only tells the scale's fit where errors are large, and how
+they grow far from the data. Without one, it is the Normal's.
+"""
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from scipy import optimize
 
-from keras_nnip._core.blends import with_far_rows
 from keras_nnip._core.devices import on_cpu
-from keras_nnip._core.distances import distances, usual_distances
-from keras_nnip._core.linalg import cast, squared_norm
+from keras_nnip._core.linalg import squared_norm
+from keras_nnip._core.pull import with_bounded_pull
 from keras_nnip._core.recipe import ScalingRecipe
 from keras_nnip._core.rows import Rows, weighted_mean
-from keras_nnip._gp.extrapolation import Extrapolation, filled, landmark_counts
-from keras_nnip._gp.ids import hidden_error, with_new_ids
 from keras_nnip._gp.known_inputs import KnownInputs
 from keras_nnip._gp.noise import fit_noise_shape
 from keras_nnip._gp.other_columns import OtherColumns
@@ -26,11 +26,10 @@ from keras_nnip._gp.posterior import (
     condition,
     maximise_evidence,
     points_solver,
-    shared_ridge,
     unexplained,
 )
 from keras_nnip._gp.problem import Problem, Setup
-from keras_nnip._gp.process import Features, GaussianProcess, Moments
+from keras_nnip._gp.process import Features, GaussianProcess
 from keras_nnip._gp.solver import Solver, left_out
 from keras_nnip._gp.sparse import Sums
 
@@ -54,40 +53,10 @@ def _least_ridge(problem: Problem, features: Features) -> float:
     return float(tf.reduce_mean(gp.prior(inputs) - squared_norm(gp.design(inputs))))
 
 
-def _error_share(
-    recipe: ScalingRecipe, network: tf.Tensor, process: tf.Tensor, trust: float
-) -> tf.Tensor:
-    """A guess of the network's squared error over the GP's, from its own on the training rows.
-
-    It is the less of two upper bounds: the ratio to the power `trust`, and the ratio times all
-    that the network's weights could have hidden.
-    """
-    ratio = tf.minimum(network / process, 1)
-    return tf.minimum(ratio**trust, ratio / max(trust, 1e-9) ** recipe.hidden_error)
-
-
-def _fit_extrapolation(
-    problem: Problem, process: GaussianProcess, offsets: tf.Tensor, share: tf.Tensor
-) -> Extrapolation:
-    features, rows, blank = process.features, problem.training_rows, process.extrapolation
-    assert blank is not None
-    recipe, (own, count) = problem.recipe.scaling, landmark_counts(problem.setup.layout)
-    points = features.inducing.points.numpy()[np.any(features.inducing.whitening, 1)]
-    embedded = features.embed(rows.inputs).numpy()
-    points = with_far_rows(points, rows, embedded, own - len(points), "landmarks")
-    apart = distances(embedded[problem.first_copies], points)
-    radius = np.quantile(usual_distances(apart), recipe.cap_quantile)
-    usual = np.quantile(np.abs(offsets), recipe.cap_quantile, axis=0)
-    values = radius, recipe.far_slope, usual, 1 - np.sqrt(share)
-    return Extrapolation._make([filled(points, count), *cast(values, tf.float64), blank.widening])
-
-
-def _best_factor(
-    recipe: ScalingRecipe, squares: Any, scaled: Any, fixed: Any, weight: Any
-) -> tuple[np.ndarray, np.ndarray]:
-    """The `s` `[K]` of least NLL under `s scaled + fixed`, drawn towards 1, and its cost."""
+def _best_factor(squares: Any, scaled: Any, fixed: Any, weight: Any, prior_rows: float) -> Any:
+    """The `s` `[K]` of least NLL under `s scaled + fixed`, drawn towards 1."""
     squares, scaled, fixed, weight = map(np.asarray, (squares, scaled, fixed, weight))
-    best, prior_rows = np.zeros(squares.shape[1]), recipe.validation_prior_rows
+    best = np.zeros(squares.shape[1])
     for reach in (12.0, 3.0, 0.75, 0.19, 0.05):
         costs, steps = [], np.linspace(-reach, reach, 7)
         for step in steps:
@@ -95,193 +64,75 @@ def _best_factor(
             data = weight[:, 0] @ (np.log(variance) + squares / variance)
             costs.append(data + prior_rows * (best + step + np.exp(-best - step)))
         best += steps[np.argmin(costs, 0)]
-    return np.exp(best), np.min(costs, 0)
+    return tf.constant(np.exp(best))
 
 
-def _scaled_by_training_rows(
-    problem: Problem,
-    process: GaussianProcess,
-    trust: float,
-    hidden: np.ndarray,
-    finer: list[np.ndarray] | None,
-) -> GaussianProcess:
-    """Fits the noise and the variance's factor to leave-one-out residuals of the training rows.
-
-    Those of the GP without the units are honest, but too large where the network beats that GP.
-    Those with the units are too small where the network has overfitted. `trust` weighs the two.
-    Both lack the error that is `hidden` in the vectors of ids. `finer` are the smoother's means
-    without the row and without its input, which foretell the network's errors better.
-    """
+def _scaled(problem: Problem, process: GaussianProcess, smoothed: Any) -> GaussianProcess:
+    """To the training rows' errors with their inputs left out: about `smoothed`, or else its own."""
     recipe, rows, setup = problem.recipe.scaling, problem.training_rows, problem.setup
-    noise, full = setup.noise, setup.layout.full
-    posterior, (signal, ridge) = process.posterior, process.hyperparameters
-    weight = rows.weight * process.features.weight_scale
-    target = process.features.standardise(rows.target)
-    at, units = process.locate(setup.family, process.features.embed(rows.inputs), rows.units)
+    features, posterior = process.features, process.posterior
+    signal, ridge = process.hyperparameters
+    weight, target = rows.weight * features.weight_scale, features.standardise(rows.target)
+    at, units = process.locate(setup.family, features.embed(rows.inputs), rows.units)
     spread = tf.square(at.points) @ posterior.remaining[:, :-1]
-    leverage = weight * spread / ridge
-    leverage_with_units = leverage + weight * squared_norm(at.units) / shared_ridge(ridge)
-    without, with_units = (target - posterior.mean(at, t) for t in (0.0, 1.0))
-    errors = target - process.features.standardise(rows.mean)
-
-    repeats = problem.repeats
-
-    def squared_errors(total: Callable[[Any], Any]) -> tf.Tensor:
-        if not full:
-            # These methods have no term for the network's own distance from the GP.
-            return tf.square(left_out(errors, leverage, total)) + MIN_VARIANCE
-        squares = (1 - trust) * tf.square(left_out(without, leverage, total)) + MIN_VARIANCE
-        return squares + trust * tf.square(left_out(with_units, leverage_with_units, total))
-
-    squares, new_squares, share = squared_errors(np.asarray), squared_errors(repeats.total), 1.0
-    if full:
-        network = weighted_mean(tf.square(errors) + MIN_VARIANCE, weight)
-        once = weight * repeats.once
-        coarse = best = weighted_mean(new_squares, once)
-        if finer is not None:
-            # The errors of a few points are mostly their own, and hide where the network's are.
-            fine = [tf.square(target - process.features.standardise(mean)) for mean in finer]
-            best = tf.maximum(weighted_mean(fine[1], once), recipe.overfit_margin * network)
-            best = tf.minimum(coarse, best)
-            both = [each + tf.square(errors) + MIN_VARIANCE for each in fine]
-            # Errors as large as the GP's are the network's misfit, which the disagreement covers.
-            level = tf.minimum(network / coarse, 1)
-            unit = (1 - level) * coarse / weighted_mean(both[1], once)
-            squares = level * squares + unit * both[0]
-            new_squares = level * new_squares + unit * both[1]
-        share = _error_share(recipe, network, best, trust) * best / coarse
-        offsets = errors - (1 - trust) * without - trust * with_units
-        extrapolation = _fit_extrapolation(problem, process, offsets, share)
-        process = process._replace(extrapolation=extrapolation)
-    seen = tf.square(process.features.target_scale) * weighted_mean(share * squares, weight)
-    inflation = 1 + hidden / seen
-    squares, new_squares = (share * inflation * each for each in (squares, new_squares))
-
-    variance = signal * (unexplained(at) + left_out(spread, leverage) + squared_norm(at.units))
-    cap = tf.constant(np.quantile(variance, recipe.cap_quantile, axis=0))
-    shape, told = process.noise_shape, 1.0
-    if isinstance(noise, str):
+    if smoothed is None:
+        # Under "units" and "weights", the network is the GP's mean.
+        own = posterior.mean(at, 0.0) if setup.layout.full else features.standardise(rows.mean)
+        errors = left_out(target - own, weight * spread / ridge, problem.repeats.total)
+    else:
+        errors = target - features.standardise(smoothed)
+    squares, weight = tf.square(errors) + MIN_VARIANCE, weight * problem.repeats.once
+    variance = signal * (unexplained(at) + left_out(spread, weight * spread / ridge))
+    variance += signal * squared_norm(at.units)
+    if isinstance(setup.noise, str):
         # The evidence counts k - Q as noise. It is in the variance too, so it is taken out here.
         unheld = weighted_mean(unexplained(at), weight)
-        floor = signal * tf.maximum(ridge - unheld, recipe.least_noise_share * ridge)
-        ratios = squares / (floor + variance)
+        noise = signal * tf.maximum(ridge - unheld, recipe.least_noise_share * ridge)
+        ratios = squares / (noise + variance)
         total = tf.reduce_sum(weight * ratios, 0) + recipe.scale_prior_rows
         factor = total / (tf.reduce_sum(weight) + recipe.scale_prior_rows)
-        floor *= factor
-        if noise == "auto" and rows.size >= recipe.noise.least_rows:
+        noise *= factor
+        if setup.noise == "auto" and rows.size >= recipe.noise.least_rows:
             if rows.others is not None:
                 columns = OtherColumns.of(recipe.noise, rows, ratios, weight)
-                process, told = process._replace(other_columns=columns), tf.exp(columns(rows))
-            ratios /= told
+                process, ratios = (
+                    process._replace(other_columns=columns),
+                    ratios / tf.exp(columns(rows)),
+                )
             shape = fit_noise_shape(recipe.noise, at, posterior.rotation, units, ratios, weight)
+            process = process._replace(noise_shape=shape)
     else:
-        floor = tf.square(noise / process.features.target_scale)
-        factor = tf.constant(_best_factor(recipe, squares, variance, floor, weight)[0])
+        noise = tf.square(setup.noise / features.target_scale)
+        factor = _best_factor(squares, variance, noise, weight, recipe.validation_prior_rows)
     scaling = process.scaling._replace(
-        noise=floor,
+        noise=noise,
         within_cap=factor,
         beyond_cap=recipe.far_margin * tf.maximum(factor, 1),
-        cap=cap,
+        cap=tf.constant(np.quantile(variance, recipe.cap_quantile, axis=0)),
         unknown=tf.constant(recipe.far_margin, tf.float64),
-        trust=tf.constant(trust, tf.float64),
-        disagreement=tf.constant(float(full), tf.float64),
+        disagreement=tf.constant(float(setup.layout.full), tf.float64),
     )
-    process = process._replace(noise_shape=shape, scaling=scaling)
-    if not repeats.repeated.any():
-        return process
-    # All that was fitted to rows as they came. New inputs are like those that were left out whole.
-    usual = told * shape.factor(at, units) * (floor + factor * variance)
-    ratio = weighted_mean(new_squares / usual, weight * repeats.once)
-    if full:
-        known = KnownInputs.of(rows.inputs.numpy()[repeats.first], len(signal))
-        process = process._replace(known_inputs=known)
-    return _rescaled(problem, process, ratio / weighted_mean(squares / usual, weight))
+    return process._replace(scaling=scaling)
 
 
-def _rescaled(problem: Problem, process: GaussianProcess, factor: Any) -> GaussianProcess:
-    """With a `factor` on the variance, but for that of known inputs. The excess never shrinks."""
-    scaling = process.scaling
-    known = process.known_inputs
-    margin = problem.recipe.scaling.far_margin
-    scaling = scaling._replace(
-        noise=scaling.noise * (factor if _fits_noise(problem) else 1),
-        within_cap=scaling.within_cap * factor,
-        beyond_cap=tf.maximum(scaling.beyond_cap, margin * scaling.within_cap * factor),
+def _validated(problem: Problem, process: GaussianProcess, rows: Rows) -> GaussianProcess:
+    """With one more factor on the variance of ordinary rows. A known noise stays."""
+    recipe, scaling = problem.recipe.scaling, process.scaling
+    moments, fits_noise = (
+        process.moments(problem.setup.family, rows),
+        isinstance(problem.setup.noise, str),
     )
-    if known is not None and _fits_noise(problem):
-        known = known._replace(log_factor=known.log_factor - np.log(factor))
-    return process._replace(scaling=scaling, known_inputs=known)
-
-
-def _fits_noise(problem: Problem) -> bool:
-    return isinstance(problem.setup.noise, str)
-
-
-def _scaled_by_ordinary_rows(
-    problem: Problem, process: GaussianProcess, rows: Rows
-) -> GaussianProcess:
-    """Fits a factor and the disagreement's discount for each output."""
-    recipe, extrapolation = problem.recipe.scaling, process.extrapolation
-    moments = process.moments(problem.setup.family, rows)
-    fixed = moments.excess + float(not _fits_noise(problem)) * moments.noise
-    scaled = tf.nn.relu(moments.function + moments.noise - fixed)
-    weight, squares = rows.relative_weight(), tf.square(rows.target - rows.mean)
-
-    def fit(disagreement: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
-        return _best_factor(recipe, squares, scaled, fixed + tf.square(disagreement), weight)
-
-    if extrapolation is None:
-        return _rescaled(problem, process, fit(moments.disagreement)[0])
-    discounts, scale = np.array(recipe.discounts), process.features.target_scale
-    tried = (extrapolation._replace(discount=d) for d in recipe.discounts)
-    factors, costs = zip(*(fit(e.discounted(moments.offset, scale)) for e in tried), strict=True)
-    # Where the rows are too few to tell, the penalty leaves the disagreement undiscounted.
-    best = np.argmin(costs - recipe.discount_penalty * np.log1p(-discounts[:, None]), 0)
-    extrapolation = extrapolation._replace(discount=tf.constant(discounts[best]))
-    return _rescaled(
-        problem, process._replace(extrapolation=extrapolation), np.choose(best, factors)
-    )
-
-
-def _scaled_at_known_inputs(
-    problem: Problem, process: GaussianProcess, rows: Rows
-) -> GaussianProcess:
-    known, moments = process.known_inputs, process.moments(problem.setup.family, rows)
-    if known is None or not _fits_noise(problem):
-        return process
-    scaled = moments.function - moments.excess + moments.noise
+    scaled = tf.nn.relu(moments.function - moments.excess - moments.unknown)
+    scaled += float(fits_noise) * moments.noise
     squares, fixed = tf.square(rows.target - rows.mean), tf.nn.relu(moments.variance - scaled)
-    factor, _ = _best_factor(problem.recipe.scaling, squares, scaled, fixed, rows.relative_weight())
-    return process._replace(
-        known_inputs=known._replace(log_factor=known.log_factor + np.log(factor))
+    weight = with_bounded_pull(problem.recipe.wild, rows).weight
+    factor = _best_factor(squares, scaled, fixed, weight, recipe.validation_prior_rows)
+    scaling = scaling._replace(
+        noise=scaling.noise * (factor if fits_noise else 1),
+        within_cap=scaling.within_cap * factor,
+        beyond_cap=tf.maximum(scaling.beyond_cap, recipe.far_margin * scaling.within_cap * factor),
     )
-
-
-def _scaled_at_new_ids(
-    problem: Problem, process: GaussianProcess, rows: Rows, margin: float = 1
-) -> GaussianProcess:
-    """One factor serves all outputs."""
-    moments, outputs = process.moments(problem.setup.family, rows), rows.mean.shape[1]
-    squares, fixed = margin * tf.square(rows.target - rows.mean), moments.variance - moments.unknown
-    parts = (
-        squares,
-        moments.unknown,
-        tf.nn.relu(fixed),
-        np.tile(rows.relative_weight() / outputs, outputs),
-    )
-    factor, _ = _best_factor(problem.recipe.scaling, *(np.reshape(part, (-1, 1)) for part in parts))
-    return process._replace(
-        scaling=process.scaling._replace(unknown=process.scaling.unknown * factor[0])
-    )
-
-
-def populations(rows: Rows | None, moments: Callable[[Rows], Moments]) -> list[Rows | None]:
-    """The ordinary rows, those with known inputs and those with new ids. None is no rows."""
-    if rows is None:
-        return [None, None, None]
-    found = moments(rows)
-    kind = np.where(np.any(found.unknown, 1), 2, np.ravel(found.repeated))
-    return [rows.take(np.flatnonzero(kind == i)) if np.any(kind == i) else None for i in range(3)]
+    return process._replace(scaling=scaling)
 
 
 def _unscaled(
@@ -301,28 +152,24 @@ def _unscaled(
 
 
 def fit_regression(
-    problem: Problem, features: Features, statistics: Sums, finer: list[np.ndarray] | None
+    problem: Problem, features: Features, statistics: Sums, smoothed: np.ndarray | None
 ) -> GaussianProcess:
+    """`smoothed` are the smoother's means at the training rows, had it not seen their inputs."""
     setup, least = problem.setup, _least_ridge(problem, features)
     known = None if isinstance(setup.noise, str) else tf.square(setup.noise / features.target_scale)
     solver = points_solver(statistics, setup.layout.features[0])
     hyperparameters, _ = maximise_evidence(problem.recipe.prior, statistics, solver, known, least)
     process = _unscaled(setup, features, statistics, solver, hyperparameters)
-    hidden = hidden_error(problem, features.categories, statistics.categories)
-    process = _scaled_by_training_rows(problem, process, _trust(problem, statistics), hidden, finer)
-    process = process.for_method(setup.method)
-    ordinary, repeated, new_ids = populations(
-        problem.validation_rows, partial(process.moments, setup.family)
-    )
-    if ordinary:
-        process = _scaled_by_ordinary_rows(problem, process, ordinary)
-    if repeated:
-        process = _scaled_at_known_inputs(problem, process, repeated)
-    if stand_ins := with_new_ids(problem, features.categories):
-        process = _scaled_at_new_ids(
-            problem, process, stand_ins, problem.recipe.scaling.new_id_margin
-        )
-    return _scaled_at_new_ids(problem, process, new_ids) if new_ids else process
+    process = _scaled(problem, process, smoothed).for_method(setup.method)
+    if smoothed is None:
+        rows = problem.validation_rows
+        return process if rows is None else _validated(problem, process, rows)
+    trust = tf.constant(_trust(problem, statistics), tf.float64)
+    process = process._replace(scaling=process.scaling._replace(trust=trust))
+    if not problem.repeats.repeated.any():
+        return process
+    inputs = problem.training_rows.inputs.numpy()[problem.repeats.first]
+    return process._replace(known_inputs=KnownInputs.of(inputs, setup.layout.variances))
 
 
 def unfitted(problem: Problem, features: Features, statistics: Sums) -> GaussianProcess:

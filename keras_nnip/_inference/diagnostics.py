@@ -14,7 +14,6 @@ from keras_nnip._core.recipe import AdviceRecipe
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.posterior import unexplained
 from keras_nnip._gp.problem import Problem, Setup
-from keras_nnip._gp.process import Moments
 
 Notes = dict[str, Any]  # saved as JSON
 
@@ -33,8 +32,9 @@ def wild_values(places: Mapping[str, int]) -> str:
 
 def set_aside(places: Mapping[str, int]) -> str:
     return (
-        f"{wild_values(places)} They lie far beyond all others, and "
-        "the error bars do not allow for more like them. If they are slips or stand for missing "
+        f"{wild_values(places)} They lie far beyond all others. "
+        "Wild targets count only in the tails of predictive() and interval(), and only if they are "
+        "more than two. If they are slips or stand for missing "
         "values, correct them; if they are real, transform that column, as with a logarithm."
     )
 
@@ -158,7 +158,9 @@ def _hints(recipe: AdviceRecipe, figures: Notes) -> list[str]:
         ]
     if net := figures.get("network_centre"):
         fault = (
-            "scored worse than the Normal" if net["worse"] else "was biased, and the network not"
+            "scored worse than a constant variance"
+            if net["worse"]
+            else "was biased, and the network not"
         )
         which = f" for {net['outputs']:,} of the outputs" * (len(figures["noise_sd"]) > 1)
         found += [
@@ -177,19 +179,19 @@ def _hints(recipe: AdviceRecipe, figures: Notes) -> list[str]:
     return found
 
 
-def _float32_error(setup: Setup, blocks: Blocks, rows: Rows, exact: Moments) -> float:
+def _float32_error(setup: Setup, blocks: Blocks, rows: Rows, exact: Any) -> float:
     """`k - Q` cancels: by little on noisy data, and by much where the GP is very sure.
 
     The centre of `predictive()` may be far surer still, so its rounding counts too.
     """
-    parameters = setup.likelihood.parameters(setup, blocks, rows, exact)
+    parameters = exact.parameters
     rounded, rows = cast(
         ({name: blocks[name] for name in ("process", "predictive")}, rows), tf.float32
     )
     with Arithmetic.float32_here().in_use():
-        rough = rounded["process"].moments(setup.family, rows)
-        found = setup.likelihood.parameters(setup, rounded, rows, rough)
-    ratio = tf.math.divide_no_nan(tf.cast(rough.function, tf.float64), exact.function)
+        rough = setup.likelihood.answers(setup, rounded, rows)
+        found, function = rough.parameters, tf.cast(rough.normal.function, tf.float64)
+    ratio = tf.math.divide_no_nan(function, exact.normal.function)
     errors = [np.max(np.abs(np.sqrt(ratio) - 1))]
     if "loc" in found:
         moved = np.abs(found["loc"].numpy() - parameters["loc"].numpy().astype("f"))
@@ -205,15 +207,15 @@ def summarise(problem: Problem, blocks: Blocks, extra: Notes | None = None) -> N
     setup, process = problem.setup, blocks["process"]
     rows = problem.training_rows.last(problem.recipe.advice.judged_rows)
     at, _ = process.locate(setup.family, process.features.embed(rows.inputs), rows.units)
-    moments = process.moments(setup.family, rows)
-    findings = setup.likelihood.diagnose(problem, blocks, rows, moments)
+    answers = setup.likelihood.answers(setup, blocks, rows)
+    findings = setup.likelihood.diagnose(problem, blocks, rows, answers.normal)
     figures = {
         "rows": problem.training.seen,
         "distinct_rows": problem.training.distinct,
         "validation_rows": 0 if problem.validation is None else problem.validation.seen,
         "explained": float(1 - tf.reduce_mean(unexplained(at) / at.prior)),
         "usual_novelty": blocks["reference"].usual_novelty,
-        "float32_error": _float32_error(setup, blocks, rows, moments),
+        "float32_error": _float32_error(setup, blocks, rows, answers),
     }
     notes = with_advice(
         problem.recipe.advice,

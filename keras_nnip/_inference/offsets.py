@@ -12,11 +12,13 @@ from keras_nnip._core.sample import Sample
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Moments
 from keras_nnip._likelihoods import LIKELIHOODS
-from keras_nnip._offsets.counts import Counts, fit_counts
+from keras_nnip._likelihoods.protocol import Answered
+from keras_nnip._offsets.counts import Counts, CountTerms, fit_counts
 from keras_nnip._offsets.exposure import Exposure
+from keras_nnip._predictive.answers import Answers
 from keras_nnip._predictive.fit_scale import rows_to_fit
 from keras_nnip._predictive.johnson_su import mean_less_median
-from keras_nnip._predictive.scoring import scores, validation_figures
+from keras_nnip._predictive.scoring import scores, validation_figures, with_wild_coverage
 
 
 def rest_setup(setup: Setup) -> Setup:
@@ -27,45 +29,56 @@ def rest_setup(setup: Setup) -> Setup:
     return replace(setup, likelihood=LIKELIHOODS["gaussian"], bounds=bounds, finds_edges=False)
 
 
-def moments(setup: Setup, blocks: Blocks, rows: Query) -> Moments:
-    """Of the whole prediction, with or without offsets."""
-    found = blocks["process"].moments(setup.family, without_offsets(rows))
-    return found if rows.offsets is None else blocks["exposure"].scaled(found, rows.factor)
-
-
-def _count_terms(setup: Setup, blocks: Blocks, rows: Query) -> tuple[Moments, tf.Tensor]:
-    """The moments, and how far the smoother would move the prediction."""
-    correction, rest = tf.zeros_like(rows.mean), without_offsets(rows)
+def _count_terms(setup: Setup, blocks: Blocks, rows: Query, normal: Moments) -> CountTerms:
+    change = revisited = tf.zeros_like(rows.mean)
     if setup.layout.full:
         embedded = blocks["process"].features.embed(rows.inputs)
-        correction = blocks["predictive"].correction(embedded, rest.mean)
-    return moments(setup, blocks, rows), rows.factor * correction
+        change, revisited = blocks["predictive"].correction(embedded, without_offsets(rows).mean)
+    return CountTerms(rows.mean, normal, rows.factor * change, revisited)
 
 
-def parameters(setup: Setup, blocks: Blocks, rows: Query) -> dict[str, tf.Tensor]:
-    """The arguments of the likelihood's `predictive`, for rows with offsets."""
-    zeros, factor = tf.zeros_like(rows.mean), rows.factor
+def answers(setup: Setup, blocks: Blocks, rows: Query, gp: Moments | None = None) -> Any:
+    """`Likelihood.answers` for the whole prediction, with or without offsets."""
+    rest, plain = without_offsets(rows), rest_setup(setup)
+    own = plain.likelihood.answers(plain, blocks, rest, gp)
+    if rows.offsets is None:
+        return own
+    zeros, factor, exposure = tf.zeros_like(rows.mean), rows.factor, blocks["exposure"]
     low, high = (zeros + tf.constant(end, zeros.dtype) for end in setup.likelihood.bounds(setup))
-    if setup.likelihood.name == "poisson":
-        found = blocks["counts"].parameters(rows.mean, *_count_terms(setup, blocks, rows))
-        return found | {"low": low, "high": high}
-    rest = without_offsets(rows)
-    own = blocks["process"].moments(setup.family, rest)
-    found = setup.likelihood.parameters(rest_setup(setup), blocks, rest, own)
-    growth = tf.sqrt(blocks["exposure"].scaled(own, factor).variance / own.variance)
+    normal, tails = exposure.scaled(own.normal, factor), own.block and own.block.tails
+    sizes = tails and tails.sizes[:, None] * exposure.noise_sd(factor)
+    if setup.likelihood.counts:
+        shape = blocks["counts"].parameters(_count_terms(setup, blocks, rows, normal))
+        sizes = tails and tf.sqrt(tf.square(shape["loc"]) + sizes) - tf.abs(shape["loc"])
+    else:
+        shape = _real_shape(exposure, rows, own, normal)
+    shape |= {"low": low, "high": high}
+    return Answered(tails.added(shape, sizes) if tails else shape, normal)
+
+
+def _real_shape(exposure: Exposure, rows: Query, own: Answers, normal: Moments) -> dict[str, Any]:
+    """From the `own` answers of the rest, and the whole prediction's `normal`."""
+    found, factor = own.shape, rows.factor
+    growth = tf.sqrt(normal.variance / own.normal.variance)
     # It is the mean that keeps in proportion to the factor, and under a skew not the median.
     lead = mean_less_median(found["scale"], found["tail"], found["skew"])
-    moved = factor * (found["loc"] - rest.mean) + (factor - tf.sign(factor) * growth) * lead
+    moved = factor * (found["loc"] - own.rows.mean) + (factor - tf.sign(factor) * growth) * lead
     # Where a ReLU holds the prediction at 0, the rest is unknown, and so is any correction to it.
-    moved *= 1 - blocks["exposure"].rectified * (1 - tf.sign(tf.abs(rows.mean)))
+    moved *= 1 - exposure.rectified * (1 - tf.sign(tf.abs(rows.mean)))
     return {
         "loc": rows.mean + moved,
         "scale": found["scale"] * growth,
         "tail": found["tail"],
         "skew": found["skew"] * tf.sign(factor),
-        "low": low,
-        "high": high,
     }
+
+
+def count_terms(setup: Setup, blocks: Blocks, rows: Rows) -> CountTerms:
+    plain = rest_setup(setup)
+    own = plain.likelihood.answers(plain, blocks, without_offsets(rows.query)).normal
+    return _count_terms(
+        setup, blocks, rows.query, blocks["exposure"].scaled(own, rows.query.factor)
+    )
 
 
 class Removal(NamedTuple):
@@ -73,13 +86,15 @@ class Removal(NamedTuple):
 
     whole: Setup
     exposure: Exposure | None
+    wild_validation: Rows | None = None
 
     @classmethod
     def of(cls, problem: Problem) -> "Removal":
         rows, known = problem.training_rows, not isinstance(problem.setup.noise, str)
         if rows.offsets is None:
             return cls(problem.setup, None)
-        return cls(problem.setup, Exposure.of(rows, known, problem.network.rectified))
+        exposure = Exposure.of(rows, known, problem.network.rectified)
+        return cls(problem.setup, exposure, problem.wild.validation)
 
     def rows(self, rows: Rows) -> Rows:
         return rows if self.exposure is None else self.exposure.removed(rows)
@@ -96,9 +111,10 @@ class Removal(NamedTuple):
         if not isinstance(setup.noise, str):
             setup = replace(setup, noise=setup.noise / np.exp(self.exposure.log_unit))
         samples = {"training": rest(problem.training), "validation": rest(problem.validation)}
-        return replace(problem, setup=setup, **samples)
+        wild = problem.wild._replace(rows=problem.wild.rows and self.rows(problem.wild.rows))
+        return replace(problem, setup=setup, wild=wild._replace(validation=None), **samples)
 
-    def _restored(self, rows: Rows) -> Rows:
+    def restored(self, rows: Rows) -> Rows:
         assert self.exposure is not None
         rows = self.exposure.restored(rows)
         low, high = self.whole.likelihood.bounds(self.whole)
@@ -110,16 +126,17 @@ class Removal(NamedTuple):
         recipe, setup, outputs = problem.recipe.offsets, self.whole, self.whole.layout.outputs
         most = rows_to_fit(problem.recipe.predictive.scale, outputs)
         rest, bounds = problem.training_rows.last(most), setup.likelihood.bounds(setup)
-        rows = self._restored(rest)
-        terms = found, _ = _count_terms(setup, blocks, rows.query)
+        rows = self.restored(rest)
+        terms = count_terms(setup, blocks, rows)
         prior = Counts._make(np.zeros((len(Counts._fields), outputs)) + np.c_[list(recipe.prior)])
         # The GP has averaged the targets of all the rows, not only of these.
-        means = tf.nn.relu(rows.mean + found.offset), prior.mean_and_variance(rows.mean, *terms)[0]
+        means = tf.nn.relu(rows.mean + terms.normal.offset), prior.mean_and_variance(terms)[0]
         wanted, given = (weighted_mean(mean, rows.weight) + 1e-12 for mean in means)
         prior = prior._replace(bias=np.log(wanted / given))
         counts = fit_counts(recipe, rows, terms, bounds, prior, Counts(*recipe.training_sds))
         # The Normal allows for what the network has memorised, which those rows' errors hide.
-        noise = weighted_mean(blocks["process"].moments(setup.family, rest).noise, rest.weight)
+        own = problem.setup.likelihood.answers(problem.setup, blocks, rest).normal
+        noise = weighted_mean(own.noise, rest.weight)
         seen = weighted_mean(tf.square(rest.target - rest.mean), rest.weight)
         hidden = tf.nn.relu(tf.math.log(noise / (seen + 1e-300)))
         counts = counts._replace(
@@ -127,8 +144,8 @@ class Removal(NamedTuple):
         )
         if problem.validation_rows is None:
             return counts
-        rows = self._restored(problem.validation_rows.part(0, most))
-        terms = _count_terms(setup, blocks, rows.query)
+        rows = self.restored(problem.validation_rows.part(0, most))
+        terms = count_terms(setup, blocks, rows)
         return fit_counts(recipe, rows, terms, bounds, counts, Counts(*recipe.validation_sds))
 
     def finished(self, problem: Problem, blocks: Blocks) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -137,15 +154,20 @@ class Removal(NamedTuple):
             return {}, {}
         setup, new = self.whole, dict[str, Any](exposure=self.exposure)
         unseen = {**blocks, **new, "predictive": blocks.get("unseen", blocks["predictive"])}
-        rows = self._restored(problem.training_rows.last(problem.recipe.advice.judged_rows))
-        noise = tf.reduce_mean(moments(setup, unseen, rows.query).noise, 0)
-        figures: dict[str, Any] = {"noise_sd": np.sqrt(noise).tolist()}
-        if setup.likelihood.name == "poisson":
+        rows = self.restored(problem.training_rows.last(problem.recipe.advice.judged_rows))
+        figures: dict[str, Any] = {}
+        if setup.likelihood.counts:
             new["counts"] = unseen["counts"] = self._counts(problem, unseen)
             figures["network_centre"] = None
+        noise = tf.reduce_mean(answers(setup, unseen, rows.query).normal.noise, 0)
+        figures["noise_sd"] = np.sqrt(noise).tolist()
+
+        def judged(rows: Rows) -> dict[str, float]:
+            parameters, normal = answers(setup, unseen, rows.query)
+            predictive = setup.likelihood.predictive(**parameters)
+            return validation_figures(rows, normal.variance, scores(predictive, rows))
+
         if problem.validation_rows is not None:
-            rows = self._restored(problem.validation_rows)
-            predictive = setup.likelihood.predictive(**parameters(setup, unseen, rows.query))
-            variance = moments(setup, unseen, rows.query).variance
-            figures |= validation_figures(rows, variance, scores(predictive, rows))
+            rows = self.restored(problem.validation_rows)
+            figures |= with_wild_coverage(judged, rows, self.wild_validation)
         return new, figures

@@ -14,6 +14,7 @@ from keras_nnip._core.sample import Sample
 from keras_nnip._drift import sketch
 from keras_nnip._gp.categories import fit_categories
 from keras_nnip._gp.features import full_features, unit_features
+from keras_nnip._gp.one_hot import OneHot
 from keras_nnip._gp.problem import Network, Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess
 from keras_nnip._gp.scaling import unfitted
@@ -54,7 +55,7 @@ def _update_process(setup: Setup, blocks: Blocks, rows: Rows) -> GaussianProcess
 
 def _fit_predictive(problem: Problem, blocks: Blocks) -> dict[str, Any]:
     found = problem.setup.likelihood.fit_predictive(problem, blocks)
-    process = {**blocks, **found}["process"]
+    process = blocks["process"]
     if process.known_inputs is None or not np.any(process.known_inputs.checks):
         return found
     # Only now, or rare inputs would have narrowed the bars of new ones.
@@ -65,7 +66,7 @@ def _fit_predictive(problem: Problem, blocks: Blocks) -> dict[str, Any]:
 def _update_predictive(setup: Setup, blocks: Blocks, rows: Rows) -> dict[str, Any]:
     if (absorber := Absorber.of(setup, blocks)) is None:
         return {}
-    block, gram = absorber.absorbed(blocks["gram"], rows, blocks["sums"])
+    block, gram, _ = absorber.absorbed(blocks["gram"], rows, blocks["sums"])
     return {"predictive": block, "gram": gram}
 
 
@@ -85,7 +86,12 @@ def choose_features(problem: Problem) -> Features:
         return unit_features(problem)
     inputs, variances = problem.training_rows.inputs[: recipe.category_rows], setup.layout.variances
     categories = fit_categories(network.slots, inputs, lambda x: network.run(x)[1], variances)
-    return full_features(problem)._replace(categories=categories)
+    features = full_features(problem)._replace(categories=categories)
+    if setup.entries["process"].features.one_hot is None:
+        return features
+    inputs, blank = problem.training_rows.inputs.numpy(), setup.blank("process").features.one_hot
+    one_hot = OneHot.of(inputs, setup.layout.ids, lambda x: network.run(x)[1], recipe.category_rows)
+    return features._replace(one_hot=one_hot or blank)
 
 
 def statistics_of(setup: Setup, features: Features, rows: Rows) -> Sums:

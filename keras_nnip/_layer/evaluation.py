@@ -16,7 +16,7 @@ from keras_nnip._format.stamp import Stamp
 from keras_nnip._gp.problem import Setup
 from keras_nnip._gp.process import Moments
 from keras_nnip._graph.reading import Reading
-from keras_nnip._inference.prediction import ROW_BLOCKS, Part, compute
+from keras_nnip._inference.prediction import ROW_BLOCKS, VARIANCES, Part, compute
 from keras_nnip._layer import from_weights
 from keras_nnip._layer.state import LazyBlocks, Snapshot, Vectors
 from keras_nnip._layer.status import Freshness, Status
@@ -26,8 +26,6 @@ from keras_nnip._private import Phase
 TABLES = ("reference", "correlation", "conformal", "alarms", "tracking", "tracked_groups", "bounds")
 # A variance of 1, for the losses in Keras' steps while a head has no error bars.
 _CONSTANT = {"noise": 1.0, "temperature": 1.0}
-# What the distribution keeps of the part "normal". The other parts read all of it.
-_KEPT = ("epistemic", "noise", "temperature")
 _QUERY = len(Query._fields)
 
 
@@ -85,8 +83,8 @@ def _traced(part: str, setup: Setup, arithmetic: Arithmetic, specs: Any) -> Any:
         blocks = LazyBlocks(setup, dict(zip(dict(sizes), flat, strict=False)), arithmetic.dtype)
         per_row = iter(flat[len(sizes) :])
         rows = Query._make(None if width is None else next(per_row) for width in widths[:_QUERY])
-        normal = dict(zip(Moments._fields, per_row, strict=False))
-        return compute(part, setup, blocks, arithmetic, rows, normal)
+        gp = dict(zip(Moments._fields, per_row, strict=False))
+        return compute(part, setup, blocks, arithmetic, rows, gp)
 
     signature = [tf.TensorSpec([size], tf.float64) for _, size in sizes]
     signature += [tf.TensorSpec([None, width], dtype) for width in widths if width is not None]
@@ -172,8 +170,14 @@ class Evaluation:
         if name == "row":
             has_positions = self.reading.mean.shape.rank > 2
             return {"positions": self.reading.positions()} if has_positions else {}
-        flat, mean = self._flat_part(name), self.reading.mean
-        flat = {key: flat[key] for key in _KEPT} if name == "normal" else flat
+        if name != "normal":
+            flat = {key: v for key, v in self._flat_part(name).items() if key not in VARIANCES}
+        elif self.setup.likelihood.takes_logits or self._usable() is False:
+            flat = {key: self._flat_part("gp")[key] for key in (*VARIANCES, "temperature")}
+        else:
+            flat = {key: self._flat_part("predictive")[key] for key in VARIANCES}
+            flat["temperature"] = self._flat_part("gp")["temperature"]
+        mean = self.reading.mean
         if mean.shape.rank == 2:
             return flat
         return {
@@ -187,14 +191,15 @@ class Evaluation:
         usable, in_step = self._usable(), self._phase in (Phase.FIT, Phase.TEST)
 
         def stand_in(key: str) -> float:
-            return _CONSTANT.get(key, 0.0) if in_step and name == "normal" else math.nan
+            for_loss = in_step and (name == "gp" or key in VARIANCES)
+            return _CONSTANT.get(key, 0.0) if for_loss else math.nan
 
         if usable is False and name != "predictive":
             zeros = tf.zeros_like(tf.reshape(self.reading.mean[..., :1], [-1, 1]))
-            keys = Moments._fields if name == "normal" else ["novelty"]
+            keys = Moments._fields if name == "gp" else ["novelty"]
             return {key: zeros + stand_in(key) for key in keys}
-        normal = {} if name == "normal" else self._flat_part("normal")
-        run = functools.partial(self._run, name, self._vectors(), self._rows(), normal)
+        gp = {} if name == "gp" else self._flat_part("gp")
+        run = functools.partial(self._run, name, self._vectors(), self._rows(), gp)
         usual, fallback, _ = self._serving or Serving(Arithmetic.float32_here())
         if isinstance(suffices := self._float32_suffices(), bool):
             part = run(usual if suffices else fallback)
@@ -208,13 +213,13 @@ class Evaluation:
         }
 
     def _run(
-        self, name: str, vectors: Vectors, rows: Query, normal: Part, arithmetic: Arithmetic
+        self, name: str, vectors: Vectors, rows: Query, gp: Part, arithmetic: Arithmetic
     ) -> Part:
         if self._serving:
             blocks = LazyBlocks(self.setup, vectors, arithmetic.dtype)
-            return compute(name, self.setup, blocks, arithmetic, rows, normal)
+            return compute(name, self.setup, blocks, arithmetic, rows, gp)
         read = {block: vectors[block] for block in ROW_BLOCKS if block in vectors}
-        per_row = [*rows, *(normal[field] for field in Moments._fields if normal)]
+        per_row = [*rows, *(gp[field] for field in Moments._fields if gp)]
         sizes = tuple((block, vector.shape[0]) for block, vector in read.items())
         widths = tuple(None if tensor is None else tensor.shape[1] for tensor in per_row)
         function = _traced(name, self.setup, arithmetic, (sizes, widths, rows.mean.dtype))

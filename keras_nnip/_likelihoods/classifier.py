@@ -14,7 +14,7 @@ from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
 from keras_nnip._gp.scaling import fit_classifier, temper
 from keras_nnip._gp.sparse import Sums
-from keras_nnip._likelihoods.protocol import Findings, Judgement, Likelihood
+from keras_nnip._likelihoods.protocol import Answered, Findings, Judgement, Likelihood
 from keras_nnip._predictive.classification import ClassSmoothing, class_totals, fit_logits
 from keras_nnip._predictive.smoothing import Agree, Smoothing
 
@@ -76,12 +76,13 @@ class Classifier(Likelihood):
         shares = blocks["smoothed"]
         return {"predictive": fit_logits(problem, blocks["process"], self.exclusive, shares)}
 
-    def parameters(
-        self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments
-    ) -> dict[str, tf.Tensor]:
-        tempered = temper(rows.mean, moments.epistemic, moments.temperature)
-        features = blocks["process"].features
-        return {"logits": blocks["predictive"](features, rows, tempered, self.exclusive)}
+    def answers(
+        self, setup: Setup, blocks: Blocks, rows: Query | Rows, gp: Moments | None = None
+    ) -> Answered:
+        gp = gp or blocks["process"].moments(setup.family, rows)
+        tempered = temper(rows.mean, gp.epistemic, gp.temperature)
+        logits = blocks["predictive"](blocks["process"].features, rows, tempered, self.exclusive)
+        return Answered({"logits": logits}, gp)
 
     def multi_label(self, outputs: int) -> bool:
         return not self.exclusive and outputs > 1
@@ -187,7 +188,7 @@ class Classifier(Likelihood):
         )
         if validation is None:
             return Findings({}, warnings, hints)
-        refined = self.parameters(setup, blocks, rows, moments)["logits"]
+        refined = self.answers(setup, blocks, rows, moments).parameters["logits"]
         logits = {"nll": tempered, "baseline_nll": rows.mean, "predictive_nll": refined}
         figures = {
             name: rows.average(self.negative_log_likelihood(each, rows.target))

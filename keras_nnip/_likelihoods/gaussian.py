@@ -15,10 +15,10 @@ from keras_nnip._gp.process import Features, GaussianProcess, Moments
 from keras_nnip._gp.scaling import fit_regression
 from keras_nnip._gp.sparse import Sums
 from keras_nnip._likelihoods.protocol import Findings, Judgement, Likelihood
+from keras_nnip._predictive.answers import Answers
 from keras_nnip._predictive.fit_centre import CentreSmoothing
 from keras_nnip._predictive.fit_regression import fit_location_scale
 from keras_nnip._predictive.johnson_su import Warped
-from keras_nnip._predictive.regression import LocationScale, normal_parameters
 from keras_nnip._predictive.scoring import (
     EVEN_IN_Z,
     Z95,
@@ -27,6 +27,7 @@ from keras_nnip._predictive.scoring import (
     resolution_figures,
     scores,
     validation_figures,
+    with_wild_coverage,
 )
 from keras_nnip._predictive.smoothing import Agree, Smoothing
 
@@ -80,33 +81,13 @@ class Gaussian(Likelihood):
     def fit_predictive(self, problem: Problem, blocks: Blocks) -> dict[str, Any]:
         if blocks["smoothed"] is None:
             return {"predictive": None, "gram": None}
+        return fit_location_scale(problem, blocks)
 
-        def distribution(process: GaussianProcess, block: LocationScale, rows: Rows) -> Warped:
-            return self._predictive_at(
-                problem.setup, {"process": process, "predictive": block}, rows
-            )
-
-        bounds = self.bounds(problem.setup)
-        return fit_location_scale(problem, blocks, self.counts, bounds, distribution)
-
-    def parameters(
-        self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments
-    ) -> dict[str, tf.Tensor]:
-        zeros = tf.zeros_like(rows.mean)
-        low, high = (zeros + tf.constant(bound, zeros.dtype) for bound in self.bounds(setup))
-        if setup.layout.full:
-            location_scale, features = blocks["predictive"], blocks["process"].features
-            shape = location_scale.parameters(features, rows, moments, self.counts)
-            if not self.counts:
-                shape |= location_scale.edges.arguments(Warped(**shape, low=low, high=high))
-        else:
-            loc, scale = normal_parameters(rows, moments, self.counts)
-            shape = {"loc": loc, "scale": scale, "tail": zeros, "skew": zeros}
-        return shape | {"low": low, "high": high}
-
-    def _predictive_at(self, setup: Setup, blocks: Blocks, rows: Rows) -> Any:
-        moments = blocks["process"].moments(setup.family, rows)
-        return self.predictive(**self.parameters(setup, blocks, rows, moments))
+    def answers(
+        self, setup: Setup, blocks: Blocks, rows: Query | Rows, gp: Moments | None = None
+    ) -> Answers:
+        block = blocks["predictive"] if setup.layout.full else None
+        return Answers(setup, blocks["process"], block, rows, gp)
 
     def predictive(self, **parameters: tf.Tensor) -> Any:
         return Warped(**parameters)
@@ -159,7 +140,7 @@ class Gaussian(Likelihood):
         suspects = np.all(np.concatenate(known) >= 0, 0) & (lows < 0)
         if not problem.training.seen or not suspects.any() or problem.setup.layout.offsets:
             return ()
-        low = self._predictive_at(problem.setup, blocks, rows)._at_score(-Z95).numpy()
+        low = self.answers(problem.setup, blocks, rows).predictive._at_score(-Z95).numpy()
         share = np.mean(low[:, suspects] < 0, 0).max()
         return bool(share > problem.recipe.advice.negative_share) * (
             f"No target is negative, but {share:.0%} of the 95% intervals reach below 0. If "
@@ -167,12 +148,14 @@ class Gaussian(Likelihood):
             'likelihood="poisson" for counts, and use interval() or predictive().',
         )
 
-    def _validation_figures(self, setup: Setup, blocks: Blocks, rows: Rows) -> dict[str, float]:
+    def _validation_figures(self, problem: Problem, blocks: Blocks, rows: Rows) -> dict[str, float]:
         unseen = {**blocks, "predictive": blocks.get("unseen", blocks["predictive"])}
-        variance = blocks["process"].moments(setup.family, rows).variance
-        return validation_figures(
-            rows, variance, scores(self._predictive_at(setup, unseen, rows), rows)
-        )
+
+        def figures(rows: Rows) -> dict[str, float]:
+            found = self.answers(problem.setup, unseen, rows)
+            return validation_figures(rows, found.normal.variance, scores(found.predictive, rows))
+
+        return with_wild_coverage(figures, rows, problem.wild.validation)
 
     def diagnose(self, problem: Problem, blocks: Blocks, rows: Rows, moments: Moments) -> Findings:
         errors = tf.square((rows.target - rows.mean) / blocks["process"].features.target_scale)
@@ -185,6 +168,6 @@ class Gaussian(Likelihood):
             figures |= mismatch_figures(problem.recipe.advice, rows)
             figures |= resolution_figures(problem.recipe.advice, problem.training.rows)
         if problem.validation_rows is not None:
-            figures |= self._validation_figures(problem.setup, blocks, problem.validation_rows)
+            figures |= self._validation_figures(problem, blocks, problem.validation_rows)
         figures |= blocks.get("figures", {})
         return Findings(figures, hints=self._hints(problem, blocks))

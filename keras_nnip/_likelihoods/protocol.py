@@ -15,6 +15,13 @@ from keras_nnip._gp.sparse import Sums
 from keras_nnip._predictive.smoothing import Agree, Smoothing
 
 
+class Answered(NamedTuple):
+    """The two distributions at some rows. Each tensor is `[N, K]` or `[N, 1]`."""
+
+    parameters: dict[str, tf.Tensor]  # of `predictive()`
+    normal: Moments
+
+
 class Findings(NamedTuple):
     """A likelihood's part of the report."""
 
@@ -96,10 +103,10 @@ class Likelihood(ABC):
         """Its part of the report. `rows` are some training rows, and `moments` are theirs."""
 
     @abstractmethod
-    def parameters(
-        self, setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments
-    ) -> dict[str, tf.Tensor]:
-        """The arguments of `predictive`, each `[N, K]` or `[N, 1]`."""
+    def answers(
+        self, setup: Setup, blocks: Blocks, rows: Query | Rows, gp: Moments | None = None
+    ) -> Any:
+        """With the fields of `Answered`. `gp` are the first GP's moments, if they are at hand."""
 
     @abstractmethod
     def predictive(self, **parameters: tf.Tensor) -> Any:

@@ -63,6 +63,15 @@ def median_root(mean: tf.Tensor, scale: tf.Tensor, tail: tf.Tensor, skew: tf.Ten
     return loc[..., 0]
 
 
+class CountTerms(NamedTuple):
+    """Each `[N, K]`."""
+
+    network: tf.Tensor
+    normal: Moments
+    correction: tf.Tensor  # how far the smoother would move the prediction
+    revisited: tf.Tensor  # near 1 where `update`'s rows have come to a far place
+
+
 class Counts(NamedTuple):
     """Each `[K]`. All zeros give about a Poisson around the network's prediction."""
 
@@ -74,24 +83,24 @@ class Counts(NamedTuple):
     log_spread: tf.Tensor  # α, over its usual size
     tail: tf.Tensor
     skew: tf.Tensor
+    follows: tf.Tensor  # 1 if the smoother alone gives the mean at revisited places
 
-    def mean_and_variance(
-        self, network: tf.Tensor, moments: Moments, correction: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """`μ` and `v`. `correction` is the smoother's."""
-        network, far = tf.nn.relu(network), moments.excess + moments.unknown
-        change = self.process_weight * (1 - moments.excess_share) * moments.offset
-        change += self.smoother_weight * correction
+    def mean_and_variance(self, terms: CountTerms) -> tuple[tf.Tensor, tf.Tensor]:
+        """`μ` and `v`."""
+        network, normal = tf.nn.relu(terms.network), terms.normal
+        change = self.process_weight * (1 - normal.excess_share) * normal.offset
+        change += self.smoother_weight * terms.correction
         rate = network * tf.exp(tf.tanh(change / (network + 1e-15)))
-        variance = tf.exp(self.log_usual) * tf.nn.relu(moments.epistemic - far) + far
+        learnt, far = self.follows * terms.revisited, normal.excess + normal.unknown
+        rate += learnt * (tf.nn.relu(network + terms.correction) - rate)
+        usual = normal.epistemic - far - learnt * (2 - learnt) * tf.square(normal.disagreement)
+        variance = tf.exp(self.log_usual) * tf.nn.relu(usual) + far
         folded = tf.sqrt(tf.square(rate) + _FOLDED**2 * variance + _TINY)
         return tf.exp(self.bias) * (rate + folded) / 2, variance
 
-    def parameters(
-        self, network: tf.Tensor, moments: Moments, correction: tf.Tensor
-    ) -> dict[str, tf.Tensor]:
+    def parameters(self, terms: CountTerms) -> dict[str, tf.Tensor]:
         """The arguments of `WarpedCount`, but for the bounds."""
-        mean, variance = self.mean_and_variance(network, moments, correction)
+        mean, variance = self.mean_and_variance(terms)
         # A Poisson's root has an sd of 1/2, and less where counts are rare.
         own = tf.exp(self.log_dispersion) * (mean + 0.2) / (mean + 0.5)
         extra = 0.05 * tf.exp(self.log_spread) * mean + variance / mean
@@ -109,15 +118,15 @@ class Counts(NamedTuple):
 
 
 _MATRIX = tf.TensorSpec([None, None], tf.float64)
-_MOMENTS = Moments._make(len(Moments._fields) * [_MATRIX])
+_TERMS = CountTerms(_MATRIX, Moments._make(len(Moments._fields) * [_MATRIX]), _MATRIX, _MATRIX)
 
 
-@tf.function(input_signature=[*5 * [_MATRIX], _MOMENTS, _MATRIX], autograph=False)
-def _nll(values: Any, bounds: Any, target: Any, weight: Any, *given: Any) -> list[tf.Tensor]:
+@tf.function(input_signature=[*4 * [_MATRIX], _TERMS], autograph=False)
+def _nll(values: Any, bounds: Any, target: Any, weight: Any, terms: Any) -> list[tf.Tensor]:
     """With its gradient in `values`, the fields of `Counts`. One graph serves all fits."""
     with tf.GradientTape() as tape:
         tape.watch(values)
-        found = Counts._make(tf.unstack(values, len(Counts._fields))).parameters(*given)
+        found = Counts._make(tf.unstack(values, len(Counts._fields))).parameters(terms)
         dist = WarpedCount(**found, low=bounds[0], high=bounds[1])
         total = -tf.reduce_sum(weight * dist.log_prob(target))
     return [total, tape.gradient(total, values)]
@@ -127,14 +136,14 @@ def _nll(values: Any, bounds: Any, target: Any, weight: Any, *given: Any) -> lis
 def fit_counts(
     recipe: OffsetRecipe,
     rows: Rows,
-    terms: tuple[Moments, tf.Tensor],
+    terms: CountTerms,
     bounds: np.ndarray,
     prior: Counts,
     sd: Counts,
 ) -> Counts:
     """By penalised likelihood. Where the prior's `sd` is 0, it stays as it is."""
     centre, sds = np.array(prior), np.array(sd)[:, None]
-    given = bounds, rows.target, rows.relative_weight(), rows.mean, *terms
+    given = bounds, rows.target, rows.relative_weight(), terms
 
     def cost(at: np.ndarray) -> tuple[float, np.ndarray]:
         total, gradient = _nll(centre + sds * at.reshape(centre.shape), *given)

@@ -79,4 +79,11 @@ class Absorber(NamedTuple):
         if np.any(revisited):
             revisited = Solver(gram).solve(revisited, ridge.max(keepdims=True))
         weights = block.weights + basis.weights(tf.concat([means, revisited], 1))
-        return block._replace(smoother=basis.smoother, weights=weights), basis.placed_gram(gram)
+        return (
+            block._replace(smoother=basis.smoother, weights=weights),
+            basis.placed_gram(gram),
+            None,
+        )
+
+    def with_evidence(self, *a):
+        return self.block

@@ -43,7 +43,8 @@ def fit_correlation(problem: Problem, blocks: Blocks) -> Correlation | None:
     rows = validation if validation and validation.size >= enough else problem.training_rows
     if rows.mean.shape[1] > recipe.most_side:
         rows = rows.last(recipe.most_side)
-    moments = blocks["process"].moments(problem.setup.family, rows)
+    unseen = {**blocks, "predictive": blocks.get("unseen", blocks["predictive"])}
+    moments = problem.setup.likelihood.answers(problem.setup, unseen, rows).normal
     errors = tf.math.divide_no_nan(rows.target - rows.mean, tf.sqrt(moments.variance))
     errors = np.clip(errors, -recipe.largest_error, recipe.largest_error)
     loadings = loadings_of(recipe, errors, rows.weight.numpy())

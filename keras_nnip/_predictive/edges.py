@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._core.recipe import Recipe
 from keras_nnip._core.rounding import is_on
 from keras_nnip._gp.problem import Problem
 from keras_nnip._predictive.johnson_su import Warped
@@ -22,6 +23,7 @@ class Edges(NamedTuple):
 
     values: tf.Tensor  # one that is missing has the other's value
     shares: tf.Tensor  # of the rows that lay on it; 0 for no edge
+    beyond: tf.Tensor  # how many rows `update` has seen beyond it
 
     @classmethod
     def of(cls, problem: Problem, bounds: np.ndarray, wanted: bool) -> "Edges":
@@ -37,16 +39,30 @@ class Edges(NamedTuple):
         shared = on_end[different].sum(0) >= min(recipe.least_edge_rows, len(different) / 4)
         found = wanted & shared & (shares >= recipe.least_edge_share) & (ends[0] < ends[1])
         found &= ~is_on(ends, bounds)
-        return cls(np.where(found, ends, found[::-1] * ends[::-1]), found * shares)
+        return cls(np.where(found, ends, found[::-1] * ends[::-1]), found * shares, 0 * ends)
+
+    def following(self, recipe: Recipe, target: np.ndarray, new: float, old: float) -> "Edges":
+        """Without those that too many rows have passed. `target` stands for the `new` rows."""
+        values, shares, target = np.asarray(self.values), np.asarray(self.shares), target[:, None]
+        on_edge = is_on(target, values)
+        past = ([[-1], [1]] * (target - values) > 0) & ~on_edge
+        beyond, on = self.beyond + new * past.mean(0), old * shares + new * on_edge.mean(0)
+        most = np.maximum(recipe.wild.lone_rows, recipe.predictive.most_beyond_edge * on)
+        kept = (shares > 0) & np.less_equal(beyond, most)
+        values = np.where(kept, values, kept[::-1] * values[::-1])
+        return Edges._make(
+            map(tf.constant, (values, kept * on / (old + new), kept * np.array(beyond)))
+        )
 
     def within(self, bounds: np.ndarray) -> np.ndarray:
         """`[2, K]`: the edges, and the bounds where there are none."""
         return np.where(np.asarray(self.shares) > 0, self.values, bounds)
 
-    def arguments(self, dist: Warped) -> dict[str, tf.Tensor]:
-        """Those that give `dist` these edges."""
+    def arguments(self, dist: Warped, knees: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Those that give `dist` these edges. A gap ends at the score of a knee, if there is one."""
         (lower, upper), present = tf.unstack(self.values), tf.sign(self.shares)
-        gaps = lower - dist._latent(-_GAP_SCORE), dist._latent(_GAP_SCORE) - upper
+        ends = tf.where(knees > 0, tf.minimum(knees, _GAP_SCORE), _GAP_SCORE)
+        gaps = lower - dist._latent(-ends[0]), dist._latent(ends[1]) - upper
         zeros = tf.zeros_like(dist.loc)
         return {
             "lower_edge": lower + zeros,

@@ -60,11 +60,12 @@ class Centre(NamedTuple):
     # Of the sample's rows, with μ_y for the centre, since the network has seen them all.
     without_row: Terms
     without_input: Terms
+    leverage: np.ndarray  # [K], μ_y's mean one
 
-    def left_out(self, counts: bool) -> list[np.ndarray]:
-        """Those two `μ_y`, in the target's own units."""
-        means = (self.block.target_mean + self.block.target_sd * t.centre for t in self[-2:])
-        return [root_to_count(mean) if counts else mean for mean in means]
+    def left_out(self, counts: bool) -> np.ndarray:
+        """`μ_y` without each row's input, in the target's own units."""
+        mean = self.block.target_mean + self.block.target_sd * self.without_input.centre
+        return root_to_count(mean) if counts else mean
 
 
 class CentreSmoothing(Smoothing):
@@ -152,10 +153,11 @@ class CentreSmoothing(Smoothing):
 
         def terms(left_out: str) -> Terms:
             mu_y, mu_r, log_error = (getattr(means, left_out) for means in (own, residual, local))
-            return Terms(f, mu_y, f + mu_r - mu_y, log_error, None, None)
+            return Terms(f, mu_y, f + mu_r - mu_y, log_error, 0 * weight, 0 * weight)
 
         gram = search.basis.placed_gram(search.solver.gram)
-        return Centre(block, gram, residual.weights, terms("without_row"), terms("without_input"))
+        left_out = terms("without_row"), terms("without_input")
+        return Centre(block, gram, residual.weights, *left_out, own.leverage)
 
 
 def restacked(
@@ -167,7 +169,7 @@ def restacked(
     residual, _ = block.smoother(embedded, centre.residual_weights)
     errors = (block.standardise(latent(rows.target, counts)) - terms.centre).numpy()
     columns = np.stack([terms.disagreement, residual], 2)
-    found = _stacked(recipe, columns, errors, rows.relative_weight())
+    found = _stacked(recipe, columns, errors, rows.weight.numpy())
     own, apart, rest = np.split(block.weights, [len(found), 2 * len(found)], 1)
     weights = np.c_[own + found[:, 0] * apart + found[:, 1] * centre.residual_weights, apart, rest]
     return block._replace(network_weight=block.network_weight + found[:, 0], weights=weights)

@@ -16,8 +16,9 @@ from keras_nnip._core.recipe import ScaleRecipe
 from keras_nnip._predictive.scale_model import COVARIATES, KNOTS, MOST_SCALE, ScaleModel
 from keras_nnip._predictive.scoring import share_inside
 
-MOST_TAIL = 1.3
-_MOST_SKEW = 0.97
+_LEAST_TAIL, MOST_TAIL = 0.02, 2.0
+_MILD_TAIL = -1.56  # the logit of a tail of 0.36
+_MOST_SKEW = 0.995
 _LEVEL = KNOTS  # the place of the log scale's intercept among the coefficients
 
 
@@ -39,7 +40,7 @@ class Intervals(NamedTuple):
 
 def tail_and_skew(coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """From the last two coefficients. Zeros give a mild tail and no skew."""
-    tail = 0.02 + (MOST_TAIL - 0.02) * special.expit(coefficients[:, -2] - 1)
+    tail = _LEAST_TAIL + (MOST_TAIL - _LEAST_TAIL) * special.expit(coefficients[:, -2] + _MILD_TAIL)
     return tail, _MOST_SKEW * np.tanh(coefficients[:, -1])
 
 
@@ -73,7 +74,11 @@ def interval_nll(rows: Intervals, coefficients: np.ndarray) -> tuple[np.ndarray,
             -1 / (slope * scale),
             -standard / slope,
             -1 / slope,
-            (u / slope - z) / tail * (tail - 0.02) * (MOST_TAIL - tail) / (MOST_TAIL - 0.02),
+            (u / slope - z)
+            / tail
+            * (tail - _LEAST_TAIL)
+            * (MOST_TAIL - tail)
+            / (MOST_TAIL - _LEAST_TAIL),
             ((rest + w * skew) / slope - 1) / (rest * tail) * (_MOST_SKEW - skew**2 / _MOST_SKEW),
         )
     )
@@ -154,10 +159,15 @@ class Targets(NamedTuple):
     width: np.ndarray  # [K], half that of a usual count's interval; 0 for real targets
 
 
-class Fitted(NamedTuple):
-    scale_model: ScaleModel
-    coefficients: np.ndarray  # [K, P]
-    usual_error: np.ndarray  # [K], the mean absolute one of the rows
+class Errors(NamedTuple):
+    """A table of rows that the centre has not seen."""
+
+    centre: np.ndarray  # [N, K]
+    covariates: np.ndarray  # [N, K, COVARIATES]
+    targets: Targets
+
+    def weighted(self, factor: np.ndarray | float) -> "Errors":
+        return self._replace(targets=self.targets._replace(weight=self.targets.weight * factor))
 
 
 def rows_to_fit(recipe: ScaleRecipe, outputs: int) -> int:
@@ -192,67 +202,65 @@ def _precisions(recipe: ScaleRecipe, counts: bool) -> np.ndarray:
     )
 
 
+def flat_model(knots: np.ndarray, scale: np.ndarray) -> ScaleModel:
+    """The prior of a first fit: one `scale` `[K]`, a mild tail and no skew."""
+    zeros, slopes = np.zeros(len(knots)), np.zeros((len(knots), COVARIATES))
+    shape = *tail_and_skew(slopes), zeros + MOST_SCALE
+    log_scales = np.log(scale)[:, None] + 0 * knots
+    return ScaleModel(knots, 0 * knots, log_scales, slopes, slopes, slopes, zeros, *shape)
+
+
+def _coefficients(model: ScaleModel, unit: np.ndarray, average: np.ndarray) -> np.ndarray:
+    """Those that give the `model`, for errors in this `unit` and covariates less their `average`."""
+    level = np.sum(model.slopes * average, 1) - np.log(unit)
+    tail = special.logit((model.tail - _LEAST_TAIL) / (MOST_TAIL - _LEAST_TAIL)) - _MILD_TAIL
+    shape = np.clip(np.c_[tail, np.arctanh(model.skew / _MOST_SKEW)], -10, 10)
+    return np.c_[
+        model.shifts / unit[:, None], level, model.log_scales, model.slopes, model.offset, shape
+    ]
+
+
 @on_cpu
 def fit_scale(
     recipe: ScaleRecipe,
-    centre: np.ndarray,
-    covariates: np.ndarray,
-    targets: Targets,
-    knots: np.ndarray,
-    error_unit: np.ndarray,
-    optimism: np.ndarray | float,
-    before: Fitted | None = None,
-) -> Fitted:
-    """Fits training rows; or validation rows, with the training rows' fit `before` as the prior.
+    errors: Errors,
+    before: ScaleModel,
+    optimism: np.ndarray | float = 0.0,
+    prior_share: float = 1.0,
+) -> ScaleModel:
+    """With the model `before` as a prior, whose precisions are the recipe's times `prior_share`.
 
     The scale is then widened by `exp(optimism)`, for what the centre has gained from these rows.
     """
+    (centre, covariates, targets), before = errors, ScaleModel._make(map(np.asarray, before))
     weight = targets.weight[:, 0]
-    usual = (
-        np.average(np.abs(targets.middle - centre), 0, weight) + targets.width
-    ) / error_unit + 1e-3
-    blur = (targets.width == 0) * recipe.resolution * usual * error_unit
-    low, high = ((end - centre) / error_unit for end in _blurred(targets, blur))
-    least, most, average = covariates.min(0), covariates.max(0), covariates.mean(0)
-    scale_model = ScaleModel(*len(ScaleModel._fields) * [None])._replace(knots=tf.constant(knots))
-    spline_basis = scale_model.spline_basis(tf.constant(centre)).numpy()
-    scales = np.concatenate(
-        [np.ones_like(spline_basis[..., :1]), spline_basis, covariates - average], 2
-    )
+    given = before(tf.constant(centre), tf.constant(covariates))[1].numpy()
+    unit = np.exp(np.average(np.log(given), 0, weight))
+    usual = np.average(np.abs(targets.middle - centre), 0, weight) + targets.width + 1e-3 * unit
+    blur = (targets.width == 0) * recipe.resolution * usual
+    low, high = ((end - centre) / unit for end in _blurred(targets, blur))
+    spline = before.spline_basis(tf.constant(centre)).numpy()
+    average = np.average(covariates, 0, weight)
+    scales = np.concatenate([np.ones_like(spline[..., :1]), spline, covariates - average], 2)
     # Only counts and bounded targets get a shift: their median may lie far from their mean.
-    spline_basis = (
-        spline_basis * (np.any(np.isinf(low) | np.isinf(high), 0) | (targets.width > 0))[:, None]
-    )
-    rows = Intervals(
-        low.T,
-        high.T,
-        weight,
-        *(np.ascontiguousarray(v.swapaxes(0, 1)) for v in (spline_basis, scales)),
-    )
+    limited = np.any(np.isinf(low) | np.isinf(high), 0) | (targets.width > 0) | before.shifts.any(1)
+    features = (np.ascontiguousarray(v.swapaxes(0, 1)) for v in (spline * limited[:, None], scales))
+    rows = Intervals(low.T, high.T, weight, *features)
 
-    precision = _precisions(recipe, bool(targets.width.any())) * (
-        1 if before else recipe.training_prior_share
-    )
-    prior = before.coefficients if before else np.zeros((len(knots), len(precision)))
-    start = prior.copy()
-    start[:, _LEVEL] += np.log(usual / (before.usual_error if before else 1))
+    prior = _coefficients(before, unit, average)
+    start, precision = prior.copy(), prior_share * _precisions(recipe, bool(targets.width.any()))
+    share = weight.sum() / (weight.sum() + precision[_LEVEL])
+    start[:, _LEVEL] += share * np.log(usual / np.average(given, 0, weight))
     found = fit_shape(recipe, rows, start, prior, precision)
-    low, high = (((end - centre) / error_unit).T for end in (targets.low, targets.high))
+    low, high = (((end - centre) / unit).T for end in (targets.low, targets.high))
     found[:, _LEVEL] += optimism + _covering(recipe, rows._replace(low=low, high=high), found)
 
     shifts, level, log_scales, slopes, _ = np.split(
         found, np.cumsum([KNOTS, 1, KNOTS, COVARIATES]), 1
     )
-    level = level + np.log(error_unit)[:, None] - np.sum(slopes * average, 1, keepdims=True)
-    scale_model = ScaleModel(
-        knots,
-        shifts * error_unit[:, None],
-        level + log_scales,
-        slopes,
-        least,
-        most,
-        found[:, -3],
-        *tail_and_skew(found),
-        np.full(len(knots), MOST_SCALE),
-    )
-    return Fitted(scale_model, found, usual)
+    level = level + np.log(unit)[:, None] - np.sum(slopes * average, 1, keepdims=True)
+    # A row that hardly counts does not say how far the slopes hold.
+    counted = covariates[weight >= np.median(weight) / 100]
+    ranges = counted.min(0), counted.max(0)
+    model = before.knots, shifts * unit[:, None], level + log_scales, slopes, *ranges, found[:, -3]
+    return ScaleModel._make(map(tf.constant, (*model, *tail_and_skew(found), before.most_scale)))

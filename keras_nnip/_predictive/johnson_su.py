@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
+from scipy import special
 from tensorflow_probability.python.distributions.distribution import DiscreteDistributionMixin
 
 from keras_nnip._core.distributions import TakesArrayIndices, align
@@ -22,9 +23,12 @@ COUNT_OFFSET = 0.25
 # A count that a bijector has taken there and back is whole only to within this.
 _NEARLY_WHOLE = 1e-4
 _MOMENT_SCORES, _SCORES_AT_ONCE = np.linspace(-8, 8, 129), 32
+_QUICK_SCORES = np.linspace(-4, 4, 17)
+_QUICK_MASSES = special.softmax(-(_QUICK_SCORES**2) / 2)
 _PARAMETERS = (
     *("loc", "scale", "tail", "skew", "low", "high"),
     *("lower_edge", "upper_edge", "lower_gap", "upper_gap"),
+    *("lower_knee", "upper_knee", "lower_slope", "upper_slope"),
 )
 
 
@@ -56,6 +60,13 @@ def mean_less_median(scale: tf.Tensor, tail: tf.Tensor, skew: tf.Tensor) -> tf.T
     return scale * skew * (tf.exp(tf.square(tail) / 2) - 1) / tf.maximum(tail, LEAST_TAIL)
 
 
+def latent_variance(scale: tf.Tensor, tail: tf.Tensor, skew: tf.Tensor) -> tf.Tensor:
+    """Of `W`. `tanh` gives `exp(t²) - 1` without cancelling, by ops that every export has."""
+    square = tf.square(tf.maximum(tail, LEAST_TAIL))
+    rise = tf.tanh(square / 2) * (tf.exp(square) + 1)
+    return tf.square(scale) * rise / square * (1 + rise * (1 + tf.square(skew)) / 2)
+
+
 def _standard_normal(dtype: tf.DType = tf.float64) -> Any:
     return tfp.distributions.Normal(tf.zeros([], dtype), 1)
 
@@ -73,7 +84,8 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
     """`Y = clip(W, low, high)`. `log_prob` is a log mass on a bound or an edge, else a log density.
 
     Before that, all `W` from an edge to its gap beyond become the edge, and those further out move
-    in by the gap. Gaps of 0 change nothing, and a missing edge has the other's value.
+    in by the gap. Gaps of 0 change nothing, and a missing edge has the other's value. And before
+    that, `W` is stretched by a slope beyond each knee. Slopes of 1 change nothing.
     """
 
     _wide = tf.float64  # for scores and moments
@@ -93,13 +105,21 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
         upper_gap: tf.Tensor | None = None,
         validate_args: bool = False,
         allow_nan_stats: bool = True,
+        lower_knee: tf.Tensor | None = None,
+        upper_knee: tf.Tensor | None = None,
+        lower_slope: tf.Tensor | None = None,
+        upper_slope: tf.Tensor | None = None,
     ) -> None:
         zero = tf.zeros([], loc.dtype)
         edges = [zero if e is None else e for e in (lower_edge, upper_edge, lower_gap, upper_gap)]
         self.loc, self.scale, self.tail, self.skew = loc, scale, tail, skew
         self.low, self.high = low, high
         self._lower_edge, self._upper_edge, self._lower_gap, self._upper_gap = edges
-        given = dict(zip(_PARAMETERS, (loc, scale, tail, skew, low, high, *edges), strict=True))
+        knees = [zero if knee is None else knee for knee in (lower_knee, upper_knee)]
+        slopes = [zero + 1 if slope is None else slope for slope in (lower_slope, upper_slope)]
+        self._lower_knee, self._upper_knee, self._lower_slope, self._upper_slope = *knees, *slopes
+        values = loc, scale, tail, skew, low, high, *edges, *knees, *slopes
+        given = dict(zip(_PARAMETERS, values, strict=True))
         checks = {"validate_args": validate_args, "allow_nan_stats": allow_nan_stats}
         super().__init__(
             dtype=loc.dtype,
@@ -124,7 +144,13 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
         return [tf.cast(value, self._wide) for value in values]
 
     def _latent(self, z: Any) -> tf.Tensor:
-        return self.loc + warp(z, self.scale, tf.maximum(self.tail, LEAST_TAIL), self.skew)
+        w = self.loc + warp(z, self.scale, tf.maximum(self.tail, LEAST_TAIL), self.skew)
+        w = tf.maximum(w, self._upper_knee + self._upper_slope * (w - self._upper_knee))
+        return tf.minimum(w, self._lower_knee + self._lower_slope * (w - self._lower_knee))
+
+    def _stretches(self) -> list[tf.Tensor]:
+        values = self._lower_knee, self._upper_knee, self._lower_slope, self._upper_slope
+        return [tf.cast(value, self._wide) for value in values]
 
     def _inverse(self, latent: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """`z` and `dW/dz` at a value of `W`, in float64."""
@@ -132,8 +158,11 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
         # An infinite value, such as a missing bound, would make the gradient NaN.
         latent = tf.cast(latent, self._wide)
         infinite = tf.math.is_inf(latent)
-        z, slope = unwarp(tf.where(infinite, loc, latent) - loc, scale, tail, skew)
-        return tf.where(infinite, latent, z), slope
+        w, (lower, upper, down, up) = tf.where(infinite, loc, latent), self._stretches()
+        stretch = tf.where(w < lower, down, 1) * tf.where(w > upper, up, 1)
+        w += (1 - 1 / down) * tf.nn.relu(lower - w) - (1 - 1 / up) * tf.nn.relu(w - upper)
+        z, slope = unwarp(w - loc, scale, tail, skew)
+        return tf.where(infinite, latent, z), slope * stretch
 
     def _at_score(self, z: Any) -> tf.Tensor:
         """The quantile at `Φ(z)`. Infinite scores give the bounds."""
@@ -255,7 +284,23 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
         return [median, first, second]
 
     def _partial_moments(self, a: tf.Tensor, b: tf.Tensor, about: tf.Tensor) -> list[tf.Tensor]:
-        """`E[(W - about)ⁿ; a < z < b]`, for `n` of 1 and 2. `W` is a sum of exponentials of `z`."""
+        """`E[(W - about)ⁿ; a < z < b]`, for `n` of 1 and 2."""
+        (loc, *shape), (lower, upper, down, up) = self._widened(), self._stretches()
+        # A missing knee moves out of the way of the other.
+        below = tf.where(down > 1, tf.clip_by_value(unwarp(lower - loc, *shape)[0], a, b), a)
+        above = tf.where(up > 1, tf.clip_by_value(unwarp(upper - loc, *shape)[0], below, b), b)
+        pieces = [
+            (a, below, lower + (about - lower) / down, down),
+            (below, above, about, tf.ones_like(up)),
+            (above, b, upper + (about - upper) / up, up),
+        ]
+        zeros = tf.zeros_like(below + above + about)
+        *ends, slopes = (tf.stack([zeros + v for v in each]) for each in zip(*pieces, strict=True))
+        first, second = self._unstretched_moments(*ends)
+        return [tf.reduce_sum(slopes * first, 0), tf.reduce_sum(tf.square(slopes) * second, 0)]
+
+    def _unstretched_moments(self, a: tf.Tensor, b: tf.Tensor, about: tf.Tensor) -> list[tf.Tensor]:
+        """The same without the knees, where `W` is a sum of exponentials of `z`."""
         loc, scale, tail, skew = self._widened()
         side, cdf = tf.where(a > 0, -tf.ones_like(a), 1), _standard_normal(self._wide).cdf
 
@@ -272,11 +317,12 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
         return [level * share + waves, second]
 
     def _is_plain(self) -> bool:
-        """Whether `Y` is known to be `W` itself, with no bound or edge."""
+        """Whether `Y` is known to be `W` itself, with no bound, edge or knee."""
         if not tf.executing_eagerly() or isinstance(self, DiscreteDistributionMixin):
             return False
         unbounded = np.isinf(self.low).all() and np.isinf(self.high).all()
-        return bool(unbounded and not np.any(self._lower_gap + self._upper_gap))
+        straight = np.all(self._lower_slope * self._upper_slope == 1)
+        return bool(unbounded and straight and not np.any(self._lower_gap + self._upper_gap))
 
     def _mean(self) -> tf.Tensor:
         if self._is_plain():
@@ -284,6 +330,20 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
             return tf.cast(loc + mean_less_median(*shape), self.dtype)
         median, first, _ = self._moments()
         return tf.clip_by_value(tf.cast(median + first, self.dtype), self.low, self.high)
+
+    def _smooth_quantiles(self, z: tf.Tensor) -> tf.Tensor:
+        return self._at_score(z)
+
+    def _quick_moments(self) -> list[tf.Tensor]:
+        """The mean and the variance to a few per cent, by a sum that has only basic ops."""
+        shape = [-1] + self.loc.shape.rank * [1]
+        z, mass = (
+            tf.constant(v.reshape(shape), self.dtype) for v in (_QUICK_SCORES, _QUICK_MASSES)
+        )
+        median = self._smooth_quantiles(0.0)
+        steps = self._smooth_quantiles(z) - median
+        lead = tf.reduce_sum(mass * steps, 0)
+        return [median + lead, tf.reduce_sum(mass * tf.square(steps - lead), 0)]
 
     def _mean_in_own_dtype(self) -> tf.Tensor:
         """For runtimes that have neither float64 nor infinity. It is within 1e-3 of the scale."""
@@ -312,6 +372,12 @@ class WarpedCount(DiscreteDistributionMixin, Warped):
         count = tf.math.ceil(tf.square(tf.nn.relu(self._latent(z))) - (COUNT_OFFSET + 0.5))
         # Adding 0 turns the -0 of `ceil` into 0.
         return tf.minimum(tf.maximum(count, self.low), self.high) + 0.0
+
+    def _smooth_quantiles(self, z: tf.Tensor) -> tf.Tensor:
+        """A ramp for the step from 0 to 1, and a line for the rest."""
+        count = tf.square(tf.nn.relu(self._latent(z))) - COUNT_OFFSET
+        count = tf.clip_by_value(2 * count - 0.5, 0, 1) + tf.nn.relu(count - 1)
+        return tf.minimum(tf.maximum(count, self.low), self.high)
 
     def _rounded(self, low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """It moves only counts of millions."""

@@ -2,22 +2,25 @@
 
 With `f` the network's output, and `μ_y` and `μ_r` the smoother's means of the targets and of the
 network's residuals, the centre is `c = μ_y + β (f + μ_r - μ_y) + b μ_r`. Ordinary rows, rows whose
-input was seen and rows with new ids each have their own scale and shape. Beyond the data the scale
+input was seen and new categories each have their own scale and shape. Beyond the data the scale
 grows, the tails grow heavier, and the centre returns to `f`.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from keras_nnip._core.graphs import if_any
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.posterior import MIN_VARIANCE
-from keras_nnip._gp.process import Features, Moments
+from keras_nnip._gp.process import Moments
 from keras_nnip._gp.widening import Widening
 from keras_nnip._predictive.edges import Edges
-from keras_nnip._predictive.johnson_su import count_to_root
+from keras_nnip._predictive.johnson_su import count_to_root, latent_variance
 from keras_nnip._predictive.scale_model import ScaleModel
 from keras_nnip._predictive.smoother import Smoother
+from keras_nnip._predictive.split import Split
+from keras_nnip._predictive.tails import Tails
 
 _TINY = 1e-30
 # The tail far from the data. It is heavy, since the size of the error is itself unknown there.
@@ -32,7 +35,7 @@ def latent(values: tf.Tensor, counts: bool) -> tf.Tensor:
 def normal_parameters(
     rows: Query | Rows, moments: Moments, counts: bool
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The Normal's mean and sd; for counts, on the scale of their roots."""
+    """The network's mean and the first GP's sd; for counts, on the scale of their roots."""
     sd = tf.sqrt(moments.variance)
     if not counts:
         return rows.mean, sd
@@ -66,8 +69,11 @@ class LocationScale(NamedTuple):
     edges: Edges
     widening: Widening
     repeated: ScaleModel  # for known inputs
-    new_ids: ScaleModel | None
+    new_ids: ScaleModel  # for new categories
     new_id_radius: tf.Tensor  # [], how much farther than others those rows ordinarily lie
+    tails: Tails
+    split: Split
+    evidence: tf.Tensor  # [2, K], for `update`: the penalised squared residual, and the rows in it
 
     def standardise(self, values: tf.Tensor) -> tf.Tensor:
         return (values - self.target_mean) * self._inverse_sd
@@ -89,14 +95,15 @@ class LocationScale(NamedTuple):
         centre += self.network_weight * network
         return Terms(network, centre, apart + network, local, nearest, revisited)
 
-    def correction(self, embedded: tf.Tensor, mean: tf.Tensor) -> tf.Tensor:
-        """`c - f`, in the target's units. It fades beyond the data."""
+    def correction(self, embedded: tf.Tensor, mean: tf.Tensor) -> list[tf.Tensor]:
+        """`c - f` in the target's units, which fades beyond the data; and `revisited`."""
         terms = self.terms(embedded, mean)
-        distance = self.smoother.beyond(terms.nearest)
-        return self.target_sd * (terms.centre - terms.network) / (1 + tf.square(distance))
+        fading = 1 + tf.square(self.smoother.beyond(terms.nearest))
+        change = self.target_sd * (terms.centre - terms.network) / fading
+        return [change, tf.clip_by_value(terms.revisited, 0, 1) + tf.zeros_like(change)]
 
     def covariates(self, terms: Terms, sd: tf.Tensor, moments: Moments) -> tf.Tensor:
-        """`[N, K, 4]`: the logs of the Normal's sd and noise, the disagreement and local error."""
+        """`[N, K, 4]`: the logs of the first GP's sd and noise, the disagreement, local error."""
         sizes = [
             sd,
             tf.sqrt(moments.noise + _TINY),
@@ -104,42 +111,40 @@ class LocationScale(NamedTuple):
         ]
         return tf.stack([*(tf.math.log(size + _TINY) for size in sizes), terms.local_error], 2)
 
-    def parameters(
-        self, features: Features, rows: Query | Rows, moments: Moments, counts: bool
-    ) -> dict[str, tf.Tensor]:
-        """The arguments of `Warped`, but for the bounds and the edges."""
+    def shape(
+        self, terms: Terms, rows: Query | Rows, moments: Moments, counts: bool
+    ) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+        """The first four arguments of `Warped`, and the share of its variance that is near."""
         mean, sd = normal_parameters(rows, moments, counts)
-        terms = self.terms(features.embed(rows.inputs), mean)
         covariates = self.covariates(terms, sd, moments)
         shape = self.scale_model(terms.centre, covariates)
-        new = tf.zeros_like(mean)
-        if self.new_ids is not None:
-            new = self.new_ids.present * tf.sign(moments.unknown)
-        for model, member in (
-            (self.repeated, self.repeated.present * moments.repeated),
-            (self.new_ids, new),
-        ):
-            if model is not None:
-                own = model(terms.centre, covariates)
-                shape = [tf.where(member > 0, *pair) for pair in zip(own, shape, strict=True)]
-        median, near, tail, skew = shape
+
+        def with_own(shape: list[Any], model: ScaleModel, member: tf.Tensor) -> list[tf.Tensor]:
+            def chosen() -> list[tf.Tensor]:
+                pairs = zip(model(terms.centre, covariates), shape, strict=True)
+                return [tf.where(member > 0, *pair) for pair in pairs]
+
+            return if_any(model.tail, chosen, lambda: [v + tf.zeros_like(mean) for v in shape])
+
+        new = self.new_ids.present * tf.sign(moments.unknown)
+        known = with_own(shape, self.repeated, self.repeated.present * moments.repeated)
+        median, near, tail, skew = with_own(known, self.new_ids, new)
         nearest = terms.nearest - new * self.new_id_radius
         distance = self.smoother.beyond(nearest)
         unvisited = tf.clip_by_value(1 - terms.revisited, 0, 1)
-        # This turns a part of the Normal's variance into standardised units, also for counts.
+        # This turns a part of the GP's variance into standardised units, also for counts.
         normal = tf.square(sd * self._inverse_sd) / (moments.variance + _TINY)
         remote = normal * moments.excess * tf.square(self.far[1])
         remote += moments.excess_share * tf.square(self.far[2] * terms.disagreement)
         remote *= moments.excess_share * tf.square(unvisited)
-        # The errors at new ids, where they have a scale of their own, show all of this already.
+        # The errors at new categories, where they have a scale of their own, show all of this already.
         far = tf.square(self.far[0] * distance) + (1 - new) * (remote + normal * moments.unknown)
         near = tf.sqrt(tf.square(near) + (1 - new) * tf.square(self.widening(terms.nearest)))
         share = far / (far + tf.square(near))
         change = (median - terms.network) / (1 + tf.square(distance))
         scale = tf.maximum(near + tf.sqrt(far + _TINY), MIN_VARIANCE**0.5)
-        return {
-            "loc": mean + self.target_sd * change,
-            "scale": self.target_sd * scale + (1 - tf.sign(self.target_sd)) * sd,
-            "tail": tail + share * (_FAR_TAIL - tf.minimum(tail, _FAR_TAIL)),
-            "skew": skew * (1 - share),
-        }
+        tail, skew = tail + share * (_FAR_TAIL - tf.minimum(tail, _FAR_TAIL)), skew * (1 - share)
+        near_share = tf.minimum(latent_variance(*known[1:]) / latent_variance(scale, tail, skew), 1)
+        scale = self.target_sd * scale + (1 - tf.sign(self.target_sd)) * sd
+        loc = mean + self.target_sd * change
+        return {"loc": loc, "scale": scale, "tail": tail, "skew": skew}, near_share

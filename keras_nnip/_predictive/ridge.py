@@ -14,6 +14,7 @@ class Means(NamedTuple):
     coefficients: tf.Tensor  # of the whitened features that are in use
     weights: np.ndarray  # [F, T], of the smoother's basis
     ridge: np.ndarray  # [T]
+    leverage: np.ndarray  # [T], its mean over the rows
     # Each [N, T]: at the sample's rows, had the fit not seen
     without_row: np.ndarray  # that one copy,
     without_input: np.ndarray  # or any row with its input
@@ -80,6 +81,7 @@ class RidgeSearch:
             coefficients,
             self.basis.weights(coefficients).numpy(),
             ridge,
+            np.mean(leverage, 0),
             without_row=targets - left_out(residual, leverage),
             without_input=targets - left_out(residual, leverage, self.repeats.total),
         )

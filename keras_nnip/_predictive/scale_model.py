@@ -9,10 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._predictive.johnson_su import LEAST_TAIL
-
 KNOTS, COVARIATES = 6, 4
-_ANY_LOG = 100.0
 # In the target's sds. Where all targets lie on bounds or edges, nothing else limits the scale.
 MOST_SCALE = 100.0
 
@@ -29,16 +26,9 @@ class ScaleModel(NamedTuple):
     skew: tf.Tensor  # [K]
     most_scale: tf.Tensor  # [K]; 0 for no limit
 
-    def or_normal(self, outputs: np.ndarray, target_sd: np.ndarray) -> "ScaleModel":
-        """With the Normal's sd, which is the first covariate, for the outputs that are True."""
-        first, log_scales = np.eye(COVARIATES)[0], -np.log(target_sd)[:, None]
-        normal = ScaleModel(
-            self.knots, 0, log_scales, first, -_ANY_LOG, _ANY_LOG, 0, LEAST_TAIL, 0, 0
-        )
-        return ScaleModel._make(
-            tf.constant(np.where(outputs.reshape(-1, *[1] * (own.ndim - 1)), new, own))
-            for new, own in zip(normal, self, strict=True)
-        )
+    def wider(self, logs: np.ndarray) -> "ScaleModel":
+        """With `logs` `[K]` added to the log scale."""
+        return self._replace(log_scales=self.log_scales + np.asarray(logs)[:, None])
 
     def stretch(self, move: np.ndarray) -> tf.Tensor:
         """`[K]`: a move towards the long tail widens too, or it would uncover the steep side."""
@@ -47,8 +37,7 @@ class ScaleModel(NamedTuple):
     def moved(self, move: np.ndarray) -> "ScaleModel":
         """With the median higher by `move` `[K]` scales."""
         stretch = self.stretch(move)
-        log_scales = self.log_scales + tf.math.log(stretch)[:, None]
-        return self._replace(offset=(self.offset + move) / stretch, log_scales=log_scales)
+        return self.wider(np.log(stretch))._replace(offset=(self.offset + move) / stretch)
 
     @property
     def present(self) -> tf.Tensor:

@@ -1,5 +1,6 @@
 """How well a regression's distribution foretold some rows."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -85,6 +86,14 @@ def validation_figures(rows: Rows, variance: tf.Tensor, predictive: Any) -> dict
         for prefix, values in by_prefix.items()
         for name, value in zip(Scores._fields, values, strict=True)
     }
+
+
+def with_wild_coverage(
+    figures: Callable[[Rows], dict[str, float]], rows: Rows, wild: Rows | None
+) -> dict[str, float]:
+    """Wild targets count in the coverages. They would rule the other scores."""
+    pooled = figures(Rows.concat([rows, wild.in_float64()])) if wild else {}
+    return figures(rows) | {name: value for name, value in pooled.items() if "coverage" in name}
 
 
 def resolution_figures(recipe: AdviceRecipe, rows: Rows) -> dict[str, Any]:

@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from keras_nnip._core.linalg import squared_norm
 from keras_nnip._core.recipe import WildRecipe
 from keras_nnip._core.rows import Rows
-from keras_nnip._gp.problem import Problem, Setup
+from keras_nnip._gp.problem import Problem, Setup, Wild
 from keras_nnip._gp.process import GaussianProcess
 
 
@@ -114,6 +115,14 @@ def without_wild(limits: Limits, rows: Rows) -> tuple[Rows, np.ndarray]:
     return _kept(rows, *limits.wild(rows))
 
 
+def _only_wild(rows: Rows, targets: np.ndarray) -> Rows | None:
+    """The rows with wild targets, and with the prediction in place of their other targets."""
+    if not targets.any():
+        return None
+    rows = rows._replace(target=tf.where(targets, rows.target, rows.mean))
+    return rows.take(np.flatnonzero(targets.any(1)))
+
+
 def _limits(recipe: WildRecipe, setup: Setup, raw: bool, rows: Rows) -> Limits:
     return Limits.of(recipe, setup.likelihood.regressed(rows), setup.layout.ids, raw)
 
@@ -139,7 +148,7 @@ def screened(problem: Problem) -> tuple[Problem, Limits, np.ndarray, np.ndarray]
         **problem.notes,
         "flagrant": limits.flagrant(recipe, pooled) or bool(share > recipe.noticeable_share),
     }
-    validation_counts = 0 * counts
+    validation_counts, judged, wild_validation = 0 * counts, [training.rows], None
     if validation is not None:
         kept, found = without_wild(limits, validation.rows)
         # Many more wild rows than in training show a shift. They stay, to widen the error bars.
@@ -147,10 +156,15 @@ def screened(problem: Problem) -> tuple[Problem, Limits, np.ndarray, np.ndarray]
             found[0] <= max(1, 2 * max(recipe.most_wild_share, share) * validation.rows.size)
             and kept.size
         ):
+            judged += [validation.rows]
+            if len(places := np.flatnonzero(limits.wild(validation.rows)[1].any(1))):
+                wild_validation = validation.rows.take(places)
             validation, validation_counts = validation.narrowed(kept), found
+    both = Rows.concat([problem.setup.likelihood.regressed(each) for each in judged])
+    wild = Wild(_only_wild(both, limits.wild(both)[1]), both.size, wild_validation)
     training = training.narrowed(rows) if rows.size else training
     return (
-        replace(problem, training=training, validation=validation, notes=notes),
+        replace(problem, training=training, validation=validation, wild=wild, notes=notes),
         limits,
         counts,
         validation_counts,
@@ -159,10 +173,13 @@ def screened(problem: Problem) -> tuple[Problem, Limits, np.ndarray, np.ndarray]
 
 def without_wild_in_update(
     setup: Setup, process: GaussianProcess, raw: bool, rows: Rows
-) -> tuple[Rows, dict[str, int]]:
-    """New rows may well be far from the old ones, so they are mainly judged among themselves."""
+) -> tuple[Rows, dict[str, int], Rows | None]:
+    """The rows that stay, the `places` of the others, and those with wild targets.
+
+    New rows may well be far from the old ones, so they are mainly judged among themselves.
+    """
     if not rows.size:
-        return rows, {}
+        return rows, {}, None
     recipe = WildRecipe()
     (absurd_size, absurd_error), (lone_size, lone_error) = recipe.absurd_target, recipe.lone_target
     limits = _limits(recipe, setup, raw, rows)
@@ -188,5 +205,5 @@ def without_wild_in_update(
         targets |= lone & (
             rows.size < recipe.small_update and lone.any(1).sum() <= recipe.lone_rows
         )
-    rows, counts = _kept(rows, inputs, targets)
-    return rows, places(counts, limits)
+    kept, counts = _kept(rows, inputs, targets)
+    return kept, places(counts, limits), _only_wild(rows, targets)

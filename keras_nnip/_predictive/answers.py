@@ -1,0 +1,89 @@
+"""A regression's two distributions at some rows: `predictive()`, and the Normal made from it."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip._core.graphs import if_any
+from keras_nnip._core.rows import Query, Rows
+from keras_nnip._gp.problem import Setup
+from keras_nnip._gp.process import GaussianProcess, Moments
+from keras_nnip._predictive.johnson_su import Warped, latent_variance, mean_less_median
+from keras_nnip._predictive.regression import LocationScale, Terms, latent, normal_parameters
+from keras_nnip._predictive.split import Spread
+
+
+class Answers:
+    """Each is computed when first read. With no `block`, both are the first GP's Normal."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        process: GaussianProcess,
+        block: LocationScale | None,
+        rows: Query | Rows,
+        gp: Moments | None = None,
+        terms: Terms | None = None,
+    ) -> None:
+        """`gp` are the `process`'s moments, if they are at hand. `terms` replace the block's."""
+        self.setup, self.block, self.rows, self._counts = (
+            setup,
+            block,
+            rows,
+            setup.likelihood.counts,
+        )
+        self.gp = gp or process.moments(setup.family, rows)
+        zeros = tf.zeros_like(rows.mean)
+        low, high = (
+            zeros + tf.constant(end, zeros.dtype) for end in setup.likelihood.bounds(setup)
+        )
+        if block is None:
+            loc, scale = normal_parameters(rows, self.gp, self._counts)
+            shape = {"loc": loc, "scale": scale, "tail": zeros, "skew": zeros}
+        else:
+            mean = latent(rows.mean, self._counts)
+            self.terms = terms or block.terms(process.features.embed(rows.inputs), mean)
+            shape, self.near_share = block.shape(self.terms, rows, self.gp, self._counts)
+        self.shape = shape | {"low": low, "high": high}
+
+    def _with_edges(self, shape: dict[str, tf.Tensor], knees: tf.Tensor) -> dict[str, tf.Tensor]:
+        assert self.block is not None
+        return shape if self._counts else shape | self.block.edges.arguments(Warped(**shape), knees)
+
+    @cached_property
+    def parameters(self) -> dict[str, tf.Tensor]:
+        """Those of `predictive()`."""
+        if self.block is None:
+            return self.shape
+        return self._with_edges(self.block.tails.added(self.shape), self.block.tails.scores)
+
+    @cached_property
+    def predictive(self) -> Any:
+        return self.setup.likelihood.predictive(**self.parameters)
+
+    @cached_property
+    def spread(self) -> Spread:
+        """Without the wild targets, for which a Normal has no room."""
+        shape, block, mean = self.shape, self.block, self.rows.mean
+        assert block is not None
+
+        def limited() -> list[tf.Tensor]:
+            given = self._with_edges(shape, tf.zeros_like(block.tails.scores))
+            centre, variance = self.setup.likelihood.predictive(**given)._quick_moments()
+            return [centre - mean, variance]
+
+        def plain() -> list[tf.Tensor]:
+            rest = shape["scale"], shape["tail"], shape["skew"]
+            return [shape["loc"] - mean + mean_less_median(*rest), latent_variance(*rest)]
+
+        bounded = np.isfinite(self.setup.likelihood.bounds(self.setup)).any()
+        offset, variance = limited() if bounded else if_any(block.edges.shares, limited, plain)
+        return Spread(offset, variance * self.near_share, variance * (1 - self.near_share))
+
+    @cached_property
+    def normal(self) -> Moments:
+        if self.block is None:
+            return self.gp
+        return self.block.split.moments(self.gp, self.spread, self.setup.noise == "auto")

@@ -1,0 +1,65 @@
+"""Gives targets that were set aside as wild their share of `predictive()`'s tails.
+
+They take no part in the centre or the scale, whose fit they would rule. Instead, as much of each
+tail as they had of the rows is stretched, until it reaches about as far as they did.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from scipy import special
+
+from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.rows import Rows
+from keras_nnip._predictive.johnson_su import LEAST_TAIL, count_to_root, warp
+
+_MOST_SHARE = 0.08  # of both sides, that the rest is widened for
+
+
+def wild_totals(rows: Rows | None, counts: bool) -> Any:
+    """`[2, 2, K]`: how many errors in `W` lie below and above 0, and the sums of their log sizes."""
+    if rows is None:
+        return 0.0
+    target, mean = (np.asarray(v, float) for v in (rows.target, rows.mean))
+    errors = np.subtract(count_to_root(target), count_to_root(mean)) if counts else target - mean
+    sides = np.stack([np.less(errors, 0), np.greater(errors, 0)])
+    return np.stack([sides.sum(1), np.sum(sides * np.log(np.abs(errors) + 1e-300), 1)])
+
+
+class Tails(NamedTuple):
+    """Each `[2, K]` is for the lower tail and the upper. All zeros give none."""
+
+    totals: tf.Tensor  # [2, 2, K], `wild_totals` of the errors in `W`
+    rows: tf.Tensor  # [], that those were among
+    scores: tf.Tensor  # [2, K], the size of `z` at the knee
+    sizes: tf.Tensor  # [2, K], the errors' geometric mean
+    widening: tf.Tensor  # [K], of the scale: the other rows have less than all of the mass
+
+    def plus(self, recipe: Recipe, totals: np.ndarray, rows: float) -> "Tails":
+        """A lone row or two are slips, and would spoil the mean."""
+        (counts, logs), rows = (totals := totals + np.asarray(self.totals)), rows + float(self.rows)
+        shares = np.maximum(counts - recipe.wild.lone_rows, 0) / rows
+        scores = np.where(shares > 0, -special.ndtri(np.clip(shares, 1e-9, 0.25)), 0)
+        sizes = np.where(shares > 0, np.exp(logs / np.maximum(counts, 1)), 0)
+        level = recipe.predictive.scale.kept_level[0]
+        wanted = level / (1 - np.minimum(shares.sum(0), _MOST_SHARE))
+        widening = special.erfinv(wanted) / special.erfinv(level) - 1
+        return Tails._make(
+            tf.constant(v, tf.float64) for v in (totals, rows, scores, sizes, widening)
+        )
+
+    def added(self, shape: dict[str, tf.Tensor], sizes: Any = None) -> dict[str, tf.Tensor]:
+        """A `Warped`'s arguments, with the knees. Other `sizes` may stand in for its own."""
+        scale, sizes = shape["scale"] * (1 + self.widening), self.sizes if sizes is None else sizes
+        rest, found = (
+            (scale, tf.maximum(shape["tail"], LEAST_TAIL), shape["skew"]),
+            {"scale": scale},
+        )
+        for i, (side, sign) in enumerate((("lower", -1), ("upper", 1))):
+            # About the mean of a standard normal beyond the knee.
+            mean = self.scores[i] + 1 / (self.scores[i] + 0.8)
+            knee, further = (warp(sign * z, *rest) for z in (self.scores[i], mean))
+            found[f"{side}_knee"] = tf.sign(self.scores[i]) * (shape["loc"] + knee)
+            found[f"{side}_slope"] = tf.maximum(sizes[i] / (tf.abs(further - knee) + 1e-30), 1)
+        return shape | found
