@@ -1,4 +1,4 @@
-"""Active learning on three UCI sets: picking rows by the GP's variance, against random picking.
+"""Active learning on three UCI sets: `suggest`, against the most uncertain rows and random ones.
 
 With --development it scores other splits on their validation rows, for choosing a rule.
 """
@@ -32,25 +32,11 @@ def top_variance(model: keras.Model, x: np.ndarray) -> np.ndarray:
     return np.argsort(keras_nnip.predict(model, x).epistemic_variance().numpy()[:, 0])[-BATCH:]
 
 
-def total_variance(model: keras.Model, x: np.ndarray) -> np.ndarray:
-    """Picks, one at a time, the row that most reduces the variance summed over all candidates.
-
-    Conditioning the covariance on a pick needs no label.
-    """
-    covariance = keras_nnip.joint(model, x, mean="gp").covariance().numpy().astype("float64")
-    noise = keras_nnip.predict(model, x).noise_variance().numpy()[:, 0]
-    picks: list[int] = []
-    for _ in range(BATCH):
-        variance = covariance.diagonal() + noise
-        gain = np.square(covariance).sum(0) / variance
-        gain[picks] = -np.inf
-        pick = int(gain.argmax())
-        covariance -= np.outer(covariance[pick], covariance[pick] / variance[pick])
-        picks.append(pick)
-    return np.array(picks)
+def suggested(model: keras.Model, x: np.ndarray) -> np.ndarray:
+    return keras_nnip.suggest(model, x, BATCH)
 
 
-RULES: dict[str, Rule] = {"total variance": total_variance, "top variance": top_variance}
+RULES: dict[str, Rule] = {"suggest": suggested, "top variance": top_variance}
 
 
 def take(rows: Rows, index: np.ndarray) -> Rows:

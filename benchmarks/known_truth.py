@@ -95,7 +95,9 @@ def figures(case: Case, seed: int, cache: Path, validated: bool) -> list[float]:
         keras_nnip.calibrate(model, *train[:2], validation_data=validation[:2] * validated or None)
     dist = keras_nnip.predict(model, test.x)
     error = np.ravel(dist.mean()) - test.function
-    noise, epistemic = (np.ravel(v) ** 0.5 for v in (dist.noise_variance(), dist.epistemic_variance()))
+    noise, epistemic = (
+        np.ravel(v) ** 0.5 for v in (dist.noise_variance(), dist.epistemic_variance())
+    )
     held = 100 * np.mean(np.abs(error) <= Z90 * epistemic)
     return [rms(error), rms(noise) / rms(test.noise_sd), rms(epistemic) / rms(error), held]
 

@@ -10,6 +10,7 @@ from keras_nnip._api.explain import explain
 from keras_nnip._api.export import export
 from keras_nnip._api.joint import joint
 from keras_nnip._api.predict import predict
+from keras_nnip._api.suggest import suggest
 from keras_nnip._api.track import track
 from keras_nnip._api.update import update
 from keras_nnip._layer.audit import Audit
@@ -39,6 +40,7 @@ __all__ = [
     "plots",
     "predict",
     "report",
+    "suggest",
     "track",
     "update",
 ]

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
@@ -13,7 +14,7 @@ from keras_nnip._data.calls import call
 from keras_nnip._data.models import by_head, ready_heads
 from keras_nnip._data.new_rows import new_rows
 from keras_nnip._data.reader import readings
-from keras_nnip._gp.joint import joint_factor
+from keras_nnip._gp.joint import correlations, joint_factor
 from keras_nnip._inference import offsets
 from keras_nnip._layer.checks import require_memory
 from keras_nnip._layer.head import SparseGPHead
@@ -72,11 +73,15 @@ def _distribution(head: SparseGPHead, queries: list[Query], centre_on_gp: bool, 
     if not all(tf.reduce_all(tf.math.is_finite(c)) for c in rows if c is not None):
         raise ValueError("Some rows of x have NaN or infinity, which would spoil all. Drop them.")
     blocks = head._state.blocks()
-    moments = offsets.answers(setup, blocks, rows).normal
-    shift, factor = joint_factor(
-        blocks["process"], setup.family, rows, moments, centre_on_gp, noise
+    answers, correlation = (
+        offsets.answers(setup, blocks, rows),
+        correlations(blocks["process"], setup.family, rows),
     )
-    dtype, loc = queries[0].mean.dtype, tf.transpose(rows.mean) + shift
+    factor = joint_factor(correlation, rows, answers.normal, centre_on_gp, noise)
+    loc = rows.mean + float(centre_on_gp) * answers.normal.offset
+    if centre_on_gp and setup.layout.full and np.any(blocks["predictive"].target_sd):
+        loc = setup.likelihood.predictive(**answers.parameters).mean()
+    dtype, loc = queries[0].mean.dtype, tf.transpose(loc)
     if setup.layout.outputs == 1:
         loc, factor = loc[0], tf.squeeze(factor, 0)
     scale = tf.linalg.LinearOperatorLowerTriangular(tf.cast(factor, dtype), is_non_singular=True)
@@ -94,8 +99,8 @@ def joint(model: keras.Model, x: Any, *, mean: str = "network", noise: bool = Fa
     Args:
         model: A calibrated model.
         x: Rows, in any form that `fit` takes.
-        mean: With "network" the variances are `epistemic_variance()`. "gp" centres on the GP's own
-            mean, which learns from `update`, and drops the term for the distance between the two.
+        mean: With "network" the variances are `epistemic_variance()`. "gp" centres on the mean of
+            `predictive()`, which learns from `update`, and drops the distance between the two.
         noise: With True it is over new targets, as for a total across rows. Each row's noise is
             taken as independent of the others'.
 

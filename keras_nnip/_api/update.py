@@ -1,6 +1,6 @@
 """`update`."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from typing import Any
 
 import keras
@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_nnip._conformal import guarantees
 from keras_nnip._core.layout import Blocks
-from keras_nnip._core.recipe import WildRecipe
+from keras_nnip._core.recipe import Recipe, WildRecipe
 from keras_nnip._core.rows import Rows
 from keras_nnip._core.sample import SAMPLE_SIZE, Sample, Sampler
 from keras_nnip._data import passes
@@ -18,11 +18,14 @@ from keras_nnip._data.reader import Reader, distribution_of
 from keras_nnip._data.workers import Workers, together
 from keras_nnip._gp.sparse import Sums
 from keras_nnip._inference import diagnostics, steps
-from keras_nnip._inference.offsets import rest_setup
+from keras_nnip._inference.offsets import followed_counts, rest_setup
 from keras_nnip._inference.steps import statistics_of
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.state import Vectors
 from keras_nnip._predictive.absorb import Absorber
+from keras_nnip._predictive.follow import Arrival
+from keras_nnip._predictive.regression import LocationScale
+from keras_nnip._predictive.tails import wild_totals
 from keras_nnip._screening import contradiction, outliers
 
 _JUDGED_ROWS = 512  # of each few thousand
@@ -62,9 +65,20 @@ def _contradictions(head: SparseGPHead, blocks: Blocks, rows: Rows) -> tuple[np.
     rows = rows.take(np.arange(0, rows.size, 1 + rows.size // _JUDGED_ROWS))
     dist = distribution_of(head, rows)
     familiar = np.asarray(dist.novelty())[:, 0] <= head._state.notes()["usual_novelty"]
+    # A GP that has found no signal gives every row the same novelty.
+    familiar &= np.asarray(dist._part("gp")["excess_share"])[:, 0] < 0.1
     scale = blocks["process"].features.target_scale
     beyond = contradiction.count(dist.predictive(), rows.target, scale, guarantees.widening(blocks))
     return beyond[familiar].sum(0, float), float(familiar.sum())
+
+
+def _with_tails(blocks: Blocks, wild: Any, rows: int) -> dict[str, Any]:
+    """Only a head that has counted its wild targets from the start can go on."""
+    block = blocks["predictive"]
+    if not isinstance(block, LocationScale) or not block.tails.rows:
+        return {}
+    tails = block.tails.plus(Recipe(), wild, rows + wild[0].sum(0).max())
+    return {"predictive": block._replace(tails=tails)}
 
 
 def _updated(
@@ -74,15 +88,22 @@ def _updated(
     sample: Sample,
     sums: Sums | None,
     weighted: bool,
+    wild: Any,
 ) -> Vectors:
+    """`wild` are the `wild_totals` of the targets that were set aside."""
     state, setup, rows = head._state, head._setup(), sample.rows.in_float64()
     stamp, notes, before = state.stamp(), state.notes(), blocks["statistics"].rows
     if not weighted:
         average = before / notes["rows"] / blocks["process"].features.weight_scale
         added, rows = added.times(average), rows._replace(weight=rows.weight * average)
         sums = sums and sums.times(average)
-    exact = sample._replace(rows=rows)
-    new = steps.update(rest_setup(setup), blocks, added, sums, exact, notes["rows"])
+    hashes = blocks["reference"].training, blocks["reference"].validation
+    fresh = not any(each.beyond_chance(*each.repeats(rows.key)) for each in hashes)
+    arrival = Arrival(sample._replace(rows=rows), sums, notes["rows"], fresh)
+    new = steps.update(rest_setup(setup), blocks, added, arrival)
+    if (left_out := new.pop("left_out", None)) and blocks["counts"]:
+        new["counts"] = followed_counts(setup, ChainMap(new, blocks), arrival, *left_out)  # type: ignore[arg-type]
+    new |= _with_tails(ChainMap(new, blocks), wild, sample.seen)  # type: ignore[arg-type]
     new |= dict.fromkeys(guarantees.ENDED_BY_UPDATE)
     notes["rows"] += sample.seen
     if "reference" in new:
@@ -106,9 +127,10 @@ def update(
 ) -> None:
     """Folds new rows into a calibrated model's statistics, without the old rows.
 
-    The network, the inducing points, the hyperparameters and the noise stay. Arguments are as
-    for `calibrate`. Weights are in the units of its weights; with none, each row counts as an
-    average one. Wild values are left out, and a guarantee from `conformalize` ends; both warn.
+    The network stays. The centre, the scale and the edges of `predictive()` follow the rows, and
+    so does the Normal's variance. Arguments are as for `calibrate`. Weights are in the units of its
+    weights; with none, each row counts as an average one. Wild values are set aside, and a
+    guarantee from `conformalize` ends; both warn.
     It refuses targets that the head plainly contradicts at familiar inputs.
 
     >>> far = x[:1] + 3
@@ -125,7 +147,7 @@ def update(
         reader, wild = Reader.of(model), Counter[str]()
         new = {head: _NewRows(Absorber.of(rest_setup(head._setup()), old[head])) for head in old}
 
-        def summand(i: int, rows: Rows) -> tuple[Sums, Any]:
+        def summand(i: int, rows: Rows) -> tuple[Sums, Any, Any]:
             head = reader.heads[i]
             judged = (
                 ()
@@ -134,10 +156,14 @@ def update(
             )
             process, raw = old[head]["process"], head._view.wiring.raw
             rows = rows if rows.offsets is None else old[head]["exposure"].removed(rows)
-            rows, found, _ = outliers.without_wild_in_update(head._setup(), process, raw, rows)
+            rows, found, jumps = outliers.without_wild_in_update(head._setup(), process, raw, rows)
             wild.update(found)
             new[head].add(rows)
-            return statistics_of(head._setup(), process.features, rows), judged
+            setup = rest_setup(head._setup())
+            jumps = wild_totals(jumps, setup.likelihood.counts) + np.zeros(
+                (2, 2, setup.layout.variances)
+            )
+            return statistics_of(setup, process.features, rows), judged, jumps
 
         totals, results = passes.sums(reader, batches, workers, summand), {}
         more = "If they show a real change, calibrate again, or call `track`."
@@ -145,13 +171,14 @@ def update(
         # A slip or two that was set aside is no contradiction.
         slips = float(workers.total(np.float64(wild.total())))
         slips *= slips <= WildRecipe().lone_rows
-        for head, (added, judged) in zip(reader.heads, totals, strict=True):
+        for head, (added, judged, jumps) in zip(reader.heads, totals, strict=True):
             if judged:
                 beyond, familiar = map(np.asarray, judged)
                 contradiction.require_agreement(beyond - slips, float(familiar))
             sample, sums = new[head].pooled(workers)
             if not sample.seen:
                 continue
-            results[head._state] = _updated(head, old[head], added, sample, sums, batches.weighted)
+            given = added, sample, sums, batches.weighted, np.asarray(jumps)
+            results[head._state] = _updated(head, old[head], *given)
             warnings += guarantees.ending(old[head], "update")
         workers.commit(results, warnings)

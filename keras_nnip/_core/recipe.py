@@ -147,6 +147,8 @@ class SmootherRecipe(NamedTuple):
     ridge_doubt: tuple[float, float] = (1e-3, 0.015)  # below this, errors count `ρ^-a` times
     ridge_targets: int = 2**14  # a ridge is chosen on this many, but on no fewer rows than this:
     least_ridge_rows: int = 256
+    ridge_growth: float = 0.1  # in the log of the rows, after which `update` checks the ridge
+    evidence_margin: tuple[float, float] = (2.0, 0.02)  # twice the nats that it may lose, and a row
 
 
 class ScaleRecipe(NamedTuple):
@@ -170,6 +172,7 @@ class ScaleRecipe(NamedTuple):
     validation_optimism_rows: float = 2.0
     most_optimism: float = 0.5
     new_id_margin: float = 1.2  # other columns may tell the network of a training row's category
+    remembered_rows: int = 4096  # in `update`, the scale counts as half the rows, but as no more
     steps: int = 200
     settled: float = 0.003  # it stops once a step would gain fewer nats than this
     # Where the shape cannot fit, the scale keeps this coverage within these standard errors,

@@ -28,6 +28,13 @@ def _is_shuffled(stream: Any) -> bool:
     return not np.array_equal(starts[0], starts[1])
 
 
+def require_fixed_order(x: Any, reason: str) -> None:
+    if streams.is_stream(x) and _is_shuffled(x):
+        raise ValueError(
+            f"This data set is shuffled, so {reason}. Leave out the shuffling, or pass arrays."
+        )
+
+
 def _some(chunk: Chunk) -> Rows:
     """All of a small table's rows, and ever fewer of a large one's."""
     step = 1 + chunk.row[0] // SAMPLE_SIZE if len(chunk.row) else 1
@@ -61,11 +68,8 @@ def new_rows(
     """Read by calibration's names. `beside` has a label for each row, such as its group."""
     if beside is not None:
         naming.require_plain_rows(*data, beside)
-        if streams.is_stream(data[0]) and _is_shuffled(data[0]):
-            raise ValueError(
-                "This data set is shuffled, so a label for each row, as in `groups` or `by`, "
-                "would go to another row. Leave out the shuffling, or pass arrays."
-            )
+        reason = "a label for each row, as in `groups` or `by`, would go to another row"
+        require_fixed_order(data[0], reason)
     x, names = data[0], naming.Names.of(model)
     if labelled and streams.is_stream(x) and not names.targets and _classifies(model):
         # Only a batch can show whether the labels have names, whose order would need a pass.

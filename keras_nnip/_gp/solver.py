@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.linalg import add_diagonal
+from keras_nnip._core.linalg import add_diagonal, squared_norm
 
 _LEAST_KEPT = 1e-9
 _JITTER = 1e-14  # of the trace
@@ -17,7 +17,7 @@ class Solver:
     """`(G + ρI)⁻¹`, for a Gram matrix `G` and a ridge `ρ`."""
 
     def __init__(self, gram: tf.Tensor) -> None:
-        self.gram = gram
+        self.gram, self._factors = gram, dict[float, tf.Tensor]()
 
     @cached_property
     def spectrum(self) -> tuple[tf.Tensor, tf.Tensor]:
@@ -29,13 +29,27 @@ class Solver:
     def rotated(self, cross: tf.Tensor) -> tf.Tensor:
         return tf.matmul(self.spectrum[1], cross, transpose_a=True)
 
-    def solve(self, cross: tf.Tensor, ridge: np.ndarray) -> tf.Tensor:
-        """With a known ridge for each column, which needs no spectrum."""
-        found, jitter = tf.zeros_like(cross), _JITTER * tf.linalg.trace(self.gram)
+    def _by_ridge(self, ridge: np.ndarray, function: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+        """Each column from the Cholesky factor of its own ridge, which needs no spectrum."""
+        found, jitter = tf.zeros([], self.gram.dtype), _JITTER * tf.linalg.trace(self.gram)
         for value in np.unique(ridge):
-            factor = tf.linalg.cholesky(add_diagonal(self.gram, value + jitter))
-            found = tf.where(ridge == value, tf.linalg.cholesky_solve(factor, cross), found)
+            if value not in self._factors:
+                self._factors[value] = tf.linalg.cholesky(add_diagonal(self.gram, value + jitter))
+            found = tf.where(ridge == value, function(self._factors[value]), found)
         return found
+
+    def solve(self, cross: tf.Tensor, ridge: np.ndarray) -> tf.Tensor:
+        return self._by_ridge(ridge, lambda factor: tf.linalg.cholesky_solve(factor, cross))
+
+    def spread(self, design: tf.Tensor, ridge: np.ndarray) -> tf.Tensor:
+        """`φᵀ (G + ρI)⁻¹ φ`, `[N, K]`. Times a row's weight, it is its leverage."""
+
+        def spread(factor: tf.Tensor) -> tf.Tensor:
+            return squared_norm(
+                tf.transpose(tf.linalg.triangular_solve(factor, tf.transpose(design)))
+            )
+
+        return self._by_ridge(ridge, spread)
 
 
 def left_out(residual: Any, leverage: Any, total: Callable[[Any], Any] = np.asarray) -> np.ndarray:

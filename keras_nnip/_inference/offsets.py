@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.layout import Blocks
+from keras_nnip._core.recipe import Recipe
 from keras_nnip._core.rows import Query, Rows, weighted_mean, without_offsets
 from keras_nnip._core.sample import Sample
 from keras_nnip._gp.problem import Problem, Setup
@@ -17,7 +18,9 @@ from keras_nnip._offsets.counts import Counts, CountTerms, fit_counts
 from keras_nnip._offsets.exposure import Exposure
 from keras_nnip._predictive.answers import Answers
 from keras_nnip._predictive.fit_scale import rows_to_fit
+from keras_nnip._predictive.follow import Arrival, firmness
 from keras_nnip._predictive.johnson_su import mean_less_median
+from keras_nnip._predictive.regression import Terms
 from keras_nnip._predictive.scoring import scores, validation_figures, with_wild_coverage
 
 
@@ -29,11 +32,12 @@ def rest_setup(setup: Setup) -> Setup:
     return replace(setup, likelihood=LIKELIHOODS["gaussian"], bounds=bounds, finds_edges=False)
 
 
-def _count_terms(setup: Setup, blocks: Blocks, rows: Query, normal: Moments) -> CountTerms:
+def _count_terms(own: Answers, rows: Query, normal: Moments) -> CountTerms:
+    """From the `own` answers of the rest, and the whole prediction's `normal`."""
     change = revisited = tf.zeros_like(rows.mean)
-    if setup.layout.full:
-        embedded = blocks["process"].features.embed(rows.inputs)
-        change, revisited = blocks["predictive"].correction(embedded, without_offsets(rows).mean)
+    if own.block is not None:
+        change = own.block.correction(own.terms)
+        revisited += tf.clip_by_value(own.terms.revisited, 0, 1)
     return CountTerms(rows.mean, normal, rows.factor * change, revisited)
 
 
@@ -48,7 +52,7 @@ def answers(setup: Setup, blocks: Blocks, rows: Query, gp: Moments | None = None
     normal, tails = exposure.scaled(own.normal, factor), own.block and own.block.tails
     sizes = tails and tails.sizes[:, None] * exposure.noise_sd(factor)
     if setup.likelihood.counts:
-        shape = blocks["counts"].parameters(_count_terms(setup, blocks, rows, normal))
+        shape = blocks["counts"].parameters(_count_terms(own, rows, normal))
         sizes = tails and tf.sqrt(tf.square(shape["loc"]) + sizes) - tf.abs(shape["loc"])
     else:
         shape = _real_shape(exposure, rows, own, normal)
@@ -73,12 +77,32 @@ def _real_shape(exposure: Exposure, rows: Query, own: Answers, normal: Moments) 
     }
 
 
-def count_terms(setup: Setup, blocks: Blocks, rows: Rows) -> CountTerms:
+def count_terms(setup: Setup, blocks: Blocks, rows: Rows, terms: Terms | None = None) -> CountTerms:
     plain = rest_setup(setup)
-    own = plain.likelihood.answers(plain, blocks, without_offsets(rows.query)).normal
-    return _count_terms(
-        setup, blocks, rows.query, blocks["exposure"].scaled(own, rows.query.factor)
+    block = blocks["predictive"] if setup.layout.full else None
+    own = Answers(plain, blocks["process"], block, without_offsets(rows.query), terms=terms)
+    return _count_terms(own, rows.query, blocks["exposure"].scaled(own.normal, rows.query.factor))
+
+
+def _restored(setup: Setup, exposure: Exposure, rows: Rows) -> Rows:
+    """The rows as they came, before their offsets were taken out."""
+    rows, (low, high) = exposure.restored(rows), setup.likelihood.bounds(setup)
+    target = tf.round(rows.target) if setup.likelihood.counts else rows.target
+    return rows._replace(target=tf.clip_by_value(target, low, high))
+
+
+def followed_counts(
+    setup: Setup, blocks: Blocks, arrival: Arrival, rows: Rows, terms: Terms
+) -> Counts:
+    """Refitted to an `update`'s rows, each left out."""
+    recipe, rows = Recipe(), _restored(setup, blocks["exposure"], rows)
+    firm = firmness(recipe.predictive.scale, arrival, rows.size) / max(np.mean(rows.weight), 1e-9)
+    sds, bounds = (
+        np.divide(recipe.offsets.validation_sds, firm**0.5),
+        setup.likelihood.bounds(setup),
     )
+    found = count_terms(setup, blocks, rows, terms)
+    return fit_counts(recipe.offsets, rows, found, bounds, blocks["counts"], Counts(*sds))
 
 
 class Removal(NamedTuple):
@@ -114,19 +138,16 @@ class Removal(NamedTuple):
         wild = problem.wild._replace(rows=problem.wild.rows and self.rows(problem.wild.rows))
         return replace(problem, setup=setup, wild=wild._replace(validation=None), **samples)
 
-    def restored(self, rows: Rows) -> Rows:
+    def _restored(self, rows: Rows) -> Rows:
         assert self.exposure is not None
-        rows = self.exposure.restored(rows)
-        low, high = self.whole.likelihood.bounds(self.whole)
-        target = tf.round(rows.target) if self.whole.likelihood.name == "poisson" else rows.target
-        return rows._replace(target=tf.clip_by_value(target, low, high))
+        return _restored(self.whole, self.exposure, rows)
 
     def _counts(self, problem: Problem, blocks: Blocks) -> Counts:
         """The training rows set the spread, but only validation rows can judge the centre."""
         recipe, setup, outputs = problem.recipe.offsets, self.whole, self.whole.layout.outputs
         most = rows_to_fit(problem.recipe.predictive.scale, outputs)
         rest, bounds = problem.training_rows.last(most), setup.likelihood.bounds(setup)
-        rows = self.restored(rest)
+        rows = self._restored(rest)
         terms = count_terms(setup, blocks, rows)
         prior = Counts._make(np.zeros((len(Counts._fields), outputs)) + np.c_[list(recipe.prior)])
         # The GP has averaged the targets of all the rows, not only of these.
@@ -144,7 +165,7 @@ class Removal(NamedTuple):
         )
         if problem.validation_rows is None:
             return counts
-        rows = self.restored(problem.validation_rows.part(0, most))
+        rows = self._restored(problem.validation_rows.part(0, most))
         terms = count_terms(setup, blocks, rows)
         return fit_counts(recipe, rows, terms, bounds, counts, Counts(*recipe.validation_sds))
 
@@ -154,7 +175,7 @@ class Removal(NamedTuple):
             return {}, {}
         setup, new = self.whole, dict[str, Any](exposure=self.exposure)
         unseen = {**blocks, **new, "predictive": blocks.get("unseen", blocks["predictive"])}
-        rows = self.restored(problem.training_rows.last(problem.recipe.advice.judged_rows))
+        rows = self._restored(problem.training_rows.last(problem.recipe.advice.judged_rows))
         figures: dict[str, Any] = {}
         if setup.likelihood.counts:
             new["counts"] = unseen["counts"] = self._counts(problem, unseen)
@@ -168,6 +189,6 @@ class Removal(NamedTuple):
             return validation_figures(rows, normal.variance, scores(predictive, rows))
 
         if problem.validation_rows is not None:
-            rows = self.restored(problem.validation_rows)
+            rows = self._restored(problem.validation_rows)
             figures |= with_wild_coverage(judged, rows, self.wild_validation)
         return new, figures

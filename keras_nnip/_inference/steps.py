@@ -21,8 +21,8 @@ from keras_nnip._gp.scaling import unfitted
 from keras_nnip._gp.sparse import Sums
 from keras_nnip._novelty import fit as novelty
 from keras_nnip._novelty import reference
-from keras_nnip._predictive.absorb import Absorber
 from keras_nnip._predictive.correlation import fit_correlation
+from keras_nnip._predictive.follow import Arrival, followed
 from keras_nnip._predictive.smoothing import Smoothing
 
 
@@ -64,10 +64,7 @@ def _fit_predictive(problem: Problem, blocks: Blocks) -> dict[str, Any]:
 
 
 def _update_predictive(setup: Setup, blocks: Blocks, rows: Rows) -> dict[str, Any]:
-    if (absorber := Absorber.of(setup, blocks)) is None:
-        return {}
-    block, gram, _ = absorber.absorbed(blocks["gram"], rows, blocks["sums"])
-    return {"predictive": block, "gram": gram}
+    return followed(setup, blocks["old"], blocks, blocks["arrival"])
 
 
 STEPS = (
@@ -118,16 +115,15 @@ def fit(
     return blocks
 
 
-def update(
-    setup: Setup, blocks: Blocks, added: Sums, sums: Sums | None, sample: Sample, seen: int
-) -> dict[str, Any]:
-    """The blocks that change when rows join the `seen` ones. `added` and `sums` are of them all."""
+def update(setup: Setup, blocks: Blocks, added: Sums, arrival: Arrival) -> dict[str, Any]:
+    """The blocks that change, among what else the steps have made. `added` is of all the new rows."""
+    sample = arrival.sample
     new = {"statistics": blocks["statistics"].plus(added)}
-    now = ChainMap(new, {"sums": sums}, blocks)  # type: ignore[arg-type]
+    now = ChainMap(new, {"old": blocks, "arrival": arrival}, blocks)  # type: ignore[arg-type]
     for step in STEPS:
         if step.update and (block := step.update(setup, now, sample.rows)) is not None:
             new |= _made(step, block)
-    if (block := reference.updated(setup, blocks, now, sample, seen)) is not None:
+    if (block := reference.updated(setup, blocks, now, sample, arrival.earlier)) is not None:
         new["reference"] = block
     return new
 

@@ -83,7 +83,7 @@ class Counts(NamedTuple):
     log_spread: tf.Tensor  # α, over its usual size
     tail: tf.Tensor
     skew: tf.Tensor
-    follows: tf.Tensor  # 1 if the smoother alone gives the mean at revisited places
+    follows: tf.Tensor  # 1 if the smoother gives the mean at revisited places, and `v` knows it
 
     def mean_and_variance(self, terms: CountTerms) -> tuple[tf.Tensor, tf.Tensor]:
         """`μ` and `v`."""
@@ -91,9 +91,11 @@ class Counts(NamedTuple):
         change = self.process_weight * (1 - normal.excess_share) * normal.offset
         change += self.smoother_weight * terms.correction
         rate = network * tf.exp(tf.tanh(change / (network + 1e-15)))
-        learnt, far = self.follows * terms.revisited, normal.excess + normal.unknown
-        rate += learnt * (tf.nn.relu(network + terms.correction) - rate)
-        usual = normal.epistemic - far - learnt * (2 - learnt) * tf.square(normal.disagreement)
+        rate += self.follows * terms.revisited * (tf.nn.relu(network + terms.correction) - rate)
+        # What the mean has taken of the gap to the smoother is no longer in doubt.
+        taken = tf.square(normal.offset) - tf.square(normal.offset - (rate - network))
+        far = normal.excess + normal.unknown
+        usual = normal.epistemic - far - self.follows * taken
         variance = tf.exp(self.log_usual) * tf.nn.relu(usual) + far
         folded = tf.sqrt(tf.square(rate) + _FOLDED**2 * variance + _TINY)
         return tf.exp(self.bias) * (rate + folded) / 2, variance

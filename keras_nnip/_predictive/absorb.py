@@ -1,5 +1,6 @@
-"""Moves the centre by new rows, by recursive least squares. The scale and the shape stay."""
+"""Moves the centre by new rows, by recursive least squares."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ from keras_nnip._core.blends import blends
 from keras_nnip._core.graphs import quickly
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.linalg import pad_to
-from keras_nnip._core.rows import Rows
+from keras_nnip._core.recipe import SmootherRecipe
+from keras_nnip._core.rows import Rows, weighted_mean
 from keras_nnip._gp.problem import Setup
 from keras_nnip._gp.process import Features
 from keras_nnip._gp.solver import Solver
@@ -31,6 +33,34 @@ def _measured(parts: tuple[LocationScale, Features], rows: Rows, counts: bool) -
     return [embedded, rows.weight * features.weight_scale, tf.concat(wanted, 1)]
 
 
+def _ridge(
+    recipe: SmootherRecipe,
+    solver: Solver,
+    cross: tf.Tensor,
+    ridge: np.ndarray,
+    evidence: np.ndarray,
+) -> np.ndarray:
+    """The least ridge from this one up that the rows' evidence allows, and its penalised residual.
+
+    Few rows may be best interpolated, and more of them would then make the mean swing wildly. It
+    never falls: the sums are of blends, which lack the fine detail that would then be fitted.
+    """
+    (residual, rows), values = evidence, solver.spectrum[0].numpy()[None]
+    ridges = np.maximum(np.c_[list(recipe.ridges)], ridge)[:, None]  # [R, 1, K]
+    explained = np.sum(np.square(solver.rotated(cross)) / (values + ridges), 1)
+    residuals = np.maximum(residual + explained[0] - explained, 1e-300)
+    costs = rows * np.log(residuals) + np.log1p(values / ridges).sum(1)
+    margin = recipe.evidence_margin[0] + recipe.evidence_margin[1] * rows
+    best = np.argmax(costs <= costs.min(0) + margin, 0)
+    return np.take_along_axis(np.stack([ridges[:, 0], residuals]), best[None, None], 1)[:, 0]
+
+
+class Absorbed(NamedTuple):
+    block: LocationScale
+    gram: tf.Tensor
+    leverage: Callable[[np.ndarray], np.ndarray]  # `[n, K]`, of the rows at some places
+
+
 class Absorber(NamedTuple):
     block: LocationScale
     features: Features
@@ -49,14 +79,24 @@ class Absorber(NamedTuple):
         embedded, weight, errors = quickly(_measured, self[:2], rows, self.counts)
         return Sums.of(self.block.smoother.in_use(many_rows=True).design(embedded), errors, weight)
 
+    def with_evidence(self, rows: Rows, total: float) -> LocationScale:
+        """For a block that has just been fitted to `total` rows like these."""
+        block, basis = self.block, self.block.smoother.in_use()
+        errors = _measured(self[:2], rows, self.counts)[2][:, : len(block.ridge)]
+        own = basis.coefficients(block.weights[:, : len(block.ridge)])
+        residual = total * weighted_mean(tf.square(errors), rows.weight)
+        residual += block.ridge * tf.reduce_sum(tf.square(own), 0)
+        return block._replace(evidence=tf.stack([residual, total + 0 * residual]))
+
     def absorbed(
         self,
         gram: tf.Tensor,
         rows: Rows,
         sums: Sums | None = None,
         outputs: np.ndarray | bool = True,
-    ) -> tuple[LocationScale, tf.Tensor]:
-        """The block and the Gram matrix. Only the `outputs` that are True move.
+        recipe: SmootherRecipe | None = None,
+    ) -> Absorbed:
+        """Only the `outputs` that are True move. With a `recipe`, the ridge may change.
 
         `rows` are all the new ones, or else a sample of those in `sums`. Far ones bring points.
         """
@@ -72,18 +112,33 @@ class Absorber(NamedTuple):
             sums, size = old.in_use(many_rows=True).gp.finished(sums), len(sums.cross)
             gram += pad_to(sums.gram - own.gram[:size, :size], *gram.shape)
             cross = pad_to(sums.cross - own.cross[:size], *own.cross.shape)
-        means = Solver(gram + own.gram).solve((cross + own.cross)[:, :-1], np.tile(ridge, 3))
-        means *= np.r_[np.broadcast_to(outputs, ridge.shape), np.ones(2 * len(ridge))]
+        solver, moved, count = Solver(gram + own.gram), (cross + own.cross)[:, :-1], len(ridge)
+        means = solver.solve(moved, np.tile(ridge, 3)).numpy()
+        (residual, before), total = np.asarray(block.evidence), sums or own
+        residual = residual + total.squares[:count] - np.sum(means * moved, 0)[:count]
+        evidence = np.stack([residual, before + total.rows]) * (before > 0)
+        # The spectrum is slow, so the ridge is chosen again only when the rows have grown enough.
+        if (
+            recipe
+            and before[0]
+            and np.ptp(np.log([before[0], evidence[1, 0]]) // recipe.ridge_growth)
+        ):
+            was = basis.coefficients(block.weights[:, :count])
+            now = was + means[:, :count]
+            all_cross = solver.gram @ now + ridge * now
+            ridge, evidence[0] = _ridge(recipe, solver, all_cross, ridge, evidence)
+            means[:, :count] = solver.solve(all_cross, ridge) - was
+        means *= np.r_[np.broadcast_to(outputs, ridge.shape), np.ones(2 * count)]
         # The Gram matrix and `revisited` would show a far row by itself, so they get the blends.
         gram, revisited = gram + hidden.gram, (cross + hidden.cross)[:, -1:]
         if np.any(revisited):
             revisited = Solver(gram).solve(revisited, ridge.max(keepdims=True))
         weights = block.weights + basis.weights(tf.concat([means, revisited], 1))
-        return (
-            block._replace(smoother=basis.smoother, weights=weights),
-            basis.placed_gram(gram),
-            None,
-        )
+        fitted = {"ridge": tf.constant(ridge), "evidence": tf.constant(evidence)}
 
-    def with_evidence(self, *a):
-        return self.block
+        def leverage(places: np.ndarray) -> np.ndarray:
+            design = basis.design(tf.gather(embedded, places))
+            return np.asarray(solver.spread(design, ridge) * tf.gather(weight, places))
+
+        block = block._replace(smoother=basis.smoother, weights=weights, **fitted)
+        return Absorbed(block, basis.placed_gram(gram), leverage)

@@ -68,8 +68,9 @@ def fit_location_scale(problem: Problem, blocks: Blocks) -> dict[str, Any]:
     totals = wild_totals(problem.wild.rows, counts)
     tails = block.tails.plus(problem.recipe, totals, problem.wild.among)
     block = block._replace(tails=tails)
+    total = float(blocks["statistics"].rows)
     absorber, gram = Absorber(block, process.features, counts), centre.gram
-    block = absorber.with_evidence(gram, problem.training_rows, float(blocks["statistics"].rows))
+    block = absorber.with_evidence(problem.training_rows.last(fit.most_rows), total)
     result = {"predictive": block, "unseen": block, "gram": gram, "figures": figures}
     if validation is None:
         return result

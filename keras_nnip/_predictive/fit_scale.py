@@ -260,7 +260,7 @@ def fit_scale(
     )
     level = level + np.log(unit)[:, None] - np.sum(slopes * average, 1, keepdims=True)
     # A row that hardly counts does not say how far the slopes hold.
-    counted = covariates[weight >= np.median(weight) / 100]
+    counted = covariates[weight > np.median(weight) / 100]
     ranges = counted.min(0), counted.max(0)
     model = before.knots, shifts * unit[:, None], level + log_scales, slopes, *ranges, found[:, -3]
     return ScaleModel._make(map(tf.constant, (*model, *tail_and_skew(found), before.most_scale)))

@@ -33,10 +33,15 @@ def _matched(
         for _ in range(_STEPS):
             variance = factor * scaled + far
             share = weight * factor * scaled / variance
-            factor *= (np.sum(share * squares / variance, 0) + prior / factor) / (share.sum(0) + prior)
+            factor *= (np.sum(share * squares / variance, 0) + prior / factor) / (
+                share.sum(0) + prior
+            )
         variance = factor * scaled + far
         cost = np.sum(weight * (np.log(variance) + squares / variance), 0)
-        cost += prior * (np.log(factor) + 1 / factor) + recipe.floor_prior * (floor - recipe.usual_floor) ** 2
+        cost += (
+            prior * (np.log(factor) + 1 / factor)
+            + recipe.floor_prior * (floor - recipe.usual_floor) ** 2
+        )
         found += [[cost, factor * (1 - floor), factor * floor * usual]]
     costs, factors, floors = np.moveaxis(found, 1, 0)
     return [np.choose(costs.argmin(0), values) for values in (factors, floors)]

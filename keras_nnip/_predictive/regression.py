@@ -95,12 +95,10 @@ class LocationScale(NamedTuple):
         centre += self.network_weight * network
         return Terms(network, centre, apart + network, local, nearest, revisited)
 
-    def correction(self, embedded: tf.Tensor, mean: tf.Tensor) -> list[tf.Tensor]:
-        """`c - f` in the target's units, which fades beyond the data; and `revisited`."""
-        terms = self.terms(embedded, mean)
-        fading = 1 + tf.square(self.smoother.beyond(terms.nearest))
-        change = self.target_sd * (terms.centre - terms.network) / fading
-        return [change, tf.clip_by_value(terms.revisited, 0, 1) + tf.zeros_like(change)]
+    def correction(self, terms: Terms) -> tf.Tensor:
+        """`c - f`, in the target's units. It fades beyond the data."""
+        distance = self.smoother.beyond(terms.nearest)
+        return self.target_sd * (terms.centre - terms.network) / (1 + tf.square(distance))
 
     def covariates(self, terms: Terms, sd: tf.Tensor, moments: Moments) -> tf.Tensor:
         """`[N, K, 4]`: the logs of the first GP's sd and noise, the disagreement, local error."""

@@ -31,8 +31,9 @@ class ScaleModel(NamedTuple):
         return self._replace(log_scales=self.log_scales + np.asarray(logs)[:, None])
 
     def stretch(self, move: np.ndarray) -> tf.Tensor:
-        """`[K]`: a move towards the long tail widens too, or it would uncover the steep side."""
-        return 1 + tf.nn.relu(move * self.skew)
+        """`[K]`: the scale changes with a move, so that the steep side of a skew stays covered."""
+        along = move * self.skew
+        return tf.maximum(1 + tf.maximum(along * self.tail, along), 0.5)
 
     def moved(self, move: np.ndarray) -> "ScaleModel":
         """With the median higher by `move` `[K]` scales."""

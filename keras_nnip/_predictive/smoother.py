@@ -154,3 +154,9 @@ class Basis(NamedTuple):
     def weights(self, coefficients: tf.Tensor) -> tf.Tensor:
         """`[F, T]`, from the coefficients of the whitened features."""
         return self.placed(self.gp.weights(coefficients))
+
+    def coefficients(self, weights: tf.Tensor) -> tf.Tensor:
+        """The inverse of `weights`."""
+        whitening = self.gp.inducing.whitening
+        linear, points = tf.split(tf.gather(weights, self.places), [-1, len(whitening)])
+        return tf.concat([linear, tf.linalg.triangular_solve(whitening, points, lower=False)], 0)

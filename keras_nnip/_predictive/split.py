@@ -45,5 +45,3 @@ class Split(NamedTuple):
         )
         pairs = zip(own, gp, strict=True)
         return Moments._make(a if a is b else tf.where(self.factor > 0, a, b) for a, b in pairs)
-
-
