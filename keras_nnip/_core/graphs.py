@@ -31,7 +31,7 @@ def in_graph(function: Callable[..., Any], tensors: tuple, *fixed: Any, xla: boo
 
 
 def if_any(stored: tf.Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-    """`then()`, unless an array of the head's is all zeros. A graph may find that out as it runs."""
+    """`then()`, unless an array of the head's is all zeros. A graph may learn that as it runs."""
     if (known := tf.get_static_value(stored)) is None:
         return tf.cond(tf.reduce_any(stored != 0), then, otherwise)
     return then() if np.any(known) else otherwise()

@@ -30,7 +30,7 @@ class Belief:
 
 
 def greedy(beliefs: list[Belief], copies: np.ndarray, count: int) -> list[int]:
-    """`count` rows in turn, each the best given those before it, and none more than its `copies`."""
+    """`count` rows in turn, each the best given those before it, and at most `copies` times."""
     left, picks = copies.copy(), []
     for _ in range(count):
         picks.append(int(np.where(left > 0, sum(each.gains for each in beliefs), -1).argmax()))

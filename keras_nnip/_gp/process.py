@@ -191,8 +191,8 @@ class GaussianProcess(NamedTuple):
             margin = scaling.disagreement * scale * margins[1]
             disagreement = tf.nn.relu(tf.abs(disagreement) + sign * margin)
         excess *= tf.square(scale)
-        for categories in filter(None, (features.categories, features.one_hot)):
-            share = categories.unknown_share(inputs)
+        kinds = features.categories, features.one_hot
+        for share in (kind.unknown_share(inputs) for kind in kinds if kind is not None):
             unknown += scaling.unknown * share * tf.square(scale)
             novelty += tf.reduce_max(share, 1, keepdims=True)
         function = (

@@ -68,7 +68,7 @@ def _best_factor(squares: Any, scaled: Any, fixed: Any, weight: Any, prior_rows:
 
 
 def _scaled(problem: Problem, process: GaussianProcess, smoothed: Any) -> GaussianProcess:
-    """To the training rows' errors with their inputs left out: about `smoothed`, or else its own."""
+    """To the training rows' errors with their inputs left out: about `smoothed`, or its own."""
     recipe, rows, setup = problem.recipe.scaling, problem.training_rows, problem.setup
     features, posterior = process.features, process.posterior
     signal, ridge = process.hyperparameters

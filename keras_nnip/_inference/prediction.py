@@ -23,9 +23,10 @@ ROW_BLOCKS = ("process", "novelty", "predictive", "exposure", "counts")
 def compute(
     part: str, setup: Setup, blocks: Blocks, arithmetic: Arithmetic, rows: Query, gp: Part
 ) -> Part:
-    """The part "gp", "novelty" or "predictive", in the rows' dtype. `blocks` must be in the arithmetic's.
+    """The part "gp", "novelty" or "predictive", in the rows' dtype.
 
-    A regression's "predictive" also has the Normal's two variances, which are made from it.
+    `blocks` must be in the arithmetic's. A regression's "predictive" also has the Normal's two
+    variances, which are made from it.
     """
     dtype, mean = rows.mean.dtype, rows.mean
     rows, gp = cast((rows, gp), arithmetic.dtype)

@@ -116,7 +116,7 @@ def fit(
 
 
 def update(setup: Setup, blocks: Blocks, added: Sums, arrival: Arrival) -> dict[str, Any]:
-    """The blocks that change, among what else the steps have made. `added` is of all the new rows."""
+    """The blocks that change, among what else the steps have made. `added` is of the new rows."""
     sample = arrival.sample
     new = {"statistics": blocks["statistics"].plus(added)}
     now = ChainMap(new, {"old": blocks, "arrival": arrival}, blocks)  # type: ignore[arg-type]

@@ -45,7 +45,7 @@ class Edges(NamedTuple):
         """Without those that too many rows have passed. `target` stands for the `new` rows."""
         values, shares, target = np.asarray(self.values), np.asarray(self.shares), target[:, None]
         on_edge = is_on(target, values)
-        past = ([[-1], [1]] * (target - values) > 0) & ~on_edge
+        past = (np.c_[[-1, 1]] * (target - values) > 0) & ~on_edge
         beyond, on = self.beyond + new * past.mean(0), old * shares + new * on_edge.mean(0)
         most = np.maximum(recipe.wild.lone_rows, recipe.predictive.most_beyond_edge * on)
         kept = (shares > 0) & np.less_equal(beyond, most)
@@ -59,7 +59,7 @@ class Edges(NamedTuple):
         return np.where(np.asarray(self.shares) > 0, self.values, bounds)
 
     def arguments(self, dist: Warped, knees: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Those that give `dist` these edges. A gap ends at the score of a knee, if there is one."""
+        """Those that give `dist` these edges. A gap ends at a knee's score, if there is one."""
         (lower, upper), present = tf.unstack(self.values), tf.sign(self.shares)
         ends = tf.where(knees > 0, tf.minimum(knees, _GAP_SCORE), _GAP_SCORE)
         gaps = lower - dist._latent(-ends[0]), dist._latent(ends[1]) - upper

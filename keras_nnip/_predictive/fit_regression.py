@@ -42,7 +42,8 @@ def _narrowed(problem: Problem, fit: ScaleFit, block: LocationScale, rows: Rows)
     change = np.zeros(len(block.target_sd))
     for step in 0.5 ** np.arange(2, 7):
         tried = fit.answers(block._replace(scale_model=model.wider(change - step)), rows).predictive
-        inside = share_inside(*tried._scores(rows.target), level)
+        below, up_to = tried._scores(rows.target)
+        inside = share_inside(below, up_to, level)
         change -= step * (np.average(inside, 0, np.ravel(rows.weight)) > level)
     return block._replace(scale_model=model.wider(change))
 

@@ -140,7 +140,7 @@ def _covering(recipe: ScaleRecipe, rows: Intervals, coefficients: np.ndarray) ->
         return share_inside(below, up_to, level) @ weight
 
     found = coverage(change)
-    wanted = np.clip(found, level - slack, level + slack)
+    wanted = np.clip(found, level - slack / 2, level + slack)  # too little is the worse fault
     if np.all(wanted == found):
         return change
     for step in 0.5 ** np.arange(1, 8):
@@ -211,7 +211,7 @@ def flat_model(knots: np.ndarray, scale: np.ndarray) -> ScaleModel:
 
 
 def _coefficients(model: ScaleModel, unit: np.ndarray, average: np.ndarray) -> np.ndarray:
-    """Those that give the `model`, for errors in this `unit` and covariates less their `average`."""
+    """The `model`'s, for errors in this `unit`, and covariates less their `average`."""
     level = np.sum(model.slopes * average, 1) - np.log(unit)
     tail = special.logit((model.tail - _LEAST_TAIL) / (MOST_TAIL - _LEAST_TAIL)) - _MILD_TAIL
     shape = np.clip(np.c_[tail, np.arctanh(model.skew / _MOST_SKEW)], -10, 10)

@@ -43,7 +43,7 @@ def _matched(
             + recipe.floor_prior * (floor - recipe.usual_floor) ** 2
         )
         found += [[cost, factor * (1 - floor), factor * floor * usual]]
-    costs, factors, floors = np.moveaxis(found, 1, 0)
+    costs, factors, floors = np.array(found).swapaxes(0, 1)
     return [np.choose(costs.argmin(0), values) for values in (factors, floors)]
 
 
@@ -53,7 +53,7 @@ def centre_share(
     """The share of the centre's squared error on new targets that is its own, and not noise.
 
     A fit of leverage `h` has learnt `h` times the noise. And the best blend of two means with
-    independent errors keeps `β (1 - β)` of their squared difference, which is `apart` times the whole.
+    independent errors keeps `β (1 - β)` of their squared difference, `apart` times the whole.
     """
     beta = np.clip(network_weight, recipe.least_weight, 1 - recipe.least_weight)
     return np.minimum(leverage / (1 + leverage) + beta * (1 - beta) * apart, recipe.most_share)

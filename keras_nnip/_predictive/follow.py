@@ -96,5 +96,6 @@ def followed(setup: Setup, old: Blocks, new: Blocks, arrival: Arrival) -> dict[s
     for place, field in enumerate(POPULATIONS[:2]):
         own, model = table.weighted(kind[:, None] == place), getattr(block, field)
         if own.targets.weight.sum() > 1e-3 and np.all(model.present):
-            block = block._replace(**{field: _refitted(scale, model, own, firm, too_small)})
+            refitted: Any = _refitted(scale, model, own, firm, too_small)
+            block = block._replace(**{field: refitted})
     return {"predictive": block, "gram": gram, "left_out": (rows, terms)}

@@ -135,7 +135,7 @@ class LocationScale(NamedTuple):
         remote = normal * moments.excess * tf.square(self.far[1])
         remote += moments.excess_share * tf.square(self.far[2] * terms.disagreement)
         remote *= moments.excess_share * tf.square(unvisited)
-        # The errors at new categories, where they have a scale of their own, show all of this already.
+        # Where new categories have a scale of their own, their errors show all of this already.
         far = tf.square(self.far[0] * distance) + (1 - new) * (remote + normal * moments.unknown)
         near = tf.sqrt(tf.square(near) + (1 - new) * tf.square(self.widening(terms.nearest)))
         share = far / (far + tf.square(near))

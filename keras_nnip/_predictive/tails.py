@@ -18,7 +18,7 @@ _MOST_SHARE = 0.08  # of both sides, that the rest is widened for
 
 
 def wild_totals(rows: Rows | None, counts: bool) -> Any:
-    """`[2, 2, K]`: how many errors in `W` lie below and above 0, and the sums of their log sizes."""
+    """`[2, 2, K]`: how many errors in `W` lie below and above 0, and their log sizes' sums."""
     if rows is None:
         return 0.0
     target, mean = (np.asarray(v, float) for v in (rows.target, rows.mean))
