@@ -143,7 +143,7 @@ def _covering(recipe: ScaleRecipe, rows: Intervals, coefficients: np.ndarray) ->
     wanted = np.clip(found, level - slack / 2, level + slack)  # too little is the worse fault
     if np.all(wanted == found):
         return change
-    for step in 0.5 ** np.arange(1, 8):
+    for step in 0.5 ** np.arange(1, 11):  # on the steep side of a skew, a hair matters
         change += step * np.sign(wanted - coverage(change))
     # Where targets tie, coverage moves in jumps, and the scale must not jump it below its level.
     return change * (wanted != found) * (coverage(change) >= np.minimum(found, level - 2 * slack))
