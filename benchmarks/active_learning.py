@@ -3,6 +3,7 @@
 With --development it scores other splits on their validation rows, for choosing a rule.
 """
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -101,6 +102,7 @@ def print_tables(curves: dict[str, np.ndarray]) -> None:
 
 
 def main() -> None:
+    warnings.simplefilter("ignore", keras_nnip.UncertaintyWarning)
     parser = common.parser(__doc__)
     parser.add_argument("--development", action="store_true")
     arguments = parser.parse_args()

@@ -84,6 +84,8 @@ def print_summaries(results: pd.DataFrame) -> None:
     _extremes("RMSE over the network's", rmse, [OURS, OURS + UNVALIDATED, "ensemble"], True)
     nll = _relative(results, "random", "nll", "constant")
     _extremes("NLL less a constant variance's", nll, [NORMAL, NORMAL + UNVALIDATED], False)
+    crps = _relative(results, "random", "crps", "constant")
+    _extremes("CRPS over a constant variance's", crps, [NORMAL, NORMAL + UNVALIDATED], True)
     crps = _relative(results, "random", "crps", OURS)
     parts = [NORMAL, f"{NORMAL} + shape", *(OURS + name for name in ABLATIONS)]
     _extremes(

@@ -73,10 +73,8 @@ def _distribution(head: SparseGPHead, queries: list[Query], centre_on_gp: bool, 
     if not all(tf.reduce_all(tf.math.is_finite(c)) for c in rows if c is not None):
         raise ValueError("Some rows of x have NaN or infinity, which would spoil all. Drop them.")
     blocks = head._state.blocks()
-    answers, correlation = (
-        offsets.answers(setup, blocks, rows),
-        correlations(blocks["process"], setup.family, rows),
-    )
+    answers = offsets.answers(setup, blocks, rows)
+    correlation = correlations(blocks["process"], setup.family, rows)
     factor = joint_factor(correlation, rows, answers.normal, centre_on_gp, noise)
     loc = rows.mean + float(centre_on_gp) * answers.normal.offset
     if centre_on_gp and setup.layout.full and np.any(blocks["predictive"].target_sd):

@@ -158,6 +158,7 @@ def _regression(layout: Layout, counts: bool) -> dict[str, Any]:
         widening=_widening(k),
         repeated=_scale_model("repeated.", k),
         new_ids=_scale_model("new_ids.", k),
+        later=_scale_model("later.", k),
         tails=_part(Tails, "tails.", totals=[2, 2, k], scores=[2, k], sizes=[2, k], widening=[k]),
         split=_part(Split, "split.", **{name: [k] for name in Split._fields}),
         evidence=[2, k],

@@ -33,10 +33,8 @@ def _with_unseen_ids(
 
 def with_new_categories(problem: Problem, features: Features) -> Rows | None:
     """Training rows, with some ids or one-hot categories swapped for unseen ones, if any are."""
-    rows, rng = (
-        problem.training_rows.last(problem.recipe.prior.new_id_rows),
-        np.random.default_rng(0),
-    )
+    rows = problem.training_rows.last(problem.recipe.prior.new_id_rows)
+    rng = np.random.default_rng(0)
     own, kinds = rows.inputs.numpy(), []
     if features.categories is not None:
         kinds += [_with_unseen_ids(problem.network.slots, features.categories, own, rng)]

@@ -67,6 +67,11 @@ def _best_factor(squares: Any, scaled: Any, fixed: Any, weight: Any, prior_rows:
     return tf.constant(np.exp(best))
 
 
+def _keeps_to_noise(setup: Setup, smoothed: Any) -> bool:
+    """A known noise that is too low gives the GP a wild signal, so a `Split` applies it instead."""
+    return smoothed is None and not isinstance(setup.noise, str)
+
+
 def _scaled(problem: Problem, process: GaussianProcess, smoothed: Any) -> GaussianProcess:
     """To the training rows' errors with their inputs left out: about `smoothed`, or its own."""
     recipe, rows, setup = problem.recipe.scaling, problem.training_rows, problem.setup
@@ -84,7 +89,7 @@ def _scaled(problem: Problem, process: GaussianProcess, smoothed: Any) -> Gaussi
     squares, weight = tf.square(errors) + MIN_VARIANCE, weight * problem.repeats.once
     variance = signal * (unexplained(at) + left_out(spread, weight * spread / ridge))
     variance += signal * squared_norm(at.units)
-    if isinstance(setup.noise, str):
+    if not _keeps_to_noise(setup, smoothed):
         # The evidence counts k - Q as noise. It is in the variance too, so it is taken out here.
         unheld = weighted_mean(unexplained(at), weight)
         noise = signal * tf.maximum(ridge - unheld, recipe.least_noise_share * ridge)
@@ -95,10 +100,8 @@ def _scaled(problem: Problem, process: GaussianProcess, smoothed: Any) -> Gaussi
         if setup.noise == "auto" and rows.size >= recipe.noise.least_rows:
             if rows.others is not None:
                 columns = OtherColumns.of(recipe.noise, rows, ratios, weight)
-                process, ratios = (
-                    process._replace(other_columns=columns),
-                    ratios / tf.exp(columns(rows)),
-                )
+                process = process._replace(other_columns=columns)
+                ratios /= tf.exp(columns(rows))
             shape = fit_noise_shape(recipe.noise, at, posterior.rotation, units, ratios, weight)
             process = process._replace(noise_shape=shape)
     else:
@@ -118,10 +121,8 @@ def _scaled(problem: Problem, process: GaussianProcess, smoothed: Any) -> Gaussi
 def _validated(problem: Problem, process: GaussianProcess, rows: Rows) -> GaussianProcess:
     """With one more factor on the variance of ordinary rows. A known noise stays."""
     recipe, scaling = problem.recipe.scaling, process.scaling
-    moments, fits_noise = (
-        process.moments(problem.setup.family, rows),
-        isinstance(problem.setup.noise, str),
-    )
+    moments = process.moments(problem.setup.family, rows)
+    fits_noise = isinstance(problem.setup.noise, str)
     scaled = tf.nn.relu(moments.function - moments.excess - moments.unknown)
     scaled += float(fits_noise) * moments.noise
     squares, fixed = tf.square(rows.target - rows.mean), tf.nn.relu(moments.variance - scaled)
@@ -156,7 +157,8 @@ def fit_regression(
 ) -> GaussianProcess:
     """`smoothed` are the smoother's means at the training rows, had it not seen their inputs."""
     setup, least = problem.setup, _least_ridge(problem, features)
-    known = None if isinstance(setup.noise, str) else tf.square(setup.noise / features.target_scale)
+    keeps = _keeps_to_noise(setup, smoothed)
+    known = tf.square(setup.noise / features.target_scale) if keeps else None
     solver = points_solver(statistics, setup.layout.features[0])
     hyperparameters, _ = maximise_evidence(problem.recipe.prior, statistics, solver, known, least)
     process = _unscaled(setup, features, statistics, solver, hyperparameters)

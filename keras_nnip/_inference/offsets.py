@@ -96,11 +96,11 @@ def followed_counts(
 ) -> Counts:
     """Refitted to an `update`'s rows, each left out."""
     recipe, rows = Recipe(), _restored(setup, blocks["exposure"], rows)
-    firm = firmness(recipe.predictive.scale, arrival, rows.size) / max(np.mean(rows.weight), 1e-9)
-    sds, bounds = (
-        np.divide(recipe.offsets.validation_sds, firm**0.5),
-        setup.likelihood.bounds(setup),
-    )
+    if not (weight := np.mean(rows.weight)):
+        return blocks["counts"]
+    firm = firmness(recipe.predictive.scale, arrival.earlier, rows.size / arrival.sample.seen)
+    sds = np.multiply(recipe.offsets.validation_sds, np.sqrt(weight / firm))
+    bounds = setup.likelihood.bounds(setup)
     found = count_terms(setup, blocks, rows, terms)
     return fit_counts(recipe.offsets, rows, found, bounds, blocks["counts"], Counts(*sds))
 

@@ -28,12 +28,8 @@ class Answers:
         terms: Terms | None = None,
     ) -> None:
         """`gp` are the `process`'s moments, if they are at hand. `terms` replace the block's."""
-        self.setup, self.block, self.rows, self._counts = (
-            setup,
-            block,
-            rows,
-            setup.likelihood.counts,
-        )
+        self.setup, self.block, self.rows = setup, block, rows
+        self._counts = setup.likelihood.counts
         self.gp = gp or process.moments(setup.family, rows)
         zeros = tf.zeros_like(rows.mean)
         low, high = (

@@ -17,9 +17,11 @@ from keras_nnip._gp.sparse import Sums
 from keras_nnip._predictive.absorb import Absorber
 from keras_nnip._predictive.answers import Answers
 from keras_nnip._predictive.fit_scale import Errors, fit_scale, rows_to_fit
-from keras_nnip._predictive.regression import latent
+from keras_nnip._predictive.regression import Terms, latent
 from keras_nnip._predictive.scale_model import ScaleModel
-from keras_nnip._predictive.table import POPULATIONS, errors_of, population_of
+from keras_nnip._predictive.table import errors_of, population_of
+
+_LEAST_ROWS = 0.01  # a smaller weight is not worth a fit
 
 
 class Arrival(NamedTuple):
@@ -31,13 +33,12 @@ class Arrival(NamedTuple):
     are_fresh: bool  # False if it has seen many of these, whose errors would then be too small
 
 
-def firmness(recipe: ScaleRecipe, arrival: Arrival, judged: int) -> float:
-    """How many times firmer than in a calibration the prior is, beside the `judged` rows.
+def firmness(recipe: ScaleRecipe, earlier: float, judged: float) -> float:
+    """How many times firmer than in a calibration the prior is, if a share of new rows is `judged`.
 
-    Older rows count for half, since they showed the errors of an older centre.
+    The `earlier` rows count for half, since they showed the errors of an older centre.
     """
-    remembered = min(arrival.earlier / 2 * judged / arrival.sample.seen, recipe.remembered_rows)
-    return max(remembered / recipe.level_prior, 1)
+    return max(min(earlier / 2 * judged, recipe.remembered_rows) / recipe.level_prior, 1)
 
 
 def _refitted(
@@ -54,12 +55,51 @@ def _refitted(
     return found._replace(least=model.least, most=model.most)
 
 
+class _Table(NamedTuple):
+    """Some of the new rows, each left out."""
+
+    rows: Rows
+    terms: Terms
+    errors: Errors
+    kind: np.ndarray  # [N, 1], its population
+    near: np.ndarray  # [N, 1], the share of its variance that was near, before the update
+    sizes: np.ndarray  # [2, N, K], of its errors before the update, and now
+
+    def too_small(self, member: np.ndarray, growth: float) -> np.ndarray:
+        """The log of a factor that the errors of some rows lack.
+
+        Rows that are alike, as in one stretch of time, flatter each other. Near the data, no fit
+        gains more than its rows have grown.
+        """
+        weight = member * self.errors.targets.weight
+        was, now = np.sum(self.sizes * weight * self.near, 1) + 1e-100
+        return np.maximum(np.log(was / growth / now), 0) * np.average(self.near, 0, weight[:, 0])
+
+
+def _table(before: Answers, after: Answers, sample: Sample, hat: np.ndarray) -> _Table:
+    """Of the `sample`'s rows. `hat` are their leverages."""
+    recipe, block, rows, likelihood = Recipe(), after.block, sample.rows, after.setup.likelihood
+    assert block is not None
+    y, kind = block.standardise(latent(rows.target, likelihood.counts)), population_of(after.gp)
+    kind, repeats = kind[:, None], Repeats.of(recipe.copies, sample)
+    residual = np.asarray(y - after.terms.centre)
+    errors = np.where(kind == 1, left_out(residual, hat), left_out(residual, hat, repeats.total))
+    terms, near = after.terms._replace(centre=y - errors), np.mean(before.near_share, 1)[:, None]
+    # A far row counts only as far as other new rows explain it.
+    familiar = np.maximum(near, 1 - np.minimum(repeats.total(hat), 1).mean(1, keepdims=True))
+    weight = rows.relative_weight() * pull(recipe.wild, errors) * familiar
+    rows = rows._replace(weight=tf.constant(weight * np.where(kind, 1, repeats.once)))
+    bounds = likelihood.bounds(after.setup)
+    table = errors_of(block, rows, after.gp, terms, likelihood.counts, bounds)
+    return _Table(rows, terms, table, kind, near, np.abs([y - before.terms.centre, errors]))
+
+
 def followed(setup: Setup, old: Blocks, new: Blocks, arrival: Arrival) -> dict[str, Any]:
     """The blocks; and as "left_out", some rows and their `Terms` had each not been seen."""
     if (absorber := Absorber.of(setup, old)) is None:
         return {}
-    recipe, sample, counts = Recipe(), arrival.sample, setup.likelihood.counts
-    scale, (new_rows, earlier) = recipe.predictive.scale, (sample.seen, arrival.earlier)
+    recipe, sample, earlier = Recipe(), arrival.sample, arrival.earlier
+    scale = recipe.predictive.scale
     retuning = recipe.predictive.smoother if arrival.are_fresh else None
     block, gram, leverage = absorber.absorbed(
         old["gram"], sample.rows, arrival.sums, recipe=retuning
@@ -67,35 +107,33 @@ def followed(setup: Setup, old: Blocks, new: Blocks, arrival: Arrival) -> dict[s
     # A head with no split has no scale that could follow.
     if not arrival.are_fresh or not np.any(block.split.factor):
         return {"predictive": block, "gram": gram}
-    edges = block.edges.following(recipe, sample.rows.target.numpy(), new_rows, earlier)
-    growth = np.sqrt(1 + new_rows / earlier)
+    edges = block.edges.following(recipe, sample.rows.target.numpy(), sample.seen, earlier)
+    growth = np.sqrt(1 + sample.seen / earlier)
     block = block._replace(edges=edges, split=block.split._replace(odds=block.split.odds / growth))
 
     count = min(sample.rows.size, rows_to_fit(scale, len(block.ridge)), scale.most_training_rows)
-    rows: Rows = sample.rows.part(0, count)
+    rows, judged = sample.rows.part(0, count), count / sample.seen
     before = Answers(setup, old["process"], absorber.block, rows)
     after = Answers(setup, new["process"], block, rows)
-    y, kind = block.standardise(latent(rows.target, counts)), population_of(after.gp)
-    hat, repeats = leverage(np.arange(count)), Repeats.of(recipe.copies, sample._replace(rows=rows))
-    residual = np.asarray(y - after.terms.centre)
-    without_input = left_out(residual, hat, repeats.total)
-    errors = np.where(kind[:, None] == 1, left_out(residual, hat), without_input)
-    terms = after.terms._replace(centre=y - errors)
-    # A far row counts only as far as other new rows explain it.
-    familiar = np.maximum(before.near_share, 1 - np.minimum(repeats.total(hat), 1)).mean(1)
-    weight = rows.relative_weight() * pull(recipe.wild, errors) * familiar[:, None]
-    # Rows that are alike, as in one stretch of time, flatter each other. No fit gains more than
-    # its rows have grown.
-    sizes = (np.abs(e) * weight * before.near_share for e in (y - before.terms.centre, errors))
-    was, now = (np.sum(each, 0) + 1e-100 for each in sizes)
-    too_small = np.maximum(np.log(was / growth / now), 0)
-    rows = rows._replace(weight=tf.constant(weight * np.where(kind[:, None], 1, repeats.once)))
-    table = errors_of(block, rows, after.gp, terms, counts, setup.likelihood.bounds(setup))
-    firm = firmness(scale, arrival, count)
+    table = _table(before, after, sample._replace(rows=rows), leverage(np.arange(count)))
+    is_later, later_rows = np.asarray(after.terms.is_later), float(block.later_rows)
     # The scale of new categories is for those that are yet to come.
-    for place, field in enumerate(POPULATIONS[:2]):
-        own, model = table.weighted(kind[:, None] == place), getattr(block, field)
-        if own.targets.weight.sum() > 1e-3 and np.all(model.present):
-            refitted: Any = _refitted(scale, model, own, firm, too_small)
-            block = block._replace(**{field: refitted})
-    return {"predictive": block, "gram": gram, "left_out": (rows, terms)}
+    populations = {
+        "scale_model": (block.scale_model, (table.kind == 0) * (1 - is_later), earlier),
+        "repeated": (block.repeated, table.kind == 1, earlier),
+        "later": (
+            block.later if later_rows else block.scale_model,
+            (table.kind == 0) * is_later,
+            later_rows,
+        ),
+    }
+    fitted: dict[str, Any] = {}
+    for field, (model, member, seen) in populations.items():
+        errors = table.errors.weighted(member)
+        if (size := errors.targets.weight.sum()) > _LEAST_ROWS and np.all(model.present):
+            firm, too_small = firmness(scale, seen, judged), table.too_small(member, growth)
+            fitted[field] = _refitted(scale, model, errors, firm, too_small)
+            later_rows += (field == "later") * size / judged
+    block = block._replace(**fitted, later_rows=tf.constant(later_rows, tf.float64))
+    known = table.rows._replace(weight=table.rows.weight * (1 - is_later))
+    return {"predictive": block, "gram": gram, "left_out": (known, table.terms)}

@@ -32,11 +32,8 @@ class ScaleFit:
         self, problem: Problem, process: GaussianProcess, centre: Centre, hidden: np.ndarray
     ) -> None:
         """`hidden` is `ids.hidden_error`."""
-        self._problem, self._process, self._counts = (
-            problem,
-            process,
-            problem.setup.likelihood.counts,
-        )
+        self._problem, self._process = problem, process
+        self._counts = problem.setup.likelihood.counts
         self._centre, self._block = centre, cast(centre.block, tf.float64)
         recipe, layout = problem.recipe.predictive.scale, problem.setup.layout
         sample, repeats = problem.training_rows, problem.repeats
@@ -49,11 +46,8 @@ class ScaleFit:
         self._flat = flat_model(knots, centre.block.usual_error + ordinary.targets.width)
         optimism = (recipe.optimism_rows + layout.coordinates) / problem.independent_rows
         self.optimism = min(optimism, recipe.most_optimism) + self._hidden_share(hidden)
-        self._priors: list[ScaleModel | None] = [
-            self._first_fit(ordinary, self.optimism),
-            None,
-            None,
-        ]
+        first = self._first_fit(ordinary, self.optimism)
+        self._priors: list[ScaleModel | None] = [first, None, None]
         self._training: list[Rows | None] = [sample.last(self.most_rows), None, None]
         if len(again := last[repeats.repeated[last]]):
             self._training[1] = sample.take(np.flatnonzero(repeats.repeated)[-self.most_rows :])
@@ -88,10 +82,8 @@ class ScaleFit:
     def _left_out(
         self, terms: Terms, index: np.ndarray, weight: np.ndarray | int
     ) -> tuple[Rows, Terms]:
-        terms, rows = (
-            Terms._make(term[index] for term in terms),
-            self._problem.training_rows.take(index),
-        )
+        terms = Terms._make(term[index] for term in terms)
+        rows = self._problem.training_rows.take(index)
         errors = self._block.standardise(latent(rows.target, self._counts)) - terms.centre
         weight = weight * rows.relative_weight() * pull(self._problem.recipe.wild, errors)
         return rows._replace(weight=tf.constant(weight)), terms
@@ -135,11 +127,8 @@ class ScaleFit:
         self, validation: Rows | None, network_centre: np.ndarray | None = None
     ) -> LocationScale:
         """Outputs that are True in `network_centre` keep the network's prediction as that."""
-        block, recipe, enough = (
-            self._block,
-            self._problem.recipe.predictive,
-            self.populations(validation),
-        )
+        block, recipe = self._block, self._problem.recipe.predictive
+        enough = self.populations(validation)
         # The network may have memorised known inputs, and it knows nothing of new categories.
         if ordinary := enough[0]:
             centre = self._centre._replace(block=block)

@@ -2,8 +2,8 @@
 
 With `f` the network's output, and `μ_y` and `μ_r` the smoother's means of the targets and of the
 network's residuals, the centre is `c = μ_y + β (f + μ_r - μ_y) + b μ_r`. Ordinary rows, rows whose
-input was seen and new categories each have their own scale and shape. Beyond the data the scale
-grows, the tails grow heavier, and the centre returns to `f`.
+input was seen, new categories and places that `update` added each have their own scale and shape.
+Beyond the data the scale grows, the tails grow heavier, and the centre returns to `f`.
 """
 
 from typing import Any, NamedTuple
@@ -53,6 +53,11 @@ class Terms(NamedTuple):
     nearest: tf.Tensor  # [N, 1], the distance to the smoother's nearest point
     revisited: tf.Tensor  # [N, 1], near 1 where later rows have come to a far place
 
+    @property
+    def is_later(self) -> tf.Tensor:
+        """`[N, 1]`: `revisited`, as 0 or 1 except on the border of such a place."""
+        return tf.clip_by_value(2 * self.revisited - 0.5, 0, 1)
+
 
 class LocationScale(NamedTuple):
     """All zeros give the Normal."""
@@ -71,6 +76,8 @@ class LocationScale(NamedTuple):
     repeated: ScaleModel  # for known inputs
     new_ids: ScaleModel  # for new categories
     new_id_radius: tf.Tensor  # [], how much farther than others those rows ordinarily lie
+    later: ScaleModel  # for revisited places, whose rows say nothing of the others' scale
+    later_rows: tf.Tensor  # [], that it has been fitted to
     tails: Tails
     split: Split
     evidence: tf.Tensor  # [2, K], for `update`: the penalised squared residual, and the rows in it
@@ -120,12 +127,13 @@ class LocationScale(NamedTuple):
         def with_own(shape: list[Any], model: ScaleModel, member: tf.Tensor) -> list[tf.Tensor]:
             def chosen() -> list[tf.Tensor]:
                 pairs = zip(model(terms.centre, covariates), shape, strict=True)
-                return [tf.where(member > 0, *pair) for pair in pairs]
+                return [member * own + (1 - member) * other for own, other in pairs]
 
             return if_any(model.tail, chosen, lambda: [v + tf.zeros_like(mean) for v in shape])
 
         new = self.new_ids.present * tf.sign(moments.unknown)
-        known = with_own(shape, self.repeated, self.repeated.present * moments.repeated)
+        known = with_own(shape, self.later, self.later.present * terms.is_later)
+        known = with_own(known, self.repeated, self.repeated.present * moments.repeated)
         median, near, tail, skew = with_own(known, self.new_ids, new)
         nearest = terms.nearest - new * self.new_id_radius
         distance = self.smoother.beyond(nearest)

@@ -28,10 +28,8 @@ class Split(NamedTuple):
     fixed_noise: tf.Tensor  # for a head whose `noise` is not "auto"
 
     def moments(self, gp: Moments, spread: Spread, noise_varies: bool) -> Moments:
-        near, odds = (
-            self.factor * spread.near + self.floor,
-            self.odds * tf.sqrt(gp.usual_share + 1e-30),
-        )
+        near = self.factor * spread.near + self.floor
+        odds = self.odds * tf.sqrt(gp.usual_share + 1e-30)
         function = near * odds / (1 + odds) + spread.far
         unknown = tf.sign(gp.unknown) * spread.far
         own = gp._replace(

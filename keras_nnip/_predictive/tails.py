@@ -52,10 +52,8 @@ class Tails(NamedTuple):
     def added(self, shape: dict[str, tf.Tensor], sizes: Any = None) -> dict[str, tf.Tensor]:
         """A `Warped`'s arguments, with the knees. Other `sizes` may stand in for its own."""
         scale, sizes = shape["scale"] * (1 + self.widening), self.sizes if sizes is None else sizes
-        rest, found = (
-            (scale, tf.maximum(shape["tail"], LEAST_TAIL), shape["skew"]),
-            {"scale": scale},
-        )
+        rest = scale, tf.maximum(shape["tail"], LEAST_TAIL), shape["skew"]
+        found = {"scale": scale}
         for i, (side, sign) in enumerate((("lower", -1), ("upper", 1))):
             # About the mean of a standard normal beyond the knee.
             mean = self.scores[i] + 1 / (self.scores[i] + 0.8)

@@ -59,6 +59,21 @@ def test_the_mass_beyond_a_bound_sits_on_it(case):
     np.testing.assert_allclose(stats.norm.cdf([below, up_to]), [[0, 0.9], [0.3, 1]])
 
 
+@pytest.mark.parametrize("case", _random_cases(3))
+def test_beyond_a_knee_the_tail_is_stretched(case):
+    free, levels = _johnson(*case), (np.arange(400_000) + 0.5) / 400_000
+    (low, high), plain = free.ppf([0.02, 0.96]), free.ppf(levels)
+    knees = {"lower_knee": low, "upper_knee": high, "lower_slope": 5.0, "upper_slope": 40.0}
+    knees = {name: tf.constant([value], "float64") for name, value in knees.items()}
+    ours = _make(Warped, *case, -INF, INF).copy(**knees)
+    slope = np.where(plain < low, 5, np.where(plain > high, 40, 1))
+    y = np.clip(plain, low, high) + slope * (plain - np.clip(plain, low, high))
+    np.testing.assert_allclose(ours.quantile(levels), y, 1e-6, 1e-9)
+    np.testing.assert_allclose(ours.cdf(y), levels, 1e-6)
+    np.testing.assert_allclose(ours.log_prob(y), free.logpdf(plain) - np.log(slope), 1e-5, 1e-7)
+    np.testing.assert_allclose([ours.mean()[0], ours.stddev()[0]], [y.mean(), y.std()], 2e-2)
+
+
 @pytest.mark.parametrize(
     ("case", "high"),
     [
