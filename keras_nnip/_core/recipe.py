@@ -172,6 +172,7 @@ class ScaleRecipe(NamedTuple):
     validation_optimism_rows: float = 2.0
     most_optimism: float = 0.5
     new_id_margin: float = 1.2  # other columns may tell the network of a training row's category
+    category_rows: int = 5  # a new category's validation rows err together, and count as no more
     remembered_rows: int = 4096  # in `update`, the scale counts as half the rows, but as no more
     steps: int = 200
     settled: float = 0.003  # it stops once a step would gain fewer nats than this
@@ -187,6 +188,7 @@ class SplitRecipe(NamedTuple):
     prior_rows: float = 100.0  # for a factor of 1 on `predictive()`'s variance, under a light tail
     usual_floor: float = 0.1  # the share of that variance that is the same in all rows,
     floor_prior: float = 10.0  # and twice the nats that a change of 1 in it costs
+    most_ratio: float = 1.5  # of the mean variance to the mean squared error
     least_weight: float = 0.05  # that the network and the smoother are each taken to have
     most_share: float = 0.75  # of that variance, that is the centre's own error
 

@@ -47,6 +47,19 @@ def with_new_categories(problem: Problem, features: Features) -> Rows | None:
     return rows._replace(inputs=inputs, units=units, mean=mean)
 
 
+def category_sizes(features: Features, inputs: tf.Tensor) -> np.ndarray:
+    """`[N, 1]`: how many of the rows share each one's ids, and its columns that were never set."""
+    parts = [np.zeros((len(inputs), 1))]
+    if features.categories is not None:
+        parts += [np.asarray(features.categories.places(inputs))]
+    if features.one_hot is not None:
+        parts += [features.one_hot.newly_set(inputs)]
+    _, category, sizes = np.unique(
+        np.hstack(parts), axis=0, return_inverse=True, return_counts=True
+    )
+    return sizes[category.reshape(-1, 1)]
+
+
 def _variance_within(ids: np.ndarray, errors: np.ndarray, least: int) -> np.ndarray:
     """`[K]`: among the rows of one id. With too few rows that share one, it is the whole."""
     group = np.unique(ids, return_inverse=True)[1]

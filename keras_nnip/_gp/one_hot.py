@@ -101,11 +101,14 @@ class OneHot(NamedTuple):
             inputs[np.arange(len(inputs)), columns] += np.maximum(steps[columns] / _STEP, 1)
         return inputs
 
+    def newly_set(self, inputs: tf.Tensor) -> np.ndarray:
+        """`[N, d]`: 1 where a column is set that never was."""
+        return np.asarray(self._is_set(inputs) * self.members[:, -1])
+
     def having_seen(self, inputs: tf.Tensor) -> "OneHot":
         """A column that was never set joins the group in which enough of these rows lack one."""
         members = np.array(self.members)
-        is_set = self._is_set(inputs).numpy() * members[:, -1]
-        together = is_set.T @ self._new(inputs).numpy() * np.any(self.shares, 1)
+        together = self.newly_set(inputs).T @ self._new(inputs).numpy() * np.any(self.shares, 1)
         for column in np.flatnonzero(together.max(1) >= _LEAST_ROWS):
             members[column] = np.eye(GROUPS + 1)[together[column].argmax()]
         return self._replace(members=tf.constant(members))

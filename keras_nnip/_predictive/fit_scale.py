@@ -140,7 +140,9 @@ def _covering(recipe: ScaleRecipe, rows: Intervals, coefficients: np.ndarray) ->
         return share_inside(below, up_to, level) @ weight
 
     found = coverage(change)
-    wanted = np.clip(found, level - slack / 2, level + slack)  # too little is the worse fault
+    # Too little is the worse fault, and rows that count for little do not narrow it.
+    above = max(slack, errors * np.sqrt(level * (1 - level) / rows.weight.sum()))
+    wanted = np.clip(found, level - slack / 2, level + above)
     if np.all(wanted == found):
         return change
     for step in 0.5 ** np.arange(1, 11):  # on the steep side of a skew, a hair matters

@@ -13,7 +13,7 @@ from keras_nnip._predictive.populations import ScaleFit
 from keras_nnip._predictive.regression import LocationScale
 from keras_nnip._predictive.split import Split, Spread
 
-_FLOORS = (0, 0.03, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9)  # shares of the mean variance
+_FLOORS = (0, 0.01, 0.03, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9)  # shares of the mean variance
 _STEPS = 12
 _TINY = 1e-300
 
@@ -28,20 +28,20 @@ def _matched(
     near, far = np.asarray(spread.near), np.asarray(spread.far) + _TINY
     usual, found = np.average(near, 0, weight[:, 0]), []
     prior = recipe.prior_rows * np.exp(-4 * tail**2)  # `exp(4t²)` is about how its kurtosis grows
+    # Or a few large errors at quiet rows would multiply the variance of the loud ones too.
+    most = recipe.most_ratio * (np.sum(weight * squares, 0) / (usual + _TINY) + prior)
+    most /= weight.sum() + prior
     for floor in _FLOORS:
         scaled, factor = (1 - floor) * near + floor * usual, np.ones_like(usual)
         for _ in range(_STEPS):
             variance = factor * scaled + far
             share = weight * factor * scaled / variance
-            factor *= (np.sum(share * squares / variance, 0) + prior / factor) / (
-                share.sum(0) + prior
-            )
+            wanted = factor * np.sum(share * squares / variance, 0) + prior
+            factor = np.minimum(wanted / (share.sum(0) + prior), most)
         variance = factor * scaled + far
         cost = np.sum(weight * (np.log(variance) + squares / variance), 0)
-        cost += (
-            prior * (np.log(factor) + 1 / factor)
-            + recipe.floor_prior * (floor - recipe.usual_floor) ** 2
-        )
+        cost += prior * (np.log(factor) + 1 / factor)
+        cost += recipe.floor_prior * (floor - recipe.usual_floor) ** 2
         found += [[cost, factor * (1 - floor), factor * floor * usual]]
     costs, factors, floors = np.array(found).swapaxes(0, 1)
     return [np.choose(costs.argmin(0), values) for values in (factors, floors)]

@@ -6,7 +6,7 @@ import tensorflow as tf
 from keras_nnip._core.linalg import cast
 from keras_nnip._core.pull import pull
 from keras_nnip._core.rows import Rows
-from keras_nnip._gp.ids import with_new_categories
+from keras_nnip._gp.ids import category_sizes, with_new_categories
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import GaussianProcess, Moments
 from keras_nnip._predictive.answers import Answers
@@ -143,7 +143,11 @@ class ScaleFit:
             if rows:
                 optimism = self._recipe.validation_optimism_rows / rows.size
                 optimism = min(optimism, self._recipe.most_optimism)
-                model = fit_scale(self._recipe, self._errors(block, rows), model, optimism)
+                errors = self._errors(block, rows)
+                if field == "new_ids":
+                    sizes = category_sizes(self._process.features, rows.inputs)
+                    errors = errors.weighted(np.minimum(self._recipe.category_rows / sizes, 1))
+                model = fit_scale(self._recipe, errors, model, optimism)
             if training:
                 # Alone in the block, since the training rows would all be taken for known inputs.
                 alone = block._replace(scale_model=model, repeated=self._block.repeated)
