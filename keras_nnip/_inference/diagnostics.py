@@ -137,11 +137,10 @@ def _warnings(recipe: AdviceRecipe, setup: Setup, figures: Notes) -> list[str]:
             f"rows. Pass at least {recipe.few_validation_rows} other rows as validation_data (or "
             "use validation_split in fit)."
         ]
-    if "coverage" in figures and (
-        figures["coverage"] < recipe.least_coverage - 2 * math.sqrt(0.05 / validation_rows)
-    ):
+    held = min(figures.get(name, 1.0) for name in ("coverage", "predictive_coverage"))
+    if validation_rows and held < recipe.least_coverage - 2 * math.sqrt(0.05 / validation_rows):
         found += [
-            f"The 95% intervals hold only {figures['coverage']:.0%} of the validation rows: "
+            f"The 95% intervals hold only {held:.0%} of the validation rows: "
             "they are too narrow. Pass more validation rows, or look for outliers."
         ]
     return found

@@ -38,7 +38,8 @@ def _count_terms(own: Answers, rows: Query, normal: Moments) -> CountTerms:
     if own.block is not None:
         change = own.block.correction(own.terms)
         revisited += tf.clip_by_value(own.terms.revisited, 0, 1)
-    return CountTerms(rows.mean, normal, rows.factor * change, revisited)
+    moves = rows.factor * own.gp.offset, rows.factor * change
+    return CountTerms(rows.mean, normal, *moves, revisited)
 
 
 def answers(setup: Setup, blocks: Blocks, rows: Query, gp: Moments | None = None) -> Any:
@@ -151,7 +152,7 @@ class Removal(NamedTuple):
         terms = count_terms(setup, blocks, rows)
         prior = Counts._make(np.zeros((len(Counts._fields), outputs)) + np.c_[list(recipe.prior)])
         # The GP has averaged the targets of all the rows, not only of these.
-        means = tf.nn.relu(rows.mean + terms.normal.offset), prior.mean_and_variance(terms)[0]
+        means = tf.nn.relu(rows.mean + terms.process_offset), prior.mean_and_variance(terms)[0]
         wanted, given = (weighted_mean(mean, rows.weight) + 1e-12 for mean in means)
         prior = prior._replace(bias=np.log(wanted / given))
         counts = fit_counts(recipe, rows, terms, bounds, prior, Counts(*recipe.training_sds))

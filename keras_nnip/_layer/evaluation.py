@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._core.rounding import outer_bounds
-from keras_nnip._core.rows import Query
+from keras_nnip._core.rows import Query, each_column
 from keras_nnip._format.stamp import Stamp
 from keras_nnip._gp.problem import Setup
 from keras_nnip._gp.process import Moments
@@ -199,7 +199,11 @@ class Evaluation:
             keys = Moments._fields if name == "gp" else ["novelty"]
             return {key: zeros + stand_in(key) for key in keys}
         gp = {} if name == "gp" else self._flat_part("gp")
-        run = functools.partial(self._run, name, self._vectors(), self._rows(), gp)
+        rows = self._rows()
+        if gp and usable is not True:
+            # The NaN in `gp` must not reach the network's gradient.
+            rows = each_column(lambda v: tf.where(usable, v, tf.stop_gradient(v)), rows)
+        run = functools.partial(self._run, name, self._vectors(), rows, gp)
         usual, fallback, _ = self._serving or Serving(Arithmetic.float32_here())
         if isinstance(suffices := self._float32_suffices(), bool):
             part = run(usual if suffices else fallback)

@@ -68,7 +68,8 @@ class CountTerms(NamedTuple):
 
     network: tf.Tensor
     normal: Moments
-    correction: tf.Tensor  # how far the smoother would move the prediction
+    process_offset: tf.Tensor  # how far the first GP would move the prediction
+    correction: tf.Tensor  # and the smoother
     revisited: tf.Tensor  # near 1 where `update`'s rows have come to a far place
 
 
@@ -88,7 +89,7 @@ class Counts(NamedTuple):
     def mean_and_variance(self, terms: CountTerms) -> tuple[tf.Tensor, tf.Tensor]:
         """`μ` and `v`."""
         network, normal = tf.nn.relu(terms.network), terms.normal
-        change = self.process_weight * (1 - normal.excess_share) * normal.offset
+        change = self.process_weight * (1 - normal.excess_share) * terms.process_offset
         change += self.smoother_weight * terms.correction
         rate = network * tf.exp(tf.tanh(change / (network + 1e-15)))
         rate += self.follows * terms.revisited * (tf.nn.relu(network + terms.correction) - rate)
@@ -120,7 +121,7 @@ class Counts(NamedTuple):
 
 
 _MATRIX = tf.TensorSpec([None, None], tf.float64)
-_TERMS = CountTerms(_MATRIX, Moments._make(len(Moments._fields) * [_MATRIX]), _MATRIX, _MATRIX)
+_TERMS = CountTerms(_MATRIX, Moments._make(len(Moments._fields) * [_MATRIX]), *3 * [_MATRIX])
 
 
 @tf.function(input_signature=[*4 * [_MATRIX], _TERMS], autograph=False)

@@ -65,12 +65,12 @@ def fit_split(
     """On validation `rows` if enough are ordinary, and else on the training rows, left out."""
     recipe, noise = problem.recipe.predictive.split, problem.setup.noise
     if rows := fit.populations(rows)[0]:
-        answers, growth = fit.answers(block, rows), 1.0
+        answers, growth, doubt = fit.answers(block, rows), 1.0, 0.0
     else:
         # Left out, a known input is a new one.
         alone = block._replace(repeated=problem.setup.blank("predictive").repeated)
         rows, growth = fit.left_out[0], np.exp(2 * fit.optimism)
-        answers = fit.answers(alone, *fit.left_out)
+        answers, doubt = fit.answers(alone, *fit.left_out), 1 - float(fit.process.scaling.trust)
     spread, weight = answers.spread, rows.weight.numpy()
     mean = partial(np.average, axis=0, weights=weight[:, 0])
     squares = growth * np.square(rows.target - rows.mean - spread.offset)
@@ -81,6 +81,11 @@ def fit_split(
     apart = mean(np.square(slope * block.target_sd * answers.terms.disagreement)) / variance
     share = centre_share(recipe, leverage, np.asarray(block.network_weight), apart)
     fixed = (1 - share) * variance
+    # If `β` is too high, the network errs by more than its distance to the centre shows.
+    beta = np.clip(block.network_weight, 0, 1)
+    hidden = doubt * beta * (1 - beta) * apart * variance
+    floor, variance = floor + hidden, variance + hidden
+    share = 1 - fixed / variance
     if not isinstance(noise, str):
         fixed = np.full_like(variance, noise**2)
         share = np.clip(1 - fixed / variance, leverage / (1 + leverage), 1 - 1e-6)

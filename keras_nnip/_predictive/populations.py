@@ -32,7 +32,7 @@ class ScaleFit:
         self, problem: Problem, process: GaussianProcess, centre: Centre, hidden: np.ndarray
     ) -> None:
         """`hidden` is `ids.hidden_error`."""
-        self._problem, self._process = problem, process
+        self._problem, self.process = problem, process
         self._counts = problem.setup.likelihood.counts
         self._centre, self._block = centre, cast(centre.block, tf.float64)
         recipe, layout = problem.recipe.predictive.scale, problem.setup.layout
@@ -63,13 +63,13 @@ class ScaleFit:
             self._block = self._block._replace(new_id_radius=radius)
 
     def answers(self, block: LocationScale, rows: Rows, terms: Terms | None = None) -> Answers:
-        return Answers(self._problem.setup, self._process, block, rows, terms=terms)
+        return Answers(self._problem.setup, self.process, block, rows, terms=terms)
 
     def _moments(self, rows: Rows) -> Moments:
-        return self._process.moments(self._problem.setup.family, rows)
+        return self.process.moments(self._problem.setup.family, rows)
 
     def _embedded(self, rows: Rows) -> np.ndarray:
-        return self._process.features.embed(rows.inputs).numpy()
+        return self.process.features.embed(rows.inputs).numpy()
 
     def _terms(self, block: LocationScale, rows: Rows) -> Terms:
         return block.terms(self._embedded(rows), latent(rows.mean, self._counts))
@@ -145,7 +145,7 @@ class ScaleFit:
                 optimism = min(optimism, self._recipe.most_optimism)
                 errors = self._errors(block, rows)
                 if field == "new_ids":
-                    sizes = category_sizes(self._process.features, rows.inputs)
+                    sizes = category_sizes(self.process.features, rows.inputs)
                     errors = errors.weighted(np.minimum(self._recipe.category_rows / sizes, 1))
                 model = fit_scale(self._recipe, errors, model, optimism)
             if training:
@@ -169,7 +169,7 @@ class ScaleFit:
         plainly differ from the training rows decide alone.
         """
         # The GPs have averaged the targets of all the rows, not only of these.
-        features = self._process.features
+        features = self.process.features
         if self._counts:
             # The centre is of their roots. A rare count's sd is many times its mean.
             averaged = training.mean + self._moments(training).offset

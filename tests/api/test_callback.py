@@ -160,7 +160,8 @@ def test_every_k_epochs_and_the_history(tmp_path):
     history = pd.DataFrame(fitted.history)
     np.testing.assert_array_equal(history.gp_rows, [np.nan, 160, 160])
     nll = -np.mean(model(VALID[0]).log_prob(VALID[1]))
-    assert history.val_gp_nll[2] == pytest.approx(nll, rel=1e-3)
+    # The figure is from before the centre learnt from these rows.
+    assert nll < history.val_gp_nll[2] < nll + 0.05
     baseline = np.log(2 * np.pi * np.e * history.val_loss[2]) / 2
     assert history.val_gp_baseline_nll[2] == pytest.approx(baseline, rel=1e-4)
     support.assert_usable(predict(keras.saving.load_model(path.format(epoch=2)), X))

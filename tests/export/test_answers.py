@@ -41,7 +41,8 @@ def test_the_mean_needs_no_float64(kind):
     dist = (WarpedCount if "counts" in kind else Warped)(*arguments)
     if "edge" in kind:
         present = tf.constant([[1.0], [float(kind == "two edges")]])
-        dist = dist.copy(**Edges(present * [[0], [1]], present).arguments(dist))
+        edges = Edges(present * [[0], [1]], present, 0 * present)
+        dist = dist.copy(**edges.arguments(dist, 0 * present))
     with _private.ops_replaced(FROM_BASIC_OPS):
         served = tf.function(lambda: dist._mean_in_own_dtype(), autograph=False)()
     apart = np.abs(served - dist.mean())

@@ -227,6 +227,6 @@ def test_update_gives_the_statistics_of_all_rows_and_never_raises_novelty(method
     )
     assert report(model).rows == 270
     np.testing.assert_array_equal(new.hyperparameters, old.hyperparameters)
-    np.testing.assert_allclose(model(query).noise_variance(), before.noise_variance(), rtol=1e-5)
+    np.testing.assert_array_equal(new.scaling.noise, old.scaling.noise)
     assert np.all(model(query).novelty() <= before.novelty() + 1e-6)
     assert np.mean(model(query).novelty()) < np.mean(before.novelty())

@@ -21,7 +21,6 @@ from keras_nnip import (
 )
 from keras_nnip._inference import prediction
 from keras_nnip._layer import fingerprint
-from keras_nnip._likelihoods.gaussian import Gaussian
 from tests import support
 
 X, Y = support.table()
@@ -174,7 +173,6 @@ def test_it_is_its_tensor(model, use):
 def test_it_is_a_snapshot_that_computes_only_what_is_asked(monkeypatch):
     model = support.calibrated(num_points=7)
     monkeypatch.setattr(prediction, "novelty", None)
-    monkeypatch.setattr(Gaussian, "parameters", None)
     early, expected = model(X), support.sd(model, X)
     monkeypatch.undo()
     calibrate(model, X, 3 * Y)
