@@ -17,6 +17,7 @@ nav:
       - guide/unknown_inputs.md
       - guide/forecasts.md
       - guide/guarantees.md
+      - guide/more_data.md
       - guide/real_tables.md
       - guide/attaching.md
       - guide/networks.md

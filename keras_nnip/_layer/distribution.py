@@ -177,7 +177,7 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         return self._stddev()
 
     def epistemic_variance(self) -> tf.Tensor:
-        """The part of the variance that comes from not knowing the function."""
+        """The part of the variance that is the network's own squared error, and not noise."""
         return self._whole(self._part("normal")["epistemic"])
 
     def noise_variance(self) -> tf.Tensor:

@@ -72,9 +72,7 @@ class Fitted:
         blocks["smoothed"] = smoothing and smoothing.fit(None)
         found = setup.likelihood.fit_predictive(problem, blocks)["predictive"]
         blocks["predictive"] = setup.blank("predictive") if found is None else found
-        moments = self.process.moments(self.family, rows)
-        parameters = setup.likelihood.parameters(setup, blocks, rows, moments)
-        return setup.likelihood.predictive(**parameters)
+        return setup.likelihood.answers(setup, blocks, rows).predictive
 
 
 def changed(recipe, **constants):

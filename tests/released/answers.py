@@ -67,6 +67,12 @@ def _clustered(x, rng):
     return x[np.arange(len(x)) % 20] + x / 32
 
 
+def _with_one_hot(x, rng):
+    """Only some of the new rows have the last category."""
+    kinds = np.where(np.arange(len(x)) < NEW.start, 2, 3)
+    return np.c_[x[:, :2], np.eye(3)[rng.integers(kinds)]]
+
+
 def _by_cluster(x, rng):
     return x[:, :1] + rng.normal(size=(20, 1))[np.arange(len(x)) % 20] + _skewed(0 * x, rng) / 2
 
@@ -175,6 +181,14 @@ CASES = {
         since=3,
     ),
     "ensemble": Case(_ensemble, "sparse_categorical_crossentropy", _classes, (), since=3),
+    "one_hot_and_jumps": Case(
+        lambda: _network(layers.Dense(1), columns=5),
+        "mae",
+        lambda x, rng: _skewed(x, rng) + x[:, 2:3] + 300 * (rng.random((len(x), 1)) < 0.04),
+        (),
+        inputs=_with_one_hot,
+        since=4,
+    ),
 }
 
 
