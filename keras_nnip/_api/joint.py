@@ -75,10 +75,14 @@ def _distribution(head: SparseGPHead, queries: list[Query], centre_on_gp: bool, 
     blocks = head._state.blocks()
     answers = offsets.answers(setup, blocks, rows)
     correlation = correlations(blocks["process"], setup.family, rows)
-    factor = joint_factor(correlation, rows, answers.normal, centre_on_gp, noise)
-    loc = rows.mean + float(centre_on_gp) * answers.normal.offset
-    if centre_on_gp and setup.layout.full and np.any(blocks["predictive"].target_sd):
-        loc = setup.likelihood.predictive(**answers.parameters).mean()
+    loc, shared = rows.mean, answers.normal.disagreement
+    if centre_on_gp:
+        loc, shared = rows.mean + answers.normal.offset, tf.zeros_like(shared)
+        if setup.layout.full and np.any(blocks["predictive"].split.factor):
+            # What wild targets add to the mean is in doubt as a whole.
+            centre = setup.likelihood.predictive(**answers.parameters).mean()
+            loc, shared = centre, centre - loc
+    factor = joint_factor(correlation, rows, answers.normal, shared, noise)
     dtype, loc = queries[0].mean.dtype, tf.transpose(loc)
     if setup.layout.outputs == 1:
         loc, factor = loc[0], tf.squeeze(factor, 0)

@@ -1,5 +1,6 @@
 """`suggest`."""
 
+import numbers
 from typing import Any, NamedTuple
 
 import keras
@@ -12,7 +13,6 @@ from keras_nnip._data.new_rows import new_rows, require_fixed_order
 from keras_nnip._data.reader import Chunk, Reader, distribution_of
 from keras_nnip._gp.design import Belief, greedy
 from keras_nnip._gp.joint import correlations
-from keras_nnip._layer.checks import check_count
 from keras_nnip._layer.head import SparseGPHead
 
 _POOL = 2048  # the rows of one covariance matrix
@@ -46,7 +46,7 @@ class _Pool(NamedTuple):
             found = _variances(head, chunk.values)
             if not np.isfinite(found).all():
                 raise ValueError(
-                    "Some candidates have NaN or infinity. Drop them, or fill them in."
+                    "Some candidates have NaN, infinity or absurd values. Drop or mend them."
                 )
             order = np.lexsort([-found[0], chunk.row])
             places = order[np.unique(chunk.row[order], return_index=True)[1]]
@@ -92,24 +92,23 @@ def suggest(model: keras.Model, candidates: Any, count: int) -> np.ndarray:
     of some thousands, which favours the uncertain ones, so its memory is bounded.
 
     Args:
-        model: A calibrated model, for regression or counts.
+        model: A calibrated model, for regression or counts. A classifier's head is ignored.
         candidates: Rows with no labels, in any form that `fit` takes and in a fixed order.
         count: How many to pick.
 
     >>> suggest(calibrated_model, x + 1, 5).shape
     (5,)
     """
-    if check_count("count", count) is None:
-        raise ValueError("`count` must be a positive integer. Got None.")
-    if any(head._setup().likelihood.takes_logits for head in ready_heads(model)):
-        raise ValueError(
-            "`suggest` is for regression and counts. For a classifier, use `novelty()`."
-        )
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
+        raise ValueError(f"`count` must be a positive integer. Got {count!r}.")
+    heads = [head for head in ready_heads(model) if not head._setup().likelihood.takes_logits]
+    if not heads:
+        raise ValueError("`suggest` needs a regression or counts. For a classifier, use novelty().")
     require_fixed_order(candidates, "a position in it would mean nothing")
     batches, reader = new_rows(model, (candidates, None, None), labelled=False), Reader.of(model)
     pool, seen = None, np.zeros((2, 0), np.int64)  # the keys and positions of the pool's candidates
     for chunks in reader.chunks(((x, None, None) for x, _, _ in batches), _MOST_NUMBERS):
-        more = _Pool.of(reader.heads, chunks)
+        more = _Pool.of(heads, [chunks[reader.heads.index(head)] for head in heads])
         pool = (more if pool is None else pool.joined(more)).thinned(
             max(_POOL, _POOL_PER_PICK * count)
         )
@@ -126,9 +125,7 @@ def suggest(model: keras.Model, candidates: Any, count: int) -> np.ndarray:
     copies, ranked = stops - starts, []
     for places in (np.arange(part, len(pool.key), parts) for part in range(parts)):
         share = -(-count * copies[places].sum() // copies.sum())
-        for rank, pick in enumerate(
-            places[pool.take(places).picks(reader.heads, copies[places], share)]
-        ):
+        for rank, pick in enumerate(places[pool.take(places).picks(heads, copies[places], share)]):
             ranked.append((rank / share, positions[starts[pick]]))
             starts[pick] += 1
     return np.array([position for _, position in sorted(ranked)[:count]])

@@ -23,6 +23,7 @@ class WildRecipe(NamedTuple):
     few_inputs: int = 5  # more different values above a modest gap are a segment of the data
     wide_layer: int = 256  # in more of a layer's outputs, only a row's length is judged
     noticeable_share: float = 0.01  # of the rows: to set more aside gets a warning
+    least_tail_share: float = 0.005  # of the rows: fewer wild targets on one side get no tail
 
     # In `update`, a target is wild if both it and its error are this many sds out.
     absurd_target: tuple[float, float] = (100, 20)

@@ -40,14 +40,14 @@ def joint_factor(
     correlation: Callable[[int], tf.Tensor],
     rows: Query,
     moments: Moments,
-    centre_on_gp: bool,
+    offsets: tf.Tensor,
     noise: bool,
 ) -> tf.Tensor:
-    """The covariance's Cholesky factor, `[K, N, N]`."""
+    """The covariance's Cholesky factor, `[K, N, N]`. The `offsets` are errors that all rows share."""
     signs = tf.ones_like(moments.function) if rows.offsets is None else tf.sign(rows.factor)
     sds, factors = signs * tf.sqrt(moments.function), []
     for k in range(sds.shape[1]):
-        sd, offset = sds[:, k, None], float(not centre_on_gp) * moments.disagreement[:, k, None]
+        sd, offset = sds[:, k, None], offsets[:, k, None]
         covariance = sd * correlation(k) * tf.transpose(sd) + offset * tf.transpose(offset)
         diagonal = (moments.function[:, k, None] + squared_norm(offset)) * (1 + _JITTER)
         diagonal = diagonal[:, 0] + float(noise) * moments.noise[:, k] + _LEAST_VARIANCE

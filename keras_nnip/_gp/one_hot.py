@@ -16,8 +16,8 @@ from keras_nnip._gp.categories import swapped_share
 
 GROUPS = 8  # those that matter most
 _MOST_COLUMNS = 4096
-_STEP = 1e-3  # of a constant column's size, or of 1; a smaller change is rounding
-_LEAST_ROWS = 10  # that `update` must see of a new category, for it to be known
+_STEP = 0.25  # a constant column that moves by less is not set
+_LEAST_ROWS = 10  # that one `update` must bring of a new category, for it to be known
 
 
 def one_hot_columns(layout: Layout) -> int:
@@ -67,7 +67,7 @@ class OneHot(NamedTuple):
         for place, index in enumerate(kept):
             members[groups[index], place] = 1
         members[:, -1] = two_valued & (low == high)
-        steps = np.where(low < high, (high - low) / 2, _STEP * np.maximum(np.abs(low), 1))
+        steps = np.where(low < high, (high - low) / 2, _STEP * np.maximum(np.abs(low) / 100, 1))
         complete = np.all(is_set @ members[:, :-1], 0).astype(float)
         shares = np.pad(shares[kept], [(0, GROUPS - len(kept)), (0, 0)])
         # Other columns' least values are those of single rows, which no file may hold.
@@ -98,7 +98,7 @@ class OneHot(NamedTuple):
         inputs = np.where(members.T[group] > 0, unset, inputs)
         if len(never):
             columns = rng.choice(never, len(inputs))
-            inputs[np.arange(len(inputs)), columns] += np.maximum(steps[columns] / _STEP, 1)
+            inputs[np.arange(len(inputs)), columns] += steps[columns] / _STEP
         return inputs
 
     def newly_set(self, inputs: tf.Tensor) -> np.ndarray:

@@ -32,9 +32,9 @@ def wild_values(places: Mapping[str, int]) -> str:
 
 def set_aside(places: Mapping[str, int]) -> str:
     return (
-        f"{wild_values(places)} They lie far beyond all others. "
-        "Wild targets count only in the tails of predictive() and interval(), and only if they are "
-        "more than two. If they are slips or stand for missing "
+        f"{wild_values(places)} They lie far beyond all others. Wild targets that are over 0.5% of "
+        "the rows, and no one repeated code, count in the tails and the mean of predictive(); the "
+        "error bars allow for no others. If they are slips or stand for missing "
         "values, correct them; if they are real, transform that column, as with a logarithm."
     )
 

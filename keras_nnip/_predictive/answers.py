@@ -39,6 +39,7 @@ class Answers:
             loc, scale = normal_parameters(rows, self.gp, self._counts)
             shape = {"loc": loc, "scale": scale, "tail": zeros, "skew": zeros}
         else:
+            rows = block.believed(rows, self.gp, self._counts)
             mean = latent(rows.mean, self._counts)
             self.terms = terms or block.terms(process.features.embed(rows.inputs), mean)
             shape, self.near_share = block.shape(self.terms, rows, self.gp, self._counts)

@@ -17,6 +17,7 @@ from keras_nnip._gp.sparse import Sums
 from keras_nnip._predictive.absorb import Absorber
 from keras_nnip._predictive.answers import Answers
 from keras_nnip._predictive.fit_scale import Errors, fit_scale, rows_to_fit
+from keras_nnip._predictive.johnson_su import latent_variance, mean_less_median
 from keras_nnip._predictive.regression import Terms, latent
 from keras_nnip._predictive.scale_model import ScaleModel
 from keras_nnip._predictive.table import errors_of, population_of
@@ -52,7 +53,10 @@ def _refitted(
     )
     errors = errors._replace(covariates=np.clip(errors.covariates, model.least, model.most))
     found = fit_scale(recipe, errors.weighted(1 / firm), model, share * too_small)
-    return found._replace(least=model.least, most=model.most)
+    # The centre has already given the rows their share in the mean. A drift only widens the scale.
+    was, now = (m.offset + mean_less_median(1.0, m.tail, m.skew) for m in (model, found))
+    wider = np.log1p((now - was) ** 2 / latent_variance(np.ones(1), found.tail, found.skew)) / 2
+    return found.moved(was - now).wider(wider)._replace(least=model.least, most=model.most)
 
 
 class _Table(NamedTuple):

@@ -72,6 +72,7 @@ class ScaleFit:
         return self.process.features.embed(rows.inputs).numpy()
 
     def _terms(self, block: LocationScale, rows: Rows) -> Terms:
+        rows = block.believed(rows, self._moments(rows), self._counts)
         return block.terms(self._embedded(rows), latent(rows.mean, self._counts))
 
     def _errors(self, block: LocationScale, rows: Rows, terms: Terms | None = None) -> Errors:

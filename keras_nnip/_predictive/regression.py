@@ -25,6 +25,7 @@ from keras_nnip._predictive.tails import Tails
 _TINY = 1e-30
 # The tail far from the data. It is heavy, since the size of the error is itself unknown there.
 _FAR_TAIL = 0.9
+_ABSURD_SDS = 100.0
 
 
 def latent(values: tf.Tensor, counts: bool) -> tf.Tensor:
@@ -95,11 +96,23 @@ class LocationScale(NamedTuple):
         terms = self.smoother.rounding() * self.weights[:, : len(self.target_sd)]
         return self.target_sd * tf.norm(terms, axis=0)
 
+    def believed(self, rows: Any, moments: Moments, counts: bool) -> Any:
+        """The rows, with the targets' mean in place of an absurd prediction for a new category.
+
+        Keras' `Normalization` divides a column that was never set by 1e-7.
+        """
+        absurd = tf.abs(self.standardise(latent(rows.mean, counts))) > _ABSURD_SDS
+        usual = tf.square(self.target_mean) if counts else self.target_mean
+        return rows._replace(mean=tf.where(absurd & (moments.unknown > 0), usual, rows.mean))
+
     def terms(self, embedded: tf.Tensor, mean: tf.Tensor) -> Terms:
         means, nearest = self.smoother(embedded, self.weights)
         centre, apart, local, revisited = tf.split(means, [*3 * [mean.shape[1]], 1], 1)
         network = self.standardise(mean)
         centre += self.network_weight * network
+        # That mean reaches further than the points do, most of all once their places are used up.
+        outside = tf.nn.relu(nearest / (1.5 * self.smoother.radius + _TINY) - 1)
+        revisited *= tf.nn.relu(1 - tf.sign(self.split.factor[0]) * outside)
         return Terms(network, centre, apart + network, local, nearest, revisited)
 
     def correction(self, terms: Terms) -> tf.Tensor:

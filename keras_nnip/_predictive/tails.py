@@ -37,9 +37,10 @@ class Tails(NamedTuple):
     widening: tf.Tensor  # [K], of the scale: the other rows have less than all of the mass
 
     def plus(self, recipe: Recipe, totals: np.ndarray, rows: float) -> "Tails":
-        """A lone row or two are slips, and would spoil the mean."""
+        """A few rows are taken for slips, which would spoil the mean."""
         (counts, logs), rows = (totals := totals + np.asarray(self.totals)), rows + float(self.rows)
         shares = np.maximum(counts - recipe.wild.lone_rows, 0) / rows
+        shares *= shares >= recipe.wild.least_tail_share
         scores = np.where(shares > 0, -special.ndtri(np.clip(shares, 1e-9, 0.25)), 0)
         sizes = np.where(shares > 0, np.exp(logs / np.maximum(counts, 1)), 0)
         level = recipe.predictive.scale.kept_level[0]

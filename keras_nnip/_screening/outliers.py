@@ -116,7 +116,14 @@ def without_wild(limits: Limits, rows: Rows) -> tuple[Rows, np.ndarray]:
 
 
 def _only_wild(rows: Rows, targets: np.ndarray) -> Rows | None:
-    """The rows with wild targets, and with the prediction in place of their other targets."""
+    """The rows with wild targets, and with the prediction in place of their other targets.
+
+    A value that a third of them share, such as -999, is a code and no outcome.
+    """
+    targets, y = targets.copy(), np.asarray(rows.target)
+    for k in np.flatnonzero(targets.any(0)):
+        values, counts = np.unique(y[targets[:, k], k], return_counts=True)
+        targets[:, k] &= ~np.isin(y[:, k], values[counts >= max(2, counts.sum() / 3)])
     if not targets.any():
         return None
     rows = rows._replace(target=tf.where(targets, rows.target, rows.mean))

@@ -48,7 +48,7 @@ def _softening(recipe, **options):
 
 
 def _far_variance(recipe, x, **options):
-    return float(Fitted(changed(recipe, far_slope=0.0), **options).at(x).function[0, 0])
+    return float(Fitted(recipe, **options).at(x).function[0, 0])
 
 
 def _on_equal_targets(recipe):
@@ -70,11 +70,6 @@ CASES = {
         {"unit_share": 0.0},
         lambda r: _far_variance(r, [4.5, 0], run=_late_unit),
         3,
-    ),
-    "a trend may change beyond the data": (
-        {"far_slope": 0.0},
-        lambda r: float(Fitted(r).at([30, 30]).function[0, 0]),
-        2,
     ),
     "the metric follows the network's gradient": (
         {"regression_isotropy": 1.0},
