@@ -43,7 +43,7 @@ def joint_factor(
     offsets: tf.Tensor,
     noise: bool,
 ) -> tf.Tensor:
-    """The covariance's Cholesky factor, `[K, N, N]`. The `offsets` are errors that all rows share."""
+    """The covariance's Cholesky factor, `[K, N, N]`. The rows' `offsets` err together."""
     signs = tf.ones_like(moments.function) if rows.offsets is None else tf.sign(rows.factor)
     sds, factors = signs * tf.sqrt(moments.function), []
     for k in range(sds.shape[1]):

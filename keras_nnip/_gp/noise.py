@@ -55,7 +55,7 @@ def gamma_regression(
         cross = tf.matmul(rotated, weight * response, transpose_a=True)
         total = tf.reduce_sum(weight * tf.square(response - centre), 0)
         residual = tf.maximum(total - shrinkage @ tf.square(cross), 1e-12)
-        cost = len(squares) * tf.math.log(residual) + complexity  # [R, K]
+        cost = tf.reduce_sum(weight) * tf.math.log(residual) + complexity  # [R, K]
         best = tf.transpose(tf.gather(shrinkage, tf.argmin(cost, 0)))
         slopes += recipe.step_size * (best * cross - slopes)
         intercept += recipe.step_size * (centre - intercept)

@@ -65,7 +65,7 @@ def fit_location_scale(problem: Problem, blocks: Blocks) -> dict[str, Any]:
         widening = clusters.widening(block.smoother.used, block.smoother.transform.numpy())
         block, figures["clusters"] = block._replace(widening=widening), clusters.figures()
         block = block if validation is None else _narrowed(problem, fit, block, validation)
-    block = block._replace(split=fit_split(problem, fit, block, judged, centre.leverage))
+    block = block._replace(split=fit_split(problem, fit, block, judged, back))
     totals = wild_totals(problem.wild.rows, counts)
     tails = block.tails.plus(problem.recipe, totals, problem.wild.among)
     block = block._replace(tails=tails)

@@ -60,16 +60,19 @@ def centre_share(
 
 
 def fit_split(
-    problem: Problem, fit: ScaleFit, block: LocationScale, rows: Rows | None, leverage: np.ndarray
+    problem: Problem, fit: ScaleFit, block: LocationScale, rows: Rows | None, back: np.ndarray
 ) -> Split:
-    """On validation `rows` if enough are ordinary, and else on the training rows, left out."""
-    recipe, noise = problem.recipe.predictive.split, problem.setup.noise
+    """On validation `rows` if enough are ordinary, and else on the training rows, left out.
+
+    `back` are the outputs whose centre is the network's.
+    """
+    recipe, noise, leverage = problem.recipe.predictive.split, problem.setup.noise, fit.leverage
     if rows := fit.populations(rows)[0]:
         answers, growth, doubt = fit.answers(block, rows), 1.0, 0.0
     else:
         # Left out, a known input is a new one.
         alone = block._replace(repeated=problem.setup.blank("predictive").repeated)
-        rows, growth = fit.left_out[0], np.exp(2 * fit.optimism)
+        rows, growth = fit.left_out[0], np.exp(2 * (fit.optimism + fit.network_growth(back)))
         answers, doubt = fit.answers(alone, *fit.left_out), 1 - float(fit.process.scaling.trust)
     spread, weight = answers.spread, rows.weight.numpy()
     mean = partial(np.average, axis=0, weights=weight[:, 0])

@@ -33,7 +33,7 @@ class ScaleFit:
     ) -> None:
         """`hidden` is `ids.hidden_error`."""
         self._problem, self.process = problem, process
-        self._counts = problem.setup.likelihood.counts
+        self._counts, self.leverage = problem.setup.likelihood.counts, centre.leverage
         self._centre, self._block = centre, cast(centre.block, tf.float64)
         recipe, layout = problem.recipe.predictive.scale, problem.setup.layout
         sample, repeats = problem.training_rows, problem.repeats
@@ -44,15 +44,20 @@ class ScaleFit:
         knots = knots_for(recipe, terms.centre + centre.block.network_weight * terms.disagreement)
         # Small counts vary by little, but their `W` may lie anywhere in their intervals.
         self._flat = flat_model(knots, centre.block.usual_error + ordinary.targets.width)
-        optimism = (recipe.optimism_rows + layout.coordinates) / problem.independent_rows
-        self.optimism = min(optimism, recipe.most_optimism) + self._hidden_share(hidden)
+        # A new input's error depends on how many inputs were seen, and a known one's on the rows.
+        inputs = min(problem.independent_rows, problem.training.seen * repeats.once.mean())
+        self.optimism, known_optimism = (
+            min((recipe.optimism_rows + layout.coordinates) / count, recipe.most_optimism)
+            + self._hidden_share(hidden)
+            for count in (inputs, problem.independent_rows)
+        )
         first = self._first_fit(ordinary, self.optimism)
         self._priors: list[ScaleModel | None] = [first, None, None]
         self._training: list[Rows | None] = [sample.last(self.most_rows), None, None]
         if len(again := last[repeats.repeated[last]]):
             self._training[1] = sample.take(np.flatnonzero(repeats.repeated)[-self.most_rows :])
             errors = self._training_errors(*self._left_out(centre.without_row, again, 1))
-            self._priors[1] = self._first_fit(errors, self.optimism)
+            self._priors[1] = self._first_fit(errors, known_optimism)
         if stand_ins := with_new_categories(problem, process.features):
             stand_ins = stand_ins.last(self.most_rows)
             stand_ins = stand_ins._replace(weight=tf.constant(stand_ins.relative_weight()))
@@ -156,10 +161,12 @@ class ScaleFit:
             block = block._replace(**{field: model})
         if ordinary:
             return block
-        # The training rows showed the smoother's errors, and the network's may be larger.
+        return block._replace(scale_model=block.scale_model.wider(self.network_growth(back)))
+
+    def network_growth(self, back: np.ndarray) -> np.ndarray:
+        """`[K]`, of the log scale: training rows show the smoother's errors, not the network's."""
         terms = self.left_out[1]
-        gap = back * np.mean((terms.network - terms.centre) ** 2, 0)
-        return block._replace(scale_model=block.scale_model.wider(self._log_growth(gap)))
+        return self._log_growth(back * np.mean((terms.network - terms.centre) ** 2, 0))
 
     def _unbiasing(
         self, block: LocationScale, training: Rows, validation: Rows | None, back: np.ndarray

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from keras_nnip import attach, calibrate, predict, update
+from keras_nnip import attach, calibrate, joint, predict, update
 from tests import support
 
 pytestmark = pytest.mark.filterwarnings("ignore::keras_nnip.UncertaintyWarning")
@@ -57,8 +57,18 @@ def test_wild_targets_have_their_share_of_the_tail(jump):
     assert report.set_aside and _inside(dist, y, 0.99) > 0.975
     assert _inside(dist, y, 0.9) == pytest.approx(0.9, abs=0.04)
     assert np.mean(dist.predictive().mean()) == pytest.approx(y.mean(), rel=0.4)
+    together = joint(model, x[2000:2300], mean="gp", noise=True)
+    assert np.mean(np.abs(y[:300] - together.mean()) < 1.645 * together.stddev()) > 0.85
     # The ordinary rows keep their narrow intervals.
     assert np.median(np.ptp(dist.interval(0.5), 0)) < 0.35
+
+
+@pytest.mark.parametrize("slips", [[-999] * 30, [1e4, 2e4, 3e4]], ids=["a code", "a few"])
+def test_slips_leave_the_mean_alone(slips):
+    x, y = support.table(1000)
+    network, y[: len(slips)] = support.trained(x, y, hidden=(16,), steps=200), slips
+    model = _calibrated((x, y), None, network)[0]
+    np.testing.assert_allclose(model(x[:50]).predictive().mean(), np.sin(x[:50, :1]), atol=0.3)
 
 
 def _cities(which, count, seed, columns=40):
@@ -70,7 +80,8 @@ def _cities(which, count, seed, columns=40):
 
 def _on_cities(columns, scaled=False):
     rows, validation = (_cities(range(20), n, n, columns) for n in (1500, 400))
-    scaling = [layers.Normalization(mean=0.05, variance=0.05)] * scaled
+    # It divides a column that was never set by 1e-7.
+    scaling = [layers.Normalization(mean=rows[0].mean(0), variance=rows[0].var(0))] * scaled
     body = [*scaling, layers.Dense(16, "relu"), layers.Dense(1)]
     network = keras.Sequential([keras.Input((columns + 1,)), *body])
     network.compile(keras.optimizers.Adam(0.02), "mse")
@@ -89,7 +100,7 @@ def test_a_one_hot_category_that_training_never_saw_is_new(columns, scaled):
     known, new = predict(model, x), predict(model, x_new)
     assert _inside(known, y, 0.9) == pytest.approx(0.9, abs=0.04)
     assert np.median(known.stddev()) < 0.3
-    assert _inside(new, y_new, 0.9) > 0.8
+    assert _inside(new, y_new, 0.9) > 0.8 and np.median(np.ptp(new.interval(0.9), 0)) < 8
     assert np.mean(np.abs(y_new - np.ravel(new.mean())) < 1.645 * np.ravel(new.stddev())) > 0.8
     assert np.median(new.epistemic_variance()) > 5 * np.median(new.noise_variance())
     assert np.min(new.novelty()) > np.quantile(known.novelty(), 0.95)

@@ -90,6 +90,20 @@ def test_a_new_place_gets_its_own_scale_and_the_old_one_keeps_its(old, new, call
         assert coverage > 0.82 and width < 2 * 3.3 * place[1]
 
 
+def test_a_drift_that_outruns_the_points_is_still_covered():
+    def rows(count, low, high):
+        x = rng.uniform([low, -2], [high, 2], (count, 2)).astype("float32")
+        y = np.sin(2 * x[:, 0]) * np.cos(x[:, 1]) + x[:, 0] / 4 + 0.2 * rng.normal(size=count)
+        return x, y.astype("float32")
+
+    rng = np.random.default_rng(0)
+    model = _started(rows(400, -2, 0))
+    for low in np.arange(0, 5, 0.25):
+        update(model, *rows(25, low, low + 0.25))
+        assert _scores(model, *rows(500, low + 1, low + 2))[2] > 0.75
+    assert _scores(model, *rows(1000, 4, 5))[2] > 0.85
+
+
 def test_an_edge_ends_once_rows_pass_it():
     def rows(count, seed, cap):
         x = np.random.default_rng(seed).normal(size=(count, 4)).astype("float32")
