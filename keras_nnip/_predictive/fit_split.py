@@ -13,7 +13,8 @@ from keras_nnip._predictive.populations import ScaleFit
 from keras_nnip._predictive.regression import LocationScale
 from keras_nnip._predictive.split import Split, Spread
 
-_FLOORS = (0, 0.01, 0.03, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9)  # shares of the mean variance
+# Shares of the mean variance. None is 0: the rows may have missed a rare error at a quiet row.
+_FLOORS = (0.01, 0.03, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9)
 _STEPS = 12
 _TINY = 1e-300
 
