@@ -97,7 +97,7 @@ def print_summaries(results: pd.DataFrame) -> None:
 
 def write_by_set(results: pd.DataFrame, path: Path) -> None:
     def show(title: str, kind: str, table: pd.DataFrame, form: str) -> None:
-        methods = _whole_methods(results, kind)
+        methods = [m for m in _whole_methods(results, kind) if not m.startswith(NORMAL)]
         cells = table[methods].map(f"{{:{form}}}".format, na_action="ignore").fillna("")
         rows = [[name + "*" * (name in HELD_OUT), *row] for name, *row in cells.itertuples()]
         print_table(title, ["Set", *methods], rows)
