@@ -158,9 +158,12 @@ class LocationScale(NamedTuple):
         remote *= moments.excess_share * tf.square(unvisited)
         # Where new categories have a scale of their own, their errors show all of this already.
         far = tf.square(self.far[0] * distance) + (1 - new) * (remote + normal * moments.unknown)
+        change = (median - terms.network) / (1 + tf.square(distance))
+        # Later rows have shown the network's error, so what fades of their correction is a doubt.
+        faded = tf.sign(self.later_rows) * (median - terms.network - change)
+        far += tf.square(self.far[0] * faded)
         near = tf.sqrt(tf.square(near) + (1 - new) * tf.square(self.widening(terms.nearest)))
         share = far / (far + tf.square(near))
-        change = (median - terms.network) / (1 + tf.square(distance))
         scale = tf.maximum(near + tf.sqrt(far + _TINY), MIN_VARIANCE**0.5)
         tail, skew = tail + share * (_FAR_TAIL - tf.minimum(tail, _FAR_TAIL)), skew * (1 - share)
         near_share = tf.minimum(latent_variance(*known[1:]) / latent_variance(scale, tail, skew), 1)
