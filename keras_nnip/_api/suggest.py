@@ -1,6 +1,5 @@
 """`suggest`."""
 
-import numbers
 from typing import Any, NamedTuple
 
 import keras
@@ -13,6 +12,7 @@ from keras_nnip._data.new_rows import new_rows, require_fixed_order
 from keras_nnip._data.reader import Chunk, Reader, distribution_of
 from keras_nnip._gp.design import Belief, greedy
 from keras_nnip._gp.joint import correlations
+from keras_nnip._layer.checks import check_count
 from keras_nnip._layer.head import SparseGPHead
 
 _POOL = 2048  # the rows of one covariance matrix
@@ -99,8 +99,7 @@ def suggest(model: keras.Model, candidates: Any, count: int) -> np.ndarray:
     >>> suggest(calibrated_model, x + 1, 5).shape
     (5,)
     """
-    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
-        raise ValueError(f"`count` must be a positive integer. Got {count!r}.")
+    check_count("count", count, optional=False)
     heads = [head for head in ready_heads(model) if not head._setup().likelihood.takes_logits]
     if not heads:
         raise ValueError("`suggest` needs a regression or counts. For a classifier, use novelty().")

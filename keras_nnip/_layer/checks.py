@@ -28,11 +28,12 @@ def require_memory(needed: int, what: str, remedy: str) -> None:
         )
 
 
-def check_count(name: str, value: Any) -> int | None:
-    if value is None:
+def check_count(name: str, value: Any, optional: bool = True) -> int | None:
+    if value is None and optional:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ValueError(f"`{name}` must be a positive integer or None. Got {value!r}.")
+        allowed = "a positive integer" + " or None" * optional
+        raise ValueError(f"`{name}` must be {allowed}. Got {value!r}.")
     return int(value)
 
 
