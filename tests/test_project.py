@@ -1,6 +1,7 @@
 """The rules that keep the package readable."""
 
 import ast
+import graphlib
 import inspect
 import os
 import re
@@ -18,30 +19,20 @@ from tests import support
 PACKAGE = support.ROOT / "keras_nnip"
 # A module may import from its own tier and from those before it.
 WITHOUT_KERAS = [
-    *[
-        "_version",
-        "_warnings",
-        "_core",
-        "_gp",
-        "_predictive",
-        "_offsets",
-        "_conformal",
-        "_likelihoods",
-    ],
-    *["_screening", "_novelty", "_drift", "_inference", "_format", "_page"],
+    *["_version", "_warnings", "_core", "_likelihoods", "_gp", "_predictive", "_offsets"],
+    *["_classes", "_conformal", "_tasks", "_screening", "_novelty", "_sketch", "_inference"],
+    "_format",
 ]
 TIERS = [
     *WITHOUT_KERAS,
     *["_private", "_backend", "kernels", "_graph", "_layer", "losses", "metrics", "_data"],
-    *["_export", "_api", "plots", "__init__", "sklearn"],
+    *["_monitoring", "_export", "_api", "plots", "__init__", "sklearn"],
 ]
 
 
 def _imports(path):
-    """All but those that only an annotation needs."""
-    body = ast.parse(path.read_text(encoding="utf-8")).body
-    run = (s for s in body if not ast.unparse(s).startswith("if TYPE_CHECKING:"))
-    for node in (node for statement in run for node in ast.walk(statement)):
+    """Also those that only an annotation needs."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -55,6 +46,19 @@ def test_imports_point_one_way():
             assert top != "keras_nnip" or TIERS.index(second) <= TIERS.index(tier), (path, second)
             assert top != "keras" or tier not in WITHOUT_KERAS, path
             assert (top, second) != ("keras", "src") or tier == "_private", path
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {
+        ".".join(p.relative_to(support.ROOT).with_suffix("").parts): p
+        for p in PACKAGE.rglob("*.py")
+    }
+    graph = {
+        module: {part for name in _imports(path) for part in (name, name.rpartition(".")[0])}
+        & paths.keys()
+        for module, path in paths.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(paths)
 
 
 def test_every_public_name_has_an_example():

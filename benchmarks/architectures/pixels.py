@@ -85,7 +85,7 @@ def _row(root: Path, cache: Path, name: str, seed: int) -> list[str]:
     )
     known, logits, dist = network(validation[0]), network(x), predict(model, x)
     best = optimize.minimize_scalar(lambda t: _nll(known / t, validation[1]), bounds=(0.2, 5)).x
-    nlls = logits, logits / best, np.log(dist.probs()), dist.predictive().logits_parameter()
+    nlls = logits, logits / best, np.log(dist.probs())
     return [
         f"{name}, seed {seed}",
         *(f"{each / plain:.1f}" for each in ours),
@@ -96,7 +96,7 @@ def _row(root: Path, cache: Path, name: str, seed: int) -> list[str]:
 
 def run(root: Path, cache: Path, tuning: bool) -> None:
     times = ["`predict` and `probs()`", "All parts", "Compiled `probs()`", "Calibration, in epochs"]
-    header = ["", *times, "NLL: network", "Temperature scaling", "`probs()`", "`predictive()`"]
+    header = ["", *times, "NLL: network", "Temperature scaling", "`probs()`"]
     rows = [
         _row(root, cache, name, seed) for name in BODIES for seed in ([10] if tuning else [0, 1])
     ]

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import keras
 import numpy as np
-from scipy import special
 
 import keras_nnip
 from benchmarks import common
 from benchmarks.classification import networks, peers, scoring, tables, tasks
-from benchmarks.classification.tables import OURS, Run
+from benchmarks.classification.tables import OURS, PROBS, Run
 
 
 def score_peers(task: tasks.Task, cache: Path) -> list[Run]:
@@ -29,11 +28,10 @@ def score_head(task: tasks.Task, model: keras.Model, validate: bool) -> Run:
     }
     novelty = {name: dist.novelty().numpy()[:, 0] for name, dist in found.items()}
     flagged = 100 * np.mean(novelty["test"] > keras_nnip.report(model).usual_novelty)
-    refined = found["test"].predictive().logits_parameter().numpy().astype("float64")
+    covered = 100 * np.asarray(found["test"].prediction_set(0.9))[range(len(y)), y].mean()
     return {
-        OURS: scoring.detection(novelty) | {"Flagged": flagged},
-        "`probs()`": scoring.fit(np.log(found["test"].probs().numpy().clip(1e-38)), y),
-        "`predictive()`": scoring.fit(special.log_softmax(refined, 1), y),
+        OURS: scoring.detection(novelty) | {"Flagged": flagged, "Covered": covered},
+        PROBS: scoring.fit(np.log(found["test"].probs().numpy().clip(1e-38)), y),
     }
 
 

@@ -5,11 +5,15 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
+import tensorflow as tf
 from scipy import linalg, optimize, special
+from sklearn.isotonic import IsotonicRegression
+from sklearn.linear_model import LogisticRegression
 
 from benchmarks.classification import scoring
 from benchmarks.classification.scoring import Arrays, Scores
 from benchmarks.classification.tasks import Task
+from keras_nnip._likelihoods.classifier import odds_against
 
 _NEIGHBOURS = (1, 5, 50)
 _SHRINKAGE = 1e-3
@@ -86,13 +90,33 @@ def _temperature(logits: np.ndarray, labels: np.ndarray) -> float:
     return optimize.minimize_scalar(cost, bounds=(0.05, 20)).x
 
 
+def rescaled(known: np.ndarray, labels: np.ndarray, logits: np.ndarray) -> Arrays:
+    """Log probabilities from three maps of the `logits`, each fitted to `known` ones.
+
+    Platt's and the isotonic map take each class against the rest, as scikit-learn does.
+    """
+    odds, known_odds = (np.clip(-odds_against(tf.constant(z)), -50, 50) for z in (logits, known))
+    platt, isotonic = np.zeros((2, *logits.shape))
+    for k, (new, old) in enumerate(zip(odds.T, known_odds.T, strict=True)):
+        fitted = LogisticRegression(C=100).fit(old[:, None], labels == k)
+        platt[:, k] = fitted.predict_proba(new[:, None])[:, 1]
+        isotonic[:, k] = IsotonicRegression(out_of_bounds="clip").fit(old, labels == k).predict(new)
+    # An isotonic map gives 0, and so an infinite loss, unless it is allowed half a row.
+    isotonic += 0.5 / len(labels) / logits.shape[1]
+    return {
+        "Temperature scaling": special.log_softmax(logits / _temperature(known, labels), 1),
+        "Platt scaling": special.log_softmax(np.log(platt + 1e-300), 1),
+        "Isotonic": special.log_softmax(np.log(isotonic), 1),
+    }
+
+
 def of_network(task: Task, reading: Reading) -> dict[str, Scores]:
     """Scores by "method" or "method: variant"."""
     logits, labels = reading.logits, task.test[1]
-    scaled = logits["test"] / _temperature(logits["validation"], task.validation[1])
+    maps = rescaled(logits["validation"], task.validation[1], logits["test"])
     scores = {
         "Softmax": scoring.fit(special.log_softmax(logits["test"], 1), labels),
-        "Temperature scaling": scoring.fit(special.log_softmax(scaled, 1), labels),
+        **{name: scoring.fit(each, labels) for name, each in maps.items()},
         "Top probability": _detection(logits, lambda z: -special.log_softmax(z, 1).max(1)),
         "Energy": _detection(logits, lambda z: -special.logsumexp(z, 1)),
     }

@@ -18,8 +18,9 @@ DETECTORS = (
     "Ensemble",
 )
 BEST = "The best for each set"
-PEER_PROBABILITIES = ("Softmax", "Temperature scaling", "Ensemble")
-OUR_PROBABILITIES = ("`probs()`", "`predictive()`")
+RESCALINGS = ("Temperature scaling", "Platt scaling", "Isotonic")
+PEER_PROBABILITIES = ("Softmax", *RESCALINGS, "Ensemble")
+PROBS = "`probs()`"
 # Points of AUROC. Many sets are at 100.0 for several detectors, and none of those has won.
 TIE = 0.1
 
@@ -62,13 +63,19 @@ def print_summaries(results: Results) -> None:
     def nll(method: str) -> np.ndarray:
         return np.array([_values(runs, method, "NLL").mean() for runs in results.values()])
 
-    rows = []
-    for method in OUR_PROBABILITIES:
-        ratios = (nll(method) / nll(peer) for peer in PEER_PROBABILITIES)
-        rows.append([method, *(f"{np.median(r):.3f} ({np.sum(r < 1)})" for r in ratios)])
-    print_table("Test NLL over each peer's: median (tasks won)", ["", *PEER_PROBABILITIES], rows)
-    flagged = [f"{_values(runs, OURS, 'Flagged').mean():.1f}" for runs in results.values()]
-    print_table("Test rows (%) above `usual_novelty`", list(results), [flagged])
+    peers = {peer: nll(peer) for peer in PEER_PROBABILITIES}
+    peers["The best rescaling"] = np.min([peers[name] for name in RESCALINGS], 0)
+    ratios = {peer: nll(PROBS) / each for peer, each in peers.items()}
+    rows = [
+        [peer, f"{np.median(r):.3f}", np.sum(r < 1), f"{r.max():.3f}"] for peer, r in ratios.items()
+    ]
+    print_table(f"Test NLL of {PROBS} over each peer's", ["Peer", "Median", "Won", "Worst"], rows)
+    names = {"Flagged": "above `usual_novelty`", "Covered": "in the estimated 90% set"}
+    rows = [
+        [name, *(f"{_values(runs, OURS, figure).mean():.1f}" for runs in results.values())]
+        for figure, name in names.items()
+    ]
+    print_table("Test rows (%)", ["", *results], rows)
 
 
 def _print_detection(results: Results, figure: str, title: str) -> None:
@@ -81,7 +88,7 @@ def _print_detection(results: Results, figure: str, title: str) -> None:
 
 
 def _print_probabilities(results: Results) -> None:
-    rows, methods = [], (*PEER_PROBABILITIES, *OUR_PROBABILITIES)
+    rows, methods = [], (*PEER_PROBABILITIES, PROBS)
     for name, runs in results.items():
         nll, accuracy = ({m: _values(runs, m, f) for m in methods} for f in ("NLL", "Accuracy"))
         cells = (f"{nll[m].mean():.3f} ({accuracy[m].mean():.1f})" for m in methods)

@@ -9,9 +9,9 @@ from benchmarks.classification import networks, tasks
 from benchmarks.common import cached, mean_and_error, print_table
 from benchmarks.guarantees.splits import SPLITS, Stored, false_alarms, halves, thresholds
 from keras_nnip import attach, calibrate, conformalize
+from keras_nnip._conformal import learn_then_test
 from keras_nnip._conformal.histogram import Histogram
-from keras_nnip._conformal.learn_then_test import acceptance
-from keras_nnip._conformal.nonconformity import odds_against
+from keras_nnip._likelihoods.classifier import odds_against
 
 TASKS = ("clinc-minilm", "cifar-resnet", "mnist-mlp")
 LEVELS = (0.9, 0.99)
@@ -42,8 +42,8 @@ def _peers(root: Path, cache: Path, name: str) -> dict[str, Any]:
 
 def _limit(doubt: np.ndarray, wrong: np.ndarray) -> float:
     tally = Histogram()
-    tally.add(wrong, doubt, 1.0)
-    return float(acceptance(tally).at(0, 1 - ERROR, -np.inf))
+    tally.add(wrong[doubt < 0], doubt[doubt < 0], 1.0)
+    return float(learn_then_test.thresholds(tally, np.ones(1), 64, 0).at(0, 1 - ERROR, -np.inf))
 
 
 def _best_share(doubt: np.ndarray, wrong: np.ndarray) -> float:

@@ -10,9 +10,9 @@ from benchmarks.regression.scoring import Forecast, of_distribution
 from benchmarks.regression.training import MIN_VARIANCE
 from keras_nnip._core.distances import distances
 from keras_nnip._core.recipe import ScaleRecipe, SmootherRecipe
+from keras_nnip._likelihoods.johnson_su import Warped
 from keras_nnip._predictive.basis import learn_relevance
 from keras_nnip._predictive.fit_scale import Intervals, fit_shape, tail_and_skew
-from keras_nnip._predictive.johnson_su import Warped
 
 Prediction = tuple[np.ndarray, np.ndarray]
 

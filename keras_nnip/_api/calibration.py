@@ -25,6 +25,7 @@ from keras_nnip._graph.losses import decide
 from keras_nnip._inference import diagnostics, offsets, steps
 from keras_nnip._inference.diagnostics import Notes
 from keras_nnip._screening import copies, labels, leaks, outliers
+from keras_nnip._tasks import task_of
 
 
 def _noting_randomness(
@@ -69,8 +70,8 @@ class _Job:
 
         self.problem = leaks.without_leaks(copies.with_near_copies_merged(problem), over_rows)
         self._features = workers.first(steps.choose_features(self.problem))
-        likelihood = self.problem.setup.likelihood
-        self._smoothing = likelihood.smoothing(self.problem, self._features, workers.first)
+        task = task_of(self.problem.setup.likelihood)
+        self._smoothing = task.smoothing(self.problem, self._features, workers.first)
 
     def summand(self, rows: Rows) -> tuple[Sums, Any, Any]:
         rows, wild = outliers.without_wild(self._limits, rows)

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._api.outcomes import Grouping, outcomes, slim
+from keras_nnip._conformal import fit
 from keras_nnip._conformal.fit import HeldOut
 from keras_nnip._conformal.groups import KEY_LIMIT
 from keras_nnip._conformal.guarantees import MOST_GROUPS, in_force
@@ -27,7 +28,7 @@ def _measure(labelled: Labelled) -> tuple[Rows, dict[str, tf.Tensor]]:
     unlabelled = row_keys(rows.inputs, rows.target[:, :0], view.wiring.raw)
     found = {"novelty": dist.novelty()[:, 0], "key": rows.key, "input key": unlabelled}
     if rows.target.shape[1]:
-        found |= dist._likelihood.held_out(view.outputs).measure(dist, labelled.given)
+        found |= fit.held_out(dist._likelihood, view.outputs).measure(dist, labelled.given)
     return slim(rows), found
 
 
@@ -41,7 +42,9 @@ def _gathered(
     """One pass: each head's scores, less the rows of any known leak; and the groups' keys."""
     keys, numbers, sizes = _numbered(grouping, workers)
     held_out = {
-        head: head._setup().likelihood.held_out(head._view.outputs)(head._view.outputs, sizes)
+        head: fit.held_out(head._setup().likelihood, head._view.outputs)(
+            head._view.outputs, sizes, head._state.blocks()
+        )
         for head in seen
     }
     for head, (values, row, _, _) in outcomes(model, batches, grouping, _measure):
@@ -113,7 +116,7 @@ def conformalize(
         grouping = Grouping.of(groups, batches.rows, workers)
         seen = {
             head: SeenRows(
-                head._state.blocks()["reference"], head._setup().likelihood.needs_targets
+                head._state.blocks()["reference"], not head._setup().likelihood.takes_logits
             )
             for head in heads
         }

@@ -31,6 +31,7 @@ from keras_nnip._export.request import (
     signature_of,
 )
 from keras_nnip._format.stamp import FLOAT32_TOLERANCE
+from keras_nnip._layer.decided import require_deciding
 from keras_nnip._layer.evaluation import Serving
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._warnings import warn
@@ -157,6 +158,7 @@ def export(
     levels: Sequence[float] = (),
     groups: Sequence[int | str] | None = None,
     errors: Sequence[float] = (),
+    precisions: Sequence[float] = (),
 ) -> None:
     """Writes a serving artifact that takes any batch size and returns named tensors.
 
@@ -180,6 +182,7 @@ def export(
             input, `group`: an int32 for each row, which indexes this list. Any other value, such
             as -1, gives the overall intervals or sets. Simultaneous bands are not served.
         errors: For 0.05, adds a classifier's `accept(0.05)` as `accept_5`.
+        precisions: For 0.8, adds a classifier's `select(0.8)` as `select_80`.
 
     >>> folder = str(tmp_path / "served")
     >>> export(calibrated_model, folder, levels=[0.9])
@@ -197,7 +200,8 @@ def export(
         raise ValueError(
             f"The format {format!r} is {kind}, and {str(path)!r} is not. Pick another."
         )
-    request, heads = checked_request(levels, groups, errors), ready_heads(model)
+    request, heads = checked_request(levels, groups, errors, precisions), ready_heads(model)
+    require_deciding([head._setup() for head in heads], request.errors, request.precisions)
     if groups is not None:
         _warn_of_strangers(heads, groups)
     if format == "litert":

@@ -9,17 +9,22 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from keras_nnip._core.distributions import has_arrays, take
+from keras_nnip._core.linalg import cast
 from keras_nnip._core.rows import Query, each_column
 from keras_nnip._data.calls import call
 from keras_nnip._data.models import by_head, ready_heads
 from keras_nnip._data.new_rows import new_rows
 from keras_nnip._data.reader import readings
-from keras_nnip._gp.joint import correlations, joint_factor
+from keras_nnip._gp.joint import correlations, joint_factor, shared_factor
 from keras_nnip._inference import offsets
 from keras_nnip._layer.checks import require_memory
 from keras_nnip._layer.head import SparseGPHead
 
 _COPIES_HELD = 6
+
+
+def _triangular(factor: tf.Tensor) -> tf.linalg.LinearOperator:
+    return tf.linalg.LinearOperatorLowerTriangular(factor, is_non_singular=True)
 
 
 class JointNormal(tfp.distributions.MultivariateNormalLinearOperator):
@@ -29,8 +34,7 @@ class JointNormal(tfp.distributions.MultivariateNormalLinearOperator):
         if not has_arrays(index):
             return super().__getitem__(index)
         factor = take(self.scale.to_dense(), index, 2)
-        scale = tf.linalg.LinearOperatorLowerTriangular(factor, is_non_singular=True)
-        return JointNormal(take(self.loc, index, 1), scale)
+        return JointNormal(take(self.loc, index, 1), _triangular(factor))
 
     def _events(self, y: tf.Tensor) -> tf.Tensor:
         y, (*outputs, rows) = tf.cast(y, self.dtype), self.loc.shape
@@ -82,12 +86,16 @@ def _distribution(head: SparseGPHead, queries: list[Query], centre_on_gp: bool, 
             # What wild targets add to the mean is in doubt as a whole.
             centre = setup.likelihood.predictive(**answers.parameters).mean()
             loc, shared = centre, centre - loc
-    factor = joint_factor(correlation, rows, answers.normal, shared, noise)
     dtype, loc = queries[0].mean.dtype, tf.transpose(loc)
-    if setup.layout.outputs == 1:
-        loc, factor = loc[0], tf.squeeze(factor, 0)
-    scale = tf.linalg.LinearOperatorLowerTriangular(tf.cast(factor, dtype), is_non_singular=True)
-    return JointNormal(tf.cast(loc, dtype), scale)
+    one = 0 if setup.layout.outputs == 1 else slice(None)
+    if setup.likelihood.takes_logits:
+        sds, factor = cast(shared_factor(correlation(0), answers.normal.epistemic), dtype)
+        parts = tf.linalg.LinearOperatorDiag(sds[one]), _triangular(factor)
+        scale = tf.linalg.LinearOperatorComposition(parts, is_non_singular=True, is_square=True)
+    else:
+        factor = joint_factor(correlation, rows, answers.normal, shared, noise)
+        scale = _triangular(tf.cast(factor[one], dtype))
+    return JointNormal(tf.cast(loc[one], dtype), scale)
 
 
 def joint(model: keras.Model, x: Any, *, mean: str = "network", noise: bool = False) -> Any:

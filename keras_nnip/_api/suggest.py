@@ -21,8 +21,16 @@ _MOST_NUMBERS = 2**24  # in a chunk of candidates
 
 
 def _variances(head: SparseGPHead, rows: Rows) -> np.ndarray:
-    """`[2, N]`: epistemic and noise, summed over the outputs, each in units of its target's."""
+    """`[2, N]`: epistemic and noise, summed over the outputs, each in units of its target's.
+
+    A label of probability `p` observes its log odds with a noise of `1 / (p (1 - p))`, so a
+    classifier's are in units of that.
+    """
     dist, scale = distribution_of(head, rows), head._state.blocks()["process"].features.target_scale
+    if dist._likelihood.takes_logits:
+        probs = np.asarray(dist.probs(), float)
+        doubt = probs * (1 - probs) * np.asarray(dist._part("normal")["function"])
+        return np.stack([doubt.sum(1), np.ones(rows.size)]) * np.ravel(rows.weight)
     parts = np.array([dist.epistemic_variance(), dist.noise_variance()], float)
     return np.sum(parts / np.square(scale), 2) * np.ravel(rows.weight)
 
@@ -88,11 +96,13 @@ def suggest(model: keras.Model, candidates: Any, count: int) -> np.ndarray:
 
     Each pick is the one that most lowers `epistemic_variance()`, summed over all the candidates,
     given the picks before it. So they spread out, and pass over rows that are only noisy. Several
-    outputs count in units of their targets' variances. Of very many candidates it weighs a sample
-    of some thousands, which favours the uncertain ones, so its memory is bounded.
+    outputs count in units of their targets' variances. For a classifier, the variance is that
+    behind `probability_interval`, and counts most where a class is in the balance. Of very many
+    candidates it weighs a sample of some thousands, which favours the uncertain ones, so its memory
+    is bounded.
 
     Args:
-        model: A calibrated model, for regression or counts. A classifier's head is ignored.
+        model: A calibrated model.
         candidates: Rows with no labels, in any form that `fit` takes and in a fixed order.
         count: How many to pick.
 
@@ -100,9 +110,7 @@ def suggest(model: keras.Model, candidates: Any, count: int) -> np.ndarray:
     (5,)
     """
     check_count("count", count, optional=False)
-    heads = [head for head in ready_heads(model) if not head._setup().likelihood.takes_logits]
-    if not heads:
-        raise ValueError("`suggest` needs a regression or counts. For a classifier, use novelty().")
+    heads = ready_heads(model)
     require_fixed_order(candidates, "a position in it would mean nothing")
     batches, reader = new_rows(model, (candidates, None, None), labelled=False), Reader.of(model)
     pool, seen = None, np.zeros((2, 0), np.int64)  # the keys and positions of the pool's candidates

@@ -24,7 +24,7 @@ _REPLACED = (
 
 
 def _has_intervals(head: SparseGPHead) -> bool:
-    return head._setup().likelihood.regions == "intervals"
+    return not head._setup().likelihood.takes_logits
 
 
 def _measure(labelled: Labelled) -> tuple[Rows, dict[str, tf.Tensor]]:

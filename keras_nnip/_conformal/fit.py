@@ -8,28 +8,33 @@ import numpy as np
 import tensorflow as tf
 from scipy import special
 
+from keras_nnip._conformal import learn_then_test
 from keras_nnip._conformal.guarantees import (
     ALARM_SCORES,
     ENDED_BY_CONFORMALIZE,
+    LABELS_AS_GROUPS,
+    MOST_SELECTED_CLASSES,
     Alarms,
     Conformal,
     side_slot,
 )
 from keras_nnip._conformal.histogram import Histogram
-from keras_nnip._conformal.learn_then_test import TESTS, acceptance
 from keras_nnip._conformal.nonconformity import (
     SIDES,
     draws,
-    odds_against,
-    of_class,
     score_of_sum,
     side_scores,
     spread_scores,
 )
 from keras_nnip._conformal.thresholds import FEWEST_RANKS, NoRoomError, Thresholds
+from keras_nnip._core.layout import Blocks
+from keras_nnip._likelihoods.classifier import odds_against, of_class
+from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._predictive.scoring import Z95
 
 _ENOUGH_ROWS = 10
+# The fewest rows that Learn then Test starts at. Fewer can hardly show an error of 5%, or of 20%.
+_LEAST_ACCEPTED, _LEAST_SELECTED = 64, 20
 
 Values = dict[str, Any]  # each [N, ...]
 
@@ -43,13 +48,12 @@ def _shares(units: np.ndarray) -> np.ndarray:
 class HeldOut(ABC):
     """Gathers one head's scores. Copies count each time, and a sequence counts as one row."""
 
-    def __init__(self, outputs: int, group_sizes: np.ndarray) -> None:
+    def __init__(self, outputs: int, group_sizes: np.ndarray, blocks: Blocks) -> None:
         self._outputs, self._slots = outputs, self.slot_count(outputs)
         self._room = Conformal.room(self._slots)
-        self._random = np.random.default_rng(0)
         self.labelled = False
         cells = min(self._slots * (1 + len(group_sizes)), self._room // FEWEST_RANKS)
-        self.histograms = {"novelty": Histogram(), "score": Histogram(cells), "doubt": Histogram()}
+        self.histograms = {"novelty": Histogram(), "score": Histogram(cells)}
 
     @staticmethod
     @abstractmethod
@@ -100,8 +104,8 @@ class HeldOut(ABC):
 class HeldOutTargets(HeldOut):
     """For intervals. The slots are the sides of each output, of their sum, and of the band."""
 
-    def __init__(self, outputs: int, group_sizes: np.ndarray) -> None:
-        super().__init__(outputs, group_sizes)
+    def __init__(self, outputs: int, group_sizes: np.ndarray, blocks: Blocks) -> None:
+        super().__init__(outputs, group_sizes, blocks)
         ranks = Thresholds.spare(self._room, self._slots) // self._slots
         if np.minimum(group_sizes, FEWEST_RANKS).sum() > ranks:
             raise ValueError(
@@ -137,7 +141,7 @@ class HeldOutTargets(HeldOut):
 
     def _guarantee(self, rows: int, groups: np.ndarray) -> tuple[Conformal, list[str]]:
         thresholds = Thresholds.of(self.histograms["score"], self._room, overall=self._slots)
-        conformal, warnings = Conformal(rows, self._slots, groups, thresholds, None), []
+        conformal, warnings = Conformal(rows, self._slots, groups, thresholds), []
         # Any targets can be given a guarantee, also the wrong ones.
         medians = conformal.at(0.5, side_slot(np.arange(self._outputs), "both"))
         if rows >= _ENOUGH_ROWS and np.max(medians) >= Z95:
@@ -150,7 +154,15 @@ class HeldOutTargets(HeldOut):
 
 
 class HeldOutClasses(HeldOut):
-    """For sets and `accept`. The slots are all classes together, and then each class."""
+    """For sets, `accept` and `select`. The slots are all classes together, and then each class."""
+
+    def __init__(self, outputs: int, group_sizes: np.ndarray, blocks: Blocks) -> None:
+        super().__init__(outputs, group_sizes, blocks)
+        rates = np.asarray(blocks["estimates"].rates)
+        self._rates = rates if rates.any() else rates + 1 / len(rates)
+        self._selects = len(rates) <= MOST_SELECTED_CLASSES
+        self._random = np.random.default_rng(0)
+        self.histograms |= {"accept": Histogram(), "select": Histogram(2 * len(rates))}
 
     @staticmethod
     def slot_count(outputs: int) -> int:
@@ -163,13 +175,25 @@ class HeldOutClasses(HeldOut):
         label = tf.argmax(target, 1) if target.shape[1] > 1 else tf.round(target[:, 0])
         label = tf.cast(label, tf.int64)
         score, doubt = of_class(odds, label), of_class(odds, guess)
-        return {"label": label, "score": score, "doubt": doubt, "wrong": guess != label}
+        found = {"label": label, "score": score, "doubt": doubt, "wrong": guess != label}
+        return found | ({"odds": odds} if odds.shape[1] <= MOST_SELECTED_CLASSES else {})
+
+    def _one_of_each(self, row: np.ndarray) -> np.ndarray:
+        """A binomial test needs independent rows, so one position stands for each sequence."""
+        _, starts, lengths = np.unique(row, return_index=True, return_counts=True)
+        return starts + self._random.integers(lengths)
+
+    def _add_selections(self, odds: np.ndarray, true: np.ndarray) -> None:
+        self.histograms["select"].add(2 * np.arange(true.shape[1]) + ~true, odds, 1.0)
 
     def _add_scores(self, row: np.ndarray, group: np.ndarray | None, values: Values) -> None:
-        # A binomial test needs independent rows, so one position stands for each sequence.
-        _, starts, lengths = np.unique(row, return_index=True, return_counts=True)
-        one, label = starts + self._random.integers(lengths), values["label"]
-        self.histograms["doubt"].add(values["wrong"][one], values["doubt"][one], 1.0)
+        one, label = self._one_of_each(row), values["label"]
+        # Easy rows would otherwise pay for taking some on which the network is likely wrong.
+        likely = one[values["doubt"][one] < 0]
+        self.histograms["accept"].add(values["wrong"][likely], values["doubt"][likely], 1.0)
+        if self._selects:
+            true = label[one, None] == np.arange(len(self._rates))
+            self._add_selections(values["odds"][one], true)
         self._count_classes(row, group, label, values["score"])
 
     def _count_classes(
@@ -192,19 +216,38 @@ class HeldOutClasses(HeldOut):
                 "merge groups."
             ]
 
+    def _decisions(self) -> tuple[Thresholds, Thresholds | None]:
+        accept, select = self.histograms["accept"], self.histograms["select"]
+        accepted = learn_then_test.thresholds(accept, np.ones(1), _LEAST_ACCEPTED, most_doubt=0)
+        if not self._selects:
+            return accepted, None
+        return accepted, learn_then_test.thresholds(select, self._rates, _LEAST_SELECTED)
+
     def _guarantee(self, rows: int, groups: np.ndarray) -> tuple[Conformal, list[str]]:
-        (thresholds, warnings), accepted = self._thresholds(), acceptance(self.histograms["doubt"])
-        return Conformal(rows, self._slots, groups, thresholds, accepted), warnings
+        thresholds, warnings = self._thresholds()
+        group, slot = np.divmod(np.unique(self.histograms["score"].bins()[0]), self._slots)
+        classes = np.bincount(group[slot > 0])  # overall, and in each group
+        if (
+            classes[0] > 1
+            and len(classes) > 1
+            and classes[1:].max() == 1
+            and rows >= _ENOUGH_ROWS * len(classes)
+        ):
+            warnings += [LABELS_AS_GROUPS]
+        return Conformal(rows, self._slots, groups, thresholds, *self._decisions()), warnings
 
 
 class HeldOutLabels(HeldOutClasses):
-    """For a multi-label head's sets. Only true labels are scored, and it has no `accept`."""
+    """For a multi-label head. Its sets score only the true labels, and it has no `accept`."""
 
     @staticmethod
     def measure(dist: Any, target: tf.Tensor) -> Values:
         return {"score": -dist._logits("conformalize")[1], "true": target > 0.5}
 
     def _add_scores(self, row: np.ndarray, group: np.ndarray | None, values: Values) -> None:
+        if self._selects:
+            one = self._one_of_each(row)
+            self._add_selections(values["score"][one], values["true"][one])
         entry, label = np.nonzero(values["true"])
         group = None if group is None else group[entry]
         self._count_classes(row[entry], group, label, values["score"][entry, label])
@@ -217,5 +260,11 @@ class HeldOutLabels(HeldOutClasses):
                 "hold. Pass rows that have labels, with a 1 for each; or no y, for `p_value` alone."
             )
         thresholds, warnings = self._thresholds(risk_control=True)
-        never = Thresholds.padded(np.zeros(0), np.zeros(0), TESTS)
-        return Conformal(rows, self._slots, groups, thresholds, never), warnings
+        return Conformal(rows, self._slots, groups, thresholds, *self._decisions()), warnings
+
+
+def held_out(likelihood: Likelihood, outputs: int) -> type[HeldOut]:
+    """How `conformalize` scores a head's outcomes."""
+    if not likelihood.takes_logits:
+        return HeldOutTargets
+    return HeldOutLabels if likelihood.multi_label(outputs) else HeldOutClasses

@@ -16,6 +16,12 @@ ENDED_BY_UPDATE = ("conformal", "alarms")
 ENDED_BY_CONFORMALIZE = ("tracking", "tracked_groups")
 MOST_GROUPS = 1024
 ALARM_SCORES = 8192
+MOST_SELECTED_CLASSES = 128
+LABELS_AS_GROUPS = (
+    "Each group has only one class, so the groups give the labels away. Those are unknown at "
+    "prediction, and sets without `groups` keep the level only over all rows. For the level in "
+    "each class, leave out `groups`, and pass by_class=True to prediction_set and to audit."
+)
 
 
 def side_slot(output: Any, side: str) -> Any:
@@ -33,7 +39,8 @@ class Conformal(NamedTuple):
     slots: Any  # []
     groups: Any  # [MOST_GROUPS], ascending: the labels' keys, and then a number above any key
     thresholds: Thresholds
-    acceptance: Thresholds | None  # a classifier's
+    acceptance: Thresholds | None = None  # a classifier's, for `accept`
+    selection: Thresholds | None = None  # and for `select`, with a cell for each class
 
     @staticmethod
     def room(slots: int) -> int:

@@ -21,7 +21,7 @@ from keras_nnip._conformal.lookup import (
     threshold,
 )
 from keras_nnip._conformal.nonconformity import SIDES
-from keras_nnip._predictive.johnson_su import Warped
+from keras_nnip._likelihoods.johnson_su import Warped
 from keras_nnip._warnings import warn
 
 # Gives a head's block by its name. Each is unpacked only if it is needed.

@@ -1,4 +1,4 @@
-"""Which rows to accept, for any error rate: Learn then Test (Angelopoulos et al., 2021).
+"""Which rows to take, for any error rate: Learn then Test (Angelopoulos et al., 2021).
 
 The rows are ranked by doubt, and ever more of them are put to a binomial test of their error,
 until one fails. One early mistake would end a single such sequence, so several start at ranks that
@@ -16,8 +16,6 @@ from keras_nnip._core.rounding import with_margin
 RISK = 0.1
 TESTS = 256
 _STARTS = np.array([1 / 40, 1 / 10, 1 / 4, 1 / 2, 1])
-# Fewer rows than this can hardly pass a test at 5%.
-_LEAST_START = 64
 
 
 def fewest_rows(error: float) -> int:
@@ -30,15 +28,18 @@ def _error_bound(mistakes: np.ndarray, rows: np.ndarray, risk: np.ndarray) -> np
     return np.where(mistakes < rows, bound, 1)
 
 
-def acceptance(histogram: Histogram) -> Thresholds:
-    """The greatest doubt to accept, at the level `1 - error`. The mistakes are cell 1."""
-    wrong, doubts, weights, _ = histogram.bins()
+def _passed(
+    mistakes: np.ndarray, doubts: np.ndarray, weights: np.ndarray, starts: np.ndarray, exact: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Levels `1 - error`, at most `TESTS`, and the greatest doubt to take at each.
+
+    The rows come in a histogram's bins, which are `exact` unless they have been merged.
+    """
     doubts, place = np.unique(doubts, return_inverse=True)
     tied = np.bincount(place, weights)
-    rows, mistakes = np.cumsum(tied), np.cumsum(np.bincount(place, weights * wrong))
-    n = rows[-1]
-    starts = np.ceil(n * _STARTS[n * _STARTS >= min(_LEAST_START, n)])
-    ranks = np.union1d(starts, np.ceil(np.linspace(starts[0], n, TESTS - len(starts))))
+    rows, mistakes = np.cumsum(tied), np.cumsum(np.bincount(place, weights * mistakes))
+    ranks = np.ceil(np.geomspace(starts[0], rows[-1], TESTS - len(starts)) - 1e-6)
+    ranks = np.union1d(starts, ranks)
     tested, sequence = np.searchsorted(rows, ranks), np.searchsorted(starts, ranks, "right") - 1
     least_error = np.ones(len(ranks))
     for first in range(len(starts)):
@@ -47,7 +48,29 @@ def acceptance(histogram: Histogram) -> Thresholds:
         bounds = _error_bound(mistakes[tested[later]], rows[tested[later]], risk)
         least_error[later] = np.minimum(least_error[later], np.maximum.accumulate(bounds))
     # The margin must not reach rows that the test did not count.
-    halfway = np.r_[(doubts[:-1] + doubts[1:]) / 2, np.inf] if histogram.stride == 1 else doubts
+    halfway = np.r_[(doubts[:-1] + doubts[1:]) / 2, np.inf] if exact else doubts
     limits = np.minimum(with_margin(doubts, tied), halfway)[tested]
     useful = least_error < np.minimum.accumulate(np.r_[least_error[1:], 1][::-1])[::-1]
-    return Thresholds.padded(1 - least_error[useful], limits[useful], TESTS)
+    return 1 - least_error[useful], limits[useful]
+
+
+def thresholds(
+    histogram: Histogram, rates: np.ndarray, least_start: int, most_doubt: float = np.inf
+) -> Thresholds:
+    """A cell for each decision, whose rows are the histogram's cell `2d`, and mistakes `2d + 1`.
+
+    `rates` are the shares of the rows that each can be right on, which tell where to start. They
+    must not come from these rows. No row is taken beyond `most_doubt`, which none here may have.
+    """
+    cells, doubts, weights, _ = histogram.bins()
+    ends = np.searchsorted(cells, 2 * np.arange(len(rates) + 1))
+    keys, scores = [np.zeros(0)], [np.zeros(0)]
+    for decision, own in enumerate(map(slice, ends, ends[1:])):
+        if rows := weights[own].sum():
+            starts = np.unique(np.ceil(rows * rates[decision] * _STARTS))
+            starts = np.union1d(starts[starts >= least_start], max(starts[-1], least_start))
+            bins = cells[own] % 2, doubts[own], weights[own]
+            levels, limits = _passed(*bins, np.minimum(starts, rows), histogram.stride == 1)
+            keys.append(decision + levels)
+            scores.append(np.minimum(limits, most_doubt))
+    return Thresholds.padded(np.concatenate(keys), np.concatenate(scores), TESTS * len(rates))

@@ -16,21 +16,6 @@ def class_logits(logits: tf.Tensor) -> tf.Tensor:
     return tf.concat([tf.zeros_like(logits), logits], -1) if logits.shape[-1] == 1 else logits
 
 
-def odds_against(logits: tf.Tensor) -> tf.Tensor:
-    """`log((1 - p) / p)` of each class. It still orders the rows whose `p` rounds to 1."""
-    shifted = logits - tf.reduce_max(logits, -1, keepdims=True)
-    top = tf.cast(shifted >= 0, logits.dtype)
-    lesser = tf.exp(shifted) * (1 - top)
-    tops, rest = (tf.reduce_sum(each, -1, keepdims=True) for each in (top, lesser))
-    return tf.math.log(tf.maximum((tops - top) + (rest - lesser), 1e-37)) - shifted
-
-
-def of_class(values: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
-    """`values[..., class]`, or 0 where there is no such class, as at padding."""
-    chosen = tf.cast(classes, tf.int32)[..., None] == tf.range(values.shape[-1])
-    return tf.reduce_sum(tf.where(chosen, values, tf.zeros_like(values)), -1)
-
-
 def earlier_copies(values: np.ndarray) -> np.ndarray:
     """How many equal entries come before each."""
     order, counts = np.argsort(values, kind="stable"), np.empty(len(values), int)

@@ -16,7 +16,7 @@ from keras_nnip._conformal.groups import KEY_LIMIT
 from keras_nnip._conformal.nonconformity import SIDES, earlier_copies, side_scores
 from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.layout import Blocks
-from keras_nnip._predictive.johnson_su import LEAST_TAIL, unwarp, warp
+from keras_nnip._likelihoods.johnson_su import LEAST_TAIL, unwarp, warp
 
 RATE = 0.02  # of one row
 _LARGEST_RATE = 0.8  # of all the rows of one step, which may share a shock

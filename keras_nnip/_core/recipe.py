@@ -119,11 +119,6 @@ class ScalingRecipe(NamedTuple):
     least_noise_share: float = 0.1  # of the evidence's noise, once `k - Q` is taken out of it
     noise: NoiseRecipe = NoiseRecipe()
 
-    # A classifier's `α + βv`, with `β` in units of the typical `1/v`.
-    temperature_prior: tuple[float, float] = (0.8, 0.2)  # the centre of a log-normal
-    least_softening: float = 0.02  # `β` without validation rows,
-    softening: float = 0.2  # and what a network that may have overfitted adds to it
-
 
 class SmootherRecipe(NamedTuple):
     """The second GP, whose means move `predictive()`."""
@@ -213,7 +208,7 @@ class ClusterRecipe(NamedTuple):
 
 
 class PredictiveRecipe(NamedTuple):
-    """The centre of `predictive()`, or a classifier's logits."""
+    """The centre of `predictive()`."""
 
     least_rows: int = 20  # with fewer, it is the Normal
     network_doubt: float = 1.25  # on the guess of the network's error, without validation rows
@@ -230,12 +225,30 @@ class PredictiveRecipe(NamedTuple):
     net_loss: float = 0.01  # of the CRPS; a smaller loss is not worth a word to the user
     net_bias: float = 0.03  # of the target's sd; twice what the scale's fit tolerates
     far_factors: tuple[float, float, float] = (0.7, 0.3, 0.5)  # see `LocationScale.far`
-    # On the log of the logits' factor, the class shares' factors, the biases' line and each bias.
-    logit_priors: tuple[float, float, float, float] = (1.0, 1.0, 0.1, 20.0)
     smoother: SmootherRecipe = SmootherRecipe()
     scale: ScaleRecipe = ScaleRecipe()
     split: SplitRecipe = SplitRecipe()
     clusters: ClusterRecipe = ClusterRecipe()
+
+
+class ClassRecipe(NamedTuple):
+    """A classifier's logits, and the doubt about them."""
+
+    tempering: float = 0.2  # the first GP's share in what divides a typical row's squared logits
+    usual_margins: tuple[float, float] = (0.3, 10.0)  # of logits that need no scaling to be fitted
+    curvature: float = 0.2  # a typical `p (1 - p)`: the GP classifier's ridge over the regression's
+    steps: int = 40
+    slope_sd: float = 2.0  # of the factor on the network's logits alone
+    # The priors of the factors on the network's logits, `μ`, `log μ` and `g`.
+    factors: tuple[float, ...] = (0.4, 0.0, 0.3, 0.3)
+    factor_sds: tuple[float, ...] = (0.4, 1.0, 0.4, 0.4)
+    line_sd: float = 3.0  # of the biases' level, and of their slope in the log of the rates
+    bias_sd: float = 0.2  # of each bias about that line,
+    bias_degrees: float = 3.0  # with these degrees of freedom
+    mix_p_value: float = 1e-3  # below it, the validation rows have another mix of classes
+    posterior_share: float = 0.45  # of the GP classifier's variance; the rest is averaged away
+    doubt_growth: float = 0.2  # of the level, for each squared unit of log odds
+    most_doubt: float = 4.0
 
 
 class CorrelationRecipe(NamedTuple):
@@ -287,8 +300,6 @@ class AdviceRecipe(NamedTuple):
     least_coverage: float = 0.93  # of the 95% interval, less two standard errors
     nll_margin: float = 0.03  # over the baseline's, besides chance
     memorised: float = 0.98  # the mean top probability on the training rows
-    rate_factor: float = 1.5  # a mean probability is off by this factor, and these standard errors
-    rate_errors: float = 4.0
     negative_share: float = 0.1  # of the intervals that reach below 0, on this many rows:
     negative_rows: int = 512
     resolved_errors: float = 4  # in rounding errors, which then widen a 90% interval by 15%
@@ -313,6 +324,7 @@ class Recipe(NamedTuple):
     novelty: NoveltyRecipe = NoveltyRecipe()
     offsets: OffsetRecipe = OffsetRecipe()
     predictive: PredictiveRecipe = PredictiveRecipe()
+    classes: ClassRecipe = ClassRecipe()
     correlation: CorrelationRecipe = CorrelationRecipe()
     drift: DriftRecipe = DriftRecipe()
     advice: AdviceRecipe = AdviceRecipe()

@@ -20,6 +20,7 @@ class Query(NamedTuple):
     mean: tf.Tensor  # [N, K], the network's output, or its logits
     others: tf.Tensor | None = None  # [N, J], the output's columns that are no prediction
     offsets: tf.Tensor | None = None  # [N, 3K]: the mean's rest, shift and factor
+    shift: tf.Tensor | None = None  # [N, K], a classifier's offset, which is added to its logits
 
     @property
     def factor(self) -> tf.Tensor:
@@ -37,10 +38,11 @@ class Rows(NamedTuple):
     key: tf.Tensor  # [N], a hash of the row's raw data
     others: tf.Tensor | None = None
     offsets: tf.Tensor | None = None
+    shift: tf.Tensor | None = None
 
     @property
     def query(self) -> Query:
-        return Query(self.inputs, self.units, self.mean, self.others, self.offsets)
+        return Query(self.inputs, self.units, self.mean, self.others, self.offsets, self.shift)
 
     @property
     def size(self) -> int:
@@ -94,6 +96,13 @@ def each_column(function: Callable[..., Any], *rows: AnyRows) -> AnyRows:
 def without_offsets(rows: AnyRows) -> AnyRows:
     """With only the trained part of the prediction as the mean."""
     return rows if rows.offsets is None else rows._replace(mean=tf.split(rows.offsets, 3, 1)[0])
+
+
+def one_hot(target: tf.Tensor, classes: int) -> tf.Tensor:
+    """Class numbers as rows of probabilities; those stay as they are."""
+    if target.shape[1] == classes:
+        return target
+    return tf.cast(target == tf.range(classes, dtype=target.dtype), target.dtype)
 
 
 def count_numbers(structure: Any) -> int:

@@ -23,6 +23,16 @@ def _uniform(key: np.ndarray) -> np.ndarray:
     return np.asarray(key) / 2**64 + 0.5
 
 
+def target_totals(rows: Rows) -> np.ndarray:
+    """`[K + 1]`: the weighted sums of each output's targets or class's rows, and of 1."""
+    target, weight = np.asarray(rows.target, float), np.asarray(rows.weight, float)[:, 0]
+    outputs = rows.mean.shape[1]
+    if target.shape[1] == outputs:
+        return np.append(weight @ target, weight.sum())
+    classes = target[:, 0].astype(int) if target.shape[1] else np.zeros(len(weight), int)
+    return np.append(np.bincount(classes, weight, outputs), weight.sum())
+
+
 class Tally(NamedTuple):
     """How often each row came. Of very many different rows, it keeps those of least priority."""
 
@@ -69,6 +79,7 @@ class Sample(NamedTuple):
     share: float = 1.0  # of the rows seen
     rounds: int = 1  # how often the whole table came; the tally and the rows are of one round
     is_merged: bool = False
+    totals: np.ndarray | None = None  # the `target_totals` of all the rows seen, if they are known
 
     @classmethod
     def of(cls, rows: Rows) -> "Sample":
@@ -117,18 +128,20 @@ class Sampler(NamedTuple):
     rows: Rows
     seen: int
     tally: Tally
+    totals: np.ndarray
 
     @classmethod
     def start(cls, rows: Rows) -> "Sampler":
         nothing = Tally(np.zeros(0, np.int64), np.zeros(0), np.zeros(0))
-        return cls(rows, 0, nothing).plus(rows)
+        return cls(rows, 0, nothing, np.zeros(())).plus(rows)
 
     def plus(self, rows: Rows) -> "Sampler":
         new = np.asarray(rows.key), np.ones(rows.size), np.asarray(rows.weight, float)[:, 0]
         key, copies, weight = map(np.concatenate, zip(self.tally[:3], new, strict=True))
         tally = Tally.of(key, copies, weight, self.tally.reach)
+        totals = self.totals + target_totals(rows)
         rows = Rows.concat([self.rows, rows]) if self.seen else rows
-        return Sampler(rows, self.seen + len(new[0]), tally).thinned()
+        return Sampler(rows, self.seen + len(new[0]), tally, totals).thinned()
 
     def thinned(self) -> "Sampler":
         key, first = np.unique(self.rows.key, return_index=True)
@@ -150,4 +163,7 @@ class Sampler(NamedTuple):
         row = row[np.argsort(priority, kind="stable")[:SAMPLE_SIZE]]
         weight = (tally.weight[place] / copies)[row, None]
         rows = self.rows.take(row)._replace(weight=tf.constant(weight, self.rows.weight.dtype))
-        return Sample(rows, self.seen, tally, rows.size / seen if seen else 1.0, rounds)
+        share = rows.size / seen if seen else 1.0
+        return Sample(
+            rows, self.seen, tally, share, rounds, totals=None if share == 1 else self.totals
+        )

@@ -44,7 +44,7 @@ def _no_rows(name: str) -> ValueError:
 
 def _require_targets(reader: Reader, chunk: list[Rows], name: str) -> None:
     for head, setup, rows in zip(reader.heads, reader.setups, chunk, strict=True):
-        needed = name == "validation" or setup.likelihood.needs_targets
+        needed = name == "validation" or not setup.likelihood.takes_logits
         if needed and not rows.target.shape[1]:
             raise ValueError(
                 f"{head.name!r} needs targets, and the {name} data has no targets for it. Pass y "

@@ -150,7 +150,7 @@ def checked(rows: Rows, setup: Setup) -> Rows:
                 "network was trained on them, train it again."
             )
     if rows.target.shape[1]:
-        setup.likelihood.check_targets(setup, rows.target)
+        setup.check_targets(rows.target)
     return rows
 
 

@@ -101,7 +101,8 @@ class Workers:
         key, copies, weight = self.concatenated(list(map(tf.constant, sampler.tally[:3])))
         seen, reach = self.each((np.int64(sampler.seen), np.float64(sampler.tally.reach)), "tally")
         tally = Tally.of(key.numpy(), copies.numpy(), weight.numpy(), float(np.min(reach)))
-        return Sampler(rows, int(np.sum(seen)), tally).thinned().sample()
+        totals = np.asarray(self.total(sampler.totals))
+        return Sampler(rows, int(np.sum(seen)), tally, totals).thinned().sample()
 
     def commit(self, results: dict[State, Vectors], warnings: list[str]) -> None:
         """All workers' heads change alike. A warning that is made an error stops them all."""

@@ -24,9 +24,10 @@ _DECISIONS = {
     "upper": _Decision(tf.maximum, np.nan),
     "set": _Decision(tf.logical_or, True),
     "accept": _Decision(tf.logical_and, False),
+    "select": _Decision(tf.logical_and, False),
     "p_value": _Decision(tf.maximum, 0),
 }
-_KINDS = re.compile(r"(lower|upper|set|accept)(?=_[\d_]+$)|(p_value|stddev|novelty)$")
+_KINDS = re.compile(r"(lower|upper|set|accept|select)(?=_[\d_]+$)|(p_value|stddev|novelty)$")
 
 
 def kind_of(name: str) -> str | None:

@@ -1,7 +1,6 @@
 """What an artifact returns: plain tensors, which need neither this package nor TFP."""
 
 from collections.abc import Sequence
-from decimal import Decimal
 from typing import Any
 
 import keras
@@ -13,6 +12,7 @@ from keras_nnip._data.models import HEAD_SUFFIX, distinct, paths_of
 from keras_nnip._export.caution import Named, for_finite_rows
 from keras_nnip._export.request import Request
 from keras_nnip._export.special import FROM_BASIC_OPS
+from keras_nnip._layer.decided import decided, named
 from keras_nnip._layer.distribution import PredictiveNormal, evaluation_of
 from keras_nnip._layer.evaluation import Serving
 
@@ -21,14 +21,11 @@ class RefusedByHeadError(Exception):
     """Carries a head's own error, which no other format would cure, out of a converter."""
 
 
-def _percent(level: float) -> str:
-    """0.9 is "90", and 0.975 is "97_5"."""
-    return f"{(100 * Decimal(repr(level))).normalize():f}".replace(".", "_")
-
-
 def _region(dist: PredictiveNormal, level: float, groups: Any, serving: Serving | None) -> Named:
     """If float32 is too coarse for the head, the ends allow for the rounding of the centre."""
-    region = dist._likelihood.region(dist, level, groups)
+    if dist._likelihood.takes_logits:
+        return {"set": dist.prediction_set(level, groups=groups)}
+    region = dict(zip(("lower", "upper"), dist.interval(level, groups=groups), strict=True))
     coarse = serving is not None and serving.usual.margin
     if not coarse or not dist._layout.full or dist._likelihood.name != "gaussian":
         return region
@@ -41,25 +38,27 @@ def _region(dist: PredictiveNormal, level: float, groups: Any, serving: Serving 
     }
 
 
-def _accepts(output: Any) -> bool:
-    is_head = isinstance(output, PredictiveNormal)
-    return is_head and output._likelihood.regions == "sets" and not output._multi_label
-
-
 def _answers(output: Any, request: Request, groups: Any, serving: Serving | None) -> Named:
     if not isinstance(output, PredictiveNormal):
         return {"output": output}
-    named = {method: getattr(output, method)() for method in output._likelihood.exported}
-    for error in request.errors if _accepts(output) else ():
-        named[f"accept_{_percent(error)}"] = output.accept(error)
+    found = {"mean": output.mean(), "stddev": output.stddev(), "novelty": output.novelty()}
+    if output._likelihood.takes_logits:
+        found["probs"] = output.probs()
+    found |= decided(output, request.errors, request.precisions)
     for level in request.levels:
         region = _region(output, level, groups, serving)
-        named |= {f"{name}_{_percent(level)}": tensor for name, tensor in region.items()}
+        found |= {named(kind, level): tensor for kind, tensor in region.items()}
     if not request.levels:
-        return named
-    basic, named["p_value"] = serving is not None and serving.basic_ops, output.p_value()
+        return found
+    found["p_value"], basic = output.p_value(), serving is not None and serving.basic_ops
     with _private.ops_replaced(FROM_BASIC_OPS if basic else {}):
-        return output._likelihood.best_answer(output.predictive(), widely=not basic) | named
+        predictive = output.predictive()
+        if output._likelihood.takes_logits:
+            probs = output._classifier("probs").probs(predictive.logits_parameter())
+            return {"predictive_probs": probs} | found
+        # Only TensorFlow's own runtime is sure to have float64.
+        mean = predictive._mean_in_own_dtype() if basic else predictive.mean()
+        return {"predictive_mean": mean} | found
 
 
 def _prefix(model: keras.Model, place: int, path: tuple[Any, ...]) -> str:
@@ -88,16 +87,11 @@ def named_outputs(
     groups = None if request.keys is None else ListedGroups(request.keys, group)
 
     def served(output: Any) -> Named:
-        named = _answers(output, request, groups, serving)
+        found = _answers(output, request, groups, serving)
         needed = serving is not None and serving.basic_ops and evaluation_of(output)
-        return for_finite_rows(named, output, unchecked) if needed else named
+        return for_finite_rows(found, output, unchecked) if needed else found
 
     try:
-        if request.errors and not any(map(_accepts, outputs)):
-            raise ValueError(
-                "`errors` serves `accept`, which is for a classifier with one class a row. This "
-                "model has no such output. Leave out `errors`."
-            )
         return {
             prefix + name: tensor
             for prefix, output in zip(prefixes, outputs, strict=True)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._conformal.groups import group_keys
-from keras_nnip._layer.checks import check_share
+from keras_nnip._layer.checks import check_shares
 
 GROUP = tf.TensorSpec([None], tf.int32, "group")
 _INPUT_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.\-/>]*")  # TensorFlow's rule for an op's
@@ -20,15 +20,12 @@ class Request(NamedTuple):
     levels: tuple[float, ...] = ()
     keys: np.ndarray | None = None  # of the listed groups
     errors: tuple[float, ...] = ()
+    precisions: tuple[float, ...] = ()
 
 
-def _shares(name: str, given: Any, example: float) -> tuple[float, ...]:
-    listed = [given] if np.ndim(given) == 0 else given
-    return tuple(sorted({check_share(name, share, example) for share in listed}))
-
-
-def checked_request(levels: Any, groups: Any, errors: Any) -> Request:
-    request = Request(_shares("levels", levels, 0.9), None, _shares("errors", errors, 0.05))
+def checked_request(levels: Any, groups: Any, errors: Any, precisions: Any) -> Request:
+    decisions = check_shares("errors", errors, 0.05), check_shares("precisions", precisions, 0.8)
+    request = Request(check_shares("levels", levels, 0.9), None, *decisions)
     if groups is None:
         return request
     if np.ndim(groups) != 1 or not len(groups):

@@ -41,7 +41,9 @@ def _doubt(outputs: dict[str, np.ndarray], name: str) -> np.ndarray:
         low, high = (outputs[start + end + level].astype(float) for end in ("lower", "upper"))
         with np.errstate(invalid="ignore"):
             return high - low
-    return value.sum(-1) if kind == "set" else ~value if kind == "accept" else value
+    if kind in ("accept", "select"):
+        return ~value
+    return value.sum(-1) if kind == "set" else value
 
 
 def _compared(found: dict[str, np.ndarray], expected: dict[str, np.ndarray]) -> dict[str, bool]:

@@ -6,15 +6,23 @@ A block that is absent is all zeros, which each block takes to mean "as if I wer
 from functools import lru_cache
 from typing import Any
 
+from keras_nnip._classes.logits import ClassMeans, Doubt, Logits
 from keras_nnip._conformal import adaptive
-from keras_nnip._conformal.guarantees import ALARM_SCORES, MOST_GROUPS, Alarms, Conformal
+from keras_nnip._conformal.estimates import LEVELS as ESTIMATED_LEVELS
+from keras_nnip._conformal.estimates import Estimates
+from keras_nnip._conformal.fit import held_out
+from keras_nnip._conformal.guarantees import (
+    ALARM_SCORES,
+    MOST_GROUPS,
+    MOST_SELECTED_CLASSES,
+    Alarms,
+    Conformal,
+)
 from keras_nnip._conformal.learn_then_test import TESTS
 from keras_nnip._conformal.nonconformity import SIDES
 from keras_nnip._conformal.thresholds import Thresholds
 from keras_nnip._core.layout import MAX_AXES, Blocks, Entry, Layout
 from keras_nnip._core.sample import SAMPLE_SIZE
-from keras_nnip._drift.pca import AXES, LEADING_AXES, PCA
-from keras_nnip._drift.sketch import QUANTILES, Columns, Sketch, quantile_count
 from keras_nnip._format.stamp import PROBE_ROWS, PROBE_SIZE, Stamp
 from keras_nnip._gp.categories import Categories
 from keras_nnip._gp.extrapolation import Extrapolation, landmark_count
@@ -35,7 +43,6 @@ from keras_nnip._novelty.clusters import Centres
 from keras_nnip._novelty.reference import NOVELTIES, Keys, Reference
 from keras_nnip._offsets.counts import Counts
 from keras_nnip._offsets.exposure import Exposure
-from keras_nnip._predictive.classification import ClassShares, Logits
 from keras_nnip._predictive.correlation import RANK, Correlation
 from keras_nnip._predictive.edges import Edges
 from keras_nnip._predictive.regression import LocationScale
@@ -43,16 +50,20 @@ from keras_nnip._predictive.scale_model import COVARIATES, KNOTS, ScaleModel
 from keras_nnip._predictive.smoother import Ramps, Smoother, point_count, ramp_count
 from keras_nnip._predictive.split import Split
 from keras_nnip._predictive.tails import Tails
+from keras_nnip._sketch.columns import QUANTILES, Columns, Sketch, quantile_count
+from keras_nnip._sketch.pca import AXES, LEADING_AXES, PCA
 
 # The first three are in every calibration.
 BLOCKS = (
     *("stamp", "probe", "process", "statistics", "predictive", "gram", "exposure", "counts"),
-    *("novelty", "reference", "correlation", "columns"),
+    *("novelty", "reference", "correlation", "columns", "estimates"),
     *("conformal", "alarms", "tracking", "tracked_groups"),
 )
 _GROUP_NUMBERS = 2**15  # for the tracked groups' factors
 # With more classes, the sample has too few rows of each for the smoother.
 _MOST_CLASSES = 512
+# With more, a GP classifier on the sample adds nothing to the regression on all the rows.
+_MOST_LATENT_CLASSES = 16
 
 
 def _part(kind: Any, prefix: str = "", /, **fields: Any) -> Any:
@@ -183,11 +194,17 @@ def _regression(layout: Layout, counts: bool) -> dict[str, Any]:
     return found
 
 
-def _logits(layout: Layout) -> Logits:
+def _classification(layout: Layout) -> dict[str, Any]:
     k, m, smoother = layout.outputs, point_count(layout), _smoother(layout, 0)
-    shares = _part(ClassShares, "votes.", smoother=smoother, weights=[m, k], rates=[k])
-    shares = shares if layout.full and k <= _MOST_CLASSES else None
-    return _part(Logits, shares=shares, factors=[3], bias=[k])
+    latent = [m, k] if k <= _MOST_LATENT_CLASSES else None
+    means = _part(ClassMeans, "votes.", smoother=smoother, weights=[m, k], rates=[k], latent=latent)
+    means = means if layout.full and k <= _MOST_CLASSES else None
+    doubt = _part(Doubt, "doubt.", level=[k], growth=[k], middle=[k])
+    thresholds = _thresholds("thresholds.", len(ESTIMATED_LEVELS))
+    return {
+        "predictive": _part(Logits, means=means, factors=[3], bias=[k], centre=[k], doubt=doubt),
+        "estimates": _part(Estimates, thresholds=thresholds, rates=[max(k, 2)]),
+    }
 
 
 def _novelty(layout: Layout, likelihood: Likelihood) -> score.NoveltyScore:
@@ -229,6 +246,7 @@ def _columns(layout: Layout) -> Columns:
         whole=sketch("whole.", min(d, LEADING_AXES) + 2, QUANTILES),
         from_validation=Entry("held_out"),
         new=[layout.ids],
+        shares=[layout.vocabulary],
     )
 
 
@@ -240,7 +258,8 @@ def _thresholds(prefix: str, size: int) -> Thresholds:
 def entries_of(layout: Layout, likelihood: Likelihood) -> Blocks:
     """Each of the `BLOCKS`, or None for one that such a head cannot have."""
     f, k, classes = sum(layout.features), layout.variances, likelihood.takes_logits
-    v, slots = layout.vocabulary, likelihood.held_out(layout.outputs).slot_count(layout.outputs)
+    v, slots = layout.vocabulary, held_out(likelihood, layout.outputs).slot_count(layout.outputs)
+    selects = classes and layout.outputs <= MOST_SELECTED_CLASSES
     keys = {
         name: _part(Keys, f"{name}.", least=Entry(f"{name}.keys", SAMPLE_SIZE))
         for name in ("training", "validation", "inputs")
@@ -258,8 +277,9 @@ def entries_of(layout: Layout, likelihood: Likelihood) -> Blocks:
             groups=[MOST_GROUPS],
             thresholds=_thresholds("thresholds.", Conformal.room(slots)),
             acceptance=_thresholds("acceptance.", TESTS) if classes else None,
+            selection=_thresholds("selection.", TESTS * (slots - 1)) if selects else None,
         ),
         "alarms": _part(Alarms, novelties=_thresholds("novelties.", ALARM_SCORES)),
     }
-    own = {"predictive": _logits(layout)} if classes else _regression(layout, likelihood.counts)
+    own = _classification(layout) if classes else _regression(layout, likelihood.counts)
     return dict.fromkeys(BLOCKS) | found | own

@@ -13,6 +13,7 @@ from keras_nnip._core.layout import Entry, Layout
 from keras_nnip._format.blocks import BLOCKS, entries_of
 from keras_nnip._gp.problem import Setup
 from keras_nnip._likelihoods.protocol import Likelihood
+from keras_nnip._tasks import task_of
 
 # TensorFlow slices without copying only at multiples of 64 bytes.
 _ALIGNMENT = 8
@@ -111,4 +112,4 @@ def blocks_in(names: Iterable[str]) -> set[str]:
 def bytes_needed(layout: Layout, likelihood: Likelihood, rows: int = 0) -> int:
     """At the peak of calibration: about four copies of the state, and more of the rows' outputs."""
     state = sum(packing(block, layout, likelihood).size for block in BLOCKS)
-    return 8 * (4 * state + likelihood.copies_held * rows * layout.outputs)
+    return 8 * (4 * state + task_of(likelihood).copies_held * rows * layout.outputs)

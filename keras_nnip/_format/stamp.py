@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._gp.problem import Bounds
+from keras_nnip._likelihoods.protocol import Bounds
 
 PROBE_ROWS, PROBE_SIZE = 8, 20
 FLOAT32_TOLERANCE = 1e-3

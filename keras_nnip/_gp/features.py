@@ -64,13 +64,17 @@ def _gradients(
 def _metric(
     recipe: PriorRecipe, network: Network, rows: Rows, output_scale: tf.Tensor, isotropy: float
 ) -> Metric:
-    """It skips the category ids, which have no distances."""
+    """It skips the category ids, which have no distances, and an offset, which is not learnt."""
     inputs, of_outputs, of_units = (
         part[:, len(network.slots) :]
         for part in (rows.inputs, *_gradients(recipe, network, rows, output_scale))
     )
     influence = tf.sqrt(tf.reduce_mean(tf.square(of_units), 0)) if network.has_columns else None
-    return fit_metric(recipe, inputs, of_outputs, isotropy, influence)
+    if network.offset_columns is None:
+        return fit_metric(recipe, inputs, of_outputs, isotropy, influence)
+    read = 1.0 - network.offset_columns[len(network.slots) :]
+    metric = fit_metric(recipe, inputs * read, of_outputs * read, isotropy, influence)
+    return metric._replace(scale=metric.scale * read)
 
 
 def _points(problem: Problem, metric: Metric) -> tuple[np.ndarray, tf.Tensor]:

@@ -36,6 +36,13 @@ def correlations(
     return of_output
 
 
+def shared_factor(correlation: tf.Tensor, variance: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """For outputs with one correlation: their sds `[K, N]`, and its Cholesky factor."""
+    ones = tf.ones_like(correlation[0]) * (1 + _JITTER)
+    factor = tf.linalg.cholesky(tf.linalg.set_diag(correlation, ones))
+    return tf.sqrt(tf.transpose(variance) + _LEAST_VARIANCE), factor
+
+
 def joint_factor(
     correlation: Callable[[int], tf.Tensor],
     rows: Query,

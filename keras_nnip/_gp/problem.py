@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -15,13 +15,9 @@ from keras_nnip._core.rows import Rows
 from keras_nnip._core.sample import Sample
 from keras_nnip._gp.categories import Slot
 from keras_nnip._gp.kernels import KernelFamily
-
-if TYPE_CHECKING:
-    from keras_nnip._likelihoods.protocol import Likelihood
+from keras_nnip._likelihoods.protocol import Bounds, Likelihood
 
 METHODS = ("full", "units", "weights")
-# The least and the greatest target of each output, infinite where there is no bound.
-Bounds = tuple[tuple[float, ...], tuple[float, ...]]
 
 
 class Network(NamedTuple):
@@ -35,6 +31,9 @@ class Network(NamedTuple):
     unchecked_parameters: int = 0  # those that shape features which the GP takes on trust
     has_columns: bool = False  # some inputs are the user's own, each in its own units
     rectified: bool = False  # a ReLU follows its offsets
+    offset_columns: np.ndarray | None = (
+        None  # [d], the inputs that only a classifier's offset reads
+    )
 
 
 @dataclass(frozen=True)
@@ -42,13 +41,21 @@ class Setup:
     """All about a head that does not depend on data."""
 
     layout: Layout
-    likelihood: "Likelihood"
+    likelihood: Likelihood
     family: KernelFamily
     method: str
     noise: str | float
     bounds: Bounds
     entries: Blocks = field(compare=False)  # each block, with an `Entry` in place of each array
     finds_edges: bool = True
+
+    @property
+    def support(self) -> np.ndarray:
+        """`[2, K]`: the least and the greatest target of each output."""
+        return self.likelihood.support(self.bounds) + np.zeros(self.layout.outputs)
+
+    def check_targets(self, target: tf.Tensor) -> None:
+        self.likelihood.check_targets(target, self.layout.outputs, self.bounds)
 
     def blank(self, block: str) -> Any:
         """A block that is absent."""

@@ -5,17 +5,13 @@ they grow far from the data. Without one, it is the Normal's.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from scipy import optimize
 
-from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.linalg import squared_norm
 from keras_nnip._core.pull import with_bounded_pull
-from keras_nnip._core.recipe import ScalingRecipe
 from keras_nnip._core.rows import Rows, weighted_mean
 from keras_nnip._gp.known_inputs import KnownInputs
 from keras_nnip._gp.noise import fit_noise_shape
@@ -32,12 +28,6 @@ from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess
 from keras_nnip._gp.solver import Solver, left_out
 from keras_nnip._gp.sparse import Sums
-
-# The probit approximation: a variance `V` of the logits divides them by `sqrt(1 + πV/8)`.
-PROBIT = np.pi / 8
-_LOGITS_AT_ONCE = 2**20
-# Each row's negative log likelihood `[N, 1]`, from its logits and its target.
-Loss = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 
 def _trust(problem: Problem, statistics: Sums) -> float:
@@ -180,55 +170,3 @@ def unfitted(problem: Problem, features: Features, statistics: Sums) -> Gaussian
     solver = points_solver(statistics, setup.layout.features[0])
     fixed = Hyperparameters(one, problem.recipe.prior.classifier_ridge * one)
     return _unscaled(setup, features, statistics, solver, fixed).for_method(setup.method)
-
-
-def fit_classifier(
-    problem: Problem, features: Features, statistics: Sums, loss: Loss
-) -> GaussianProcess:
-    """Without validation rows the probabilities are only ever softened, and by little."""
-    recipe, family, rows = problem.recipe.scaling, problem.setup.family, problem.validation_rows
-    process = unfitted(problem, features, statistics)
-    if rows is None:
-        softening = recipe.least_softening + recipe.softening * (1 - _trust(problem, statistics))
-        alpha, beta = 1.0, softening / np.median(process.left_out(family, problem.distinct_rows)[0])
-    else:
-        rows = rows._replace(weight=tf.constant(rows.relative_weight()))
-        alpha, beta = fit_temperature(recipe, rows, process.moments(family, rows).function, loss)
-    factor, temperature = tf.constant([beta / PROBIT], tf.float64), tf.constant(alpha, tf.float64)
-    scaling = process.scaling._replace(
-        within_cap=factor, beyond_cap=factor, unknown=factor[0], temperature=temperature
-    )
-    return process._replace(scaling=scaling)
-
-
-def temper(logits: tf.Tensor, variance: tf.Tensor, alpha: tf.Tensor) -> tf.Tensor:
-    """`logits / sqrt(α + βv)`, where `variance` already has `β` as its factor."""
-    return logits * tf.math.rsqrt(alpha + PROBIT * variance)
-
-
-@on_cpu
-def fit_temperature(
-    recipe: ScalingRecipe, rows: Rows, variance: tf.Tensor, loss: Loss
-) -> tuple[float, float]:
-    """α and β, from validation rows and their latent variance `[N, 1]`."""
-    centre = np.log(recipe.temperature_prior)
-    typical, step = float(np.median(variance)), max(1, _LOGITS_AT_ONCE // rows.mean.shape[1])
-
-    def part_cost(logs: np.ndarray, start: int) -> np.ndarray:
-        part, relative = rows.part(start, start + step), variance[start : start + step] / typical
-        at = tf.constant(logs)
-        with tf.GradientTape() as tape:
-            tape.watch(at)
-            logits = part.mean * tf.math.rsqrt(tf.exp(at[0]) + tf.exp(at[1]) * relative)
-            each = loss(logits, part.target)
-            total = tf.reduce_sum(part.weight * each)
-        return np.append(total, tape.gradient(total, at))
-
-    def cost(logs: np.ndarray) -> tuple[float, np.ndarray]:
-        total = np.sum([part_cost(logs, start) for start in range(0, rows.size, step)], 0)
-        away = logs - centre
-        return total[0] + away @ away / 2, total[1:] + away
-
-    best = optimize.minimize(cost, centre, jac=True, bounds=2 * [(-12, 12)], tol=1e-7)
-    alpha, beta = np.exp(best.x)
-    return float(alpha), float(beta) / typical

@@ -51,6 +51,10 @@ class Offsets:
     def trained(self) -> list[keras.KerasTensor]:
         return [source for source in self.graph.sources if id(source) in self.tail.trained]
 
+    @property
+    def untrained(self) -> list[keras.KerasTensor]:
+        return [source for source in self.graph.sources if id(source) not in self.tail.trained]
+
     def may_hold_one(self, tensor: keras.KerasTensor) -> bool:
         """Whether it is untrained, and comes from an input that an offset comes from."""
         if id(tensor) in self.tail.trained:
@@ -118,6 +122,39 @@ class Offsets:
             else next(given)
             for source, offset in zip(self.graph.sources, self.is_offset, strict=True)
         ]
+
+
+@dataclass(frozen=True, eq=False)
+class LogitShift:
+    """An offset that is added before a closing softmax or sigmoid. The kernel's inputs have it."""
+
+    offsets: Offsets
+    graph: Subgraph  # from some of the kernel's inputs to the offsets
+    places: list[int]  # of those among the kernel's inputs
+    only: list[bool]  # for each of the kernel's inputs, whether nothing trained reads it
+
+    @classmethod
+    def of(cls, logits: keras.KerasTensor, kernel: Subgraph) -> "LogitShift | None":
+        """`kernel` leads from the kernel's inputs to the output."""
+        offsets = Offsets.of(Tail.ending_at(logits))
+        if not offsets or offsets.scales or any(t.shape != logits.shape for t in offsets.trained):
+            return None
+        inside, place = set(map(id, kernel.nodes)), {id(s): i for i, s in enumerate(kernel.sources)}
+        graph, trained = (
+            Subgraph.behind(ends, lambda node: id(node) in inside, masks=False)
+            for ends in (offsets.untrained, offsets.trained)
+        )
+        if not all(id(source) in place for source in graph.sources):
+            return None
+        only = set(map(id, graph.sources)) - set(map(id, trained.sources))
+        places = [place[id(source)] for source in graph.sources]
+        return cls(offsets, graph, places, [id(source) in only for source in kernel.sources])
+
+    def __call__(self, sources: Sequence[Any], logits: Any) -> Any:
+        given = [sources[place] for place in self.places]
+        found = iter(self.graph.run(given, self.offsets.untrained, training=False))
+        values = [next(found) if offset else logits for offset in self.offsets.is_offset]
+        return self.offsets.parts(values, logits)[1]
 
 
 def _filled(like: Any, constant: int) -> Any:

@@ -29,6 +29,7 @@ class Signals(NamedTuple):
     sources: list[Any]  # the kernel's inputs
     offsets: list[Any]  # the rest, the shift and the factor, if there are offsets
     mask: Any
+    shift: Any  # the offset that is added to a classifier's logits, if there is one
 
 
 class Reading(NamedTuple):
@@ -127,11 +128,14 @@ class NetworkView:
             with _private.uncast_weights():
                 logits = wiring.fused_logits(units[0][0], whole)
         offsets = wiring.offsets.parts(meeting, whole) if wiring.offsets else []
-        return Signals(whole, logits if wiring.link else None, units, sources, offsets, mask)
+        shift = offsets[1] if offsets and not wiring.link else None
+        if wiring.logit_shift:
+            shift = wiring.logit_shift(sources, logits)
+        return Signals(whole, logits if wiring.link else None, units, sources, offsets, mask, shift)
 
     def read(self, signals: Signals, likelihood: Likelihood) -> Reading:
         """Before the likelihood's own link, the mean is the logits. Otherwise it is the output."""
-        wiring, (whole, logits, units, sources, offsets, mask) = self.wiring, signals
+        wiring, (whole, logits, units, sources, offsets, mask, shift) = self.wiring, signals
         mean = logits if wiring.link == likelihood.name else whole
         leading, unpicked = len(wiring.output.shape) - 1, _widened(mean)
         output, mean = self._picked(whole), self._picked(unpicked)
@@ -149,7 +153,8 @@ class NetworkView:
             found = Query(
                 _joined(map(rows, sources, shapes)), _joined(products), rows(mean, (self.outputs,))
             )
-            # A classifier's offsets are simply part of its logits.
+            if likelihood.takes_logits and shift is not None:
+                return found._replace(shift=rows(self._picked(shift), (self.outputs,)))
             if likelihood.takes_logits:
                 return found
             rest = unpicked
@@ -200,6 +205,15 @@ class NetworkView:
         ) > len(slots)
         parameters = _size([*trained, *visible])
         rectified = bool(wiring.offsets and wiring.offsets.rectified)
+        offset_columns = wiring.offset_columns if setup.likelihood.takes_logits else None
         return Network(
-            run, wiring.raw, parameters, relu, slots, unchecked, wiring.raw or mixed, rectified
+            run,
+            wiring.raw,
+            parameters,
+            relu,
+            slots,
+            unchecked,
+            wiring.raw or mixed,
+            rectified,
+            offset_columns,
         )

@@ -16,7 +16,8 @@ from keras_nnip._core.devices import on_cpu
 from keras_nnip._format.migrations import ADOPT_BY_NAME
 from keras_nnip._gp.categories import Slot
 from keras_nnip._graph import categories, sources
-from keras_nnip._graph.offsets import Offsets
+from keras_nnip._graph.activations import classify
+from keras_nnip._graph.offsets import LogitShift, Offsets
 from keras_nnip._graph.stage import Stage
 from keras_nnip._graph.subgraph import Subgraph, inputs_of
 from keras_nnip._graph.tail import Tail, Term
@@ -43,6 +44,7 @@ class Wiring:
     distorted_by: str | None = None  # a layer that changes the probabilities of `link`
     offsets: Offsets | None = None
     columns: tuple[int, ...] | None = None  # the predictions among the output's columns
+    logit_shift: LogitShift | None = None
 
     @property
     def tensors(self) -> list[keras.KerasTensor]:
@@ -79,6 +81,15 @@ class Wiring:
     def identity(self) -> tuple[int, int, set[int]]:
         """The same for two walks of one network, as when a Sequential is rebuilt."""
         return self.input_width, self.unit_count, set(map(id, self.graph.weights))
+
+    @property
+    def offset_columns(self) -> np.ndarray | None:
+        """`[d]`: which of the kernel's inputs are read only by the logits' offset."""
+        if self.logit_shift is None:
+            return None
+        leading = len(self.output.shape) - 1
+        widths = [int(np.prod(source.shape[leading:])) for source in self.graph.sources]
+        return np.repeat(self.logit_shift.only, widths)
 
     def as_sources(self, inputs: tf.Tensor) -> list[tf.Tensor]:
         """The kernel's inputs `[N, d]`, in the shapes and dtypes of the graph's sources."""
@@ -171,6 +182,17 @@ def _units_and_offsets(tail: Tail, may_have_offsets: bool) -> tuple[list[Term], 
     return tail.units([tail.output]) or [(tail.output,)], None
 
 
+def _before_link(output: keras.KerasTensor, link: str) -> keras.KerasTensor | None:
+    """The input of the last step, if that is the plain softmax or sigmoid, as a layer or an op."""
+    node = _private.producer(output)
+    given = inputs_of(node)
+    if len(given) != 1 or given[0].shape != output.shape:
+        return None
+    step = Subgraph(given, [node])
+    found = classify(lambda x: step.run([x], [output], False)[0], given[0], "16" in output.dtype)
+    return given[0] if found.exact and found.kind == link else None
+
+
 def _hidden_stage(units: list[Term], method: str) -> Stage:
     hidden = Stage.ending_at(units[0][0], open_nested=False)
     several = len(keras.tree.flatten(units)) > 1
@@ -228,6 +250,9 @@ def wire(
             graph, slots, tables = categories.with_ids(graph)
     else:
         graph = sources.back_to(ends, inputs_of(hidden.node)[:1])
+    shift = None
+    if link and tail.untrained and (before := _before_link(output, link)) is not None:
+        shift = LogitShift.of(before, graph)
     return Wiring(
         output=output,
         units=units,
@@ -247,4 +272,5 @@ def wire(
         distorted_by=stage.distorted_by if link else None,
         offsets=offsets,
         columns=columns,
+        logit_shift=shift,
     )

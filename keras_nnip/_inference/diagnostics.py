@@ -14,6 +14,7 @@ from keras_nnip._core.recipe import AdviceRecipe
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.posterior import unexplained
 from keras_nnip._gp.problem import Problem, Setup
+from keras_nnip._tasks import task_of
 
 Notes = dict[str, Any]  # saved as JSON
 
@@ -188,7 +189,7 @@ def _float32_error(setup: Setup, blocks: Blocks, rows: Rows, exact: Any) -> floa
         ({name: blocks[name] for name in ("process", "predictive")}, rows), tf.float32
     )
     with Arithmetic.float32_here().in_use():
-        rough = setup.likelihood.answers(setup, rounded, rows)
+        rough = task_of(setup.likelihood).answers(setup, rounded, rows)
         found, function = rough.parameters, tf.cast(rough.normal.function, tf.float64)
     ratio = tf.math.divide_no_nan(function, exact.normal.function)
     errors = [np.max(np.abs(np.sqrt(ratio) - 1))]
@@ -206,8 +207,8 @@ def summarise(problem: Problem, blocks: Blocks, extra: Notes | None = None) -> N
     setup, process = problem.setup, blocks["process"]
     rows = problem.training_rows.last(problem.recipe.advice.judged_rows)
     at, _ = process.locate(setup.family, process.features.embed(rows.inputs), rows.units)
-    answers = setup.likelihood.answers(setup, blocks, rows)
-    findings = setup.likelihood.diagnose(problem, blocks, rows, answers.normal)
+    answers = task_of(setup.likelihood).answers(setup, blocks, rows)
+    findings = task_of(setup.likelihood).diagnose(problem, blocks, rows, answers.normal)
     figures = {
         "rows": problem.training.seen,
         "distinct_rows": problem.training.distinct,

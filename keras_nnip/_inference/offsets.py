@@ -13,15 +13,16 @@ from keras_nnip._core.sample import Sample
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Moments
 from keras_nnip._likelihoods import LIKELIHOODS
-from keras_nnip._likelihoods.protocol import Answered
+from keras_nnip._likelihoods.johnson_su import mean_less_median
 from keras_nnip._offsets.counts import Counts, CountTerms, fit_counts
 from keras_nnip._offsets.exposure import Exposure
 from keras_nnip._predictive.answers import Answers
 from keras_nnip._predictive.fit_scale import rows_to_fit
 from keras_nnip._predictive.follow import Arrival, firmness
-from keras_nnip._predictive.johnson_su import mean_less_median
 from keras_nnip._predictive.regression import Terms
-from keras_nnip._predictive.scoring import scores, validation_figures, with_wild_coverage
+from keras_nnip._predictive.scoring import validation_figures, with_wild_coverage
+from keras_nnip._tasks import task_of
+from keras_nnip._tasks.protocol import Answered
 
 
 def rest_setup(setup: Setup) -> Setup:
@@ -45,11 +46,11 @@ def _count_terms(own: Answers, rows: Query, normal: Moments) -> CountTerms:
 def answers(setup: Setup, blocks: Blocks, rows: Query, gp: Moments | None = None) -> Any:
     """`Likelihood.answers` for the whole prediction, with or without offsets."""
     rest, plain = without_offsets(rows), rest_setup(setup)
-    own = plain.likelihood.answers(plain, blocks, rest, gp)
+    own = task_of(plain.likelihood).answers(plain, blocks, rest, gp)
     if rows.offsets is None:
         return own
     zeros, factor, exposure = tf.zeros_like(rows.mean), rows.factor, blocks["exposure"]
-    low, high = (zeros + tf.constant(end, zeros.dtype) for end in setup.likelihood.bounds(setup))
+    low, high = (zeros + tf.constant(end, zeros.dtype) for end in setup.support)
     normal, tails = exposure.scaled(own.normal, factor), own.block and own.block.tails
     sizes = tails and tails.sizes[:, None] * exposure.noise_sd(factor)
     if setup.likelihood.counts:
@@ -87,7 +88,7 @@ def count_terms(setup: Setup, blocks: Blocks, rows: Rows, terms: Terms | None = 
 
 def _restored(setup: Setup, exposure: Exposure, rows: Rows) -> Rows:
     """The rows as they came, before their offsets were taken out."""
-    rows, (low, high) = exposure.restored(rows), setup.likelihood.bounds(setup)
+    rows, (low, high) = exposure.restored(rows), setup.support
     target = tf.round(rows.target) if setup.likelihood.counts else rows.target
     return rows._replace(target=tf.clip_by_value(target, low, high))
 
@@ -101,7 +102,7 @@ def followed_counts(
         return blocks["counts"]
     firm = firmness(recipe.predictive.scale, arrival.earlier, rows.size / arrival.sample.seen)
     sds = np.multiply(recipe.offsets.validation_sds, np.sqrt(weight / firm))
-    bounds = setup.likelihood.bounds(setup)
+    bounds = setup.support
     found = count_terms(setup, blocks, rows, terms)
     return fit_counts(recipe.offsets, rows, found, bounds, blocks["counts"], Counts(*sds))
 
@@ -147,7 +148,7 @@ class Removal(NamedTuple):
         """The training rows set the spread, but only validation rows can judge the centre."""
         recipe, setup, outputs = problem.recipe.offsets, self.whole, self.whole.layout.outputs
         most = rows_to_fit(problem.recipe.predictive.scale, outputs)
-        rest, bounds = problem.training_rows.last(most), setup.likelihood.bounds(setup)
+        rest, bounds = problem.training_rows.last(most), setup.support
         rows = self._restored(rest)
         terms = count_terms(setup, blocks, rows)
         prior = Counts._make(np.zeros((len(Counts._fields), outputs)) + np.c_[list(recipe.prior)])
@@ -157,7 +158,7 @@ class Removal(NamedTuple):
         prior = prior._replace(bias=np.log(wanted / given))
         counts = fit_counts(recipe, rows, terms, bounds, prior, Counts(*recipe.training_sds))
         # The Normal allows for what the network has memorised, which those rows' errors hide.
-        own = problem.setup.likelihood.answers(problem.setup, blocks, rest).normal
+        own = task_of(problem.setup.likelihood).answers(problem.setup, blocks, rest).normal
         noise = weighted_mean(own.noise, rest.weight)
         seen = weighted_mean(tf.square(rest.target - rest.mean), rest.weight)
         hidden = tf.nn.relu(tf.math.log(noise / (seen + 1e-300)))
@@ -187,7 +188,7 @@ class Removal(NamedTuple):
         def judged(rows: Rows) -> dict[str, float]:
             parameters, normal = answers(setup, unseen, rows.query)
             predictive = setup.likelihood.predictive(**parameters)
-            return validation_figures(rows, normal.variance, scores(predictive, rows))
+            return validation_figures(rows, normal.variance, predictive)
 
         if problem.validation_rows is not None:
             rows = self._restored(problem.validation_rows)

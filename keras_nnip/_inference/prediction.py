@@ -16,6 +16,7 @@ Part = dict[str, tf.Tensor]  # each [N, K] or [N, 1]
 # What a distribution keeps.
 PARTS = ("normal", "novelty", "predictive")
 VARIANCES = ("epistemic", "noise")
+CLASS_MOMENTS = (*VARIANCES, "function", "temperature")
 # The blocks that the parts may read.
 ROW_BLOCKS = ("process", "novelty", "predictive", "exposure", "counts")
 
@@ -25,8 +26,8 @@ def compute(
 ) -> Part:
     """The part "gp", "novelty" or "predictive", in the rows' dtype.
 
-    `blocks` must be in the arithmetic's. A regression's "predictive" also has the Normal's two
-    variances, which are made from it.
+    `blocks` must be in the arithmetic's. "predictive" also has the Normal's moments, which are
+    made from it.
     """
     dtype, mean = rows.mean.dtype, rows.mean
     rows, gp = cast((rows, gp), arithmetic.dtype)
@@ -37,9 +38,8 @@ def compute(
             found = {"novelty": novelty(setup, blocks, rows, Moments(**gp))}
         else:
             answers = offsets.answers(setup, blocks, rows, Moments(**gp))
-            found = answers.parameters
-            if not setup.likelihood.takes_logits:
-                found = found | {name: getattr(answers.normal, name) for name in VARIANCES}
+            kept = CLASS_MOMENTS if setup.likelihood.takes_logits else VARIANCES
+            found = answers.parameters | {name: getattr(answers.normal, name) for name in kept}
     found = cast(found, dtype)
     if "scale" in found:
         # No error bar is finer than the rounding of its centre, which a calibration does not see.

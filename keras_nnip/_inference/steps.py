@@ -11,7 +11,6 @@ from keras_nnip._core.graphs import quickly
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rows import Rows
 from keras_nnip._core.sample import Sample
-from keras_nnip._drift import sketch
 from keras_nnip._gp.categories import fit_categories
 from keras_nnip._gp.features import full_features, unit_features
 from keras_nnip._gp.one_hot import OneHot
@@ -24,6 +23,8 @@ from keras_nnip._novelty import reference
 from keras_nnip._predictive.correlation import fit_correlation
 from keras_nnip._predictive.follow import Arrival, followed
 from keras_nnip._predictive.smoothing import Smoothing
+from keras_nnip._sketch import columns
+from keras_nnip._tasks import task_of
 
 
 class Step(NamedTuple):
@@ -42,7 +43,9 @@ def _fit_process(problem: Problem, blocks: Blocks) -> GaussianProcess:
     if features.categories is not None:
         categories = features.categories.given(problem.network.slots, statistics.categories)
         features = features._replace(categories=categories)
-    return problem.setup.likelihood.fit_process(problem, features, statistics, blocks["smoothed"])
+    return task_of(problem.setup.likelihood).fit_process(
+        problem, features, statistics, blocks["smoothed"]
+    )
 
 
 def _update_process(setup: Setup, blocks: Blocks, rows: Rows) -> GaussianProcess:
@@ -54,7 +57,7 @@ def _update_process(setup: Setup, blocks: Blocks, rows: Rows) -> GaussianProcess
 
 
 def _fit_predictive(problem: Problem, blocks: Blocks) -> dict[str, Any]:
-    found = problem.setup.likelihood.fit_predictive(problem, blocks)
+    found = task_of(problem.setup.likelihood).fit_predictive(problem, blocks)
     process = blocks["process"]
     if process.known_inputs is None or not np.any(process.known_inputs.checks):
         return found
@@ -73,7 +76,7 @@ STEPS = (
     Step("predictive", _fit_predictive, _update_predictive),
     Step("reference", reference.fit),
     Step("correlation", fit_correlation),
-    Step("columns", sketch.fit),
+    Step("columns", columns.fit),
 )
 
 

@@ -28,6 +28,12 @@ def require_memory(needed: int, what: str, remedy: str) -> None:
         )
 
 
+def check_shares(name: str, given: Any, example: float) -> tuple[float, ...]:
+    """One or several, as different ones in ascending order."""
+    listed = [given] if np.ndim(given) == 0 else given
+    return tuple(sorted({check_share(name, share, example) for share in listed}))
+
+
 def check_count(name: str, value: Any, optional: bool = True) -> int | None:
     if value is None and optional:
         return None

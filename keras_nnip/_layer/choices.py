@@ -13,11 +13,13 @@ from keras_nnip._core.layout import Layout
 from keras_nnip._format.blocks import entries_of
 from keras_nnip._format.packing import bytes_needed
 from keras_nnip._gp.categories import vocabulary_size
-from keras_nnip._gp.problem import METHODS, Bounds, Setup
+from keras_nnip._gp.problem import METHODS, Setup
 from keras_nnip._graph.losses import possible_likelihoods
 from keras_nnip._graph.wiring import Wiring
 from keras_nnip._layer.checks import check_count, require_memory
 from keras_nnip._likelihoods import LIKELIHOODS
+from keras_nnip._likelihoods.protocol import Bounds
+from keras_nnip._tasks import task_of
 
 _SMOOTHER_POINTS, _MOST_SMOOTHER_POINTS = 768, 2048
 # For rows, steps and pixels, by the output's middle axes. A head pays for each one in full, and the
@@ -129,11 +131,11 @@ class Choices:
         return replace(self, num_points=points, noise=_check_noise(self.noise), bounds=bounds)
 
     def resolved(self, wiring: Wiring, outputs: int) -> "Choices":
-        kinds = possible_likelihoods(self.likelihood, wiring, outputs)
-        if all(refusals := [kind.refusal(self.noise, self.bounds) for kind in kinds]):
+        tasks = list(map(task_of, possible_likelihoods(self.likelihood, wiring, outputs)))
+        if all(refusals := [task.refusal(self.noise, self.bounds) for task in tasks]):
             raise ValueError(refusals[0])
         # The shapes are fixed before the loss is known, and several linear outputs may be logits.
-        points = (max if outputs > 2 else min)(kind.default_points for kind in kinds)
+        points = (max if outputs > 2 else min)(task.default_points for task in tasks)
         axes = min(len(wiring.output.shape) - 2, 2)
         points, each = (
             int(min(points, _MOST_DEFAULT_POINTS[axes])),
@@ -164,7 +166,7 @@ class Choices:
                 units=wiring.unit_count,
                 points=self.num_points,
                 outputs=outputs,
-                variances=likelihood.variances(outputs),
+                variances=task_of(likelihood).variances(outputs),
                 ids=len(wiring.slots),
                 vocabulary=vocabulary_size(wiring.slots),
                 smoother_points=self.smoother_points,

@@ -9,26 +9,28 @@ import keras
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
+from scipy import special
 
 from keras_nnip import _private
 from keras_nnip._backend import backend
+from keras_nnip._classes.logits import temper
 from keras_nnip._conformal import decisions, intervals
 from keras_nnip._conformal.decisions import CALIBRATE_AGAIN
 from keras_nnip._conformal.groups import keys_for_rows
-from keras_nnip._conformal.lookup import folded, is_present
+from keras_nnip._conformal.lookup import folded, is_less, is_present
 from keras_nnip._conformal.nonconformity import class_logits
 from keras_nnip._core import names
 from keras_nnip._core.distributions import align, take
 from keras_nnip._core.layout import Layout
 from keras_nnip._core.rounding import rounding_error
 from keras_nnip._format.packing import packing
-from keras_nnip._gp.scaling import temper
 from keras_nnip._inference.prediction import PARTS, Part
 from keras_nnip._layer.checks import check_share
 from keras_nnip._layer.evaluation import TABLES, Batched, Computed, Evaluation
 from keras_nnip._layer.status import Status, require_ready, warn_of_training_loss
 from keras_nnip._layer.total import TOTAL_TABLES, Total, checked_weights
 from keras_nnip._likelihoods import LIKELIHOODS
+from keras_nnip._likelihoods.classifier import Classifier, odds_against
 from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._predictive.correlation import multivariate_normal, sd_of_sum
 
@@ -189,9 +191,47 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         return self._whole(self._part("novelty")["novelty"])
 
     def probs(self) -> tf.Tensor:
-        """A classifier's calibrated probabilities. They keep the arg-max of `mean()`."""
-        normal = self._part("normal")
-        return self._likelihood.probs(temper(self.loc, normal["epistemic"], normal["temperature"]))
+        """A classifier's probabilities, which are those of `predictive()`.
+
+        They have the rates of the rows that calibration was given, also after `class_weight`. So
+        the likeliest class may differ from that of `mean()`.
+        """
+        likelihood, normal = self._classifier("probs"), self._part("normal")
+        # A head that knows nothing of its doubt has a temperature, and only softens the logits.
+        softened = temper(self.loc, normal["epistemic"], normal["temperature"] + 1e-30)
+        logits = self._part("predictive")["logits"]
+        return likelihood.probs(tf.where(normal["temperature"] > 0, softened, logits))
+
+    @tf.autograph.experimental.do_not_convert
+    def probability_interval(self, level: float = 0.9) -> tuple[tf.Tensor, tf.Tensor]:
+        """`(low, high)` around `probs()`, which hold the true probability in about a share `level`.
+
+        They narrow with more training rows, and widen away from them. This is an estimate: labels
+        cannot show a row's true probability, so `conformalize` does not guarantee it.
+
+        >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(8, "relu")])
+        >>> model.add(SparseGPHead(1, likelihood="bernoulli", num_points=16))
+        >>> _ = calibrate(model, x, y > 0)
+        >>> low, high = model(x).probability_interval(0.9)
+        >>> bool(tf.reduce_all((low <= model(x).probs()) & (model(x).probs() <= high)))
+        True
+        """
+        likelihood, level = (
+            self._classifier("probability_interval"),
+            check_share("level", level, 0.9),
+        )
+        if self._slice_of is not None:
+            whole, change = self._slice_of
+            low, high = whole.probability_interval(level)
+            return change(low), change(high)
+        normal, probs = self._part("normal"), self.probs()
+        if is_less(0, folded(tf.float64, tf.reduce_sum, self._table("estimates").rates)) is False:
+            raise RuntimeError(f"`probability_interval` needs the logits' error, {CALIBRATE_AGAIN}")
+        log_odds = likelihood.log_odds(self._part("predictive")["logits"])
+        reach = float(special.ndtri((1 + level) / 2)) * tf.sqrt(normal["function"])
+        reach = tf.where(normal["temperature"] > 0, tf.constant(np.inf, reach.dtype), reach)
+        low, high = tf.sigmoid(log_odds - reach), tf.sigmoid(log_odds + reach)
+        return tf.minimum(low, probs), tf.maximum(high, probs)
 
     def predictive(self) -> Any:
         """The best TFP distribution of the target that we can give. It may leave `mean()`."""
@@ -226,7 +266,7 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         >>> bool(tf.reduce_all(low < high))
         True
         """
-        self._require("intervals", "interval")
+        self._require_regression("interval")
         level, keys = (
             check_share("level", level, 0.9),
             keys_for_rows(groups, self.loc, self._indexes),
@@ -243,13 +283,17 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
 
     @tf.autograph.experimental.do_not_convert
     def prediction_set(
-        self, level: float = 0.9, *, groups: Any = None, by_class: bool = False
+        self,
+        level: float = 0.9,
+        *,
+        groups: Any = None,
+        by_class: bool = False,
+        allow_empty: bool = True,
     ) -> tf.Tensor:
         """Booleans `[..., classes]`: sets that hold the true class in a share `level` of the rows.
 
-        After `conformalize` that is a guarantee, and a set has every class whose probability under
-        `predictive()` passes a threshold, so it may be empty. Before, it is the smallest set whose
-        probabilities sum to `level`. One sigmoid gives two classes.
+        That is an estimate, until `conformalize` makes it a guarantee. A set has every class whose
+        probability passes a threshold, so it may be empty. One sigmoid gives two classes.
 
         For a multi-label model, a set holds a share `level` of its row's true labels, on average
         over the rows that have any. With an output for each pixel, a row is an image.
@@ -258,6 +302,7 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
             level: Between 0 and 1.
             groups: A label for each row, as given to `conformalize`, for the level in each group.
             by_class: After `conformalize`, keeps the level for each true class or label.
+            allow_empty: With False, an empty set gets the likeliest class. Coverage only rises.
 
         >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(8, "relu")])
         >>> model.add(SparseGPHead(3, likelihood="categorical", num_points=16))
@@ -267,15 +312,18 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         """
         level, (_, logits) = check_share("level", level, 0.9), self._logits("prediction_set")
         request = (
+            self._table("estimates"),
             self._table("conformal"),
             level,
             keys_for_rows(groups, logits, self._indexes),
             by_class,
         )
-        if not self._multi_label:
-            return decisions.class_set(logits, *request)
-        estimate = partial(self._likeliest_labels, level)
-        return decisions.label_set(logits, estimate, self._table("alarms"), *request)
+        if self._multi_label:
+            likeliest = partial(self._likeliest_labels, level)
+            sets = decisions.label_set(logits, likeliest, self._table("alarms"), *request)
+        else:
+            sets = decisions.class_set(logits, *request)
+        return sets if allow_empty else decisions.never_empty(sets, logits)
 
     def _likeliest_labels(self, level: float) -> tf.Tensor:
         """They depend on the whole row, of which a slice may have only a part."""
@@ -290,7 +338,8 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         """Booleans `[...]`: the rows on which to trust the network's own class.
 
         With 90% confidence, the long-run error among such rows is at most `error`. It needs
-        `conformalize`, and accepts no row if the held-out ones cannot show so low an error.
+        `conformalize`, and accepts no row if the held-out ones cannot show so low an error. It
+        accepts none on which `probs()` says that the network is more likely wrong than right.
 
         >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(8, "relu")])
         >>> model.add(SparseGPHead(3, likelihood="categorical", num_points=16))
@@ -302,10 +351,29 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         if self._multi_label:
             raise ValueError(
                 "`accept` needs one class a row, and this model is multi-label. Use "
-                "`prediction_set`, or give each label an output of its own."
+                "`select` or `prediction_set`."
             )
         error, (own, logits) = check_share("error", error, 0.05), self._logits("accept")
         return decisions.accept(tf.argmax(own, -1), logits, self._table("conformal"), error)
+
+    @tf.autograph.experimental.do_not_convert
+    def select(self, precision: float) -> tf.Tensor:
+        """Booleans `[..., classes]`: the rows that can be treated as having each class.
+
+        For each class, with 90% confidence, at least a share `precision` of the rows marked for it
+        have it, in the long run. It marks as many as it safely can, so a row may be marked for
+        several classes, or for none. It needs `conformalize`, and serves up to 128 classes.
+
+        >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(8, "relu")])
+        >>> model.add(SparseGPHead(1, likelihood="bernoulli", num_points=16))
+        >>> _ = calibrate(model, x[:100], x[:100, 0] > 0)
+        >>> _ = conformalize(model, x[100:], x[100:, 0] > 0)
+        >>> model(x).select(0.7).shape
+        TensorShape([200, 2])
+        """
+        precision, (_, logits) = check_share("precision", precision, 0.8), self._logits("select")
+        odds = -logits if self._multi_label else odds_against(logits)
+        return decisions.select(odds, self._table("conformal"), precision)
 
     @tf.autograph.experimental.do_not_convert
     def p_value(self) -> tf.Tensor:
@@ -369,18 +437,25 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         total.__dict__["_indexes"] = self._indexes
         return total
 
-    def _require(self, regions: str, method: str) -> None:
-        if self._likelihood.regions == regions:
-            return
-        if regions == "intervals":
+    def _require_regression(self, method: str) -> None:
+        if self._likelihood.takes_logits:
             raise ValueError(
-                f"`{method}` is for regression and counts. For a classifier, use `prediction_set`."
+                f"`{method}` is for regression and counts. For a classifier, use `prediction_set` "
+                "or `probability_interval`."
             )
-        raise ValueError(f"`{method}` is for classifiers. For regression, use `interval`.")
+
+    def _classifier(self, method: str) -> Classifier:
+        if isinstance(self._likelihood, Classifier):
+            return self._likelihood
+        raise ValueError(
+            f"`{method}` is for classifiers, and this head's likelihood is {self._kind!r}. For "
+            "regression, use `interval`. For a classifier, compile with a cross-entropy loss or "
+            "pass `likelihood` to the head, and then calibrate."
+        )
 
     def _logits(self, method: str) -> tuple[tf.Tensor, tf.Tensor]:
         """The network's own and those of `predictive()`, each `[..., classes]`."""
-        self._require("sets", method)
+        self._classifier(method)
         outputs = self._layout.outputs
         dist = self[..., None] if outputs == 1 and self.loc.shape[-1:] != [1] else self
         known = None if dist._picked is None else tf.get_static_value(dist._picked)
@@ -407,7 +482,7 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
 
     def _loadings(self, method: str) -> tf.Tensor:
         """The correlation's loadings, for the outputs on the last axis."""
-        self._require("intervals", method)
+        self._require_regression(method)
         block, outputs = self._table("correlation"), self._last_axis(method)
         if is_present(block) is False and outputs.shape[0] > 1:
             raise RuntimeError(f"`{method}` needs the outputs' correlation, {CALIBRATE_AGAIN}")

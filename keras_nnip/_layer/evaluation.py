@@ -16,14 +16,17 @@ from keras_nnip._format.stamp import Stamp
 from keras_nnip._gp.problem import Setup
 from keras_nnip._gp.process import Moments
 from keras_nnip._graph.reading import Reading
-from keras_nnip._inference.prediction import ROW_BLOCKS, VARIANCES, Part, compute
+from keras_nnip._inference.prediction import CLASS_MOMENTS, ROW_BLOCKS, VARIANCES, Part, compute
 from keras_nnip._layer import from_weights
 from keras_nnip._layer.state import LazyBlocks, Snapshot, Vectors
 from keras_nnip._layer.status import Freshness, Status
 from keras_nnip._private import Phase
 
 # The blocks, and the bounds, that a distribution keeps, since its decisions depend on them.
-TABLES = ("reference", "correlation", "conformal", "alarms", "tracking", "tracked_groups", "bounds")
+TABLES = (
+    *("reference", "correlation", "estimates", "conformal", "alarms"),
+    *("tracking", "tracked_groups", "bounds"),
+)
 # A variance of 1, for the losses in Keras' steps while a head has no error bars.
 _CONSTANT = {"noise": 1.0, "temperature": 1.0}
 _QUERY = len(Query._fields)
@@ -159,7 +162,7 @@ class Evaluation:
 
     def table(self, name: str) -> tf.Tensor:
         if name == "bounds":
-            bounds = outer_bounds(self.setup.likelihood.bounds(self.setup), self.reading.mean.dtype)
+            bounds = outer_bounds(self.setup.support, self.reading.mean.dtype)
             with tf.init_scope():
                 return tf.constant(bounds, tf.float64)
         vectors = self._vectors()
@@ -170,13 +173,12 @@ class Evaluation:
         if name == "row":
             has_positions = self.reading.mean.shape.rank > 2
             return {"positions": self.reading.positions()} if has_positions else {}
-        if name != "normal":
-            flat = {key: v for key, v in self._flat_part(name).items() if key not in VARIANCES}
-        elif self.setup.likelihood.takes_logits or self._usable() is False:
-            flat = {key: self._flat_part("gp")[key] for key in (*VARIANCES, "temperature")}
+        moments = CLASS_MOMENTS if self.setup.likelihood.takes_logits else VARIANCES
+        if name == "normal":
+            flat = self._flat_part("gp" if self._usable() is False else "predictive")
+            flat = {key: flat[key] for key in moments}
         else:
-            flat = {key: self._flat_part("predictive")[key] for key in VARIANCES}
-            flat["temperature"] = self._flat_part("gp")["temperature"]
+            flat = {key: v for key, v in self._flat_part(name).items() if key not in moments}
         mean = self.reading.mean
         if mean.shape.rank == 2:
             return flat

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+from keras_nnip._core.text import as_json
 from keras_nnip._inference.diagnostics import wild_values
-from keras_nnip._page.text import as_json
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Report:
                 f"predictive(): CRPS {self.predictive_crps:.3g} (the Normal: {self.crps:.3g}), "
                 f"NLL {self.predictive_nll:.3f}, in the 95% interval {self.predictive_coverage:.1%}"
             ]
-        elif self.predictive_nll is not None:
+        elif self.predictive_nll != self.nll and self.predictive_nll is not None:
             lines += [f"predictive(): NLL {self.predictive_nll:.3f}"]
         return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 

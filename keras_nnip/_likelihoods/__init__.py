@@ -1,4 +1,4 @@
-"""A module for each kind of target."""
+"""The observation models: a module for each kind of target, and their distributions."""
 
 from keras_nnip._likelihoods.bernoulli import Bernoulli
 from keras_nnip._likelihoods.categorical import Categorical

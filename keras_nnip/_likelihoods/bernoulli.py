@@ -6,16 +6,16 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.rows import Rows
-from keras_nnip._gp.problem import Setup
+from keras_nnip._likelihoods import labels
 from keras_nnip._likelihoods.classifier import Classifier
-from keras_nnip._predictive import labels
+from keras_nnip._likelihoods.protocol import Bounds
 
 
 class Bernoulli(Classifier):
     name = "bernoulli"
     exclusive = False
 
-    def check_targets(self, setup: Setup, target: tf.Tensor) -> None:
+    def check_targets(self, target: tf.Tensor, outputs: int, bounds: Bounds) -> None:
         self.require(target, (target >= 0) & (target <= 1), "values from 0 to 1")
 
     def memberships(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
@@ -30,6 +30,9 @@ class Bernoulli(Classifier):
 
     def probs(self, logits: tf.Tensor) -> tf.Tensor:
         return tf.sigmoid(logits)
+
+    def log_odds(self, logits: tf.Tensor) -> tf.Tensor:
+        return logits
 
     def predictive(self, **parameters: tf.Tensor) -> Any:
         return labels.Bernoulli(**parameters)

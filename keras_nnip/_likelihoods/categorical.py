@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._conformal.nonconformity import of_class
 from keras_nnip._core.rows import Rows
-from keras_nnip._gp.problem import Setup
-from keras_nnip._likelihoods.classifier import Classifier
-from keras_nnip._predictive import labels
+from keras_nnip._likelihoods import labels
+from keras_nnip._likelihoods.classifier import Classifier, odds_against, of_class
+from keras_nnip._likelihoods.protocol import Bounds
 
 
 class Categorical(Classifier):
@@ -21,14 +20,13 @@ class Categorical(Classifier):
     def check_width(self, width: int, outputs: int, advice: str = ".") -> None:
         super().check_width(outputs if width == 1 else width, outputs, advice)
 
-    def check_targets(self, setup: Setup, target: tf.Tensor) -> None:
-        classes = setup.layout.outputs
-        if target.shape[1] == classes:
+    def check_targets(self, target: tf.Tensor, outputs: int, bounds: Bounds) -> None:
+        if target.shape[1] == outputs:
             valid = (target >= 0) & (tf.abs(tf.reduce_sum(target, 1, keepdims=True) - 1) < 1e-2)
             self.require(target, valid, "one-hot rows, or probabilities that sum to 1")
         else:
-            valid = (target >= 0) & (target < classes) & (target == tf.round(target))
-            self.require(target, valid, f"class numbers from 0 to {classes - 1}")
+            valid = (target >= 0) & (target < outputs) & (target == tf.round(target))
+            self.require(target, valid, f"class numbers from 0 to {outputs - 1}")
 
     def memberships(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Without labels, the network's own classes stand in."""
@@ -44,6 +42,9 @@ class Categorical(Classifier):
 
     def probs(self, logits: tf.Tensor) -> tf.Tensor:
         return tf.nn.softmax(logits)
+
+    def log_odds(self, logits: tf.Tensor) -> tf.Tensor:
+        return -odds_against(logits)
 
     def predictive(self, **parameters: tf.Tensor) -> Any:
         return labels.Categorical(**parameters)

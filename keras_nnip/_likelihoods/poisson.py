@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._gp.problem import Setup
 from keras_nnip._likelihoods.gaussian import Gaussian
-from keras_nnip._predictive.johnson_su import WarpedCount
+from keras_nnip._likelihoods.johnson_su import WarpedCount
+from keras_nnip._likelihoods.protocol import Bounds
 
 
 class Poisson(Gaussian):
     name = "poisson"
     counts = True
 
-    def check_targets(self, setup: Setup, target: tf.Tensor) -> None:
+    def check_targets(self, target: tf.Tensor, outputs: int, bounds: Bounds) -> None:
         values = np.asarray(target)
         wrong = values[(values < 0) | (values != values.round())]
         if len(wrong):
@@ -23,10 +23,10 @@ class Poisson(Gaussian):
                 f"Some, such as {float(wrong[0]):g}, are not. Correct them, or pass "
                 'likelihood="gaussian", with bounds=(0, None) if they cannot be negative.'
             )
-        super().check_targets(setup, target)
+        super().check_targets(target, outputs, bounds)
 
-    def bounds(self, setup: Setup) -> np.ndarray:
-        low, high = super().bounds(setup)
+    def support(self, bounds: Bounds) -> np.ndarray:
+        low, high = np.array(bounds)
         return np.stack([np.ceil(np.maximum(low, 0)), np.floor(high)])
 
     def predictive(self, **parameters: tf.Tensor) -> Any:

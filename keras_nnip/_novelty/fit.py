@@ -11,6 +11,7 @@ from keras_nnip._core.recipe import NoveltyRecipe
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Moments
+from keras_nnip._likelihoods.classifier import Classifier
 from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._novelty.clusters import Centres, Directions, fit_class_weights, summarised
 from keras_nnip._novelty.score import (
@@ -30,13 +31,13 @@ def centre_counts(layout: Layout) -> tuple[int, int]:
 
 
 def class_columns(layout: Layout, likelihood: Likelihood) -> int:
-    return min(likelihood.class_count(layout.outputs) + 1, MAX_WIDTH)
+    return min(likelihood.takes_logits * layout.outputs + 1, MAX_WIDTH)
 
 
 def applies(layout: Layout, likelihood: Likelihood) -> bool:
     """A regression gains only on features that are too wide for the GP's metric to keep whole."""
     wide = layout.inputs - layout.ids > MAX_AXES
-    return layout.full and (wide or likelihood.class_count(layout.outputs) > 0)
+    return layout.full and (wide or likelihood.takes_logits)
 
 
 def _read(setup: Setup, rows: Query | Rows) -> tuple[tf.Tensor, tf.Tensor]:
@@ -47,6 +48,8 @@ def _read(setup: Setup, rows: Query | Rows) -> tuple[tf.Tensor, tf.Tensor]:
 def _classes(setup: Setup, rows: Rows) -> sparse.csr_array:
     """Ones at each row's classes. Where there are very many, they share columns."""
     shape = rows.size, class_columns(setup.layout, setup.likelihood)
+    if not isinstance(setup.likelihood, Classifier):
+        return sparse.csr_array(shape)
     row, column = setup.likelihood.memberships(rows)
     return sparse.csr_array((np.ones(len(row)), (row, column % shape[1])), shape).minimum(1)
 

@@ -14,7 +14,7 @@ from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.recipe import OffsetRecipe
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.process import Moments
-from keras_nnip._predictive.johnson_su import COUNT_OFFSET, WarpedCount, warp
+from keras_nnip._likelihoods.johnson_su import COUNT_OFFSET, WarpedCount, warp
 
 _TINY = 1e-30
 _NEWTON_STEPS = 6

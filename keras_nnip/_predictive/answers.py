@@ -10,7 +10,7 @@ from keras_nnip._core.graphs import if_any
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.problem import Setup
 from keras_nnip._gp.process import GaussianProcess, Moments
-from keras_nnip._predictive.johnson_su import Warped, latent_variance, mean_less_median
+from keras_nnip._likelihoods.johnson_su import Warped, latent_variance, mean_less_median
 from keras_nnip._predictive.regression import LocationScale, Terms, latent, normal_parameters
 from keras_nnip._predictive.split import Spread
 
@@ -32,9 +32,7 @@ class Answers:
         self._counts = setup.likelihood.counts
         self.gp = gp or process.moments(setup.family, rows)
         zeros = tf.zeros_like(rows.mean)
-        low, high = (
-            zeros + tf.constant(end, zeros.dtype) for end in setup.likelihood.bounds(setup)
-        )
+        low, high = (zeros + tf.constant(end, zeros.dtype) for end in setup.support)
         if block is None:
             loc, scale = normal_parameters(rows, self.gp, self._counts)
             shape = {"loc": loc, "scale": scale, "tail": zeros, "skew": zeros}
@@ -75,7 +73,7 @@ class Answers:
             rest = shape["scale"], shape["tail"], shape["skew"]
             return [shape["loc"] - mean + mean_less_median(*rest), latent_variance(*rest)]
 
-        bounded = np.isfinite(self.setup.likelihood.bounds(self.setup)).any()
+        bounded = np.isfinite(self.setup.support).any()
         offset, variance = limited() if bounded else if_any(block.edges.shares, limited, plain)
         return Spread(offset, variance * self.near_share, variance * (1 - self.near_share))
 

@@ -12,6 +12,7 @@ from keras_nnip._core.layout import Blocks
 from keras_nnip._core.linalg import squared_norm
 from keras_nnip._core.recipe import CorrelationRecipe
 from keras_nnip._gp.problem import Problem
+from keras_nnip._predictive.answers import Answers
 
 RANK = 32
 # Of each variance, so that the covariance can be inverted in float32.
@@ -43,8 +44,8 @@ def fit_correlation(problem: Problem, blocks: Blocks) -> Correlation | None:
     rows = validation if validation and validation.size >= enough else problem.training_rows
     if rows.mean.shape[1] > recipe.most_side:
         rows = rows.last(recipe.most_side)
-    unseen = {**blocks, "predictive": blocks.get("unseen", blocks["predictive"])}
-    moments = problem.setup.likelihood.answers(problem.setup, unseen, rows).normal
+    unseen = blocks.get("unseen", blocks["predictive"]) if problem.setup.layout.full else None
+    moments = Answers(problem.setup, blocks["process"], unseen, rows).normal
     errors = tf.math.divide_no_nan(rows.target - rows.mean, tf.sqrt(moments.variance))
     errors = np.clip(errors, -recipe.largest_error, recipe.largest_error)
     loadings = loadings_of(recipe, errors, rows.weight.numpy())

@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras_nnip._core.recipe import Recipe
 from keras_nnip._core.rounding import is_on
 from keras_nnip._gp.problem import Problem
-from keras_nnip._predictive.johnson_su import Warped
+from keras_nnip._likelihoods.johnson_su import Warped
 
 # The normal score at which a gap ends. It leaves one row in 10,000 beyond the edge.
 _GAP_SCORE = 3.72

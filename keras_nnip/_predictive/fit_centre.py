@@ -12,7 +12,7 @@ from keras_nnip._core.rows import Rows
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import Features
 from keras_nnip._gp.sparse import Sums
-from keras_nnip._predictive.johnson_su import root_to_count
+from keras_nnip._likelihoods.johnson_su import root_to_count
 from keras_nnip._predictive.regression import LocationScale, Terms, latent
 from keras_nnip._predictive.ridge import Means, RidgeSearch
 from keras_nnip._predictive.smoother import ramp_count

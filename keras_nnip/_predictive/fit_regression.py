@@ -53,7 +53,7 @@ def fit_location_scale(problem: Problem, blocks: Blocks) -> dict[str, Any]:
     process, centre, validation = blocks["process"], blocks["smoothed"], problem.validation_rows
     setup, counts = problem.setup, problem.setup.likelihood.counts
     # Every count has a mass already.
-    edges = Edges.of(problem, setup.likelihood.bounds(setup), setup.finds_edges and not counts)
+    edges = Edges.of(problem, setup.support, setup.finds_edges and not counts)
     centre = centre._replace(block=centre.block._replace(edges=edges))
     hidden = hidden_error(problem, process.features.categories, blocks["statistics"].categories)
     fit = ScaleFit(problem, process, centre, hidden)

@@ -14,10 +14,10 @@ from keras_nnip._core.sample import Sample
 from keras_nnip._gp.problem import Setup
 from keras_nnip._gp.solver import left_out
 from keras_nnip._gp.sparse import Sums
+from keras_nnip._likelihoods.johnson_su import latent_variance, mean_less_median
 from keras_nnip._predictive.absorb import Absorber
 from keras_nnip._predictive.answers import Answers
 from keras_nnip._predictive.fit_scale import Errors, fit_scale, rows_to_fit
-from keras_nnip._predictive.johnson_su import latent_variance, mean_less_median
 from keras_nnip._predictive.regression import Terms, latent
 from keras_nnip._predictive.scale_model import ScaleModel
 from keras_nnip._predictive.table import errors_of, population_of
@@ -93,8 +93,7 @@ def _table(before: Answers, after: Answers, sample: Sample, hat: np.ndarray) -> 
     familiar = np.maximum(near, 1 - np.minimum(repeats.total(hat), 1).mean(1, keepdims=True))
     weight = rows.relative_weight() * pull(recipe.wild, errors) * familiar
     rows = rows._replace(weight=tf.constant(weight * np.where(kind, 1, repeats.once)))
-    bounds = likelihood.bounds(after.setup)
-    table = errors_of(block, rows, after.gp, terms, likelihood.counts, bounds)
+    table = errors_of(block, rows, after.gp, terms, likelihood.counts, after.setup.support)
     return _Table(rows, terms, table, kind, near, np.abs([y - before.terms.centre, errors]))
 
 

@@ -82,7 +82,7 @@ class ScaleFit:
 
     def _errors(self, block: LocationScale, rows: Rows, terms: Terms | None = None) -> Errors:
         setup, terms = self._problem.setup, terms or self._terms(block, rows)
-        bounds = setup.likelihood.bounds(setup)
+        bounds = setup.support
         return errors_of(block, rows, self._moments(rows), terms, self._counts, bounds)
 
     def _left_out(

@@ -15,8 +15,8 @@ from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.posterior import MIN_VARIANCE
 from keras_nnip._gp.process import Moments
 from keras_nnip._gp.widening import Widening
+from keras_nnip._likelihoods.johnson_su import count_to_root, latent_variance
 from keras_nnip._predictive.edges import Edges
-from keras_nnip._predictive.johnson_su import count_to_root, latent_variance
 from keras_nnip._predictive.scale_model import ScaleModel
 from keras_nnip._predictive.smoother import Smoother
 from keras_nnip._predictive.split import Split

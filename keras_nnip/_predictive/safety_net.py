@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from keras_nnip._core.recipe import PredictiveRecipe
 from keras_nnip._core.rows import Rows
-from keras_nnip._predictive.johnson_su import Warped
+from keras_nnip._likelihoods.johnson_su import Warped
 from keras_nnip._predictive.populations import ScaleFit, mean_and_error
 from keras_nnip._predictive.scoring import EVEN_IN_P, crps
 

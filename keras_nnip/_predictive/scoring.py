@@ -26,6 +26,7 @@ class Quadrature(NamedTuple):
 _GRID = np.linspace(-4.5, 4.5, 91)
 EVEN_IN_P = Quadrature(special.ndtri((np.arange(64) + 0.5) / 64), np.full(64, 1 / 64))
 EVEN_IN_Z = Quadrature(_GRID, special.softmax(-(_GRID**2) / 2))
+_COARSE = Quadrature(_GRID[15:-15:3], special.softmax(-(_GRID[15:-15:3] ** 2) / 2))
 
 
 class Scores(NamedTuple):
@@ -65,6 +66,22 @@ def crps(dist: Any, target: np.ndarray, rule: Quadrature) -> np.ndarray:
     return total
 
 
+def expected_errors(dist: Any, prediction: np.ndarray) -> np.ndarray:
+    """`[2, N, K]`: the squared and the absolute error of a prediction, under a `Warped`."""
+    total = np.zeros((2, *prediction.shape))
+    for z, mass in zip(*_COARSE, strict=True):
+        error = np.abs(np.asarray(dist._at_score(tf.constant(z, dist.dtype)), float) - prediction)
+        total += mass * error**2, mass * error
+    return total
+
+
+def error_factors(dist: Any, rows: Rows) -> list[float]:
+    """The network's mean squared and absolute errors, over those that a `Warped` expects."""
+    errors = np.abs(rows.target - rows.mean)
+    pairs = zip((errors**2, errors), expected_errors(dist, rows.mean.numpy()), strict=True)
+    return [rows.average(found) / (rows.average(expected) + 1e-300) for found, expected in pairs]
+
+
 def scores(dist: Any, rows: Rows) -> Scores:
     """Of a `Warped`."""
     y = dist._target(rows.target)
@@ -73,19 +90,19 @@ def scores(dist: Any, rows: Rows) -> Scores:
     return Scores(*map(rows.average, each))
 
 
-def validation_figures(rows: Rows, variance: tf.Tensor, predictive: Any) -> dict[str, float]:
-    """For the report: the Normal's `Scores`, a constant variance's, and those of `predictive()`."""
+def validation_figures(rows: Rows, variance: tf.Tensor, predictive: Any) -> dict[str, Any]:
+    """The `Scores` of the Normal, a constant variance and `predictive`; and its `error_factors`."""
     constant = weighted_mean(tf.square(rows.target - rows.mean), rows.weight) + 1e-100
     by_prefix: dict[str, Any] = {
         "": normal_scores(rows, variance),
         "baseline_": normal_scores(rows, constant),
-        "predictive_": np.asarray(predictive),
+        "predictive_": scores(predictive, rows),
     }
     return {
         prefix + name: float(value)
         for prefix, values in by_prefix.items()
         for name, value in zip(Scores._fields, values, strict=True)
-    }
+    } | {"error_factors": error_factors(predictive, rows)}
 
 
 def with_wild_coverage(

@@ -12,7 +12,7 @@ from scipy import special
 
 from keras_nnip._core.recipe import Recipe
 from keras_nnip._core.rows import Rows
-from keras_nnip._predictive.johnson_su import LEAST_TAIL, count_to_root, warp
+from keras_nnip._likelihoods.johnson_su import LEAST_TAIL, count_to_root, warp
 
 _MOST_SHARE = 0.08  # of both sides, that the rest is widened for
 

@@ -75,7 +75,7 @@ def without_leaks(problem: Problem, total: SumOverRows) -> Problem:
     leaked = repeats | (np.asarray(total(lambda r: _counts_within(queries, reach, space(r)))) > 0)
     natural = int(np.sum(~leaked) * rate / max(1 - rate, 1 / training.seen))
     leaked[np.flatnonzero(repeats)[: natural * (radius is None)]] = False
-    rest = validation.narrowed(rows.take(np.flatnonzero(~leaked)))
+    rest = validation.narrowed(rows.take(np.flatnonzero(~leaked)))._replace(totals=None)
     notes = {"leaked_rows": validation.seen - rest.seen, "all_copies": not rest.seen}
     return replace(
         problem, validation=rest if rest.seen else None, notes={**problem.notes, **notes}

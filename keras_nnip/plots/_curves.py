@@ -34,7 +34,7 @@ def reliability(
         model: A calibrated model.
         x: Rows that it was not trained on, in any form that `predict` takes.
         y: Their targets, or their labels, sparse or one-hot.
-        predictive: Judge `predictive()` instead of the Normal or `probs()`. A target on a point
+        predictive: Judge `predictive()` instead of a regression's Normal. A target on a point
             mass, such as a bound or a count, is spread evenly over that mass.
         ax: Where to draw.
 

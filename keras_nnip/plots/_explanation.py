@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from keras_nnip._api.explain import explain
-from keras_nnip._api.monitoring.names import leaves_of
 from keras_nnip._data.models import ready_heads
 from keras_nnip._data.new_rows import new_rows
 from keras_nnip._data.streams import is_stream
 from keras_nnip._layer.checks import check_count
+from keras_nnip._monitoring.explain import explain
+from keras_nnip._monitoring.names import leaves_of
 from keras_nnip.plots._drawing import axes_or_new
 
 if TYPE_CHECKING:

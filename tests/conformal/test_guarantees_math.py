@@ -12,11 +12,15 @@ from scipy import special, stats
 from keras_nnip._conformal import histogram
 from keras_nnip._conformal.groups import group_keys
 from keras_nnip._conformal.histogram import Histogram
-from keras_nnip._conformal.learn_then_test import acceptance
-from keras_nnip._conformal.nonconformity import odds_against
+from keras_nnip._conformal.learn_then_test import thresholds
 from keras_nnip._conformal.thresholds import Thresholds, count_below, rows_needed
 from keras_nnip._core.recipe import CorrelationRecipe
+from keras_nnip._likelihoods.classifier import odds_against
 from keras_nnip._predictive.correlation import loadings_of
+
+
+def acceptance(tally):
+    return thresholds(tally, np.ones(1), 64)
 
 
 def tally_of(cells, scores, weights=1.0):

@@ -13,6 +13,7 @@ from keras_nnip._format.blocks import entries_of
 from keras_nnip._gp.problem import Network, Problem, Setup
 from keras_nnip._inference import steps
 from keras_nnip._likelihoods import LIKELIHOODS
+from keras_nnip._tasks import task_of
 
 
 def smooth(x):
@@ -67,12 +68,13 @@ class Fitted:
     def predictive(self, recipe, rows):
         """At `rows`, with only the last step under `recipe`."""
         setup, problem = self.problem.setup, replace(self.problem, recipe=recipe)
-        smoothing = setup.likelihood.smoothing(problem, self.process.features, lambda found: found)
+        task = task_of(setup.likelihood)
+        smoothing = task.smoothing(problem, self.process.features, lambda found: found)
         blocks = self.blocks | {"process": self.process, "smoothing": smoothing}
         blocks["smoothed"] = smoothing and smoothing.fit(None)
-        found = setup.likelihood.fit_predictive(problem, blocks)["predictive"]
+        found = task.fit_predictive(problem, blocks)["predictive"]
         blocks["predictive"] = setup.blank("predictive") if found is None else found
-        return setup.likelihood.answers(setup, blocks, rows).predictive
+        return task.answers(setup, blocks, rows).predictive
 
 
 def changed(recipe, **constants):

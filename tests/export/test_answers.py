@@ -9,8 +9,8 @@ from scipy import special
 
 from keras_nnip import UncertaintyWarning, _private, attach, calibrate, conformalize, export, track
 from keras_nnip._export.special import FROM_BASIC_OPS
+from keras_nnip._likelihoods.johnson_su import Warped, WarpedCount
 from keras_nnip._predictive.edges import Edges
-from keras_nnip._predictive.johnson_su import Warped, WarpedCount
 from tests import support
 from tests.export.runtimes import FORMATS, serve
 

@@ -8,8 +8,8 @@ from keras import layers
 from scipy import optimize, stats
 
 import keras_nnip as kn
+from keras_nnip._likelihoods.johnson_su import WarpedCount
 from keras_nnip._offsets.counts import median_root
-from keras_nnip._predictive.johnson_su import WarpedCount
 from keras_nnip._predictive.scoring import share_inside
 
 WEIGHTS = np.array([[0.5], [-0.3]])

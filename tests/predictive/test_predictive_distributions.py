@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 from scipy import stats
 
-from keras_nnip._predictive.johnson_su import Warped, WarpedCount
+from keras_nnip._likelihoods.johnson_su import Warped, WarpedCount
 
 INF = np.inf
 

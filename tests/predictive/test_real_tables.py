@@ -8,7 +8,7 @@ from keras import layers
 from scipy import integrate, stats
 
 from keras_nnip import UncertaintyWarning, attach, calibrate, conformalize, track, update
-from keras_nnip._predictive.johnson_su import Warped
+from keras_nnip._likelihoods.johnson_su import Warped
 from tests import support
 
 pytestmark = pytest.mark.slow

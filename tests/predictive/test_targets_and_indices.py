@@ -10,8 +10,8 @@ from keras import layers
 from scipy import special, stats
 
 from keras_nnip import calibrate, conformalize, joint
-from keras_nnip._predictive.johnson_su import WarpedCount
-from keras_nnip._predictive.labels import Bernoulli, Categorical
+from keras_nnip._likelihoods.johnson_su import WarpedCount
+from keras_nnip._likelihoods.labels import Bernoulli, Categorical
 from tests import support
 from tests.conformal.test_guarantees import quietly
 

@@ -14,7 +14,7 @@ from keras import layers
 
 from keras_nnip import SparseGPHead, calibrate, kernels, predict, report
 from keras_nnip._format.released import FORMAT_VERSION
-from keras_nnip._likelihoods.gaussian import Gaussian
+from keras_nnip._tasks.regression import Regression
 from tests import released, support
 
 X, Y = support.table()
@@ -94,7 +94,7 @@ def test_round_trips(build, tmp_path):
 
 def test_a_later_default_does_not_break_an_older_file(tmp_path, monkeypatch):
     with monkeypatch.context() as then:
-        then.setattr(Gaussian, "default_points", 8)
+        then.setattr(Regression, "default_points", 8)
         old = support.calibrated(num_points=None, kernel=kernels.RBF())
     old.save_weights(tmp_path / "m.weights.h5")
     new = support.mlp(SparseGPHead())

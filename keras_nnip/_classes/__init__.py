@@ -1,0 +1,1 @@
+"""A classifier's probabilities, and how sure they are."""

@@ -1,1 +1,0 @@
-"""What `audit` and `explain` compare new rows with, and their tests."""

@@ -1,0 +1,1 @@
+"""`audit` and `explain`, which watch a calibrated model and never change it."""

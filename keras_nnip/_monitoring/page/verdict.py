@@ -1,0 +1,132 @@
+"""Whether the error bars held on a batch: overall, in each of its parts, and in one sentence."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from scipy import special
+
+from keras_nnip._core.text import label_text
+from keras_nnip._monitoring.evidence import Findings, Promise, Segment, Trial
+
+WARNING_LEVEL = 0.01
+# To count as having held, a coverage must be known to within this many tolerances below its level.
+SURE_WITHIN = 2.5
+_NAMED = 3
+_ALL_BUT = 0.95  # From this share on, endless intervals or full sets are all that was tested.
+
+
+def tolerance(level: float) -> float:
+    """The least shortfall that matters: 2 points, or a quarter more misses than were promised."""
+    return min(0.02, (1 - level) / 4)
+
+
+def share_range(share: float, rows: float, risk: float = 0.05) -> tuple[float, float]:
+    """Jeffreys' interval, which also takes a number of rows that is not whole."""
+    hits, misses = rows * min(share, 1), rows * max(1 - share, 0)
+    low, high = special.betaincinv(hits + 0.5, misses + 0.5, [risk / 2, 1 - risk / 2])
+    return min(float(low), share), max(float(high), share)
+
+
+class Judged(NamedTuple):
+    """All the rows, or one segment, output, class or decision."""
+
+    promise: Promise
+    range: tuple[float, float] | None  # of the share in which it was kept
+    state: str | None  # "held", "short", "unsure" or "open"; None if it was not tested
+    trial: Trial
+    figures: Findings | Segment | None = None
+
+
+def _judged(
+    promise: Promise,
+    tests: int,
+    trial: Trial | None = None,
+    figures: Findings | Segment | None = None,
+) -> Judged:
+    (_, level, kept, rows, _), trial = promise, trial or Trial(promise.rows)
+    if kept is None:
+        return Judged(promise, None, None if promise.taken else "open", trial, figures)
+    ends = share_range(kept, rows)
+    # Among many segments, one would otherwise fall short by chance.
+    surely = share_range(kept, rows, 2 * WARNING_LEVEL / tests)[1] < level
+    if surely and kept <= level - tolerance(level):
+        state = "short"
+    elif trial.open >= _ALL_BUT:
+        state = "open"
+    else:
+        state = "held" if ends[0] >= level - SURE_WITHIN * tolerance(level) else "unsure"
+    return Judged(promise, ends, state, trial, figures)
+
+
+def _each(promises: Sequence[Promise]) -> list[Judged]:
+    return [_judged(promise, len(promises)) for promise in promises]
+
+
+def broken(promises: Sequence[Promise]) -> list[Promise]:
+    return [each.promise for each in _each(promises) if each.state == "short"]
+
+
+class Verdicts(NamedTuple):
+    overall: Judged
+    parts: dict[str, list[Judged]]  # "outputs", "classes", "segments" and "decisions"
+
+
+def judged(audit: Findings) -> Verdicts:
+    evidence, level, segments = audit._evidence, audit.level, audit.segments
+    bare = [Trial(audit.rows), *(Trial(each.rows) for each in segments.values())]
+    whole, *trials = evidence.trials if evidence else bare
+
+    def of_rows(name: str, figures: Findings | Segment, trial: Trial, tests: int) -> Judged:
+        promise = Promise(name, level, figures.coverage, trial.rows, figures.rows / audit.rows)
+        return _judged(promise, tests, trial, figures)
+
+    outputs = enumerate(evidence.output_coverages if evidence else ())
+    parts = {
+        "outputs": _each([Promise(f"Output {i}", level, c, whole.rows, 1) for i, c in outputs]),
+        "classes": _each(evidence.classes if evidence else ()),
+        "segments": [
+            of_rows(
+                "(no label)" if label is None else label_text(label), figures, trial, len(trials)
+            )
+            for (label, figures), trial in zip(segments.items(), trials, strict=True)
+        ],
+        "decisions": _each(evidence.decisions if evidence else ()),
+    }
+    return Verdicts(of_rows("All rows", audit, whole, 1), parts)
+
+
+def _among(verdicts: Verdicts, *states: str) -> str:
+    """Such as "2 of 9 segments (North, East)"; empty if none is in such a state."""
+    found = []
+    for kind, part in verdicts.parts.items():
+        if some := [each.promise for each in part if each.state in states]:
+            worst = sorted(some, key=lambda promise: (promise.kept or 0) - promise.level)
+            names = ", ".join(each.name for each in worst[:_NAMED]) + ", ..." * (len(some) > _NAMED)
+            found.append(f"{len(some):,} of {len(part):,} {kind} ({names})")
+    return " and ".join(found)
+
+
+def headline(audit: Findings, verdicts: Verdicts) -> tuple[str, str]:
+    """Its tone, "good", "mixed" or "bad", and its words."""
+    state, short = verdicts.overall.state, _among(verdicts, "short")
+    if state is None and audit.warnings:
+        return "mixed", "There are findings to look into. The error bars were not tested."
+    if state is None:
+        return "good", "The inputs show no change that matters. The error bars were not tested."
+    if state == "short":
+        most = f" They fell short in {short}." * bool(short)
+        return "bad", f"The error bars did not hold on these rows.{most}"
+    if short:
+        return "bad", f"The error bars did not hold in {short}."
+    if audit._evidence and audit._evidence.seen_before:
+        return "mixed", "The model has seen these rows before, so they are no test of it."
+    if state == "open":
+        return "mixed", "The error bars held only because they rule nothing out."
+    if state == "unsure":
+        return "mixed", "There are too few outcomes to tell whether the error bars hold."
+    held = "held overall, but there are findings to look into" if audit.warnings else "held overall"
+    if untold := _among(verdicts, "unsure", "open"):
+        return "mixed", f"The error bars {held}. For {untold}, these rows cannot tell."
+    if audit.warnings:
+        return "mixed", f"The error bars {held}."
+    return "good", "The error bars held on these rows."

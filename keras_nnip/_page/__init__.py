@@ -1,1 +1,0 @@
-"""An audit as a page for whoever signs a model off: its evidence, its verdict and its HTML."""

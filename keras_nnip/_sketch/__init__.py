@@ -1,0 +1,1 @@
+"""The summary of the training rows that `audit` and `explain` compare new rows with."""
