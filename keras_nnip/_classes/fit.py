@@ -66,11 +66,12 @@ def _doubt(
     stack: Stack,
     smoothed: Smoothed | None,
     judged: float,
+    mix: Mix,
 ) -> Doubt:
     """From the `opinions` at the training rows. `judged` is how many rows set the `stack`.
 
-    The level is a GP classifier's posterior variance, which falls as rows are added. The network's
-    share of its mean squared gap to the smoother stands for the error that the kernel cannot see.
+    The level is a GP classifier's posterior variance, which falls as rows are added. A share of the
+    network's mean squared gap to the smoother stands for the error that the kernel cannot see.
     """
     recipe, rows, logits = problem.recipe.classes, problem.training_rows, stack(opinions)
     log_odds = likelihood.log_odds(tf.constant(logits)).numpy()
@@ -90,13 +91,11 @@ def _doubt(
         gap = centred(gap, logits).numpy() if likelihood.exclusive else gap
         squared_gap = np.average((gap - average(gap)) ** 2, weights=information)
         variance = average(smoothed.posterior.variances(probs)) * np.sqrt(problem.training.share)
-        level = (
-            recipe.posterior_share * variance
-            + (0.3 + min(stack.factors[0], 0.6)) * 0.6 * squared_gap
-        )
+        gap_share = np.interp(stack.factors[0], recipe.gap_shares[0], recipe.gap_shares[1])
+        level = recipe.posterior_share * variance + gap_share * squared_gap
     middle = average(log_odds)
     slope_variance = 1 / (judged * np.sum(np.mean(information * (log_odds - middle) ** 2, 0)) + 1)
-    level = np.minimum(level, recipe.most_doubt)
+    level = np.minimum(level + mix.variance, recipe.most_doubt)
     growth = recipe.doubt_growth * level + 2 * slope_variance
     return Doubt(level, growth, middle, recipe.tempering / PROBIT)
 
@@ -128,9 +127,10 @@ def fit_logits(
     samples = problem.training if labelled else None, problem.validation
     mixes = [None if sample is None else Mix.of(sample) for sample in samples]
     if any(mixes):
-        rates, warnings = to_come(recipe, mixes[0], mixes[1], exclusive)
+        mix, warnings = to_come(recipe, mixes[0], mixes[1], exclusive)
     else:
-        rates, warnings = np.asarray(likelihood.probs(own)), []
+        mix, warnings = Mix(np.asarray(likelihood.probs(own)), problem.independent_rows), []
+    rates = mix.rates
     stacker = Stacker(recipe, likelihood, rates, mixes[0].rates if mixes[0] else rates)
 
     def opinions(rows: Rows) -> list[np.ndarray]:
@@ -163,7 +163,7 @@ def fit_logits(
     if judge and judge is not training:
         stack = stacker.fit(judge, judging, stack, sds)
 
-    doubt = _doubt(problem, likelihood, trained, stack, smoothed, (judge or training).size)
+    doubt = _doubt(problem, likelihood, trained, stack, smoothed, (judge or training).size, mix)
     a, b, c, g = np.pad(stack.factors, (0, 4 - len(stack.factors)))
     means = smoothed.means if smoothed else problem.setup.blank("predictive").means
     if means is not None and means.latent is not None:

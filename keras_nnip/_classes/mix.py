@@ -1,6 +1,6 @@
 """The rates at which the classes come: in a sample, and in the rows that the model will meet."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from keras_nnip._core.sample import Sample, target_totals
 
 class Mix(NamedTuple):
     rates: np.ndarray  # [K]
-    rows: float  # how many independent ones they are worth
+    rows: Any  # how many independent ones they are worth: one number, or one for each
 
     @classmethod
     def of(cls, sample: Sample) -> "Mix":
@@ -20,10 +20,15 @@ class Mix(NamedTuple):
         rows = sample.seen / sample.rounds / np.mean(sample.rows.relative_weight() ** 2)
         return cls(totals[:-1] / totals[-1], rows)
 
+    @property
+    def variance(self) -> np.ndarray:
+        """`[K]`, of the rates' log odds."""
+        return 1 / (self.rows * self.rates * (1 - self.rates) + 0.25)
+
 
 def to_come(
     recipe: ClassRecipe, training: Mix | None, validation: Mix | None, exclusive: bool
-) -> tuple[np.ndarray, list[str]]:
+) -> tuple[Mix, list[str]]:
     """The rates that the probabilities are to have, and the warnings.
 
     They are those of all the rows, unless the validation rows plainly have others: the training
@@ -42,9 +47,10 @@ def to_come(
         lacks = differs & np.isin(validation.rates, (0, 1))
         own = differs.any() & ~lacks.any() if exclusive else differs & ~lacks
         # A class that only chance has kept out of the validation rows keeps its rate.
-        rates = np.where(own & (validation.rates > 0), validation.rates, pooled)
+        own = own & (validation.rates > 0)
+        rates, rows = np.where(own, validation.rates, pooled), np.where(own, validation.rows, rows)
         warnings = [_lacking(int(lacks.argmax()), validation, exclusive)] if lacks.any() else []
-    return (rates * rows + 0.01) / (rows + 0.02), warnings
+    return Mix((rates * rows + 0.01) / (rows + 0.02), rows), warnings
 
 
 def _lacking(output: int, validation: Mix, exclusive: bool) -> str:

@@ -247,6 +247,8 @@ class ClassRecipe(NamedTuple):
     bias_degrees: float = 3.0  # with these degrees of freedom
     mix_p_value: float = 1e-3  # below it, the validation rows have another mix of classes
     posterior_share: float = 0.45  # of the GP classifier's variance; the rest is averaged away
+    # At these factors on the network's logits, these shares of its squared gap to the smoother.
+    gap_shares: tuple[tuple[float, float], ...] = ((0, 0.6), (0.18, 0.54))
     doubt_growth: float = 0.2  # of the level, for each squared unit of log odds
     most_doubt: float = 4.0
 

@@ -74,9 +74,10 @@ def mix_test(usual: np.ndarray, found: np.ndarray, m: float, n: float) -> tuple[
     Most categories may have few rows, so the χ² has the statistic's own mean and variance. The
     distance is `Σ (usual - found)² / pooled`, less what chance gives.
     """
+    # A vocabulary has the rare categories of the first rows alone, which more new rows would show.
+    n = min(n, m)
     totals, part = m * usual + n * found, n / (m + n)
-    # A category with one row tells nothing, and a vocabulary has those of the training rows alone.
-    used = totals > 1.5
+    used = totals > 1e-6
     if used.sum() < 2:
         return 1.0, 0.0
     totals, spread = totals[used], part * (1 - part)

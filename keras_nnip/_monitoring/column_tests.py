@@ -33,7 +33,7 @@ class Counts:
     """A batch's rows below each of a sketch's thresholds.
 
     Rounding moves all the rows that tie on a quantile across its thresholds at once, which is no
-    drift. So the rows are also counted with looser ties, and a column keeps the count that fits.
+    drift. So the rows are also counted with looser ties, which a column keeps if they fit better.
     """
 
     def __init__(self, sketch: Sketch, unit: float = 0.0) -> None:
@@ -55,10 +55,21 @@ class Counts:
         if len(self._loosened):
             self._loosely += self._loose.below(values[:, self._loosened])
 
+    def _loose_shares(self, rows: int) -> np.ndarray:
+        """Quantiles that tie loosely with each other share their rows as they did in training."""
+        (quantiles, slack, _, usual, _), found = self._loose, self._loosely / rows
+        apart = (quantiles + slack)[:, :-1] < (quantiles - slack)[:, 1:]
+        for column, runs in enumerate(np.cumsum(np.pad(apart, [(0, 0), (1, 0)]), 1).repeat(2, 1)):
+            first, last = np.searchsorted(runs, runs), np.searchsorted(runs, runs, "right") - 1
+            was, now = usual[column], found[column]
+            place = (was - was[first]) / np.maximum(was[last] - was[first], 1e-12)
+            found[column] = now[first] + place * (now[last] - now[first])
+        return found
+
     def shares(self, rows: int) -> np.ndarray:
         """`[d, 2Q]`."""
         found, loose = self._below / rows, self._loose
-        both = np.stack([found[self._loosened], self._loosely / rows])
+        both = np.stack([found[self._loosened], self._loose_shares(rows)])
         strictly, loosely = np.sum((both - np.clip(both, loose.least, loose.most)) ** 2, 2)
         found[self._loosened] = np.where((loosely < strictly)[:, None], both[1], both[0])
         return found

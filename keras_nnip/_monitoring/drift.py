@@ -175,7 +175,7 @@ class InputCounts:
             getattr(column.lookup, "mask_token", None) is not None
         )
         before, now = categories.usual[known], categories.found[known]
-        p_value, distance = two_sample.mix_test(before, now, m, counted(m, n))
+        p_value, distance = two_sample.mix_test(before, now, m, n)
         if distance < _LEAST_DISTANCE:
             return p_value, None
         absent, by_chance = before @ (now < 1e-9), before @ (1 - before) ** self._positions

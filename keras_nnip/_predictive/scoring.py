@@ -14,6 +14,7 @@ from keras_nnip._core.rows import Rows, weighted_mean
 
 Z95 = 1.959964
 _QUANTILES_AT_ONCE = 2**21
+_USUAL_ERROR = 0.98  # a quantile
 
 
 class Quadrature(NamedTuple):
@@ -76,10 +77,16 @@ def expected_errors(dist: Any, prediction: np.ndarray) -> np.ndarray:
 
 
 def error_factors(dist: Any, rows: Rows) -> list[float]:
-    """The network's mean squared and absolute errors, over those that a `Warped` expects."""
-    errors = np.abs(rows.target - rows.mean)
-    pairs = zip((errors**2, errors), expected_errors(dist, rows.mean.numpy()), strict=True)
-    return [rows.average(found) / (rows.average(expected) + 1e-300) for found, expected in pairs]
+    """The network's mean squared and absolute errors, over those that a `Warped` expects.
+
+    A few rows far from the data expect huge errors, so no row counts for more than a usual one.
+    """
+    errors, factors = np.abs(rows.target - rows.mean), []
+    pairs = zip((errors**2, errors), expected_errors(dist, rows.mean.numpy()) + 1e-300, strict=True)
+    for found, expected in pairs:
+        usual = np.minimum(expected, np.quantile(expected, _USUAL_ERROR, axis=0))
+        factors.append(rows.average(found * (usual / expected)) / rows.average(usual))
+    return factors
 
 
 def scores(dist: Any, rows: Rows) -> Scores:

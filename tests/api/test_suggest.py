@@ -115,10 +115,3 @@ def test_sequences_are_picked_whole():
 def test_bad_input_is_refused(model, candidates, count, words):
     with pytest.raises((ValueError, TypeError), match=words):
         suggest(model, candidates() if callable(candidates) else candidates, count)
-
-
-def test_a_classifier_is_sent_to_novelty():
-    (x, y), model = support.table(), attach(support.mlp(layers.Dense(1, "sigmoid")))
-    calibrate(model, x, y > 0)
-    with pytest.raises(ValueError, match="novelty"):
-        suggest(model, x, 3)

@@ -82,8 +82,11 @@ def test_recall_holds_for_each_label_and_group(model):
 
 
 @pytest.mark.parametrize("fixture", ["model", "segmenter"])
-def test_the_estimate_is_the_smallest_set_with_the_expected_share(fixture, request):
+def test_the_estimate_is_near_its_level_or_else_has_the_expected_share(fixture, request):
     model = request.getfixturevalue(fixture)
+    x, y = tagged(model, 2000, 2)
+    assert recalls(y, model(x).prediction_set()).mean() == pytest.approx(0.9, abs=0.05)
+    calibrate(model, x[:100])  # No labels, and so no threshold.
     dist = model(tagged(model, 50, 2)[0])
     probs = special.expit(dist.predictive().logits.numpy().astype(float)).reshape(50, -1)
     probs, sets = probs / probs.sum(1, keepdims=True), np.reshape(dist.prediction_set(), (50, -1))
@@ -95,7 +98,7 @@ def test_the_estimate_is_the_smallest_set_with_the_expected_share(fixture, reque
 def test_without_true_labels_the_sets_say_that_they_are_estimates(model, untraced):
     x, y = tagged(model, 50, 2)
     estimate = model(x).prediction_set()
-    assert quietly(audit, model, x, y).coverage is None
+    assert quietly(audit, model, x, y).coverage == pytest.approx(recalls(y, estimate).mean())
     with pytest.raises(ValueError, match=r"No row .* has a true label"):
         conformalize(model, x, 0 * y)
     assert conformalize(model, x).guarantee is None

@@ -97,16 +97,26 @@ def _assert_served(served, expected):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_guarantees_by_group_accept_and_the_best_answer(guaranteed, kind, tmp_path):
     # A shop's 100 rows are too few for the second level, whose guaranteed ends are then open.
-    export(guaranteed, tmp_path / "m", kind, levels=[0.9, 0.995], groups=LISTED, errors=[0.05])
+    export(
+        guaranteed,
+        tmp_path / "m",
+        kind,
+        levels=[0.9, 0.995],
+        groups=LISTED,
+        errors=[0.05],
+        precisions=[0.8],
+    )
     served = serve(kind, tmp_path / "m", x=X, group=INDEX)
     price, sales, classes = guaranteed(X)
     expected = {
         "price_predictive_mean": price.predictive().mean(),
         "sales_predictive_mean": sales.predictive().mean(),
         "kind_predictive_probs": classes.predictive().probs_parameter(),
+        "kind_probs": classes.predictive().probs_parameter(),
         "kind_accept_5": classes.accept(0.05),
+        "kind_select_80": classes.select(0.8),
     }
-    assert 0.1 < np.mean(expected["kind_accept_5"]) < 1
+    assert 0.1 < np.mean(expected["kind_accept_5"]) < 1 and np.any(expected["kind_select_80"])
     expected |= {"price_p_value": price.p_value(), "kind_p_value": classes.p_value()}
     for level, name in ((0.9, "90"), (0.995, "99_5")):
         found = _by_index(lambda groups, level=level: classes.prediction_set(level, groups=groups))

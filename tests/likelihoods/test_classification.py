@@ -32,7 +32,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_fit_is_unchanged_and_probs_keep_the_decision(form):
+def test_fit_is_unchanged_and_probs_have_the_rates_of_the_labels(form):
     last, loss, y = FORMS[form]
     class_weight = None if "multi" in form else {0: 3.0, 1: 1.0, 2: 0.5}
     results = []
@@ -54,12 +54,8 @@ def test_fit_is_unchanged_and_probs_keep_the_decision(form):
     np.testing.assert_equal(*results)
     dist = predict(model, X)
     support.assert_usable(dist)
-    logits, probs = dist.mean().numpy(), dist.probs().numpy()
-    if "binary" in str(loss).lower():
-        np.testing.assert_array_equal(probs > 0.5, logits > 0)
-    else:
-        np.testing.assert_array_equal(probs.argmax(1), results[0][2].argmax(1))
-        np.testing.assert_allclose(probs.sum(1), 1, rtol=1e-5)
+    labels = np.eye(3)[y] if y is LABELS else y.reshape(len(X), -1)
+    np.testing.assert_allclose(np.mean(dist.probs(), 0), labels.mean(0), atol=0.03)
     np.testing.assert_allclose(
         joint(model, X[:4]).variance(), np.squeeze(np.transpose(dist.variance()[:4])), rtol=3e-3
     )
@@ -82,12 +78,12 @@ def test_validation_rows_recover_the_true_probabilities(overconfident):
     assert summary.nll < summary.baseline_nll - 0.3
 
 
-def test_without_validation_rows_probabilities_only_soften(overconfident):
-    plain, x, labels = overconfident
+def test_without_labels_probabilities_soften_far_from_the_rows(overconfident):
+    plain, x, _ = overconfident
     model = attach(plain, num_points=32)
-    calibrate(model, x[:500], labels[:500])
+    calibrate(model, x[:500])
     np.testing.assert_allclose(model(x).mean(), 4 * x, atol=1e-5)
-    assert np.all(np.max(model(x).probs(), 1) <= np.max(array(plain(x)), 1) + 1e-6)
+    assert np.abs(model(x).probs() - array(plain(x))).mean() < 0.02
     far = 100 * x[:50]
     before = model(far)
     assert np.min(before.novelty()) > np.quantile(model(x).novelty(), 0.95)
@@ -124,6 +120,24 @@ def test_a_likelihood_that_contradicts_the_loss_or_the_targets(last, loss, y, me
     model.compile("adam", loss)
     with pytest.raises(ValueError, match=message):
         calibrate(model, X, y)
+
+
+@pytest.mark.parametrize("closing", [keras.ops.sigmoid, layers.Activation("sigmoid"), None])
+def test_an_offset_passes_into_the_logits_whole(closing):
+    """The network's own term is twice too large, and the offset is right."""
+    rng, (features, offset) = np.random.default_rng(0), (keras.Input((n,)) for n in (3, 1))
+    readout = layers.Dense(1)
+    logits = readout(features) + offset
+    readout.set_weights([2 * np.eye(3, 1), np.zeros(1)])
+    network = keras.Model([features, offset], closing(logits) if closing else logits)
+    model = attach(network, likelihood="bernoulli", num_points=16)
+    x, shift = support.table(2500)[0], rng.normal(size=(2500, 1)).astype("float32")
+    y = rng.random((2500, 1)) < special.expit(x[:, :1] + shift)
+    calibrate(model, [x, shift], y)
+    for moved in (shift, shift - 8):
+        truth = special.expit(x[:, :1] + moved)
+        assert np.mean(model([x, moved]).probs()) == pytest.approx(truth.mean(), rel=0.1)
+    np.testing.assert_allclose(model([x, shift - 8]).stddev(), model([x, shift]).stddev(), 1e-2)
 
 
 def test_the_state_hardly_grows_with_the_classes():

@@ -129,7 +129,7 @@ def test_neither_endless_intervals_nor_other_outputs_hide_a_failure():
     assert "only because they rule nothing out" in Page(audit(model, x, y + 50, level=0.999)).text
     by = np.arange(2000) < 500
     text = Page(audit(model, x, y + 50 * by[:, None], by=by)).text
-    assert "100.0%: rules nothing out" in text and "For 1 of 2 segments, these rows cannot" in text
+    assert "100.0%: rules nothing out" in text and "For 1 of 2 segments (True), these" in text
     assert "segment 2 was no group" in str(audit(model, x, y, by=np.arange(2000) % 3))
     centre = predict(model, x).predictive().mean().numpy()
     result = audit(model, x, centre + (y - centre) * [0, 1.35])

@@ -4,6 +4,7 @@ An archive holds a model as `.keras`, `.weights.h5` and a pickle, its rows, and 
 `write` adds the archives of a new format. Run it on the oldest supported Keras.
 """
 
+import contextlib
 import dataclasses
 import json
 import pickle
@@ -30,7 +31,7 @@ TRAINING, VALIDATION, HELD_OUT, NEW = (
     slice(*ends) for ends in [(0, 250), (250, 350), (350, 550), (550, 610)]
 )
 # Answers that move in steps, so that another processor's rounding may change one row's.
-STEPPED = ("p_value", "set", "accept", "count")
+STEPPED = ("p_value", "set", "accept", "select", "count")
 
 
 def _network(*last, columns=3):
@@ -47,6 +48,12 @@ def _with_exposure(*last):
     """The last column gives it."""
     x = keras.Input((3,))
     return keras.Model(x, _network(*last, columns=2)(x[:, :2]) * keras.ops.exp(x[:, 2:] / 2))
+
+
+def _with_logit_offset():
+    x = keras.Input((3,))
+    own = layers.Dense(1)(layers.Dense(8, "relu")(x[:, :2]))
+    return keras.Model(x, layers.Activation("sigmoid")(own + x[:, 2:]))
 
 
 def _ensemble():
@@ -181,6 +188,13 @@ CASES = {
         since=3,
     ),
     "ensemble": Case(_ensemble, "sparse_categorical_crossentropy", _classes, (), since=3),
+    "logit_offset": Case(
+        _with_logit_offset,
+        "binary_crossentropy",
+        lambda x, rng: x[:, :1] + x[:, 2:] > rng.logistic(size=(len(x), 1)),
+        ("conformalize",),
+        since=4,
+    ),
     "one_hot_and_jumps": Case(
         lambda: _network(layers.Dense(1), columns=5),
         "mae",
@@ -251,6 +265,11 @@ def _classifier_answers(dist, groups, guaranteed, multi_label):
     found["set"] = dist.prediction_set(0.8)
     found["set by group"] = _unless_refused(dist.prediction_set, 0.9, groups=groups)
     found["set by class"] = _unless_refused(dist.prediction_set, 0.9, by_class=True)
+    # Older files hold too little for these.
+    with contextlib.suppress(RuntimeError):
+        found["probability interval"] = np.hstack(dist.probability_interval(0.9))
+    with contextlib.suppress(RuntimeError):
+        found["select"] = dist.select(0.7)
     return found | ({"accept": dist.accept(0.15)} if guaranteed and not multi_label else {})
 
 

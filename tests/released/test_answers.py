@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 from scipy.spatial.distance import cdist
 
-from keras_nnip import report, update
+from keras_nnip import audit, conformalize, report, update
 from keras_nnip._format.released import FORMAT_VERSION, arrays_of
 from tests import support
 from tests.released import FOLDER, answers, as_released
@@ -105,6 +105,21 @@ def test_an_older_head_learns_from_update_and_keeps_none_of_its_rows(version, tm
     assert cdist(embedded @ smoother.transform, smoother.used).min() > 1e-3
 
 
+def test_an_older_classifier_says_what_it_holds_too_little_for(tmp_path):
+    name = next(
+        n for n, c in answers.CASES.items() if "categ" in c.loss and "conformalize" in c.steps
+    )
+    _unpack(FOLDER / "format_3" / "answers" / f"{name}.tar.xz", tmp_path)
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    x, y = answers.Data(**np.load(tmp_path / "data.npz")).rows(model, answers.HELD_OUT)
+    with pytest.raises(RuntimeError, match=r"calibrate\(model, x, y\) again"):
+        model(x).probability_interval()
+    with pytest.raises(RuntimeError, match=r"conformalize\(.*\) again"):
+        model(x).select(0.6)
+    conformalize(model, x, y)
+    assert np.any(model(x).select(0.6)) and audit(model, x, y, precisions=0.6).decisions
+
+
 def test_a_format_2_band_is_bonferronis_on_the_stored_thresholds(tmp_path):
     data = _format_2("bounds", tmp_path)
     model = keras.saving.load_model(tmp_path / "model.keras")
@@ -152,6 +167,7 @@ def test_a_pickled_estimator_and_report_open(folder, tmp_path):
     assert summary == report(estimator.model_) and summary.guarantee == "conformal"
     if folder.parent.name != "format_2":
         result = pickle.loads((tmp_path / "audit.pickle").read_bytes())
+        assert str(result) and "decisions" in result.to_dict()
         assert result.columns == (0,) and f"{result.coverage:.1%}" in result.to_html()
 
 

@@ -45,7 +45,7 @@ def _judged(
 ) -> Judged:
     (_, level, kept, rows, _), trial = promise, trial or Trial(promise.rows)
     if kept is None:
-        return Judged(promise, None, None if promise.taken else "open", trial, figures)
+        return Judged(promise, None, None, trial, figures)
     ends = share_range(kept, rows)
     # Among many segments, one would otherwise fall short by chance.
     surely = share_range(kept, rows, 2 * WARNING_LEVEL / tests)[1] < level
