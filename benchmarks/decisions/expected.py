@@ -21,7 +21,7 @@ _DRAWN_ROWS, _TILT = 4000, 3
 def _tilted(model: keras.Model, x: np.ndarray, y: np.ndarray) -> Iterator[tables.Rows]:
     """Drawn towards each end of the input that tells most of the head's sd, 20 times as often."""
     columns, sd = x.reshape(len(x), -1), np.mean(keras_nnip.predict(model, x).stddev(), 1)
-    columns = columns[:, columns.std(0) > 0]
+    columns = columns[:, np.ptp(columns, axis=0) > 0]
     ranks = stats.rankdata(columns, axis=0) / len(x)
     ranks = ranks[:, np.argmax(np.abs((sd - sd.mean()) @ stats.zscore(ranks)))]
     for sign in (-_TILT, _TILT):

@@ -1,4 +1,4 @@
-"""`predictive()` for counts, bounded targets and rare classes, made from the regression sets."""
+"""`predictive()` for counts and bounded targets, made from the regression sets."""
 
 import warnings
 from dataclasses import replace
@@ -7,8 +7,7 @@ from typing import Any
 
 import keras
 import numpy as np
-from scipy import optimize, special, stats
-from sklearn.linear_model import LogisticRegression
+from scipy import optimize, stats
 
 import keras_nnip
 from benchmarks import common
@@ -19,7 +18,6 @@ from keras_nnip._predictive.scoring import share_inside
 COUNT_FOLDS = range(3)
 # The least and the greatest target are bounds, and many rows lie on them.
 BOUNDED = {"MedExp": (True, False), "pol": (True, True)}
-RARE_SETS, RARE_SHARE = ("CPS1988", "kin8nm", "NMES1988", "elevators", "protein"), 0.05
 
 
 def _with_targets(split: Split, change: Any) -> Split:
@@ -81,23 +79,6 @@ def bounded(root: Path, cache: Path, name: str) -> list[float]:
     return [*crps, *100 * np.mean([y == held.low, held.prob(held.low), *shares], (1, 2))]
 
 
-def rare(root: Path, cache: Path, name: str) -> list[float]:
-    """Test NLL of whether the target is in its top 5%, after training with `class_weight`."""
-    raw = load_split(root, name)
-    split = _with_targets(raw, lambda y: y > np.quantile(raw.train[1], 1 - RARE_SHARE))
-    training = {"epochs": 15, "class_weight": {0: 1, 1: 1 / RARE_SHARE - 1}}
-    path = cache / "networks" / f"rare-{name}.keras"
-    plain, (x, y) = _trained(path, split, "sigmoid", "binary_crossentropy", **training), split.test
-
-    def logits(x: np.ndarray) -> np.ndarray:
-        return special.logit(plain(x).numpy().astype(float).clip(1e-30, 1 - 1e-7))
-
-    platt = LogisticRegression(C=1e4).fit(logits(split.validation[0]), split.validation[1][:, 0])
-    dist = ours.calibrated(plain, split)(x)
-    each = plain(x), dist.probs(), platt.predict_proba(logits(x))[:, 1:], dist.predictive().mean()
-    return [-stats.bernoulli.logpmf(y, np.clip(p, 1e-7, 1 - 1e-7)).mean() for p in each]
-
-
 def main() -> None:
     arguments = common.parser(__doc__).parse_args()
     warnings.simplefilter("ignore", keras_nnip.UncertaintyWarning)
@@ -110,12 +91,6 @@ def main() -> None:
             COUNT_FOLDS,
         ),
         ("Bounds", ["Set", "CRPS without", "CRPS with", *on_bound], bounded, BOUNDED),
-        (
-            "After class_weight: test NLL",
-            ["Set", "Network", "probs()", "Platt scaling", "predictive()"],
-            rare,
-            RARE_SETS,
-        ),
     ]
     for title, header, job, cases in tables:
         rows = [[c, *(f"{v:.4g}" for v in job(arguments.data, arguments.cache, c))] for c in cases]

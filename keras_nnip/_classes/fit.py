@@ -4,47 +4,51 @@ Only rows that the network cannot have memorised show how far to trust it: the v
 the training rows of a network with few weights. Without those, each opinion keeps its prior weight.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._classes.logits import PROBIT, Doubt, Logits, centred, temper, without_offset
+from keras_nnip._classes.logits import PROBIT, Doubt, Logits, centred, without_offset
 from keras_nnip._classes.mix import Mix, to_come
 from keras_nnip._classes.smoothing import Smoothed
 from keras_nnip._classes.stacking import Stack, Stacker
 from keras_nnip._core.linalg import cast
 from keras_nnip._core.recipe import ClassRecipe
-from keras_nnip._core.rows import Rows
-from keras_nnip._core.sample import target_totals
+from keras_nnip._core.rows import Rows, weighted_mean
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import Features, GaussianProcess
 from keras_nnip._gp.scaling import unfitted
 from keras_nnip._gp.sparse import Sums
 from keras_nnip._likelihoods.classifier import Classifier
 
+Opinions = list[np.ndarray]  # each [N, K]
+
 
 class Fitted(NamedTuple):
     block: Logits
-    rates: np.ndarray  # [K]
+    rates: Any  # [K]; None if the labels tell nothing
     judged: Rows | None  # rows that the network has not memorised, with `z` as their mean
     warnings: list[str]
+    hints: list[str]
+
+
+def _variances(problem: Problem, process: GaussianProcess) -> np.ndarray:
+    """The first GP's unscaled variance at rows that it has not seen."""
+    family, validation = problem.setup.family, problem.validation_rows
+    found = process.left_out(family, problem.distinct_rows)[0].numpy()
+    if validation is None:
+        return found
+    return np.r_[found, process.moments(family, validation).function / process.scaling.within_cap]
 
 
 def fit_process(problem: Problem, features: Features, statistics: Sums) -> GaussianProcess:
-    """Its variance is scaled to leave the logits of a typical new row as they are."""
-    family, rows = problem.setup.family, problem.validation_rows
-    process, share = unfitted(problem, features, statistics), problem.recipe.classes.tempering
-    if rows is None:
-        variance = process.left_out(family, problem.distinct_rows)[0]
-    else:
-        variance = process.moments(family, rows).function
-    factor = tf.constant([share / PROBIT / np.median(variance)], tf.float64)
+    """Its variance is in units of the cap, which nearly no ordinary row exceeds."""
+    recipe, process = problem.recipe.classes, unfitted(problem, features, statistics)
+    cap = tf.constant([np.quantile(_variances(problem, process), recipe.cap_quantile)], tf.float64)
+    factor = recipe.tempering / PROBIT / cap
     scaling = process.scaling._replace(
-        within_cap=factor,
-        beyond_cap=factor,
-        unknown=factor[0],
-        temperature=tf.constant(1 - share, tf.float64),
+        within_cap=factor, beyond_cap=factor, cap=cap, unknown=factor[0]
     )
     return process._replace(scaling=scaling)
 
@@ -62,11 +66,12 @@ def _first_slope(recipe: ClassRecipe, logits: np.ndarray, exclusive: bool) -> fl
 def _doubt(
     problem: Problem,
     likelihood: Classifier,
-    opinions: list[np.ndarray],
+    opinions: Opinions,
     stack: Stack,
     smoothed: Smoothed | None,
     judged: float,
-    mix: Mix,
+    mix: Mix | None,
+    usual: float,
 ) -> Doubt:
     """From the `opinions` at the training rows. `judged` is how many rows set the `stack`.
 
@@ -88,16 +93,18 @@ def _doubt(
     else:
         smoothers = stack.factors[2:] > 0
         gap = opinions[0] - sum(map(np.multiply, smoothers / max(smoothers.sum(), 1), opinions[2:]))
-        gap = centred(gap, logits).numpy() if likelihood.exclusive else gap
-        squared_gap = np.average((gap - average(gap)) ** 2, weights=information)
         variance = average(smoothed.posterior.variances(probs)) * np.sqrt(problem.training.share)
+        if likelihood.exclusive:  # Log odds are against the rival classes, which err too.
+            others = 1 - 1 / gap.shape[1]
+            gap, variance = centred(gap, logits).numpy() / others, 2 * others * variance
+        squared_gap = np.average((gap - average(gap)) ** 2, weights=information)
         gap_share = np.interp(stack.factors[0], recipe.gap_shares[0], recipe.gap_shares[1])
         level = recipe.posterior_share * variance + gap_share * squared_gap
     middle = average(log_odds)
     slope_variance = 1 / (judged * np.sum(np.mean(information * (log_odds - middle) ** 2, 0)) + 1)
-    level = np.minimum(level + mix.variance, recipe.most_doubt)
+    level = np.minimum(level + (mix.variance if mix else 0), recipe.most_doubt)
     growth = recipe.doubt_growth * level + 2 * slope_variance
-    return Doubt(level, growth, middle, recipe.tempering / PROBIT)
+    return Doubt(level, growth, middle, usual)
 
 
 def _varied(rows: Rows | None) -> bool:
@@ -105,76 +112,81 @@ def _varied(rows: Rows | None) -> bool:
     return rows is not None and bool(np.ptp(rows.target, axis=0).any())
 
 
-def fit_logits(
-    problem: Problem, likelihood: Classifier, process: GaussianProcess, smoothed: Smoothed | None
-) -> Fitted:
-    recipe, family, exclusive = problem.recipe.classes, problem.setup.family, likelihood.exclusive
-    training, validation = problem.training_rows, problem.validation_rows
-    labelled = bool(training.target.shape[1])
-    memorises = problem.network.parameters > (
-        problem.recipe.advice.safe_weights_a_row * problem.independent_rows
-    )
-    judge = validation if _varied(validation) else None
-    judge = judge or (training if _varied(training) and not memorises else None)
+def _mean_logits(likelihood: Classifier, rows: Rows, logits: tf.Tensor) -> np.ndarray:
+    """`[K]`: those of the rows' mean probabilities."""
+    return likelihood.link(weighted_mean(likelihood.probs(logits), rows.weight).numpy())
 
-    def mean_logits(logits: tf.Tensor) -> np.ndarray:
-        totals = target_totals(training._replace(target=likelihood.probs(logits)))
-        return likelihood.link(totals[:-1] / totals[-1])
 
-    rest = without_offset(training)
-    slope = _first_slope(recipe, rest.numpy(), exclusive) if labelled or validation else 1.0
-    centre, own = (mean_logits(slope * rest + shift) for shift in (0, training.mean - rest))
-    samples = problem.training if labelled else None, problem.validation
-    mixes = [None if sample is None else Mix.of(sample) for sample in samples]
-    if any(mixes):
-        mix, warnings = to_come(recipe, mixes[0], mixes[1], exclusive)
-    else:
-        mix, warnings = Mix(np.asarray(likelihood.probs(own)), problem.independent_rows), []
-    rates = mix.rates
-    stacker = Stacker(recipe, likelihood, rates, mixes[0].rates if mixes[0] else rates)
+def _judge(problem: Problem) -> Rows | None:
+    """The rows that show how far to trust the network, if any do."""
+    if _varied(problem.validation_rows):
+        return problem.validation_rows
+    safe = problem.recipe.advice.safe_weights_a_row * problem.independent_rows
+    fair = _varied(problem.training_rows) and problem.network.parameters <= safe
+    return problem.training_rows if fair else None
 
-    def opinions(rows: Rows) -> list[np.ndarray]:
-        """The network's, and then the smoother's. Neither GP has seen the row."""
-        if rows is training:
-            variance = process.scaling.within_cap * process.left_out(family, rows)[0]
-        else:
-            variance = process.moments(family, rows).epistemic
-        centred = slope * without_offset(rows) - centre
-        found = [temper(centred, variance, process.scaling.temperature)]
-        if smoothed and rows is training:
-            found += smoothed.left_out
-        elif smoothed:
-            found += smoothed.means(process.features, rows, exclusive)[0]
-        return list(map(np.asarray, found))
 
-    trained = opinions(training)
-    judging = trained if judge is None or judge is training else opinions(judge)
-    start = Stack(np.ones(1), likelihood.link(rates) + centre - own)
-    sharpness = 1.0
-    if judge or _varied(training):
-        alone = stacker.fit(judge or training, judging[:1], start, np.array([recipe.slope_sd]))
-        sharpness = alone.factors[0] if judge else min(alone.factors[0], 1)
-    trained, judging = ([sharpness * each[0], *each[1:]] for each in (trained, judging))
-
-    factors, sds = _priors(recipe, smoothed, training.shift is not None)
-    stack = start._replace(factors=factors)
+def _stacked(
+    problem: Problem,
+    stacker: Stacker,
+    start: Stack,
+    trained: Opinions,
+    judging: Opinions,
+    sds: np.ndarray,
+) -> Stack:
+    """The training rows set the biases, and then the judge sets all. `judging` are at its rows."""
+    training, judge, stack = problem.training_rows, _judge(problem), start
     if _varied(training):
         stack = stacker.fit(training, trained, stack, sds * (judge is training))
     if judge and judge is not training:
         stack = stacker.fit(judge, judging, stack, sds)
+    return stack
 
-    doubt = _doubt(problem, likelihood, trained, stack, smoothed, (judge or training).size, mix)
+
+def fit_logits(
+    problem: Problem, likelihood: Classifier, process: GaussianProcess, smoothed: Smoothed | None
+) -> Fitted:
+    recipe, training, judge = problem.recipe.classes, problem.training_rows, _judge(problem)
+    mix, warnings, hints = to_come(problem, likelihood.exclusive)
+    rest = without_offset(training)
+    slope = _first_slope(recipe, rest.numpy(), likelihood.exclusive) if mix else 1.0
+    centre = _mean_logits(likelihood, training, slope * rest)
+    with_offset = _mean_logits(likelihood, training, slope * rest + training.mean - rest)
+
+    def opinions(rows: Rows) -> Opinions:
+        """The network's, and then those of a smoother that has not seen the row."""
+        found = [slope * without_offset(rows) - centre]
+        if smoothed and rows is training:
+            found += smoothed.left_out
+        elif smoothed:
+            found += smoothed.means(process.features, rows, likelihood.exclusive)[0]
+        return list(map(np.asarray, found))
+
+    trained, stack, sharpness = opinions(training), Stack(np.ones(1), centre), 1.0
+    judging = opinions(judge) if judge and judge is not training else trained
+    if mix:
+        trained_rates = Mix.of(problem.training).rates if _varied(training) else mix.rates
+        stacker = Stacker(recipe, likelihood, mix.rates, trained_rates)
+        stack = Stack(np.ones(1), likelihood.link(mix.rates) + centre - with_offset)
+        # The network's logits alone are fitted first, so that the priors suit any size of them.
+        alone = stacker.fit(judge or training, judging[:1], stack, np.array([recipe.slope_sd]))
+        sharpness = alone.factors[0] if judge else min(alone.factors[0], 1)
+        trained, judging = ([sharpness * each[0], *each[1:]] for each in (trained, judging))
+        factors, sds = _priors(recipe, smoothed, training.shift is not None)
+        stack = _stacked(problem, stacker, stack._replace(factors=factors), trained, judging, sds)
+
+    usual = float(process.scaling.within_cap[0]) * np.median(_variances(problem, process))
+    judged = (judge or training).size
+    doubt = _doubt(problem, likelihood, trained, stack, smoothed, judged, mix, usual)
     a, b, c, g = np.pad(stack.factors, (0, 4 - len(stack.factors)))
     means = smoothed.means if smoothed else problem.setup.blank("predictive").means
     if means is not None and means.latent is not None:
         means = means._replace(latent=g * means.latent)
     factors = np.array([np.log(a * sharpness * slope), b, c])
-    block = Logits(means, factors, stack.bias, centre / slope, 1.0, doubt)
+    block = Logits(means, factors, stack.bias - a * sharpness * centre, doubt)
     if judge:
-        judge = judge._replace(
-            mean=tf.constant(stack(judging)) + judge.mean - without_offset(judge)
-        )
-    return Fitted(cast(block, tf.float64), rates, judge, warnings)
+        judge = judge._replace(mean=judge.mean - without_offset(judge) + stack(judging))
+    return Fitted(cast(block, tf.float64), mix and mix.rates, judge, warnings, hints)
 
 
 def _priors(

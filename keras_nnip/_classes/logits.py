@@ -1,9 +1,11 @@
 """The logits of `predictive()`, and the variance of their error.
 
-    z = offset + a · tempered logits + b · μ + c · log μ + g + bias
+    z = offset + (a · logits + b · μ + c · log μ + g + bias) / √(1 + far)
 
 The smoother gives `μ`, its mean of the one-hot labels, and `g`, the logits of a GP classifier. The
-bias gives the classes their rates, whatever `class_weight` did to the network's.
+bias gives the classes their rates, whatever `class_weight` did to the network's. `far` is the part
+of the first GP's variance that no ordinary row has. It draws `z` towards even odds, and not towards
+the rates, since a rare class's rate is itself a confident answer.
 """
 
 from typing import NamedTuple
@@ -25,7 +27,7 @@ _MOST_EXTREME_DOUBT = 3.0
 _LOGIT_RANGE = 10.0
 
 
-def temper(logits: tf.Tensor, variance: tf.Tensor, temperature: tf.Tensor) -> tf.Tensor:
+def temper(logits: tf.Tensor, variance: tf.Tensor, temperature: tf.Tensor | float) -> tf.Tensor:
     """The logits, drawn towards 0 where the first GP's variance is large."""
     return logits * tf.math.rsqrt(temperature + PROBIT * variance)
 
@@ -82,27 +84,28 @@ class Logits(NamedTuple):
     means: ClassMeans | None
     factors: tf.Tensor  # [3]: log a, b and c
     bias: tf.Tensor  # [K]
-    centre: tf.Tensor  # [K], the logits that tempering draws a row's towards
-    keeps_offset: tf.Tensor  # [], 1, or 0 to temper the offset with the rest
     doubt: Doubt
 
     def __call__(
         self, features: Features, rows: Query | Rows, gp: Moments, likelihood: Classifier
     ) -> tuple[tf.Tensor, Moments]:
         """`z`; and the moments of the network's logits, whose `function` is the doubt."""
-        offset = 0.0 if rows.shift is None else self.keeps_offset * rows.shift
-        tempered = temper(rows.mean - offset - self.centre, gp.epistemic, gp.temperature)
-        logits, fading = tf.exp(self.factors[0]) * tempered + self.bias, 1.0
+        # Without a doubt, the whole variance tempers the network's whole logits.
+        fitted, fading = tf.sign(self.doubt.usual), 1.0
+        offset = 0.0 if rows.shift is None else fitted * rows.shift
+        own = temper(rows.mean - offset, (1 - fitted) * gp.epistemic, gp.temperature)
+        logits = tf.exp(self.factors[0]) * own + self.bias
         if self.means is not None:
             (share, log, latent), fading = self.means(features, rows, likelihood.exclusive)
             logits += self.factors[1] * share + self.factors[2] * log + latent
+        logits = temper(logits, fitted * gp.excess, 1.0)
         doubt = fading * self.doubt(likelihood.log_odds(logits), gp.epistemic)
         logits += offset
         error = _squared_error(logits - rows.mean, logits, doubt, likelihood.exclusive)
-        own = {"function": doubt, "epistemic": error, "temperature": tf.zeros_like(gp.temperature)}
-        fitted = self.doubt.usual > 0
         return logits, gp._replace(
-            **{name: tf.where(fitted, value, getattr(gp, name)) for name, value in own.items()}
+            function=tf.where(fitted > 0, doubt, gp.function),
+            epistemic=tf.where(fitted > 0, error, gp.epistemic),
+            temperature=(1 - fitted) * gp.temperature,
         )
 
 

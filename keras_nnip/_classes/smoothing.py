@@ -59,7 +59,7 @@ class ClassSmoothing(Smoothing):
     def applies(problem: Problem) -> bool:
         return (
             problem.setup.entries["predictive"].means is not None
-            and problem.training.rows.target.shape[1] > 0
+            and np.ptp(problem.training.rows.target, axis=0).any()
             and problem.independent_rows >= problem.recipe.predictive.least_rows
         )
 

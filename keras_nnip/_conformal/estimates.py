@@ -20,7 +20,10 @@ _OPTIMISM_ROWS = 10
 class Estimates(NamedTuple):
     rows: Any  # [], how many have set the thresholds: 0 if the network may have memorised them all
     thresholds: Thresholds  # of the sets, in one cell
-    rates: Any  # [classes], with two for one sigmoid
+    rates: Any  # [classes], with two for one sigmoid; all 0 if calibration had no labels
+
+    def had_labels(self) -> tf.Tensor:
+        return tf.reduce_any(self.rates > 0)
 
     @classmethod
     def of(cls, likelihood: Classifier, rates: np.ndarray, rows: Rows | None) -> "Estimates":

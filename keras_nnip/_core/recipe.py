@@ -234,7 +234,8 @@ class PredictiveRecipe(NamedTuple):
 class ClassRecipe(NamedTuple):
     """A classifier's logits, and the doubt about them."""
 
-    tempering: float = 0.2  # the first GP's share in what divides a typical row's squared logits
+    cap_quantile: float = 0.999  # of ordinary rows' variance; above it, a row is far away
+    tempering: float = 2.0  # each further cap adds this to the square of what divides the logits
     usual_margins: tuple[float, float] = (0.3, 10.0)  # of logits that need no scaling to be fitted
     curvature: float = 0.2  # a typical `p (1 - p)`: the GP classifier's ridge over the regression's
     steps: int = 40

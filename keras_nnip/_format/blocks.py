@@ -202,7 +202,7 @@ def _classification(layout: Layout) -> dict[str, Any]:
     doubt = _part(Doubt, "doubt.", level=[k], growth=[k], middle=[k])
     thresholds = _thresholds("thresholds.", len(ESTIMATED_LEVELS))
     return {
-        "predictive": _part(Logits, means=means, factors=[3], bias=[k], centre=[k], doubt=doubt),
+        "predictive": _part(Logits, means=means, factors=[3], bias=[k], doubt=doubt),
         "estimates": _part(Estimates, thresholds=thresholds, rates=[max(k, 2)]),
     }
 

@@ -56,7 +56,7 @@ _ADDED = {
         "stamp": "glance",
         "probe": "inputs",
         "process.one_hot": "unset steps members complete shares",
-        "predictive": "edges.beyond evidence later_rows centre keeps_offset votes.latent",
+        "predictive": "edges.beyond evidence later_rows votes.latent",
         "predictive.doubt": "level growth middle usual",
         "estimates": "rows thresholds.keys thresholds.scores rates",
         "conformal.selection": "keys scores",

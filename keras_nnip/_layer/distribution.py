@@ -16,8 +16,9 @@ from keras_nnip._backend import backend
 from keras_nnip._classes.logits import temper
 from keras_nnip._conformal import decisions, intervals
 from keras_nnip._conformal.decisions import CALIBRATE_AGAIN
+from keras_nnip._conformal.estimates import Estimates
 from keras_nnip._conformal.groups import keys_for_rows
-from keras_nnip._conformal.lookup import folded, is_less, is_present
+from keras_nnip._conformal.lookup import folded, is_present
 from keras_nnip._conformal.nonconformity import class_logits
 from keras_nnip._core import names
 from keras_nnip._core.distributions import align, take
@@ -193,8 +194,8 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
     def probs(self) -> tf.Tensor:
         """A classifier's probabilities, which are those of `predictive()`.
 
-        They have the rates of the rows that calibration was given, also after `class_weight`. So
-        the likeliest class may differ from that of `mean()`.
+        They have the rates of the rows that calibration was given, also after Keras'
+        `class_weight`. So the likeliest class may differ from that of `mean()`.
         """
         likelihood, normal = self._classifier("probs"), self._part("normal")
         # A head that knows nothing of its doubt has a temperature, and only softens the logits.
@@ -225,11 +226,14 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
             low, high = whole.probability_interval(level)
             return change(low), change(high)
         normal, probs = self._part("normal"), self.probs()
-        if is_less(0, folded(tf.float64, tf.reduce_sum, self._table("estimates").rates)) is False:
-            raise RuntimeError(f"`probability_interval` needs the logits' error, {CALIBRATE_AGAIN}")
+        known = folded(tf.bool, Estimates.had_labels, self._table("estimates"))
+        if tf.get_static_value(known) == 0:
+            raise RuntimeError(
+                f"`probability_interval` needs a fit to varied labels, {CALIBRATE_AGAIN}"
+            )
         log_odds = likelihood.log_odds(self._part("predictive")["logits"])
         reach = float(special.ndtri((1 + level) / 2)) * tf.sqrt(normal["function"])
-        reach = tf.where(normal["temperature"] > 0, tf.constant(np.inf, reach.dtype), reach)
+        reach = tf.where(known, reach, tf.constant(np.inf, reach.dtype))
         low, high = tf.sigmoid(log_odds - reach), tf.sigmoid(log_odds + reach)
         return tf.minimum(low, probs), tf.maximum(high, probs)
 

@@ -32,7 +32,6 @@ from keras_nnip._monitoring.drift import InputCounts, Standard
 from keras_nnip._monitoring.evidence import Evidence
 from keras_nnip._monitoring.judging import Asked
 from keras_nnip._monitoring.outcomes import OutcomeSums
-from keras_nnip._monitoring.page.verdict import broken
 from keras_nnip._monitoring.performance import Errors, Guesses
 from keras_nnip._monitoring.result import Audit
 from keras_nnip._version import __version__
@@ -174,7 +173,7 @@ class _Auditor:
         self._performance.add(dist, target, sound, scored)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UncertaintyWarning)  # The audit has its own words.
-            self._decisions.add(dist, target, len(distinct), scored)
+            self._decisions.add(dist, target, row, scored)
             for outcomes in self._outcomes:
                 outcomes.add(dist, target, row, labels, sound, scored)
 
@@ -184,11 +183,7 @@ class _Auditor:
             outcomes, notes = self._outcomes[1], [guarantees.LABELS_AS_GROUPS]
         overall, (expected, observed) = outcomes.overall, self._performance.figures()
         found = drift.warnings + outcomes.warnings() + ([] if overall.coverage is None else notes)
-        found += [
-            f"{each.name} was right on only {each.kept:.1%} of its rows, where {each.level:.1%} "
-            "was promised. Conformalize on recent rows."
-            for each in broken(self._decisions.promises)
-        ]
+        found += self._decisions.warnings()
         evidence = Evidence(
             *self._guarantee,
             outcomes.grouped,

@@ -184,8 +184,10 @@ class InputCounts:
             absent > 1.5 * by_chance + _AMPLE_GAP
         )
 
-    def _how(self, column: Column, place: int, usual: np.ndarray, new: bool) -> str | None:
-        """In what way a column has moved; None if by too little to matter."""
+    def _how(
+        self, column: Column, place: int, usual: np.ndarray, new: bool, mixed: Any
+    ) -> str | None:
+        """In what way a column has moved; None if by too little to matter. `mixed` is `_mix`'s."""
         standard, found = self._standard, self._found[place]
         if missing := self._missing[place] / self._positions:
             return f"has NaN or infinity in {percent(missing)} of the rows"
@@ -201,6 +203,8 @@ class InputCounts:
                 is_stray = column.places.index(place) < column.lookup.num_oov_indices
                 if is_stray and strays[1] > strays[0] and _gap(strays[0], strays[1], 0) is not None:
                     return f"has new categories in {percent(strays[1])} of the rows"
+            if mixed and np.abs(categories.found - categories.usual).max() < _AMPLE_GAP:
+                return mixed
             if (at := _gap(categories.usual, categories.found)) is None:
                 return None
             (value,) = _named(column, categories.codes[[at]])
@@ -263,7 +267,7 @@ class InputCounts:
         named: dict[Hashable, Moved] = {}
         for column, place, mixed in sorted(suspects, key=lambda suspect: concern(suspect[1])):
             wanted = column.name is not None and column.name not in named
-            if wanted and (how := self._how(column, place, each.usual, new[place]) or mixed):
+            if wanted and (how := self._how(column, place, each.usual, new[place], mixed)):
                 drawn = self._bars(column, place, each.usual) if len(named) < _DRAWN else []
                 named[column.name] = Moved(column.name, how, tuple(drawn))
         moved = tuple(named.values())

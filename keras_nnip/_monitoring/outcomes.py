@@ -185,7 +185,7 @@ class OutcomeSums:
         shown = ", ".join(f"{each.kept:.1%} of {each.name}" for each in short[:_SEGMENTS_NAMED])
         remedy = "Conformalize on recent rows." if by_class else _BY_CLASS
         return (
-            [f"The {hold} {shown}{', ...' * (len(short) > _SEGMENTS_NAMED)}. {remedy}"]
+            [f"The {hold} {shown}{' and more' * (len(short) > _SEGMENTS_NAMED)}. {remedy}"]
             if short
             else []
         )

@@ -88,14 +88,14 @@ class Audit(Findings):
         if self.classes:
             worst = sorted(self.classes.items(), key=lambda item: item[1])[:_CLASSES_SHOWN]
             shown = ", ".join(f"{coverage:.1%} of class {label}" for label, coverage in worst)
-            lines += [f"The sets hold {shown}{', ...' * (len(self.classes) > len(worst))}"]
+            lines += [f"The sets hold {shown}{' and more' * (len(self.classes) > len(worst))}."]
         for label, each in list(self.segments.items())[:_SEGMENTS_SHOWN]:
             parts = [f"{each.rows:,} rows", f"{each.flagged:.1%} flagged", *self._outcomes(each)]
             lines += [f"  {label_text(label)}: {', '.join(parts)}"]
         if len(self.segments) > _SEGMENTS_SHOWN:
             lines += [f"  ... and {len(self.segments) - _SEGMENTS_SHOWN:,} more in `segments`"]
         for name, figures in {"Expected": self.expected, "Observed": self.observed}.items():
-            lines += [f"{name} of the network: {_figures(figures)}"] if figures else []
+            lines += [f"{name} of the network: {_figures(figures)}."] if figures else []
         for name, _, right, _, taken in (
             self._evidence.decisions[:_SEGMENTS_SHOWN] if self._evidence else ()
         ):

@@ -73,13 +73,22 @@ def augmented_groups(recipe: CopyRecipe, rows: Rows, regression: bool) -> np.nda
     if rows.size <= recipe.neighbours or np.mean(sizes[labels] > 1) < recipe.augmented_share:
         return None
     points = Space.of(recipe, rows, with_targets=False)(rows)
+    inputs = np.asarray(rows.inputs)
+    sds = inputs.std(0) + 1e-30
     rare = regression and np.sum(sizes**2.0) < recipe.rare_ties * rows.size**2
 
     def links(count: int) -> tuple[np.ndarray, np.ndarray]:
         near = Neighbours.of(recipe, points[:count], points, among=True)
         same = labels[near.rows] == labels[:count, None]
+        # Rows that share one of many one-hot categories lie below a gap too. But they differ by
+        # much in their few other columns, which a projection hides.
+        farthest = near.rows[range(len(same)), np.maximum(near.is_copy.sum(1) - 1, 0)]
+        apart = (inputs[:count] - inputs[farthest]) / sds
+        close = np.sum(apart**2, 1) <= recipe.copy_reach**2 * np.count_nonzero(apart, 1)
         # Nearest rows with the same continuous target are copies, even without a gap.
-        return near.rows, same & near.is_copy | (rare & np.logical_and.accumulate(same, 1))
+        return near.rows, same & near.is_copy & close[:, None] | (
+            rare & np.logical_and.accumulate(same, 1)
+        )
 
     if links(BLOCK)[1].any(1).mean() < recipe.augmented_share:
         return None

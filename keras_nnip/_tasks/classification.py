@@ -45,8 +45,10 @@ class Classification(Task):
 
     def fit_predictive(self, problem: Problem, blocks: Blocks) -> dict[str, Any]:
         fitted = fit_logits(problem, self._likelihood, blocks["process"], blocks["smoothed"])
-        estimates = Estimates.of(self._likelihood, fitted.rates, fitted.judged)
-        return {"predictive": fitted.block, "estimates": estimates, "warnings": fitted.warnings}
+        found = {"predictive": fitted.block, "warnings": fitted.warnings, "hints": fitted.hints}
+        if fitted.rates is None:
+            return found | {"estimates": None}
+        return found | {"estimates": Estimates.of(self._likelihood, fitted.rates, fitted.judged)}
 
     def answers(
         self, setup: Setup, blocks: Blocks, rows: Query | Rows, gp: Moments | None = None
@@ -77,11 +79,14 @@ class Classification(Task):
 
     def diagnose(self, problem: Problem, blocks: Blocks, rows: Rows, moments: Moments) -> Findings:
         warnings = *blocks.get("warnings", ()), *self._memorised_warnings(problem)
+        hints = tuple(blocks.get("hints", ()))
         if (validation := problem.validation_rows) is None:
-            return Findings({}, warnings)
+            return Findings({}, warnings, hints)
         logits = self.answers(problem.setup, blocks, validation).parameters["logits"]
         nll, baseline = (
             validation.average(self._likelihood.negative_log_likelihood(each, validation.target))
             for each in (logits, validation.mean)
         )
-        return Findings({"nll": nll, "predictive_nll": nll, "baseline_nll": baseline}, warnings)
+        return Findings(
+            {"nll": nll, "predictive_nll": nll, "baseline_nll": baseline}, warnings, hints
+        )

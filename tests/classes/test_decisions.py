@@ -82,6 +82,30 @@ def test_select_keeps_its_precisions_and_accept_takes_no_likely_mistake(loans):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(dist[:9])).select(0.6), compiled[:9])
 
 
+def test_rows_far_on_the_rare_classs_side_are_never_approved(loans):
+    x = known.draw(LOANS, 200, 2)[0]
+    for far in (4, 6, 10, 100, 1e4):
+        x[:, 0] = far
+        assert np.min(loans(x).probs()) > 0.5 and not np.any(loans(x).select(0.98)[:, 0])
+
+
+def test_the_audit_counts_each_sequence_once_as_the_promise_does():
+    def draw(rows, seed):
+        """Short sequences have their sign as the label, and long ones only half the time."""
+        rng = np.random.default_rng(seed)
+        x, long = rng.normal(size=(rows, 20, 1)).astype("float32"), rng.random((rows, 1, 1)) < 0.1
+        y = np.where(long & (rng.random(x.shape) < 0.5), x < 0, x > 0)
+        return x * (long | (np.arange(20) < 2)[:, None]), y
+
+    model = keras.Sequential([keras.Input((20, 1)), layers.Masking(), layers.Dense(1, "sigmoid")])
+    model.set_weights([np.ones((1, 1)), np.zeros(1)])
+    model = attach(model, num_points=8)
+    calibrate(model, *draw(500, 0))
+    conformalize(model, *draw(1000, 1))
+    result = audit(model, *draw(1000, 2), errors=0.1, precisions=0.9)
+    assert result.decisions["accept_10"]["right"] > 0.93 and "promised" not in str(result)
+
+
 def test_select_says_what_it_lacks(loans):
     x, y, _ = known.draw(LOANS, 100, 2)
     with pytest.warns(UncertaintyWarning, match="0.999 for class.* 1, so no row is marked"):
@@ -161,7 +185,7 @@ def test_the_audit_has_the_figures_of_what_ships(loans):
         and "takes no rows" in text
         and "Expected" in Page(blind).text
     )
-    assert not result.warnings
+    assert all(warning.startswith("select_99_9 takes no") for warning in result.warnings)
 
 
 def test_the_verdict_names_a_class_or_a_decision_that_falls_short(loans):

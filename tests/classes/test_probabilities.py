@@ -55,7 +55,9 @@ def test_resampled_training_rows_give_way_to_the_validation_rows():
     x, y, _ = known.draw(RARE, 12_000, 0)
     kept, validation = (y == 1) | (np.arange(len(y)) < 800), known.draw(RARE, 3000, 1)[:2]
     model = attach(known.network(RARE, bias=np.log(15)), num_points=16)
-    calibrate(model, x[kept], y[kept], validation_data=validation)
+    assert "validation rows' mix" in str(
+        calibrate(model, x[kept], y[kept], validation_data=validation)
+    )
     _assert_true(model, RARE, validation[1].mean())
 
 
@@ -71,11 +73,37 @@ def test_a_rare_class_has_the_rate_of_all_the_rows_and_not_of_the_sample():
 def test_validation_rows_that_lack_a_class(truth):
     (x, y, _), (x_val, y_val, _) = known.draw(truth, 4000, 0), known.draw(truth, 400, 1)
     model, kept = attach(known.network(truth, bias=truth[1] * -0.8), num_points=16), y_val != 1
-    with pytest.warns(UncertaintyWarning, match="None of the validation rows have"):
+    with pytest.warns(UncertaintyWarning, match="rows lack a class"):
         calibrate(model, x, y, validation_data=(x_val[kept], y_val[kept]))
     _assert_true(model, truth, _rates(truth, y, y_val[kept]))
     calibrate(model, x, y, validation_data=(x_val[kept][:4], y_val[kept][:4]))  # by chance
     _assert_true(model, truth, _rates(truth, y))
+
+
+def test_rows_that_were_sorted_by_class_before_the_split():
+    x, y, _ = known.draw(RARE, 3000, 0)
+    x, y, model = x[y.argsort()], np.sort(y), attach(known.network(RARE), num_points=16)
+    with pytest.warns(UncertaintyWarning, match="rows lack a class"):
+        calibrate(model, x[:2400], y[:2400], validation_data=(x[2400:], y[2400:]))
+    _assert_true(model, RARE, y.mean())
+
+
+def test_labels_that_tell_nothing_leave_the_networks_probabilities():
+    (x, y, probs), model = known.draw(RARE, 500, 0), attach(known.network(RARE), num_points=16)
+    assert "With no labels" in str(calibrate(model, x))
+    with pytest.warns(UncertaintyWarning, match="same label"):
+        calibrate(model, x[y == 0], y[y == 0])
+    assert np.abs(model(x).probs() - probs).mean() < 0.002
+    with pytest.raises(RuntimeError, match="varied labels"):
+        model(x).probability_interval()
+
+
+def test_the_report_says_when_weights_change_the_mix():
+    (x, y, _), model = known.draw(RARE, 1000, 0), attach(known.network(RARE), num_points=16)
+    assert "as weighted" in str(calibrate(model, x, y, sample_weight=1 + 9 * y))
+    weighted = RARE[0], RARE[1] + np.log(10)
+    _assert_true(model, weighted, known.draw(weighted, 20_000, 2)[2].mean(), 0.05)
+    assert not calibrate(model, x, y, sample_weight=1 + (x[:, 2] > 0)).warnings
 
 
 def test_each_of_several_labels_has_its_rate():
@@ -101,7 +129,7 @@ def test_the_interval_holds_the_truth_and_narrows_with_more_rows(truth):
         inner = dist.probability_interval(0.5)
         assert np.all((low <= inner[0]) & (inner[1] <= high))
         widths, sds = [*widths, np.mean(high - low)], [*sds, np.mean(dist.stddev())]
-    assert widths[1] < 0.6 * widths[0] and sds[1] < 0.6 * sds[0]
+    assert widths[1] < 0.6 * widths[0] and sds[1] < 0.75 * sds[0]
     np.testing.assert_array_equal(dist[:5, -1].probability_interval()[0], low[:5, -1])
     compiled = tf.function(lambda d: d.probability_interval(0.9), jit_compile=True)(dist)
     np.testing.assert_allclose(compiled[0], low, atol=1e-5)

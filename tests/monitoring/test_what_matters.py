@@ -53,7 +53,7 @@ def test_half_of_many_categories_vanishing_is_named(encoding):
         num_points=8,
     )
     calibrate(model, draw(3000))
-    assert not any(audit(model, draw(rows)).columns for rows in (60, 600, 3000))
+    assert not any(audit(model, draw(rows)).warnings for rows in (60, 600, 3000))
     result = audit(model, draw(600, rng.permutation(CODES)[: CODES // 2]))
     assert result.columns == ("zip",) and result.drift_p_value < 1e-6
     assert "of the training rows do not occur" in result.warnings[0] and "zip" in result.to_html()
