@@ -27,7 +27,7 @@ def compute(
     """The part "gp", "novelty" or "predictive", in the rows' dtype.
 
     `blocks` must be in the arithmetic's. "predictive" also has the Normal's moments, which are
-    made from it.
+    made from it. A classifier's "logits" leaves those out.
     """
     dtype, mean = rows.mean.dtype, rows.mean
     rows, gp = cast((rows, gp), arithmetic.dtype)
@@ -38,7 +38,8 @@ def compute(
             found = {"novelty": novelty(setup, blocks, rows, Moments(**gp))}
         else:
             answers = offsets.answers(setup, blocks, rows, Moments(**gp))
-            kept = CLASS_MOMENTS if setup.likelihood.takes_logits else VARIANCES
+            kept: tuple[str, ...] = CLASS_MOMENTS if setup.likelihood.takes_logits else VARIANCES
+            kept = () if part == "logits" else kept
             found = answers.parameters | {name: getattr(answers.normal, name) for name in kept}
     found = cast(found, dtype)
     if "scale" in found:

@@ -197,11 +197,16 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         They have the rates of the rows that calibration was given, also after Keras'
         `class_weight`. So the likeliest class may differ from that of `mean()`.
         """
-        likelihood, normal = self._classifier("probs"), self._part("normal")
+        likelihood, logits = self._classifier("probs"), self._part("predictive")["logits"]
+        if tf.get_static_value(self._had_labels()):
+            return likelihood.probs(logits)
         # A head that knows nothing of its doubt has a temperature, and only softens the logits.
+        normal = self._part("normal")
         softened = temper(self.loc, normal["epistemic"], normal["temperature"] + 1e-30)
-        logits = self._part("predictive")["logits"]
         return likelihood.probs(tf.where(normal["temperature"] > 0, softened, logits))
+
+    def _had_labels(self) -> tf.Tensor:
+        return folded(tf.bool, Estimates.had_labels, self._table("estimates"))
 
     @tf.autograph.experimental.do_not_convert
     def probability_interval(self, level: float = 0.9) -> tuple[tf.Tensor, tf.Tensor]:
@@ -226,8 +231,7 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
             low, high = whole.probability_interval(level)
             return change(low), change(high)
         normal, probs = self._part("normal"), self.probs()
-        known = folded(tf.bool, Estimates.had_labels, self._table("estimates"))
-        if tf.get_static_value(known) == 0:
+        if tf.get_static_value(known := self._had_labels()) == 0:
             raise RuntimeError(
                 f"`probability_interval` needs a fit to varied labels, {CALIBRATE_AGAIN}"
             )

@@ -100,7 +100,7 @@ def _once(method: Callable[..., Any]) -> Any:
 
     @functools.wraps(method)
     def remembered(self: "Evaluation", *args: str) -> Any:
-        if (key := (method, *args)) in self._known:
+        if (key := (method.__name__, *args)) in self._known:
             return self._known[key]
         value = method(self, *args)
         if tf.compat.v1.get_default_graph() is self._graph:
@@ -177,6 +177,8 @@ class Evaluation:
         if name == "normal":
             flat = self._flat_part("gp" if self._usable() is False else "predictive")
             flat = {key: flat[key] for key in moments}
+        elif name == "predictive" and self._logits_suffice():
+            flat = self._flat_part("logits")
         else:
             flat = {key: v for key, v in self._flat_part(name).items() if key not in moments}
         mean = self.reading.mean
@@ -186,6 +188,15 @@ class Evaluation:
             key: tf.reshape(value, tf.concat([tf.shape(mean)[:-1], value.shape[-1:]], 0))
             for key, value in flat.items()
         }
+
+    def _logits_suffice(self) -> bool:
+        """Their moments cost much for each pixel. A graph leaves out by itself what is not used."""
+        classifies = self.setup.likelihood.takes_logits and tf.executing_eagerly()
+        return (
+            classifies
+            and self._usable() is True
+            and ("_flat_part", "predictive") not in self._known
+        )
 
     @_once
     def _flat_part(self, name: str) -> Part:

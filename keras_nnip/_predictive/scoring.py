@@ -1,6 +1,6 @@
 """How well a regression's distribution foretold some rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,7 +27,8 @@ class Quadrature(NamedTuple):
 _GRID = np.linspace(-4.5, 4.5, 91)
 EVEN_IN_P = Quadrature(special.ndtri((np.arange(64) + 0.5) / 64), np.full(64, 1 / 64))
 EVEN_IN_Z = Quadrature(_GRID, special.softmax(-(_GRID**2) / 2))
-_COARSE = Quadrature(_GRID[15:-15:3], special.softmax(-(_GRID[15:-15:3] ** 2) / 2))
+_FEW = np.arange(-3.25, 3.5, 0.5)
+_COARSE = Quadrature(_FEW, special.softmax(-(_FEW**2) / 2))
 
 
 class Scores(NamedTuple):
@@ -57,22 +58,31 @@ def share_inside(below: Any, up_to: Any, level: float) -> np.ndarray:
     )
 
 
-def crps(dist: Any, target: np.ndarray, rule: Quadrature) -> np.ndarray:
-    """`2 ∫ (1[y < q(p)] - p) (q(p) - y) dp`, with `q` the quantile function of a `Warped`."""
-    total, step = np.zeros(target.shape), max(1, _QUANTILES_AT_ONCE // target.size)
+def _gaps(dist: Any, values: np.ndarray, rule: Quadrature) -> Iterator[tuple[np.ndarray, ...]]:
+    """For a few nodes at a time: the scores, masses, and a `Warped`'s quantiles less `values`."""
+    step = max(1, _QUANTILES_AT_ONCE // values.size)
     for part in (slice(start, start + step) for start in range(0, len(rule.scores), step)):
         z = rule.scores[part, None, None]
-        gap = np.asarray(dist._at_score(tf.constant(z, dist.dtype)), float) - target
-        total += 2 * np.tensordot(rule.masses[part], ((gap > 0) - special.ndtr(z)) * gap, 1)
+        yield (
+            z,
+            rule.masses[part],
+            np.asarray(dist._at_score(tf.constant(z, dist.dtype)), float) - values,
+        )
+
+
+def crps(dist: Any, target: np.ndarray, rule: Quadrature) -> np.ndarray:
+    """`2 ∫ (1[y < q(p)] - p) (q(p) - y) dp`, with `q` the quantile function of a `Warped`."""
+    total = np.zeros(target.shape)
+    for z, masses, gap in _gaps(dist, target, rule):
+        total += 2 * np.tensordot(masses, ((gap > 0) - special.ndtr(z)) * gap, 1)
     return total
 
 
 def expected_errors(dist: Any, prediction: np.ndarray) -> np.ndarray:
     """`[2, N, K]`: the squared and the absolute error of a prediction, under a `Warped`."""
     total = np.zeros((2, *prediction.shape))
-    for z, mass in zip(*_COARSE, strict=True):
-        error = np.abs(np.asarray(dist._at_score(tf.constant(z, dist.dtype)), float) - prediction)
-        total += mass * error**2, mass * error
+    for _, masses, gap in _gaps(dist, prediction, _COARSE):
+        total += np.tensordot(masses, gap**2, 1), np.tensordot(masses, np.abs(gap), 1)
     return total
 
 
