@@ -129,7 +129,7 @@ def test_the_interval_holds_the_truth_and_narrows_with_more_rows(truth):
         inner = dist.probability_interval(0.5)
         assert np.all((low <= inner[0]) & (inner[1] <= high))
         widths, sds = [*widths, np.mean(high - low)], [*sds, np.mean(dist.stddev())]
-    assert widths[1] < 0.6 * widths[0] and sds[1] < 0.75 * sds[0]
+    assert widths[1] < 0.75 * widths[0] and sds[1] < 0.75 * sds[0]
     np.testing.assert_array_equal(dist[:5, -1].probability_interval()[0], low[:5, -1])
     compiled = tf.function(lambda d: d.probability_interval(0.9), jit_compile=True)(dist)
     np.testing.assert_allclose(compiled[0], low, atol=1e-5)

@@ -95,7 +95,7 @@ def test_a_softmax_with_a_learnt_temperature_calibrates_on_the_tempered_logits()
     model = attach(plain, num_points=8)
     calibrate(model, X, CLASSES)
     np.testing.assert_allclose(model(X).mean(), special.log_softmax(logits / 2, 1), atol=1e-5)
-    np.testing.assert_array_equal(np.argmax(model(X).probs(), 1), logits.argmax(1))
+    np.testing.assert_array_equal(np.argmax(model(X).mean(), 1), logits.argmax(1))
 
 
 def test_a_masked_softmax_leaves_the_masked_classes_no_mass():

@@ -133,7 +133,7 @@ def test_unknown_words_are_flagged():
     calibrate(model, texts[:300], labels[:300], validation_data=(texts[300:], labels[300:]))
     assert _flagged(model, tf.constant(["xqz vvk jjw", "zzk"])) == 1
     assert not report(model).warnings
-    assert not calibrate(model, texts[:300]).warnings
+    assert not calibrate(model, texts[:300], labels[:300]).warnings
     network.layers[-1].kernel.assign(1000 * network.layers[-1].kernel)
     with pytest.warns(UserWarning, match="memorised"):
         calibrate(model, texts[:300])

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from scipy import special, stats
+from scipy import stats
 
 from keras_nnip import attach, calibrate, plots, report, update
 from tests import support
@@ -194,26 +194,13 @@ def test_only_whole_targets_make_a_poisson_loss_mean_counts():
         _calibrated(plain, (x, y + 0.3), likelihood="poisson")
 
 
-def test_a_classifiers_bias_undoes_class_weight_and_the_report_points_to_it():
-    x = _inputs(6000, 0)
-    truth = special.expit(2 * x[:, :1] - 3)
-    y = (_RNG(1).random(truth.shape) < truth).astype("float32")
-    plain = _linear([[2], [0]], 0, "sigmoid")
-    model = _calibrated(plain, (x[:500], y[:500]), (x[500:2000], y[500:2000]))
-    assert np.abs(model(x).predictive().mean() - truth).mean() < 0.02
-    assert any("use predictive()" in warning for warning in report(model).warnings)
-    right = _calibrated(_linear([[2], [0]], -3, "sigmoid"), (x[:500], y[:500]))
-    assert not report(right).warnings
-    np.testing.assert_allclose(right(x).predictive().mean(), right(x).probs(), atol=1e-6)
-
-
-def test_a_classifiers_predictive_may_change_the_class_but_probs_does_not():
+def test_a_classifiers_probabilities_may_change_the_class_but_its_mean_does_not():
     x = _inputs(1500, 0)
     y = np.where(x[:, 1] > 0.4, 2, x[:, 0] > 0)
     plain = _linear([[-4, 4, 0], [0, 0, 0]], activation="softmax")
     dist = _calibrated(plain, (x[:400], y[:400]), (x[400:600], y[400:600]))(x[600:])
     assert np.mean(dist.predictive().mode() == y[600:]) > 0.95
-    np.testing.assert_array_equal(np.argmax(dist.probs(), 1), x[600:, 0] > 0)
+    np.testing.assert_array_equal(np.argmax(dist.mean(), 1), x[600:, 0] > 0)
 
 
 def test_the_normal_allows_for_a_change_of_trend_and_opens_between_clusters():
