@@ -53,6 +53,7 @@ class Stacker(NamedTuple):
         """
         recipe, classes, count = self.recipe, len(self.rates), len(opinions)
         weight, offset = rows.relative_weight(), self.offset(rows)
+        weight = weight / np.mean(weight**2)  # A few heavy rows are no more evidence than a few.
         logs = np.log(self.trained_rates + 1e-4)
         line = recipe.line_sd * np.stack([np.ones(classes), logs - logs.mean()], 1)
         step, sds = max(1, _LOGITS_AT_ONCE // classes), sds[:count]

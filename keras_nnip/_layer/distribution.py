@@ -35,6 +35,8 @@ from keras_nnip._likelihoods.classifier import Classifier, odds_against
 from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._predictive.correlation import multivariate_normal, sd_of_sum
 
+_NO_TEMPERATURE = 1e-15  # In a LiteRT file, a product with 0 is only tiny.
+
 
 class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: ignore[name-defined]
     """A Normal over a new target, or over a classifier's logits, of batch shape `(..., outputs)`.
@@ -191,6 +193,7 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         """How unlike the training rows each row is, from 0 to 1."""
         return self._whole(self._part("novelty")["novelty"])
 
+    @tf.autograph.experimental.do_not_convert
     def probs(self) -> tf.Tensor:
         """A classifier's probabilities, which are those of `predictive()`.
 
@@ -202,8 +205,8 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
             return likelihood.probs(logits)
         # A head that knows nothing of its doubt has a temperature, and only softens the logits.
         normal = self._part("normal")
-        softened = temper(self.loc, normal["epistemic"], normal["temperature"] + 1e-30)
-        return likelihood.probs(tf.where(normal["temperature"] > 0, softened, logits))
+        softened = temper(self.loc, normal["epistemic"], normal["temperature"] + _NO_TEMPERATURE)
+        return likelihood.probs(tf.where(normal["temperature"] > _NO_TEMPERATURE, softened, logits))
 
     def _had_labels(self) -> tf.Tensor:
         return folded(tf.bool, Estimates.had_labels, self._table("estimates"))

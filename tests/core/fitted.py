@@ -50,7 +50,7 @@ class Fitted:
         features = steps.choose_features(problem)
         statistics = steps.statistics_of(setup, features, problem.training_rows)
         self.blocks = {"statistics": statistics}
-        self.process = likelihood.fit_process(problem, features, statistics, None)
+        self.process = task_of(likelihood).fit_process(problem, features, statistics, None)
         self.x, self.problem = training.rows.inputs.numpy(), problem
         self.fresh = lambda: sample(1000, noise).rows
 

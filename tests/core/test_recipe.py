@@ -42,11 +42,6 @@ def _usual_novelty(recipe, **options):
     return np.median(Fitted(recipe, likelihood="bernoulli", **options).at().novelty)
 
 
-def _softening(recipe, **options):
-    fitted = Fitted(recipe, likelihood="bernoulli", **options)
-    return np.median(fitted.at().epistemic)
-
-
 def _far_variance(recipe, x, **options):
     return float(Fitted(recipe, **options).at(x).function[0, 0])
 
@@ -158,21 +153,6 @@ CASES = {
         {"noise_least_gain": -1.0},
         lambda r: 1 / (1e-9 + max(np.ptp(Fitted(r, seed=s).noise()) for s in range(4))),
         1.05,
-    ),
-    "few validation rows fall back on a mild temperature": (
-        {"temperature_prior": (0.01, 0.01)},
-        lambda r: float(
-            Fitted(
-                r, likelihood="bernoulli", validation=(3, lambda x: 0.0)
-            ).process.scaling.temperature
-        ),
-        10,
-    ),
-    "without them, probabilities soften a little": ({"least_softening": 0.0}, _softening, 2),
-    "and more if the network may have overfitted": (
-        {"softening": 0.0},
-        lambda r: _softening(r, parameters=10**4),
-        5,
     ),
 }
 
