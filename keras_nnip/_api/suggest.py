@@ -28,8 +28,10 @@ def _variances(head: SparseGPHead, rows: Rows) -> np.ndarray:
     """
     dist, scale = distribution_of(head, rows), head._state.blocks()["process"].features.target_scale
     if dist._likelihood.takes_logits:
+        # The moments come first, since they bring the logits with them.
+        variance = np.asarray(dist._part("normal")["function"])
         probs = np.asarray(dist.probs(), float)
-        doubt = probs * (1 - probs) * np.asarray(dist._part("normal")["function"])
+        doubt = probs * (1 - probs) * variance
         return np.stack([doubt.sum(1), np.ones(rows.size)]) * np.ravel(rows.weight)
     parts = np.array([dist.epistemic_variance(), dist.noise_variance()], float)
     return np.sum(parts / np.square(scale), 2) * np.ravel(rows.weight)

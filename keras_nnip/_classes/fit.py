@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._classes.logits import PROBIT, Doubt, Logits, centred, without_offset
-from keras_nnip._classes.mix import Mix, to_come
+from keras_nnip._classes.mix import Mix, to_come, varied
 from keras_nnip._classes.smoothing import Smoothed
 from keras_nnip._classes.stacking import Stack, Stacker
 from keras_nnip._core.linalg import cast
@@ -107,11 +107,6 @@ def _doubt(
     return Doubt(level, growth, middle, usual)
 
 
-def _varied(rows: Rows | None) -> bool:
-    """Whether the rows have different labels, without which they tell nothing of the logits."""
-    return rows is not None and bool(np.ptp(rows.target, axis=0).any())
-
-
 def _mean_logits(likelihood: Classifier, rows: Rows, logits: tf.Tensor) -> np.ndarray:
     """`[K]`: those of the rows' mean probabilities."""
     return likelihood.link(weighted_mean(likelihood.probs(logits), rows.weight).numpy())
@@ -119,10 +114,10 @@ def _mean_logits(likelihood: Classifier, rows: Rows, logits: tf.Tensor) -> np.nd
 
 def _judge(problem: Problem) -> Rows | None:
     """The rows that show how far to trust the network, if any do."""
-    if _varied(problem.validation_rows):
+    if varied(problem.validation_rows):
         return problem.validation_rows
     safe = problem.recipe.advice.safe_weights_a_row * problem.independent_rows
-    fair = _varied(problem.training_rows) and problem.network.parameters <= safe
+    fair = varied(problem.training_rows) and problem.network.parameters <= safe
     return problem.training_rows if fair else None
 
 
@@ -136,7 +131,7 @@ def _stacked(
 ) -> Stack:
     """The training rows set the biases, and then the judge sets all. `judging` are at its rows."""
     training, judge, stack = problem.training_rows, _judge(problem), start
-    if _varied(training):
+    if varied(training):
         stack = stacker.fit(training, trained, stack, sds * (judge is training))
     if judge and judge is not training:
         stack = stacker.fit(judge, judging, stack, sds)
@@ -165,7 +160,7 @@ def fit_logits(
     trained, stack, sharpness = opinions(training), Stack(np.ones(1), centre), 1.0
     judging = opinions(judge) if judge and judge is not training else trained
     if mix:
-        trained_rates = Mix.of(problem.training).rates if _varied(training) else mix.rates
+        trained_rates = Mix.of(problem.training).rates if varied(training) else mix.rates
         stacker = Stacker(recipe, likelihood, mix.rates, trained_rates)
         stack = Stack(np.ones(1), likelihood.link(mix.rates) + centre - with_offset)
         # The network's logits alone are fitted first, so that the priors suit any size of them.

@@ -6,8 +6,14 @@ import numpy as np
 
 from keras_nnip._core import two_sample
 from keras_nnip._core.recipe import ClassRecipe
+from keras_nnip._core.rows import Rows
 from keras_nnip._core.sample import Sample, target_totals
 from keras_nnip._gp.problem import Problem
+
+
+def varied(rows: Rows | None) -> bool:
+    """Whether the rows have different labels, without which they tell nothing of the logits."""
+    return rows is not None and bool(np.ptp(rows.target, axis=0).any())
 
 
 class Mix(NamedTuple):
@@ -102,7 +108,7 @@ def to_come(problem: Problem, exclusive: bool) -> tuple[Mix | None, list[str], l
     mix, warnings, hints = mixes[0], list[str](), list[str]()
     if len(mixes) > 1:
         mix, warnings, hints = _joined(recipe, mixes[0], mixes[1], exclusive)
-    if not any(np.ptp(sample.rows.target, axis=0).any() for sample in samples):
+    if not any(varied(sample.rows) for sample in samples):
         return None, warnings or [_ONE_CLASS], []
     rates = (mix.rates * mix.rows + 0.01) / (mix.rows + 0.02)  # never quite 0 or 1
     return Mix(rates, mix.rows), warnings, hints + _weighting(recipe, samples[-1], exclusive)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from scipy import optimize
 
 from keras_nnip._classes.logits import ClassMeans, log_ratio
-from keras_nnip._classes.mix import Mix
+from keras_nnip._classes.mix import Mix, varied
 from keras_nnip._core.linalg import cast
 from keras_nnip._core.rows import Rows, one_hot
 from keras_nnip._gp.problem import Problem
@@ -59,7 +59,7 @@ class ClassSmoothing(Smoothing):
     def applies(problem: Problem) -> bool:
         return (
             problem.setup.entries["predictive"].means is not None
-            and np.ptp(problem.training.rows.target, axis=0).any()
+            and varied(problem.training.rows)
             and problem.independent_rows >= problem.recipe.predictive.least_rows
         )
 
