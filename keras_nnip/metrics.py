@@ -1,6 +1,7 @@
 """Keras metrics of a regression head's error bars, for `compile` or to call directly.
 
-They are NaN until the head is calibrated, and so inside `fit`. Read them from `evaluate`.
+They are NaN until the head is calibrated, and so inside `fit`. Read them from `evaluate`. They
+skip a target that is NaN.
 """
 
 import math
@@ -42,13 +43,13 @@ class _Average(keras.metrics.Metric):
 
     @backend.uncompiled
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
-        error, sd = errors(y_true, y_pred, for_loss=False)
+        error, sd, known = errors(y_true, y_pred, for_loss=False)
         if sd is None:
             raise TypeError(
                 f"{type(self).__name__} needs a distribution, such as model(x) or "
                 "keras_nnip.predict(model, x) returns. model.predict gives only the mean."
             )
-        weight = ops.ones_like(error, self.dtype)
+        weight = ops.ones_like(error, self.dtype) * ops.cast(known, self.dtype)
         for factor in (sample_weight, mask_of(y_pred)):
             if factor is not None:
                 factor = ops.cast(ops.convert_to_tensor(factor), self.dtype)

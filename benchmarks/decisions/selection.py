@@ -12,6 +12,7 @@ from benchmarks.classification import networks, tasks
 from benchmarks.common import print_table
 from benchmarks.decisions import tables
 from keras_nnip._conformal.fit import HeldOutClasses
+from keras_nnip._conformal.strata import Strata
 from keras_nnip._likelihoods.classifier import odds_against
 
 PRECISIONS = np.array([0.3, 0.5, 0.8, 0.9, 0.95, 0.99])
@@ -29,7 +30,7 @@ def _row(task: tables.Task) -> list[str]:
     }
     marked, missed = np.zeros((2, SPLITS, odds.shape[1], len(PRECISIONS)))
     for split, rows in enumerate(rng.integers(len(y), size=(SPLITS, HELD_OUT))):
-        held_out = HeldOutClasses(odds.shape[1], np.zeros(0), blocks)
+        held_out = HeldOutClasses(odds.shape[1], Strata(np.zeros(0), np.zeros(0)), blocks)
         held_out._add_selections(odds[rows], true[rows])
         marks = odds[..., None] <= held_out._decisions()[1].at(classes, PRECISIONS, -np.inf).numpy()
         marked[split] = marks.mean(0)

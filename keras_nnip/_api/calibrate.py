@@ -65,7 +65,7 @@ def calibrate(
         model: A model with a `SparseGPHead`. If calibration fails, it stays as it was.
         x: The rows that the network was trained on, in any form that `fit` takes. Only
             `method="weights"` can do without.
-        y: Their targets. A classifier needs none.
+        y: Their targets. A classifier needs none. NaN leaves out that output of that row.
         validation_data: Rows that it was not trained on, which set the overall scale.
         sample_weight: Relative weights of the rows. Those of weight 0 are left out.
         batch_size: For arrays.
@@ -102,7 +102,7 @@ def calibrate(
 
 def reports(model: keras.Model) -> dict[str, Report]:
     return {
-        head.name: make_report(head._state.notes(), *guarantees.in_force(head._state.blocks()))
+        head.name: make_report(head._state.notes(), guarantees.in_force(head._state.blocks()))
         for head in ready_heads(model)
     }
 

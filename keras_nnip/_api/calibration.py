@@ -16,13 +16,13 @@ from keras_nnip._core.rows import Rows
 from keras_nnip._core.sample import Sample
 from keras_nnip._data import passes
 from keras_nnip._data.batches import Batch, Batches
-from keras_nnip._data.reader import Reader
+from keras_nnip._data.reader import Reader, loss_kind
 from keras_nnip._data.rounds import as_one_pass
 from keras_nnip._data.workers import Workers
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.sparse import Sums
 from keras_nnip._graph.losses import decide
-from keras_nnip._inference import diagnostics, offsets, steps
+from keras_nnip._inference import diagnostics, offsets, ranges, steps
 from keras_nnip._inference.diagnostics import Notes
 from keras_nnip._screening import copies, labels, leaks, outliers
 from keras_nnip._tasks import task_of
@@ -45,11 +45,10 @@ def _problem(
     model: keras.Model, reader: Reader, i: int, recipe: Recipe, training: Sample, validation: Any
 ) -> Problem:
     head, target = reader.heads[i], training.rows.target.numpy()
-    whole = bool(np.all((target >= 0) & (target == target.round())))
+    whole = bool(np.all((target >= 0) & (target == target.round()) | training.rows.missing))
     given, last = head._choices.likelihood, head._state.setup
-    likelihood = decide(
-        given, head._view.wiring, reader.losses[i], last.likelihood.name if last else None, whole
-    )
+    loss, previous = loss_kind(head, reader.losses[i]), last.likelihood.name if last else None
+    likelihood = decide(given, head._view.wiring, loss, previous, whole)
     setup = head._state.setups[likelihood.name]
     return Problem(setup, recipe, head._view.within(model, setup), training, validation)
 
@@ -60,6 +59,7 @@ class _Job:
     def __init__(self, problem: Problem, workers: Workers, total: Callable[..., Any]) -> None:
         self.setup = problem.setup
         self._seen, whole = problem.training.seen, problem.training.is_whole
+        self._missing = problem.training.missing.round().astype(int).tolist()
         self._merged = problem.training.is_merged
         problem, self._limits, self._wild, self._wild_validation = outliers.screened(problem)
         self._removal = removal = offsets.Removal.of(problem)
@@ -68,14 +68,22 @@ class _Job:
         def over_rows(f: Callable[[Rows], Any]) -> Any:
             return f(problem.training.rows) if whole else total(lambda rows: f(removal.rows(rows)))
 
-        self.problem = leaks.without_leaks(copies.with_near_copies_merged(problem), over_rows)
+        problem = leaks.without_leaks(copies.with_near_copies_merged(problem), over_rows)
+        self._guess, task = ranges.around_network(problem), task_of(problem.setup.likelihood)
+        self.problem = ranges.with_stand_ins(problem, self._guess)
         self._features = workers.first(steps.choose_features(self.problem))
-        task = task_of(self.problem.setup.likelihood)
         self._smoothing = task.smoothing(self.problem, self._features, workers.first)
+        samples = filter(None, (problem.training, problem.validation))
+        self._turns = problem.recipe.ranges.rounds * any(s.rows.censored.any() for s in samples)
+        for turn in range(1, self._turns + 1):
+            blocks = steps.rough_fit(self.problem, self._features, self._smoothing)
+            self._guess = ranges.from_fit(problem.setup, blocks)
+            self.problem = ranges.with_stand_ins(problem, self._guess, turn)
+            self._smoothing = task.smoothing(self.problem, self._features, workers.first)
 
     def summand(self, rows: Rows) -> tuple[Sums, Any, Any]:
-        rows, wild = outliers.without_wild(self._limits, rows)
-        rows = self._removal.rows(rows)
+        rows, wild = outliers.without_wild(self._limits, rows.informative())
+        rows = ranges.filled(self._removal.rows(rows), self._guess, self._turns)
         smoothed = () if self._smoothing is None else self._smoothing.sums(rows)
         return steps.statistics_of(self.problem.setup, self._features, rows), wild, smoothed
 
@@ -92,6 +100,7 @@ class _Job:
             "rows": problem.training.seen if self._merged else self._seen - int(wild[0]),
             "set_aside": outliers.places(wild + self._wild_validation, self._limits, columns),
             "random_output": random,
+            "missing": self._missing,
         }
         return blocks | more, diagnostics.summarise(problem, blocks, figures)
 

@@ -7,11 +7,13 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._api.outcomes import Grouping, outcomes, slim
+from keras_nnip._api.weighting import checked_weights, learnt_weights
 from keras_nnip._conformal import fit
-from keras_nnip._conformal.fit import HeldOut
+from keras_nnip._conformal.fit import HeldOut, Totals
 from keras_nnip._conformal.groups import KEY_LIMIT
 from keras_nnip._conformal.guarantees import MOST_GROUPS, in_force
 from keras_nnip._conformal.histogram import Histogram
+from keras_nnip._conformal.strata import Strata
 from keras_nnip._core.rows import Rows, row_keys
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import by_head, ready_heads
@@ -29,37 +31,40 @@ def _measure(labelled: Labelled) -> tuple[Rows, dict[str, tf.Tensor]]:
     found = {"novelty": dist.novelty()[:, 0], "key": rows.key, "input key": unlabelled}
     if rows.target.shape[1]:
         found |= fit.held_out(dist._likelihood, view.outputs).measure(dist, labelled.given)
+        found |= {"known": ~tf.math.is_nan(rows.target), "censored": labelled.censored}
     return slim(rows), found
 
 
 def _gathered(
     model: keras.Model,
     batches: Batches,
-    grouping: Grouping | None,
+    strata: dict[SparseGPHead, Strata],
+    lengths: dict[str, int],
     workers: Workers,
     seen: dict[SparseGPHead, SeenRows],
-) -> tuple[dict[SparseGPHead, HeldOut], np.ndarray]:
-    """One pass: each head's scores, less the rows of any known leak; and the groups' keys."""
-    keys, numbers, sizes = _numbered(grouping, workers)
+) -> dict[SparseGPHead, HeldOut]:
+    """One pass: each head's scores, less the rows of weight 0 and those of any known leak."""
     held_out = {
         head: fit.held_out(head._setup().likelihood, head._view.outputs)(
-            head._view.outputs, sizes, head._state.blocks()
+            head._view.outputs, strata[head], head._state.blocks()
         )
         for head in seen
     }
-    for head, (values, row, _, _) in outcomes(model, batches, grouping, _measure):
-        seen[head].add(values["key"], values["input key"], "score" in values)
-        if (kept := seen[head].kept(row, values["key"], values["input key"])).any():
-            row, values = row[kept], {name: value[kept] for name, value in values.items()}
-            held_out[head].add(row, None if grouping is None else numbers[row], values)
+    for head, (values, row, _, _) in outcomes(model, batches, lengths, _measure):
+        counted = strata[head].weight(row) > 0
+        keys = values["key"][counted], values["input key"][counted]
+        seen[head].add(*keys, "score" in values)
+        if len(kept := np.flatnonzero(counted)[seen[head].kept(row[counted], *keys)]):
+            held_out[head].add(row[kept], {name: value[kept] for name, value in values.items()})
     for each in held_out.values():
+        totals = workers.total(Totals(*(np.asarray(total, float) for total in each.totals)))
+        each.totals = Totals(*map(np.asarray, totals))
         for histogram in each.histograms.values():
             _pool(histogram, workers)
-    return held_out, keys
+    return held_out
 
 
-def _numbered(grouping: Grouping | None, workers: Workers) -> list[np.ndarray]:
-    """The groups' keys, padded; each row's place among them, from 1; and each one's size."""
+def _grouped(grouping: Grouping | None, workers: Workers) -> Strata:
     keys, known = grouping or (np.zeros(0), np.zeros(0))
     if len(known) > MOST_GROUPS:
         raise ValueError(
@@ -68,7 +73,20 @@ def _numbered(grouping: Grouping | None, workers: Workers) -> list[np.ndarray]:
         )
     numbers = 1 + np.searchsorted(known, keys)
     sizes = np.asarray(workers.total(np.bincount(numbers, minlength=1 + len(known))))[1:]
-    return [np.pad(known, (0, MOST_GROUPS - len(known)), constant_values=KEY_LIMIT), numbers, sizes]
+    padded = np.pad(known, (0, MOST_GROUPS - len(known)), constant_values=KEY_LIMIT)
+    return Strata(padded, sizes, numbers if grouping else None)
+
+
+def _weighted(strata: Strata, weights: np.ndarray, learnt: bool, workers: Workers) -> Strata:
+    groups = 0 * weights if strata.groups is None else strata.groups[: len(weights)]
+    pooled, groups = workers.pooled(np.c_[weights[: len(groups)], groups])[0].T
+    largest = np.zeros(1 + len(strata.sizes))
+    np.maximum.at(largest, groups.astype(int), pooled)
+    largest[0] = largest.max()
+    if not largest[0]:
+        raise ValueError("`weights` are all 0, which leaves no rows. Give some a positive weight.")
+    unequal = not np.isin(pooled, (0, largest[0])).all()
+    return strata._replace(weights=weights, largest=largest, are_unequal=unequal, are_learnt=learnt)
 
 
 def _pool(histogram: Histogram, workers: Workers) -> None:
@@ -85,22 +103,29 @@ def conformalize(
     y: Any = None,
     *,
     groups: Any = None,
+    weights: Any = None,
+    population: Any = None,
     batch_size: int | None = None,
     steps: int | None = None,
 ) -> Any:
     """Makes `interval`, `prediction_set`, `accept` and `p_value` guarantees, and returns `report`.
 
-    They hold at any level, for new rows that are drawn as these were. Shifted or ordered data voids
-    them. It replaces what an earlier `conformalize` or `track` did, and lasts until the next
-    `calibrate`, `update` or change of weights.
+    They hold at any level, for new rows that are drawn as these were, or in the other mix that
+    `weights` describes. Any other shift voids them, and so does ordered data. It replaces what an
+    earlier `conformalize` or `track` did, and lasts until the next `calibrate`, `update` or change
+    of weights.
 
     Args:
         model: A calibrated model. If this fails, it stays as it was.
         x: Rows that nothing else has seen: not training, early stopping or `calibrate`. They may
             be in any form that `fit` takes. Each counts once, unless its weight is 0. Any
             that repeat seen rows more than by chance are left out. If that is most, it raises.
-        y: Their targets. Without any, it sets only `p_value` and leaves the rest.
+        y: Their targets. Without any, it sets only `p_value` and leaves the rest. NaN leaves out
+            that output of that row. Censored targets guarantee only `interval(side="lower")`.
         groups: An integer or a string for each row, in the order in which the rows come.
+        weights: For each row, how much likelier such a row is among those to come, up to a factor.
+        population: Unlabelled inputs like those to come, from which to learn the weights. The
+            levels are then estimates. It raises if some lie where no held-out row does.
         batch_size: For arrays.
         steps: The most batches to take. Endless data needs it.
 
@@ -111,16 +136,32 @@ def conformalize(
     """
     with together(model) as workers:
         heads = ready_heads(model)
-        # A generator is kept, since a leak takes a second pass.
-        batches = new_rows(model, (x, y, None), batch_size, steps, beside=groups, once=False)
+        if weights is not None and population is not None:
+            raise ValueError(
+                "Pass `weights` or `population`, from which those are learnt. Not both."
+            )
+        workers.meet(f"weights {weights is None} {population is None}")
+        # A generator is kept, since a leak or a population takes a second pass.
+        beside = [each for each in (groups, weights) if each is not None]
+        batches = new_rows(
+            model, (x, y, None), batch_size, steps, beside=beside or None, once=False
+        )
         grouping = Grouping.of(groups, batches.rows, workers)
+        lengths = {"groups": len(grouping.keys)} if grouping else {}
+        strata, found = dict.fromkeys(heads, _grouped(grouping, workers)), {}
+        if weights is not None:
+            found = dict.fromkeys(heads, checked_weights(weights, batches.rows))
+            lengths["weights"] = len(found[heads[0]])
+        elif population is not None:
+            found = learnt_weights(model, x, batches, population, batch_size, steps, workers)
+        strata |= {h: _weighted(strata[h], w, weights is None, workers) for h, w in found.items()}
         seen = {
             head: SeenRows(
                 head._state.blocks()["reference"], not head._setup().likelihood.takes_logits
             )
             for head in heads
         }
-        held_out, keys = _gathered(model, batches, grouping, workers, seen)
+        held_out = _gathered(model, batches, strata, lengths, workers, seen)
         if (y is not None or groups is not None) and not any(e.labelled for e in held_out.values()):
             raise ValueError(
                 "No head has targets, so there is nothing to guarantee but `p_value`, which has no "
@@ -129,14 +170,16 @@ def conformalize(
         results, reports, warnings = {}, {}, []
         for each_seen in seen.values():
             each_seen.counts = np.asarray(workers.total(each_seen.counts))
-        if leaks := {head: held_out[head].rows for head in heads if seen[head].has_leak()}:
-            held_out, keys = _gathered(model, batches, grouping, workers, seen)
-            warnings += [seen[h].warning(held_out[h].rows, given) for h, given in leaks.items()]
+        if leaks := {head: held_out[head].totals.rows for head in heads if seen[head].has_leak()}:
+            held_out = _gathered(model, batches, strata, lengths, workers, seen)
+            warnings += [
+                seen[h].warning(int(held_out[h].totals.rows), int(n)) for h, n in leaks.items()
+            ]
         for head, each in held_out.items():
-            blocks, messages = each.blocks(keys)
+            blocks, messages = each.blocks()
             results[head._state] = head._state.packed(head._setup(), blocks)
             after = blocks if "conformal" in blocks else head._state.blocks()
-            reports[head.name] = make_report(head._state.notes(), *in_force(after))
+            reports[head.name] = make_report(head._state.notes(), in_force(after))
             warnings += messages
         workers.commit(results, warnings)
     return by_head(reports)

@@ -1,6 +1,6 @@
 """One pass that measures each row against its distribution, for `conformalize` and `track`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -46,19 +46,20 @@ def slim(rows: Rows) -> Rows:
 def outcomes(
     model: keras.Model,
     batches: Batches,
-    grouping: Grouping | None,
+    lengths: Mapping[str, int],
     measure: Callable[..., Any],
 ) -> Iterator[tuple[SparseGPHead, Chunk]]:
     """Checked, in the data's order, and without the entries of weight 0.
 
     `measure` gives `slim` rows and a dict of tensors. A chunk's values are that dict, as arrays.
+    `lengths` are those of the arguments that have an entry for each row, by name.
     """
     reader, weights = Reader.of(model, measure), dict[SparseGPHead, set[float]]()
     read = 0
     for chunks in reader.chunks(batches, most_numbers=_CHUNK_NUMBERS):
         read = chunks[0].rows_read
-        if grouping and read > len(grouping.keys):
-            raise wrong_count(grouping.keys.shape, None)
+        for name in (name for name, length in lengths.items() if length < read):
+            raise wrong_count([lengths[name]], None, name)
         for head, chunk in zip(reader.heads, chunks, strict=True):
             rows, values = chunk.values
             weight, used = checked(rows, head._setup()).weight.numpy(), np.flatnonzero(rows.weight)
@@ -71,10 +72,11 @@ def outcomes(
             "There are no rows: the data is empty or used up, or all of it is masked or has weight "
             "0. Pass data that has rows."
         )
-    if grouping and batches.rows is None and read != len(grouping.keys):
-        raise wrong_count(grouping.keys.shape, read)
+    for name in (name for name, length in lengths.items() if length != read):
+        if batches.rows is None:
+            raise wrong_count([lengths[name]], read, name)
     if any(len(each) > 1 for each in weights.values()):
         warn(
             "The data has unequal sample weights, but here every row counts once, unless its "
-            "weight is 0. The level is a share of rows, and not of weight."
+            "weight is 0. For rows that will come in another mix, `conformalize` takes `weights`."
         )

@@ -38,7 +38,8 @@ def _measure(labelled: Labelled) -> tuple[Rows, dict[str, tf.Tensor]]:
     found = {"below": below, "up to": up_to, "tail": predictive.tail, "skew": predictive.skew}
     last = summed, summed, 0 * summed, 0 * summed
     found = {name: tf.concat([found[name], end], 1) for name, end in zip(found, last, strict=True)}
-    return slim(rows), found | {"key": rows.key}
+    missing = tf.math.is_nan(tf.concat([rows.target, summed], 1))
+    return slim(rows), found | {"key": rows.key, "missing": missing}
 
 
 def _in_order(
@@ -48,6 +49,7 @@ def _in_order(
     row = np.concatenate([chunk.row for chunk in chunks])
     own = {name: np.concatenate([c.values[name] for c in chunks]) for name in chunks[0].values}
     scores = spread_scores(own["below"], own["up to"], draws(own["key"], start=earlier))
+    scores[own["missing"]] = np.nan
     time, keys = (row + 0.5) / (row[-1] + 1), grouping.keys[row] if grouping else 0.0 * row
     time, keys, *columns = (
         np.asarray(each, float)
@@ -81,7 +83,7 @@ def track(
         x: Rows whose outcomes have arrived, in time order and in any form that `fit` takes. Pass
             those that were predicted together in one call: all are judged by the present intervals.
             One of twice the usual length or more, or among the first three, is taken as a history.
-        y: Their outcomes.
+        y: Their outcomes. NaN leaves out that output of that row.
         level: That of the intervals to keep.
         groups: An integer or a string for each row, such as its shop. Each group then has factors
             of its own too, which `interval(groups=...)` uses. A new one starts from the overall.
@@ -97,15 +99,22 @@ def track(
         level, heads = check_share("level", level, 0.9), ready_heads(model)
         if not (heads := list(filter(_has_intervals, heads))):
             raise ValueError("`track` is for regression and counts. Use `conformalize` instead.")
+        if any(head._setup().censored for head in heads):
+            raise ValueError(
+                "`track` must know whether each interval held, which censored targets do not tell. "
+                "Call `conformalize` on recent rows instead."
+            )
         batches = new_rows(model, (x, y, None), batch_size, steps, beside=groups)
         grouping = Grouping.of(groups, batches.rows, workers)
         keys, chunks = grouping.known if grouping else None, dict[SparseGPHead, list[Chunk]]()
         trackers = {head: Tracker(head._state.blocks(), level, keys) for head in heads}
-        for head, chunk in outcomes(model, batches, grouping, _measure):
-            if chunk.values:
-                chunks.setdefault(head, []).append(chunk._replace(first=(None, None)))
+        lengths = {"groups": len(grouping.keys)} if grouping else {}
+        for head, (values, row, read, _) in outcomes(model, batches, lengths, _measure):
+            if values and (some := ~values["missing"].all(1)).any():
+                values = {name: value[some] for name, value in values.items()}
+                chunks.setdefault(head, []).append(Chunk(values, row[some], read, (None, None)))
         if not chunks:
-            raise ValueError("`track` needs outcomes. Pass y as you would to fit.")
+            raise ValueError("`track` needs outcomes. Pass y as you would to fit, not all NaN.")
         results = {}
         for head, own in chunks.items():
             found = _in_order(own, grouping, trackers[head].rows, workers)

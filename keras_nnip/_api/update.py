@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from keras_nnip._conformal import guarantees
 from keras_nnip._core.layout import Blocks
@@ -17,7 +18,7 @@ from keras_nnip._data.new_rows import new_rows
 from keras_nnip._data.reader import Reader, distribution_of
 from keras_nnip._data.workers import Workers, together
 from keras_nnip._gp.sparse import Sums
-from keras_nnip._inference import diagnostics, steps
+from keras_nnip._inference import diagnostics, ranges, steps
 from keras_nnip._inference.offsets import followed_counts, rest_setup
 from keras_nnip._inference.steps import statistics_of
 from keras_nnip._layer.head import SparseGPHead
@@ -68,16 +69,19 @@ def _contradictions(head: SparseGPHead, blocks: Blocks, rows: Rows) -> tuple[np.
     # A GP that has found no signal gives every row the same novelty.
     familiar &= np.asarray(dist._part("gp")["excess_share"])[:, 0] < 0.1
     scale = blocks["process"].features.target_scale
-    beyond = contradiction.count(dist.predictive(), rows.target, scale, guarantees.widening(blocks))
+    predictive = dist.predictive()
+    target = tf.constant(rows.closest(predictive._at_score(0.0)))
+    beyond = contradiction.count(predictive, target, scale, guarantees.widening(blocks))
     return beyond[familiar].sum(0, float), float(familiar.sum())
 
 
-def _with_tails(blocks: Blocks, wild: Any, rows: int) -> dict[str, Any]:
+def _with_tails(blocks: Blocks, wild: Any, sample: Sample) -> dict[str, Any]:
     """Only a head that has counted its wild targets from the start can go on."""
     block = blocks["predictive"]
-    if not isinstance(block, LocationScale) or not block.tails.rows:
+    if not isinstance(block, LocationScale) or not np.any(block.tails.rows):
         return {}
-    tails = block.tails.plus(Recipe(), wild, rows + wild[0].sum(0).max())
+    known = sample.seen * np.mean(~sample.rows.missing, 0)
+    tails = block.tails.plus(Recipe(), wild, known + wild[0].sum(0).max())
     return {"predictive": block._replace(tails=tails)}
 
 
@@ -89,6 +93,7 @@ def _updated(
     sums: Sums | None,
     weighted: bool,
     wild: Any,
+    missing: np.ndarray,
 ) -> Vectors:
     """`wild` are the `wild_totals` of the targets that were set aside."""
     state, setup, rows = head._state, head._setup(), sample.rows.in_float64()
@@ -103,9 +108,11 @@ def _updated(
     new = steps.update(rest_setup(setup), blocks, added, arrival)
     if (left_out := new.pop("left_out", None)) and blocks["counts"]:
         new["counts"] = followed_counts(setup, ChainMap(new, blocks), arrival, *left_out)  # type: ignore[arg-type]
-    new |= _with_tails(ChainMap(new, blocks), wild, sample.seen)  # type: ignore[arg-type]
+    new |= _with_tails(ChainMap(new, blocks), wild, sample)  # type: ignore[arg-type]
     new |= dict.fromkeys(guarantees.ENDED_BY_UPDATE)
     notes["rows"] += sample.seen
+    if missing.any():
+        notes["missing"] = (missing + (notes.get("missing") or 0)).tolist()
     if "reference" in new:
         notes["usual_novelty"] = new["reference"].usual_novelty
         share = sample.seen / notes["rows"]
@@ -147,8 +154,8 @@ def update(
         reader, wild = Reader.of(model), Counter[str]()
         new = {head: _NewRows(Absorber.of(rest_setup(head._setup()), old[head])) for head in old}
 
-        def summand(i: int, rows: Rows) -> tuple[Sums, Any, Any]:
-            head = reader.heads[i]
+        def summand(i: int, rows: Rows) -> tuple[Sums, Any, Any, np.ndarray]:
+            head, missing, rows = reader.heads[i], rows.missing.sum(0), rows.informative()
             judged = (
                 ()
                 if head._setup().likelihood.takes_logits
@@ -158,12 +165,13 @@ def update(
             rows = rows if rows.offsets is None else old[head]["exposure"].removed(rows)
             rows, found, jumps = outliers.without_wild_in_update(head._setup(), process, raw, rows)
             wild.update(found)
-            new[head].add(rows)
             setup = rest_setup(head._setup())
+            rows = ranges.filled(rows, ranges.from_fit(setup, old[head]))
+            new[head].add(rows)
             jumps = wild_totals(jumps, setup.likelihood.counts) + np.zeros(
                 (2, 2, setup.layout.variances)
             )
-            return statistics_of(setup, process.features, rows), judged, jumps
+            return statistics_of(setup, process.features, rows), judged, jumps, missing
 
         totals, results = passes.sums(reader, batches, workers, summand), {}
         more = "If they show a real change, calibrate again, or call `track`."
@@ -171,14 +179,16 @@ def update(
         # A slip or two that was set aside is no contradiction.
         slips = float(workers.total(np.float64(wild.total())))
         slips *= slips <= WildRecipe().lone_rows
-        for head, (added, judged, jumps) in zip(reader.heads, totals, strict=True):
+        for head, (added, judged, *counts) in zip(reader.heads, totals, strict=True):
             if judged:
                 beyond, familiar = map(np.asarray, judged)
                 contradiction.require_agreement(beyond - slips, float(familiar))
             sample, sums = new[head].pooled(workers)
             if not sample.seen:
                 continue
-            given = added, sample, sums, batches.weighted, np.asarray(jumps)
+            given: Any = added, sample, sums, batches.weighted, *map(np.asarray, counts)
             results[head._state] = _updated(head, old[head], *given)
             warnings += guarantees.ending(old[head], "update")
+        if not results and not wild and any(np.any(total[-1]) for total in totals):
+            raise ValueError("Every target is NaN, so there is nothing to add. Pass known ones.")
         workers.commit(results, warnings)

@@ -82,7 +82,7 @@ def _doubt(
     log_odds = likelihood.log_odds(tf.constant(logits)).numpy()
     probs = np.asarray(likelihood.probs(logits if rows.shift is None else logits + rows.shift))
     # A row tells most of the logits where it is least sure.
-    information = rows.relative_weight() * probs * (1 - probs) + 1e-12
+    information = rows.relative_weight() * rows.presence * probs * (1 - probs) + 1e-12
 
     def average(values: np.ndarray) -> np.ndarray:
         return np.average(values, 0, information)

@@ -13,7 +13,12 @@ from keras_nnip._gp.problem import Problem
 
 def varied(rows: Rows | None) -> bool:
     """Whether the rows have different labels, without which they tell nothing of the logits."""
-    return rows is not None and bool(np.ptp(rows.target, axis=0).any())
+    return rows is not None and bool(
+        np.any(
+            np.fmax.reduce(rows.target, initial=-np.inf)
+            > np.fmin.reduce(rows.target, initial=np.inf)
+        )
+    )
 
 
 class Mix(NamedTuple):
@@ -25,7 +30,7 @@ class Mix(NamedTuple):
         """Of all the rows seen. A sample would miss the rate of a rare class by far."""
         totals = target_totals(sample.rows) if sample.totals is None else sample.totals
         rows = sample.seen / sample.rounds / np.mean(sample.rows.relative_weight() ** 2)
-        return cls(np.round(totals[:-1] / totals[-1], 12), rows)
+        return cls(np.round(totals[0] / totals[1], 12), rows * sample.rows.presence.mean(0))
 
     @property
     def variance(self) -> np.ndarray:
@@ -89,7 +94,7 @@ def _weighting(recipe: ClassRecipe, sample: Sample, exclusive: bool) -> list[str
     if sample.is_merged or not np.ptp(rows.weight):
         return []
     both = target_totals(rows), target_totals(rows._replace(weight=np.ones((rows.size, 1))))
-    weighted, plain = (each[:-1] / each[-1] for each in both)
+    weighted, plain = (each[0] / each[1] for each in both)
     scores = np.abs(two_sample.share_scores(weighted, plain, rows.size, rows.size))
     worst = int(scores.argmax())
     return bool(scores[worst] > two_sample.critical_score(recipe.mix_p_value)) * [

@@ -13,7 +13,7 @@ from scipy import optimize
 from keras_nnip._classes.logits import ClassMeans, log_ratio
 from keras_nnip._classes.mix import Mix, varied
 from keras_nnip._core.linalg import cast
-from keras_nnip._core.rows import Rows, one_hot
+from keras_nnip._core.rows import Rows, average, one_hot
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import Features
 from keras_nnip._gp.sparse import Sums
@@ -29,7 +29,7 @@ class Laplace(NamedTuple):
     """A GP classifier's posterior, taken as diagonal along the axes of the Gram matrix."""
 
     squares: np.ndarray  # [N, F], of the sample's features along those axes
-    weight: np.ndarray  # [N, 1]
+    weight: np.ndarray  # [N, 1], or one for each label
     ridge: float
 
     def precisions(self, probs: np.ndarray) -> np.ndarray:
@@ -52,6 +52,7 @@ class ClassSmoothing(Smoothing):
         self, problem: Problem, likelihood: Classifier, features: Features, agree: Agree
     ) -> None:
         self._likelihood, self._rates = likelihood, Mix.of(problem.training).rates
+        self._known = average(problem.training_rows.presence, problem.training_rows.weight)
         self._labels = self.targets(problem.training_rows, None).numpy()
         super().__init__(problem, features, self._labels, 0, agree)
 
@@ -64,12 +65,14 @@ class ClassSmoothing(Smoothing):
         )
 
     def targets(self, rows: Rows, design: tf.Tensor | None) -> tf.Tensor:
-        return one_hot(rows.target, len(self._rates)) - self._rates
+        """A missing label is 0, and the known ones are as much larger as they are fewer."""
+        centred = one_hot(rows.target, len(self._rates)) - self._rates
+        return tf.where(tf.math.is_nan(centred), tf.zeros_like(centred), centred / self._known)
 
     def _classifier(self, search: RidgeSearch, posterior: Laplace) -> tuple[tf.Tensor, np.ndarray]:
         """The weights of `g` at the posterior's mode, and `g` at the rows, each left out."""
         likelihood, shift = self._likelihood, self.problem.training_rows.shift
-        design, labels = np.asarray(search.rotated), self._labels + self._rates
+        design, labels = np.asarray(search.rotated), self._labels * self._known + self._rates
         prior = likelihood.link(self._rates) + (0 if shift is None else shift - np.mean(shift, 0))
         # In these units the problem is well conditioned.
         unit = posterior.precisions(self._rates + 0 * labels) ** -0.5
@@ -92,11 +95,12 @@ class ClassSmoothing(Smoothing):
         latent -= reach * (labels - probs) / np.maximum(1 - reach * probs * (1 - probs), 0.05)
         return search.basis.weights(search.solver.spectrum[1] @ coefficients), latent
 
-    def fit(self, sums: Sums | None) -> Smoothed:
-        search, cross = self.search(sums)
+    def fit(self, sums: list[Sums] | None) -> Smoothed:
+        search, cross = self.search(sums[0] if sums else None)
         share = search.fit(self._labels, cross, power=2, shared=True)
-        ridge = max(self.problem.recipe.classes.curvature * float(share.ridge[0]), _LEAST_RIDGE)
-        posterior = Laplace(np.square(search.rotated), search.weight, ridge)
+        ridge = self.problem.recipe.classes.curvature * share.ridge[0] / np.mean(1 / self._known)
+        weight = search.weight * self.problem.training_rows.presence
+        posterior = Laplace(np.square(search.rotated), weight, max(ridge, _LEAST_RIDGE))
         weights, latent = None, np.zeros_like(self._labels)
         if self.problem.setup.entries["predictive"].means.latent is not None:
             weights, latent = self._classifier(search, posterior)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import tensorflow as tf
 from scipy import optimize
 
 from keras_nnip._core.recipe import ClassRecipe
@@ -38,7 +39,7 @@ class Stacker(NamedTuple):
         2002). So a class's rate need not come from the few rows that are fitted.
         """
         totals, link = target_totals(rows), self.likelihood.link
-        mix = link(totals[:-1] / totals[-1]) - link(self.rates)
+        mix = link(totals[0] / totals[1]) - link(self.rates)
         return (
             np.broadcast_to(mix, rows.mean.shape)
             if rows.shift is None
@@ -53,7 +54,8 @@ class Stacker(NamedTuple):
         """
         recipe, classes, count = self.recipe, len(self.rates), len(opinions)
         weight, offset = rows.relative_weight(), self.offset(rows)
-        weight = weight / np.mean(weight**2)  # A few heavy rows are no more evidence than a few.
+        # A few heavy rows are no more evidence than a few.
+        weight, target = weight / np.mean(weight**2) * rows.presence, np.nan_to_num(rows.target)
         logs = np.log(self.trained_rates + 1e-4)
         line = recipe.line_sd * np.stack([np.ones(classes), logs - logs.mean()], 1)
         step, sds = max(1, _LOGITS_AT_ONCE // classes), sds[:count]
@@ -70,7 +72,7 @@ class Stacker(NamedTuple):
             gradient = np.r_[normal, (degrees + 1) * own / (degrees + own**2)]
             for part in (slice(start, start + step) for start in range(0, rows.size, step)):
                 logits = stack(moves)(opinions, part) + offset[part]
-                labels = one_hot(rows.target[part], classes).numpy()
+                labels = one_hot(tf.constant(target[part]), classes).numpy()
                 loss, pull = self.likelihood.loss_and_gradient(logits, labels, weight[part])
                 by_factor, by_bias = [np.vdot(pull, each[part]) for each in opinions], pull.sum(0)
                 total += loss

@@ -77,9 +77,10 @@ def require_distinct(groups: Any, keys: np.ndarray) -> None:
         )
 
 
-def wrong_count(shape: Any, rows: int | None) -> ValueError:
+def wrong_count(shape: Any, rows: int | None, name: str = "groups") -> ValueError:
     each = "each row" if rows is None else f"each of the {rows:,} rows"
-    return ValueError(f"`groups` must have one label for {each}. Got shape {tuple(shape)}.")
+    what = "label" if name == "groups" else "number"
+    return ValueError(f"`{name}` must have one {what} for {each}. Got shape {tuple(shape)}.")
 
 
 class ListedGroups(NamedTuple):

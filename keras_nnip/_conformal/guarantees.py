@@ -41,11 +41,17 @@ class Conformal(NamedTuple):
     thresholds: Thresholds
     acceptance: Thresholds | None = None  # a classifier's, for `accept`
     selection: Thresholds | None = None  # and for `select`, with a cell for each class
+    effective_rows: Any = 0  # [], Kish's count, if the rows had weights
+    learnt: Any = 0  # [], 1 if those were learnt from a population
+    censored: Any = 0  # [], how many targets were; with any, only lower bounds are promised
 
     @staticmethod
     def room(slots: int) -> int:
         """Enough scores for `MOST_GROUPS` with one output, and for a few with any outputs."""
         return 56 * MOST_GROUPS + 56 * slots
+
+    def has_all_sides(self) -> tf.Tensor:
+        return self.censored == 0
 
     def has_groups(self) -> tf.Tensor:
         return (self.rows > 0) & (self.groups[0] < KEY_LIMIT)
@@ -67,17 +73,29 @@ class Alarms(NamedTuple):
     novelties: Thresholds  # one cell
 
 
-def in_force(blocks: Blocks) -> tuple[str | None, int]:
-    """`Report.guarantee` and `Report.conformal_rows`."""
+class InForce(NamedTuple):
+    """As in `Report`."""
+
+    guarantee: str | None = None
+    conformal_rows: int = 0
+    effective_rows: float = 0.0
+    learnt: bool = False
+
+
+def in_force(blocks: Blocks) -> InForce:
     if blocks["tracking"] and blocks["tracking"].rows:
-        return "tracked", 0
-    rows = int(blocks["conformal"].rows)
-    return "conformal" if rows else None, rows
+        return InForce("tracked")
+    conformal = blocks["conformal"]
+    if not (rows := int(conformal.rows)):
+        return InForce()
+    if effective := float(conformal.effective_rows):
+        return InForce("weighted", rows, effective, bool(conformal.learnt))
+    return InForce("conformal", rows, float(rows))
 
 
 def have_own(blocks: Blocks, keys: np.ndarray) -> np.ndarray:
     """Which of these groups have their own thresholds or factors in force."""
-    if in_force(blocks)[0] == "tracked":
+    if in_force(blocks).guarantee == "tracked":
         groups = blocks["tracked_groups"]
         return np.isin(keys, groups.keys[groups.rows > 0])
     return np.isin(keys, blocks["conformal"].groups) & bool(blocks["conformal"].rows)
@@ -86,7 +104,7 @@ def have_own(blocks: Blocks, keys: np.ndarray) -> np.ndarray:
 def widening(blocks: Blocks) -> np.ndarray:
     """`[K]`: about how many times wider than the estimate the widest group's intervals are."""
     logs, conformal = blocks["tracking"].log_factors, blocks["conformal"]
-    if in_force(blocks)[0] != "conformal":
+    if not in_force(blocks).conformal_rows:
         return np.exp(np.vstack([logs, blocks["tracked_groups"].log_factors]).max(0))[:-1]
     slots = side_slot(np.arange(len(logs) - 1), "both")
     keys = np.unique(conformal.groups)[:, None]
@@ -104,7 +122,7 @@ def ending(blocks: Blocks, cause: str) -> list[str]:
             "p-values are estimates again. Call keras_nnip.conformalize on rows that nothing else "
             "has seen."
         ]
-    if cause == "calibrate" and in_force(blocks)[0] == "tracked":
+    if cause == "calibrate" and in_force(blocks).guarantee == "tracked":
         found += [
             "`calibrate` has reset the factors that `track` had learnt. Call keras_nnip.track on "
             "recent outcomes to learn them again."

@@ -30,6 +30,11 @@ _ONLY_PLAIN = (
     "Only the plain sum of all outputs has an interval for each group. Leave out `groups`, or the "
     "weights and the slice."
 )
+_ONLY_LOWER = (
+    "Some targets given to `conformalize` were censored, so they cannot show how high a true value "
+    'may be. Ask for the guaranteed lower bound, with side="lower". For an estimate of the other '
+    "end, use predictive().quantile."
+)
 
 
 class Request(NamedTuple):
@@ -119,6 +124,10 @@ def _known(tensor: tf.Tensor) -> Any:
     return bool(value) if tensor.dtype == tf.bool else value
 
 
+def _is_promised(tables: Tables, side: str) -> Any:
+    return side == "lower" or required(_ONLY_LOWER, Conformal.has_all_sides, tables("conformal"))
+
+
 def _end_scores(limit: tf.Tensor, side: str) -> tuple[tf.Tensor, tf.Tensor]:
     endless = tf.constant(np.inf, limit.dtype)
     return -(endless if side == "upper" else limit), endless if side == "lower" else limit
@@ -132,11 +141,11 @@ def interval(
     Given the number of `positions` in each entry's row, in float64, it is a band for the whole row.
     """
     (level, side, keys), dtype = request, predictive.dtype
-    served: Any = True
+    score: Any = np.float64(normal_score(level, side))
+    served = _is_promised(tables, side)
     if keys is not None:
         blocks = map(tables, ("tracking", "tracked_groups", "conformal"))
-        served = required(NO_GROUPS, _has_groups, *blocks)
-    score: Any = np.float64(normal_score(level, side))
+        served &= required(NO_GROUPS, _has_groups, *blocks)
     if positions is not None:
         loadings = tables("correlation").loadings
         score = _known(folded(tf.float64, band_score, level, side, loadings, positions))
@@ -161,11 +170,11 @@ def scores_of_sum(
     """Where a total's interval ends, in sds. Only the `plain` sum is guaranteed, or tracked."""
     level, side, keys = request
     estimate = tf.constant(score := np.float64(normal_score(level, side)), dtype)
-    conformal, served = tables("conformal"), True
+    conformal, served = tables("conformal"), _is_promised(tables, side)
     held = is_present(conformal)
     if keys is not None:
         groups = tables("tracked_groups")
-        served = required(_ONLY_PLAIN, tf.identity, _known(plain)) & required(
+        served &= required(_ONLY_PLAIN, tf.identity, _known(plain)) & required(
             NO_GROUPS, lambda c, g: c.has_groups() | _has_tracked_groups(g), conformal, groups
         )
         # With no guarantee for any group, there is none to outrank the groups' factors.

@@ -77,15 +77,18 @@ def _threshold(
     level = float(np.max(level))
     by_class = conformal.acceptance is not None and np.ndim(slots) > 0
     each = " and ".join(["group"] * (keys is not None) + ["class"] * by_class)
-    had = (
-        f" in each {each}, and some had fewer or were not given to `conformalize`"
-        if each
-        else f", and `conformalize` had {int(conformal.rows.numpy()):,}"
-    )
+    needed, rows = rows_needed(level), int(conformal.rows.numpy())
+    had = f", and `conformalize` had {rows:,}"
+    if each:
+        had = f" in each {each}, and some had fewer or were not given to `conformalize`"
+    elif rows >= needed and not conformal.effective_rows.numpy():
+        had = " that have this output, or for a band or a total all outputs"
+    if conformal.effective_rows.numpy():
+        had += ". With weights, each row counts as its own over the largest"
     sets = "Those classes are in every set" if by_class else "Those sets are full"
     result = "Those intervals are as wide as the bounds" if conformal.acceptance is None else sets
     warn(
-        f"A guarantee at level {level:g} needs at least {rows_needed(level):,} held-out rows{had}. "
+        f"A guarantee at level {level:g} needs at least {needed:,} held-out rows{had}. "
         f"{result}. Pass it more rows, or ask for a lower level."
     )
     return found

@@ -6,6 +6,9 @@ Long sequences may be the harder ones, so a threshold must also cover that share
 
 Without that last rule, and with a row's true labels as its positions, this is conformal risk
 control (Angelopoulos et al., 2022) of the share of a row's labels that its set misses.
+
+For another mix of rows, each has a weight of at most 1, and `n` is their sum. That is weighted
+conformal prediction (Tibshirani et al., 2019), with the greatest weight for every new row's.
 """
 
 import bisect
@@ -32,7 +35,7 @@ _ROUND_LEVELS = np.array(
 FEWEST_RANKS = 6
 # A cell of all rows may keep this many times as many ranks as one of a group.
 _OVERALL_CLAIM = 4
-# Under risk control a row's weight is split among its labels, so ranks come in parts of a row.
+# Where rows have weights, or split theirs among their labels, ranks come in parts of a row.
 _PARTS = 1000
 
 
@@ -62,10 +65,10 @@ def count_below(ascending: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     return state[0]
 
 
-def kept_ranks(rows: int, room: int, parts: int = 1) -> np.ndarray:
+def kept_ranks(rows: float, room: int, parts: int = 1) -> np.ndarray:
     """At most `room` of the ranks up to `rows × parts`: round levels, the tail, an even grid."""
-    at_round_levels = -(-_ROUND_LEVELS[: room - 1] * (rows + 1) * parts // 1000)
-    if (rows := rows * parts) <= room:
+    at_round_levels = np.ceil(_ROUND_LEVELS[: room - 1] * (rows + 1) * parts / 1000 - 1e-6)
+    if (rows := int(rows * parts + 1e-6)) <= room:
         return np.arange(1, rows + 1)
     spare = (room - 1 - len(at_round_levels)) // 2
     tail, even = rows + 1 - np.geomspace(1, rows, spare), np.linspace(1, rows, spare)
@@ -106,16 +109,16 @@ class Thresholds(NamedTuple):
         size: int,
         wanted: Any = None,
         overall: int = 0,
-        risk_control: bool = False,
+        weighted: bool = False,
     ) -> "Thresholds":
         """Of all cells, or those for which `wanted(cells)` holds. The larger ones are thinned.
 
-        The first `overall` cells are those of all rows.
+        The first `overall` cells are those of all rows. With `weighted`, only the weights count.
         """
-        bins, parts = histogram.bins(), _PARTS if risk_control else 1
+        bins, parts = histogram.bins(), _PARTS if weighted else 1
         cells, scores, weights, counts = (b[wanted(bins[0])] for b in bins) if wanted else bins
         starts = np.flatnonzero(np.diff(cells, prepend=-1))
-        rows = np.add.reduceat(weights, starts).round().astype(int)
+        rows = np.add.reduceat(weights, starts).round(6 * weighted)
         claims = np.where(cells[starts] < overall, _OVERALL_CLAIM, 1)
         # The most ranks that every cell can be allowed.
         room = bisect.bisect(
@@ -124,12 +127,12 @@ class Thresholds(NamedTuple):
         if room < FEWEST_RANKS:
             raise NoRoomError
         safe, ends = with_margin(scores, counts), np.r_[starts[1:], len(cells)]
-        to_cover = [weights] if risk_control else [weights, counts]
+        to_cover = [weights] if weighted else [weights, counts]
         sums = [np.r_[0, np.cumsum(each)] for each in to_cover]
         keys, found = [], []
         for n, claim in np.unique(np.c_[rows, claims], axis=0):
             alike = (rows == n) & (claims == claim)
-            ranks = kept_ranks(n, claim * room, parts) / parts
+            ranks = kept_ranks(n, int(claim) * room, parts) / parts
             first, end = starts[alike, None], ends[alike, None]
             at = np.max([_reaching(passed, first, end, ranks / n) for passed in sums], 0)
             found.append(np.maximum.accumulate(safe[at], 1).ravel())

@@ -32,7 +32,10 @@ _LARGEST_SCORE = 40.0
 
 
 class Outcomes(NamedTuple):
-    """Normal scores `[N, K + 1]` under the untracked distributions, with those ones' shapes."""
+    """Normal scores `[N, K + 1]` under the untracked distributions, with those ones' shapes.
+
+    A score is NaN where the outcome is missing, and then moves nothing.
+    """
 
     score: np.ndarray
     tail: np.ndarray
@@ -81,8 +84,8 @@ class _Steps(NamedTuple):
         for entries in self.in_turn():
             series = self.series[entries]
             issued[entries] = logs[series]
-            missed = needed[entries] > logs[series]
-            np.add.at(logs, series, self.rate[entries, None] * (missed - (1 - level)))
+            missed, known = needed[entries] > logs[series], ~np.isnan(needed[entries])
+            np.add.at(logs, series, self.rate[entries, None] * (missed - known * (1 - level)))
             logs[series] = np.maximum(logs[series], np.log(LEAST_FACTOR))
         return issued
 
@@ -133,7 +136,8 @@ class Tracker:
         for entries in steps.in_turn():
             rate = steps.rate[entries]
             missed = np.einsum("n,n...->...", rate, needed[entries] > self._scores + extra)
-            extra = self._tidied(extra + pace * (missed - rate.sum() * (1 - self._levels))).extra
+            due = (rate @ ~np.isnan(scores[entries]))[:, None, None] * (1 - self._levels)
+            extra = self._tidied(extra + pace * (missed - due)).extra
         return Margins(self._scores, extra)
 
     def _like_guarantee(self, shape: Outcomes, keys: Any) -> tuple[np.ndarray, np.ndarray]:

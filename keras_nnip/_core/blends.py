@@ -23,7 +23,7 @@ _UNGUESSABLE_ROWS = 32  # the ranks of fewer could be found by trying
 
 def _secrets(rows: Rows) -> np.ndarray:
     """Whole numbers for each row, which no file holds. Ranks stay the same in other units."""
-    inputs, target = np.asarray(rows.inputs), np.asarray(rows.target)
+    inputs, target = np.asarray(rows.inputs), np.nan_to_num(rows.target)
     telling = np.argsort(np.sum(inputs == inputs.min(0), 0), kind="stable")[:_SECRET_COLUMNS]
     values = np.c_[inputs[:, telling], target[:, :_SECRET_COLUMNS]]
     if rows.size >= _UNGUESSABLE_ROWS:

@@ -63,3 +63,11 @@ def column_spreads(centred: np.ndarray, reach: float) -> np.ndarray:
     By its sd alone, a rare one-hot column would put its rows far from all others.
     """
     return np.maximum(centred.std(0), np.abs(centred).max(0) / reach)
+
+
+def with_columns(whole: Any, part: Any, columns: np.ndarray) -> Any:
+    """A named tuple of arrays, with another's in these places on the last axis of each."""
+    arrays = [np.array(array) for array in whole]
+    for array, own in zip(arrays, part, strict=True):
+        array[..., columns] = own
+    return whole._make(arrays)

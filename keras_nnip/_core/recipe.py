@@ -59,6 +59,17 @@ class CopyRecipe(NamedTuple):
     shuffled_matches: float = 0.2  # or if shuffling each column gives back this share of them
 
 
+class RangeRecipe(NamedTuple):
+    """Targets that are missing or censored."""
+
+    rounds: int = 2  # of fitting, and then drawing the censored targets anew
+    own_share: float = 0.2  # an output that more of the rows lack is fitted to its own rows,
+    most_own: int = 16  # in up to this many sets of outputs
+    far_share: float = (
+        0.06  # of the rows that lack it; if fewer lie beyond the others, it is chance
+    )
+
+
 class PriorRecipe(NamedTuple):
     """The metric, the inducing points, and the hyperparameters of greatest evidence."""
 
@@ -322,6 +333,7 @@ class Recipe(NamedTuple):
 
     wild: WildRecipe = WildRecipe()
     copies: CopyRecipe = CopyRecipe()
+    ranges: RangeRecipe = RangeRecipe()
     prior: PriorRecipe = PriorRecipe()
     scaling: ScalingRecipe = ScalingRecipe()
     novelty: NoveltyRecipe = NoveltyRecipe()

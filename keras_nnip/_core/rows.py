@@ -10,6 +10,8 @@ from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.linalg import cast
 
 _NARROW = 16
+# The weight of a missing target's stand-in. It is not 0, so that every mean exists.
+_STAND_IN_WEIGHT = 1e-9
 
 
 class Query(NamedTuple):
@@ -28,7 +30,11 @@ class Query(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A `Query` with what is known of its outcomes."""
+    """A `Query` with what is known of its outcomes.
+
+    A target may be known only to lie above a `floor`. If it is missing, it is NaN and its floor is
+    -inf. If it is censored, it equals its floor. `_inference/ranges.py` replaces both by stand-ins.
+    """
 
     inputs: tf.Tensor
     units: tf.Tensor
@@ -39,6 +45,7 @@ class Rows(NamedTuple):
     others: tf.Tensor | None = None
     offsets: tf.Tensor | None = None
     shift: tf.Tensor | None = None
+    floor: tf.Tensor | None = None  # [N, K], a regression's; NaN where the target is exact
 
     @property
     def query(self) -> Query:
@@ -47,6 +54,40 @@ class Rows(NamedTuple):
     @property
     def size(self) -> int:
         return int(self.key.shape[0])
+
+    @property
+    def missing(self) -> np.ndarray:
+        """Booleans shaped like the target, as are the next two."""
+        return np.isnan(self.target) if self.floor is None else np.isneginf(self.floor)
+
+    @property
+    def exact(self) -> np.ndarray:
+        return ~self.missing if self.floor is None else np.isnan(self.floor)
+
+    @property
+    def censored(self) -> np.ndarray:
+        return ~self.exact & ~self.missing
+
+    @property
+    def presence(self) -> np.ndarray:
+        """A factor on weights that leaves out the missing targets; `[N, 1]` if there are none."""
+        missing = self.missing
+        return np.where(missing, _STAND_IN_WEIGHT, 1) if missing.any() else np.ones((self.size, 1))
+
+    @property
+    def target_weight(self) -> np.ndarray:
+        return np.asarray(self.weight) * self.presence
+
+    def closest(self, values: Any) -> np.ndarray:
+        """The targets, and where one is not exact, the point of its range nearest to `values`."""
+        if self.floor is None:
+            return np.asarray(self.target)
+        return np.where(self.exact, self.target, np.maximum(self.floor, values))
+
+    def informative(self) -> "Rows":
+        """Without the rows that have targets, of which all are missing."""
+        kept = ~self.missing.all(1)
+        return self.take(np.flatnonzero(kept)) if self.target.shape[1] and not kept.all() else self
 
     @classmethod
     def concat(cls, parts: Sequence["Rows"]) -> "Rows":
@@ -72,11 +113,11 @@ class Rows(NamedTuple):
         return self.weight.numpy() / self.weight.numpy().mean()
 
     def average(self, values: tf.Tensor) -> float:
-        """The weighted mean over the rows, and the plain one over the columns."""
-        return float(tf.reduce_mean(weighted_mean(tf.cast(values, self.weight.dtype), self.weight)))
+        """The weighted mean over each output's known rows, and the plain one over the outputs."""
+        return float(np.mean(average(np.asarray(values, float), self.target_weight)))
 
     def unlabelled(self) -> "Rows":
-        return self._replace(target=self.target[:, :0])
+        return self._replace(target=self.target[:, :0], floor=None)
 
     def in_float64(self) -> "Rows":
         if self.weight.dtype == self.inputs.dtype == tf.float64:
@@ -98,6 +139,15 @@ def without_offsets(rows: AnyRows) -> AnyRows:
     return rows if rows.offsets is None else rows._replace(mean=tf.split(rows.offsets, 3, 1)[0])
 
 
+def require_known(known: Any, among: str) -> None:
+    """`known` `[K]` is whether each output has an exact target `among` some rows."""
+    if len(lacking := np.flatnonzero(~known)):
+        raise ValueError(
+            f"Output {lacking[0]} has no known target in {among}: each is NaN or censored. Pass "
+            "rows that have it, or leave it out with attach(network, columns=...)."
+        )
+
+
 def one_hot(target: tf.Tensor, classes: int) -> tf.Tensor:
     """Class numbers as rows of probabilities; those stay as they are."""
     if target.shape[1] == classes:
@@ -110,7 +160,13 @@ def count_numbers(structure: Any) -> int:
 
 
 def weighted_mean(values: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(values * weight, 0) / tf.reduce_sum(weight)
+    """Over the rows. The `weight` is `[N, 1]`, or has a column for each of the values'."""
+    return tf.reduce_sum(values * weight, 0) / tf.reduce_sum(weight, 0)
+
+
+def average(values: Any, weight: Any) -> np.ndarray:
+    """The same in NumPy, for the fits."""
+    return np.sum(np.multiply(values, weight), 0) / np.sum(weight, 0)
 
 
 @on_cpu
@@ -119,4 +175,6 @@ def row_keys(inputs: tf.Tensor, target: tf.Tensor, raw: bool) -> tf.Tensor:
     if not raw and inputs.shape[1] > _NARROW:
         # A layer's last bits change with the batch size, and a row's key should not.
         inputs = tf.cast(tf.cast(inputs, tf.bfloat16), inputs.dtype)
+    # NaN has many bit patterns.
+    target = tf.where(tf.math.is_nan(target), tf.constant(np.inf, target.dtype), target)
     return tf.bitcast(tf.fingerprint(tf.concat([inputs, target], 1)), tf.int64)

@@ -24,13 +24,13 @@ def _uniform(key: np.ndarray) -> np.ndarray:
 
 
 def target_totals(rows: Rows) -> np.ndarray:
-    """`[K + 1]`: the weighted sums of each output's targets or class's rows, and of 1."""
+    """`[2, K]`: the weighted sums of each output's known targets or class's rows, and of 1."""
     target, weight = np.asarray(rows.target, float), np.asarray(rows.weight, float)[:, 0]
     outputs = rows.mean.shape[1]
     if target.shape[1] == outputs:
-        return np.append(weight @ target, weight.sum())
+        return np.stack(np.broadcast_arrays(weight @ np.nan_to_num(target), weight @ rows.presence))
     classes = target[:, 0].astype(int) if target.shape[1] else np.zeros(len(weight), int)
-    return np.append(np.bincount(classes, weight, outputs), weight.sum())
+    return np.stack([np.bincount(classes, weight, outputs), np.full(outputs, weight.sum())])
 
 
 class Tally(NamedTuple):
@@ -80,6 +80,7 @@ class Sample(NamedTuple):
     rounds: int = 1  # how often the whole table came; the tally and the rows are of one round
     is_merged: bool = False
     totals: np.ndarray | None = None  # the `target_totals` of all the rows seen, if they are known
+    missing: np.ndarray = np.zeros(0)  # how many targets of each output were
 
     @classmethod
     def of(cls, rows: Rows) -> "Sample":
@@ -129,19 +130,21 @@ class Sampler(NamedTuple):
     seen: int
     tally: Tally
     totals: np.ndarray
+    missing: np.ndarray
 
     @classmethod
     def start(cls, rows: Rows) -> "Sampler":
         nothing = Tally(np.zeros(0, np.int64), np.zeros(0), np.zeros(0))
-        return cls(rows, 0, nothing, np.zeros(())).plus(rows)
+        return cls(rows, 0, nothing, np.zeros(()), np.zeros(())).plus(rows)
 
     def plus(self, rows: Rows) -> "Sampler":
+        missing, rows = self.missing + rows.missing.sum(0), rows.informative()
         new = np.asarray(rows.key), np.ones(rows.size), np.asarray(rows.weight, float)[:, 0]
         key, copies, weight = map(np.concatenate, zip(self.tally[:3], new, strict=True))
         tally = Tally.of(key, copies, weight, self.tally.reach)
         totals = self.totals + target_totals(rows)
         rows = Rows.concat([self.rows, rows]) if self.seen else rows
-        return Sampler(rows, self.seen + len(new[0]), tally, totals).thinned()
+        return Sampler(rows, self.seen + len(new[0]), tally, totals, missing).thinned()
 
     def thinned(self) -> "Sampler":
         key, first = np.unique(self.rows.key, return_index=True)
@@ -164,6 +167,5 @@ class Sampler(NamedTuple):
         weight = (tally.weight[place] / copies)[row, None]
         rows = self.rows.take(row)._replace(weight=tf.constant(weight, self.rows.weight.dtype))
         share = rows.size / seen if seen else 1.0
-        return Sample(
-            rows, self.seen, tally, share, rounds, totals=None if share == 1 else self.totals
-        )
+        totals = None if share == 1 else self.totals
+        return Sample(rows, self.seen, tally, share, rounds, totals=totals, missing=self.missing)

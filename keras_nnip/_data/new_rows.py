@@ -68,7 +68,7 @@ def new_rows(
     """Read by calibration's names. `beside` has a label for each row, such as its group."""
     if beside is not None:
         naming.require_plain_rows(*data, beside)
-        reason = "a label for each row, as in `groups` or `by`, would go to another row"
+        reason = "a value for each row, as in `groups`, `weights` or `by`, would go to another row"
         require_fixed_order(data[0], reason)
     x, names = data[0], naming.Names.of(model)
     if labelled and streams.is_stream(x) and not names.targets and _classifies(model):

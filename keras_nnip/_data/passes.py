@@ -9,13 +9,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.rows import Rows
+from keras_nnip._core.rows import Rows, require_known
 from keras_nnip._core.sample import SAMPLE_SIZE, Sample, Sampler
 from keras_nnip._data.batches import Batch, Batches
 from keras_nnip._data.models import heads_of
 from keras_nnip._data.reader import Reader, checked
 from keras_nnip._data.workers import Workers
 from keras_nnip._format.packing import bytes_needed
+from keras_nnip._graph.losses import check_training_loss
 from keras_nnip._layer.checks import require_memory
 
 _MOST_NUMBERS = 2**26  # in a chunk
@@ -37,8 +38,8 @@ def shown(batches: Batches, verbose: int, title: str) -> Iterator[Batch]:
 
 def _no_rows(name: str) -> ValueError:
     return ValueError(
-        f"There are no {name} rows: the data is empty or used up, or all of it is masked or has "
-        "weight 0. Pass data that has rows and can be gone through twice."
+        f"There are no {name} rows: the data is empty or used up, or all of it is masked, has "
+        "weight 0 or has NaN targets. Pass data that has rows and can be gone through twice."
     )
 
 
@@ -90,6 +91,12 @@ def _numeric(structure: Any) -> list[tf.Tensor]:
     return [leaf for leaf in dense if leaf.dtype.is_numeric]
 
 
+def _require_trainable(reader: Reader, chunk: list[Rows], name: str) -> None:
+    for setup, loss, rows in zip(reader.setups, reader.losses, chunk, strict=True):
+        if name == "training":
+            check_training_loss(loss, rows.target.numpy(), setup)
+
+
 def rehearse(model: keras.Model, batches: Batches, name: str) -> None:
     """Raises what calibration would, as far as that can be known cheaply before training.
 
@@ -98,11 +105,14 @@ def rehearse(model: keras.Model, batches: Batches, name: str) -> None:
     if not all(head._view for head in heads_of(model)):
         return
     reader = Reader.of(model)
-    if batches.rows is not None:
-        for _ in _chunks(reader, _telling(batches), name):
-            _require_room(reader, itertools.repeat(min(batches.rows, SAMPLE_SIZE)))
-    elif (batch := batches.example()) is not None:
-        _require_targets(reader, reader.batch(batch), name)
+    if batches.rows is None:
+        if (batch := batches.example()) is not None:
+            _require_targets(reader, chunk := reader.batch(batch), name)
+            _require_trainable(reader, chunk, name)
+        return
+    for chunk in _chunks(reader, _telling(batches), name):
+        _require_room(reader, itertools.repeat(min(batches.rows, SAMPLE_SIZE)))
+        _require_trainable(reader, chunk, name)
 
 
 def grown(sampler: Sampler | None, rows: Rows) -> Sampler:
@@ -118,8 +128,11 @@ def samples(
         found = {i: grown(found.get(i), rows) for i, rows in enumerate(chunk)}
         _require_room(reader, (held + min(each.seen, SAMPLE_SIZE) for each in found.values()))
     pooled = list(map(workers.sample, found.values()))
-    if not all(sample.seen for sample in pooled):
-        raise _no_rows(name)
+    for sample in pooled:
+        if not sample.seen:
+            raise _no_rows(name)
+        if name == "training":
+            require_known(sample.rows.exact.any(0), f"the {sample.rows.size:,} training rows drawn")
     return pooled
 
 

@@ -13,7 +13,14 @@ from keras_nnip._data.batches import Batch
 from keras_nnip._data.calls import TooGeneralError, compiled
 from keras_nnip._data.models import for_output, heads_of, kept
 from keras_nnip._gp.problem import Setup
-from keras_nnip._graph.losses import LossKind, check_loss, decide, ignored_classes
+from keras_nnip._graph.losses import (
+    CENSORED_FORM,
+    LossKind,
+    check_flags,
+    check_loss,
+    decide,
+    ignored_classes,
+)
 from keras_nnip._graph.reading import Reading
 from keras_nnip._graph.subgraph import always_training
 from keras_nnip._layer.distribution import PredictiveNormal, concatenate, evaluation_of
@@ -77,15 +84,32 @@ def _weights(weight: Any, reading: Reading) -> tf.Tensor:
     return tf.reshape(result, [-1, 1])
 
 
+def _values_and_floors(given: tf.Tensor, censored: bool) -> tuple[tf.Tensor, tf.Tensor]:
+    """As in `Rows`. A flag that is neither 0 nor 1 gives a floor of inf, for `checked` to find."""
+    floor = tf.fill(tf.shape(given), np.float64(np.nan))
+    if censored:
+        if given.shape[1] != 2:
+            raise ValueError(f"{CENSORED_FORM} Got a last axis of {given.shape[1]}.")
+        given, flag = tf.split(given, 2, 1)
+        floor = tf.where(flag == 1, floor[:, :1], tf.where(flag == 0, given, np.float64(np.inf)))
+    return given, tf.where(tf.math.is_nan(given), np.float64(-np.inf), floor)
+
+
 class Labelled(NamedTuple):
     """One head on one batch. Positions in time or space are rows, padding among them."""
 
     head: SparseGPHead
     reading: Reading
-    loss: LossKind
+    loss: Any  # the compiled one
     setup: Setup  # what a calibration would use, if the targets were not whole numbers
     rows: Rows  # with no columns of targets if there are none, and weight 0 at padding
     given: tf.Tensor  # the targets in float64, before they were rounded to the rows' dtype
+
+    @property
+    def censored(self) -> tf.Tensor:
+        """Booleans shaped like the target, also in a graph."""
+        floor = self.rows.floor
+        return tf.zeros_like(self.given, tf.bool) if floor is None else tf.math.is_finite(floor)
 
     def distribution(self) -> PredictiveNormal:
         """`[N, K]`, like the rows. The head must be ready."""
@@ -98,13 +122,17 @@ def distribution_of(head: SparseGPHead, rows: Rows) -> PredictiveNormal:
     return PredictiveNormal._of(call)
 
 
+def loss_kind(head: SparseGPHead, loss: Any) -> LossKind:
+    return LossKind.of(loss, head._view.outputs if head._view.wiring.linear else None)
+
+
 def read_labelled(model: keras.Model, outputs: Any, y: Any, weight: Any) -> list[Labelled]:
     """Each head with its share of the targets and weights. It runs eagerly or in a graph."""
     found, results = readings(model, outputs), []
     for place, head, reading in found:
         view, given, previous = head._view, head._choices.likelihood, head._state.setup
         compiled_loss = for_output(model, outputs, place, getattr(model, "loss", None), True)
-        loss = LossKind.of(compiled_loss, view.outputs if view.wiring.linear else None)
+        loss = loss_kind(head, compiled_loss)
         likelihood = decide(
             given, view.wiring, loss, previous.likelihood.name if previous else None
         )
@@ -117,6 +145,10 @@ def read_labelled(model: keras.Model, outputs: Any, y: Any, weight: Any) -> list
             exact = tf.cast(weights[:, :0], tf.float64)
         else:
             exact = _column_block(target, reading.mean, "target")
+        stated, floor = tf.cast(exact, weights.dtype), None
+        if stated.shape[1] and not likelihood.takes_logits:
+            exact, floor = _values_and_floors(exact, head._choices.censored)
+            floor = tf.ensure_shape(tf.cast(floor, weights.dtype), [None, exact.shape[1]])
         target = tf.cast(exact, weights.dtype)
         if target.shape[1]:
             likelihood.check_width(target.shape[1], view.outputs)
@@ -125,10 +157,10 @@ def read_labelled(model: keras.Model, outputs: Any, y: Any, weight: Any) -> list
         query = reading.query()
         # Rows that differ only in their offsets are no copies of each other.
         known = [] if query.offsets is None else tf.split(query.offsets, 3, 1)[1:]
-        key = row_keys(query.inputs, tf.concat([target, *known], 1), view.wiring.raw)
-        rows = Rows(target=target, weight=weights, key=key, **query._asdict())
+        key = row_keys(query.inputs, tf.concat([stated, *known], 1), view.wiring.raw)
+        rows = Rows(target=target, weight=weights, key=key, floor=floor, **query._asdict())
         setup = head._state.setups[likelihood.name]
-        results.append(Labelled(head, reading, loss, setup, rows, exact))
+        results.append(Labelled(head, reading, compiled_loss, setup, rows, exact))
     return results
 
 
@@ -139,18 +171,18 @@ def checked(rows: Rows, setup: Setup) -> Rows:
         raise ValueError("`sample_weight` has negative, NaN or infinite values. Remove them.")
     if not weight.all():
         rows = rows.take(np.flatnonzero(weight))
-    for name, tensors in {
-        "target": [rows.target],
-        "input or the network's output": [column for column in rows.query if column is not None],
-    }.items():
-        if not all(tf.reduce_all(tf.math.is_finite(tensor)) for tensor in tensors):
-            raise ValueError(
-                f"Some rows have NaN or infinity in the {name}. A row counts only when it is "
-                "whole, so drop those rows, fill them in, or wait for their values. If the "
-                "network was trained on them, train it again."
-            )
-    if rows.target.shape[1]:
-        setup.check_targets(rows.target)
+    if not all(tf.reduce_all(tf.math.is_finite(part)) for part in rows.query if part is not None):
+        raise ValueError(
+            "Some rows have NaN or infinity in the input or the network's output. Drop those rows, "
+            "or fill them in. If the network was trained on them, train it again."
+        )
+    if np.isinf(rows.target).any():
+        raise ValueError(
+            "Some rows have infinity in the target. Correct them, or put NaN where it is not known."
+        )
+    check_flags(rows.floor is None or ~np.isposinf(rows.floor))
+    if (known := rows.informative()).target.shape[1]:
+        setup.check_targets(known.target)
     return rows
 
 
@@ -177,7 +209,7 @@ class Reader:
         self._model, self._measure = model, measure
         self._compiled = compiled(model, self._read)
         self.heads: list[SparseGPHead] = []
-        self.losses: list[LossKind] = []
+        self.losses: list[Any] = []
         self.setups: list[Setup] = []
 
     @classmethod

@@ -85,7 +85,8 @@ def as_one_pass(sample: Sample) -> Sample:
     If most rows came several times, and all about equally often, then each counts once.
     """
     copies = sample.tally.counted
-    sample = sample._replace(seen=sample.seen // sample.rounds, rounds=1)
+    seen, missing = sample.seen // sample.rounds, sample.missing / sample.rounds
+    sample = sample._replace(seen=seen, rounds=1, missing=missing)
     if sample.repeat_rate() < 0.5 or copies.var() > _DISPERSION * copies.mean():
         return sample
-    return sample.merged()._replace(seen=sample.distinct)
+    return sample.merged()._replace(seen=sample.distinct, missing=missing * sample.distinct / seen)

@@ -93,6 +93,14 @@ class Workers:
             for t in tensors[1:]
         ]
 
+    def pooled(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """All workers' rows, and which of them are this one's."""
+        mark = np.random.default_rng().random()
+        found, marks = self.concatenated(
+            [tf.constant(rows), tf.fill([len(rows)], np.float64(mark))]
+        )
+        return np.asarray(found), np.equal(marks, mark)
+
     def sample(self, sampler: Sampler) -> Sample:
         if not self._several:
             return sampler.sample()
@@ -101,8 +109,8 @@ class Workers:
         key, copies, weight = self.concatenated(list(map(tf.constant, sampler.tally[:3])))
         seen, reach = self.each((np.int64(sampler.seen), np.float64(sampler.tally.reach)), "tally")
         tally = Tally.of(key.numpy(), copies.numpy(), weight.numpy(), float(np.min(reach)))
-        totals = np.asarray(self.total(sampler.totals))
-        return Sampler(rows, int(np.sum(seen)), tally, totals).thinned().sample()
+        totals, missing = map(np.asarray, self.total((sampler.totals, sampler.missing)))
+        return Sampler(rows, int(np.sum(seen)), tally, totals, missing).thinned().sample()
 
     def commit(self, results: dict[State, Vectors], warnings: list[str]) -> None:
         """All workers' heads change alike. A warning that is made an error stops them all."""

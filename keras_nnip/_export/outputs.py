@@ -25,7 +25,8 @@ def _region(dist: PredictiveNormal, level: float, groups: Any, serving: Serving 
     """If float32 is too coarse for the head, the ends allow for the rounding of the centre."""
     if dist._likelihood.takes_logits:
         return {"set": dist.prediction_set(level, groups=groups)}
-    region = dict(zip(("lower", "upper"), dist.interval(level, groups=groups), strict=True))
+    ends = dist.interval(level, side=dist._widest_promise, groups=groups)
+    region = dict(zip(("lower", "upper"), ends, strict=True))
     coarse = serving is not None and serving.usual.margin
     if not coarse or not dist._layout.full or dist._likelihood.name != "gaussian":
         return region

@@ -154,6 +154,7 @@ def _scale_model(prefix: str, k: int) -> ScaleModel:
 
 def _regression(layout: Layout, counts: bool) -> dict[str, Any]:
     k, f = layout.outputs, ramp_count(layout) + point_count(layout)
+    sides = {"scores": [2, k], "sizes": [2, k]}
     location_scale = _part(
         LocationScale,
         smoother=_smoother(layout, ramp_count(layout)),
@@ -161,7 +162,7 @@ def _regression(layout: Layout, counts: bool) -> dict[str, Any]:
         target_sd=Entry("unit", k),
         usual_error=[k],
         network_weight=Entry("lean", k),
-        weights=[f, 3 * k + 1],
+        weights=[f, 4 * k + 1],
         scale_model=_scale_model("spread.", k),
         far=[3],
         ridge=[k],
@@ -170,7 +171,7 @@ def _regression(layout: Layout, counts: bool) -> dict[str, Any]:
         repeated=_scale_model("repeated.", k),
         new_ids=_scale_model("new_ids.", k),
         later=_scale_model("later.", k),
-        tails=_part(Tails, "tails.", totals=[2, 2, k], scores=[2, k], sizes=[2, k], widening=[k]),
+        tails=_part(Tails, "tails.", totals=[2, 2, k], rows=[k], **sides, widening=[k]),
         split=_part(Split, "split.", **{name: [k] for name in Split._fields}),
         evidence=[2, k],
     )

@@ -57,6 +57,8 @@ def of_config(config: dict[str, Any]) -> dict[str, Any]:
     if version < 3:
         points = config["num_points"]
         config["smoother_points"] = points and max(points, min(3 * points, 768))
+    if version < 4:
+        config["censored"] = False
     return config
 
 
@@ -128,6 +130,9 @@ def _to_format_4(arrays: Arrays, header: Header, setup: Setup) -> None:
     arrays["probe.inputs"] = probe_inputs(setup.layout.inputs)
     if "gram.smoother" in arrays:
         del arrays["predictive.scores"]  # The notes have them.
+        # No output was unmeasured anywhere.
+        places = setup.layout.outputs * [-1]
+        arrays["predictive.weights"] = np.insert(arrays["predictive.weights"], places, 0, 1)
         # Only heads with ids had a scale for new categories.
         for name in arrays_of(3):
             if name.startswith("predictive.new_ids."):

@@ -59,7 +59,7 @@ _ADDED = {
         "predictive": "edges.beyond evidence later_rows votes.latent",
         "predictive.doubt": "level growth middle usual",
         "estimates": "rows thresholds.keys thresholds.scores rates",
-        "conformal.selection": "keys scores",
+        "conformal": "selection.keys selection.scores effective_rows learnt censored",
         "columns": "shares",
         "predictive.later": f"{_SCALE} most_scale",
         "predictive.tails": "totals rows scores sizes widening",

@@ -48,6 +48,7 @@ class Setup:
     bounds: Bounds
     entries: Blocks = field(compare=False)  # each block, with an `Entry` in place of each array
     finds_edges: bool = True
+    censored: bool = False  # whether each target comes with a flag, which is 1 if it was observed
 
     @property
     def support(self) -> np.ndarray:
@@ -55,6 +56,7 @@ class Setup:
         return self.likelihood.support(self.bounds) + np.zeros(self.layout.outputs)
 
     def check_targets(self, target: tf.Tensor) -> None:
+        """Missing ones pass."""
         self.likelihood.check_targets(target, self.layout.outputs, self.bounds)
 
     def blank(self, block: str) -> Any:
@@ -66,7 +68,7 @@ class Wild(NamedTuple):
     """The rows of the two samples that were set aside for their targets."""
 
     rows: Rows | None = None  # an output that is not wild has the prediction as its target
-    among: int = 1  # how many rows the samples had
+    among: Any = 1  # how many targets of each output the samples had
     validation: Rows | None = None  # those of the validation rows, as they came
 
 
@@ -99,6 +101,15 @@ class Problem:
     @cached_property
     def repeats(self) -> Repeats:
         return Repeats.of(self.recipe.copies, self.training)
+
+    @cached_property
+    def seldom_known(self) -> list[np.ndarray]:
+        """Sets of outputs that are missing in the same rows, and in too many for stand-ins."""
+        recipe, missing = self.recipe.ranges, self.training_rows.missing
+        outputs = np.flatnonzero(missing.mean(0) > recipe.own_share)
+        patterns, kind = np.unique(missing[:, outputs].T, axis=0, return_inverse=True)
+        rarest = np.argsort(-patterns.sum(1), kind="stable")[: recipe.most_own]
+        return [outputs[np.ravel(kind) == each] for each in rarest]
 
     @property
     def independent_rows(self) -> float:

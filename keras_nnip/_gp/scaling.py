@@ -5,12 +5,13 @@ they grow far from the data. Without one, it is the Normal's.
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.linalg import squared_norm
+from keras_nnip._core.linalg import cast, squared_norm, with_columns
 from keras_nnip._core.pull import with_bounded_pull
 from keras_nnip._core.rows import Rows, weighted_mean
 from keras_nnip._gp.known_inputs import KnownInputs
@@ -51,7 +52,7 @@ def _best_factor(squares: Any, scaled: Any, fixed: Any, weight: Any, prior_rows:
         costs, steps = [], np.linspace(-reach, reach, 7)
         for step in steps:
             variance = np.exp(best + step) * scaled + fixed
-            data = weight[:, 0] @ (np.log(variance) + squares / variance)
+            data = np.sum(weight * (np.log(variance) + squares / variance), 0)
             costs.append(data + prior_rows * (best + step + np.exp(-best - step)))
         best += steps[np.argmin(costs, 0)]
     return tf.constant(np.exp(best))
@@ -79,24 +80,29 @@ def _scaled(problem: Problem, process: GaussianProcess, smoothed: Any) -> Gaussi
     squares, weight = tf.square(errors) + MIN_VARIANCE, weight * problem.repeats.once
     variance = signal * (unexplained(at) + left_out(spread, weight * spread / ridge))
     variance += signal * squared_norm(at.units)
+    known = weight * rows.presence
     if not _keeps_to_noise(setup, smoothed):
         # The evidence counts k - Q as noise. It is in the variance too, so it is taken out here.
         unheld = weighted_mean(unexplained(at), weight)
         noise = signal * tf.maximum(ridge - unheld, recipe.least_noise_share * ridge)
         ratios = squares / (noise + variance)
-        total = tf.reduce_sum(weight * ratios, 0) + recipe.scale_prior_rows
-        factor = total / (tf.reduce_sum(weight) + recipe.scale_prior_rows)
+        total = tf.reduce_sum(known * ratios, 0) + recipe.scale_prior_rows
+        factor = total / (tf.reduce_sum(known, 0) + recipe.scale_prior_rows)
         noise *= factor
         if setup.noise == "auto" and rows.size >= recipe.noise.least_rows:
             if rows.others is not None:
                 columns = OtherColumns.of(recipe.noise, rows, ratios, weight)
                 process = process._replace(other_columns=columns)
                 ratios /= tf.exp(columns(rows))
-            shape = fit_noise_shape(recipe.noise, at, posterior.rotation, units, ratios, weight)
+            fit = partial(fit_noise_shape, recipe.noise, at, posterior.rotation, units)
+            shape = fit(ratios, weight)
+            for outputs in problem.seldom_known:
+                own = fit(tf.gather(ratios, outputs, axis=1), known[:, outputs[0], None])
+                shape = cast(with_columns(shape, own, outputs), tf.float64)
             process = process._replace(noise_shape=shape)
     else:
         noise = tf.square(setup.noise / features.target_scale)
-        factor = _best_factor(squares, variance, noise, weight, recipe.validation_prior_rows)
+        factor = _best_factor(squares, variance, noise, known, recipe.validation_prior_rows)
     scaling = process.scaling._replace(
         noise=noise,
         within_cap=factor,
@@ -116,7 +122,7 @@ def _validated(problem: Problem, process: GaussianProcess, rows: Rows) -> Gaussi
     scaled = tf.nn.relu(moments.function - moments.excess - moments.unknown)
     scaled += float(fits_noise) * moments.noise
     squares, fixed = tf.square(rows.target - rows.mean), tf.nn.relu(moments.variance - scaled)
-    weight = with_bounded_pull(problem.recipe.wild, rows).weight
+    weight = with_bounded_pull(problem.recipe.wild, rows).target_weight
     factor = _best_factor(squares, scaled, fixed, weight, recipe.validation_prior_rows)
     scaling = scaling._replace(
         noise=scaling.noise * (factor if fits_noise else 1),

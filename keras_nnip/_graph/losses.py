@@ -6,12 +6,17 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from keras_nnip._gp.problem import Setup
 from keras_nnip._graph import probe
 from keras_nnip._graph.wiring import Wiring
 from keras_nnip._likelihoods import LIKELIHOODS
 from keras_nnip._likelihoods.protocol import Likelihood
 
 _REGRESSION_LOSSES = ("meansquared", "meanabsolute", "huber", "logcosh", "gaussiannll")
+CENSORED_FORM = (
+    "Censored targets need a last axis of 2, as from np.stack([value, observed], -1): the value, "
+    "and then 1 if it was observed, or 0 if the truth is greater."
+)
 
 
 def _rewards_logits(loss: Any, labels: np.ndarray, right: np.ndarray, shift: float = 0) -> bool:
@@ -69,7 +74,36 @@ class LossKind(NamedTuple):
             return cls(kind, from_logits)
         if name == "poisson":
             return cls("poisson")
-        return cls("gaussian" if name.startswith(_REGRESSION_LOSSES) else None)
+        return cls("gaussian" if name.startswith((*_REGRESSION_LOSSES, "censorednll")) else None)
+
+
+def check_flags(valid: Any) -> None:
+    if not np.all(valid):
+        raise ValueError(f"Some flags are neither 0 nor 1. {CENSORED_FORM}")
+
+
+def check_training_loss(loss: Any, target: np.ndarray, setup: Setup) -> None:
+    """Raises if a loss would spoil the weights, on targets that are censored or missing."""
+    loss = keras.losses.get(loss) if isinstance(loss, str) else loss
+    stock, target = (
+        getattr(loss, "__module__", "").startswith("keras."),
+        target[np.isnan(target).any(1)],
+    )
+    if setup.censored and stock:
+        # It would broadcast, and so learn the mean of the value and the flag.
+        raise ValueError(
+            "This loss would take the flags of censored targets for values. Compile with "
+            "keras_nnip.losses.CensoredNLL()."
+        )
+    if setup.censored or not len(target):
+        return
+    pair = target, np.full((len(target), setup.layout.outputs), 0.5, target.dtype)
+    found = None if stock else probe.quietly(lambda: loss(*map(keras.ops.convert_to_tensor, pair)))
+    if stock or (found is not None and np.isnan(found).any()):
+        raise ValueError(
+            "Some targets are NaN, which this loss does not skip, so training would ruin the "
+            "weights. Use one that does, such as keras_nnip.losses.GaussianNLL(), or drop the rows."
+        )
 
 
 def ignored_classes(loss: Any, likelihood: Likelihood, outputs: int) -> list[int]:

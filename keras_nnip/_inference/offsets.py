@@ -160,7 +160,7 @@ class Removal(NamedTuple):
         # The Normal allows for what the network has memorised, which those rows' errors hide.
         own = task_of(problem.setup.likelihood).answers(problem.setup, blocks, rest).normal
         noise = weighted_mean(own.noise, rest.weight)
-        seen = weighted_mean(tf.square(rest.target - rest.mean), rest.weight)
+        seen = weighted_mean(tf.square(rest.target - rest.mean), rest.target_weight)
         hidden = tf.nn.relu(tf.math.log(noise / (seen + 1e-300)))
         counts = counts._replace(
             log_dispersion=counts.log_dispersion + hidden, log_spread=counts.log_spread + hidden

@@ -109,6 +109,7 @@ class Choices:
     num_points: int | None
     noise: str | float
     bounds: Any = None
+    censored: bool = False
     smoother_points: int | None = None  # no argument: it follows from `num_points`
 
     def checked(self) -> "Choices":
@@ -119,6 +120,10 @@ class Choices:
                 f"`likelihood` must be None or one of {tuple(LIKELIHOODS)}. "
                 f"Got {self.likelihood!r}."
             )
+        if not isinstance(self.censored, bool | np.bool_):
+            raise ValueError(
+                f"`censored` must be True or False: the flags go in y. Got {self.censored!r}."
+            )
         _check_kernel(self.kernel)
         points = check_count("num_points", self.num_points)
         if points:
@@ -128,9 +133,22 @@ class Choices:
             )
             require_memory(needed, f"num_points={points:,}", "Use fewer points.")
         bounds = None if self.bounds is None else _check_bounds(self.bounds)
-        return replace(self, num_points=points, noise=_check_noise(self.noise), bounds=bounds)
+        found = replace(self, num_points=points, noise=_check_noise(self.noise), bounds=bounds)
+        return replace(found, censored=bool(self.censored), likelihood=self._implied_likelihood())
+
+    def _implied_likelihood(self) -> str | None:
+        if self.censored and self.likelihood not in (None, "gaussian"):
+            raise ValueError(
+                f"censored=True is for a real target, not a {self.likelihood!r} one. Leave one out."
+            )
+        return "gaussian" if self.censored else self.likelihood
 
     def resolved(self, wiring: Wiring, outputs: int) -> "Choices":
+        if self.censored and outputs > 1:
+            raise ValueError(
+                f"censored=True is for one output, and this head has {outputs}. Give each censored "
+                "output a Dense(1) and a head of its own."
+            )
         tasks = list(map(task_of, possible_likelihoods(self.likelihood, wiring, outputs)))
         if all(refusals := [task.refusal(self.noise, self.bounds) for task in tasks]):
             raise ValueError(refusals[0])
@@ -189,6 +207,7 @@ class Choices:
                 bounds,
                 entries_of(layout, likelihood),
                 self.bounds != (None, None),
+                self.censored,
             )
         return setups
 

@@ -18,7 +18,7 @@ from keras_nnip._conformal import decisions, intervals
 from keras_nnip._conformal.decisions import CALIBRATE_AGAIN
 from keras_nnip._conformal.estimates import Estimates
 from keras_nnip._conformal.groups import keys_for_rows
-from keras_nnip._conformal.lookup import folded, is_present
+from keras_nnip._conformal.lookup import folded, is_less, is_present
 from keras_nnip._conformal.nonconformity import class_logits
 from keras_nnip._core import names
 from keras_nnip._core.distributions import align, take
@@ -119,6 +119,11 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
     @property
     def _multi_label(self) -> bool:
         return self._likelihood.multi_label(self._layout.outputs)
+
+    @property
+    def _widest_promise(self) -> str:
+        """The `side` that exports serve and `audit` judges."""
+        return "lower" if is_less(0, self._table("conformal").censored) is True else "both"
 
     @property
     def _outputs(self) -> tf.Tensor:
@@ -267,7 +272,7 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         Args:
             level: Between 0 and 1.
             side: With "upper" only `high` limits the target, and with "lower" only `low`. The other
-                end is the bound, or infinite.
+                end is the bound, or infinite. Censored targets can guarantee only "lower".
             groups: A label for each row, as given to `conformalize` or `track`, for the level in
                 each group.
             simultaneous: With True, `level` is the chance that all of a row's outputs and unmasked

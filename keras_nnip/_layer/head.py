@@ -49,6 +49,8 @@ class SparseGPHead(keras.layers.Layer):
         bounds: `(low, high)` of the targets, each None, a number or one for each output.
             `predictive()` and the intervals stay within them. `(None, None)` also turns off the
             point mass at an edge that many targets share.
+        censored: With True, each target is a value and a flag: 1 if it was observed, and 0 if the
+            truth is greater. Answers are about the true value. It is for one real output.
         hidden: For subclassed models: the Dense layer, or Sequential of them, that the head
             should apply first.
 
@@ -70,6 +72,7 @@ class SparseGPHead(keras.layers.Layer):
         num_points: int | None = None,
         noise: str | float = "auto",
         bounds: tuple[Any, Any] | None = None,
+        censored: bool = False,
         hidden: keras.layers.Layer | None = None,
         **kwargs: Any,
     ) -> None:
@@ -79,8 +82,8 @@ class SparseGPHead(keras.layers.Layer):
             raise TypeError(f'`hidden` must be a layer, such as Dense(64, "relu"). Got {hidden!r}.')
         self.supports_masking = True
         self._units = check_count("units", units)
-        self._given = Choices(method, likelihood, kernel, num_points, noise, bounds).checked()
-        self._choices = self._given
+        given = Choices(method, likelihood, kernel, num_points, noise, bounds, censored)
+        self._given = self._choices = given.checked()
         self._adopt: bool | str | None = False if units else None
         self._columns: tuple[int, ...] | None = None  # set by `attach`
         # These two names are part of the saved format: weights are filed under them.

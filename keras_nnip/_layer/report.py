@@ -3,8 +3,14 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+from keras_nnip._conformal.guarantees import InForce
 from keras_nnip._core.text import as_json
 from keras_nnip._inference.diagnostics import wild_values
+
+_LEARNT = (
+    "The weights were learnt from `population`, so each level is an estimate, and no guarantee. "
+    "Pass `weights` if you know them."
+)
 
 
 @dataclass(frozen=True)
@@ -15,6 +21,8 @@ class Report:
     The baseline is the best constant variance, or a classifier's own probabilities. The fields
     `predictive_*` score `predictive()`, and the others the Normal or `probs()`. Each of `edges` is
     an output, a least or greatest value that has a point mass, and its share of the targets.
+    `missing` counts each output's NaN among the training targets. `guarantee` is None, "conformal",
+    "weighted" or "tracked". `effective_rows` is how many equal rows the held-out ones are worth.
 
     >>> summary = report(calibrated_model)
     >>> summary.rows, summary.warnings
@@ -39,6 +47,8 @@ class Report:
     predictive_coverage: float | None = None
     predictive_crps: float | None = None
     edges: tuple[tuple[int, float, float], ...] = ()
+    missing: tuple[int, ...] = ()
+    effective_rows: float = 0.0
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain values that strict JSON takes. NaN and infinity become None."""
@@ -58,6 +68,9 @@ class Report:
         wild = wild_values(dict(self.set_aside))
         if self.set_aside and not any(warning.startswith(wild) for warning in self.warnings):
             lines += [wild]
+        if any(self.missing):
+            shown = ", ".join(f"{count:,}" for count in self.missing[:10])
+            lines += [f"Missing targets, by output: {shown}{', ...' * (len(self.missing) > 10)}"]
         if self.edges:
             several = len(self.noise_sd) > 1
             shown = ", ".join(
@@ -78,6 +91,9 @@ class Report:
             lines += [f"Validation rows in the 95% interval: {self.coverage:.1%} ({constant})"]
         if self.guarantee == "conformal":
             lines += [f"Guarantee: conformal, on {self.conformal_rows:,} held-out rows."]
+        elif self.guarantee == "weighted":
+            rows = f"{self.conformal_rows:,} held-out rows, worth {self.effective_rows:,.0f}"
+            lines += [f"Guarantee: weighted for another mix, on {rows}."]
         elif self.guarantee == "tracked":
             lines += ["The intervals are tracked, which is no guarantee."]
         if self.predictive_crps is not None:
@@ -90,14 +106,16 @@ class Report:
         return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 
 
-def make_report(notes: dict[str, Any], guarantee: str | None, conformal_rows: int) -> Report:
+def make_report(notes: dict[str, Any], in_force: InForce) -> Report:
     known: dict[str, Any] = {field.name: notes.get(field.name) for field in fields(Report)}
     known |= {
         "noise_sd": tuple(notes.get("noise_sd", ())),
-        "warnings": (*notes["warnings"], *notes["hints"]),
-        "guarantee": guarantee,
+        "warnings": (*notes["warnings"], *notes["hints"], *in_force.learnt * [_LEARNT]),
+        "guarantee": in_force.guarantee,
         "set_aside": tuple(notes.get("set_aside", {}).items()),
         "edges": tuple(map(tuple, notes.get("edges", ()))),
-        "conformal_rows": conformal_rows,
+        "missing": tuple(notes.get("missing", ())),
+        "conformal_rows": in_force.conformal_rows,
+        "effective_rows": in_force.effective_rows,
     }
     return Report(**known)

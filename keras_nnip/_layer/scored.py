@@ -25,19 +25,31 @@ def _mean_and_sd(dist: Any, for_loss: bool) -> tuple[tf.Tensor, tf.Tensor]:
     return dist.loc, dist._if_ready(dist._whole(tf.sqrt(normal["epistemic"] + normal["noise"])))
 
 
-def _of_distribution(y_true: Any, dist: Any, for_loss: bool) -> tuple[Any, Any]:
+def _of_distribution(y_true: Any, dist: Any, for_loss: bool) -> tuple[Any, Any, Any]:
     mean, sd = _mean_and_sd(dist, for_loss)
     target, centre, sd = map(backend.from_tf, (align(backend.readable(y_true), mean), mean, sd))
     if isinstance(dist, PredictiveNormal) and (output := dist._followed) is not None:
         centre = centre + (output - ops.stop_gradient(output))
-    return target - centre, sd
+    return target, centre, sd
 
 
-def errors(y_true: Any, y_pred: Any, for_loss: bool) -> tuple[Any, Any]:
-    """While a head has no error bars, a metric's sd is NaN, and a loss trains on an sd of 1.
+def errors(y_true: Any, y_pred: Any, for_loss: bool) -> tuple[Any, Any, Any]:
+    """The errors, their sds, and whether each target is known. If it is NaN, its error is 0.
 
-    The sd is None for a plain tensor outside Keras' steps.
+    While a head has no error bars, a metric's sd is NaN, and a loss trains on an sd of 1. The sd is
+    None for a plain tensor outside Keras' steps.
     """
+    target, mean, sd = _compared(y_true, y_pred, for_loss)
+    if tuple(target.shape[-1:]) == (2,) and tuple(mean.shape[-1:]) == (1,):
+        raise ValueError(
+            "These targets are 2 wide, and the output is 1 wide. For censored ones, train with "
+            "losses.CensoredNLL, and score with keras_nnip.audit."
+        )
+    known = ops.logical_not(ops.isnan(target))
+    return ops.where(known, target - mean, 0.0), sd, known
+
+
+def _compared(y_true: Any, y_pred: Any, for_loss: bool) -> tuple[Any, Any, Any]:
     if hasattr(y_pred, "stddev"):
         return _of_distribution(y_true, y_pred, for_loss)
     mean = ops.convert_to_tensor(y_pred)
@@ -51,8 +63,8 @@ def errors(y_true: Any, y_pred: Any, for_loss: bool) -> tuple[Any, Any]:
     unready = ops.full_like(mean, 1 if for_loss else math.nan)
     if phase is Phase.TEST and running and (call := PlainCall.behind(y_pred)):
         sd = call.stddev(running.model, mean)
-        return target - mean, ops.where(ops.isnan(sd), unready, sd)
-    return target - mean, unready if phase is Phase.FIT else None
+        return target, mean, ops.where(ops.isnan(sd), unready, sd)
+    return target, mean, unready if phase is Phase.FIT else None
 
 
 def mask_of(y_pred: Any) -> Any:

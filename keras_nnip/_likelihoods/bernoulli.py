@@ -16,7 +16,7 @@ class Bernoulli(Classifier):
     exclusive = False
 
     def check_targets(self, target: tf.Tensor, outputs: int, bounds: Bounds) -> None:
-        self.require(target, (target >= 0) & (target <= 1), "values from 0 to 1")
+        self.require(target, ~((target < 0) | (target > 1)), "values from 0 to 1")
 
     def memberships(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Rows with no label make one more class. Without labels, the network's own stand in."""
@@ -25,8 +25,10 @@ class Bernoulli(Classifier):
         return row, label
 
     def negative_log_likelihood(self, logits: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
-        each = tf.nn.sigmoid_cross_entropy_with_logits(target, logits)
-        return tf.reduce_sum(each, 1, keepdims=True)
+        """A missing label counts as the mean of its row's others."""
+        each = np.asarray(tf.nn.sigmoid_cross_entropy_with_logits(target, logits))
+        known = np.maximum(np.mean(~np.isnan(target), 1, keepdims=True), 1e-9)
+        return np.nansum(each, 1, keepdims=True) / known
 
     def probs(self, logits: tf.Tensor) -> tf.Tensor:
         return tf.sigmoid(logits)

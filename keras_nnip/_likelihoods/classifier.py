@@ -66,9 +66,10 @@ class Classifier(Likelihood):
         if not tf.reduce_all(valid):
             raise ValueError(
                 f"The targets of a {self.name!r} likelihood must be {wanted}, and these, which run "
-                f"from {np.min(target):g} to {np.max(target):g}, are not. Correct them, or pass "
-                'likelihood="gaussian" for regression. To leave out the rows with some label, give '
-                "them a `sample_weight` of 0, or compile with a Keras loss that has `ignore_class`."
+                f"from {np.nanmin(target):g} to {np.nanmax(target):g}, are not. Correct them, or "
+                'pass likelihood="gaussian" for regression. To leave out a label, make it NaN, '
+                "give its row a `sample_weight` of 0, or compile with a Keras loss that has "
+                "`ignore_class`."
             )
 
     def regressed(self, rows: Rows) -> Rows:

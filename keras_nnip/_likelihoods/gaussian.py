@@ -20,6 +20,7 @@ class Gaussian(Likelihood):
             "the mean's column, as in attach(network, columns=0)."
         )
         advice += (width == 1) * ' For class numbers and logits, pass likelihood="categorical".'
+        advice += ((width, outputs) == (2, 1)) * " For a value and a flag, pass censored=True."
         super().check_width(width, outputs, advice)
 
     def check_targets(self, target: tf.Tensor, outputs: int, bounds: Bounds) -> None:

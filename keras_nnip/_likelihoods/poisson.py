@@ -16,7 +16,7 @@ class Poisson(Gaussian):
 
     def check_targets(self, target: tf.Tensor, outputs: int, bounds: Bounds) -> None:
         values = np.asarray(target)
-        wrong = values[(values < 0) | (values != values.round())]
+        wrong = values[(values < 0) | (np.abs(values - values.round()) > 0)]
         if len(wrong):
             raise ValueError(
                 'The targets of a "poisson" likelihood must be counts: whole numbers from 0 up. '

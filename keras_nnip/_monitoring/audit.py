@@ -19,9 +19,10 @@ from keras_nnip._data.frames import column_named
 from keras_nnip._data.models import by_head, ready_heads
 from keras_nnip._data.new_rows import new_rows
 from keras_nnip._data.reader import Chunk, Labelled, Reader
-from keras_nnip._data.streams import is_stream
 from keras_nnip._format.released import FORMAT_VERSION
+from keras_nnip._graph.losses import check_flags
 from keras_nnip._graph.origins import origins_of
+from keras_nnip._inference.ranges import drawn
 from keras_nnip._layer.checks import check_share, check_shares
 from keras_nnip._layer.decided import require_deciding
 from keras_nnip._layer.distribution import PredictiveNormal
@@ -46,12 +47,14 @@ class Seen(NamedTuple):
     target: Any
     weight: Any
     key: Any  # a hash of the inputs
+    floor: Any  # as in `Rows`, or with no columns
 
 
 def _measure(labelled: Labelled) -> Seen:
     rows = labelled.rows
     key = row_keys(rows.inputs, rows.target[:, :0], labelled.head._view.wiring.raw)
-    return Seen(labelled.distribution(), rows.inputs, labelled.given, rows.weight[:, 0], key)
+    floor = rows.target[:, :0] if rows.floor is None else rows.floor
+    return Seen(labelled.distribution(), rows.inputs, labelled.given, rows.weight[:, 0], key, floor)
 
 
 def _counted(chunk: Chunk) -> tuple[Seen, np.ndarray]:
@@ -65,7 +68,7 @@ def _counted(chunk: Chunk) -> tuple[Seen, np.ndarray]:
 def _standard(model: keras.Model, head: SparseGPHead, x: Any, batch: Any, seen: Seen) -> Standard:
     blocks, notes, wiring = head._state.blocks(), head._state.notes(), head._view.wiring
     origins = origins_of(model, wiring, batch, np.asarray(seen.inputs))
-    leaves = names.leaves_of(model, None if is_stream(x) else x, batch)
+    leaves = names.leaves_of(model, x, batch)
     unseen = [
         np.asarray(blocks["process"].features.categories.unseen)[slot.vocabulary]
         for slot in wiring.slots
@@ -121,7 +124,7 @@ def _are_groups(head: SparseGPHead, labels: np.ndarray | None) -> tuple[bool, li
         known = guarantees.have_own(blocks, group_keys(distinct))
     except ValueError:  # Segments may have labels that groups may not.
         return False, []
-    if known.all() or not known.any() or guarantees.in_force(blocks)[0] == "tracked":
+    if known.all() or not known.any() or guarantees.in_force(blocks).guarantee == "tracked":
         return bool(known.any()), []
     return False, [
         f"The segment {distinct[known.argmin()]!r} was no group of conformalize, so all segments "
@@ -148,7 +151,8 @@ class _Auditor:
         self._known, self._repeats = blocks["reference"].inputs, np.zeros(2)
         self._standard, self._guarantee = standard, guarantees.in_force(blocks)
         self._inputs, self._decisions, self._rows = InputCounts(standard), DecisionSums(asked), 0
-        checked, outputs = self._guarantee[1] or standard.validation_rows, setup.layout.outputs
+        checked = round(self._guarantee.effective_rows) or standard.validation_rows
+        self._censored, outputs = 0, setup.layout.outputs
         self._outcomes = [OutcomeSums(setup, asked, checked, grouped)]
         self._performance: Errors | Guesses = Errors(notes.get("error_factors", (1, 1)))
         if setup.likelihood.takes_logits:
@@ -156,17 +160,23 @@ class _Auditor:
             # Only all the rows can tell whether the groups are the labels.
             self._outcomes += [OutcomeSums(setup, asked, checked, False)] if grouped else []
 
+    def _targets(self, seen: Seen) -> np.ndarray:
+        """A censored one is a draw from above its floor (Haider et al., 2020)."""
+        check_flags(~np.isposinf(seen.floor))
+        if self._setup.likelihood.takes_logits and seen.target.shape[1]:
+            self._setup.check_targets(tf.constant(seen.target[np.isfinite(seen.target).any(1)]))
+        if not (censored := np.isfinite(seen.floor)).any():
+            return seen.target
+        self._censored += int(censored.sum())
+        return np.where(censored, drawn(seen.dist.predictive(), seen.floor, seen.key), seen.target)
+
     def add(self, seen: Seen, rows: np.ndarray) -> None:
         (distinct, row), dist = np.unique(rows, return_inverse=True), seen.dist
         labels = None if self._labels is None else self._labels[rows]
-        novelty, known = np.asarray(dist.novelty()), np.isfinite(seen.target).all(1)
+        novelty, target = np.asarray(dist.novelty()), self._targets(seen)
         sound = np.isfinite(np.asarray(dist.mean()) + novelty).all(1)
-        scored, target = (
-            sound & known & bool(seen.target.shape[1]),
-            np.where(known[:, None], seen.target, 0),
-        )
-        if self._setup.likelihood.takes_logits and target.shape[1]:
-            self._setup.check_targets(tf.constant(target[known]))
+        target = np.where(np.isfinite(target) & sound[:, None], target, np.nan)
+        scored = ~np.isnan(target).all(1)
         self._rows += len(distinct)
         self._repeats += self._known.repeats(seen.key)
         self._inputs.add(seen.inputs.astype(float), novelty[:, 0])
@@ -185,7 +195,7 @@ class _Auditor:
         found = drift.warnings + outcomes.warnings() + ([] if overall.coverage is None else notes)
         found += self._decisions.warnings()
         evidence = Evidence(
-            *self._guarantee,
+            *self._guarantee[:2],
             outcomes.grouped,
             self._standard.rows,
             self._standard.validation_rows,
@@ -200,6 +210,9 @@ class _Auditor:
             tuple(outcomes.classes.values()),
             self._decisions.promises,
             tuple((*pair, rows) for pair, rows in self._performance.confusion.items()),
+            outcomes.output_rows,
+            self._guarantee.learnt,
+            self._censored,
         )
         return Audit(
             rows=self._rows,
@@ -253,7 +266,8 @@ def audit(
     Args:
         model: A calibrated model.
         x: New rows, in any form that `fit` takes. Each counts once, unless its weight is 0.
-        y: Their targets, if they are known. Rows whose target is NaN are not scored.
+        y: Their targets, if they are known. One that is NaN is not scored, and a censored one
+            counts as a draw from `predictive()` above its value.
         by: A label for each row, or the name of a column of `x`, for figures by segment. If
             the labels are groups of `conformalize` or `track`, each is judged by its own intervals.
         level: Of the intervals, or of a classifier's sets.

@@ -30,7 +30,9 @@ class DecisionSums:
             if scored.any():
                 true, guess = true_classes(dist, target), np.argmax(dist._logits("audit")[0], 1)
                 right = taken & (true if taken.ndim > 1 else true[range(len(guess)), guess])
-            sums = [weight @ taken, (weight * scored) @ taken, (weight * scored) @ right]
+            known = scored if taken.ndim == 1 else scored[:, None]
+            known = ~np.isnan(target) if dist._multi_label and scored.any() else known
+            sums = [weight @ taken, weight @ (known & taken), weight @ (known & right)]
             self._sums[name] = self._sums.get(name, 0) + np.array(sums)
 
     def warnings(self) -> list[str]:

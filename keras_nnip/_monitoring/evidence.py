@@ -65,7 +65,7 @@ class Evidence(NamedTuple):
     moved: tuple[Moved, ...]
     curve: tuple[Point, ...]
     trials: tuple[Trial, ...]  # overall, and then by segment
-    output_coverages: tuple[float, ...]
+    output_coverages: tuple[float | None, ...]
     seen_before: bool  # whether more rows repeat those of the calibration than chance would give
     title: str  # the model, and the day
     versions: tuple[tuple[str, str], ...]
@@ -73,6 +73,9 @@ class Evidence(NamedTuple):
     classes: tuple[Promise, ...] = ()
     decisions: tuple[Promise, ...] = ()
     confusion: tuple[tuple[int, int, int], ...] = ()  # a true class, the network's, and their rows
+    output_rows: tuple[float, ...] = ()  # the independent ones that have each output
+    learnt: bool = False  # whether a "weighted" guarantee's weights were
+    censored: int = 0  # how many targets were
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,13 @@ class Findings:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Fields that a pickle lacks get their defaults."""
         Findings.__init__(self, **state)
+
+    def _censoring_sentence(self) -> str:
+        count = self._evidence.censored if self._evidence else 0
+        return bool(count) * (
+            f"{count:,} targets are censored. Each counts as the model's own guess above its "
+            "value, so these figures lean towards the model."
+        )
 
     def _drift_sentence(self) -> str:
         p = self.drift_p_value

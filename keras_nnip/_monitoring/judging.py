@@ -1,5 +1,6 @@
 """How each row's interval or set did against its target."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,15 +21,15 @@ class Asked(NamedTuple):
 
 
 class Judgement(NamedTuple):
-    """With a row for each entry. Where a target is not finite it means nothing."""
+    """With a row for each entry. Where that has no known target, it means nothing."""
 
-    tried: np.ndarray  # [N], the entry's weight in coverage
-    score: np.ndarray  # [N]
+    score: np.ndarray  # [N], over its known targets
     size: np.ndarray  # [N], the intervals' mean width, or how many classes the set has
     open: np.ndarray  # [N], the share of its intervals or sets that rule nothing out
-    covered: np.ndarray  # [N, K] or [N, 1], how much of `tried`
-    rank: np.ndarray  # the same shape: its targets' mid-ranks
-    # For the reliability curve, each [N, any]: stated chances, and how far each came true.
+    tried: np.ndarray  # [N, K] or [N, 1], the weights in coverage
+    covered: np.ndarray  # the same shape: how much of those
+    rank: np.ndarray  # the same shape: its targets' mid-ranks, or 0
+    # For the reliability curve, each [N, any]: stated chances, and how far each came true, or NaN.
     promised: np.ndarray
     happened: np.ndarray
     # Each [N, classes]: the true classes of the sets that were judged, and those sets.
@@ -45,20 +46,27 @@ def true_classes(dist: PredictiveNormal, target: np.ndarray) -> np.ndarray:
 
 
 def _intervals(dist: PredictiveNormal, target: np.ndarray, level: float, groups: Any) -> Judgement:
-    predictive, (least, most) = dist.predictive(), dist._table("bounds")
-    low, high = map(np.asarray, dist.interval(level, groups=groups))
+    predictive, (least, most), known = dist.predictive(), dist._table("bounds"), ~np.isnan(target)
+    interval = partial(dist.interval, side=dist._widest_promise, groups=groups)
+    low, high = map(np.asarray, interval(level))
     levels, no_classes = np.arange(1, 10) / 10, np.zeros((len(target), 0), bool)
-    others = (map(np.asarray, dist.interval(each, groups=groups)) for each in levels)
+    others = (map(np.asarray, interval(each)) for each in levels)
+
+    def mean(values: np.ndarray) -> np.ndarray:
+        return np.sum(values, 1, where=known) / np.maximum(known.sum(1), 1)
+
     return Judgement(
-        tried=np.ones(len(target)),
-        score=crps(predictive, target, EVEN_IN_Z).mean(1),
+        tried=known,
+        score=mean(crps(predictive, target, EVEN_IN_Z)),
         size=np.mean(high - low, 1),
         open=np.mean((low <= least) & (most <= high), 1),
         covered=(low <= target) & (target <= high),
         # The mid-rank is `(P(Y < y) + P(Y ≤ y)) / 2`.
-        rank=np.mean(special.ndtr(np.asarray(predictive._scores(target), float)), 0),
+        rank=np.where(
+            known, special.ndtr(np.asarray(predictive._scores(target), float)).mean(0), 0
+        ),
         promised=np.tile(levels, (len(target), 1)),
-        happened=np.stack([np.mean((a <= target) & (target <= b), 1) for a, b in others], 1),
+        happened=np.stack([mean((a <= target) & (target <= b)) for a, b in others], 1),
         true=no_classes,
         sets=no_classes,
     )
@@ -82,12 +90,12 @@ def _sets(
         shares = true / np.maximum(np.bincount(row, true.sum(1)), 1)[row, None]
         shares *= len(row) / (row.max() + 1)
     return Judgement(
-        tried=shares.sum(1),
+        tried=shares.sum(1, keepdims=True),
         score=np.ravel(likelihood.negative_log_likelihood(logits, tf.cast(target, tf.float64))),
         size=sets.sum(1),
         open=sets.min(1),
         covered=np.sum(shares * sets, 1, keepdims=True),
-        rank=np.full((len(target), 1), 0.5),
+        rank=shares.sum(1, keepdims=True) / 2,
         promised=promised,
         happened=happened,
         true=true,
@@ -98,7 +106,7 @@ def _sets(
 def judge(
     dist: PredictiveNormal, target: np.ndarray, row: np.ndarray, asked: Asked, groups: Any
 ) -> Judgement:
-    """`row` is each entry's sequence, and the `target` is finite."""
+    """`row` is each entry's sequence, and the `target` is NaN where it is not known."""
     if dist._likelihood.takes_logits:
         return _sets(dist, target, row, asked, groups)
     return _intervals(dist, target, asked.level, groups)

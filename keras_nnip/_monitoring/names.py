@@ -11,6 +11,7 @@ from keras_nnip._core import names
 from keras_nnip._data.frames import by_name
 from keras_nnip._data.models import paths_of
 from keras_nnip._data.naming import Names
+from keras_nnip._data.streams import is_stream
 from keras_nnip._graph.origins import Origin, spans
 from keras_nnip._graph.wiring import Wiring
 
@@ -54,7 +55,7 @@ class Leaf(NamedTuple):
 
 def leaves_of(model: keras.Model, given: Any, batch: Any) -> list[Leaf]:
     """`given` is the user's `x`, and `batch` its first batch of tensors, in the model's order."""
-    given, known = by_name(model, given), Names.of(model)
+    given, known = by_name(model, None if is_stream(given) else given), Names.of(model)
     orders = known.orders(model, given)
     tensors, own = keras.tree.flatten(batch), keras.tree.flatten(given)
     own = own if len(own) == len(tensors) else len(tensors) * [None]

@@ -13,6 +13,7 @@ from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._monitoring.evidence import FLAG_LEVEL, Point, Promise, Segment, Trial
 from keras_nnip._monitoring.judging import Asked, judge
 from keras_nnip._monitoring.page.verdict import WARNING_LEVEL, tolerance
+from keras_nnip._monitoring.performance import share
 
 _LEAST_OFFSET = 0.3  # in sd. It costs a 90% interval 1.5 points.
 # A rare count's sd is many times its mean, so its total is judged too, from this share on.
@@ -28,12 +29,13 @@ _BINS, _LEAST_IN_BIN = 10, 10  # of the reliability curve
 # Segments with one class each are taken for the labels if they have this many rows on average.
 _LEAST_IN_PURE_SEGMENT = 5
 # The sums that are kept for each segment.
-_ROWS, _POSITIONS, _FLAGGED, _BROKEN, _SCORED, _TRIED, _SCORE, _SIZE, _OPEN, _COVERED = range(10)
+_ROWS, _POSITIONS, _FLAGGED, _BROKEN, _SCORED = range(5)
+_KNOWN, _SCORE, _SIZE, _OPEN, _TRIED, _COVERED = range(5, 11)
 
 
 def _segment(sums: np.ndarray) -> Segment:
     coverage = float(sums[_COVERED] / sums[_TRIED]) if sums[_TRIED] else None
-    score = float(sums[_SCORE] / sums[_SCORED]) if sums[_SCORED] else None
+    score = float(sums[_SCORE] / sums[_KNOWN]) if sums[_SCORED] else None
     flagged = float(sums[_FLAGGED] / sums[_POSITIONS])
     return Segment(round(sums[_ROWS]), flagged, coverage, score)
 
@@ -47,31 +49,40 @@ class OutcomeSums:
         self._by_class = np.zeros((2, 1))  # the entries that have each class, and those covered
         self._sums: dict[Hashable, np.ndarray] = {}
         self._total, self._labelled = np.zeros(()), False
-        self._by_output = np.zeros((2, 1))  # the sums of what was covered, and of the mid-ranks
+        self._by_output = np.zeros((3, 1))  # the sums of what was tried and covered, and of ranks
         self._counts = np.zeros(3)  # the sums of the counts, of their means, and of squared errors
         self._bins = np.zeros((3, _BINS))  # the sums of the promises, of what happened, and of 1
 
     def _judged(
         self, dist: Any, target: np.ndarray, row: np.ndarray, labels: Any, scored: np.ndarray
     ) -> list[np.ndarray]:
-        """The columns from `_TRIED` on. It adds to the sums that are not kept by segment."""
+        """The columns from `_KNOWN` on. It adds to the sums that are not kept by segment."""
         likelihood = self._setup.likelihood
         judged = judge(dist, target, row, self._asked, labels if self.grouped else None)
-        *columns, covered, rank, promised, happened, true, sets = judged
-        self._by_output = self._by_output + np.sum([covered[scored], rank[scored]], 1)
+        score, size, unlimited, tried, covered, rank, promised, happened, true, sets = judged
+        self._by_output = self._by_output + np.sum([v[scored] for v in (tried, covered, rank)], 1)
+        known = ~np.isnan(target)
         self._by_class = self._by_class + np.sum([true[scored], (true & sets)[scored]], 1)
         if labels is not None and true.size and not dist._multi_label:
             self._pairs.update(zip(labels[scored], true[scored].argmax(1).tolist(), strict=True))
         if likelihood.counts:
-            found, mean = (
-                np.sum(each, 1)[scored] for each in (target, dist.predictive().mean().numpy())
-            )
+            both = target, dist.predictive().mean().numpy()
+            found, mean = (np.sum(each, 1, where=known)[scored] for each in both)
             errors = np.bincount(row[scored], found - mean)
             self._counts += found.sum(), mean.sum(), errors @ errors
-        promised, happened = promised[scored].ravel(), happened[scored].ravel()
+        promised, happened = (
+            v[scored[:, None] & ~np.isnan(happened)] for v in (promised, happened)
+        )
         place = np.minimum(_BINS * promised + 1e-6, _BINS - 1).astype(int)
         self._bins += [np.bincount(place, each, _BINS) for each in (promised, happened, None)]
-        return [*columns, covered.mean(1)]
+        return [
+            known.mean(1),
+            score * known.mean(1),
+            size,
+            unlimited,
+            tried.mean(1),
+            covered.mean(1),
+        ]
 
     def add(
         self,
@@ -112,10 +123,14 @@ class OutcomeSums:
         return {label: _segment(self._sums[label]) for label in labels}
 
     @property
-    def output_coverages(self) -> tuple[float, ...]:
+    def output_coverages(self) -> tuple[float | None, ...]:
         """Each one's, if there are several."""
-        covered, tried = self._by_output[0], self._total[_TRIED]
-        return tuple((covered / tried).tolist()) if tried and len(covered) > 1 else ()
+        tried, covered, _ = self._by_output
+        return tuple(map(share, covered, tried)) if tried.any() and len(tried) > 1 else ()
+
+    @property
+    def output_rows(self) -> tuple[float, ...]:
+        return tuple(self._output_sizes()[1].tolist()) if self.output_coverages else ()
 
     @property
     def classes(self) -> dict[int, Promise]:
@@ -163,7 +178,12 @@ class OutcomeSums:
         tried = sums[_TRIED] or sums[_SCORED]
         return max(self._checked / length, _LEAST_CALIBRATION_ROWS), tried / length
 
-    def _too_few(self, coverage: float | None, sizes: tuple[float, float], tests: int) -> bool:
+    def _output_sizes(self) -> np.ndarray:
+        """`[2, K]`: the same for each output. It is taken to have been missing as often before."""
+        tried = self._by_output[0]
+        return np.outer(self._sizes(self._total), np.maximum(tried, 1e-9) / max(tried.mean(), 1e-9))
+
+    def _too_few(self, coverage: float | None, sizes: Any, tests: int) -> bool:
         if coverage is None or coverage > self._level - tolerance(self._level):
             return False
         misses = np.array(1 - self._level), np.array(1 - coverage)
@@ -192,15 +212,16 @@ class OutcomeSums:
 
     def _offsets(self) -> list[str]:
         """Under a right forecast the mid-ranks have mean 1/2, and a variance of at most 1/12."""
-        ranks, (m, n) = self._by_output[1] / self._total[_SCORED], self._sizes(self._total)
+        (tried, _, ranks), (m, n) = self._by_output, self._sizes(self._total)
+        ranks = (ranks + 0.5e-9) / (tried + 1e-9)
         remedy = "Check their units, or train and calibrate on recent rows."
         found, expected, squares = self._counts
         chance = -special.ndtri(WARNING_LEVEL / 2) * np.sqrt(squares * (1 + n / m))
         if abs(found - expected) > max(chance, _LEAST_EXCESS * expected):
             totals = f"{found:,.0f}, where {expected:,.0f} were expected"
             return [f"The targets total {totals}. {remedy}"]
-        worst = int(np.argmax(np.abs(ranks - 0.5)))
-        score = abs(ranks[worst] - 0.5) / np.sqrt((1 / m + 1 / n) / 12)
+        scores = np.abs(ranks - 0.5) / np.sqrt(np.sum(1 / self._output_sizes(), 0) / 12)
+        score, worst = scores.max(), int(scores.argmax())
         size = abs(np.sqrt(2) * special.ndtri(np.clip(ranks[worst], 1e-3, 1 - 1e-3)))
         if 2 * special.ndtr(-score) * len(ranks) >= WARNING_LEVEL or size < _LEAST_OFFSET:
             return []
@@ -224,8 +245,12 @@ class OutcomeSums:
             found += [f"{lacking:,.0f} rows have NaN or infinity as a target, and are not scored."]
         if self._too_few(self.overall.coverage, self._sizes(sums), 1):
             found += [f"The {hold} {self.overall.coverage:.1%} of the targets. {remedy}"]
-        elif outputs and self._too_few(min(outputs), self._sizes(sums), len(outputs)):
-            worst = f"{min(outputs):.1%} of the targets of output {np.argmin(outputs)}"
+        elif short_outputs := [
+            (coverage, k)
+            for k, coverage in enumerate(outputs)
+            if self._too_few(coverage, self._output_sizes()[:, k], len(outputs))
+        ]:
+            worst = "{:.1%} of the targets of output {}".format(*min(short_outputs))
             found += [f"The {hold} {worst}. {remedy}"]
         found += self._offsets() if sums[_SCORED] else []
         found += self._class_warnings(hold)

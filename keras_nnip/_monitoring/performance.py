@@ -33,7 +33,7 @@ class Errors:
             squared.size,
         )
         if scored.any():
-            errors = np.abs(target - mean)[scored]
+            errors = np.abs(target - mean)[~np.isnan(target)]
             self._observed += np.sum(errors**2), errors.sum(), errors.size
 
     @staticmethod
@@ -69,6 +69,8 @@ class Guesses:
         true = true_classes(dist, target[scored]) if scored.any() else np.zeros_like(own[:0], bool)
         own, probs, judged = own[sound], probs[sound], own[scored]
         if dist._multi_label:
+            if scored.any():
+                judged, true = (each[~np.isnan(target[scored])] for each in (judged, true))
             own, judged = (np.c_[0 * each.ravel(), each.ravel()] for each in (own, judged))
             probs, true = (
                 np.c_[1 - probs.ravel(), probs.ravel()],

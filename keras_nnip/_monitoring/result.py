@@ -85,6 +85,7 @@ class Audit(Findings):
         lines += [f"Rows flagged as unusual: {self.flagged:.1%} (about 5% is usual)"]
         if outcomes := self._outcomes(self):
             lines += [f"Overall, {', and '.join(outcomes)}."]
+        lines += filter(None, [self._censoring_sentence()])
         if self.classes:
             worst = sorted(self.classes.items(), key=lambda item: item[1])[:_CLASSES_SHOWN]
             shown = ", ".join(f"{coverage:.1%} of class {label}" for label, coverage in worst)

@@ -146,7 +146,7 @@ def fit_counts(
 ) -> Counts:
     """By penalised likelihood. Where the prior's `sd` is 0, it stays as it is."""
     centre, sds = np.array(prior), np.array(sd)[:, None]
-    given = bounds, rows.target, rows.relative_weight(), terms
+    given = bounds, rows.target, rows.relative_weight() * rows.presence, terms
 
     def cost(at: np.ndarray) -> tuple[float, np.ndarray]:
         total, gradient = _nll(centre + sds * at.reshape(centre.shape), *given)

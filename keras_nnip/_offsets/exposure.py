@@ -38,8 +38,9 @@ class Exposure(NamedTuple):
     @classmethod
     def of(cls, rows: Rows, known_noise: bool, rectified: bool) -> "Exposure":
         """The power of greatest likelihood. Where the rows cannot tell, it is a count's: a half."""
-        size, squares = np.abs(rows.query.factor), np.square(rows.target - rows.mean)
-        weight = rows.relative_weight() * ~_idle(rows, rectified)
+        size, squares = np.abs(rows.query.factor), np.square(rows.closest(rows.mean) - rows.mean)
+        known = rows.relative_weight() * rows.exact
+        weight = known * ~_idle(rows, rectified)
         if not weight.any(0).all():
             raise ValueError(
                 "An exposure or a last ReLU makes the prediction 0 in every row, so the network's "
@@ -56,7 +57,7 @@ class Exposure(NamedTuple):
         ]
         power = _POWERS[np.argmin(costs, 0)] * (not known_noise)
         unit = np.sum(weight * np.exp((1 - power) * logs), 0) / count
-        idle = rows.relative_weight() * (size == 0) * (not known_noise)
+        idle = known * (size == 0) * (not known_noise)
         floor = np.sum(idle * squares, 0) / (idle.sum(0) + _TINY) / variance(power)
         slope = _LEAST_SLOPE * (not known_noise)
         return cast(
@@ -71,22 +72,22 @@ class Exposure(NamedTuple):
         return tf.maximum(tf.maximum(self.floor, grown), self.slope * size) + _TINY**0.5
 
     def removed(self, rows: Rows) -> Rows:
-        """The rows as the GP sees them. Those that are idle in all outputs are left out."""
-        dtype, exact = rows.mean.dtype, rows.in_float64()
+        """The rows as the GP sees them. A target that is idle counts as missing."""
+        exact, idle = rows.in_float64(), _idle(rows, bool(self.rectified))
         rest, _, factor = np.split(np.asarray(exact.offsets), 3, 1)
-        errors = np.array((exact.target - exact.mean) / self.noise_sd(factor))
-        idle = _idle(exact, bool(self.rectified))
-        for column, gaps in zip(errors.T, idle.T, strict=True):
-            # Where only some of a row's outputs are idle, errors of 0 would pass for low noise.
-            column[gaps] = np.resize(column[~gaps], gaps.sum())
-        rows = rows._replace(mean=tf.cast(rest, dtype), target=tf.constant(rest + errors, dtype))
-        return rows.take(np.flatnonzero(~idle.all(1))) if idle.any() else rows
+        target, floor = (
+            np.where(idle, unknown, rest + (values - exact.mean) / self.noise_sd(factor))
+            for values, unknown in ((exact.target, np.nan), (exact.floor, -np.inf))
+        )
+        found = cast({"mean": rest, "target": target, "floor": floor}, rows.mean.dtype)
+        return rows._replace(**found).informative()
 
     def restored(self, rows: Rows) -> Rows:
         """The inverse of `removed`, to within rounding."""
         rest, shift, factor = tf.split(rows.offsets, 3, 1)
-        mean = shift + factor * rest
-        return rows._replace(mean=mean, target=mean + self.noise_sd(factor) * (rows.target - rest))
+        mean, sd = shift + factor * rest, self.noise_sd(factor)
+        target, floor = (mean + sd * (values - rest) for values in (rows.target, rows.floor))
+        return rows._replace(mean=mean, target=target, floor=floor)
 
     def scaled(self, moments: Moments, factor: tf.Tensor) -> Moments:
         """Those of the whole prediction, from those of `g`."""

@@ -22,14 +22,18 @@ from keras_nnip._predictive.regression import LocationScale, latent
 def _measured(parts: tuple[LocationScale, Features], rows: Rows, counts: bool) -> list[tf.Tensor]:
     """The rows' coordinates, their weights, and what the smoother's means have yet to learn.
 
-    At far rows, the two means' disagreement is fitted to 0, and `revisited` to 1.
+    At far rows, the two means' disagreement is fitted to 0, and `revisited` to 1. Where an output
+    is missing, its centre stays, and it lies as far beyond the data as before.
     """
     (block, features), rows = parts, rows.in_float64()
     embedded = features.embed(rows.inputs)
     terms = block.terms(embedded, latent(rows.mean, counts))
     far = tf.cast(terms.nearest > block.smoother.radius, tf.float64)
     errors = block.standardise(latent(rows.target, counts)) - terms.centre
-    wanted = [errors, -terms.disagreement * far, 0 * errors, (1 - terms.revisited) * far]
+    known = tf.cast(rows.floor != -np.inf, tf.float64)
+    unmeasured = (1 - known) * block.smoother.beyond(terms.nearest) - known * terms.unmeasured
+    wanted = [known * errors, -terms.disagreement * far, 0 * errors, unmeasured]
+    wanted += [(1 - terms.revisited) * far]
     return [embedded, rows.weight * features.weight_scale, tf.concat(wanted, 1)]
 
 
@@ -84,7 +88,7 @@ class Absorber(NamedTuple):
         block, basis = self.block, self.block.smoother.in_use()
         errors = _measured(self[:2], rows, self.counts)[2][:, : len(block.ridge)]
         own = basis.coefficients(block.weights[:, : len(block.ridge)])
-        residual = total * weighted_mean(tf.square(errors), rows.weight)
+        residual = total * weighted_mean(tf.square(errors), rows.target_weight)
         residual += block.ridge * tf.reduce_sum(tf.square(own), 0)
         return block._replace(evidence=tf.stack([residual, total + 0 * residual]))
 
@@ -113,7 +117,7 @@ class Absorber(NamedTuple):
             gram += pad_to(sums.gram - own.gram[:size, :size], *gram.shape)
             cross = pad_to(sums.cross - own.cross[:size], *own.cross.shape)
         solver, moved, count = Solver(gram + own.gram), (cross + own.cross)[:, :-1], len(ridge)
-        means = solver.solve(moved, np.tile(ridge, 3)).numpy()
+        means = solver.solve(moved, np.tile(ridge, 4)).numpy()
         (residual, before), total = np.asarray(block.evidence), sums or own
         residual = residual + total.squares[:count] - np.sum(means * moved, 0)[:count]
         evidence = np.stack([residual, before + total.rows]) * (before > 0)
@@ -128,7 +132,7 @@ class Absorber(NamedTuple):
             all_cross = solver.gram @ now + ridge * now
             ridge, evidence[0] = _ridge(recipe, solver, all_cross, ridge, evidence)
             means[:, :count] = solver.solve(all_cross, ridge) - was
-        means *= np.r_[np.broadcast_to(outputs, ridge.shape), np.ones(2 * count)]
+        means *= np.r_[np.broadcast_to(outputs, ridge.shape), np.ones(3 * count)]
         # The Gram matrix and `revisited` would show a far row by itself, so they get the blends.
         gram, revisited = gram + hidden.gram, (cross + hidden.cross)[:, -1:]
         if np.any(revisited):

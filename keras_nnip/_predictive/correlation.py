@@ -24,10 +24,23 @@ class Correlation(NamedTuple):
     loadings: Any  # [K, rank], L
 
 
-def loadings_of(recipe: CorrelationRecipe, errors: np.ndarray, weight: np.ndarray) -> np.ndarray:
+def _pairwise(errors: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """`[K, K]`: made-up errors, with the correlation that each pair has where both are known."""
+    errors, known = errors * known, known.astype(float)
+    squares, rows = np.square(errors).T @ known, known.T @ known
+    correlation = errors.T @ errors / np.sqrt(squares * squares.T + 1e-100) * rows / (rows + 2)
+    np.fill_diagonal(correlation, 1)
+    values, vectors = np.linalg.eigh(correlation)
+    return (vectors * np.sqrt(np.maximum(values, 0))).T
+
+
+def loadings_of(
+    recipe: CorrelationRecipe, errors: np.ndarray, weight: np.ndarray, known: Any = True
+) -> np.ndarray:
     """Probabilistic PCA of errors `[n, K]`. They are not centred: a shared bias adds up too."""
     n, outputs = errors.shape
     errors = errors * np.sqrt(weight)
+    errors = errors if np.all(known) else _pairwise(errors, known)
     errors /= np.maximum(np.linalg.norm(errors, axis=0), 1e-100)
     _, singular, axes = np.linalg.svd(errors, full_matrices=False)
     rank = min(RANK, outputs - 1, max(1, n // recipe.rows_per_factor))
@@ -40,15 +53,15 @@ def fit_correlation(problem: Problem, blocks: Blocks) -> Correlation | None:
     if problem.setup.layout.variances == 1:
         return None
     recipe, validation = problem.recipe.correlation, problem.validation_rows
-    enough = recipe.least_validation_rows
-    rows = validation if validation and validation.size >= enough else problem.training_rows
+    enough = validation and np.sum(~validation.missing.any(1)) >= recipe.least_validation_rows
+    rows = validation if validation and enough else problem.training_rows
     if rows.mean.shape[1] > recipe.most_side:
         rows = rows.last(recipe.most_side)
     unseen = blocks.get("unseen", blocks["predictive"]) if problem.setup.layout.full else None
     moments = Answers(problem.setup, blocks["process"], unseen, rows).normal
     errors = tf.math.divide_no_nan(rows.target - rows.mean, tf.sqrt(moments.variance))
     errors = np.clip(errors, -recipe.largest_error, recipe.largest_error)
-    loadings = loadings_of(recipe, errors, rows.weight.numpy())
+    loadings = loadings_of(recipe, errors, rows.weight.numpy(), ~rows.missing)
     return Correlation(tf.constant(rows.size, tf.float64), tf.constant(loadings))
 
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from keras_nnip._core.recipe import Recipe
 from keras_nnip._core.rounding import is_on
+from keras_nnip._core.rows import Rows, average
 from keras_nnip._gp.problem import Problem
 from keras_nnip._likelihoods.johnson_su import Warped
 
@@ -29,12 +30,12 @@ class Edges(NamedTuple):
     def of(cls, problem: Problem, bounds: np.ndarray, wanted: bool) -> "Edges":
         recipe = problem.recipe.predictive
         rows = [each for each in (problem.training_rows, problem.validation_rows) if each]
-        target, key = (np.concatenate([getattr(r, f) for r in rows]) for f in ("target", "key"))
-        weight = np.concatenate([each.relative_weight()[:, 0] for each in rows])
-        ends = np.stack([target.min(0), target.max(0)])
-        different = np.unique(key, return_index=True)[1]
-        on_end = target[:, None] == ends
-        shares = np.average(on_end, 0, weight)
+        both = Rows.concat([each._replace(weight=each.relative_weight()) for each in rows])
+        target, exact = both.closest(-np.inf), both.exact
+        ends = np.stack([target.min(0, where=exact, initial=np.inf), target.max(0)])
+        different = np.unique(both.key, return_index=True)[1]
+        on_end = (target[:, None] == ends) & exact[:, None]
+        shares = average(on_end, both.target_weight[:, None])
         # Some one row is always the least, and among a few it is a large share.
         shared = on_end[different].sum(0) >= min(recipe.least_edge_rows, len(different) / 4)
         found = wanted & shared & (shares >= recipe.least_edge_share) & (ends[0] < ends[1])

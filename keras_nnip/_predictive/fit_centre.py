@@ -6,9 +6,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.layout import MAX_AXES
-from keras_nnip._core.linalg import cast
+from keras_nnip._core.linalg import cast, with_columns
 from keras_nnip._core.recipe import PredictiveRecipe
-from keras_nnip._core.rows import Rows
+from keras_nnip._core.rows import Rows, average
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import Features
 from keras_nnip._gp.sparse import Sums
@@ -17,12 +17,11 @@ from keras_nnip._predictive.regression import LocationScale, Terms, latent
 from keras_nnip._predictive.ridge import Means, RidgeSearch
 from keras_nnip._predictive.smoother import ramp_count
 from keras_nnip._predictive.smoothing import Agree, Smoothing
+from keras_nnip._predictive.unmeasured import fit_unmeasured
 
 _LEAST_ERROR = 1e-6
 
-
-def _mean(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    return np.average(values, 0, weight[:, 0])
+Searches = list[tuple[RidgeSearch, tf.Tensor | None]]  # each with its `cross`
 
 
 def _network_weight(problem: Problem, own: np.ndarray, network: np.ndarray) -> np.ndarray:
@@ -30,7 +29,8 @@ def _network_weight(problem: Problem, own: np.ndarray, network: np.ndarray) -> n
 
     The more parameters a network has for each row, the less its small training error counts.
     """
-    layout, size = problem.setup.layout, problem.independent_rows
+    layout = problem.setup.layout
+    size = problem.independent_rows * problem.training_rows.presence.mean(0)
     if not problem.network.raw_inputs or layout.coordinates > MAX_AXES or layout.ids:
         return np.ones_like(own)  # The network sees inputs that the smoother does not.
     discounted = own * (network / own) ** (1 / (1 + problem.network.parameters / size))
@@ -46,7 +46,7 @@ def _stacked(
     found, prior = np.zeros(columns.shape[1:]), recipe.centre_prior * np.eye(columns.shape[2])
     for _ in range(recipe.stacking_steps):
         sizes = np.abs(errors - np.sum(columns * found, 2))
-        usual = _mean(sizes, weight) + _LEAST_ERROR
+        usual = average(sizes, weight) + _LEAST_ERROR
         pull = columns * (weight / (usual * np.maximum(sizes, usual)))[..., None]
         curvature = np.einsum("nkp,nkq->kpq", pull, columns) + prior
         found = np.linalg.solve(curvature, np.einsum("nkp,nk->kp", pull, errors)[..., None])[..., 0]
@@ -77,8 +77,8 @@ class CentreSmoothing(Smoothing):
         self.target_sd = features.target_scale.numpy()
         if counts:
             y, weight = latent(rows.target, counts).numpy(), rows.relative_weight()
-            self.target_mean = _mean(y, weight)
-            self.target_sd = np.sqrt(_mean((y - self.target_mean) ** 2, weight) + 1 / rows.size)
+            self.target_mean = average(y, weight)
+            self.target_sd = np.sqrt(average((y - self.target_mean) ** 2, weight) + 1 / rows.size)
         self.y = self._standardised(rows.target).numpy()
         super().__init__(problem, features, self.y, ramp_count(problem.setup.layout), agree)
         # By the absolute error, rare counts would be best foretold by interpolating their zeros.
@@ -86,9 +86,37 @@ class CentreSmoothing(Smoothing):
         # μ_y from the sample alone. Its errors at all the rows show where errors are large.
         self.sample_means = self.on_sample.fit(self.y, power=self._power)
         self._drop_ramps_that_mislead(agree)
-        weight, usual = self.on_sample.weight, np.abs(self.y - self.sample_means.without_row)
-        self._floor = problem.recipe.predictive.error_floor * (_mean(usual, weight) + _LEAST_ERROR)
-        self._usual_log_error = _mean(np.log(usual + self._floor), weight)
+        self._on_sample = [self.search(None, among) for among in (None, *self.subsets(rows))]
+        self.sample_means = self._each(self._on_sample, self.y, 0, self.sample_means)
+        weight = self.on_sample.weight * rows.presence
+        usual = np.abs(self.y - self.sample_means.without_row)
+        self._floor = problem.recipe.predictive.error_floor * (
+            average(usual, weight) + _LEAST_ERROR
+        )
+        self._usual_log_error = average(np.log(usual + self._floor), weight)
+
+    def subsets(self, rows: Rows) -> list[np.ndarray]:
+        return [np.flatnonzero(~rows.missing[:, own].any(1)) for own in self.problem.seldom_known]
+
+    def _each(
+        self, searches: Searches, targets: np.ndarray, kind: int, shared: Means | None = None
+    ) -> Means:
+        """Means of one `kind` of `targets`. An output that is seldom known has its own search."""
+        power, first = 2 if kind == 2 else self._power, kind * targets.shape[1]
+
+        def fit(search: RidgeSearch, cross: Any, rows: Any, outputs: np.ndarray) -> Means:
+            cross = None if cross is None else tf.gather(cross, first + outputs, axis=1)
+            return search.fit(targets[rows][:, outputs], cross, power)
+
+        means = shared or fit(*searches[0], slice(None), np.arange(targets.shape[1]))
+        for (search, cross), outputs in zip(searches[1:], self.problem.seldom_known, strict=True):
+            own = fit(search, cross, search.among, outputs)
+            for name in ("without_row", "without_input"):
+                at_all_rows = getattr(means, name)[:, outputs]
+                at_all_rows[search.among] = getattr(own, name)
+                own = own._replace(**{name: at_all_rows})
+            means = with_columns(means, own, outputs)
+        return means
 
     def _standardised(self, values: tf.Tensor) -> tf.Tensor:
         return (latent(values, self.counts) - self.target_mean) / self.target_sd
@@ -99,11 +127,11 @@ class CentreSmoothing(Smoothing):
         if not (count := len(both.basis.places) - len(basis.places)):
             return
         design, gram = both.design[:, count:], both.solver.gram[count:, count:]
-        search = RidgeSearch(self.problem, basis, design, both.weight, gram, whole=True)
+        search = RidgeSearch(self.problem, basis, design, both.weight, gram)
         means = search.fit(self.y, power=self._power)
         weight = search.weight * self.problem.repeats.once
         without, with_them = (
-            _mean(np.abs(self.y - each.without_input), weight).sum()
+            average(np.abs(self.y - each.without_input), weight).sum()
             for each in (means, self.sample_means)
         )
         margin = self.problem.recipe.predictive.smoother.ramp_margin
@@ -118,42 +146,45 @@ class CentreSmoothing(Smoothing):
         errors = y - self.on_sample.basis.gp.means(design, self.sample_means.coefficients)
         return tf.concat([y, y - f, self._log_errors(errors)], 1)
 
-    def _means(self, sums: Sums | None) -> tuple[list[Means], RidgeSearch]:
-        search, cross = self.search(sums)
-        crosses = 3 * [None] if cross is None else tf.split(cross, 3, 1)
-        targets = self.targets(self.problem.training_rows, search.design)
-        y, residual, logs = np.split(targets.numpy(), 3, 1)
-        if cross is None:
+    def _means(self, sums: list[Sums] | None) -> tuple[list[Means], RidgeSearch]:
+        rows, searches = self.problem.training_rows, self._on_sample
+        y, residual, logs = np.split(self.targets(rows, self.on_sample.design).numpy(), 3, 1)
+        if sums is None:
             own = self.sample_means
             logs = self._log_errors(y - own.without_row).numpy()
         else:
-            own = search.fit(y, crosses[0], self._power)
-        others = search.fit(residual, crosses[1], self._power), search.fit(logs, crosses[2], 2)
-        return [own, *others], search
+            searches = list(map(self.search, sums, (None, *self.subsets(rows))))
+            own = self._each(searches, y, 0)
+        others = self._each(searches, residual, 1), self._each(searches, logs, 2)
+        return [own, *others], searches[0][0]
 
-    def fit(self, sums: Sums | None) -> Centre:
+    def fit(self, sums: list[Sums] | None) -> Centre:
         problem, y, ((own, residual, local), search) = self.problem, self.y, self._means(sums)
-        f = self._standardised(problem.training_rows.mean).numpy()
-        weight = problem.training_rows.relative_weight() * problem.repeats.once
-        usual = _mean(np.abs(y - own.without_input), weight) + _LEAST_ERROR
+        rows = problem.training_rows
+        f = self._standardised(rows.mean).numpy()
+        weight = rows.relative_weight() * problem.repeats.once * rows.presence
+        usual = average(np.abs(y - own.without_input), weight) + _LEAST_ERROR
         beta = _network_weight(
-            problem, usual, _mean(np.abs(y - f - residual.without_input), weight)
+            problem, usual, average(np.abs(y - f - residual.without_input), weight)
         )
         apart, size = residual.weights - own.weights, len(own.weights)
+        unmeasured = fit_unmeasured(problem, self.features, self.on_sample)
         block = problem.setup.blank("predictive")._replace(
             smoother=search.basis.smoother,
             target_mean=self.target_mean,
             target_sd=self.target_sd,
             usual_error=usual,
             network_weight=beta,
-            weights=np.c_[own.weights + beta * apart, apart, local.weights, np.zeros(size)],
+            weights=np.c_[
+                own.weights + beta * apart, apart, local.weights, unmeasured, np.zeros(size)
+            ],
             far=np.array(problem.recipe.predictive.far_factors),
             ridge=own.ridge,
         )
 
         def terms(left_out: str) -> Terms:
             mu_y, mu_r, log_error = (getattr(means, left_out) for means in (own, residual, local))
-            return Terms(f, mu_y, f + mu_r - mu_y, log_error, 0 * weight, 0 * weight)
+            return Terms(f, mu_y, f + mu_r - mu_y, log_error, 0 * y, 0 * y[:, :1], 0 * y[:, :1])
 
         gram = search.basis.placed_gram(search.solver.gram)
         left_out = terms("without_row"), terms("without_input")
@@ -169,7 +200,7 @@ def restacked(
     residual, _ = block.smoother(embedded, centre.residual_weights)
     errors = (block.standardise(latent(rows.target, counts)) - terms.centre).numpy()
     columns = np.stack([terms.disagreement, residual], 2)
-    found = _stacked(recipe, columns, errors, rows.weight.numpy())
+    found = _stacked(recipe, columns, errors, rows.target_weight)
     own, apart, rest = np.split(block.weights, [len(found), 2 * len(found)], 1)
     weights = np.c_[own + found[:, 0] * apart + found[:, 1] * centre.residual_weights, apart, rest]
     return block._replace(network_weight=block.network_weight + found[:, 0], weights=weights)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.pull import with_bounded_pull
-from keras_nnip._core.rows import Rows
+from keras_nnip._core.rows import Rows, average
 from keras_nnip._gp.ids import hidden_error
 from keras_nnip._gp.problem import Problem
 from keras_nnip._predictive import safety_net
@@ -44,7 +44,7 @@ def _narrowed(problem: Problem, fit: ScaleFit, block: LocationScale, rows: Rows)
         tried = fit.answers(block._replace(scale_model=model.wider(change - step)), rows).predictive
         below, up_to = tried._scores(rows.target)
         inside = share_inside(below, up_to, level)
-        change -= step * (np.average(inside, 0, np.ravel(rows.weight)) > level)
+        change -= step * (average(inside, rows.target_weight) > level)
     return block._replace(scale_model=model.wider(change))
 
 

@@ -130,18 +130,19 @@ def _covering(recipe: ScaleRecipe, rows: Intervals, coefficients: np.ndarray) ->
 
     The likelihood does not, where targets have a shape that no one mode can, such as a spike.
     """
-    (level, errors), weight = recipe.kept_level, rows.weight / rows.weight.sum()
-    slack = errors * np.sqrt(level * (1 - level) * weight @ weight)
+    weight = rows.weight * (np.isfinite(rows.low) | np.isfinite(rows.high)) + 1e-12
+    (level, errors), total = recipe.kept_level, weight.sum(1)
+    slack = errors * np.sqrt(level * (1 - level) * np.sum(weight**2, 1)) / total
     change = np.zeros(len(coefficients))
 
     def coverage(change: np.ndarray) -> np.ndarray:
         changed = coefficients + change[:, None] * np.eye(coefficients.shape[1])[_LEVEL]
         below, up_to = _normal_scores(rows, changed)[0]
-        return share_inside(below, up_to, level) @ weight
+        return np.sum(share_inside(below, up_to, level) * weight, 1) / total
 
     found = coverage(change)
     # Too little is the worse fault, and rows that count for little do not narrow it.
-    above = max(slack, errors * np.sqrt(level * (1 - level) / rows.weight.sum()))
+    above = np.maximum(slack, errors * np.sqrt(level * (1 - level) / total))
     wanted = np.clip(found, level - slack / 2, level + above)
     if np.all(wanted == found):
         return change
@@ -157,8 +158,14 @@ class Targets(NamedTuple):
     low: np.ndarray  # the ends of the interval that a target stands for
     middle: np.ndarray
     high: np.ndarray
+    floor: np.ndarray  # as in `Rows`: unless it is NaN, the three above are of a stand-in
     weight: np.ndarray  # [N, 1]
     width: np.ndarray  # [K], half that of a usual count's interval; 0 for real targets
+
+    def in_ranges(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """These ends, with all that is known of a target in place of its stand-in's."""
+        exact = np.isnan(self.floor)
+        return np.where(exact, low, self.floor), np.where(exact, high, np.inf)
 
 
 class Errors(NamedTuple):
@@ -240,12 +247,12 @@ def fit_scale(
     unit = np.exp(np.average(np.log(given), 0, weight))
     usual = np.average(np.abs(targets.middle - centre), 0, weight) + targets.width + 1e-3 * unit
     blur = (targets.width == 0) * recipe.resolution * usual
-    low, high = ((end - centre) / unit for end in _blurred(targets, blur))
+    low, high = ((end - centre) / unit for end in targets.in_ranges(*_blurred(targets, blur)))
     spline = before.spline_basis(tf.constant(centre)).numpy()
     average = np.average(covariates, 0, weight)
     scales = np.concatenate([np.ones_like(spline[..., :1]), spline, covariates - average], 2)
-    # Only counts and bounded targets get a shift: their median may lie far from their mean.
-    limited = np.any(np.isinf(low) | np.isinf(high), 0) | (targets.width > 0) | before.shifts.any(1)
+    # Only counts, bounded and censored targets get a shift: their median may be far from the mean.
+    limited = np.any(np.isinf(low) ^ np.isinf(high), 0) | (targets.width > 0) | before.shifts.any(1)
     features = (np.ascontiguousarray(v.swapaxes(0, 1)) for v in (spline * limited[:, None], scales))
     rows = Intervals(low.T, high.T, weight, *features)
 
@@ -254,7 +261,7 @@ def fit_scale(
     share = weight.sum() / (weight.sum() + precision[_LEVEL])
     start[:, _LEVEL] += share * np.log(usual / np.average(given, 0, weight))
     found = fit_shape(recipe, rows, start, prior, precision)
-    low, high = (((end - centre) / unit).T for end in (targets.low, targets.high))
+    low, high = (((end - centre) / unit).T for end in targets.in_ranges(targets.low, targets.high))
     found[:, _LEVEL] += optimism + _covering(recipe, rows._replace(low=low, high=high), found)
 
     shifts, level, log_scales, slopes, _ = np.split(

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_nnip._core.linalg import cast
 from keras_nnip._core.recipe import SplitRecipe
-from keras_nnip._core.rows import Rows
+from keras_nnip._core.rows import Rows, average
 from keras_nnip._gp.problem import Problem
 from keras_nnip._predictive.populations import ScaleFit
 from keras_nnip._predictive.regression import LocationScale
@@ -27,11 +27,11 @@ def _matched(
     The heavier the `tail`, the less a fit of its quantiles says of its variance.
     """
     near, far = np.asarray(spread.near), np.asarray(spread.far) + _TINY
-    usual, found = np.average(near, 0, weight[:, 0]), []
+    usual, found = average(near, weight), []
     prior = recipe.prior_rows * np.exp(-4 * tail**2)  # `exp(4t²)` is about how its kurtosis grows
     # Or a few large errors at quiet rows would multiply the variance of the loud ones too.
     most = recipe.most_ratio * (np.sum(weight * squares, 0) / (usual + _TINY) + prior)
-    most /= weight.sum() + prior
+    most /= weight.sum(0) + prior
     for floor in _FLOORS:
         scaled, factor = (1 - floor) * near + floor * usual, np.ones_like(usual)
         for _ in range(_STEPS):
@@ -75,8 +75,8 @@ def fit_split(
         alone = block._replace(repeated=problem.setup.blank("predictive").repeated)
         rows, growth = fit.left_out[0], np.exp(2 * (fit.optimism + fit.network_growth(back)))
         answers, doubt = fit.answers(alone, *fit.left_out), 1 - float(fit.process.scaling.trust)
-    spread, weight = answers.spread, rows.weight.numpy()
-    mean = partial(np.average, axis=0, weights=weight[:, 0])
+    spread, weight = answers.spread, rows.target_weight
+    mean = partial(average, weight=weight)
     squares = growth * np.square(rows.target - rows.mean - spread.offset)
     factor, floor = _matched(recipe, spread, squares, weight, np.asarray(block.scale_model.tail))
     variance = factor * mean(spread.near) + floor + _TINY

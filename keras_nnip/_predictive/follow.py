@@ -76,7 +76,7 @@ class _Table(NamedTuple):
         gains more than its rows have grown.
         """
         weight = member * self.errors.targets.weight
-        was, now = np.sum(self.sizes * weight * self.near, 1) + 1e-100
+        was, now = np.sum(self.sizes * weight * self.rows.presence * self.near, 1) + 1e-100
         return np.maximum(np.log(was / growth / now), 0) * np.average(self.near, 0, weight[:, 0])
 
 
@@ -110,7 +110,8 @@ def followed(setup: Setup, old: Blocks, new: Blocks, arrival: Arrival) -> dict[s
     # A head with no split has no scale that could follow.
     if not arrival.are_fresh or not np.any(block.split.factor):
         return {"predictive": block, "gram": gram}
-    edges = block.edges.following(recipe, sample.rows.target.numpy(), sample.seen, earlier)
+    target = np.where(sample.rows.missing, np.nan, sample.rows.target)
+    edges = block.edges.following(recipe, target, sample.seen, earlier)
     growth = np.sqrt(1 + sample.seen / earlier)
     block = block._replace(edges=edges, split=block.split._replace(odds=block.split.odds / growth))
 

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from keras_nnip._core.linalg import cast
 from keras_nnip._core.pull import pull
-from keras_nnip._core.rows import Rows
+from keras_nnip._core.rows import Rows, average
 from keras_nnip._gp.ids import category_sizes, with_new_categories
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import GaussianProcess, Moments
@@ -20,7 +20,7 @@ _MATCHING_STEPS, _NUDGE = 4, 1e-2
 
 
 def mean_and_error(values: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    share = weight / weight.sum()
+    share = weight / weight.sum(0)
     mean = np.sum(share * values, 0)
     return mean, np.linalg.norm(share * (values - mean), axis=0)
 
@@ -38,7 +38,9 @@ class ScaleFit:
         recipe, layout = problem.recipe.predictive.scale, problem.setup.layout
         sample, repeats = problem.training_rows, problem.repeats
         self._recipe, self.most_rows = recipe, rows_to_fit(recipe, layout.outputs)
-        last = np.arange(sample.size)[-min(self.most_rows, recipe.most_training_rows) :]
+        known = sample.presence.mean(0)
+        count = min(self.most_rows, round(recipe.most_training_rows / known.min()))
+        last = np.arange(sample.size)[-count:]
         self.left_out = rows, terms = self._left_out(centre.without_input, last, repeats.once[last])
         ordinary = self._training_errors(rows, terms)
         knots = knots_for(recipe, terms.centre + centre.block.network_weight * terms.disagreement)
@@ -47,7 +49,9 @@ class ScaleFit:
         # A new input's error depends on how many inputs were seen, and a known one's on the rows.
         inputs = min(problem.independent_rows, problem.training.seen * repeats.once.mean())
         self.optimism, known_optimism = (
-            min((recipe.optimism_rows + layout.coordinates) / count, recipe.most_optimism)
+            np.minimum(
+                (recipe.optimism_rows + layout.coordinates) / (count * known), recipe.most_optimism
+            )
             + self._hidden_share(hidden)
             for count in (inputs, problem.independent_rows)
         )
@@ -105,7 +109,7 @@ class ScaleFit:
         """`[K]`: of the scale, if these standardised `squares` joined the left-out errors."""
         rows, terms = self.left_out
         errors = self._block.standardise(latent(rows.target, self._counts)) - terms.centre
-        return np.log1p(squares / (np.mean(errors**2, 0) + 1e-300)) / 2
+        return np.log1p(squares / (average(errors**2, rows.presence) + 1e-300)) / 2
 
     def _hidden_share(self, hidden: np.ndarray) -> np.ndarray:
         """By how much the log scale must grow, for the error that ids have hidden."""
@@ -147,8 +151,8 @@ class ScaleFit:
             if model is None:
                 continue
             if rows:
-                optimism = self._recipe.validation_optimism_rows / rows.size
-                optimism = min(optimism, self._recipe.most_optimism)
+                optimism = self._recipe.validation_optimism_rows / rows.presence.sum(0)
+                optimism = np.minimum(optimism, self._recipe.most_optimism)
                 errors = self._errors(block, rows)
                 if field == "new_ids":
                     sizes = category_sizes(self.process.features, rows.inputs)
@@ -195,7 +199,7 @@ class ScaleFit:
                 scale = dist.scale * block.scale_model.stretch(offset)
                 mean = dist.copy(loc=dist.loc + offset * dist.scale, scale=scale).mean().numpy()
                 errors = mean - np.where(back, rows.mean, rows.target)
-                found += [mean_and_error(errors, rows.weight.numpy())]
+                found += [mean_and_error(errors, rows.target_weight)]
             return np.array(found)
 
         offset, problem = np.zeros(len(back)), self._problem

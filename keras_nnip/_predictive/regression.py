@@ -51,6 +51,7 @@ class Terms(NamedTuple):
     centre: tf.Tensor  # c
     disagreement: tf.Tensor  # f + μ_r - μ_y
     local_error: tf.Tensor  # the log of μ_y's error nearby, less its mean
+    unmeasured: tf.Tensor  # the distance beyond the rows that had this output
     nearest: tf.Tensor  # [N, 1], the distance to the smoother's nearest point
     revisited: tf.Tensor  # [N, 1], near 1 where later rows have come to a far place
 
@@ -68,7 +69,7 @@ class LocationScale(NamedTuple):
     target_sd: tf.Tensor  # [K]
     usual_error: tf.Tensor  # [K], μ_y's mean absolute one
     network_weight: tf.Tensor  # [K], β
-    weights: tf.Tensor  # [F, 3K + 1]: of c - βf, μ_r - μ_y, the local error, and `revisited`
+    weights: tf.Tensor  # [F, 4K + 1]: of c - βf, μ_r - μ_y, local_error, unmeasured, revisited
     scale_model: ScaleModel
     far: tf.Tensor  # [3], the far scale's factors: on the distance, excess sd and disagreement
     ridge: tf.Tensor  # [K], μ_y's
@@ -107,17 +108,19 @@ class LocationScale(NamedTuple):
 
     def terms(self, embedded: tf.Tensor, mean: tf.Tensor) -> Terms:
         means, nearest = self.smoother(embedded, self.weights)
-        centre, apart, local, revisited = tf.split(means, [*3 * [mean.shape[1]], 1], 1)
+        centre, apart, local, unmeasured, revisited = tf.split(means, [*4 * [mean.shape[1]], 1], 1)
         network = self.standardise(mean)
         centre += self.network_weight * network
         # That mean reaches further than the points do, most of all once their places are used up.
         outside = tf.nn.relu(nearest / (1.5 * self.smoother.radius + _TINY) - 1)
         revisited *= tf.nn.relu(1 - tf.sign(self.split.factor[0]) * outside)
-        return Terms(network, centre, apart + network, local, nearest, revisited)
+        return Terms(
+            network, centre, apart + network, local, tf.nn.relu(unmeasured), nearest, revisited
+        )
 
     def correction(self, terms: Terms) -> tf.Tensor:
         """`c - f`, in the target's units. It fades beyond the data."""
-        distance = self.smoother.beyond(terms.nearest)
+        distance = self.smoother.beyond(terms.nearest) + terms.unmeasured
         return self.target_sd * (terms.centre - terms.network) / (1 + tf.square(distance))
 
     def covariates(self, terms: Terms, sd: tf.Tensor, moments: Moments) -> tf.Tensor:
@@ -149,7 +152,7 @@ class LocationScale(NamedTuple):
         known = with_own(known, self.repeated, self.repeated.present * moments.repeated)
         median, near, tail, skew = with_own(known, self.new_ids, new)
         nearest = terms.nearest - new * self.new_id_radius
-        distance = self.smoother.beyond(nearest)
+        distance = self.smoother.beyond(nearest) + terms.unmeasured
         unvisited = tf.clip_by_value(1 - terms.revisited, 0, 1)
         # This turns a part of the GP's variance into standardised units, also for counts.
         normal = tf.square(sd * self._inverse_sd) / (moments.variance + _TINY)

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.solver import Solver, left_out
+from keras_nnip._gp.sparse import Sums
 from keras_nnip._predictive.smoother import Basis
 
 
@@ -24,12 +25,28 @@ class RidgeSearch:
     """For one Gram matrix, of the sample or of all the rows. The sample's rows choose the ridge."""
 
     def __init__(
-        self, problem: Problem, basis: Basis, design: tf.Tensor, weight: Any, gram: Any, whole: bool
+        self,
+        problem: Problem,
+        basis: Basis,
+        design: tf.Tensor,
+        weight: Any,
+        gram: Any = None,
+        among: np.ndarray | None = None,
+        whole: bool = True,
     ) -> None:
-        """`design` and `weight` are the sample's. With `whole`, the `gram` is of no other rows."""
+        """`design` and `weight` are the sample's. With `whole`, the `gram` is of no other rows.
+
+        It is of only the rows at the places `among`, if those are given.
+        """
         self._recipe, repeats = problem.recipe.predictive.smoother, problem.repeats
+        if among is not None:
+            design, weight = tf.gather(design, among), tf.gather(weight, among)
+            repeats = repeats._replace(group=repeats.group[among], held=repeats.held[among])
+        if gram is None:
+            gram = basis.gp.finished(Sums.of(design, design[:, :0], weight)).gram
         self.basis, self.design, self.weight = basis, design, np.asarray(weight)
         self.repeats = repeats._replace(held=np.ones_like(repeats.held)) if whole else repeats
+        self.among = among
         self.solver = Solver(gram)
         self.rotated = basis.gp.means(design, self.solver.spectrum[1])
         self._squares, self._rounding = tf.square(self.rotated), basis.usual_rounding()

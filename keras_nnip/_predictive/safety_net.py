@@ -12,7 +12,7 @@ from keras_nnip._predictive.scoring import EVEN_IN_P, crps
 
 def failures(recipe: PredictiveRecipe, rows: Rows, fit: ScaleFit) -> tuple[np.ndarray, np.ndarray]:
     """Booleans `[K]`: worse than the network with a constant variance; biased where that is not."""
-    y, f, weight = (np.asarray(column) for column in (rows.target, rows.mean, rows.weight))
+    y, f, weight = (np.asarray(column) for column in (rows.target, rows.mean, rows.target_weight))
     scores, means, odd = np.zeros_like(y), np.zeros_like(y), np.arange(rows.size) % 2 == 1
     for fold in (odd, ~odd):
         block = fit.block(rows.take(np.flatnonzero(~fold)))

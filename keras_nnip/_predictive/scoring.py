@@ -109,7 +109,7 @@ def scores(dist: Any, rows: Rows) -> Scores:
 
 def validation_figures(rows: Rows, variance: tf.Tensor, predictive: Any) -> dict[str, Any]:
     """The `Scores` of the Normal, a constant variance and `predictive`; and its `error_factors`."""
-    constant = weighted_mean(tf.square(rows.target - rows.mean), rows.weight) + 1e-100
+    constant = weighted_mean(tf.square(rows.target - rows.mean), rows.target_weight) + 1e-100
     by_prefix: dict[str, Any] = {
         "": normal_scores(rows, variance),
         "baseline_": normal_scores(rows, constant),
@@ -126,7 +126,8 @@ def with_wild_coverage(
     figures: Callable[[Rows], dict[str, float]], rows: Rows, wild: Rows | None
 ) -> dict[str, float]:
     """Wild targets count in the coverages. They would rule the other scores."""
-    pooled = figures(Rows.concat([rows, wild.in_float64()])) if wild else {}
+    wild = wild and wild._replace(target=wild.closest(wild.mean)).in_float64()
+    pooled = figures(Rows.concat([rows, wild])) if wild else {}
     return figures(rows) | {name: value for name, value in pooled.items() if "coverage" in name}
 
 

@@ -28,26 +28,36 @@ class Smoothing(ABC):
             basis.design(features.embed(rows.inputs)),
             rows.weight * features.weight_scale,
         )
-        gram = basis.gp.finished(Sums.of(design, design[:, :0], weight)).gram
-        self.on_sample = RidgeSearch(problem, basis, design, weight, gram, whole=True)
+        self.on_sample = RidgeSearch(problem, basis, design, weight)
 
     @abstractmethod
     def targets(self, rows: Rows, design: tf.Tensor) -> tf.Tensor:
         """`[N, T]`: what the means are of."""
 
     @abstractmethod
-    def fit(self, sums: Sums | None) -> Any:
+    def fit(self, sums: list[Sums] | None) -> Any:
         """From the total of `sums` over all the rows, or from a sample that is whole."""
 
-    def sums(self, rows: Rows) -> Sums:
+    def subsets(self, rows: Rows) -> list[np.ndarray]:
+        """The places of the rows of each fit that has only some."""
+        return []
+
+    def sums(self, rows: Rows) -> list[Sums]:
+        """Of all the rows, and then of each of the `subsets`."""
         rows = rows.in_float64()
         design = self.on_sample.basis.design(self.features.embed(rows.inputs))
-        return Sums.of(design, self.targets(rows, design), rows.weight * self.features.weight_scale)
+        given = design, self.targets(rows, design), rows.weight * self.features.weight_scale
+        parts = ([tf.gather(each, places) for each in given] for places in self.subsets(rows))
+        return [Sums.of(*given), *(Sums.of(*part) for part in parts)]
 
-    def search(self, sums: Sums | None) -> tuple[RidgeSearch, tf.Tensor | None]:
-        """That of all the rows, and their `cross`. A sample that is whole needs no sums."""
-        if sums is None:
-            return self.on_sample, None
-        basis, design, weight = self.on_sample.basis, self.on_sample.design, self.on_sample.weight
-        gram, cross = basis.gp.finished(sums)[:2]
-        return RidgeSearch(self.problem, basis, design, weight, gram, whole=False), cross
+    def search(
+        self, sums: Sums | None, among: np.ndarray | None = None
+    ) -> tuple[RidgeSearch, tf.Tensor | None]:
+        """That of all the rows, or of a subset, and its `cross`. With no sums, the sample's."""
+        own, whole = self.on_sample, sums is None
+        if whole and among is None:
+            return own, None
+        gram, cross = (None, None) if sums is None else own.basis.gp.finished(sums)[:2]
+        return RidgeSearch(
+            self.problem, own.basis, own.design, own.weight, gram, among, whole
+        ), cross

@@ -24,8 +24,9 @@ def errors_of(
     y, half = rows.target, 0.5 * counts
     low, middle, high = (block.standardise(latent(y + d, counts)).numpy() for d in (-half, 0, half))
     y, (least, most), width = y.numpy(), block.edges.within(bounds), np.mean(high - middle, 0)
-    low = np.where((y <= least) | is_on(y, least), -np.inf, low)
-    high = np.where((y >= most) | is_on(y, most), np.inf, high)
+    low = np.where(((y <= least) | is_on(y, least)) & rows.exact, -np.inf, low)
+    high = np.where(((y >= most) | is_on(y, most)) & rows.exact, np.inf, high)
+    floor = np.where(rows.floor < least, -np.inf, block.standardise(rows.floor))
     covariates = block.covariates(terms, normal_parameters(rows, gp, counts)[1], gp).numpy()
-    targets = Targets(low, middle, high, rows.weight.numpy(), width)
+    targets = Targets(low, middle, high, floor, rows.weight.numpy(), width)
     return Errors(np.asarray(terms.centre), covariates, targets)

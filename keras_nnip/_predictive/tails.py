@@ -22,6 +22,7 @@ def wild_totals(rows: Rows | None, counts: bool) -> Any:
     if rows is None:
         return 0.0
     target, mean = (np.asarray(v, float) for v in (rows.target, rows.mean))
+    target = np.where(np.isnan(target), mean, target)
     errors = np.subtract(count_to_root(target), count_to_root(mean)) if counts else target - mean
     sides = np.stack([np.less(errors, 0), np.greater(errors, 0)])
     return np.stack([sides.sum(1), np.sum(sides * np.log(np.abs(errors) + 1e-300), 1)])
@@ -31,15 +32,16 @@ class Tails(NamedTuple):
     """Each `[2, K]` is for the lower tail and the upper. All zeros give none."""
 
     totals: tf.Tensor  # [2, 2, K], `wild_totals` of the errors in `W`
-    rows: tf.Tensor  # [], that those were among
+    rows: tf.Tensor  # [K], that those were among
     scores: tf.Tensor  # [2, K], the size of `z` at the knee
     sizes: tf.Tensor  # [2, K], the errors' geometric mean
     widening: tf.Tensor  # [K], of the scale: the other rows have less than all of the mass
 
-    def plus(self, recipe: Recipe, totals: np.ndarray, rows: float) -> "Tails":
+    def plus(self, recipe: Recipe, totals: np.ndarray, rows: Any) -> "Tails":
         """A few rows are taken for slips, which would spoil the mean."""
-        (counts, logs), rows = (totals := totals + np.asarray(self.totals)), rows + float(self.rows)
-        shares = np.maximum(counts - recipe.wild.lone_rows, 0) / rows
+        totals, rows = totals + np.asarray(self.totals), rows + np.asarray(self.rows)
+        counts, logs = totals
+        shares = np.maximum(counts - recipe.wild.lone_rows, 0) / np.maximum(rows, 1)
         shares *= shares >= recipe.wild.least_tail_share
         scores = np.where(shares > 0, -special.ndtri(np.clip(shares, 1e-9, 0.25)), 0)
         sizes = np.where(shares > 0, np.exp(logs / np.maximum(counts, 1)), 0)

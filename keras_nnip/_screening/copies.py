@@ -27,7 +27,7 @@ class Space(NamedTuple):
 
     @classmethod
     def of(cls, recipe: CopyRecipe, rows: Rows, with_targets: bool) -> "Space":
-        parts, maps = [np.asarray(p) for p in (rows.inputs, rows.target)[: 1 + with_targets]], []
+        parts, maps = [np.nan_to_num(p) for p in (rows.inputs, rows.target)[: 1 + with_targets]], []
         for part in parts:
             sd, width = part.std(0, dtype=float), part.shape[1]
             axes = np.eye(width)
@@ -40,7 +40,7 @@ class Space(NamedTuple):
 
     def __call__(self, rows: Rows) -> np.ndarray:
         parts = zip((rows.inputs, rows.target), self.centres, self.maps, strict=False)
-        return np.hstack([(np.asarray(part) - centre) @ axes for part, centre, axes in parts])
+        return np.hstack([(np.nan_to_num(part) - centre) @ axes for part, centre, axes in parts])
 
 
 class Neighbours(NamedTuple):
@@ -67,7 +67,7 @@ class Neighbours(NamedTuple):
 
 def augmented_groups(recipe: CopyRecipe, rows: Rows, regression: bool) -> np.ndarray | None:
     """A group for each row, if most rows have jittered copies with the very same target."""
-    labels = codes(rows.target)
+    labels = codes(np.nan_to_num(rows.target))
     sizes = np.bincount(labels)
     # Without a pair of equal targets there is nothing to look for, which is the usual case.
     if rows.size <= recipe.neighbours or np.mean(sizes[labels] > 1) < recipe.augmented_share:

@@ -77,11 +77,14 @@ class Limits(NamedTuple):
         ordinary = ~limits.wild(rows)[0].any(1)
         if not ordinary.any():
             return limits
-        target, mean = (np.asarray(column, float)[ordinary] for column in (rows.target, rows.mean))
+        target, mean = (
+            np.asarray(v, float)[ordinary] for v in (rows.closest(rows.mean), rows.mean)
+        )
+        usual = np.ma.median(np.ma.masked_array(target, rows.missing[ordinary]), 0).filled(0)
         # Where most targets are one value, as with claims, only the others show the tail.
-        residuals = np.abs(target - mean) * (target != np.median(target, 0))
+        residuals = np.abs(target - mean) * (target != usual)
         radius = _radii(recipe, residuals, len(residuals))
-        kept = np.where(residuals <= radius, target, np.median(target, 0))
+        kept = np.where(residuals <= radius, target, usual)
         return limits._replace(residual_radius=radius, low=kept.min(0), high=kept.max(0))
 
     def distances(self, rows: Rows) -> np.ndarray:
@@ -98,7 +101,7 @@ class Limits(NamedTuple):
         """Booleans for the inputs and for the targets. A row with wild inputs has no others."""
         inputs = self.distances(rows) > self.input_radius
         width = len(self.residual_radius)
-        target, mean = (np.asarray(column)[:, :width] for column in (rows.target, rows.mean))
+        target, mean = (np.asarray(v)[:, :width] for v in (rows.closest(rows.mean), rows.mean))
         outside = (target < self.low) | (target > self.high)
         targets = outside & (np.abs(target - mean) > self.residual_radius)
         return inputs, targets & ~inputs.any(1, keepdims=True)
@@ -168,7 +171,7 @@ def screened(problem: Problem) -> tuple[Problem, Limits, np.ndarray, np.ndarray]
                 wild_validation = validation.rows.take(places)
             validation, validation_counts = validation.narrowed(kept), found
     both = Rows.concat([problem.setup.likelihood.regressed(each) for each in judged])
-    wild = Wild(_only_wild(both, limits.wild(both)[1]), both.size, wild_validation)
+    wild = Wild(_only_wild(both, limits.wild(both)[1]), np.sum(~both.missing, 0), wild_validation)
     training = training.narrowed(rows) if rows.size else training
     return (
         replace(problem, training=training, validation=validation, wild=wild, notes=notes),
@@ -202,10 +205,11 @@ def without_wild_in_update(
             metric = features.metric
             standard = np.abs((exact.inputs[:, limits.ids :] - metric.centre) * metric.scale)
             inputs |= absurd & (limits.by_length or standard == standard.max(1, keepdims=True))
-    sizes = np.abs(features.standardise(exact.target)) if targets.size else targets
+    closest = exact.closest(exact.mean)
+    sizes = np.abs(features.standardise(closest)) if targets.size else targets
     if targets.any() or np.any(sizes > lone_size):
         moments = process.moments(setup.family, exact)
-        errors = np.abs(exact.target - exact.mean) / np.sqrt(moments.function + moments.noise)
+        errors = np.abs(closest - exact.mean) / np.sqrt(moments.function + moments.noise)
         lone = (sizes > lone_size) & (errors > lone_error)
         targets &= errors > recipe.outlying_error
         targets |= (sizes > absurd_size) & (errors > absurd_error)

@@ -62,7 +62,8 @@ class Regression(Task):
     def _hints(self, problem: Problem, blocks: Blocks) -> tuple[str, ...]:
         rows = problem.training_rows.last(problem.recipe.advice.negative_rows)
         lows = problem.setup.support[0]
-        known = [each.target for each in (problem.training_rows, problem.validation_rows) if each]
+        samples = filter(None, (problem.training_rows, problem.validation_rows))
+        known = [each.closest(0) for each in samples]
         suspects = np.all(np.concatenate(known) >= 0, 0) & (lows < 0)
         if not problem.training.seen or not suspects.any() or problem.setup.layout.offsets:
             return ()
@@ -87,7 +88,7 @@ class Regression(Task):
         errors = tf.square((rows.target - rows.mean) / blocks["process"].features.target_scale)
         figures = {
             "noise_sd": tf.sqrt(tf.reduce_mean(moments.noise, 0)).numpy().tolist(),
-            "misfit": float(tf.reduce_max(weighted_mean(errors, rows.weight))),
+            "misfit": float(tf.reduce_max(weighted_mean(errors, rows.target_weight))),
             "unchecked_parameters": problem.network.unchecked_parameters,
         }
         if problem.training.seen:

@@ -80,9 +80,11 @@ def judged(audit: Findings) -> Verdicts:
         promise = Promise(name, level, figures.coverage, trial.rows, figures.rows / audit.rows)
         return _judged(promise, tests, trial, figures)
 
-    outputs = enumerate(evidence.output_coverages if evidence else ())
+    coverages = evidence.output_coverages if evidence else ()
+    sizes = (evidence and evidence.output_rows) or len(coverages) * (whole.rows,)
+    outputs = enumerate(zip(coverages, sizes, strict=True))
     parts = {
-        "outputs": _each([Promise(f"Output {i}", level, c, whole.rows, 1) for i, c in outputs]),
+        "outputs": _each([Promise(f"Output {i}", level, *each, 1) for i, each in outputs]),
         "classes": _each(evidence.classes if evidence else ()),
         "segments": [
             of_rows(

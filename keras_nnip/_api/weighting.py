@@ -1,0 +1,97 @@
+"""The held-out rows' weights for `conformalize`: the user's own, or learnt from a population."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_nnip._api.outcomes import outcomes, slim
+from keras_nnip._backend import backend
+from keras_nnip._conformal.balance import balancing_weights, uncovered
+from keras_nnip._conformal.groups import wrong_count
+from keras_nnip._core.rows import Rows
+from keras_nnip._data.batches import Batches
+from keras_nnip._data.new_rows import new_rows, require_fixed_order
+from keras_nnip._data.reader import Labelled, Reader
+from keras_nnip._data.streams import is_stream
+from keras_nnip._data.workers import Workers
+from keras_nnip._graph.origins import origins_of
+from keras_nnip._layer.head import SparseGPHead
+from keras_nnip._monitoring import names
+
+_COLUMNS_NAMED = 5
+
+
+def checked_weights(weights: Any, rows: int | None) -> np.ndarray:
+    try:
+        found = np.asarray(backend.readable(weights), float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"`weights` must be numbers, one for each row of x: {error}") from error
+    found = found[:, 0] if found.shape[1:] == (1,) else found
+    if found.ndim != 1 or rows not in (None, len(found)):
+        raise wrong_count(found.shape, rows, "weights")
+    if not np.all((found >= 0) & np.isfinite(found)):
+        raise ValueError(
+            "`weights` has negative, NaN or infinite values. Each says how much likelier its row "
+            "is among those to come, and 0 leaves a row out."
+        )
+    return found
+
+
+def _measure(labelled: Labelled) -> tuple[Rows, dict[str, tf.Tensor]]:
+    """The kernel's inputs and the novelty, and then what else tells of a row's error."""
+    dist = labelled.distribution()
+    spread = dist.probs() if dist._likelihood.takes_logits else dist.stddev()
+    told = dist.novelty()[:, :1], dist.mean(), tf.reduce_max(spread, 1, keepdims=True)
+    return slim(labelled.rows), {"columns": tf.concat([labelled.rows.inputs, *told], 1)}
+
+
+def _tables(model: keras.Model, batches: Batches) -> dict[SparseGPHead, list[np.ndarray]]:
+    """For each head, the rows' numbers and their columns. A sequence has its positions' means."""
+    found: dict[SparseGPHead, list[Any]] = {}
+    for head, (values, row, *_) in outcomes(model, batches, {}, _measure):
+        numbers, starts, lengths = np.unique(row, return_index=True, return_counts=True)
+        means = np.add.reduceat(values["columns"], starts) / lengths[:, None]
+        found.setdefault(head, []).append((numbers, means.astype(values["columns"].dtype)))
+    return {head: list(map(np.concatenate, zip(*own, strict=True))) for head, own in found.items()}
+
+
+def _not_covered(model: keras.Model, head: SparseGPHead, x: Any, batch: Any, shares: Any) -> Any:
+    """`shares` are those of `uncovered`, for the kernel's inputs and the novelty."""
+    reader = Reader.of(model)
+    inputs = reader.batch((batch, None, None))[reader.heads.index(head)].inputs.numpy()
+    origins = origins_of(model, head._view.wiring, batch, inputs)
+    columns = names.columns_of(head._view.wiring, origins, names.leaves_of(model, x, batch))
+    named = [(shares[column.places].max(), column.name) for column in columns]
+    worst = sorted((pair for pair in named if pair[0] and pair[1] is not None), key=lambda p: -p[0])
+    where = ", ".join(f"{share:.0%} in column {name!r}" for share, name in worst[:_COLUMNS_NAMED])
+    where = where or f"{shares.max():.0%}, by all the inputs together"
+    return ValueError(
+        "The held-out rows do not cover this population, so no weights can make them stand for it. "
+        f"Some of its rows lie where none of them does: {where}. Add labelled rows from there, or "
+        "leave those rows out of the population and the promise."
+    )
+
+
+def learnt_weights(
+    model: keras.Model,
+    x: Any,
+    held_out: Batches,
+    population: Any,
+    batch_size: int | None,
+    steps: int | None,
+    workers: Workers,
+) -> dict[SparseGPHead, np.ndarray]:
+    """For each head, one for each of this worker's rows. `held_out` are the batches of `x`."""
+    require_fixed_order(x, "the weights that are learnt for its rows would go to other rows")
+    data, steps = (population, None, None), steps if is_stream(population) else None
+    weights, theirs = {}, _tables(model, new_rows(model, data, batch_size, steps, labelled=False))
+    for head, (row, table) in _tables(model, held_out).items():
+        (rows, own), (others, _) = workers.pooled(table), workers.pooled(theirs[head][1])
+        found, layout = balancing_weights(rows, others), head._setup().layout
+        judged = slice(layout.inputs + 1)
+        if (shares := uncovered(rows[:, judged], others[:, judged], found, layout.ids)).any():
+            raise _not_covered(model, head, x, next(iter(held_out))[0], shares)
+        weights[head] = np.bincount(row, found[own])
+    return weights
