@@ -24,6 +24,7 @@ from keras_nnip._gp.sparse import Sums
 from keras_nnip._graph.losses import decide
 from keras_nnip._inference import diagnostics, offsets, ranges, steps
 from keras_nnip._inference.diagnostics import Notes
+from keras_nnip._predictive.fit_centre import CentreSmoothing
 from keras_nnip._screening import copies, labels, leaks, outliers
 from keras_nnip._tasks import task_of
 
@@ -74,16 +75,18 @@ class _Job:
         self._features = workers.first(steps.choose_features(self.problem))
         self._smoothing = task.smoothing(self.problem, self._features, workers.first)
         samples = filter(None, (problem.training, problem.validation))
-        self._turns = problem.recipe.ranges.rounds * any(s.rows.censored.any() for s in samples)
-        for turn in range(1, self._turns + 1):
-            blocks = steps.rough_fit(self.problem, self._features, self._smoothing)
-            self._guess = ranges.from_fit(problem.setup, blocks)
-            self.problem = ranges.with_stand_ins(problem, self._guess, turn)
-            self._smoothing = task.smoothing(self.problem, self._features, workers.first)
+        rounds = problem.recipe.ranges.rounds * any(s.rows.censored.any() for s in samples)
+        for _ in range(rounds if self._smoothing else 0):
+            self._guess = ranges.around_smoother(problem, self._smoothing)
+            self.problem = ranges.with_stand_ins(problem, self._guess)
+            smoother = self._smoothing.on_sample.basis.smoother
+            self._smoothing = CentreSmoothing(
+                self.problem, self._features, False, workers.first, smoother
+            )
 
     def summand(self, rows: Rows) -> tuple[Sums, Any, Any]:
         rows, wild = outliers.without_wild(self._limits, rows.informative())
-        rows = ranges.filled(self._removal.rows(rows), self._guess, self._turns)
+        rows = ranges.filled(self._removal.rows(rows), self._guess)
         smoothed = () if self._smoothing is None else self._smoothing.sums(rows)
         return steps.statistics_of(self.problem.setup, self._features, rows), wild, smoothed
 

@@ -62,8 +62,9 @@ class CopyRecipe(NamedTuple):
 class RangeRecipe(NamedTuple):
     """Targets that are missing or censored."""
 
-    rounds: int = 2  # of fitting, and then drawing the censored targets anew
-    own_share: float = 0.2  # an output that more of the rows lack is fitted to its own rows,
+    rounds: int = 3  # Newton steps for censored targets
+    far_margin: float = 1.5  # on the posterior's sd, where no target is exact
+    own_share: float = 0.1  # an output that more of the rows lack is fitted to its own rows,
     most_own: int = 16  # in up to this many sets of outputs
     far_share: float = (
         0.06  # of the rows that lack it; if fewer lie beyond the others, it is chance

@@ -46,6 +46,7 @@ class Rows(NamedTuple):
     offsets: tf.Tensor | None = None
     shift: tf.Tensor | None = None
     floor: tf.Tensor | None = None  # [N, K], a regression's; NaN where the target is exact
+    worth: tf.Tensor | None = None  # [N, 1]: how much a censored target tells, beside an exact one
 
     @property
     def query(self) -> Query:
@@ -70,13 +71,20 @@ class Rows(NamedTuple):
 
     @property
     def presence(self) -> np.ndarray:
-        """A factor on weights that leaves out the missing targets; `[N, 1]` if there are none."""
-        missing = self.missing
-        return np.where(missing, _STAND_IN_WEIGHT, 1) if missing.any() else np.ones((self.size, 1))
+        """A factor on weights, for how much each target tells; `[N, 1]` if none is missing."""
+        worth = np.ones((self.size, 1)) if self.worth is None else np.asarray(self.worth)
+        return (
+            np.where(missing, _STAND_IN_WEIGHT, worth) if (missing := self.missing).any() else worth
+        )
 
     @property
     def target_weight(self) -> np.ndarray:
         return np.asarray(self.weight) * self.presence
+
+    @property
+    def sum_weight(self) -> tf.Tensor:
+        """For sums that all outputs share."""
+        return self.weight if self.worth is None else self.weight * self.worth
 
     def closest(self, values: Any) -> np.ndarray:
         """The targets, and where one is not exact, the point of its range nearest to `values`."""

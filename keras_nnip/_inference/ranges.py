@@ -1,14 +1,14 @@
 """Targets that are known only to lie above a floor: missing ones, and censored ones.
 
-The GPs' sums need a value for each. So each gets a stand-in, drawn from a guess of its distribution
-above the floor. The first guess is a Normal around the network. A censored target tells something,
-so it is drawn again from each fit in turn (stochastic EM; Celeux and Diebolt, 1985). The scale and
-the shape are fitted to the ranges themselves, and a missing target has no weight in any average.
+The scale and the shape are fitted to those ranges themselves. But the GPs' sums need a value and a
+weight, which come from a guess of the target's distribution: first a Normal around the network, and
+then each fit in turn. They are those of a Newton step on the likelihood of the range. A floor at the
+normal score `z`, where the hazard is `λ`, tells as much as `λ (λ - z)` targets at `1 / (λ - z)`. So
+a missing target has no weight. Its stand-in is a random draw, for the sums that outputs share.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,67 +17,112 @@ from scipy import stats
 
 from keras_nnip._conformal.nonconformity import draws, spread_scores
 from keras_nnip._core.layout import Blocks
+from keras_nnip._core.linalg import cast
 from keras_nnip._core.rows import Rows
 from keras_nnip._core.sample import Sample
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._likelihoods.johnson_su import Warped
+from keras_nnip._predictive.fit_centre import CentreSmoothing, restacked
 from keras_nnip._predictive.regression import latent
 from keras_nnip._tasks import task_of
 
 Guess = Callable[[Rows], Warped]  # at rows in float64
 # A draw from further out in a heavy tail would be a wild value.
 _LAST_QUANTILE = 0.998
+_FURTHEST, _MOST_SCALES = 6.0, 1.3
 
 
-def drawn(dist: Warped, floor: Any, keys: np.ndarray, turn: int = 0) -> np.ndarray:
+def drawn(dist: Warped, floor: Any, keys: np.ndarray) -> np.ndarray:
     """A value above each floor. It depends on the row's key, and not on the rows' order."""
     below = np.asarray(dist._scores(floor)[1], float)
-    shares = 0.5 + (2 * _LAST_QUANTILE - 1) * (draws(keys, start=turn) - 0.5)
+    shares = 0.5 + (2 * _LAST_QUANTILE - 1) * (draws(keys) - 0.5)
     scores = spread_scores(below, np.full_like(below, np.inf), shares)
     values = np.asarray(dist._at_score(tf.constant(scores, dist.dtype)))
     return np.where(np.isfinite(values) & (values > floor), values, floor)
 
 
-def filled(rows: Rows, guess: Guess, turn: int = 0) -> Rows:
-    """With stand-ins. Another `turn` gives other draws."""
-    if rows.floor is None or not len(places := np.flatnonzero(~rows.exact.all(1))):
-        return rows
-    some, target = rows.take(places).in_float64(), np.array(rows.target)
-    found = drawn(guess(some), some.floor, some.key.numpy(), turn)
-    target[places] = np.where(some.exact, target[places], found)
-    return rows._replace(target=tf.constant(target))
+def _linearised(dist: Warped, floor: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """The stand-ins and their worth."""
+    z = np.clip(dist._scores(floor)[1], -_FURTHEST, _FURTHEST)
+    hazard = np.exp(stats.norm.logpdf(z) - stats.norm.logsf(z))
+    # A heavy tail must not carry a stand-in off, and with it the next fit.
+    most = np.maximum(floor, dist._at_score(0.0)) + _MOST_SCALES * dist.scale
+    values = np.clip(dist._at_score(tf.constant(1 / (hazard - z))), floor, most)
+    return values, hazard * (hazard - z)
 
 
-def with_stand_ins(problem: Problem, guess: Guess, turn: int = 0) -> Problem:
+def filled(rows: Rows, guess: Guess) -> Rows:
+    """With stand-ins for the targets that are not exact."""
+    target, worth = np.array(rows.target), np.ones(rows.weight.shape)
+    if rows.floor is not None and len(places := np.flatnonzero(~rows.exact.all(1))):
+        some = rows.take(places).in_float64()
+        if some.censored.any():
+            target[places], worth[places] = _linearised(guess(some), some.floor)
+        else:
+            found = drawn(guess(some), some.floor, some.key.numpy())
+            target[places] = np.where(some.exact, target[places], found)
+    return rows._replace(target=tf.constant(target), worth=tf.constant(worth, rows.weight.dtype))
+
+
+def with_stand_ins(problem: Problem, guess: Guess) -> Problem:
     def sample(given: Sample | None) -> Any:
-        return given and given._replace(rows=filled(given.rows, guess, turn))
+        return given and given._replace(rows=filled(given.rows, guess))
 
     return replace(
         problem, training=sample(problem.training), validation=sample(problem.validation)
     )
 
 
-def around_network(problem: Problem) -> Guess:
-    """With the bias and the sd of greatest likelihood: Tobin's model, if targets are censored."""
-    setup, counts = problem.setup, problem.setup.likelihood.counts
-
-    @cache
-    def moments() -> np.ndarray:
-        rows, found = problem.training_rows, []
-        errors = np.asarray(latent(rows.target, counts) - latent(rows.mean, counts))
-        for own, censored, missing in zip(errors.T, rows.censored.T, rows.missing.T, strict=True):
-            unit = np.std(own[~missing]) + 1e-12
-            known = stats.CensoredData.right_censored(own[~missing] / unit, censored[~missing])
-            found.append(unit * np.array(stats.norm.fit(known)))
-        return np.transpose(found)
+def _normal_around(problem: Problem, centre: Callable[[Rows], Any], rows: Rows, at: Any) -> Guess:
+    """With the bias and the sd of greatest likelihood on some rows, where the centre is `at`."""
+    setup, found = problem.setup, []
+    errors = np.asarray(latent(rows.target, setup.likelihood.counts) - at)
+    for own, censored, missing in zip(errors.T, rows.censored.T, rows.missing.T, strict=True):
+        unit = np.std(own[~missing & ~censored]) + 1e-12
+        known = stats.CensoredData.right_censored(own[~missing] / unit, censored[~missing])
+        found.append(unit * np.array(stats.norm.fit(known)))
+    bias, sd = np.transpose(found)
+    # The Tobit loss sets a network no limit where every target is censored.
+    most = np.nanmax(errors + at, 0) + 2 * sd
 
     def guess(rows: Rows) -> Warped:
-        (bias, sd), zeros = moments(), tf.zeros_like(rows.mean)
+        loc, zeros = tf.minimum(centre(rows) + bias, most), tf.zeros_like(rows.mean)
+        shape = {"loc": loc, "scale": zeros + sd + 1e-12, "tail": zeros, "skew": zeros}
         low, high = (zeros + end for end in setup.support)
-        shape = {"loc": latent(rows.mean, counts) + bias, "scale": zeros + sd + 1e-12}
-        return setup.likelihood.predictive(**shape, tail=zeros, skew=zeros, low=low, high=high)
+        return setup.likelihood.predictive(**shape, low=low, high=high)
 
     return guess
+
+
+def around_network(problem: Problem) -> Guess:
+    def centre(rows: Rows) -> tf.Tensor:
+        return latent(rows.mean, problem.setup.likelihood.counts)
+
+    rows = problem.training_rows
+    return _normal_around(problem, centre, rows, centre(rows))
+
+
+def around_smoother(problem: Problem, smoothing: CentreSmoothing) -> Guess:
+    """Around the centre of `predictive()`, from the sample. The `problem` has no stand-ins."""
+    fitted, embed, validation = (
+        smoothing.fit(None),
+        smoothing.features.embed,
+        smoothing.problem.validation_rows,
+    )
+    block = cast(fitted.block, tf.float64)
+
+    def centre(rows: Rows) -> tf.Tensor:
+        return (
+            block.target_mean + block.target_sd * block.terms(embed(rows.inputs), rows.mean).centre
+        )
+
+    if validation is None or validation.exact.sum() < problem.recipe.predictive.net_rows:
+        return _normal_around(problem, centre, problem.training_rows, fitted.left_out(False))
+    block = cast(
+        restacked(problem.recipe.predictive, fitted, embed(validation.inputs), validation, False),
+        tf.float64,
+    )
+    return _normal_around(problem, centre, problem.validation_rows, centre(validation))
 
 
 def from_fit(setup: Setup, blocks: Blocks) -> Guess:

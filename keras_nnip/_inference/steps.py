@@ -1,8 +1,7 @@
 """Calibration in order: features from a sample, statistics from all rows, and then `STEPS`."""
 
 from collections import ChainMap
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,25 +107,15 @@ def fit(
     features: Features,
     statistics: Sums,
     smoothing: Smoothing | None,
-    sums: Any,
-    steps: Sequence[Step] = STEPS,
+    sums: list[Sums] | None,
 ) -> dict[str, Any]:
     """The blocks, among what else the steps have made. A sample that is whole needs no `sums`."""
     blocks: dict[str, Any] = {"features": features, "statistics": statistics}
     blocks |= {"smoothing": smoothing, "smoothed": smoothing and smoothing.fit(sums)}
-    for step in steps:
+    for step in STEPS:
         for name, block in _made(step, step.fit(problem, blocks)).items():
             blocks[name] = problem.setup.blank(name) if block is None else block
     return blocks
-
-
-def rough_fit(problem: Problem, features: Features, smoothing: Smoothing | None) -> Blocks:
-    """Just enough to draw from. Its centre has seen the sample, and no validation row."""
-    quick = problem.recipe.predictive._replace(learn_from_validation=False, net_rows=2**62)
-    problem = replace(problem, recipe=problem.recipe._replace(predictive=quick))
-    statistics = statistics_of(problem.setup, features, problem.training_rows)
-    steps = [step for step in STEPS if step.block in ("process", "predictive")]
-    return fit(problem, features, statistics, smoothing, None, steps)
 
 
 def update(setup: Setup, blocks: Blocks, added: Sums, arrival: Arrival) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def _measured(parts: tuple[LocationScale, Features], rows: Rows, counts: bool) -
     """The rows' coordinates, their weights, and what the smoother's means have yet to learn.
 
     At far rows, the two means' disagreement is fitted to 0, and `revisited` to 1. Where an output
-    is missing, its centre stays, and it lies as far beyond the data as before.
+    is missing, its centre stays, and so does the doubt about it.
     """
     (block, features), rows = parts, rows.in_float64()
     embedded = features.embed(rows.inputs)
@@ -31,10 +31,12 @@ def _measured(parts: tuple[LocationScale, Features], rows: Rows, counts: bool) -
     far = tf.cast(terms.nearest > block.smoother.radius, tf.float64)
     errors = block.standardise(latent(rows.target, counts)) - terms.centre
     known = tf.cast(rows.floor != -np.inf, tf.float64)
-    unmeasured = (1 - known) * block.smoother.beyond(terms.nearest) - known * terms.unmeasured
+    exact = tf.cast(tf.math.is_nan(rows.floor), tf.float64)
+    doubt = block.far[0] * block.smoother.beyond(terms.nearest)
+    unmeasured = (1 - exact) * doubt - exact * terms.unmeasured
     wanted = [known * errors, -terms.disagreement * far, 0 * errors, unmeasured]
     wanted += [(1 - terms.revisited) * far]
-    return [embedded, rows.weight * features.weight_scale, tf.concat(wanted, 1)]
+    return [embedded, rows.sum_weight * features.weight_scale, tf.concat(wanted, 1)]
 
 
 def _ridge(

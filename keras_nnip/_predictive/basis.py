@@ -124,7 +124,8 @@ def choose_smoother(
     embedded, weight = features.embed(sample.inputs).numpy(), sample.relative_weight()
     # An exact GP would take copies for proof that there is no noise, so it gets each input once.
     first = repeats.first
-    few, totals = first[: min(recipe.relevance_rows, 2 * capacity)], repeats.total(weight)
+    fullest = first[np.argsort(np.sum(~sample.exact[first], 1), kind="stable")]
+    few, totals = fullest[: min(recipe.relevance_rows, 2 * capacity)], repeats.total(weight)
     means = (repeats.total(weight * targets) / totals)[few]
     transform = _transform(
         recipe, features.metric, embedded[few], means, (totals / totals[first].mean())[few]

@@ -17,7 +17,6 @@ from keras_nnip._predictive.regression import LocationScale, Terms, latent
 from keras_nnip._predictive.ridge import Means, RidgeSearch
 from keras_nnip._predictive.smoother import ramp_count
 from keras_nnip._predictive.smoothing import Agree, Smoothing
-from keras_nnip._predictive.unmeasured import fit_unmeasured
 
 _LEAST_ERROR = 1e-6
 
@@ -71,7 +70,9 @@ class Centre(NamedTuple):
 class CentreSmoothing(Smoothing):
     """Its means are of the targets, the network's residuals, and the first one's log error."""
 
-    def __init__(self, problem: Problem, features: Features, counts: bool, agree: Agree) -> None:
+    def __init__(
+        self, problem: Problem, features: Features, counts: bool, agree: Agree, smoother: Any = None
+    ) -> None:
         rows, self.counts = problem.training_rows, counts
         self.target_mean = features.target_centre.numpy()
         self.target_sd = features.target_scale.numpy()
@@ -80,15 +81,18 @@ class CentreSmoothing(Smoothing):
             self.target_mean = average(y, weight)
             self.target_sd = np.sqrt(average((y - self.target_mean) ** 2, weight) + 1 / rows.size)
         self.y = self._standardised(rows.target).numpy()
-        super().__init__(problem, features, self.y, ramp_count(problem.setup.layout), agree)
+        super().__init__(
+            problem, features, self.y, ramp_count(problem.setup.layout), agree, smoother
+        )
         # By the absolute error, rare counts would be best foretold by interpolating their zeros.
         self._power = 1 + counts
         # μ_y from the sample alone. Its errors at all the rows show where errors are large.
         self.sample_means = self.on_sample.fit(self.y, power=self._power)
-        self._drop_ramps_that_mislead(agree)
+        if smoother is None:
+            self._drop_ramps_that_mislead(agree)
         self._on_sample = [self.search(None, among) for among in (None, *self.subsets(rows))]
         self.sample_means = self._each(self._on_sample, self.y, 0, self.sample_means)
-        weight = self.on_sample.weight * rows.presence
+        weight = rows.target_weight
         usual = np.abs(self.y - self.sample_means.without_row)
         self._floor = problem.recipe.predictive.error_floor * (
             average(usual, weight) + _LEAST_ERROR
@@ -146,7 +150,7 @@ class CentreSmoothing(Smoothing):
         errors = y - self.on_sample.basis.gp.means(design, self.sample_means.coefficients)
         return tf.concat([y, y - f, self._log_errors(errors)], 1)
 
-    def _means(self, sums: list[Sums] | None) -> tuple[list[Means], RidgeSearch]:
+    def _means(self, sums: list[Sums] | None) -> tuple[list[Means], Searches]:
         rows, searches = self.problem.training_rows, self._on_sample
         y, residual, logs = np.split(self.targets(rows, self.on_sample.design).numpy(), 3, 1)
         if sums is None:
@@ -156,11 +160,31 @@ class CentreSmoothing(Smoothing):
             searches = list(map(self.search, sums, (None, *self.subsets(rows))))
             own = self._each(searches, y, 0)
         others = self._each(searches, residual, 1), self._each(searches, logs, 2)
-        return [own, *others], searches[0][0]
+        return [own, *others], searches
+
+    def _unmeasured(self, searches: Searches, own: Means) -> np.ndarray:
+        """The weights `[F, K]` of how far the posterior's sd exceeds that of nearly all exact rows.
+
+        It does so where an output is always missing or censored, though the inputs are familiar.
+        """
+        recipe, rows, everywhere = self.problem.recipe, self.problem.training_rows, self.on_sample
+        parts = list(zip(searches[1:], self.problem.seldom_known, strict=True))
+        if rows.censored.any():
+            given = self.problem, everywhere.basis, everywhere.design, rows.relative_weight()
+            exact = RidgeSearch(*given, among=np.flatnonzero(rows.exact))
+            parts, everywhere = [((exact, None), np.arange(1))], RidgeSearch(*given)
+        found = 0 * self.y
+        for (search, _), outputs in parts:
+            coefficients = np.asarray(own.coefficients)[:, outputs]
+            sd, left_out_sd = search.sds(everywhere.design, coefficients, own.ridge[outputs])
+            excess = sd - np.quantile(left_out_sd, recipe.predictive.smoother.radius_quantile, 0)
+            far = np.mean(np.delete(excess, search.among, 0) > 0, 0) > recipe.ranges.far_share
+            found[:, outputs] = far * recipe.ranges.far_margin * excess
+        return everywhere.fit(found, power=2).weights if found.any() else 0 * own.weights
 
     def fit(self, sums: list[Sums] | None) -> Centre:
-        problem, y, ((own, residual, local), search) = self.problem, self.y, self._means(sums)
-        rows = problem.training_rows
+        problem, y, ((own, residual, local), searches) = self.problem, self.y, self._means(sums)
+        rows, search = problem.training_rows, searches[0][0]
         f = self._standardised(rows.mean).numpy()
         weight = rows.relative_weight() * problem.repeats.once * rows.presence
         usual = average(np.abs(y - own.without_input), weight) + _LEAST_ERROR
@@ -168,7 +192,7 @@ class CentreSmoothing(Smoothing):
             problem, usual, average(np.abs(y - f - residual.without_input), weight)
         )
         apart, size = residual.weights - own.weights, len(own.weights)
-        unmeasured = fit_unmeasured(problem, self.features, self.on_sample)
+        unmeasured = self._unmeasured(searches, own)
         block = problem.setup.blank("predictive")._replace(
             smoother=search.basis.smoother,
             target_mean=self.target_mean,
@@ -182,13 +206,13 @@ class CentreSmoothing(Smoothing):
             ridge=own.ridge,
         )
 
-        def terms(left_out: str) -> Terms:
-            mu_y, mu_r, log_error = (getattr(means, left_out) for means in (own, residual, local))
+        def terms(without: str) -> Terms:
+            mu_y, mu_r, log_error = (getattr(means, without) for means in (own, residual, local))
             return Terms(f, mu_y, f + mu_r - mu_y, log_error, 0 * y, 0 * y[:, :1], 0 * y[:, :1])
 
         gram = search.basis.placed_gram(search.solver.gram)
-        left_out = terms("without_row"), terms("without_input")
-        return Centre(block, gram, residual.weights, *left_out, own.leverage)
+        both = terms("without_row"), terms("without_input")
+        return Centre(block, gram, residual.weights, *both, own.leverage)
 
 
 def restacked(

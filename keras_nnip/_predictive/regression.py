@@ -51,7 +51,7 @@ class Terms(NamedTuple):
     centre: tf.Tensor  # c
     disagreement: tf.Tensor  # f + μ_r - μ_y
     local_error: tf.Tensor  # the log of μ_y's error nearby, less its mean
-    unmeasured: tf.Tensor  # the distance beyond the rows that had this output
+    unmeasured: tf.Tensor  # the centre's further sd, where no row had an exact target
     nearest: tf.Tensor  # [N, 1], the distance to the smoother's nearest point
     revisited: tf.Tensor  # [N, 1], near 1 where later rows have come to a far place
 
@@ -120,7 +120,7 @@ class LocationScale(NamedTuple):
 
     def correction(self, terms: Terms) -> tf.Tensor:
         """`c - f`, in the target's units. It fades beyond the data."""
-        distance = self.smoother.beyond(terms.nearest) + terms.unmeasured
+        distance = self.smoother.beyond(terms.nearest)
         return self.target_sd * (terms.centre - terms.network) / (1 + tf.square(distance))
 
     def covariates(self, terms: Terms, sd: tf.Tensor, moments: Moments) -> tf.Tensor:
@@ -152,7 +152,7 @@ class LocationScale(NamedTuple):
         known = with_own(known, self.repeated, self.repeated.present * moments.repeated)
         median, near, tail, skew = with_own(known, self.new_ids, new)
         nearest = terms.nearest - new * self.new_id_radius
-        distance = self.smoother.beyond(nearest) + terms.unmeasured
+        distance = self.smoother.beyond(nearest)
         unvisited = tf.clip_by_value(1 - terms.revisited, 0, 1)
         # This turns a part of the GP's variance into standardised units, also for counts.
         normal = tf.square(sd * self._inverse_sd) / (moments.variance + _TINY)
@@ -164,7 +164,7 @@ class LocationScale(NamedTuple):
         change = (median - terms.network) / (1 + tf.square(distance))
         # Later rows have shown the network's error, so what fades of their correction is a doubt.
         faded = tf.sign(self.later_rows) * (median - terms.network - change)
-        far += tf.square(self.far[0] * faded)
+        far += tf.square(self.far[0] * faded) + tf.square(terms.unmeasured)
         near = tf.sqrt(tf.square(near) + (1 - new) * tf.square(self.widening(terms.nearest)))
         share = far / (far + tf.square(near))
         scale = tf.maximum(near + tf.sqrt(far + _TINY), MIN_VARIANCE**0.5)

@@ -126,7 +126,10 @@ def with_wild_coverage(
     figures: Callable[[Rows], dict[str, float]], rows: Rows, wild: Rows | None
 ) -> dict[str, float]:
     """Wild targets count in the coverages. They would rule the other scores."""
-    wild = wild and wild._replace(target=wild.closest(wild.mean)).in_float64()
+    wild = (
+        wild
+        and wild._replace(target=wild.closest(wild.mean), worth=0 * wild.weight + 1).in_float64()
+    )
     pooled = figures(Rows.concat([rows, wild])) if wild else {}
     return figures(rows) | {name: value for name, value in pooled.items() if "coverage" in name}
 

@@ -19,14 +19,21 @@ Agree = Callable[[Any], Any]  # gives every worker the same version of some tens
 
 class Smoothing(ABC):
     def __init__(
-        self, problem: Problem, features: Features, chosen_for: np.ndarray, ramps: int, agree: Agree
+        self,
+        problem: Problem,
+        features: Features,
+        chosen_for: np.ndarray,
+        ramps: int,
+        agree: Agree,
+        smoother: Any = None,
     ) -> None:
+        """It chooses the points and ramps, unless it is given a `smoother` that has them."""
         self.problem, self.features = problem, features
-        smoother = agree(choose_smoother(problem, features, chosen_for, ramps))
+        smoother = smoother or agree(choose_smoother(problem, features, chosen_for, ramps))
         rows, basis = problem.training_rows, smoother.in_use(not problem.training.is_whole)
         design, weight = (
             basis.design(features.embed(rows.inputs)),
-            rows.weight * features.weight_scale,
+            rows.sum_weight * features.weight_scale,
         )
         self.on_sample = RidgeSearch(problem, basis, design, weight)
 
@@ -46,7 +53,7 @@ class Smoothing(ABC):
         """Of all the rows, and then of each of the `subsets`."""
         rows = rows.in_float64()
         design = self.on_sample.basis.design(self.features.embed(rows.inputs))
-        given = design, self.targets(rows, design), rows.weight * self.features.weight_scale
+        given = design, self.targets(rows, design), rows.sum_weight * self.features.weight_scale
         parts = ([tf.gather(each, places) for each in given] for places in self.subsets(rows))
         return [Sums.of(*given), *(Sums.of(*part) for part in parts)]
 
