@@ -133,7 +133,7 @@ class CentreSmoothing(Smoothing):
         design, gram = both.design[:, count:], both.solver.gram[count:, count:]
         search = RidgeSearch(self.problem, basis, design, both.weight, gram)
         means = search.fit(self.y, power=self._power)
-        weight = search.weight * self.problem.repeats.once
+        weight = self.problem.training_rows.target_weight * self.problem.repeats.once
         without, with_them = (
             average(np.abs(self.y - each.without_input), weight).sum()
             for each in (means, self.sample_means)
