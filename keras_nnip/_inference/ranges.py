@@ -9,13 +9,13 @@ a missing target has no weight. Its stand-in is a random draw, for the sums that
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from scipy import stats
 
-from keras_nnip._conformal.nonconformity import draws, spread_scores
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.linalg import cast
 from keras_nnip._core.rows import Rows
@@ -24,21 +24,11 @@ from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._likelihoods.johnson_su import Warped
 from keras_nnip._predictive.fit_centre import CentreSmoothing, restacked
 from keras_nnip._predictive.regression import latent
+from keras_nnip._predictive.scoring import drawn
 from keras_nnip._tasks import task_of
 
 Guess = Callable[[Rows], Warped]  # at rows in float64
-# A draw from further out in a heavy tail would be a wild value.
-_LAST_QUANTILE = 0.998
 _FURTHEST, _MOST_SCALES = 6.0, 1.3
-
-
-def drawn(dist: Warped, floor: Any, keys: np.ndarray) -> np.ndarray:
-    """A value above each floor. It depends on the row's key, and not on the rows' order."""
-    below = np.asarray(dist._scores(floor)[1], float)
-    shares = 0.5 + (2 * _LAST_QUANTILE - 1) * (draws(keys) - 0.5)
-    scores = spread_scores(below, np.full_like(below, np.inf), shares)
-    values = np.asarray(dist._at_score(tf.constant(scores, dist.dtype)))
-    return np.where(np.isfinite(values) & (values > floor), values, floor)
 
 
 def _linearised(dist: Warped, floor: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
@@ -53,13 +43,15 @@ def _linearised(dist: Warped, floor: tf.Tensor) -> tuple[np.ndarray, np.ndarray]
 
 def filled(rows: Rows, guess: Guess) -> Rows:
     """With stand-ins for the targets that are not exact."""
+    if rows.floor is None:
+        return rows
     target, worth = np.array(rows.target), np.ones(rows.weight.shape)
-    if rows.floor is not None and len(places := np.flatnonzero(~rows.exact.all(1))):
+    if len(places := np.flatnonzero(~rows.exact.all(1))):
         some = rows.take(places).in_float64()
         if some.censored.any():
             target[places], worth[places] = _linearised(guess(some), some.floor)
         else:
-            found = drawn(guess(some), some.floor, some.key.numpy())
+            found = drawn(guess(some), some.floor, some.key)
             target[places] = np.where(some.exact, target[places], found)
     return rows._replace(target=tf.constant(target), worth=tf.constant(worth, rows.weight.dtype))
 
@@ -78,7 +70,7 @@ def _normal_around(problem: Problem, centre: Callable[[Rows], Any], rows: Rows, 
     setup, found = problem.setup, []
     errors = np.asarray(latent(rows.target, setup.likelihood.counts) - at)
     for own, censored, missing in zip(errors.T, rows.censored.T, rows.missing.T, strict=True):
-        unit = np.std(own[~missing & ~censored]) + 1e-12
+        unit = np.std(own[~missing & ~censored]) + 1e-3 * np.std(own[~missing]) + 1e-12
         known = stats.CensoredData.right_censored(own[~missing] / unit, censored[~missing])
         found.append(unit * np.array(stats.norm.fit(known)))
     bias, sd = np.transpose(found)
@@ -95,11 +87,14 @@ def _normal_around(problem: Problem, centre: Callable[[Rows], Any], rows: Rows, 
 
 
 def around_network(problem: Problem) -> Guess:
+    """It is fitted only if some row needs it."""
+
     def centre(rows: Rows) -> tf.Tensor:
         return latent(rows.mean, problem.setup.likelihood.counts)
 
-    rows = problem.training_rows
-    return _normal_around(problem, centre, rows, centre(rows))
+    own = problem.training_rows
+    fitted = cache(lambda: _normal_around(problem, centre, own, centre(own)))
+    return lambda rows: fitted()(rows)
 
 
 def around_smoother(problem: Problem, smoothing: CentreSmoothing) -> Guess:

@@ -22,7 +22,6 @@ from keras_nnip._data.reader import Chunk, Labelled, Reader
 from keras_nnip._format.released import FORMAT_VERSION
 from keras_nnip._graph.losses import check_flags
 from keras_nnip._graph.origins import origins_of
-from keras_nnip._inference.ranges import drawn
 from keras_nnip._layer.checks import check_share, check_shares
 from keras_nnip._layer.decided import require_deciding
 from keras_nnip._layer.distribution import PredictiveNormal
@@ -35,6 +34,7 @@ from keras_nnip._monitoring.judging import Asked
 from keras_nnip._monitoring.outcomes import OutcomeSums
 from keras_nnip._monitoring.performance import Errors, Guesses
 from keras_nnip._monitoring.result import Audit
+from keras_nnip._predictive.scoring import drawn
 from keras_nnip._version import __version__
 from keras_nnip._warnings import UncertaintyWarning
 

@@ -1,6 +1,6 @@
 """Moves the centre by new rows, by recursive least squares."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_nnip._core.blends import blends
 from keras_nnip._core.graphs import quickly
 from keras_nnip._core.layout import Blocks
-from keras_nnip._core.linalg import pad_to
+from keras_nnip._core.linalg import gram_matrix, pad_to
 from keras_nnip._core.recipe import SmootherRecipe
 from keras_nnip._core.rows import Rows, weighted_mean
 from keras_nnip._gp.problem import Setup
@@ -101,6 +101,7 @@ class Absorber(NamedTuple):
         sums: Sums | None = None,
         outputs: np.ndarray | bool = True,
         recipe: SmootherRecipe | None = None,
+        own_grams: Sequence[tuple[np.ndarray, tf.Tensor]] = (),
     ) -> Absorbed:
         """Only the `outputs` that are True move. With a `recipe`, the ridge may change.
 
@@ -120,6 +121,10 @@ class Absorber(NamedTuple):
             cross = pad_to(sums.cross - own.cross[:size], *own.cross.shape)
         solver, moved, count = Solver(gram + own.gram), (cross + own.cross)[:, :-1], len(ridge)
         means = solver.solve(moved, np.tile(ridge, 4)).numpy()
+        for few, earlier in own_grams:
+            earlier = tf.gather(tf.gather(earlier, basis.places), basis.places, axis=1)
+            earlier += gram_matrix(basis.design(embedded), weight * rows.exact[:, few[:1]])
+            means[:, few] = Solver(earlier).solve(tf.gather(moved, few, axis=1), ridge[few])
         (residual, before), total = np.asarray(block.evidence), sums or own
         residual = residual + total.squares[:count] - np.sum(means * moved, 0)[:count]
         evidence = np.stack([residual, before + total.rows]) * (before > 0)

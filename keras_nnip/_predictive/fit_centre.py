@@ -60,6 +60,7 @@ class Centre(NamedTuple):
     without_row: Terms
     without_input: Terms
     leverage: np.ndarray  # [K], μ_y's mean one
+    own_grams: list[tuple[np.ndarray, tf.Tensor]]  # of the outputs that are seldom known
 
     def left_out(self, counts: bool) -> np.ndarray:
         """`μ_y` without each row's input, in the target's own units."""
@@ -210,9 +211,10 @@ class CentreSmoothing(Smoothing):
             mu_y, mu_r, log_error = (getattr(means, without) for means in (own, residual, local))
             return Terms(f, mu_y, f + mu_r - mu_y, log_error, 0 * y, 0 * y[:, :1], 0 * y[:, :1])
 
-        gram = search.basis.placed_gram(search.solver.gram)
+        gram, *grams = (search.basis.placed_gram(each.solver.gram) for each, _ in searches)
+        own_grams = list(zip(problem.seldom_known, grams, strict=True))
         both = terms("without_row"), terms("without_input")
-        return Centre(block, gram, residual.weights, *both, own.leverage)
+        return Centre(block, gram, residual.weights, *both, own.leverage, own_grams)
 
 
 def restacked(

@@ -81,5 +81,7 @@ def fit_location_scale(problem: Problem, blocks: Blocks) -> dict[str, Any]:
         return result
     weight = validation.weight * tf.reduce_mean(problem.training_rows.weight)
     rows = validation._replace(weight=weight).take(known)
-    block, gram, _ = absorber._replace(block=block).absorbed(gram, rows, outputs=~back)
+    block, gram, _ = absorber._replace(block=block).absorbed(
+        gram, rows, outputs=~back, own_grams=centre.own_grams
+    )
     return result | {"predictive": block, "gram": gram}

@@ -11,6 +11,7 @@ from keras_nnip._core.rows import Rows, average
 from keras_nnip._gp.problem import Problem
 from keras_nnip._predictive.populations import ScaleFit
 from keras_nnip._predictive.regression import LocationScale
+from keras_nnip._predictive.scoring import with_draws
 from keras_nnip._predictive.split import Split, Spread
 
 # Shares of the mean variance. None is 0: the rows may have missed a rare error at a quiet row.
@@ -75,6 +76,7 @@ def fit_split(
         alone = block._replace(repeated=problem.setup.blank("predictive").repeated)
         rows, growth = fit.left_out[0], np.exp(2 * (fit.optimism + fit.network_growth(back)))
         answers, doubt = fit.answers(alone, *fit.left_out), 1 - float(fit.process.scaling.trust)
+    rows = with_draws(rows, answers.predictive)
     spread, weight = answers.spread, rows.target_weight
     mean = partial(average, weight=weight)
     squares = growth * np.square(rows.target - rows.mean - spread.offset)

@@ -57,7 +57,9 @@ class RidgeSearch:
         The prior's variance is the coefficients' sum of squares over their degrees of freedom.
         """
         values, vectors = self.solver.spectrum
-        spread = np.asarray(tf.square(self.basis.gp.means(design, vectors)) @ (1 / (values + ridge)))
+        spread = np.asarray(
+            tf.square(self.basis.gp.means(design, vectors)) @ (1 / (values + ridge))
+        )
         prior = np.sum(coefficients**2, 0) / np.sum(values / (values + ridge), 0)
         own = left_out(spread[self.among], self.weight * spread[self.among])
         return [np.sqrt(prior * ridge * each) for each in (spread, own)]

@@ -15,6 +15,7 @@ from keras_nnip._core.rows import Rows, weighted_mean
 Z95 = 1.959964
 _QUANTILES_AT_ONCE = 2**21
 _USUAL_ERROR = 0.98  # a quantile
+_DRAWS = 256  # different ones; one from further out in a heavy tail would be a wild value
 
 
 class Quadrature(NamedTuple):
@@ -56,6 +57,24 @@ def share_inside(below: Any, up_to: Any, level: float) -> np.ndarray:
     return np.where(
         mass > 1e-12, overlap / np.maximum(mass, 1e-12), (low <= up_to) & (up_to <= high)
     )
+
+
+def drawn(dist: Any, floor: Any, keys: Any) -> np.ndarray:
+    """A `Warped`'s value above each floor. The rows' keys decide it, whatever their order."""
+    above = special.log_ndtr(-np.asarray(dist._scores(floor)[1], float))
+    shares = (np.asarray(keys)[:, None] % _DRAWS + 0.5) / _DRAWS
+    values = np.asarray(
+        dist._at_score(tf.constant(-special.ndtri_exp(above + np.log(shares)), dist.dtype))
+    )
+    return np.where(np.isfinite(values) & (values > floor), values, floor)
+
+
+def with_draws(rows: Rows, dist: Any) -> Rows:
+    """Censored targets become draws, which vary as true ones do if `dist` is right."""
+    if not rows.censored.any():
+        return rows
+    target = np.where(rows.censored, drawn(dist, rows.floor, rows.key), rows.target)
+    return rows._replace(target=tf.constant(target), worth=None)
 
 
 def _gaps(dist: Any, values: np.ndarray, rule: Quadrature) -> Iterator[tuple[np.ndarray, ...]]:
@@ -109,6 +128,7 @@ def scores(dist: Any, rows: Rows) -> Scores:
 
 def validation_figures(rows: Rows, variance: tf.Tensor, predictive: Any) -> dict[str, Any]:
     """The `Scores` of the Normal, a constant variance and `predictive`; and its `error_factors`."""
+    rows = with_draws(rows, predictive)
     constant = weighted_mean(tf.square(rows.target - rows.mean), rows.target_weight) + 1e-100
     by_prefix: dict[str, Any] = {
         "": normal_scores(rows, variance),
