@@ -117,6 +117,15 @@ def trained(x, y, hidden=(32, 32), activation="relu", steps=600, rate=0.01):
     return model
 
 
+def linear(slopes, activation=None):
+    """A ReLU network that computes `x @ slopes`, so that a test needs no training."""
+    eye, slopes = np.eye(len(slopes)), np.asarray(slopes, float)
+    model = mlp(layers.Dense(slopes.shape[1], activation), columns=len(eye), width=2 * len(eye))
+    weights = np.c_[eye, -eye], np.zeros(2 * len(eye)), np.r_[slopes, -slopes], 0 * slopes[0]
+    model.set_weights(weights)
+    return model
+
+
 def sd(model, x):
     return model(x).stddev().numpy()
 

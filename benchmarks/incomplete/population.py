@@ -25,7 +25,7 @@ def _noisy_rows(x: np.ndarray, errors: np.ndarray) -> np.ndarray:
 
 
 def compared(root: Path, name: str, cache: Path) -> Iterator[np.ndarray]:
-    """For each kind: the coverage with no, given and learnt weights; and the two last ones' time."""
+    """For each kind: the coverage with no, given and learnt weights; and the last two's times."""
     x, y = read_table(root, name)
     train, validation, (x, y) = shared.split(pd.DataFrame(x), (y - y.mean()) / y.std(), 0, 4000)
     network = shared.trained(cache / "networks" / f"tilted {name}.npz", train, validation, 1, "mse")

@@ -33,7 +33,7 @@ def load(name: str, seed: int) -> list[Rows]:
 
 
 def brier_score(curves: np.ndarray, y: np.ndarray, times: np.ndarray) -> float:
-    """`curves` `[N, T]`. Each outcome is weighted by one over its chance of being followed so far."""
+    """`curves` `[N, T]`. Each outcome counts by one over its chance of being followed so far."""
     value, observed = y[:, :1].astype(float), y[:, 1:] == 1
     followed = stats.ecdf(stats.CensoredData.right_censored(value[:, 0], observed[:, 0])).sf
     ended = (value <= times) * observed / np.maximum(followed.evaluate(value - 1e-6), 1e-9)

@@ -19,6 +19,7 @@ from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import by_head, ready_heads
 from keras_nnip._data.new_rows import new_rows
 from keras_nnip._data.reader import Labelled
+from keras_nnip._data.streams import is_stream
 from keras_nnip._data.workers import Workers, together
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.report import make_report
@@ -31,7 +32,8 @@ def _measure(labelled: Labelled) -> tuple[Rows, dict[str, tf.Tensor]]:
     found = {"novelty": dist.novelty()[:, 0], "key": rows.key, "input key": unlabelled}
     if rows.target.shape[1]:
         found |= fit.held_out(dist._likelihood, view.outputs).measure(dist, labelled.given)
-        found |= {"known": ~tf.math.is_nan(rows.target), "censored": labelled.censored}
+        floor = rows.target[:, :0] if rows.floor is None else rows.floor
+        found |= {"known": ~tf.math.is_nan(rows.target), "censored": tf.math.is_finite(floor)}
     return slim(rows), found
 
 
@@ -57,8 +59,7 @@ def _gathered(
         if len(kept := np.flatnonzero(counted)[seen[head].kept(row[counted], *keys)]):
             held_out[head].add(row[kept], {name: value[kept] for name, value in values.items()})
     for each in held_out.values():
-        totals = workers.total(Totals(*(np.asarray(total, float) for total in each.totals)))
-        each.totals = Totals(*map(np.asarray, totals))
+        each.totals = Totals(*map(np.asarray, workers.total(each.totals)))
         for histogram in each.histograms.values():
             _pool(histogram, workers)
     return held_out
@@ -137,15 +138,11 @@ def conformalize(
     with together(model) as workers:
         heads = ready_heads(model)
         if weights is not None and population is not None:
-            raise ValueError(
-                "Pass `weights` or `population`, from which those are learnt. Not both."
-            )
+            raise ValueError("Pass either `weights`, or a `population` to learn them from.")
         workers.meet(f"weights {weights is None} {population is None}")
+        beside = [each for each in (groups, weights) if each is not None] or None
         # A generator is kept, since a leak or a population takes a second pass.
-        beside = [each for each in (groups, weights) if each is not None]
-        batches = new_rows(
-            model, (x, y, None), batch_size, steps, beside=beside or None, once=False
-        )
+        batches = new_rows(model, (x, y, None), batch_size, steps, beside=beside, once=False)
         grouping = Grouping.of(groups, batches.rows, workers)
         lengths = {"groups": len(grouping.keys)} if grouping else {}
         strata, found = dict.fromkeys(heads, _grouped(grouping, workers)), {}
@@ -153,7 +150,9 @@ def conformalize(
             found = dict.fromkeys(heads, checked_weights(weights, batches.rows))
             lengths["weights"] = len(found[heads[0]])
         elif population is not None:
-            found = learnt_weights(model, x, batches, population, batch_size, steps, workers)
+            steps = steps if is_stream(population) else None
+            others = new_rows(model, (population, None, None), batch_size, steps, labelled=False)
+            found = learnt_weights(model, x, batches, others, workers)
         strata |= {h: _weighted(strata[h], w, weights is None, workers) for h, w in found.items()}
         seen = {
             head: SeenRows(
@@ -172,9 +171,7 @@ def conformalize(
             each_seen.counts = np.asarray(workers.total(each_seen.counts))
         if leaks := {head: held_out[head].totals.rows for head in heads if seen[head].has_leak()}:
             held_out = _gathered(model, batches, strata, lengths, workers, seen)
-            warnings += [
-                seen[h].warning(int(held_out[h].totals.rows), int(n)) for h, n in leaks.items()
-            ]
+            warnings += [seen[h].warning(held_out[h].totals.rows, n) for h, n in leaks.items()]
         for head, each in held_out.items():
             blocks, messages = each.blocks()
             results[head._state] = head._state.packed(head._setup(), blocks)

@@ -12,13 +12,12 @@ from keras_nnip._conformal.balance import balancing_weights, uncovered
 from keras_nnip._conformal.groups import wrong_count
 from keras_nnip._core.rows import Rows
 from keras_nnip._data.batches import Batches
-from keras_nnip._data.new_rows import new_rows, require_fixed_order
+from keras_nnip._data.new_rows import require_fixed_order
 from keras_nnip._data.reader import Labelled, Reader
-from keras_nnip._data.streams import is_stream
 from keras_nnip._data.workers import Workers
 from keras_nnip._graph.origins import origins_of
 from keras_nnip._layer.head import SparseGPHead
-from keras_nnip._monitoring import names
+from keras_nnip._monitoring.names import Column, columns_of, leaves_of
 
 _COLUMNS_NAMED = 5
 
@@ -52,46 +51,40 @@ def _tables(model: keras.Model, batches: Batches) -> dict[SparseGPHead, list[np.
     found: dict[SparseGPHead, list[Any]] = {}
     for head, (values, row, *_) in outcomes(model, batches, {}, _measure):
         numbers, starts, lengths = np.unique(row, return_index=True, return_counts=True)
-        means = np.add.reduceat(values["columns"], starts) / lengths[:, None]
-        found.setdefault(head, []).append((numbers, means.astype(values["columns"].dtype)))
+        means = np.add.reduceat(values["columns"], starts) / lengths[:, None].astype("float32")
+        found.setdefault(head, []).append((numbers, means))
     return {head: list(map(np.concatenate, zip(*own, strict=True))) for head, own in found.items()}
 
 
-def _not_covered(model: keras.Model, head: SparseGPHead, x: Any, batch: Any, shares: Any) -> Any:
-    """`shares` are those of `uncovered`, for the kernel's inputs and the novelty."""
-    reader = Reader.of(model)
-    inputs = reader.batch((batch, None, None))[reader.heads.index(head)].inputs.numpy()
-    origins = origins_of(model, head._view.wiring, batch, inputs)
-    columns = names.columns_of(head._view.wiring, origins, names.leaves_of(model, x, batch))
-    named = [(shares[column.places].max(), column.name) for column in columns]
-    worst = sorted((pair for pair in named if pair[0] and pair[1] is not None), key=lambda p: -p[0])
-    where = ", ".join(f"{share:.0%} in column {name!r}" for share, name in worst[:_COLUMNS_NAMED])
-    where = where or f"{shares.max():.0%}, by all the inputs together"
+def _not_covered(columns: list[Column], shares: np.ndarray) -> ValueError:
+    named = {c.name: shares[c.places].max() for c in columns if c.name is not None}
+    worst = sorted(filter(named.get, named), key=lambda name: -named[name])[:_COLUMNS_NAMED]
+    where = ", ".join(f"{named[name]:.0%} in column {name!r}" for name in worst)
     return ValueError(
         "The held-out rows do not cover this population, so no weights can make them stand for it. "
-        f"Some of its rows lie where none of them does: {where}. Add labelled rows from there, or "
-        "leave those rows out of the population and the promise."
+        f"Some of its rows lie where none of them does: {where or 'by all the inputs together'}. "
+        "Add labelled rows from there, or leave those out of the population and the promise."
     )
 
 
 def learnt_weights(
-    model: keras.Model,
-    x: Any,
-    held_out: Batches,
-    population: Any,
-    batch_size: int | None,
-    steps: int | None,
-    workers: Workers,
+    model: keras.Model, x: Any, held_out: Batches, population: Batches, workers: Workers
 ) -> dict[SparseGPHead, np.ndarray]:
     """For each head, one for each of this worker's rows. `held_out` are the batches of `x`."""
     require_fixed_order(x, "the weights that are learnt for its rows would go to other rows")
-    data, steps = (population, None, None), steps if is_stream(population) else None
-    weights, theirs = {}, _tables(model, new_rows(model, data, batch_size, steps, labelled=False))
+    weights, theirs = {}, _tables(model, population)
     for head, (row, table) in _tables(model, held_out).items():
         (rows, own), (others, _) = workers.pooled(table), workers.pooled(theirs[head][1])
-        found, layout = balancing_weights(rows, others), head._setup().layout
-        judged = slice(layout.inputs + 1)
+        found, layout, wiring = (
+            balancing_weights(rows, others),
+            head._setup().layout,
+            head._view.wiring,
+        )
+        judged = slice(layout.inputs + 1)  # and the novelty
         if (shares := uncovered(rows[:, judged], others[:, judged], found, layout.ids)).any():
-            raise _not_covered(model, head, x, next(iter(held_out))[0], shares)
+            batch, reader = next(iter(held_out)), Reader.of(model)
+            inputs = reader.batch(batch)[reader.heads.index(head)].inputs.numpy()
+            origins = origins_of(model, wiring, batch[0], inputs)
+            raise _not_covered(columns_of(wiring, origins, leaves_of(model, x, batch[0])), shares)
         weights[head] = np.bincount(row, found[own])
     return weights

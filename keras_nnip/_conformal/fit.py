@@ -64,7 +64,7 @@ class HeldOut(ABC):
     def __init__(self, outputs: int, strata: Strata, blocks: Blocks) -> None:
         self._outputs, self._slots, self._strata = outputs, self.slot_count(outputs), strata
         self._room = Conformal.room(self._slots)
-        self.labelled, self.totals = False, Totals()
+        self.labelled, self.totals = False, Totals._make(np.zeros(len(Totals._fields)))
         cells = min(self._slots * (1 + len(strata.sizes)), self._room // FEWEST_RANKS)
         self.histograms = {"novelty": Histogram(), "score": Histogram(cells)}
 

@@ -66,9 +66,7 @@ class RangeRecipe(NamedTuple):
     far_margin: float = 1.5  # on the posterior's sd, where no target is exact
     own_share: float = 0.1  # an output that more of the rows lack is fitted to its own rows,
     most_own: int = 16  # in up to this many sets of outputs
-    far_share: float = (
-        0.06  # of the rows that lack it; if fewer lie beyond the others, it is chance
-    )
+    far_share: float = 0.06  # of the rows that lack it, which chance may put beyond the others
 
 
 class PriorRecipe(NamedTuple):

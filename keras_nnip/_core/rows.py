@@ -73,9 +73,7 @@ class Rows(NamedTuple):
     def presence(self) -> np.ndarray:
         """A factor on weights, for how much each target tells; `[N, 1]` if none is missing."""
         worth = np.ones((self.size, 1)) if self.worth is None else np.asarray(self.worth)
-        return (
-            np.where(missing, _STAND_IN_WEIGHT, worth) if (missing := self.missing).any() else worth
-        )
+        return np.where(self.missing, _STAND_IN_WEIGHT, worth) if self.missing.any() else worth
 
     @property
     def target_weight(self) -> np.ndarray:

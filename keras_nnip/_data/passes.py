@@ -76,11 +76,14 @@ def _chunks(reader: Reader, batches: Iterable[Batch], name: str) -> Iterator[lis
 
 
 def _telling(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """The first batch, and each that has NaN, infinity, or a target or weight beyond all so far."""
+    """The first batch, and each with NaN, infinity, or a new extreme of some target or weight."""
     seen = None
     for batch in batches:
         x, rest = ([np.asarray(leaf) for leaf in _numeric(part)] for part in (batch[0], batch[1:]))
-        ends = np.array([[-float(leaf.min()), float(leaf.max())] for leaf in rest])
+        columns = [leaf.reshape(-1, leaf.shape[-1] if leaf.ndim > 1 else 1) for leaf in rest]
+        ends = np.hstack(
+            [[], *(np.fmax.reduce(np.c_[1.0 * c, -1.0 * c], initial=-np.inf) for c in columns)]
+        )
         if seen is None or (ends > seen).any() or not all(np.isfinite(v).all() for v in x + rest):
             yield batch
         seen = ends if seen is None else np.fmax(seen, ends)
@@ -91,12 +94,6 @@ def _numeric(structure: Any) -> list[tf.Tensor]:
     return [leaf for leaf in dense if leaf.dtype.is_numeric]
 
 
-def _require_trainable(reader: Reader, chunk: list[Rows], name: str) -> None:
-    for setup, loss, rows in zip(reader.setups, reader.losses, chunk, strict=True):
-        if name == "training":
-            check_training_loss(loss, rows.target.numpy(), setup)
-
-
 def rehearse(model: keras.Model, batches: Batches, name: str) -> None:
     """Raises what calibration would, as far as that can be known cheaply before training.
 
@@ -105,14 +102,21 @@ def rehearse(model: keras.Model, batches: Batches, name: str) -> None:
     if not all(head._view for head in heads_of(model)):
         return
     reader = Reader.of(model)
-    if batches.rows is None:
-        if (batch := batches.example()) is not None:
-            _require_targets(reader, chunk := reader.batch(batch), name)
-            _require_trainable(reader, chunk, name)
+    if batches.rows is not None:
+        chunks = _chunks(reader, _telling(batches), name)
+    elif (batch := batches.example()) is not None:
+        _require_targets(reader, made_up := reader.batch(batch), name)
+        chunks = iter([made_up])
+    else:
         return
-    for chunk in _chunks(reader, _telling(batches), name):
-        _require_room(reader, itertools.repeat(min(batches.rows, SAMPLE_SIZE)))
-        _require_trainable(reader, chunk, name)
+    known: dict[int, Any] = {}
+    for chunk in chunks:
+        _require_room(reader, itertools.repeat(min(batches.rows or 0, SAMPLE_SIZE)))
+        for i, rows in enumerate(chunk if name == "training" else ()):
+            check_training_loss(reader.losses[i], rows.target.numpy(), reader.setups[i])
+            known[i] = known.get(i, False) | rows.exact.any(0)
+    for each in known.values() if batches.rows else ():
+        require_known(each, "the training rows")
 
 
 def grown(sampler: Sampler | None, rows: Rows) -> Sampler:

@@ -105,12 +105,6 @@ class Labelled(NamedTuple):
     rows: Rows  # with no columns of targets if there are none, and weight 0 at padding
     given: tf.Tensor  # the targets in float64, before they were rounded to the rows' dtype
 
-    @property
-    def censored(self) -> tf.Tensor:
-        """Booleans shaped like the target, also in a graph."""
-        floor = self.rows.floor
-        return tf.zeros_like(self.given, tf.bool) if floor is None else tf.math.is_finite(floor)
-
     def distribution(self) -> PredictiveNormal:
         """`[N, K]`, like the rows. The head must be ready."""
         return distribution_of(self.head, self.rows)

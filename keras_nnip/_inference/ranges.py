@@ -1,10 +1,10 @@
 """Targets that are known only to lie above a floor: missing ones, and censored ones.
 
 The scale and the shape are fitted to those ranges themselves. But the GPs' sums need a value and a
-weight, which come from a guess of the target's distribution: first a Normal around the network, and
-then each fit in turn. They are those of a Newton step on the likelihood of the range. A floor at the
-normal score `z`, where the hazard is `λ`, tells as much as `λ (λ - z)` targets at `1 / (λ - z)`. So
-a missing target has no weight. Its stand-in is a random draw, for the sums that outputs share.
+weight, which come from a guess of the target's distribution: a Normal around the network, and then
+around each fit in turn. They make a Newton step on the range's likelihood: a floor at the normal
+score `z`, where the hazard is `λ`, is worth `λ (λ - z)` targets at the score `1 / (λ - z)`. So a
+missing target is worth nothing. Its stand-in is a random draw, for the sums that outputs share.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,6 @@ from scipy import stats
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.linalg import cast
 from keras_nnip._core.rows import Rows
-from keras_nnip._core.sample import Sample
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._likelihoods.johnson_su import Warped
 from keras_nnip._predictive.fit_centre import CentreSmoothing, restacked
@@ -28,14 +27,14 @@ from keras_nnip._predictive.scoring import drawn
 from keras_nnip._tasks import task_of
 
 Guess = Callable[[Rows], Warped]  # at rows in float64
-_FURTHEST, _MOST_SCALES = 6.0, 1.3
+_FURTHEST_SCORE = 6.0
+_MOST_SCALES = 1.3  # above the floor or the median, which is as far as a Normal's stand-in lies
 
 
 def _linearised(dist: Warped, floor: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
     """The stand-ins and their worth."""
-    z = np.clip(dist._scores(floor)[1], -_FURTHEST, _FURTHEST)
+    z = np.clip(dist._scores(floor)[1], -_FURTHEST_SCORE, _FURTHEST_SCORE)
     hazard = np.exp(stats.norm.logpdf(z) - stats.norm.logsf(z))
-    # A heavy tail must not carry a stand-in off, and with it the next fit.
     most = np.maximum(floor, dist._at_score(0.0)) + _MOST_SCALES * dist.scale
     values = np.clip(dist._at_score(tf.constant(1 / (hazard - z))), floor, most)
     return values, hazard * (hazard - z)
@@ -57,17 +56,14 @@ def filled(rows: Rows, guess: Guess) -> Rows:
 
 
 def with_stand_ins(problem: Problem, guess: Guess) -> Problem:
-    def sample(given: Sample | None) -> Any:
-        return given and given._replace(rows=filled(given.rows, guess))
-
-    return replace(
-        problem, training=sample(problem.training), validation=sample(problem.validation)
-    )
+    samples = problem.training, problem.validation
+    training, validation = (s and s._replace(rows=filled(s.rows, guess)) for s in samples)
+    return replace(problem, training=training, validation=validation)  # type: ignore[arg-type]
 
 
-def _normal_around(problem: Problem, centre: Callable[[Rows], Any], rows: Rows, at: Any) -> Guess:
+def _normal_around(setup: Setup, centre: Callable[[Rows], Any], rows: Rows, at: Any) -> Guess:
     """With the bias and the sd of greatest likelihood on some rows, where the centre is `at`."""
-    setup, found = problem.setup, []
+    found = []
     errors = np.asarray(latent(rows.target, setup.likelihood.counts) - at)
     for own, censored, missing in zip(errors.T, rows.censored.T, rows.missing.T, strict=True):
         unit = np.std(own[~missing & ~censored]) + 1e-3 * np.std(own[~missing]) + 1e-12
@@ -93,31 +89,24 @@ def around_network(problem: Problem) -> Guess:
         return latent(rows.mean, problem.setup.likelihood.counts)
 
     own = problem.training_rows
-    fitted = cache(lambda: _normal_around(problem, centre, own, centre(own)))
+    fitted = cache(lambda: _normal_around(problem.setup, centre, own, centre(own)))
     return lambda rows: fitted()(rows)
 
 
 def around_smoother(problem: Problem, smoothing: CentreSmoothing) -> Guess:
-    """Around the centre of `predictive()`, from the sample. The `problem` has no stand-ins."""
-    fitted, embed, validation = (
-        smoothing.fit(None),
-        smoothing.features.embed,
-        smoothing.problem.validation_rows,
-    )
-    block = cast(fitted.block, tf.float64)
+    """Around the sample's centre. It is judged on validation rows, or on training rows left out."""
+    fitted, embed, recipe = smoothing.fit(None), smoothing.features.embed, problem.recipe.predictive
+    block, rows = fitted.block, smoothing.problem.validation_rows
+    if rows and (validated := rows.exact.sum() >= recipe.net_rows):
+        block = restacked(recipe, fitted, embed(rows.inputs), rows, counts=False)
 
     def centre(rows: Rows) -> tf.Tensor:
-        return (
-            block.target_mean + block.target_sd * block.terms(embed(rows.inputs), rows.mean).centre
-        )
+        terms = cast(block, tf.float64).terms(embed(rows.inputs), rows.mean)
+        return block.target_mean + block.target_sd * terms.centre
 
-    if validation is None or validation.exact.sum() < problem.recipe.predictive.net_rows:
-        return _normal_around(problem, centre, problem.training_rows, fitted.left_out(False))
-    block = cast(
-        restacked(problem.recipe.predictive, fitted, embed(validation.inputs), validation, False),
-        tf.float64,
-    )
-    return _normal_around(problem, centre, problem.validation_rows, centre(validation))
+    if (rows := problem.validation_rows) and validated:
+        return _normal_around(problem.setup, centre, rows, centre(rows))
+    return _normal_around(problem.setup, centre, problem.training_rows, fitted.left_out(False))
 
 
 def from_fit(setup: Setup, blocks: Blocks) -> Guess:

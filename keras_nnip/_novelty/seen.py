@@ -71,14 +71,14 @@ class SeenRows:
             stays &= fresh | (known & (luck < leak.natural))
         return stays[place]
 
-    def warning(self, kept: int, given: int) -> str:
+    def warning(self, kept: float, given: float) -> str:
         """Of a leak whose rows were left out. It raises if that was all of them."""
         if not kept:
             raise ValueError(f"None of the rows given to `conformalize` is surely new. {_REMEDY}")
         unsure = not all(leak.seen.is_whole for leak in self._leaks)
         return (
-            f"`conformalize` left out {given - kept:,} of its {given:,} rows, which repeat rows "
-            f"that training, `calibrate` or `update` has seen{', or may' * unsure}. The guarantee "
-            "rests on the others. For narrower intervals and sets, pass more rows that nothing "
-            "else has seen."
+            f"`conformalize` left out {given - kept:,.0f} of its {given:,.0f} rows, which repeat "
+            f"rows that training, `calibrate` or `update` has seen{', or may' * unsure}. The "
+            "guarantee rests on the others. For narrower intervals and sets, pass more rows that "
+            "nothing else has seen."
         )

@@ -1,7 +1,7 @@
 """Moves the centre by new rows, by recursive least squares."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -101,11 +101,12 @@ class Absorber(NamedTuple):
         sums: Sums | None = None,
         outputs: np.ndarray | bool = True,
         recipe: SmootherRecipe | None = None,
-        own_grams: Sequence[tuple[np.ndarray, tf.Tensor]] = (),
+        seldom: Sequence[tuple[np.ndarray, Any]] = (),
     ) -> Absorbed:
         """Only the `outputs` that are True move. With a `recipe`, the ridge may change.
 
         `rows` are all the new ones, or else a sample of those in `sums`. Far ones bring points.
+        `seldom` is `Centre.seldom_known`. Without it, such outputs move less than they should.
         """
         block, old, ridge = self.block, self.block.smoother, np.asarray(self.block.ridge)
         embedded, weight, errors = quickly(_measured, self[:2], rows, self.counts)
@@ -121,8 +122,8 @@ class Absorber(NamedTuple):
             cross = pad_to(sums.cross - own.cross[:size], *own.cross.shape)
         solver, moved, count = Solver(gram + own.gram), (cross + own.cross)[:, :-1], len(ridge)
         means = solver.solve(moved, np.tile(ridge, 4)).numpy()
-        for few, earlier in own_grams:
-            earlier = tf.gather(tf.gather(earlier, basis.places), basis.places, axis=1)
+        for few, search in seldom:
+            earlier = pad_to(search.solver.gram, *gram.shape)
             earlier += gram_matrix(basis.design(embedded), weight * rows.exact[:, few[:1]])
             means[:, few] = Solver(earlier).solve(tf.gather(moved, few, axis=1), ridge[few])
         (residual, before), total = np.asarray(block.evidence), sums or own

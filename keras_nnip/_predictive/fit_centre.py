@@ -59,8 +59,8 @@ class Centre(NamedTuple):
     # Of the sample's rows, with μ_y for the centre, since the network has seen them all.
     without_row: Terms
     without_input: Terms
-    leverage: np.ndarray  # [K], μ_y's mean one
-    own_grams: list[tuple[np.ndarray, tf.Tensor]]  # of the outputs that are seldom known
+    means: Means  # μ_y
+    seldom_known: list[tuple[np.ndarray, RidgeSearch]]  # such outputs, and the search of their rows
 
     def left_out(self, counts: bool) -> np.ndarray:
         """`μ_y` without each row's input, in the target's own units."""
@@ -82,9 +82,8 @@ class CentreSmoothing(Smoothing):
             self.target_mean = average(y, weight)
             self.target_sd = np.sqrt(average((y - self.target_mean) ** 2, weight) + 1 / rows.size)
         self.y = self._standardised(rows.target).numpy()
-        super().__init__(
-            problem, features, self.y, ramp_count(problem.setup.layout), agree, smoother
-        )
+        ramps = ramp_count(problem.setup.layout)
+        super().__init__(problem, features, self.y, ramps, agree, smoother)
         # By the absolute error, rare counts would be best foretold by interpolating their zeros.
         self._power = 1 + counts
         # μ_y from the sample alone. Its errors at all the rows show where errors are large.
@@ -93,11 +92,9 @@ class CentreSmoothing(Smoothing):
             self._drop_ramps_that_mislead(agree)
         self._on_sample = [self.search(None, among) for among in (None, *self.subsets(rows))]
         self.sample_means = self._each(self._on_sample, self.y, 0, self.sample_means)
-        weight = rows.target_weight
-        usual = np.abs(self.y - self.sample_means.without_row)
-        self._floor = problem.recipe.predictive.error_floor * (
-            average(usual, weight) + _LEAST_ERROR
-        )
+        usual, weight = np.abs(self.y - self.sample_means.without_row), rows.target_weight
+        mean_error = average(usual, weight) + _LEAST_ERROR
+        self._floor = problem.recipe.predictive.error_floor * mean_error
         self._usual_log_error = average(np.log(usual + self._floor), weight)
 
     def subsets(self, rows: Rows) -> list[np.ndarray]:
@@ -163,26 +160,6 @@ class CentreSmoothing(Smoothing):
         others = self._each(searches, residual, 1), self._each(searches, logs, 2)
         return [own, *others], searches
 
-    def _unmeasured(self, searches: Searches, own: Means) -> np.ndarray:
-        """The weights `[F, K]` of how far the posterior's sd exceeds that of nearly all exact rows.
-
-        It does so where an output is always missing or censored, though the inputs are familiar.
-        """
-        recipe, rows, everywhere = self.problem.recipe, self.problem.training_rows, self.on_sample
-        parts = list(zip(searches[1:], self.problem.seldom_known, strict=True))
-        if rows.censored.any():
-            given = self.problem, everywhere.basis, everywhere.design, rows.relative_weight()
-            exact = RidgeSearch(*given, among=np.flatnonzero(rows.exact))
-            parts, everywhere = [((exact, None), np.arange(1))], RidgeSearch(*given)
-        found = 0 * self.y
-        for (search, _), outputs in parts:
-            coefficients = np.asarray(own.coefficients)[:, outputs]
-            sd, left_out_sd = search.sds(everywhere.design, coefficients, own.ridge[outputs])
-            excess = sd - np.quantile(left_out_sd, recipe.predictive.smoother.radius_quantile, 0)
-            far = np.mean(np.delete(excess, search.among, 0) > 0, 0) > recipe.ranges.far_share
-            found[:, outputs] = far * recipe.ranges.far_margin * excess
-        return everywhere.fit(found, power=2).weights if found.any() else 0 * own.weights
-
     def fit(self, sums: list[Sums] | None) -> Centre:
         problem, y, ((own, residual, local), searches) = self.problem, self.y, self._means(sums)
         rows, search = problem.training_rows, searches[0][0]
@@ -192,17 +169,14 @@ class CentreSmoothing(Smoothing):
         beta = _network_weight(
             problem, usual, average(np.abs(y - f - residual.without_input), weight)
         )
-        apart, size = residual.weights - own.weights, len(own.weights)
-        unmeasured = self._unmeasured(searches, own)
+        apart, blank = residual.weights - own.weights, np.zeros((len(own.weights), len(beta) + 1))
         block = problem.setup.blank("predictive")._replace(
             smoother=search.basis.smoother,
             target_mean=self.target_mean,
             target_sd=self.target_sd,
             usual_error=usual,
             network_weight=beta,
-            weights=np.c_[
-                own.weights + beta * apart, apart, local.weights, unmeasured, np.zeros(size)
-            ],
+            weights=np.c_[own.weights + beta * apart, apart, local.weights, blank],
             far=np.array(problem.recipe.predictive.far_factors),
             ridge=own.ridge,
         )
@@ -211,10 +185,32 @@ class CentreSmoothing(Smoothing):
             mu_y, mu_r, log_error = (getattr(means, without) for means in (own, residual, local))
             return Terms(f, mu_y, f + mu_r - mu_y, log_error, 0 * y, 0 * y[:, :1], 0 * y[:, :1])
 
-        gram, *grams = (search.basis.placed_gram(each.solver.gram) for each, _ in searches)
-        own_grams = list(zip(problem.seldom_known, grams, strict=True))
+        gram = search.basis.placed_gram(search.solver.gram)
         both = terms("without_row"), terms("without_input")
-        return Centre(block, gram, residual.weights, *both, own.leverage, own_grams)
+        seldom = list(zip(problem.seldom_known, (each for each, _ in searches[1:]), strict=True))
+        return Centre(block, gram, residual.weights, *both, own, seldom)
+
+
+def with_unmeasured(smoothing: CentreSmoothing, centre: Centre) -> LocationScale:
+    """With a mean of how far the posterior's sd exceeds that of nearly all the exact rows.
+
+    It does so where an output is always missing or censored, though the inputs are familiar.
+    """
+    problem, everywhere, parts = smoothing.problem, smoothing.on_sample, centre.seldom_known
+    recipe, rows, found = problem.recipe, problem.training_rows, 0 * smoothing.y
+    if rows.censored.any():
+        given = problem, everywhere.basis, everywhere.design, rows.relative_weight()
+        parts = [(np.arange(1), RidgeSearch(*given, among=np.flatnonzero(rows.exact)))]
+        everywhere = RidgeSearch(*given)
+    for outputs, search in parts:
+        sd, left_out_sd = search.sds(everywhere.design, centre.means, outputs)
+        excess = sd - np.quantile(left_out_sd, recipe.predictive.smoother.radius_quantile, 0)
+        far = np.mean(np.delete(excess, search.among, 0) > 0, 0) > recipe.ranges.far_share
+        found[:, outputs] = far * recipe.ranges.far_margin * excess
+    weights = np.array(centre.block.weights)
+    if found.any():
+        weights[:, -1 - found.shape[1] : -1] = everywhere.fit(found, power=2).weights
+    return centre.block._replace(weights=weights)
 
 
 def restacked(

@@ -14,6 +14,7 @@ from keras_nnip._predictive import safety_net
 from keras_nnip._predictive.absorb import Absorber
 from keras_nnip._predictive.clusters import find_clusters
 from keras_nnip._predictive.edges import Edges
+from keras_nnip._predictive.fit_centre import with_unmeasured
 from keras_nnip._predictive.fit_split import fit_split
 from keras_nnip._predictive.populations import ScaleFit
 from keras_nnip._predictive.regression import LocationScale
@@ -54,7 +55,8 @@ def fit_location_scale(problem: Problem, blocks: Blocks) -> dict[str, Any]:
     setup, counts = problem.setup, problem.setup.likelihood.counts
     # Every count has a mass already.
     edges = Edges.of(problem, setup.support, setup.finds_edges and not counts)
-    centre = centre._replace(block=centre.block._replace(edges=edges))
+    block = with_unmeasured(blocks["smoothing"], centre)._replace(edges=edges)
+    centre = centre._replace(block=block)
     hidden = hidden_error(problem, process.features.categories, blocks["statistics"].categories)
     fit = ScaleFit(problem, process, centre, hidden)
     validation = validation and with_bounded_pull(problem.recipe.wild, validation)
@@ -81,7 +83,6 @@ def fit_location_scale(problem: Problem, blocks: Blocks) -> dict[str, Any]:
         return result
     weight = validation.weight * tf.reduce_mean(problem.training_rows.weight)
     rows = validation._replace(weight=weight).take(known)
-    block, gram, _ = absorber._replace(block=block).absorbed(
-        gram, rows, outputs=~back, own_grams=centre.own_grams
-    )
+    absorber = absorber._replace(block=block)
+    block, gram, _ = absorber.absorbed(gram, rows, outputs=~back, seldom=centre.seldom_known)
     return result | {"predictive": block, "gram": gram}

@@ -33,7 +33,7 @@ class ScaleFit:
     ) -> None:
         """`hidden` is `ids.hidden_error`."""
         self._problem, self.process = problem, process
-        self._counts, self.leverage = problem.setup.likelihood.counts, centre.leverage
+        self._counts, self.leverage = problem.setup.likelihood.counts, centre.means.leverage
         self._centre, self._block = centre, cast(centre.block, tf.float64)
         recipe, layout = problem.recipe.predictive.scale, problem.setup.layout
         sample, repeats = problem.training_rows, problem.repeats

@@ -164,7 +164,10 @@ class LocationScale(NamedTuple):
         change = (median - terms.network) / (1 + tf.square(distance))
         # Later rows have shown the network's error, so what fades of their correction is a doubt.
         faded = tf.sign(self.later_rows) * (median - terms.network - change)
-        far += tf.square(self.far[0] * faded) + tf.square(terms.unmeasured)
+        far += tf.square(self.far[0] * faded)
+        # Where no target was exact, the network may as well be right as the centre.
+        unmeasured = terms.unmeasured / (terms.unmeasured + near + _TINY)
+        far += tf.square(terms.unmeasured) + tf.square(self.far[2] * unmeasured * change)
         near = tf.sqrt(tf.square(near) + (1 - new) * tf.square(self.widening(terms.nearest)))
         share = far / (far + tf.square(near))
         scale = tf.maximum(near + tf.sqrt(far + _TINY), MIN_VARIANCE**0.5)

@@ -51,16 +51,15 @@ class RidgeSearch:
         self.rotated = basis.gp.means(design, self.solver.spectrum[1])
         self._squares, self._rounding = tf.square(self.rotated), basis.usual_rounding()
 
-    def sds(self, design: tf.Tensor, coefficients: Any, ridge: np.ndarray) -> list[np.ndarray]:
+    def sds(self, design: tf.Tensor, means: Means, outputs: np.ndarray) -> list[np.ndarray]:
         """The means' posterior sds at the sample's rows, and at those `among`, each left out.
 
         The prior's variance is the coefficients' sum of squares over their degrees of freedom.
         """
-        values, vectors = self.solver.spectrum
-        spread = np.asarray(
-            tf.square(self.basis.gp.means(design, vectors)) @ (1 / (values + ridge))
-        )
-        prior = np.sum(coefficients**2, 0) / np.sum(values / (values + ridge), 0)
+        (values, vectors), ridge = self.solver.spectrum, means.ridge[outputs]
+        shrinkage = 1 / (values + ridge)
+        spread = np.asarray(tf.square(self.basis.gp.means(design, vectors)) @ shrinkage)
+        prior = np.square(means.coefficients).sum(0)[outputs] / np.sum(values * shrinkage, 0)
         own = left_out(spread[self.among], self.weight * spread[self.among])
         return [np.sqrt(prior * ridge * each) for each in (spread, own)]
 

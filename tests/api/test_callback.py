@@ -189,7 +189,8 @@ def test_a_model_without_a_head_is_refused_before_training():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ({"y": np.r_[Y[1:], np.nan], "validation_split": 0.2}, "NaN or infinity in the target"),
+        ({"y": np.r_[Y[1:], np.inf], "validation_split": 0.2}, "infinity in the target"),
+        ({"y": np.r_[Y[1:], np.nan]}, "which this loss does not skip"),
         ({"y": np.r_[Y[1:], -10]}, "outside the head's `bounds`"),
         ({"y": np.c_[Y, Y]}, "2 values a row"),
         ({"y": np.ma.masked_greater(Y, 1)}, "masked array"),
@@ -216,8 +217,8 @@ def test_a_failed_calibration_costs_neither_the_training_nor_its_backup(order, t
         data = {"x": X[:64], "y": Y[:64], "validation_data": Rows(VALID[0], y), "batch_size": 64}
         return model.fit(**data, epochs=epochs, callbacks=callbacks[::order], verbose=0)
 
-    with pytest.warns(UncertaintyWarning, match="Calibration failed.*NaN or infinity"):
-        assert fit(np.r_[VALID[1][1:], np.nan], 2).epoch == [0, 1]
+    with pytest.warns(UncertaintyWarning, match="Calibration failed.*infinity"):
+        assert fit(np.r_[VALID[1][1:], np.inf], 2).epoch == [0, 1]
     with pytest.raises(RuntimeError, match="not calibrated"):
         predict(model, X)
     assert folder.exists() and fit(VALID[1], 3).epoch == [2]

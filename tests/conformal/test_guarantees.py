@@ -215,7 +215,7 @@ def test_bad_arguments_are_clear_errors_that_change_nothing(model, classifier, u
         ("stored as one", lambda: conformalize(model, X[:2], Y[:2], groups=[0, 2**52 - 47])),
         ("has no groups", lambda: conformalize(model, X, groups=np.zeros(999, int))),
         ("room for 1,024", lambda: conformalize(model, *support.table(1025), groups=range(1025))),
-        ("NaN or infinity", lambda: conformalize(model, X, Y * np.nan)),
+        ("no known target", lambda: conformalize(model, X, Y * np.nan)),
         ("NaN or infinity", lambda: track(model, X * np.nan, Y)),
         ("no rows", lambda: conformalize(model, X[:0], Y[:0])),
         ("needs outcomes", lambda: track(model, X)),

@@ -51,7 +51,7 @@ def worker(path):
         raise OSError("The disk is gone.")
 
     # The second worker's data fails in a pass, before any, and in a generator.
-    for bad in [(X, Y * np.nan), (X, Y[:5]), (broken(),)]:
+    for bad in [(X, Y * np.inf), (X, Y[:5]), (broken(),)]:
         try:
             calibrate(model, *((X, Y) if first else bad))
         except (ValueError, RuntimeError, OSError) as error:
@@ -64,6 +64,11 @@ def worker(path):
     low, high = model(x).interval(groups=groups)
     inside = (low[:, 0] <= y) & (y <= high[:, 0])
     assert np.all(np.reshape(inside, (3, -1)).sum(1) == 301)
+    population = np.concatenate([x[x[:, 0] > 1], x[:100]]) + 1e-3 if first else x[:20] + 1e-3
+    assert conformalize(model, x[own], y[own], population=population).effective_rows < 600
+    weights = np.where(groups == "a", 4.0, 1.0)
+    summary = conformalize(model, x[own], y[own], weights=weights[own])
+    assert np.isclose(summary.effective_rows, weights.sum() ** 2 / (weights @ weights))
     y = y + 3 * (groups == "c")
     track(model, x[own], y[own], groups=groups[own])
     widths = np.ptp(model(x[[0, 0, 0]]).interval(groups=["a", "b", "c"]), 0)[:, 0]

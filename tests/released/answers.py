@@ -94,7 +94,7 @@ def _classes(x, rng):
 
 class Case(NamedTuple):
     network: Callable
-    loss: str
+    loss: str | keras.Loss
     targets: Callable
     steps: tuple[str, ...]  # what follows `calibrate`
     head: dict | None = None
@@ -203,6 +203,15 @@ CASES = {
         inputs=_with_one_hot,
         since=4,
     ),
+    "missing_and_weighted": Case(
+        lambda: _network(layers.Dense(3)),
+        nnip.losses.GaussianNLL(),
+        lambda x, rng: np.where(
+            (x[:, :1] > 0.5) & [True, False, False], np.nan, _correlated(x, rng)
+        ),
+        ("weigh",),
+        since=4,
+    ),
 }
 
 
@@ -240,7 +249,7 @@ def _unless_refused(method, *args, **kwargs):
 
 
 def _regression_answers(dist, y, groups):
-    predictive, total = dist.predictive(), dist.total()
+    predictive, total, y = dist.predictive(), dist.total(), np.nan_to_num(y)
     kind = "count" if type(predictive).__name__ == "WarpedCount" else "real"
     found = {
         "predictive mean": predictive.mean(),
@@ -279,7 +288,7 @@ def _of_the_distribution(name, model, data):
     dist, groups = model(x), data.groups(NEW)
     methods = ("mean", "stddev", "noise_variance", "novelty", "p_value")
     found = {method: getattr(dist, method)() for method in methods}
-    if "entropy" not in CASES[name].loss:
+    if "entropy" not in str(CASES[name].loss):
         return found | _regression_answers(dist, y, groups)
     guaranteed = nnip.report(model).guarantee == "conformal"
     return found | _classifier_answers(dist, groups, guaranteed, "label" in name)
@@ -315,7 +324,7 @@ def answers(name, model, data):
             "joint": nnip.joint(model, data.rows(model, slice(4), 1)[0], noise=True).covariance(),
         },
     }
-    if "entropy" not in CASES[name].loss:
+    if "entropy" not in str(CASES[name].loss):
         nnip.track(model, x, y)
         found["after track"] = {"count or real": model(x).interval(0.9)}
     # Only the saved hashes can tell that these are training rows.
@@ -374,6 +383,9 @@ def _calibrated(case):
         nnip.update(model, *data.rows(model, slice(40), 4))
     if "conformalize" in case.steps:
         nnip.conformalize(model, *data.rows(model, HELD_OUT), groups=data.groups(HELD_OUT))
+    if "weigh" in case.steps:
+        weights = 1 + (data.x[HELD_OUT, 1] > 0)
+        nnip.conformalize(model, *data.rows(model, HELD_OUT), weights=weights)
     if "track" in case.steps:
         nnip.track(model, *data.rows(model, VALIDATION, 0.3))
     if "track by group" in case.steps:
@@ -390,6 +402,20 @@ def _write_case(name, folder):
     np.savez(folder / "answers", **answers(name, model, data))
 
 
+def _write_censored(_, folder):
+    """It has too few answers for a `Case`."""
+    keras.utils.set_random_seed(0)
+    x, y, _ = Data.draw(CASES["updated"], _network())
+    y, model = (
+        np.c_[np.minimum(y, 1), y < 1],
+        nnip.attach(_network(layers.Dense(1)), num_points=8, censored=True),
+    )
+    nnip.calibrate(model, x[TRAINING], y[TRAINING])
+    nnip.conformalize(model, x[HELD_OUT], y[HELD_OUT])
+    model.save(folder / "model.keras")
+    np.savez(folder / "answers", x=x[NEW], low=model(x[NEW]).interval(side="lower")[0])
+
+
 def _write_estimator(_, folder):
     keras.utils.set_random_seed(0)
     x, y, _ = Data.draw(CASES["updated"], _network())
@@ -402,7 +428,7 @@ def _write_estimator(_, folder):
     np.savez(folder / "answers", x=x[NEW], interval=estimator.predict_interval(x[NEW], 0.9))
 
 
-def write(names=(*CASES, "estimator")):
+def write(names=(*CASES, "censored", "estimator")):
     target = FOLDER / f"format_{FORMAT_VERSION}" / "answers"
     target.mkdir(exist_ok=True)
     lines = (f"{json.dumps(kind)}: {json.dumps(found)}" for kind, found in default_shapes().items())
@@ -412,6 +438,7 @@ def write(names=(*CASES, "estimator")):
             tempfile.TemporaryDirectory() as folder,
             tarfile.open(target / f"{name}.tar.xz", "w:xz") as archive,
         ):
-            (_write_case if name in CASES else _write_estimator)(name, Path(folder))
+            writers = {"censored": _write_censored, "estimator": _write_estimator}
+            writers.get(name, _write_case)(name, Path(folder))
             for path in sorted(Path(folder).iterdir()):
                 archive.add(path, path.name)

@@ -171,6 +171,15 @@ def test_a_pickled_estimator_and_report_open(folder, tmp_path):
         assert result.columns == (0,) and f"{result.coverage:.1%}" in result.to_html()
 
 
+def test_a_censored_head_keeps_its_promise_and_no_other(tmp_path):
+    _unpack(FOLDER / "format_4" / "answers" / "censored.tar.xz", tmp_path)
+    model, saved = keras.models.load_model(tmp_path / "model.keras"), np.load(tmp_path / "answers.npz")
+    np.testing.assert_allclose(model(saved["x"]).interval(side="lower")[0], saved["low"], atol=1e-3)
+    with pytest.raises(ValueError, match="censored"):
+        model(saved["x"]).interval()
+    assert model.layers[-1].get_config()["censored"]
+
+
 @each_format
 def test_each_formats_list_has_the_arrays_of_its_release(folder):
     shapes = json.loads((folder / "default_shapes.json").read_text())
