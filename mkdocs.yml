@@ -16,6 +16,8 @@ nav:
       - guide/classification.md
       - guide/unknown_inputs.md
       - guide/forecasts.md
+      - guide/missing_targets.md
+      - guide/survival.md
       - guide/guarantees.md
       - guide/more_data.md
       - guide/real_tables.md

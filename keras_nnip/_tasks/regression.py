@@ -25,6 +25,14 @@ from keras_nnip._predictive.smoothing import Agree, Smoothing
 from keras_nnip._tasks.protocol import Findings, Task
 
 
+def _unpaired(problem: Problem) -> tuple[str, ...]:
+    known, least = 1.0 - problem.training_rows.missing, problem.recipe.advice.few_validation_rows
+    return bool(not known.all() and known.shape[1] > 1 and np.min(known.T @ known) < least) * (
+        f"Some outputs are known together in fewer than {least} rows, too few to show how their "
+        "errors go together. So total() and multivariate() may be too narrow.",
+    )
+
+
 class Regression(Task):
     default_points = 64
     copies_held = 56
@@ -97,4 +105,4 @@ class Regression(Task):
         if problem.validation_rows is not None:
             figures |= self._validation_figures(problem, blocks, problem.validation_rows)
         figures |= blocks.get("figures", {})
-        return Findings(figures, hints=self._hints(problem, blocks))
+        return Findings(figures, hints=self._hints(problem, blocks) + _unpaired(problem))

@@ -42,7 +42,7 @@ masked = support.restoring(lambda: headed(TRAINING, VALIDATION))
 
 
 def test_each_output_is_as_good_as_its_known_rows_allow(masked):
-    dist, (x, y) = masked(NEW[0]), NEW
+    dist, y = masked(NEW[0]), NEW[1]
     np.testing.assert_allclose(covered(y, dist.interval()), 0.9, atol=0.03)
     np.testing.assert_allclose(np.mean(np.abs(y - dist) < 1.645 * dist.stddev(), 0), 0.9, atol=0.03)
     # The wave is found, which stand-ins around the network would hide.
@@ -82,7 +82,7 @@ def test_audit_scores_the_known_targets(masked):
     assert found.coverage == pytest.approx(np.sum((low <= y) & (y <= high)) / np.isfinite(y).sum())
     assert found.observed["mae"] == pytest.approx(np.nanmean(np.abs(y - x @ SLOPES)), rel=1e-4)
     assert not found.warnings and "Output 0" in found.to_html()
-    assert "output 0" in audit(masked, x, y + [0.5, 0]).warnings[-1]
+    assert "output 0" in audit(masked, x, np.add(y, [0.5, 0])).warnings[-1]
     assert audit(masked, x, y * [np.nan, 1]).coverage == pytest.approx(0.9, abs=0.03)
 
 
@@ -121,8 +121,14 @@ def test_error_bars_widen_where_an_output_was_never_measured():
 
     model, (x, y) = headed(hidden(*rows(800, 0)), hidden(*rows(200, 1))), NEW
     for side in (x[:, 1] > 0.5, x[:, 1] < 0):
-        assert 0.86 < covered(y[side], model(x[side]).interval())[0]
+        assert covered(y[side], model(x[side]).interval())[0] > 0.86
     assert np.median(model(x[side]).predictive().stddev()[:, 0]) < 0.25
+
+
+def test_the_report_doubts_the_total_of_outputs_that_never_came_together():
+    x, y = rows(200, 0)
+    apart = np.where(np.eye(2)[np.arange(200) % 2], y, np.nan)
+    assert "total() and multivariate()" in str(report(headed((x, apart))))
 
 
 def test_counts_may_be_missing():

@@ -173,7 +173,10 @@ def test_a_pickled_estimator_and_report_open(folder, tmp_path):
 
 def test_a_censored_head_keeps_its_promise_and_no_other(tmp_path):
     _unpack(FOLDER / "format_4" / "answers" / "censored.tar.xz", tmp_path)
-    model, saved = keras.models.load_model(tmp_path / "model.keras"), np.load(tmp_path / "answers.npz")
+    model, saved = (
+        keras.models.load_model(tmp_path / "model.keras"),
+        np.load(tmp_path / "answers.npz"),
+    )
     np.testing.assert_allclose(model(saved["x"]).interval(side="lower")[0], saved["low"], atol=1e-3)
     with pytest.raises(ValueError, match="censored"):
         model(saved["x"]).interval()
