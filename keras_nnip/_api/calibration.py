@@ -74,9 +74,9 @@ class _Job:
         self.problem = ranges.with_stand_ins(problem, self._guess)
         self._features = workers.first(steps.choose_features(self.problem))
         self._smoothing = task.smoothing(self.problem, self._features, workers.first)
-        samples = filter(None, (problem.training, problem.validation))
-        rounds = problem.recipe.ranges.rounds * any(s.rows.censored.any() for s in samples)
-        for _ in range(rounds if self._smoothing else 0):
+        for _ in range(
+            problem.recipe.ranges.rounds if self._smoothing and problem.is_censored else 0
+        ):
             self._guess = ranges.around_smoother(problem, self._smoothing)
             self.problem = ranges.with_stand_ins(problem, self._guess)
             smoother = self._smoothing.on_sample.basis.smoother

@@ -111,6 +111,12 @@ class Problem:
         rarest = np.argsort(-patterns.sum(1), kind="stable")[: recipe.most_own]
         return [outputs[np.ravel(kind) == each] for each in rarest]
 
+    @cached_property
+    def is_censored(self) -> bool:
+        return any(
+            rows.censored.any() for rows in (self.training_rows, self.validation_rows) if rows
+        )
+
     @property
     def independent_rows(self) -> float:
         return self.training.seen / self.training.rounds * self.repeats.independent_share

@@ -18,7 +18,7 @@ from keras_nnip._predictive.fit_centre import with_unmeasured
 from keras_nnip._predictive.fit_split import fit_split
 from keras_nnip._predictive.populations import ScaleFit
 from keras_nnip._predictive.regression import LocationScale
-from keras_nnip._predictive.scoring import share_inside
+from keras_nnip._predictive.scoring import share_inside, with_draws
 from keras_nnip._predictive.tails import wild_totals
 
 _EDGES_NOTED = 32
@@ -30,7 +30,8 @@ def _checked(
     """The block, the outputs that the safety net gave the network's centre, and its figures."""
     recipe = problem.recipe.predictive
     worse = biased = np.zeros(problem.setup.layout.outputs, bool)
-    if rows and rows.size >= recipe.net_rows:
+    # The stand-ins for censored targets would favour whichever fit they came from.
+    if rows and rows.size >= recipe.net_rows and not problem.is_censored:
         worse, biased = safety_net.failures(recipe, rows, fit)
     back = worse | biased
     figures = {"network_centre": {"outputs": int(back.sum()), "worse": bool(worse.any())}}
@@ -43,9 +44,9 @@ def _narrowed(problem: Problem, fit: ScaleFit, block: LocationScale, rows: Rows)
     change = np.zeros(len(block.target_sd))
     for step in 0.5 ** np.arange(2, 7):
         tried = fit.answers(block._replace(scale_model=model.wider(change - step)), rows).predictive
-        below, up_to = tried._scores(rows.target)
-        inside = share_inside(below, up_to, level)
-        change -= step * (average(inside, rows.target_weight) > level)
+        drawn = with_draws(rows, tried)
+        inside = share_inside(*tried._scores(drawn.target), level)
+        change -= step * (average(inside, drawn.target_weight) > level)
     return block._replace(scale_model=model.wider(change))
 
 

@@ -158,7 +158,8 @@ class ScaleFit:
                     sizes = category_sizes(self.process.features, rows.inputs)
                     errors = errors.weighted(np.minimum(self._recipe.category_rows / sizes, 1))
                 model = fit_scale(self._recipe, errors, model, optimism)
-            if training:
+            # Censored targets do not show the mean, which a far tail may rule.
+            if training and not self._problem.is_censored:
                 # Alone in the block, since the training rows would all be taken for known inputs.
                 alone = block._replace(scale_model=model, repeated=self._block.repeated)
                 model = model.moved(self._unbiasing(alone, training, rows, back))
