@@ -22,7 +22,7 @@ def split(inputs: pd.DataFrame, y: np.ndarray, seed: int, most: int | None) -> l
     parts = np.split(order[: known + MOST_TEST_ROWS], [round(0.8 * known), known])
     x = pd.get_dummies(inputs, dtype=float)
     seen = x.iloc[parts[0]]
-    x = ((x - seen.mean()) / seen.std().replace(0, 1)).fillna(0).to_numpy("float32")
+    x = ((x - seen.mean()) / seen.std().where(seen.std() > 1e-9, 1)).fillna(0).to_numpy("float32")
     return [(x[part], y[part].astype("float32")) for part in parts]
 
 

@@ -12,7 +12,7 @@ from keras_nnip._conformal import guarantees
 from keras_nnip._core import names
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.recipe import Recipe
-from keras_nnip._core.rows import Rows
+from keras_nnip._core.rows import Rows, require_known
 from keras_nnip._core.sample import Sample
 from keras_nnip._data import passes
 from keras_nnip._data.batches import Batch, Batches
@@ -50,7 +50,11 @@ def _problem(
     given, last = head._choices.likelihood, head._state.setup
     loss, previous = loss_kind(head, reader.losses[i]), last.likelihood.name if last else None
     likelihood = decide(given, head._view.wiring, loss, previous, whole)
-    setup = head._state.setups[likelihood.name]
+    setup, known = head._state.setups[likelihood.name], training.rows.exact.sum(0)
+    least = (
+        1 if likelihood.takes_logits else min(recipe.ranges.least_known, training.rows.size // 4)
+    )
+    require_known(known, f"the {training.rows.size:,} training rows that set the scale", least)
     return Problem(setup, recipe, head._view.within(model, setup), training, validation)
 
 
@@ -73,7 +77,7 @@ class _Job:
         self._guess, task = ranges.around_network(problem), task_of(problem.setup.likelihood)
         self.problem = ranges.with_stand_ins(problem, self._guess)
         self._features = workers.first(steps.choose_features(self.problem))
-        self._smoothing = task.smoothing(self.problem, self._features, workers.first)
+        self._smoothing: Any = task.smoothing(self.problem, self._features, workers.first)
         for _ in range(
             problem.recipe.ranges.rounds if self._smoothing and problem.is_censored else 0
         ):

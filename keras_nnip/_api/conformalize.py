@@ -19,7 +19,7 @@ from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import by_head, ready_heads
 from keras_nnip._data.new_rows import new_rows
 from keras_nnip._data.reader import Labelled
-from keras_nnip._data.streams import is_stream
+from keras_nnip._data.streams import is_stream, length_of
 from keras_nnip._data.workers import Workers, together
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.report import make_report
@@ -150,7 +150,8 @@ def conformalize(
             found = dict.fromkeys(heads, checked_weights(weights, batches.rows))
             lengths["weights"] = len(found[heads[0]])
         elif population is not None:
-            steps = steps if is_stream(population) else None
+            # `steps` are for x, and for a population only if that may be endless.
+            steps = steps if is_stream(population) and length_of(population)[0] is None else None
             others = new_rows(model, (population, None, None), batch_size, steps, labelled=False)
             found = learnt_weights(model, x, batches, others, workers)
         strata |= {h: _weighted(strata[h], w, weights is None, workers) for h, w in found.items()}

@@ -31,6 +31,11 @@ def _measure(labelled: Labelled) -> tuple[Rows, dict[str, tf.Tensor]]:
     rows = labelled.rows
     if not _has_intervals(labelled.head) or not rows.target.shape[1]:
         return slim(rows), {}
+    if labelled.setup.censored:
+        raise ValueError(
+            "`track` must know whether each interval held, which censored targets do not tell. "
+            "Call `conformalize` on recent rows instead."
+        )
     dist = labelled.distribution()
     predictive, summed = dist.predictive(), score_of_sum(dist.total(), labelled.given)
     below, up_to = predictive._scores(rows.target)
@@ -99,11 +104,6 @@ def track(
         level, heads = check_share("level", level, 0.9), ready_heads(model)
         if not (heads := list(filter(_has_intervals, heads))):
             raise ValueError("`track` is for regression and counts. Use `conformalize` instead.")
-        if any(head._setup().censored for head in heads):
-            raise ValueError(
-                "`track` must know whether each interval held, which censored targets do not tell. "
-                "Call `conformalize` on recent rows instead."
-            )
         batches = new_rows(model, (x, y, None), batch_size, steps, beside=groups)
         grouping = Grouping.of(groups, batches.rows, workers)
         keys, chunks = grouping.known if grouping else None, dict[SparseGPHead, list[Chunk]]()

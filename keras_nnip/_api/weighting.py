@@ -75,14 +75,10 @@ def learnt_weights(
     weights, theirs = {}, _tables(model, population)
     for head, (row, table) in _tables(model, held_out).items():
         (rows, own), (others, _) = workers.pooled(table), workers.pooled(theirs[head][1])
-        found, layout, wiring = (
-            balancing_weights(rows, others),
-            head._setup().layout,
-            head._view.wiring,
-        )
+        found, layout = balancing_weights(rows, others), head._setup().layout
         judged = slice(layout.inputs + 1)  # and the novelty
         if (shares := uncovered(rows[:, judged], others[:, judged], found, layout.ids)).any():
-            batch, reader = next(iter(held_out)), Reader.of(model)
+            batch, reader, wiring = next(iter(held_out)), Reader.of(model), head._view.wiring
             inputs = reader.batch(batch)[reader.heads.index(head)].inputs.numpy()
             origins = origins_of(model, wiring, batch[0], inputs)
             raise _not_covered(columns_of(wiring, origins, leaves_of(model, x, batch[0])), shares)

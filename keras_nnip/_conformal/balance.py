@@ -61,7 +61,8 @@ def uncovered(
 
     The first columns are `ids`, which have no distances.
     """
-    shares = []
+    n, m, shares = len(held_out), len(population), []
+    new_categories = np.zeros(population.shape, bool)
     for place, (own, theirs) in enumerate(zip(held_out.T, population.T, strict=True)):
         values, kind, counts = np.unique(own, return_inverse=True, return_counts=True)
         if place < ids:
@@ -71,6 +72,10 @@ def uncovered(
         gap, ends = np.searchsorted(values, theirs), np.r_[-np.inf, values, np.inf]
         distance = np.minimum(theirs - ends[gap], ends[gap + 1] - theirs)
         apart = distance > _APART * own.std() + 1e-5 * np.abs(theirs)
-        shares.append(np.bincount(gap, apart).max() / len(theirs))
-    least = max(np.clip(_CHANCE_GAP * weights.max(), *_UNCOVERED), 3 / len(population))
-    return np.where(np.greater(shares, least), shares, 0)
+        shares.append(np.bincount(gap, apart).max() / m)
+        _, kind, counts = np.unique(theirs, return_inverse=True, return_counts=True)
+        new_categories[:, place] = apart & (counts[kind] > max(_CHANCE_GAP * m / n, _CHANCE_GAP))
+    least = max(np.clip(_CHANCE_GAP * weights.max(), *_UNCOVERED), min(3 / m, 0.5))
+    # Many small categories, each in a column of its own, add up.
+    together = new_categories.any(0) & (new_categories.any(1).mean() > least)
+    return np.where(together | np.greater(shares, least), shares, 0)

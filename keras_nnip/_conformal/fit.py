@@ -123,7 +123,7 @@ class HeldOut(ABC):
         blocks: dict[str, Any] = {"alarms": Alarms(self.totals.rows, novelties)}
         if not self.labelled:
             return blocks, []
-        require_known(np.atleast_1d(self.totals.known) > 0, "the rows given to `conformalize`")
+        require_known(np.atleast_1d(self.totals.known), "the rows given to `conformalize`")
         conformal, warnings = self._guarantee()
         return blocks | {"conformal": conformal, **dict.fromkeys(ENDED_BY_CONFORMALIZE)}, warnings
 

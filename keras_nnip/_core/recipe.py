@@ -66,6 +66,9 @@ class RangeRecipe(NamedTuple):
     far_margin: float = 1.5  # on the posterior's sd, where no target is exact
     own_share: float = 0.1  # an output that more of the rows lack is fitted to its own rows,
     most_own: int = 16  # in up to this many sets of outputs
+    border_share: float = 0.3  # of the exact rows, whose sd is then not usual either
+    least_known: int = 10  # targets of each output, or a quarter of the rows
+    prior_rows: float = 6.0  # for the usual error of an output that hardly any row has
     far_share: float = 0.06  # of the rows that lack it, which chance may put beyond the others
 
 

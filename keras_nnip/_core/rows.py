@@ -145,12 +145,13 @@ def without_offsets(rows: AnyRows) -> AnyRows:
     return rows if rows.offsets is None else rows._replace(mean=tf.split(rows.offsets, 3, 1)[0])
 
 
-def require_known(known: Any, among: str) -> None:
-    """`known` `[K]` is whether each output has an exact target `among` some rows."""
-    if len(lacking := np.flatnonzero(~known)):
+def require_known(known: Any, among: str, least: int = 1) -> None:
+    """`known` `[K]` counts each output's exact targets `among` some rows."""
+    for output in np.flatnonzero(known < max(least, 1))[:1]:
+        count = f"only {known[output]} known targets" if known[output] else "no known target"
         raise ValueError(
-            f"Output {lacking[0]} has no known target in {among}: each is NaN or censored. Pass "
-            "rows that have it, or leave it out with attach(network, columns=...)."
+            f"Output {output} has {count} in {among}: the rest are NaN or censored. Pass more rows "
+            "that have it and fewer that do not, or leave it out with attach(network, columns=...)."
         )
 
 

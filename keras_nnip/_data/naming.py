@@ -38,7 +38,7 @@ def require_plain_rows(*parts: Any) -> None:
     if any(np.ma.isMaskedArray(leaf) and np.ma.is_masked(leaf) for leaf in leaves):
         raise ValueError(
             "This is a masked array, and Keras would read the values under its mask. Drop those "
-            "rows, or fill them in with its `filled`."
+            "rows, or fill them in with its `filled`: for targets, with NaN."
         )
     names.require_one_order(names.indexes_of(leaves))
 

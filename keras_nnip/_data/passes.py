@@ -114,7 +114,7 @@ def rehearse(model: keras.Model, batches: Batches, name: str) -> None:
         _require_room(reader, itertools.repeat(min(batches.rows or 0, SAMPLE_SIZE)))
         for i, rows in enumerate(chunk if name == "training" else ()):
             check_training_loss(reader.losses[i], rows.target.numpy(), reader.setups[i])
-            known[i] = known.get(i, False) | rows.exact.any(0)
+            known[i] = known.get(i, 0) + rows.exact.sum(0)
     for each in known.values() if batches.rows else ():
         require_known(each, "the training rows")
 
@@ -132,11 +132,8 @@ def samples(
         found = {i: grown(found.get(i), rows) for i, rows in enumerate(chunk)}
         _require_room(reader, (held + min(each.seen, SAMPLE_SIZE) for each in found.values()))
     pooled = list(map(workers.sample, found.values()))
-    for sample in pooled:
-        if not sample.seen:
-            raise _no_rows(name)
-        if name == "training":
-            require_known(sample.rows.exact.any(0), f"the {sample.rows.size:,} training rows drawn")
+    if not all(sample.seen for sample in pooled):
+        raise _no_rows(name)
     return pooled
 
 

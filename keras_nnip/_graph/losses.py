@@ -102,7 +102,7 @@ def check_training_loss(loss: Any, target: np.ndarray, setup: Setup) -> None:
     if stock or (found is not None and np.isnan(found).any()):
         raise ValueError(
             "Some targets are NaN, which this loss does not skip, so training would ruin the "
-            "weights. Use one that does, such as keras_nnip.losses.GaussianNLL(), or drop the rows."
+            "weights. Use keras_nnip.losses.GaussianNLL() for real targets, or a loss of your own."
         )
 
 

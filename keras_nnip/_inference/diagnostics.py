@@ -131,7 +131,8 @@ def _warnings(recipe: AdviceRecipe, setup: Setup, figures: Notes) -> list[str]:
     # The other methods count the last two layers too, whose fit the leverage partly corrects.
     safe = rows * (recipe.safe_weights_a_row if full else 1)
     unchecked = figures.get("unchecked_parameters", 0)
-    if unchecked > safe > 0 and validation_rows < recipe.few_validation_rows:
+    checked: Any = figures.get("fewest_validation_targets", validation_rows)
+    if unchecked > safe > 0 and checked < recipe.few_validation_rows:
         found += [
             f"The error bars may be too narrow: {int(unchecked):,} weights "
             f"that the head cannot see past could have memorised much of the {rows:,} training "

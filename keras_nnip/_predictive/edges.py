@@ -31,7 +31,9 @@ class Edges(NamedTuple):
         recipe = problem.recipe.predictive
         rows = [each for each in (problem.training_rows, problem.validation_rows) if each]
         both = Rows.concat([each._replace(weight=each.relative_weight()) for each in rows])
+        # The truth is above a floor, so exact targets that tie with one are not the greatest.
         target, exact = both.closest(-np.inf), both.exact
+        target = np.where(both.censored, np.nextafter(target, np.inf), target)
         ends = np.stack([target.min(0, where=exact, initial=np.inf), target.max(0)])
         different = np.unique(both.key, return_index=True)[1]
         on_end = (target[:, None] == ends) & exact[:, None]

@@ -166,6 +166,9 @@ class CentreSmoothing(Smoothing):
         f = self._standardised(rows.mean).numpy()
         weight = rows.relative_weight() * problem.repeats.once * rows.presence
         usual = average(np.abs(y - own.without_input), weight) + _LEAST_ERROR
+        # A handful of errors may all be small by chance, so the targets' sd counts as a few more.
+        few, enough = rows.presence.sum(0), problem.recipe.predictive.least_rows
+        usual += problem.recipe.ranges.prior_rows * np.maximum(1 / (few + 1) - 1 / (enough + 1), 0)
         beta = _network_weight(
             problem, usual, average(np.abs(y - f - residual.without_input), weight)
         )
@@ -198,15 +201,18 @@ def with_unmeasured(smoothing: CentreSmoothing, centre: Centre) -> LocationScale
     """
     problem, everywhere, parts = smoothing.problem, smoothing.on_sample, centre.seldom_known
     recipe, rows, found = problem.recipe, problem.training_rows, 0 * smoothing.y
-    if rows.censored.any():
+    level = recipe.predictive.smoother.radius_quantile
+    if not rows.exact.all() and problem.is_censored:
         given = problem, everywhere.basis, everywhere.design, rows.relative_weight()
         parts = [(np.arange(1), RidgeSearch(*given, among=np.flatnonzero(rows.exact)))]
         everywhere = RidgeSearch(*given)
     for outputs, search in parts:
         sd, left_out_sd = search.sds(everywhere.design, centre.means, outputs)
-        excess = sd - np.quantile(left_out_sd, recipe.predictive.smoother.radius_quantile, 0)
-        far = np.mean(np.delete(excess, search.among, 0) > 0, 0) > recipe.ranges.far_share
-        found[:, outputs] = far * recipe.ranges.far_margin * excess
+        beyond = np.mean(sd[~rows.exact[:, outputs[0]]] > np.quantile(left_out_sd, level, 0))
+        # The more plainly the rows are parted, the more of the exact ones lie against the border.
+        usual = np.quantile(left_out_sd, level - recipe.ranges.border_share * beyond**2, 0)
+        if beyond > recipe.ranges.far_share:
+            found[:, outputs] = recipe.ranges.far_margin * (sd - usual)
     weights = np.array(centre.block.weights)
     if found.any():
         weights[:, -1 - found.shape[1] : -1] = everywhere.fit(found, power=2).weights

@@ -45,7 +45,8 @@ def _narrowed(problem: Problem, fit: ScaleFit, block: LocationScale, rows: Rows)
     for step in 0.5 ** np.arange(2, 7):
         tried = fit.answers(block._replace(scale_model=model.wider(change - step)), rows).predictive
         drawn = with_draws(rows, tried)
-        inside = share_inside(*tried._scores(drawn.target), level)
+        below, up_to = tried._scores(drawn.target)
+        inside = share_inside(below, up_to, level)
         change -= step * (average(inside, drawn.target_weight) > level)
     return block._replace(scale_model=model.wider(change))
 

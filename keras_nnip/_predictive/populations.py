@@ -151,7 +151,11 @@ class ScaleFit:
             if model is None:
                 continue
             if rows:
-                optimism = self._recipe.validation_optimism_rows / rows.presence.sum(0)
+                # An output that few of the rows have moves its prior little, and gains little.
+                known, least = rows.presence.sum(0), min(self._recipe.least_population, rows.size)
+                optimism = (
+                    self._recipe.validation_optimism_rows * known / np.maximum(known, least) ** 2
+                )
                 optimism = np.minimum(optimism, self._recipe.most_optimism)
                 errors = self._errors(block, rows)
                 if field == "new_ids":

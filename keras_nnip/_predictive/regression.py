@@ -167,7 +167,7 @@ class LocationScale(NamedTuple):
         far += tf.square(self.far[0] * faded)
         # Where no target was exact, the network may as well be right as the centre.
         unmeasured = terms.unmeasured / (terms.unmeasured + near + _TINY)
-        far += tf.square(terms.unmeasured) + tf.square(self.far[2] * unmeasured * change)
+        far += tf.square(terms.unmeasured) + tf.square(unmeasured * change)
         near = tf.sqrt(tf.square(near) + (1 - new) * tf.square(self.widening(terms.nearest)))
         share = far / (far + tf.square(near))
         scale = tf.maximum(near + tf.sqrt(far + _TINY), MIN_VARIANCE**0.5)

@@ -27,4 +27,5 @@ def failures(recipe: PredictiveRecipe, rows: Rows, fit: ScaleFit) -> tuple[np.nd
     limit = np.maximum(limit, recipe.net_bias * y.std(0))
     biased = (np.abs(bias) > limit) & (np.abs(own_bias) < np.minimum(limit, np.abs(bias) / 2))
     worse = loss > np.maximum(recipe.net_errors * loss_error, recipe.net_loss * scores.mean(0))
-    return worse, biased
+    enough = np.sum(~rows.missing, 0) >= recipe.net_rows
+    return worse & enough, biased & enough

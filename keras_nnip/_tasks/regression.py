@@ -25,7 +25,12 @@ from keras_nnip._predictive.smoothing import Agree, Smoothing
 from keras_nnip._tasks.protocol import Findings, Task
 
 
-def _unpaired(problem: Problem) -> tuple[str, ...]:
+def _range_hints(problem: Problem) -> tuple[str, ...]:
+    if problem.is_censored and problem.validation:
+        return (
+            "In the validation figures, a censored target counts as the model's own guess above "
+            "its value. They cannot show how good those guesses are.",
+        )
     known, least = 1.0 - problem.training_rows.missing, problem.recipe.advice.few_validation_rows
     return bool(not known.all() and known.shape[1] > 1 and np.min(known.T @ known) < least) * (
         f"Some outputs are known together in fewer than {least} rows, too few to show how their "
@@ -100,9 +105,12 @@ class Regression(Task):
             "unchecked_parameters": problem.network.unchecked_parameters,
         }
         if problem.training.seen:
-            figures |= mismatch_figures(problem.recipe.advice, rows)
+            figures |= {} if problem.is_censored else mismatch_figures(problem.recipe.advice, rows)
             figures |= resolution_figures(problem.recipe.advice, problem.training.rows)
         if problem.validation_rows is not None:
             figures |= self._validation_figures(problem, blocks, problem.validation_rows)
+            figures["fewest_validation_targets"] = int(
+                np.sum(~problem.validation_rows.missing, 0).min()
+            )
         figures |= blocks.get("figures", {})
-        return Findings(figures, hints=self._hints(problem, blocks) + _unpaired(problem))
+        return Findings(figures, hints=self._hints(problem, blocks) + _range_hints(problem))

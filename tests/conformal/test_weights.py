@@ -155,6 +155,15 @@ def test_learnt_weights_follow_a_tilt_and_ignore_chance(seed):
     assert not uncovered(held_out, moved, weights, 0).any()
 
 
+def test_small_categories_that_the_held_out_rows_lack_add_up():
+    held_out, population = (
+        np.eye(12)[np.arange(1000) % 2],
+        np.eye(12)[np.r_[:12].repeat([300, 300] + 10 * [40])],
+    )
+    shares = uncovered(held_out, population, np.full(1000, 1 / 1000), 0)
+    np.testing.assert_allclose(shares, [0, 0] + 10 * [0.04])
+
+
 def test_ids_are_uncovered_only_beyond_chance():
     rng, weights = np.random.default_rng(0), np.full(500, 1 / 500)
     many, few = (rng.integers(count, size=(2, 500, 1)) for count in (2000, 10))

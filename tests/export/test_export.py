@@ -102,6 +102,15 @@ def test_litert_warns_and_errs_on_the_wide_side_where_float32_is_too_coarse(tmp_
     assert np.mean((served["lower_90"] <= np.sin(new)) & (np.sin(new) <= served["upper_90"])) > 0.87
 
 
+def test_a_saved_model_with_no_levels_opens_where_float32_is_too_coarse(tmp_path):
+    x = np.linspace(-2, 2, 300, dtype="float32")[:, None]
+    model = support.mlp(support.head(num_points=64), columns=1)
+    calibrate(model, x, np.sin(x))
+    export(model, tmp_path / "m")
+    loaded = tf.saved_model.load(str(tmp_path / "m"))
+    np.testing.assert_allclose(loaded.serve(x)["stddev"], support.sd(model, x), rtol=0.01)
+
+
 def test_an_unknown_format(models, tmp_path):
     with pytest.raises(ValueError, match="must be one of"):
         export(models[0], tmp_path, format="pickle")

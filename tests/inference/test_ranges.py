@@ -131,6 +131,18 @@ def test_the_report_doubts_the_total_of_outputs_that_never_came_together():
     assert "total() and multivariate()" in str(report(headed((x, apart))))
 
 
+def test_an_output_with_a_handful_of_targets_is_wide_or_refused():
+    def only(count, x, y):
+        return x, np.where(np.c_[: len(x)] < [count, len(x)], y, np.nan)
+
+    with pytest.raises(ValueError, match="Output 0 has only 3 known targets"):
+        headed(only(3, *rows(300, 0)))
+    assert covered(NEW[1], headed(only(15, *rows(300, 0)))(NEW[0]).interval())[0] > 0.87
+    # Validation rows that lack it say nothing of it.
+    model = headed(rows(300, 0), only(0, *rows(100, 1)))
+    assert covered(NEW[1], model(NEW[0]).interval())[0] == pytest.approx(0.9, abs=0.06)
+
+
 def test_counts_may_be_missing():
     rng, x = np.random.default_rng(0), rows(3000, 0)[0]
     y = rng.poisson(np.exp(x @ SLOPES / 2)).astype(float)
@@ -232,8 +244,9 @@ def test_bad_flags_are_clear_errors_that_change_nothing(survival):
 
 def test_it_is_not_sure_of_values_above_a_limit_that_no_row_passed():
     x = rows(2000, 0)[0]
-    true = x[:, :1] + 0.05 * np.random.default_rng(1).normal(size=(2000, 1))
-    y = np.c_[np.minimum(true, 0.4), true < 0.4]
-    model, above = headed((x[:600], y[:600]), None, SLOPES[:, :1], censored=True), true[:, 0] > 0.6
+    # Some observed values tie with the limit, which does not make it the greatest.
+    true = np.round(x[:, :1] + 0.1 * np.random.default_rng(1).normal(size=(2000, 1)), 1)
+    y = np.c_[np.minimum(true, 0.4), true <= 0.4]
+    model, above = headed((x[:600], y[:600]), None, SLOPES[:, :1], censored=True), true[:, 0] > 0.45
     assert covered(true[above], model(x[above]).interval()) > 0.8
-    assert np.median(np.ptp(model(x[~above]).interval(), 0)) < 0.25
+    assert np.median(np.ptp(model(x[~above]).interval(), 0)) < 0.5
