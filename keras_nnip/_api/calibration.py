@@ -77,16 +77,16 @@ class _Job:
         self._guess, task = ranges.around_network(problem), task_of(problem.setup.likelihood)
         self.problem = ranges.with_stand_ins(problem, self._guess)
         self._features = workers.first(steps.choose_features(self.problem))
-        self._smoothing: Any = task.smoothing(self.problem, self._features, workers.first)
-        for _ in range(
-            problem.recipe.ranges.rounds if self._smoothing and problem.is_censored else 0
-        ):
-            self._guess = ranges.around_smoother(problem, self._smoothing)
-            self.problem = ranges.with_stand_ins(problem, self._guess)
-            smoother = self._smoothing.on_sample.basis.smoother
-            self._smoothing = CentreSmoothing(
-                self.problem, self._features, False, workers.first, smoother
-            )
+        smoothing = task.smoothing(self.problem, self._features, workers.first)
+        for _ in range(problem.recipe.ranges.rounds * problem.is_censored):
+            if isinstance(smoothing, CentreSmoothing):
+                self._guess = ranges.around_smoother(problem, smoothing)
+                self.problem = ranges.with_stand_ins(problem, self._guess)
+                kept = smoothing.on_sample.basis.smoother
+                smoothing = CentreSmoothing(
+                    self.problem, self._features, False, workers.first, kept
+                )
+        self._smoothing = smoothing
 
     def summand(self, rows: Rows) -> tuple[Sums, Any, Any]:
         rows, wild = outliers.without_wild(self._limits, rows.informative())
