@@ -8,6 +8,7 @@ from benchmarks.incomplete import censored, missing, population, survival
 
 PARTS = {
     "missing": missing.run,
+    "many-outputs": missing.time_many_outputs,
     "censored": censored.run,
     "survival": survival.run,
     "population": population.run,

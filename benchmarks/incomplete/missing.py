@@ -82,3 +82,19 @@ def run(root: Path, cache: Path, development: bool) -> None:
         rows.append([mask, *map(summary, found.T, (1, 1, 3, 3, 2)), wins])
     header = ["Missing", "90% coverage", "That of complete rows", "CRPS over theirs"]
     print_table("Missing targets", [*header, "The other outputs'", "Time", "Wins"], rows)
+
+
+def time_many_outputs(root: Path, cache: Path, development: bool) -> None:
+    """On made-up rows, half of whose targets are missing."""
+    rng, rows = np.random.default_rng(0), []
+    for count, outputs in [(3000, 2), (3000, 6), (3000, 12), (50_000, 3), (50_000, 12)]:
+        layers = [keras.layers.Dense(32, "relu"), keras.layers.Dense(outputs)]
+        network = keras.Sequential([keras.Input((8,)), *layers])
+        x = rng.normal(size=(count, 8)).astype("float32")
+        y = network.predict_on_batch(x) + rng.normal(0, 0.1, (count, outputs))
+        both = y, y, np.where(rng.random(y.shape) < 0.5, np.nan, y)
+        _, whole, masked = (
+            shared.calibrated(network, (x[600:], t[600:]), (x[:600], t[:600]))[1] for t in both
+        )
+        rows.append([f"{count:,}", outputs, f"{masked / whole:.1f}"])
+    print_table("Calibration with many outputs", ["Rows", "Outputs", "Time"], rows)

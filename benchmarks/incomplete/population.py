@@ -14,7 +14,7 @@ from benchmarks.incomplete.shared import summary
 from benchmarks.regression.data import read_table
 
 _DEVELOPMENT, _HELD_OUT = ("kin8nm", "bike", "CPS1988"), ("power", "protein", "elevators", "kin40k")
-_SHARE, _DRAWS, _HELD_OUT_ROWS, _POPULATION_ROWS = 0.03, 8, 2000, 2000
+_SHARE, _DRAWS, _HELD_OUT_ROWS, _POPULATION_ROWS = 0.03, 32, 2000, 2000
 KINDS = ("The noisiest end of a column", "The same, with noise that calibration did not see")
 
 

@@ -16,7 +16,7 @@ _MOST_STEPS = 200
 # Rows lie apart if no held-out value is within this many sds. Too many in one gap are uncovered:
 _APART = 0.25
 # more than the heaviest row's share times this, which is kept within these limits.
-_CHANCE_GAP, _UNCOVERED = 6, (0.05, 0.25)
+_CHANCE_GAP, _UNCOVERED = 10, (0.05, 0.25)
 
 
 def _in_bins(rows: np.ndarray, cuts: np.ndarray) -> tuple[np.ndarray, sparse.csr_array]:
@@ -65,16 +65,16 @@ def uncovered(
     new_categories = np.zeros(population.shape, bool)
     for place, (own, theirs) in enumerate(zip(held_out.T, population.T, strict=True)):
         values, kind, counts = np.unique(own, return_inverse=True, return_counts=True)
+        # By Good and Turing's rule, new values are as common as those that came once.
+        by_chance = 1.5 * weights @ (counts[kind] == 1)
         if place < ids:
-            # By Good and Turing's rule, new ids are as common as those that came once.
-            shares.append(np.mean(~np.isin(theirs, values)) - 1.5 * weights @ (counts[kind] == 1))
+            shares.append(np.mean(~np.isin(theirs, values)) - by_chance)
             continue
         gap, ends = np.searchsorted(values, theirs), np.r_[-np.inf, values, np.inf]
         distance = np.minimum(theirs - ends[gap], ends[gap + 1] - theirs)
         apart = distance > _APART * own.std() + 1e-5 * np.abs(theirs)
         shares.append(np.bincount(gap, apart).max() / m)
-        _, kind, counts = np.unique(theirs, return_inverse=True, return_counts=True)
-        new_categories[:, place] = apart & (counts[kind] > max(_CHANCE_GAP * m / n, _CHANCE_GAP))
+        new_categories[:, place] = apart & (shares[-1] > by_chance + _CHANCE_GAP / n)
     least = max(np.clip(_CHANCE_GAP * weights.max(), *_UNCOVERED), min(3 / m, 0.5))
     # Many small categories, each in a column of its own, add up.
     together = new_categories.any(0) & (new_categories.any(1).mean() > least)

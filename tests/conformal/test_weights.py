@@ -164,6 +164,15 @@ def test_small_categories_that_the_held_out_rows_lack_add_up():
     np.testing.assert_allclose(shares, [0, 0] + 10 * [0.04])
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_long_tail_of_repeated_rows_is_covered(seed):
+    rng = np.random.default_rng(seed)
+    held_out, others = np.exp(rng.normal(size=(2, 2000, 1)) + rng.normal(size=(2, 2000, 8)) / 3)
+    chances = np.where(others[:, 0] > np.quantile(others[:, 0], 0.97), 32, 1)
+    population = rng.choice(others, 2000, p=chances / chances.sum())
+    assert not uncovered(held_out, population, balancing_weights(held_out, population), 0).any()
+
+
 def test_ids_are_uncovered_only_beyond_chance():
     rng, weights = np.random.default_rng(0), np.full(500, 1 / 500)
     many, few = (rng.integers(count, size=(2, 500, 1)) for count in (2000, 10))
