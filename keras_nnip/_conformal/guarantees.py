@@ -78,7 +78,7 @@ class InForce(NamedTuple):
 
     guarantee: str | None = None
     conformal_rows: int = 0
-    effective_rows: float = 0.0
+    effective_rows: float | None = None
     learnt: bool = False
 
 
@@ -90,7 +90,7 @@ def in_force(blocks: Blocks) -> InForce:
         return InForce()
     if effective := float(conformal.effective_rows):
         return InForce("weighted", rows, effective, bool(conformal.learnt))
-    return InForce("conformal", rows, float(rows))
+    return InForce("conformal", rows)
 
 
 def have_own(blocks: Blocks, keys: np.ndarray) -> np.ndarray:

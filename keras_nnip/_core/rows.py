@@ -119,8 +119,9 @@ class Rows(NamedTuple):
         return self.weight.numpy() / self.weight.numpy().mean()
 
     def average(self, values: tf.Tensor) -> float:
-        """The weighted mean over each output's known rows, and the plain one over the outputs."""
-        return float(np.mean(average(np.asarray(values, float), self.target_weight)))
+        """The weighted mean over all the known targets."""
+        values, weight = np.broadcast_arrays(np.asarray(values, float), self.target_weight)
+        return float(np.average(values, weights=weight))
 
     def unlabelled(self) -> "Rows":
         return self._replace(target=self.target[:, :0], floor=None)

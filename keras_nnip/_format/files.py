@@ -30,6 +30,7 @@ _HEADER = {
     "smoother_points": int,
     "noise": str | float,
     "bounds": list | None,
+    "censored": bool,
 }
 _NOTES = {
     "rows": int,

@@ -22,7 +22,7 @@ class Report:
     `predictive_*` score `predictive()`, and the others the Normal or `probs()`. Each of `edges` is
     an output, a least or greatest value that has a point mass, and its share of the targets.
     `missing` counts each output's NaN among the training targets. `guarantee` is None, "conformal",
-    "weighted" or "tracked". `effective_rows` is how many equal rows the held-out ones are worth.
+    "weighted" or "tracked". With weights, `effective_rows` is how many equal rows they are worth.
 
     >>> summary = report(calibrated_model)
     >>> summary.rows, summary.warnings
@@ -48,7 +48,7 @@ class Report:
     predictive_crps: float | None = None
     edges: tuple[tuple[int, float, float], ...] = ()
     missing: tuple[int, ...] = ()
-    effective_rows: float = 0.0
+    effective_rows: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain values that strict JSON takes. NaN and infinity become None."""

@@ -151,7 +151,8 @@ class _Auditor:
         self._known, self._repeats = blocks["reference"].inputs, np.zeros(2)
         self._standard, self._guarantee = standard, guarantees.in_force(blocks)
         self._inputs, self._decisions, self._rows = InputCounts(standard), DecisionSums(asked), 0
-        checked = round(self._guarantee.effective_rows) or standard.validation_rows
+        held_out = round(self._guarantee.effective_rows or self._guarantee.conformal_rows)
+        checked = held_out or standard.validation_rows
         self._censored, outputs = 0, setup.layout.outputs
         self._outcomes = [OutcomeSums(setup, asked, checked, grouped)]
         self._performance: Errors | Guesses = Errors(notes.get("error_factors", (1, 1)))

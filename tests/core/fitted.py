@@ -37,7 +37,8 @@ class Fitted:
             y = mean + missed(x) + noise(x) * rng.normal(size=(count, 1))
             y = tf.cast(y > 0, tf.float64) if likelihood.takes_logits else y
             keys = tf.range(count, dtype=tf.int64)
-            return Sample.of(Rows(tf.constant(x), units, mean, y, tf.ones_like(y), keys))
+            rows = Rows(tf.constant(x), units, mean, y, tf.ones_like(y), keys)
+            return Sample.of(rows if likelihood.takes_logits else rows._replace(floor=np.nan * y))
 
         training = sample(rows, noise)
         held_out = sample(*options["validation"]) if "validation" in options else None
