@@ -1,9 +1,6 @@
 """Missing targets, censored targets, survival tables, and another population."""
 
-import warnings
-
-import keras_nnip
-from benchmarks import common
+from benchmarks import parts
 from benchmarks.incomplete import censored, missing, population, survival
 
 PARTS = {
@@ -15,16 +12,5 @@ PARTS = {
 }
 
 
-def main() -> None:
-    parser = common.parser(__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--development", action="store_true", help="the data to make choices on")
-    arguments = parser.parse_args()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", keras_nnip.UncertaintyWarning)
-        for part in arguments.parts:
-            PARTS[part](arguments.data, arguments.cache, arguments.development)
-
-
 if __name__ == "__main__":
-    main()
+    parts.main(__doc__, PARTS)
