@@ -1,7 +1,8 @@
 """`predictive()` and the Normal on 21 regression sets, beside their peers. It can resume."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +14,32 @@ from benchmarks.regression.data import DEVELOPMENT, SETS, UCI, Split
 from benchmarks.regression.networks import MEMBERS, Case, Weights, trained
 from benchmarks.regression.scoring import Forecast, normal, score
 
-# From a split, its plain network and a function that gives its ensembles, by their outputs.
-Peer = Callable[[Split, Weights, Callable[[int], list[Weights]]], Forecast]
+
+@dataclass
+class Models:
+    """What the peers are made from, on one split. `members(outputs)` gives an ensemble."""
+
+    split: Split
+    plain: Weights
+    members: Callable[[int], list[Weights]]
+
+    @cached_property
+    def boosted(self) -> list[baselines.Prediction]:
+        return libraries.catboost(self.split)
 
 
+Peer = Callable[[Split, Models], Forecast]
 PEERS: dict[str, Peer] = {
-    "constant": lambda s, w, _: normal(s, *baselines.constant(w, s)),
-    "Laplace": lambda s, w, _: normal(s, *baselines.laplace(w, s)),
-    "ensemble": lambda s, _, members: normal(s, *baselines.ensemble(members(2), s.test[0])),
-    "ensemble + shape": lambda s, _, members: baselines.reshaped_ensemble(s, members(2)),
-    "exact GP": lambda s, *_: normal(s, *baselines.exact_gp(s)),
-    "five MSE networks": lambda s, _, members: normal(s, *baselines.plain_ensemble(members(1), s)),
-    "CatBoost": lambda s, *_: libraries.catboost(s),
-    "NGBoost": lambda s, *_: libraries.ngboost(s),
-    "MAPIE": lambda s, w, _: libraries.mapie(w, s),
+    "constant": lambda s, m: normal(s, *baselines.constant(m.plain, s)),
+    "Laplace": lambda s, m: normal(s, *baselines.laplace(m.plain, s)),
+    "ensemble": lambda s, m: normal(s, *baselines.ensemble(m.members(2), s.test[0])),
+    "ensemble + shape": lambda s, m: baselines.reshaped_ensemble(s, m.members(2)),
+    "blend + shape": lambda s, m: baselines.blend(s, m.members(2), m.boosted),
+    "exact GP": lambda s, m: normal(s, *baselines.exact_gp(s)),
+    "five MSE networks": lambda s, m: normal(s, *baselines.plain_ensemble(m.members(1), s)),
+    "CatBoost": lambda s, m: normal(s, *m.boosted[1]),
+    "NGBoost": lambda s, m: normal(s, *libraries.ngboost(s)[1]),
+    "MAPIE": lambda s, m: libraries.mapie(m.plain, s),
 }
 # How many of them each kind of split runs.
 PEER_COUNTS = {"random": len(PEERS), "gap": 4, "overfit": 2}
@@ -38,21 +51,20 @@ def _variants(case: Case) -> list[str]:
         return [ours.MAIN]
     if case.kind == "overfit":
         return [ours.UNVALIDATED]
-    ablations = ours.ABLATIONS if case.name in tables.ABLATED else ()
-    return [ours.MAIN, ours.UNVALIDATED, ours.MORE_POINTS, *ablations]
+    return [ours.MAIN, ours.UNVALIDATED, ours.MORE_POINTS]
 
 
 def run_case(case: Case, root: Path, cache: Path) -> Iterator[dict[str, Any]]:
     splits = case.splits(root)
     networks = [members[0] for members in trained(case, splits, 1, 1, cache)]
 
-    def peer_scores(peer: Peer) -> list[dict[str, float]]:
-        def one(i: int) -> Forecast:
-            return peer(
-                splits[i], networks[i], lambda k: trained(case, splits, k, MEMBERS, cache)[i]
-            )
+    def members(i: int, outputs: int) -> list[Weights]:
+        return trained(case, splits, outputs, MEMBERS, cache)[i]
 
-        return [score(split, one(i)) for i, split in enumerate(splits)]
+    models = [Models(split, networks[i], partial(members, i)) for i, split in enumerate(splits)]
+
+    def peer_scores(peer: Peer) -> list[dict[str, float]]:
+        return [score(each.split, peer(each.split, each)) for each in models]
 
     def our_scores(variant: str) -> list[dict[str, Any]]:
         return list(map(partial(ours.score, variant), splits, networks))

@@ -85,6 +85,24 @@ def reshaped_ensemble(split: Split, members: list[Weights]) -> Forecast:
     return reshaped(split, *(ensemble(members, x) for x, _ in (split.validation, split.test)))
 
 
+def blend(split: Split, members: list[Weights], boosted: list[Prediction]) -> Forecast:
+    """The ensemble and a booster, with our shape fit.
+
+    The validation rows choose one weight between their means, and one between their variances.
+    """
+    networks = [ensemble(members, x) for x, _ in (split.validation, split.test)]
+    weights, y = np.linspace(0, 1, 21), split.validation[1]
+
+    def mixed(rows: int, moment: int, weight: np.ndarray) -> np.ndarray:
+        return weight * networks[rows][moment] + (1 - weight) * boosted[rows][moment]
+
+    on_mean = weights[np.argmin(np.mean((y - mixed(0, 0, weights)) ** 2, 0))]
+    # The likelihood is a Laplace's, with its best factor, so that a few large errors do not choose.
+    errors, sds = np.abs(y - mixed(0, 0, on_mean)), np.sqrt(mixed(0, 1, weights))
+    on_variance = weights[np.argmin(np.log(sds).mean(0) + np.log(np.mean(errors / sds, 0)))]
+    return reshaped(split, *((mixed(i, 0, on_mean), mixed(i, 1, on_variance)) for i in range(2)))
+
+
 def _matern(distance: np.ndarray) -> np.ndarray:
     return (1 + 3**0.5 * distance) * np.exp(-(3**0.5) * distance)
 

@@ -5,26 +5,27 @@ Each is imported where it runs, so that cached scores need none of them.
 
 import numpy as np
 
-from benchmarks.regression.baselines import last_layer
+from benchmarks.regression.baselines import Prediction, last_layer
 from benchmarks.regression.data import Split
 from benchmarks.regression.networks import Weights
-from benchmarks.regression.scoring import LEVELS, Forecast, normal
+from benchmarks.regression.scoring import LEVELS, Forecast
 
 
 def _flat(rows: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     return rows[0], rows[1][:, 0].astype(float)
 
 
-def _rescaled(split: Split, moments) -> Forecast:
-    """Boosting overfits its variance, so the validation rows set one factor on it."""
-    (valid_mean, valid_variance), (mean, variance) = (
-        moments(x) for x, _ in (split.validation, split.test)
-    )
-    factor = np.mean((split.validation[1][:, 0] - valid_mean) ** 2 / valid_variance)
-    return normal(split, mean[:, None], factor * variance[:, None])
+def _rescaled(split: Split, moments) -> list[Prediction]:
+    """For the validation rows and the test rows.
+
+    Boosting overfits its variance, so the validation rows set one factor on it.
+    """
+    found = [moments(x) for x, _ in (split.validation, split.test)]
+    factor = np.mean((split.validation[1][:, 0] - found[0][0]) ** 2 / found[0][1])
+    return [(mean[:, None], factor * variance[:, None]) for mean, variance in found]
 
 
-def catboost(split: Split) -> Forecast:
+def catboost(split: Split) -> list[Prediction]:
     from catboost import CatBoostRegressor
 
     model = CatBoostRegressor(
@@ -43,7 +44,7 @@ def catboost(split: Split) -> Forecast:
     return _rescaled(split, lambda x: model.predict(x).T)
 
 
-def ngboost(split: Split) -> Forecast:
+def ngboost(split: Split) -> list[Prediction]:
     from ngboost import NGBRegressor
 
     model = NGBRegressor(
