@@ -1,8 +1,8 @@
 """One calibration of a model: its passes over the data, then all results at once into the heads."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -11,7 +11,7 @@ from keras_nnip import _private
 from keras_nnip._conformal import guarantees
 from keras_nnip._core import names
 from keras_nnip._core.layout import Blocks
-from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rows import Rows, require_known
 from keras_nnip._core.sample import Sample
 from keras_nnip._data import passes
@@ -43,25 +43,33 @@ def _noting_randomness(
 
 
 def _problem(
-    model: keras.Model, reader: Reader, i: int, recipe: Recipe, training: Sample, validation: Any
+    model: keras.Model, reader: Reader, i: int, training: Sample, validation: Sample | None
 ) -> Problem:
+    """Decides the likelihood of head `i`, and checks that its sample has targets to fit."""
     head, target = reader.heads[i], training.rows.target.numpy()
     whole = bool(np.all((target >= 0) & (target == target.round()) | training.rows.missing))
     given, last = head._choices.likelihood, head._state.setup
     loss, previous = loss_kind(head, reader.losses[i]), last.likelihood.name if last else None
     likelihood = decide(given, head._view.wiring, loss, previous, whole)
     setup, known = head._state.setups[likelihood.name], training.rows.exact.sum(0)
-    least = (
-        1 if likelihood.takes_logits else min(recipe.ranges.least_known, training.rows.size // 4)
-    )
+    least = 1 if likelihood.takes_logits else min(RECIPE.rows.few, training.rows.size // 4)
     require_known(known, f"the {training.rows.size:,} training rows that set the scale", least)
-    return Problem(setup, recipe, head._view.within(model, setup), training, validation)
+    return Problem(setup, head._view.within(model, setup), training, validation)
+
+
+class _Totals(NamedTuple):
+    """Sums over training rows."""
+
+    first_gp: Sums
+    wild: np.ndarray  # the counts of `outliers.without_wild`
+    smoother: list[Sums]
 
 
 class _Job:
-    """One head's part of a calibration. `total(f)` sums `f` over all of its training rows."""
+    """One head's part of a calibration: before the pass that sums all the rows, in it, and after."""
 
-    def __init__(self, problem: Problem, workers: Workers, total: Callable[..., Any]) -> None:
+    def __init__(self, problem: Problem, workers: Workers, total: leaks.SumOverRows) -> None:
+        """Screens the sample, and chooses both GPs' features from it."""
         self.setup = problem.setup
         self._seen, whole = problem.training.seen, problem.training.is_whole
         self._missing = problem.training.missing.round().astype(int).tolist()
@@ -70,7 +78,7 @@ class _Job:
         self._removal = removal = offsets.Removal.of(problem)
         problem = removal.problem(problem)
 
-        def over_rows(f: Callable[[Rows], Any]) -> Any:
+        def over_rows(f: Callable[[Rows], np.ndarray]) -> np.ndarray:
             return f(problem.training.rows) if whole else total(lambda rows: f(removal.rows(rows)))
 
         problem = leaks.without_leaks(copies.with_near_copies_merged(problem), over_rows)
@@ -78,30 +86,33 @@ class _Job:
         self.problem = ranges.with_stand_ins(problem, self._guess)
         self._features = workers.first(steps.choose_features(self.problem))
         smoothing = task.smoothing(self.problem, self._features, workers.first)
-        for _ in range(problem.recipe.ranges.rounds * problem.is_censored):
-            if isinstance(smoothing, CentreSmoothing):
-                self._guess = ranges.around_smoother(problem, smoothing)
-                self.problem = ranges.with_stand_ins(problem, self._guess)
-                kept = smoothing.on_sample.basis.smoother
-                smoothing = CentreSmoothing(
-                    self.problem, self._features, False, workers.first, kept
-                )
+        if problem.is_censored and isinstance(smoothing, CentreSmoothing):
+            self._guess, smoothing = ranges.refined(
+                problem, self._features, smoothing, workers.first
+            )
+            self.problem = smoothing.problem
         self._smoothing = smoothing
 
-    def summand(self, rows: Rows) -> tuple[Sums, Any, Any]:
+    def summand(self, rows: Rows) -> _Totals:
+        """What these training rows add to the sums."""
         rows, wild = outliers.without_wild(self._limits, rows.informative())
         rows = ranges.filled(self._removal.rows(rows), self._guess)
-        smoothed = () if self._smoothing is None else self._smoothing.sums(rows)
-        return steps.statistics_of(self.problem.setup, self._features, rows), wild, smoothed
+        smoothed = [] if self._smoothing is None else self._smoothing.sums(rows)
+        statistics = steps.statistics_of(self.problem.setup, self._features, rows)
+        return _Totals(statistics, wild, smoothed)
 
-    def finish(self, sums: Any, batches: Batches, random: bool) -> tuple[Blocks, Notes]:
-        """`sums` is the total of `summand`, which a sample that is whole does without."""
+    def finish(
+        self, totals: _Totals | None, batches: Batches, random: bool
+    ) -> tuple[Blocks, Notes]:
+        """Fits the blocks and writes the report. A sample of all the rows needs no `totals`."""
         problem = self.problem
-        if problem.training.is_whole:
+        if totals is None or problem.training.is_whole:
             statistics = steps.statistics_of(problem.setup, self._features, problem.training_rows)
-            sums = statistics, self._wild, ()
-        blocks = steps.fit(problem, self._features, sums[0], self._smoothing, sums[2] or None)
-        wild, columns = np.asarray(sums[1]), names.readable(batches.names.columns)
+            totals = _Totals(statistics, self._wild, [])
+        blocks = steps.fit(
+            problem, self._features, totals.first_gp, self._smoothing, totals.smoother or None
+        )
+        wild, columns = np.asarray(totals.wild), names.readable(batches.names.columns)
         more, figures = self._removal.finished(problem, blocks)
         figures |= batches.names.notes() | {
             "rows": problem.training.seen if self._merged else self._seen - int(wild[0]),
@@ -109,7 +120,7 @@ class _Job:
             "random_output": random,
             "missing": self._missing,
         }
-        return blocks | more, diagnostics.summarise(problem, blocks, figures)
+        return {**blocks, **more}, diagnostics.summarise(problem, blocks, figures)
 
 
 def run(
@@ -118,8 +129,12 @@ def run(
     training: Batches,
     validation: Batches | None,
     verbose: int = 0,
-    recipe: Recipe = Recipe(),  # noqa: B008 (it is a tuple)
 ) -> None:
+    """Calibrates every head of the model, or raises and changes none.
+
+    A first pass over the data draws a sample, and runs the network on it. If that sample is not all
+    the rows, a second pass sums their statistics.
+    """
     reader, random = Reader.of(model), dict[int, bool]()
     training.cut_to_one_pass()
     first_pass = passes.shown(training, verbose, "Calibrating the error bars")
@@ -127,24 +142,23 @@ def run(
         reader, _noting_randomness(model, reader, first_pass, random), workers, "training"
     )
     samples = list(map(as_one_pass, samples)) if training.repeats else samples
-    validation_samples: list[Any] = len(samples) * [None]
+    validation_samples: Sequence[Sample | None] = len(samples) * [None]
     if validation is not None:
         held = max(sample.rows.size for sample in samples)
-        validation_samples = passes.samples(reader, validation, workers, "validation", held)
+        found = passes.samples(reader, validation, workers, "validation", held)
         training.names.require_same(validation.names)
-        if validation.repeats:
-            validation_samples = list(map(as_one_pass, validation_samples))
+        validation_samples = list(map(as_one_pass, found)) if validation.repeats else found
 
     def sums(summand: Callable[[int, Rows], Any]) -> list[Any]:
         return passes.sums(
             reader, passes.shown(training, verbose, "Summing their statistics"), workers, summand
         )
 
-    def total(place: int, summand: Callable[[Rows], Any]) -> Any:
+    def total(place: int, summand: Callable[[Rows], np.ndarray]) -> np.ndarray:
         return sums(lambda i, rows: summand(rows) if i == place else ())[place]
 
     pairs = enumerate(zip(samples, validation_samples, strict=True))
-    problems = [_problem(model, reader, i, recipe, *pair) for i, pair in pairs]
+    problems = [_problem(model, reader, i, *pair) for i, pair in pairs]
     for problem in problems:
         for batches, sample in ((training, problem.training), (validation, problem.validation)):
             if batches and sample and batches.names.guessed:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_nnip._conformal import guarantees
 from keras_nnip._core.layout import Blocks
-from keras_nnip._core.recipe import Recipe, WildRecipe
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rows import Rows
 from keras_nnip._core.sample import SAMPLE_SIZE, Sample, Sampler
 from keras_nnip._data import passes
@@ -33,7 +33,7 @@ _JUDGED_ROWS = 512  # of each few thousand
 
 
 class _NewRows:
-    """One head's: a sample, and the smoother's sums, put off while the sample may be whole."""
+    """One head's new rows: a sample, and the smoother's sums once they outgrow that sample."""
 
     def __init__(self, absorber: Absorber | None) -> None:
         self._absorber, self._waiting = absorber, list[Rows]()
@@ -75,13 +75,13 @@ def _contradictions(head: SparseGPHead, blocks: Blocks, rows: Rows) -> tuple[np.
     return beyond[familiar].sum(0, float), float(familiar.sum())
 
 
-def _with_tails(blocks: Blocks, wild: Any, sample: Sample) -> dict[str, Any]:
-    """Only a head that has counted its wild targets from the start can go on."""
+def _with_tails(blocks: Blocks, wild: np.ndarray, sample: Sample) -> dict[str, object]:
+    """Adds the new wild targets to the tails, if the head has counted those from the start."""
     block = blocks["predictive"]
     if not isinstance(block, LocationScale) or not np.any(block.tails.rows):
         return {}
     known = sample.seen * np.mean(~sample.rows.missing, 0)
-    tails = block.tails.plus(Recipe(), wild, known + wild[0].sum(0).max())
+    tails = block.tails.plus(wild, known + wild[0].sum(0).max())
     return {"predictive": block._replace(tails=tails)}
 
 
@@ -92,7 +92,7 @@ def _updated(
     sample: Sample,
     sums: Sums | None,
     weighted: bool,
-    wild: Any,
+    wild: np.ndarray,
     missing: np.ndarray,
 ) -> Vectors:
     """`wild` are the `wild_totals` of the targets that were set aside."""
@@ -154,7 +154,7 @@ def update(
         reader, wild = Reader.of(model), Counter[str]()
         new = {head: _NewRows(Absorber.of(rest_setup(head._setup()), old[head])) for head in old}
 
-        def summand(i: int, rows: Rows) -> tuple[Sums, Any, Any, np.ndarray]:
+        def summand(i: int, rows: Rows) -> tuple[Sums, tuple, np.ndarray, np.ndarray]:
             head, missing, rows = reader.heads[i], rows.missing.sum(0), rows.informative()
             judged = (
                 ()
@@ -178,7 +178,7 @@ def update(
         warnings = [f"{diagnostics.set_aside(wild)} {more}"] if wild else []
         # A slip or two that was set aside is no contradiction.
         slips = float(workers.total(np.float64(wild.total())))
-        slips *= slips <= WildRecipe().lone_rows
+        slips *= slips <= RECIPE.rows.lone
         for head, (added, judged, *counts) in zip(reader.heads, totals, strict=True):
             if judged:
                 beyond, familiar = map(np.asarray, judged)

@@ -4,7 +4,7 @@ Only rows that the network cannot have memorised show how far to trust it: the v
 the training rows of a network with few weights. Without those, each opinion keeps its prior weight.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -14,7 +14,7 @@ from keras_nnip._classes.mix import Mix, to_come, varied
 from keras_nnip._classes.smoothing import Smoothed
 from keras_nnip._classes.stacking import Stack, Stacker
 from keras_nnip._core.linalg import cast
-from keras_nnip._core.recipe import ClassRecipe
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rows import Rows, weighted_mean
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import Features, GaussianProcess
@@ -27,7 +27,7 @@ Opinions = list[np.ndarray]  # each [N, K]
 
 class Fitted(NamedTuple):
     block: Logits
-    rates: Any  # [K]; None if the labels tell nothing
+    rates: np.ndarray | None  # [K]; None if the labels tell nothing
     judged: Rows | None  # rows that the network has not memorised, with `z` as their mean
     warnings: list[str]
     hints: list[str]
@@ -43,8 +43,8 @@ def _variances(problem: Problem, process: GaussianProcess) -> np.ndarray:
 
 
 def fit_process(problem: Problem, features: Features, statistics: Sums) -> GaussianProcess:
-    """Its variance is in units of the cap, which nearly no ordinary row exceeds."""
-    recipe, process = problem.recipe.classes, unfitted(problem, features, statistics)
+    """The first GP, with its variance in units of a cap that nearly no ordinary row exceeds."""
+    recipe, process = RECIPE.classes, unfitted(problem, features, statistics)
     cap = tf.constant([np.quantile(_variances(problem, process), recipe.cap_quantile)], tf.float64)
     factor = recipe.tempering / PROBIT / cap
     scaling = process.scaling._replace(
@@ -53,14 +53,14 @@ def fit_process(problem: Problem, features: Features, statistics: Sums) -> Gauss
     return process._replace(scaling=scaling)
 
 
-def _first_slope(recipe: ClassRecipe, logits: np.ndarray, exclusive: bool) -> float:
+def _first_slope(logits: np.ndarray, exclusive: bool) -> float:
     """1, or the factor that brings huge or tiny logits to a size that a fit can start from."""
     if exclusive:
         margins = np.ptp(np.partition(logits, -2, 1)[:, -2:], axis=1)
     else:
         margins = np.abs(logits - np.median(logits, 0))
     margin = np.median(margins)
-    return float(np.clip(margin, *recipe.usual_margins) / margin) if margin else 1.0
+    return float(np.clip(margin, *RECIPE.classes.usual_margins) / margin) if margin else 1.0
 
 
 def _doubt(
@@ -73,12 +73,13 @@ def _doubt(
     mix: Mix | None,
     usual: float,
 ) -> Doubt:
-    """From the `opinions` at the training rows. `judged` is how many rows set the `stack`.
+    """Estimates the variance of the log odds, from the `opinions` at the training rows.
 
     The level is a GP classifier's posterior variance, which falls as rows are added. A share of the
     network's mean squared gap to the smoother stands for the error that the kernel cannot see.
+    `judged` is how many rows have set the `stack`.
     """
-    recipe, rows, logits = problem.recipe.classes, problem.training_rows, stack(opinions)
+    recipe, rows, logits = RECIPE.classes, problem.training_rows, stack(opinions)
     log_odds = likelihood.log_odds(tf.constant(logits)).numpy()
     probs = np.asarray(likelihood.probs(logits if rows.shift is None else logits + rows.shift))
     # A row tells most of the logits where it is least sure.
@@ -108,7 +109,7 @@ def _doubt(
 
 
 def _mean_logits(likelihood: Classifier, rows: Rows, logits: tf.Tensor) -> np.ndarray:
-    """`[K]`: those of the rows' mean probabilities."""
+    """The logits `[K]` of the rows' mean probabilities."""
     return likelihood.link(weighted_mean(likelihood.probs(logits), rows.weight).numpy())
 
 
@@ -116,7 +117,7 @@ def _judge(problem: Problem) -> Rows | None:
     """The rows that show how far to trust the network, if any do."""
     if varied(problem.validation_rows):
         return problem.validation_rows
-    safe = problem.recipe.advice.safe_weights_a_row * problem.independent_rows
+    safe = problem.independent_rows / RECIPE.rows.per_parameter
     fair = varied(problem.training_rows) and problem.network.parameters <= safe
     return problem.training_rows if fair else None
 
@@ -129,7 +130,7 @@ def _stacked(
     judging: Opinions,
     sds: np.ndarray,
 ) -> Stack:
-    """The training rows set the biases, and then the judge sets all. `judging` are at its rows."""
+    """Fits the biases to the training rows, and then all of the stack to the judge's rows."""
     training, judge, stack = problem.training_rows, _judge(problem), start
     if varied(training):
         stack = stacker.fit(training, trained, stack, sds * (judge is training))
@@ -141,15 +142,16 @@ def _stacked(
 def fit_logits(
     problem: Problem, likelihood: Classifier, process: GaussianProcess, smoothed: Smoothed | None
 ) -> Fitted:
-    recipe, training, judge = problem.recipe.classes, problem.training_rows, _judge(problem)
+    """Weighs the network's logits against the smoother's, and gives the classes their rates."""
+    training, judge = problem.training_rows, _judge(problem)
     mix, warnings, hints = to_come(problem, likelihood.exclusive)
     rest = without_offset(training)
-    slope = _first_slope(recipe, rest.numpy(), likelihood.exclusive) if mix else 1.0
+    slope = _first_slope(rest.numpy(), likelihood.exclusive) if mix else 1.0
     centre = _mean_logits(likelihood, training, slope * rest)
     with_offset = _mean_logits(likelihood, training, slope * rest + training.mean - rest)
 
     def opinions(rows: Rows) -> Opinions:
-        """The network's, and then those of a smoother that has not seen the row."""
+        """The network's logits, and then those of a smoother that has not seen the row."""
         found = [slope * without_offset(rows) - centre]
         if smoothed and rows is training:
             found += smoothed.left_out
@@ -161,13 +163,15 @@ def fit_logits(
     judging = opinions(judge) if judge and judge is not training else trained
     if mix:
         trained_rates = Mix.of(problem.training).rates if varied(training) else mix.rates
-        stacker = Stacker(recipe, likelihood, mix.rates, trained_rates)
+        stacker = Stacker(likelihood, mix.rates, trained_rates)
         stack = Stack(np.ones(1), likelihood.link(mix.rates) + centre - with_offset)
         # The network's logits alone are fitted first, so that the priors suit any size of them.
-        alone = stacker.fit(judge or training, judging[:1], stack, np.array([recipe.slope_sd]))
+        alone = stacker.fit(
+            judge or training, judging[:1], stack, np.array([RECIPE.classes.vague_sd])
+        )
         sharpness = alone.factors[0] if judge else min(alone.factors[0], 1)
         trained, judging = ([sharpness * each[0], *each[1:]] for each in (trained, judging))
-        factors, sds = _priors(recipe, smoothed, training.shift is not None)
+        factors, sds = _priors(smoothed, training.shift is not None)
         stack = _stacked(problem, stacker, stack._replace(factors=factors), trained, judging, sds)
 
     usual = float(process.scaling.within_cap[0]) * np.median(_variances(problem, process))
@@ -181,14 +185,12 @@ def fit_logits(
     block = Logits(means, factors, stack.bias - a * sharpness * centre, doubt)
     if judge:
         judge = judge._replace(mean=judge.mean - without_offset(judge) + stack(judging))
-    return Fitted(cast(block, tf.float64), mix and mix.rates, judge, warnings, hints)
+    return Fitted(cast(block, tf.float64), mix.rates if mix else None, judge, warnings, hints)
 
 
-def _priors(
-    recipe: ClassRecipe, smoothed: Smoothed | None, has_offset: bool
-) -> tuple[np.ndarray, np.ndarray]:
+def _priors(smoothed: Smoothed | None, has_offset: bool) -> tuple[np.ndarray, np.ndarray]:
     """The means and sds of the factors on the network's logits, `μ`, `log μ` and `g`."""
-    means, sds = np.array(recipe.factors), np.array(recipe.factor_sds)
+    means, sds = np.array(RECIPE.classes.factors), np.array(RECIPE.classes.factor_sds)
     # A regression on the labels cannot leave an offset aside.
     regresses = smoothed is not None and not has_offset
     used = np.array([1, regresses, regresses, bool(smoothed and smoothed.means.latent is not None)])

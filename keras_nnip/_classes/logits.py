@@ -110,14 +110,14 @@ class Logits(NamedTuple):
 
 
 def centred(gap: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-    """Less what a row's classes share, which a softmax ignores."""
+    """The gap, less the part that all of a row's classes share, which a softmax ignores."""
     return gap - tf.reduce_sum(tf.nn.softmax(logits / _LOGIT_RANGE) * gap, 1, keepdims=True)
 
 
 def _squared_error(
     gap: tf.Tensor, logits: tf.Tensor, doubt: tf.Tensor, exclusive: bool
 ) -> tf.Tensor:
-    """The network's: its `gap` to the `logits`, and their own error."""
+    """The squared error of the network's logits: their `gap` to ours, and the doubt of ours."""
     if not exclusive:
         return tf.square(gap) + doubt
     return tf.square(centred(gap, logits)) + doubt * (1 - 1 / gap.shape[1]) ** 2

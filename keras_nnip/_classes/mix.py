@@ -1,11 +1,11 @@
 """The rates at which the classes come: in a sample, and in the rows that the model will meet."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from keras_nnip._core import two_sample
-from keras_nnip._core.recipe import ClassRecipe
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rows import Rows
 from keras_nnip._core.sample import Sample, target_totals
 from keras_nnip._gp.problem import Problem
@@ -23,18 +23,18 @@ def varied(rows: Rows | None) -> bool:
 
 class Mix(NamedTuple):
     rates: np.ndarray  # [K]
-    rows: Any  # how many independent ones they are worth: one number, or one for each
+    rows: np.ndarray  # how many independent ones they are worth: [1], or one for each class
 
     @classmethod
     def of(cls, sample: Sample) -> "Mix":
-        """Of all the rows seen. A sample would miss the rate of a rare class by far."""
+        """The mix of all the rows seen. Their sample would miss a rare class's rate by far."""
         totals = target_totals(sample.rows) if sample.totals is None else sample.totals
         rows = sample.seen / sample.rounds / np.mean(sample.rows.relative_weight() ** 2)
         return cls(np.round(totals[0] / totals[1], 12), rows * sample.rows.presence.mean(0))
 
     @property
     def variance(self) -> np.ndarray:
-        """`[K]`, of the rates' log odds."""
+        """The sampling variance `[K]` of the rates' log odds."""
         return 1 / (self.rows * self.rates * (1 - self.rates) + 0.25)
 
 
@@ -51,10 +51,8 @@ def _name(output: int, exclusive: bool) -> str:
     return f"class {output}" if exclusive else f"a 1 in output {output}"
 
 
-def _joined(
-    recipe: ClassRecipe, training: Mix, validation: Mix, exclusive: bool
-) -> tuple[Mix, list[str], list[str]]:
-    """That of all the rows, unless the validation rows plainly have another.
+def _joined(training: Mix, validation: Mix, exclusive: bool) -> tuple[Mix, list[str], list[str]]:
+    """The mix of all the rows, unless the validation rows plainly have another.
 
     The training rows have then been resampled or weighted. But if either kind lacks a class, the
     rows were sorted by class before they were split.
@@ -62,7 +60,7 @@ def _joined(
     rows, sizes = training.rows + validation.rows, (training.rows, validation.rows)
     pooled = (training.rows * training.rates + validation.rows * validation.rates) / rows
     scores = np.abs(two_sample.share_scores(training.rates, validation.rates, *sizes))
-    differs = scores > two_sample.critical_score(recipe.mix_p_value / len(scores))
+    differs = scores > two_sample.critical_score(RECIPE.common.p_value / len(scores))
     lacks = differs & np.isin([training.rates, validation.rates], (0, 1)).any(0)
     own = differs.any() & ~lacks.any() if exclusive else differs & ~lacks
     # A class that only chance has kept out of the validation rows keeps its rate.
@@ -88,7 +86,7 @@ def _joined(
     return mix, warnings, hints
 
 
-def _weighting(recipe: ClassRecipe, sample: Sample, exclusive: bool) -> list[str]:
+def _weighting(sample: Sample, exclusive: bool) -> list[str]:
     """Weights may restore the true mix or balance the classes, and the data cannot tell which."""
     rows = sample.rows
     if sample.is_merged or not np.ptp(rows.weight):
@@ -97,7 +95,7 @@ def _weighting(recipe: ClassRecipe, sample: Sample, exclusive: bool) -> list[str
     weighted, plain = (each[0] / each[1] for each in both)
     scores = np.abs(two_sample.share_scores(weighted, plain, rows.size, rows.size))
     worst = int(scores.argmax())
-    return bool(scores[worst] > two_sample.critical_score(recipe.mix_p_value)) * [
+    return bool(scores[worst] > two_sample.critical_score(RECIPE.common.p_value)) * [
         f"The probabilities are those of the rows as weighted, of which {weighted[worst]:.1%} have "
         f"{_name(worst, exclusive)}, against {plain[worst]:.1%} without the weights. If those only "
         "balance the classes, calibrate without them."
@@ -109,11 +107,11 @@ def to_come(problem: Problem, exclusive: bool) -> tuple[Mix | None, list[str], l
     samples = [s for s in (problem.training, problem.validation) if s and s.rows.target.shape[1]]
     if not samples:
         return None, [], [_NO_LABELS]
-    recipe, mixes = problem.recipe.classes, list(map(Mix.of, samples))
+    mixes = list(map(Mix.of, samples))
     mix, warnings, hints = mixes[0], list[str](), list[str]()
     if len(mixes) > 1:
-        mix, warnings, hints = _joined(recipe, mixes[0], mixes[1], exclusive)
+        mix, warnings, hints = _joined(mixes[0], mixes[1], exclusive)
     if not any(varied(sample.rows) for sample in samples):
         return None, warnings or [_ONE_CLASS], []
     rates = (mix.rates * mix.rows + 0.01) / (mix.rows + 0.02)  # never quite 0 or 1
-    return Mix(rates, mix.rows), warnings, hints + _weighting(recipe, samples[-1], exclusive)
+    return Mix(rates, mix.rows), warnings, hints + _weighting(samples[-1], exclusive)

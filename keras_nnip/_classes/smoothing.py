@@ -13,6 +13,7 @@ from scipy import optimize
 from keras_nnip._classes.logits import ClassMeans, log_ratio
 from keras_nnip._classes.mix import Mix, varied
 from keras_nnip._core.linalg import cast
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rows import Rows, average, one_hot
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import Features
@@ -33,11 +34,11 @@ class Laplace(NamedTuple):
     ridge: float
 
     def precisions(self, probs: np.ndarray) -> np.ndarray:
-        """`[F, K]`, if the sample's rows have these probabilities."""
+        """The posterior's precisions `[F, K]`, if the sample's rows have these probabilities."""
         return self.squares.T @ (self.weight * probs * (1 - probs)) + self.ridge
 
     def variances(self, probs: np.ndarray) -> np.ndarray:
-        """`[N, K]`, of the logits."""
+        """The posterior variances `[N, K]` of the rows' logits."""
         return self.squares @ (1 / self.precisions(probs))
 
 
@@ -47,7 +48,7 @@ class Smoothed(NamedTuple):
     posterior: Laplace
 
 
-class ClassSmoothing(Smoothing):
+class ClassSmoothing(Smoothing[Smoothed]):
     def __init__(
         self, problem: Problem, likelihood: Classifier, features: Features, agree: Agree
     ) -> None:
@@ -61,11 +62,11 @@ class ClassSmoothing(Smoothing):
         return (
             problem.setup.entries["predictive"].means is not None
             and varied(problem.training.rows)
-            and problem.independent_rows >= problem.recipe.predictive.least_rows
+            and problem.independent_rows >= RECIPE.rows.least
         )
 
     def targets(self, rows: Rows, design: tf.Tensor | None) -> tf.Tensor:
-        """A missing label is 0, and the known ones are as much larger as they are fewer."""
+        """The one-hot labels less their rates. Known labels are scaled up for the missing ones."""
         centred = one_hot(rows.target, len(self._rates)) - self._rates
         return tf.where(tf.math.is_nan(centred), tf.zeros_like(centred), centred / self._known)
 
@@ -84,7 +85,7 @@ class ClassSmoothing(Smoothing):
             gradient = design.T @ pull + posterior.ridge * coefficients
             return loss + posterior.ridge * np.sum(coefficients**2) / 2, (unit * gradient).ravel()
 
-        options = {"maxfun": self.problem.recipe.classes.steps, "ftol": 1e-5}
+        options = {"maxfun": RECIPE.common.search_steps, "ftol": 1e-5}
         mode = optimize.minimize(
             cost, np.zeros(unit.size), jac=True, method="L-BFGS-B", options=options
         )
@@ -98,7 +99,7 @@ class ClassSmoothing(Smoothing):
     def fit(self, sums: list[Sums] | None) -> Smoothed:
         search, cross = self.search(sums[0] if sums else None)
         share = search.fit(self._labels, cross, power=2, shared=True)
-        ridge = self.problem.recipe.classes.curvature * share.ridge[0] / np.mean(1 / self._known)
+        ridge = RECIPE.classes.curvature * share.ridge[0] / np.mean(1 / self._known)
         weight = search.weight * self.problem.training_rows.presence
         posterior = Laplace(np.square(search.rotated), weight, max(ridge, _LEAST_RIDGE))
         weights, latent = None, np.zeros_like(self._labels)

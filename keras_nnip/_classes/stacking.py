@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 from scipy import optimize
 
-from keras_nnip._core.recipe import ClassRecipe
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rows import Rows, one_hot
 from keras_nnip._core.sample import target_totals
 from keras_nnip._likelihoods.classifier import Classifier
@@ -27,7 +27,6 @@ class Stack(NamedTuple):
 
 
 class Stacker(NamedTuple):
-    recipe: ClassRecipe
     likelihood: Classifier
     rates: np.ndarray  # [K], that the probabilities are to have
     trained_rates: np.ndarray  # [K]
@@ -47,17 +46,17 @@ class Stacker(NamedTuple):
         )
 
     def fit(self, rows: Rows, opinions: list[np.ndarray], prior: Stack, sds: np.ndarray) -> Stack:
-        """The factors have a Normal prior, and one whose sd is 0 stays.
+        """The most probable stack. The factors have a Normal prior, and one whose sd is 0 stays.
 
         The biases move along a line in the log of the classes' rates, as `class_weight` moves them,
         so rare classes pool their few rows. Each leaves that line under a Student's t prior.
         """
-        recipe, classes, count = self.recipe, len(self.rates), len(opinions)
+        recipe, classes, count = RECIPE.classes, len(self.rates), len(opinions)
         weight, offset = rows.relative_weight(), self.offset(rows)
         # A few heavy rows are no more evidence than a few.
         weight, target = weight / np.mean(weight**2) * rows.presence, np.nan_to_num(rows.target)
         logs = np.log(self.trained_rates + 1e-4)
-        line = recipe.line_sd * np.stack([np.ones(classes), logs - logs.mean()], 1)
+        line = recipe.vague_sd * np.stack([np.ones(classes), logs - logs.mean()], 1)
         step, sds = max(1, _LOGITS_AT_ONCE // classes), sds[:count]
 
         def stack(moves: np.ndarray) -> Stack:
@@ -67,7 +66,7 @@ class Stacker(NamedTuple):
 
         def cost(moves: np.ndarray) -> tuple[float, np.ndarray]:
             normal, own = np.split(moves, [count + 2])
-            degrees = recipe.bias_degrees
+            degrees = RECIPE.common.degrees
             total = normal @ normal / 2 + (degrees + 1) / 2 * np.log1p(own**2 / degrees).sum()
             gradient = np.r_[normal, (degrees + 1) * own / (degrees + own**2)]
             for part in (slice(start, start + step) for start in range(0, rows.size, step)):
@@ -82,6 +81,6 @@ class Stacker(NamedTuple):
         least = np.r_[_LEAST_FACTOR, np.zeros(count - 1)] - prior.factors[:count]
         bounds = [(low, None) for low in least / np.maximum(sds, 1e-9)]
         bounds += (classes + 2) * [(None, None)]
-        options = {"maxfun": 2 * recipe.steps, "ftol": 1e-7}
+        options = {"maxfun": 2 * RECIPE.common.search_steps, "ftol": 1e-7}
         start = np.zeros(len(bounds))
         return stack(optimize.minimize(cost, start, jac=True, bounds=bounds, options=options).x)

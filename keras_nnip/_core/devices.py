@@ -1,14 +1,16 @@
 """What runs where.
 
-The first GP's sums, its kernel matrices and prediction run on the model's device. The smoother's
-sums run on the CPU. So do the small fits: each of their many steps is tiny, and waits for the last.
+Both GPs' sums and kernel matrices, and all prediction, run on the model's device. The small fits
+run on the CPU, because each of their many steps is tiny and waits for the one before it.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import tensorflow as tf
+
+from keras_nnip._core.types import Array
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -23,6 +25,6 @@ def on_cpu(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
     return placed
 
 
-def is_on_host(value: Any) -> bool:
+def is_on_host(value: Array) -> bool:
     """Whether NumPy can read an eager tensor, or an array, without a copy from a device."""
     return not tf.is_tensor(value) or "CPU" in value.device

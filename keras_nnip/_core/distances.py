@@ -1,7 +1,5 @@
 """Euclidean distances between rows."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
@@ -12,7 +10,7 @@ BLOCK = 512  # of rows, whose distances to all others are held at once
 
 
 def squared_distances(rows: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """`[N, M]`, in NumPy, for the fits."""
+    """The squared distance `[N, M]` from each row to each point. The fits use this NumPy form."""
     squares = rows @ (-2 * points.T)
     squares += np.sum(rows**2, 1)[:, None]
     squares += np.sum(points**2, 1)
@@ -25,7 +23,7 @@ def distances(rows: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 
 def squared_distance_matrix(
-    rows: tf.Tensor, points: tf.Tensor, factor: float = 1, added: Any = 0
+    rows: tf.Tensor, points: tf.Tensor, factor: float = 1, added: tf.Tensor | float = 0
 ) -> tf.Tensor:
     """`factor (|row - point|² + added)`, on the device. Rounding may leave it a little below 0.
 
@@ -38,7 +36,7 @@ def squared_distance_matrix(
 
 
 def usual_distances(apart: np.ndarray) -> np.ndarray:
-    """From each row to its nearest point, given all distances `[N, M]`, as for a new row.
+    """How far each row would be from its nearest point if it were new, given distances `[N, M]`.
 
     A point was made from the row that is nearest to it, so it does not count for that one.
     """
@@ -57,7 +55,10 @@ def farthest(rows: np.ndarray, points: np.ndarray, count: int, least: float) -> 
 
 
 def nearest_rows(queries: np.ndarray, rows: np.ndarray, count: int, among: bool) -> np.ndarray:
-    """`[N, count]`, nearest first. With `among`, each query is a row, and skips itself."""
+    """The places `[N, count]` of each query's nearest rows, nearest first.
+
+    With `among`, the queries are the first of the rows, and none is its own neighbour.
+    """
     found = []
     for start in range(0, len(queries), BLOCK):
         squares = squared_distances(queries[start : start + BLOCK], rows)

@@ -3,10 +3,11 @@
 TFP broadcasts instead. Targets `(N,)` against a batch `(N, 1)` then give `N × N` scores, quietly.
 """
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
+
+from keras_nnip._core.types import Distribution
 
 
 def without_spare_axis(value: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
@@ -22,8 +23,8 @@ def without_spare_axis(value: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     return tf.reshape(value, tf.where(spare, tf.roll(shape, 1, 0), shape))
 
 
-def align(value: Any, like: tf.Tensor) -> tf.Tensor:
-    """In the dtype of `like`, with a last axis of 1 added or dropped to match it."""
+def align(value: ArrayLike | tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """The value in the dtype of `like`, with a last axis of 1 added or dropped to match it."""
     value = tf.cast(tf.convert_to_tensor(value, dtype_hint=like.dtype), like.dtype)
     rank = like.shape.rank
     if not rank:
@@ -35,12 +36,12 @@ def align(value: Any, like: tf.Tensor) -> tf.Tensor:
     return value[..., None] if value.shape.rank == rank - 1 and not lacks_first_axis else value
 
 
-def has_arrays(index: Any) -> bool:
+def has_arrays(index: object) -> bool:
     parts = index if isinstance(index, tuple) else (index,)
     return any(isinstance(p, list | range) or len(getattr(p, "shape", ())) for p in parts)
 
 
-def take(value: tf.Tensor, index: Any, event_rank: int = 0) -> tf.Tensor:
+def take(value: tf.Tensor, index: object, event_rank: int = 0) -> tf.Tensor:
     """`value[index]` as NumPy reads it, on all but the last `event_rank` axes."""
     if not has_arrays(index) and not event_rank:
         return value[index]
@@ -67,7 +68,7 @@ def take(value: tf.Tensor, index: Any, event_rank: int = 0) -> tf.Tensor:
 class TakesArrayIndices:
     """For a TFP distribution, whose own indices are only integers and slices."""
 
-    def __getitem__(self: Any, index: Any) -> Any:
+    def __getitem__(self: Distribution, index: object) -> Distribution:
         if not has_arrays(index):
             return super().__getitem__(index)  # type: ignore[misc]
         picked = {}

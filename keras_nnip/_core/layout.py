@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
 # A calibration: named tuples of tensors, by the names in `_format/blocks.py`.
 Blocks = Mapping[str, Any]
+Block = TypeVar("Block")
 
 DEGREES = 11  # the terms of a unit's series, on the spectral route
 MAX_AXES = 128  # the most directions that the metric keeps of wide inputs
@@ -57,6 +58,6 @@ class Entry:
         self.name, self.shape, self.size = name, shape, math.prod(shape)
 
 
-def zeros_for(entries: Any) -> Any:
+def zeros_for(entries: Block) -> Block:
     """The same structure, with zeros in place of each `Entry`."""
     return tf.nest.map_structure(lambda e: e and tf.zeros(e.shape, tf.float64), entries)

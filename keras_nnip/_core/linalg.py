@@ -1,11 +1,15 @@
 """Small pieces of linear algebra."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._core.recipe import RECIPE
+from keras_nnip._core.types import Array
+
 _GRAM_BLOCK = 256
+Arrays = TypeVar("Arrays", bound=tuple)
 
 
 def squared_norm(rows: tf.Tensor) -> tf.Tensor:
@@ -41,7 +45,7 @@ def pad_to(tensor: tf.Tensor, *shape: int) -> tf.Tensor:
 
 
 def cast(structure: Any, dtype: tf.DType) -> Any:
-    """Every tensor or array in it, as a tensor of that dtype. None stays None."""
+    """The same nested structure, with each array as a tensor of that dtype. None stays None."""
     return tf.nest.map_structure(
         lambda leaf: (
             None if leaf is None else tf.cast(tf.convert_to_tensor(leaf, None, dtype), dtype)
@@ -50,24 +54,24 @@ def cast(structure: Any, dtype: tf.DType) -> Any:
     )
 
 
-def leading_axes(rows: Any, start: Any, steps: int) -> tf.Tensor:
+def leading_axes(rows: Array, start: Array) -> tf.Tensor:
     """About the top right singular vectors, by subspace iteration from the columns of `start`."""
-    for _ in range(steps):
+    for _ in range(RECIPE.common.rounds):
         start = tf.linalg.qr(tf.matmul(rows, tf.matmul(rows, start), transpose_a=True)).q
     return start
 
 
-def column_spreads(centred: np.ndarray, reach: float) -> np.ndarray:
-    """Each column's sd, or its largest value over `reach` if that is more.
+def column_spreads(centred: np.ndarray) -> np.ndarray:
+    """Each column's sd, or its largest value over the recipe's reach if that is more.
 
     By its sd alone, a rare one-hot column would put its rows far from all others.
     """
-    return np.maximum(centred.std(0), np.abs(centred).max(0) / reach)
+    return np.maximum(centred.std(0), np.abs(centred).max(0) / RECIPE.first_gp.column_reach)
 
 
-def with_columns(whole: Any, part: Any, columns: np.ndarray) -> Any:
-    """A named tuple of arrays, with another's in these places on the last axis of each."""
+def with_columns(whole: Arrays, part: Arrays, columns: np.ndarray) -> Arrays:
+    """The named tuple `whole`, with those `columns` of each array replaced by `part`'s."""
     arrays = [np.array(array) for array in whole]
     for array, own in zip(arrays, part, strict=True):
         array[..., columns] = own
-    return whole._make(arrays)
+    return type(whole)(*arrays)

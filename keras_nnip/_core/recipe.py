@@ -1,8 +1,10 @@
-"""The tuned constants of calibration, grouped by the step that reads them.
+"""The tuned constants of calibration. Code reads them from `RECIPE`.
 
-None is read at prediction, so none is part of the saved format. A constant that stands beside its
-code instead is part of the format, guards against rounding, steers a search, or only bounds time
-and memory.
+Numbers that need not differ are one number, in the first three groups. The other groups follow the
+steps of a calibration. `benchmarks.ablation` measures what each mechanism buys.
+
+Prediction reads none of them, so they are no part of the saved format. A constant that stands
+beside its code is part of that format, guards against rounding, or only bounds time and memory.
 """
 
 from typing import NamedTuple
@@ -10,338 +12,194 @@ from typing import NamedTuple
 import numpy as np
 
 
-class WildRecipe(NamedTuple):
-    """Setting wild values aside. A gap is the ratio of two neighbouring values' distances."""
+class RowCounts(NamedTuple):
+    """How many rows are needed to show something, and how many are worth the time."""
 
-    most_wild_share: float = 0.06  # of a column; more are part of its distribution
-    least_wild_gap: float = 3.0
-    plain_gap: float = 30.0  # so wide that it needs no test
-    wild_evidence: float = 8.0  # minus the log chance that a heavy tail leaves such a gap
+    lone: int = 2  # so few odd rows are slips, and no pattern
+    handful: int = 5  # the fewest that can share a value by more than chance
+    few: int = 10  # the fewest that show a size, such as a scale or a tail
+    least: int = 20  # the fewest that a function of the inputs is fitted to
+    fair: int = 30  # the fewest validation rows that can overrule the training rows
+    enough: int = 100  # the fewest that show a high quantile or a variance well
+    per_parameter: int = 4  # with fewer rows for each parameter, a fit may have memorised them
+    costly: int = 512  # the most for a step that is cubic in them, or runs the network many times
+    judged: int = 1024  # the most for an estimate of a share, a quantile or a mean
+    fitted: int = 2048  # the most for a fit of a few dozen numbers
+    most_targets: int = 2**15  # many outputs get fewer rows, so that a fit has this many targets,
+    least_fitted: int = 256  # but never fewer rows than this
+
+
+class Shares(NamedTuple):
+    """What the words "rare", "most" and so on mean, as shares of the rows."""
+
+    tail: float = 0.005  # fewer odd rows are slips, which neither get a tail nor may rule a fit
+    rare: float = 0.01
+    small: float = 0.05
+    minor: float = 0.1
+    most: float = 0.7
+    bulk: float = 0.8
+    ordinary: float = 0.98  # a row that lies farther out than this share of the rows is far
+
+
+class Common(NamedTuple):
+    """Thresholds and settings that several steps share."""
+
+    surprise: float = 4.0  # standard errors, beyond which repeats or swapped labels are no chance
+    p_value: float = 1e-3  # below it, two sets of rows are taken to differ
+    gap: float = 3.0  # a distance or an error this many times the next one stands apart from it
+    outlying_sds: float = 6.0
+    absurd_sds: float = 100.0
+    margin: float = 1.5  # a safety factor, on an error that the rows cannot show
+    small_margin: float = 1.2  # and on one that they show a little too small
+    floor: float = 0.1  # the share of the usual error that even the quietest row has
+    # The candidates for a ridge, which is the noise's variance over the signal's.
+    ridges: tuple[float, ...] = tuple(np.logspace(-7, 5, 49))
+    usual_ridge: float = 0.01  # for where it cannot be fitted, and to start a search from
+    degrees: float = 4.0  # of freedom of a Student's t prior
+    most_columns: int = 16  # for a costly step; more are thinned out, or projected onto this many
+    search_steps: int = 40  # of L-BFGS
+    reweighting_steps: int = 12  # of iteratively reweighted least squares
+    rounds: int = 3  # of the costly iterations: subspace iteration, k-means, and censored targets
+
+
+class Screening(NamedTuple):
+    """Setting aside wild values, and finding copies of rows."""
+
+    most_wild_share: float = 0.06  # of a column; more values than that are part of its distribution
+    plain_gap: float = 30.0  # a gap between two distances that is too wide to need a test
+    wild_evidence: float = 8.0  # minus the log of the chance that a heavy tail leaves such a gap
     largest_index: float = 5.0  # about a Normal's tail index; an estimate above it is chance
-    least_bulk: int = 10  # the values that are needed to judge a tail
-    bulk_per_tail_value: int = 10  # the tail is the largest one in this many
-    few_inputs: int = 5  # more different values above a modest gap are a segment of the data
-    wide_layer: int = 256  # in more of a layer's outputs, only a row's length is judged
-    noticeable_share: float = 0.01  # of the rows: to set more aside gets a warning
-    least_tail_share: float = 0.005  # of the rows: fewer wild targets on one side get no tail
-
-    # In `update`, a target is wild if both it and its error are this many sds out.
-    absurd_target: tuple[float, float] = (100, 20)
-    outlying_error: float = 5  # enough, if the target stands out among the new ones
-    absurd_input: float = 200  # times the furthest inducing point's distance
-    # A small update cannot show a heavy tail, so less will do for its lone rows. More are a change.
-    lone_target: tuple[float, float] = (6, 10)
-    lone_rows: int = 2
-    small_update: int = 100
-
-    # Of the rows that stay, a few may have errors up to this many times the next largest.
-    most_pull: float = 3.0
-    odd_share: float = 0.002
+    wide_layer: int = 256  # of a layer with more outputs, only each row's length is judged
+    copy_reach: float = 0.5  # the most that a jittered copy differs from its row, in sds
+    augmented_share: float = 0.6  # if more of the rows have jittered copies, those are merged
 
 
-class CopyRecipe(NamedTuple):
-    """Finding near-copies of rows, and validation rows that repeat training rows."""
+class FirstGP(NamedTuple):
+    """The GP that says where errors are large, and which rows are far."""
 
-    copy_gap: float = 3.0  # other neighbours are at least this many times as far as a copy
-    copy_reach: float = 0.5  # the most that a copy differs in any column, in its sds
-    directions: int = 16  # wider rows are projected onto this many
-    neighbours: int = 24
-    judged_rows: int = 1024
-    augmented_share: float = 0.6  # of rows with near-copies, above which they are merged
-    rare_ties: float = 0.01  # targets that tie less often are continuous, so a tie shows a copy
-    leak_radius: float = 3.0  # times the median distance of the leaked copies that were found
-    surprise: float = 4.0  # repeats this many standard errors above their own rate are a leak
-    # Repeated inputs get their own scale if these shares of whole rows, or of inputs, repeat.
-    least_repeats: tuple[float, float] = (0.05, 0.8)
-    # Inputs recur by nature if a smaller share than this, or fewer than this many, are distinct;
-    distinct_share: float = 0.9
-    distinct_inputs: int = 30
-    shuffled_matches: float = 0.2  # or if shuffling each column gives back this share of them
-
-
-class RangeRecipe(NamedTuple):
-    """Targets that are missing or censored."""
-
-    rounds: int = 3  # Newton steps for censored targets
-    far_margin: float = 1.5  # on the posterior's sd, where no target is exact
-    own_share: float = 0.1  # an output that more of the rows lack is fitted to its own rows,
-    most_own: int = 16  # in up to this many sets of outputs
-    border_share: float = 0.3  # of the exact rows, whose sd is then not usual either
-    least_known: int = 10  # targets of each output, or a quarter of the rows
-    prior_rows: float = 6.0  # for the usual error of an output that hardly any row has
-    far_share: float = 0.06  # of the rows that lack it, which chance may put beyond the others
-
-
-class PriorRecipe(NamedTuple):
-    """The metric, the inducing points, and the hyperparameters of greatest evidence."""
-
-    unit_share: float = 0.1  # the units' part of the variance, relative to the base kernel's
-    constant_share: float = 0.05  # of that part, for the constant beside the units
+    unit_share: float = 0.1  # the hidden units' prior variance, over the base kernel's
     regression_isotropy: float = 0.05  # the metric's share that ignores the network's gradient
     classifier_isotropy: float = 0.5
     constant_stretch: float = 2.0  # one unit of a constant column, in typical distances
     column_reach: float = 8.0  # a column is scaled to lie within this many units of its mean
-    gradient_rows: int = 1024
-    axis_steps: int = 2  # of subspace iteration, for wide inputs
-    category_rows: int = 512  # that swap their categories, to show how much each matters
-    hidden_margin: float = 1.5  # on the error that ids hide, which a linear fit's would understate
-    least_shared_ids: int = 20  # rows that repeat an id, to show the noise within one
-    new_id_rows: int = 1024  # that are given unseen ids, to show the errors there
-    stand_in_rows: int = 1024  # made-up rows, where there is no data
-    least_candidates: int = 1024  # the rows among which the points are chosen
-    length_rows: int = 2048  # the kernel's length is chosen on these rows and points
-    length_points: int = 256
     classifier_length: float = 2.0
-    classifier_ridge: float = 0.01  # σ²/s²; the labels' evidence gave about this
-    # Candidates for σ²/s². Much below the least, the points' jitter would pass for noise.
-    ridges: tuple[float, ...] = tuple(np.logspace(-5, 4, 91))
-    evidence_prior_rows: float = 1.0  # keeps a handful of rows from claiming to be noiseless
-    ridge_prior_power: float = 1.0  # a prior `ρ^a` on `log ρ`: where few rows cannot tell, noise
+    cap_quantile: float = 0.95  # of the training rows' variance; errors cannot vouch for more
+    far_margin: float = 2.0  # on the variance above the cap, where the kernel may be wrong too
+    noise_features: int = 96  # of the points, and as many of the units, for noise that varies
+    noise_step_size: float = 0.5  # whole steps of Fisher scoring would overshoot
 
 
-class NoiseRecipe(NamedTuple):
-    """Noise that depends on the input."""
+class Smoother(NamedTuple):
+    """The second GP, whose means give `predictive()` its centre."""
 
-    least_rows: int = 20
-    noise_point_features: int = 96
-    noise_unit_features: int = 64
-    noise_largest_ratio: float = 50.0  # a residual pulls on the fit no more than one of 7 sd
-    noise_least_gain: float = 4.0  # twice the log Bayes factor to gain over a constant
-    ridges: tuple[float, ...] = tuple(np.logspace(-2, 5, 36))
-    steps: int = 15
-    step_size: float = 0.5
+    first_relevance: float = 0.35  # one over the length scale, before the relevances are learnt
+    relevance_steps: int = 25
+    log_relevance_range: tuple[float, float] = (-9, 5)
+    ramps_per_column: int = 20
+    least_ramp: float = 1e-3  # in the column's sds; float32 would blur a shorter one
+    ramp_height: float = 0.06  # where the kernel's sd is 1
+    vacant_share: float = 1 / 8  # of the places for points, kept for the rows of `update`
+    blends_per_row: int = 3  # the most points that one row gives, where there is room
+    weight_sharpness: float = 4.0  # the network's weight falls as this power of its error
+    # `update` raises the ridge once it costs more than these nats, doubled: in all, and for a row.
+    evidence_margin: tuple[float, float] = (2.0, 0.02)
 
 
-class OffsetRecipe(NamedTuple):
+class Scale(NamedTuple):
+    """The scale and shape of `predictive()`. Priors are precisions, to which a row adds about 1."""
+
+    level_prior: float = 60.0  # of the log scale's intercept, and of the median's shifts
+    slope_prior: float = 30.0  # of the log scale's other terms, and of a count's tail and skew
+    shape_prior: float = 8.0  # of a real target's tail and skew
+    training_prior_share: float = 0.3  # of those priors, in the first fit, to the training rows
+    resolution: float = 0.05  # half the interval that a target counts as, in mean absolute errors
+    even_knots: float = 0.2  # how far the knots move from quantiles towards even spacing
+    most_optimism: float = 0.5  # the most that is added to the log scale for a fit's own rows
+    steps: int = 200
+    settled: float = 0.003  # the fit stops once a step would gain fewer nats than this
+    kept_level: float = 0.9  # the interval whose coverage is kept where the shape cannot fit,
+    kept_errors: float = 1.5  # to within this many standard errors
+    tolerated_bias: float = 0.015  # of the mean, in the target's sds or a smaller mean count
+    far_factors: tuple[float, float, float] = (0.7, 0.3, 0.5)  # see `LocationScale.far`
+    border_share: float = 0.3  # of the exact rows, that may border on rows with no exact target
+    cluster_neighbours: tuple[int, ...] = (2, 3, 5)  # that each row is joined to, in turn
+    least_cluster_move: float = 0.15  # of the mean without a row's cluster, in the target's sds
+
+
+class Offsets(NamedTuple):
     """Counts with an offset. The tuples are in the order of the fields of `Counts`."""
 
     prior: tuple[float, ...] = (0, 0.5, 0, 0, 0, 0, 0, 0, 1)
     training_sds: tuple[float, ...] = (0, 0, 0, 0, 0.5, 2, 1, 1, 0)
     validation_sds: tuple[float, ...] = (0.03, 0.4, 0.4, 1, 0.3, 1, 0.7, 0.7, 0)
-    most_sds: float = 8.0
-    steps: int = 40
 
 
-class ScalingRecipe(NamedTuple):
-    """The factors on the first GP's variance."""
-
-    far_margin: float = 2.0  # away from the data, the kernel's own assumptions fail too
-    cap_quantile: float = 0.95  # of the training rows' variance; above it, a row is far away
-    scale_prior_rows: float = 1.0
-    validation_prior_rows: float = 15.0  # the training rows' estimate counts as this many
-    least_noise_share: float = 0.1  # of the evidence's noise, once `k - Q` is taken out of it
-    noise: NoiseRecipe = NoiseRecipe()
-
-
-class SmootherRecipe(NamedTuple):
-    """The second GP, whose means move `predictive()`."""
-
-    smoother_start: float = 0.35  # one over the length scale, before the relevance is learnt
-    relevance_rows: int = 512
-    relevance_targets: int = 32
-    relevance_steps: int = 25
-    relevance_degrees: float = 4.0  # of the Student's t prior on a relevance's log
-    log_relevance_range: tuple[float, float] = (-9, 5)
-    log_ridge_range: tuple[float, float] = (-14, 4)
-    log_ridge_start: float = -4.0
-    ramps_per_column: int = 24
-    least_ramp: float = 1e-3  # in the column's sds; float32 would blur a shorter one
-    ramp_height: float = 0.06  # where the kernel's sd is 1
-    ramp_margin: float = 0.99  # they go if the error without them is below this share
-    vacant_share: float = 1 / 8  # of the places for points, kept for later rows
-    blends_per_row: int = 3  # the most, where there is room
-    radius_quantile: float = 0.98  # of the training rows' distances to a point; beyond it is far
-    ridges: tuple[float, ...] = tuple(np.logspace(-7, 2, 37))
-    # A fit that nearly interpolates goes far wrong on a few rows, which a mean error hardly shows.
-    ridge_doubt: tuple[float, float] = (1e-3, 0.015)  # below this, errors count `ρ^-a` times
-    ridge_targets: int = 2**14  # a ridge is chosen on this many, but on no fewer rows than this:
-    least_ridge_rows: int = 256
-    ridge_growth: float = 0.1  # in the log of the rows, after which `update` checks the ridge
-    evidence_margin: tuple[float, float] = (2.0, 0.02)  # twice the nats that it may lose, and a row
-
-
-class ScaleRecipe(NamedTuple):
-    """The scale and shape of `predictive()`. Priors are precisions, to which a row adds about 1."""
-
-    shift_prior: float = 100.0
-    level_prior: float = 60.0
-    scale_prior: float = 30.0
-    shape_prior: float = 8.0
-    count_shape_prior: float = 40.0  # a few values tell less of a shape
-    prior_degrees: float = 10.0  # a Student's t, so that rows which plainly disagree overrule it
-    training_prior_share: float = 0.3  # of those priors, in the first fit, to training rows
-    resolution: float = 0.05  # half the interval that a target counts as, in mean absolute errors
-    outer_knot: float = 0.02  # a quantile of the centres
-    even_knots: float = 0.2  # how far the knots move from quantiles towards even spacing
-    most_targets: int = 2**15  # it is fitted to this many, but to no fewer rows than this:
-    least_rows: int = 200
-    least_population: int = 10  # of the validation rows, to refit its scale
-    most_training_rows: int = 1500
-    optimism_rows: float = 10.0  # the numbers fitted to the training rows, besides the relevances
-    validation_optimism_rows: float = 2.0
-    most_optimism: float = 0.5
-    new_id_margin: float = 1.2  # other columns may tell the network of a training row's category
-    category_rows: int = 5  # a new category's validation rows err together, and count as no more
-    remembered_rows: int = 4096  # in `update`, the scale counts as half the rows, but as no more
-    steps: int = 200
-    settled: float = 0.003  # it stops once a step would gain fewer nats than this
-    # Where the shape cannot fit, the scale keeps this coverage within these standard errors,
-    kept_level: tuple[float, float] = (0.9, 1.5)
-    # and the offset keeps the mean within this share of the target's sd, or of a smaller count.
-    tolerated_bias: float = 0.015
-
-
-class SplitRecipe(NamedTuple):
-    """The Normal's variance, and its two parts."""
-
-    prior_rows: float = 100.0  # for a factor of 1 on `predictive()`'s variance, under a light tail
-    usual_floor: float = 0.1  # the share of that variance that is the same in all rows,
-    floor_prior: float = 10.0  # and twice the nats that a change of 1 in it costs
-    most_ratio: float = 1.5  # of the mean variance to the mean squared error
-    least_weight: float = 0.05  # that the network and the smoother are each taken to have
-    most_share: float = 0.75  # of that variance, that is the centre's own error
-
-
-class ClusterRecipe(NamedTuple):
-    """Finding clusters of rows, and widening `predictive()` between them."""
-
-    neighbours: tuple[int, ...] = (2, 3, 5)  # that each row is joined to, in turn
-    largest_share: float = 1 / 8  # of the rows, in one cluster
-    least_share: float = 0.7  # of the rows, in all of them
-    least_clusters: int = 16
-    least_rows: int = 12  # in the average one
-    least_ratio: float = 1.5  # of the mean's move to its leave-one-out error
-    least_move: float = 0.15  # in the target's sds
-    nearest_quantile: float = 0.05  # of the left-out rows' distances, where the widening starts,
-    start_quantiles: tuple[float, float] = (0.55, 0.995)  # but within these of the usual ones
-    knot_quantile: float = 0.25  # of each third of those distances, where its errors apply
-    margin: float = 1.1  # a piece may be only part of a cluster
-    apart_quantile: float = 0.75  # of the usual distances; validation rows beyond it are of others
-    least_step: float = 1.2  # the ratio of one knot to the last
-
-
-class PredictiveRecipe(NamedTuple):
-    """The centre of `predictive()`."""
-
-    least_rows: int = 20  # with fewer, it is the Normal
-    network_doubt: float = 1.25  # on the guess of the network's error, without validation rows
-    weight_sharpness: float = 4.0  # how fast the network's weight falls as that guess grows
-    error_floor: float = 0.1  # of the usual error, added to each before its log is smoothed
-    centre_prior: float = 20.0  # on the weights of the network and of its residuals' mean
-    stacking_steps: int = 8
-    learn_from_validation: bool = True  # once they have set the scale, the centre takes them in
-    least_edge_share: float = 0.05  # of the targets, and this many different rows:
-    least_edge_rows: int = 5
-    most_beyond_edge: float = 0.05  # of the rows on an edge; when `update` has seen more, it ends
-    net_rows: int = 64  # validation rows, for the safety net; it acts at these standard errors:
-    net_errors: float = 3.0
-    net_loss: float = 0.01  # of the CRPS; a smaller loss is not worth a word to the user
-    net_bias: float = 0.03  # of the target's sd; twice what the scale's fit tolerates
-    far_factors: tuple[float, float, float] = (0.7, 0.3, 0.5)  # see `LocationScale.far`
-    smoother: SmootherRecipe = SmootherRecipe()
-    scale: ScaleRecipe = ScaleRecipe()
-    split: SplitRecipe = SplitRecipe()
-    clusters: ClusterRecipe = ClusterRecipe()
-
-
-class ClassRecipe(NamedTuple):
+class Classes(NamedTuple):
     """A classifier's logits, and the doubt about them."""
 
     cap_quantile: float = 0.999  # of ordinary rows' variance; above it, a row is far away
     tempering: float = 2.0  # each further cap adds this to the square of what divides the logits
     usual_margins: tuple[float, float] = (0.3, 10.0)  # of logits that need no scaling to be fitted
     curvature: float = 0.2  # a typical `p (1 - p)`: the GP classifier's ridge over the regression's
-    steps: int = 40
-    slope_sd: float = 2.0  # of the factor on the network's logits alone
     # The priors of the factors on the network's logits, `μ`, `log μ` and `g`.
     factors: tuple[float, ...] = (0.4, 0.0, 0.3, 0.3)
     factor_sds: tuple[float, ...] = (0.4, 1.0, 0.4, 0.4)
-    line_sd: float = 3.0  # of the biases' level, and of their slope in the log of the rates
-    bias_sd: float = 0.2  # of each bias about that line,
-    bias_degrees: float = 3.0  # with these degrees of freedom
-    mix_p_value: float = 1e-3  # below it, the validation rows have another mix of classes
+    vague_sd: float = 2.0  # of the factor on the network's logits alone, and of the biases' line
+    bias_sd: float = 0.2  # of each class's bias about that line
     posterior_share: float = 0.45  # of the GP classifier's variance; the rest is averaged away
     # At these factors on the network's logits, these shares of its squared gap to the smoother.
     gap_shares: tuple[tuple[float, float], ...] = ((0, 0.6), (0.18, 0.54))
-    doubt_growth: float = 0.2  # of the level, for each squared unit of log odds
+    doubt_growth: float = 0.2  # of the doubt, for each squared unit of log odds
     most_doubt: float = 4.0
 
 
-class CorrelationRecipe(NamedTuple):
-    """The correlation of the outputs' errors."""
+class Novelty(NamedTuple):
+    """`novelty()`, and the summary of the training rows that `audit` compares with."""
 
-    least_validation_rows: int = 30
-    rows_per_factor: int = 4
-    most_side: int = 512  # the smaller side of the matrix that is factorised
-    largest_error: float = 6  # in sds: one wild row would otherwise set every correlation
-
-
-class NoveltyRecipe(NamedTuple):
-    """Novelty from directions, and the novelty of ordinary rows."""
-
-    least_rows: int = 20
     lift: float = 0.1  # a constant coordinate beside a row, relative to a typical row's length
-    lloyd_steps: int = 2
     class_ridge: float = 0.1
     variance_weight: float = 0.25  # in the mix, where the other three signals have 1
     handicaps: tuple[float, float] = (1.5, 3.0)  # taken off the variance's and the length's scores
-    ordinary_rows: int = 1024
-    enough_rows: int = 100  # the 95th percentile of fewer validation rows is mostly chance
-    folds: int = 4  # of training rows, which then stand in for validation rows
-    fold_rows: int = 400
-    stand_ins_per_row: int = 3  # training rows, for each validation row short of enough
-    alike_p_value: float = 1e-3  # above it, an update's rows are taken to be like the old ones
-    alike_quantile: float = 0.9  # its fall then lowers the old rows' novelties too
+    folds: int = 4  # of training rows, each of which stands in for validation rows in turn
+    axis_share: float = 1 / 3  # of the rows choose the principal axes, and the rest are measured
+    axis_ridge: float = 0.03  # on each variance, so that ties between one-hot columns do not rule
 
 
-class DriftRecipe(NamedTuple):
-    """The summary of the training rows that `audit` compares with."""
-
-    column_reach: float = 8.0  # as in `PriorRecipe`
-    axis_rows: int = 512
-    most_axis_share: float = 1 / 3  # of the rows; the rest are measured along the axes
-    axis_steps: int = 3
-    ridge: float = 0.03  # on each variance, so that ties between one-hot columns do not rule
-    least_validation_rows: int = 30
-
-
-class AdviceRecipe(NamedTuple):
+class Advice(NamedTuple):
     """When the report warns."""
 
-    judged_rows: int = 1024
     few_rows: int = 50
-    few_validation_rows: int = 30
     useful_share: float = 0.5  # of the prior, which the units must explain
-    safe_weights_a_row: float = 0.25  # weights hide about their share of the noise: 90% coverage
     least_coverage: float = 0.93  # of the 95% interval, less two standard errors
     nll_margin: float = 0.03  # over the baseline's, besides chance
     memorised: float = 0.98  # the mean top probability on the training rows
-    negative_share: float = 0.1  # of the intervals that reach below 0, on this many rows:
-    negative_rows: int = 512
     resolved_errors: float = 4  # in rounding errors, which then widen a 90% interval by 15%
 
-    # Targets that are not what the network predicts.
-    mismatch_rows: int = 30
+    # These are signs of targets that are not what the network predicts.
     worse_than_a_constant: float = 5
     large_bias: tuple[float, float] = (0.5, 0.2)  # of the RMSE, and of the targets' sd
-    one_sided_share: float = 0.8
     log_rate: tuple[float, float] = (0.2, 0.3)  # the relative error of `exp(f)`; the bias, in sds
     usual_slopes: tuple[float, float] = (0.55, 1.9)  # of the targets on the predictions,
     clear_correlation: float = 0.85  # where they are this correlated
 
 
 class Recipe(NamedTuple):
-    """In the order of the steps."""
+    rows: RowCounts = RowCounts()
+    shares: Shares = Shares()
+    common: Common = Common()
+    screening: Screening = Screening()
+    first_gp: FirstGP = FirstGP()
+    smoother: Smoother = Smoother()
+    scale: Scale = Scale()
+    offsets: Offsets = Offsets()
+    classes: Classes = Classes()
+    novelty: Novelty = Novelty()
+    advice: Advice = Advice()
 
-    wild: WildRecipe = WildRecipe()
-    copies: CopyRecipe = CopyRecipe()
-    ranges: RangeRecipe = RangeRecipe()
-    prior: PriorRecipe = PriorRecipe()
-    scaling: ScalingRecipe = ScalingRecipe()
-    novelty: NoveltyRecipe = NoveltyRecipe()
-    offsets: OffsetRecipe = OffsetRecipe()
-    predictive: PredictiveRecipe = PredictiveRecipe()
-    classes: ClassRecipe = ClassRecipe()
-    correlation: CorrelationRecipe = CorrelationRecipe()
-    drift: DriftRecipe = DriftRecipe()
-    advice: AdviceRecipe = AdviceRecipe()
+
+RECIPE = Recipe()
+
+
+def rows_to_fit(outputs: int) -> int:
+    """Many outputs get fewer rows, which bounds a fit's time and memory."""
+    return max(RECIPE.rows.most_targets // outputs, RECIPE.rows.least_fitted)

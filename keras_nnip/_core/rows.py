@@ -1,13 +1,14 @@
 """Rows as the GP sees them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.linalg import cast
+from keras_nnip._core.types import Array
 
 _NARROW = 16
 # The weight of a missing target's stand-in. It is not 0, so that every mean exists.
@@ -58,7 +59,7 @@ class Rows(NamedTuple):
 
     @property
     def missing(self) -> np.ndarray:
-        """Booleans shaped like the target, as are the next two."""
+        """Which targets are missing. Like `exact` and `censored`, it is shaped like the target."""
         return np.isnan(self.target) if self.floor is None else np.isneginf(self.floor)
 
     @property
@@ -71,7 +72,7 @@ class Rows(NamedTuple):
 
     @property
     def presence(self) -> np.ndarray:
-        """A factor on weights, for how much each target tells; `[N, 1]` if none is missing."""
+        """How much each target tells, where an exact one tells 1. `[N, 1]` if none is missing."""
         worth = np.ones((self.size, 1)) if self.worth is None else np.asarray(self.worth)
         return np.where(self.missing, _STAND_IN_WEIGHT, worth) if self.missing.any() else worth
 
@@ -81,17 +82,17 @@ class Rows(NamedTuple):
 
     @property
     def sum_weight(self) -> tf.Tensor:
-        """For sums that all outputs share."""
+        """Each row's weight in the sums that all outputs share."""
         return self.weight if self.worth is None else self.weight * self.worth
 
-    def closest(self, values: Any) -> np.ndarray:
+    def closest(self, values: Array | float) -> np.ndarray:
         """The targets, and where one is not exact, the point of its range nearest to `values`."""
         if self.floor is None:
             return np.asarray(self.target)
         return np.where(self.exact, self.target, np.maximum(self.floor, values))
 
     def informative(self) -> "Rows":
-        """Without the rows that have targets, of which all are missing."""
+        """These rows, less those whose every target is missing."""
         kept = ~self.missing.all(1)
         return self.take(np.flatnonzero(kept)) if self.target.shape[1] and not kept.all() else self
 
@@ -111,11 +112,11 @@ class Rows(NamedTuple):
         return each_column(lambda column: column[start:stop], self)
 
     def last(self, count: int) -> "Rows":
-        """Points and metrics are chosen among a sample's first rows, so these are the fairest."""
+        """The last rows. They are the fairest to judge by, since the first choose the points."""
         return self.part(-count, self.size)
 
     def relative_weight(self) -> np.ndarray:
-        """`[N, 1]`, with a mean of 1."""
+        """The weights `[N, 1]`, scaled to a mean of 1."""
         return self.weight.numpy() / self.weight.numpy().mean()
 
     def average(self, values: tf.Tensor) -> float:
@@ -135,19 +136,19 @@ class Rows(NamedTuple):
 AnyRows = TypeVar("AnyRows", Query, Rows)
 
 
-def each_column(function: Callable[..., Any], *rows: AnyRows) -> AnyRows:
-    """`function` of the rows' columns, one kind at a time. Those that are None stay so."""
+def each_column(function: Callable[..., tf.Tensor], *rows: AnyRows) -> AnyRows:
+    """Applies `function` to the rows' inputs, then to their units, and so on. None stays None."""
     kinds = zip(*rows, strict=True)
     return type(rows[0])(*(None if kind[0] is None else function(*kind) for kind in kinds))
 
 
 def without_offsets(rows: AnyRows) -> AnyRows:
-    """With only the trained part of the prediction as the mean."""
+    """The rows, with only the trained part of the prediction as their mean."""
     return rows if rows.offsets is None else rows._replace(mean=tf.split(rows.offsets, 3, 1)[0])
 
 
-def require_known(known: Any, among: str, least: int = 1) -> None:
-    """`known` `[K]` counts each output's exact targets `among` some rows."""
+def require_known(known: np.ndarray, among: str, least: int = 1) -> None:
+    """Raises unless each output has enough exact targets. `among` names the rows that were counted."""
     for output in np.flatnonzero(known < max(least, 1))[:1]:
         count = f"only {known[output]} known targets" if known[output] else "no known target"
         raise ValueError(
@@ -157,23 +158,23 @@ def require_known(known: Any, among: str, least: int = 1) -> None:
 
 
 def one_hot(target: tf.Tensor, classes: int) -> tf.Tensor:
-    """Class numbers as rows of probabilities; those stay as they are."""
+    """Class numbers as one-hot rows. Targets that are probabilities already stay as they are."""
     if target.shape[1] == classes:
         return target
     return tf.cast(target == tf.range(classes, dtype=target.dtype), target.dtype)
 
 
-def count_numbers(structure: Any) -> int:
+def count_numbers(structure: object) -> int:
     return sum(leaf.shape.num_elements() for leaf in tf.nest.flatten(structure) if leaf is not None)
 
 
 def weighted_mean(values: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
-    """Over the rows. The `weight` is `[N, 1]`, or has a column for each of the values'."""
+    """The mean over the rows. The `weight` is `[N, 1]`, or has the shape of the values."""
     return tf.reduce_sum(values * weight, 0) / tf.reduce_sum(weight, 0)
 
 
-def average(values: Any, weight: Any) -> np.ndarray:
-    """The same in NumPy, for the fits."""
+def average(values: Array, weight: Array) -> np.ndarray:
+    """`weighted_mean` in NumPy, for the fits."""
     return np.sum(np.multiply(values, weight), 0) / np.sum(weight, 0)
 
 

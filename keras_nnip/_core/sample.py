@@ -43,7 +43,7 @@ class Tally(NamedTuple):
 
     @classmethod
     def of(cls, key: np.ndarray, copies: np.ndarray, weight: np.ndarray, reach: float) -> "Tally":
-        """From entries that may repeat a key."""
+        """Adds up entries, among which a key may come more than once."""
         # A stable sort is quick on entries that are nearly in order.
         order = np.argsort(key, kind="stable")
         key = key[order]
@@ -71,7 +71,7 @@ class Tally(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Its first rows are a uniform sample too, and so are its last."""
+    """A uniform sample of the rows seen. So is any run of its first or its last rows."""
 
     rows: Rows  # a row's copies all have their mean weight
     seen: int
@@ -80,7 +80,7 @@ class Sample(NamedTuple):
     rounds: int = 1  # how often the whole table came; the tally and the rows are of one round
     is_merged: bool = False
     totals: np.ndarray | None = None  # the `target_totals` of all the rows seen, if they are known
-    missing: np.ndarray = np.zeros(0)  # how many targets of each output were
+    missing: np.ndarray = np.zeros(0)  # how many of each output's targets were missing
 
     @classmethod
     def of(cls, rows: Rows) -> "Sample":
@@ -109,11 +109,11 @@ class Sample(NamedTuple):
         return float(min(rate, _HIDDEN_REPEATS) if self.is_merged else rate)
 
     def narrowed(self, rows: Rows) -> "Sample":
-        """With only some of its rows. The count of rows seen shrinks in proportion."""
+        """The sample with only these rows. The count of rows seen shrinks in proportion."""
         return self._replace(rows=rows, seen=round(self.seen * rows.size / self.rows.size))
 
     def merged(self, groups: np.ndarray | None = None) -> "Sample":
-        """With one heavier row for each group, by default each key, whose copies count once."""
+        """The sample with one heavier row for each group. By default a group is a row's copies."""
         labels = self.rows.key if groups is None else groups
         _, first, group = np.unique(labels, return_index=True, return_inverse=True)
         order = np.argsort(first)

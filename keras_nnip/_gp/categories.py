@@ -5,7 +5,7 @@ them apart. So their ids come along, as the first columns of the inputs.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -20,7 +20,7 @@ class Slot(NamedTuple):
     strays: range  # its out-of-vocabulary ids, which never count as seen
     columns: slice  # its vector's place in the inputs
     learnt: bool = True  # from these rows, rather than trained elsewhere and frozen
-    vectors: Any = None  # a function from ids to their vectors, during calibration
+    vectors: Callable[[np.ndarray], tf.Tensor] = tf.identity  # looks ids up, during calibration
 
 
 def vocabulary_size(slots: Sequence[Slot]) -> int:
@@ -42,7 +42,7 @@ class Categories(NamedTuple):
         return tf.math.unsorted_segment_sum(ones, places, self.unseen.shape[0])
 
     def given(self, slots: Sequence[Slot], counts: tf.Tensor) -> "Categories":
-        """With the ids of `counts` as seen. An out-of-vocabulary id stands for ever new values."""
+        """Marks the ids that have `counts` as seen. An out-of-vocabulary id always stays new."""
         unseen = counts.numpy() == 0
         for slot in slots:
             own = unseen[slot.vocabulary.start : slot.vocabulary.stop]
@@ -55,8 +55,13 @@ class Categories(NamedTuple):
         return matmul(tf.gather(self.unseen, self.places(inputs)), self.shares)
 
 
-def swapped_share(inputs: tf.Tensor, columns: Any, output: Callable[[tf.Tensor], tf.Tensor]) -> Any:
-    """`[K]`: half the mean squared change when rows swap these columns, over the variance."""
+def swapped_share(
+    inputs: tf.Tensor, columns: slice | list[int], output: Callable[[tf.Tensor], tf.Tensor]
+) -> tf.Tensor:
+    """The share `[K]` of each output's variance that is due to these columns.
+
+    It is half the mean squared change when rows swap them, over the variance.
+    """
     usual, swapped = output(inputs), np.array(inputs)
     swapped[:, columns] = np.roll(swapped[:, columns], 1, 0)
     change = tf.reduce_mean(tf.square(output(tf.constant(swapped)) - usual), 0)
@@ -69,7 +74,7 @@ def fit_categories(
     output: Callable[[tf.Tensor], tf.Tensor],
     variances: int,
 ) -> Categories | None:
-    """Where the outputs share one variance, as classes do, a share is their average."""
+    """Measures how much each id matters. Classes share one variance, so they get their average."""
     if not slots:
         return None
     shares = tf.stack([swapped_share(inputs, slot.columns, output) for slot in slots])

@@ -17,13 +17,13 @@ from keras_nnip._gp.widening import Widening
 
 
 def landmark_count(layout: Layout) -> int:
-    """With the spare ones for `update`'s far rows."""
+    """How many landmarks a file has room for, with the spare ones for `update`'s far rows."""
     own = max(layout.points, layout.smoother_points // 3)
     return own + max(own // 4, 16)
 
 
 class Extrapolation(NamedTuple):
-    """In standardised units. All zeros change nothing."""
+    """Its arrays are in standardised units, and all zeros change nothing."""
 
     landmarks: tf.Tensor  # [L, E]
     radius: tf.Tensor  # [], how far ordinary rows lie from the nearest
@@ -50,7 +50,7 @@ class Extrapolation(NamedTuple):
         return offset - self.discount * tf.minimum(tf.maximum(offset, -usual), usual)
 
     def with_rows(self, embedded: np.ndarray, rows: Rows) -> "Extrapolation":
-        """With landmarks by the rows beyond the radius. They take up to half of the spare ones."""
+        """Adds landmarks beside the rows beyond the radius, in up to half of the spare places."""
         if not self.slope:
             return self
         places = np.asarray(self.landmarks)

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.rows import Rows
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._gp.categories import Categories, Slot
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import Features
@@ -32,8 +33,8 @@ def _with_unseen_ids(
 
 
 def with_new_categories(problem: Problem, features: Features) -> Rows | None:
-    """Training rows, with some ids or one-hot categories swapped for unseen ones, if any are."""
-    rows = problem.training_rows.last(problem.recipe.prior.new_id_rows)
+    """Training rows whose categories are swapped for unseen ones. None if there are no such."""
+    rows = problem.training_rows.last(RECIPE.rows.judged)
     rng = np.random.default_rng(0)
     own, kinds = rows.inputs.numpy(), []
     if features.categories is not None:
@@ -60,11 +61,11 @@ def category_sizes(features: Features, inputs: tf.Tensor) -> np.ndarray:
     return sizes[category.reshape(-1, 1)]
 
 
-def _variance_within(ids: np.ndarray, errors: np.ndarray, least: int) -> np.ndarray:
-    """`[K]`: among the rows of one id. With too few rows that share one, it is the whole."""
+def _variance_within(ids: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """The errors' variance `[K]` among the rows of one id, or among all if few rows share one."""
     group = np.unique(ids, return_inverse=True)[1]
     sizes, totals = np.bincount(group), np.zeros((group.max() + 1, errors.shape[1]))
-    if len(ids) - len(sizes) < least:
+    if len(ids) - len(sizes) < RECIPE.rows.least:
         return np.mean(errors**2, 0)
     np.add.at(totals, group, errors)
     return np.sum((errors - (totals / sizes[:, None])[group]) ** 2, 0) / (len(ids) - len(sizes))
@@ -77,11 +78,10 @@ def hidden_error(problem: Problem, categories: Categories | None, counts: tf.Ten
     on others. Without its vectors, the network's errors within an id bound `σ²`; and a vector of
     `D` numbers for `n` rows bounds `h` by `D / n`.
     """
-    slots, recipe = problem.network.slots, problem.recipe.prior
-    hidden = np.zeros(problem.setup.layout.variances)
+    slots, hidden = problem.network.slots, np.zeros(problem.setup.layout.variances)
     if categories is None or not problem.setup.layout.full:
         return hidden
-    rows = problem.distinct_rows.last(max(_NETWORK_ROWS // len(slots), recipe.category_rows))
+    rows = problem.distinct_rows.last(max(_NETWORK_ROWS // len(slots), RECIPE.rows.costly))
     own = np.square(rows.target - rows.mean).mean(0)
     places = np.asarray(categories.places(rows.inputs))
     for i, slot in ((i, slot) for i, slot in enumerate(slots) if slot.learnt):
@@ -90,8 +90,6 @@ def hidden_error(problem: Problem, categories: Categories | None, counts: tf.Ten
         errors = np.asarray(rows.target - problem.network.run(tf.constant(inputs))[1])
         width, sizes = slot.columns.stop - slot.columns.start, np.asarray(counts)[places[:, i]]
         most = np.mean(np.minimum(width / np.maximum(sizes, 1), 0.999))
-        noise = np.minimum(
-            _variance_within(places[:, i], errors, recipe.least_shared_ids), own / (1 - most)
-        )
+        noise = np.minimum(_variance_within(places[:, i], errors), own / (1 - most))
         hidden += 2 * np.maximum(noise - own, 0)
-    return recipe.hidden_margin * hidden
+    return RECIPE.common.margin * hidden

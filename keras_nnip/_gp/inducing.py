@@ -3,14 +3,15 @@
 Each kind gives whitened features `φ(x) = K_zz^(-1/2) k_zx`, so that `Q(x, x') = φ(x)·φ(x')`.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from scipy.linalg import lapack
 
 from keras_nnip._core.linalg import add_diagonal, pad_to, whitener
-from keras_nnip._core.recipe import PriorRecipe
+from keras_nnip._core.recipe import RECIPE
+from keras_nnip._core.types import Array
 from keras_nnip._gp import spectral
 from keras_nnip._gp.kernels import KernelFamily
 
@@ -32,13 +33,13 @@ class Inducing(NamedTuple):
     terms: tf.Tensor  # [DEGREES] on the spectral route, else [0]
 
     def padded(self, count: int) -> "Inducing":
-        """With points added, whose features are zero, until there are `count`."""
+        """Fills up to `count` points, with ones whose features are zero."""
         points = pad_to(self.points, count, self.points.shape[1])
         return self._replace(points=points, whitening=pad_to(self.whitening, count, count))
 
 
 def at_points(
-    family: KernelFamily, length: float, points: Any, jitter: float = POINT_JITTER
+    family: KernelFamily, length: float, points: Array, jitter: float = POINT_JITTER
 ) -> Inducing:
     """Ordinary inducing points. Any that are added at the end leave the others' features alone."""
     scale, points = tf.constant(length, tf.float64), tf.convert_to_tensor(points)
@@ -48,7 +49,7 @@ def at_points(
 
 
 def _unit_whitener(gram: tf.Tensor) -> tf.Tensor:
-    """Dead and duplicate units make `K_zz` singular, so the jitter follows each unit's size."""
+    """`K_zz^(-1/2)`. Dead and duplicate units make it singular, so each gets its own jitter."""
     scale = tf.math.reciprocal_no_nan(tf.sqrt(tf.linalg.diag_part(gram)))[:, None]
     return scale * whitener(add_diagonal(scale * gram * tf.transpose(scale), _UNIT_JITTER))
 
@@ -82,13 +83,11 @@ def node_units(nodes: Inducing, values: tf.Tensor) -> Inducing:
     return nodes._replace(whitening=nodes.whitening @ (units @ _unit_whitener(gram)))
 
 
-def pivot_rows(
-    recipe: PriorRecipe, family: KernelFamily, rows: tf.Tensor, count: int
-) -> np.ndarray:
+def pivot_rows(family: KernelFamily, rows: tf.Tensor, count: int) -> np.ndarray:
     """The places of up to `count` rows that leave the least prior variance unexplained."""
     if len(rows) <= count:
         return np.arange(len(rows))
-    candidates = rows[: max(recipe.least_candidates, 3 * count)]
+    candidates = rows[: max(RECIPE.rows.judged, 3 * count)]
     matrix = family.operator(tf.constant(family.usual_length, rows.dtype), candidates).to_dense()
     # LAPACK's pivoted Cholesky is done before TFP's has been traced.
     least = 1e-12 * float(tf.reduce_mean(tf.linalg.diag_part(matrix)))

@@ -5,7 +5,7 @@ The radial factor lets the variance keep growing far from the data, as a ReLU ne
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -15,6 +15,7 @@ from keras_nnip._core.arithmetic import Arithmetic, matmul
 from keras_nnip._core.linalg import squared_norm
 
 psd = tfp.math.psd_kernels
+Kernel: TypeAlias = tfp.math.psd_kernels.PositiveSemidefiniteKernel
 # κ, from the versine `1 - u·u'` and a length scale. A cosine would round the near ones to 1.
 Profile = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
@@ -35,7 +36,7 @@ def neural_tangent(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
     return (order_one + (1 - versine) * order_zero) / 2
 
 
-def _of_chord(stationary: Any) -> Profile:
+def _of_chord(stationary: type) -> Profile:
     def profile(versine: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
         # TFP's own `matrix` would take no notice of `Arithmetic`.
         kernel = stationary(length_scale=length)
@@ -47,7 +48,7 @@ def _of_chord(stationary: Any) -> Profile:
 matern12, rbf = _of_chord(psd.MaternOneHalf), _of_chord(psd.ExponentiatedQuadratic)
 
 
-def _chord(versine: tf.Tensor, scale: Any) -> tf.Tensor:
+def _chord(versine: tf.Tensor, scale: tf.Tensor | float) -> tf.Tensor:
     # The floor keeps the gradient finite on top of an inducing point.
     return tf.sqrt(tf.maximum(versine, 1e-30)) * (2**0.5 * scale)
 
@@ -57,7 +58,7 @@ def three_halves(scaled: tf.Tensor) -> tf.Tensor:
     return (1 + scaled) * tf.exp(-scaled)
 
 
-def matern32(versine: tf.Tensor, length: Any) -> tf.Tensor:
+def matern32(versine: tf.Tensor, length: tf.Tensor | float) -> tf.Tensor:
     return three_halves(_chord(versine, 3**0.5 / length))
 
 
@@ -72,7 +73,7 @@ def polar(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return radius, tf.concat([x, tf.ones_like(radius)], -1) / radius
 
 
-class ZonalKernel(psd.PositiveSemidefiniteKernel):  # type: ignore[name-defined]
+class ZonalKernel(Kernel):
     """A TFP kernel whose matrix is one product and one elementwise pass."""
 
     def __init__(self, profile: Profile, length: tf.Tensor) -> None:
@@ -102,13 +103,15 @@ class ZonalKernel(psd.PositiveSemidefiniteKernel):  # type: ignore[name-defined]
 
 
 class _PlainMatern(psd.MaternThreeHalves):  # type: ignore[name-defined]
-    def _apply_with_distance(self, x1: Any, x2: Any, squares: tf.Tensor, **_: Any) -> tf.Tensor:
+    def _apply_with_distance(
+        self, x1: tf.Tensor, x2: tf.Tensor, squares: tf.Tensor, **_: object
+    ) -> tf.Tensor:
         return matern32(squares / 2, 1.0)
 
 
 class KernelMatrix(tfp.experimental.linalg.LinearOperatorPSDKernel):
     def _to_dense(self) -> tf.Tensor:
-        """TFP's own multiplies by the identity, which costs as much as all the sums."""
+        """The matrix itself. TFP would multiply it by the identity, at the cost of all the sums."""
         return self._kernel().matrix(*self._x1_x2())
 
 
@@ -118,20 +121,22 @@ class KernelFamily:
 
     profile: Profile | None = None
     lengths: tuple[float, ...] = (1.0,)
-    custom: Callable[[tf.DType], Any] | None = None
+    custom: Callable[[tf.DType], Kernel] | None = None
     compiles: bool = True  # whether XLA is known to take it
 
     @property
     def usual_length(self) -> float:
         return min(self.lengths, key=lambda length: abs(np.log(length)))
 
-    def at(self, length: tf.Tensor) -> Any:
+    def at(self, length: tf.Tensor) -> Kernel:
         if self.profile is not None:
             return ZonalKernel(self.profile, length)
         assert self.custom is not None
         return self.custom(length.dtype)
 
-    def operator(self, length: tf.Tensor, x1: tf.Tensor, x2: tf.Tensor | None = None) -> Any:
+    def operator(
+        self, length: tf.Tensor, x1: tf.Tensor, x2: tf.Tensor | None = None
+    ) -> KernelMatrix:
         """The kernel's matrix, as TFP's linear operator."""
         return KernelMatrix(self.at(length), x1, x2)
 

@@ -15,7 +15,7 @@ from keras_nnip._core.arithmetic import matmul
 from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.layout import MAX_AXES
 from keras_nnip._core.linalg import add_diagonal, column_spreads, leading_axes, squared_norm
-from keras_nnip._core.recipe import PriorRecipe
+from keras_nnip._core.recipe import RECIPE
 
 _ROUNDING = 1e-6
 
@@ -40,7 +40,7 @@ class Metric(NamedTuple):
         return along * self.stretch
 
 
-def _column_units(inputs: tf.Tensor, influence: tf.Tensor | None, reach: float) -> tf.Tensor:
+def _column_units(inputs: tf.Tensor, influence: tf.Tensor | None) -> tf.Tensor:
     """What to divide each column by. A change of a column's unit leaves the quotient as it was.
 
     `influence` is how far a change of 1 in each column moves the hidden units. It is None for a
@@ -58,7 +58,7 @@ def _column_units(inputs: tf.Tensor, influence: tf.Tensor | None, reach: float) 
         # A pixel that is hardly ever on should not count as much as one that varies.
         units = np.maximum(sd, np.sqrt(np.mean(moved**2)) * per_move)
     else:
-        units = column_spreads(centred, reach)
+        units = column_spreads(centred)
         # A constant column has no sd. It gets its own size, or the change in it that would move
         # the network as much as the others do, whichever is less.
         felt, size = moved.max() / 2 * per_move, np.abs(values[0])
@@ -74,21 +74,20 @@ def _second_moment(rows: tf.Tensor) -> tf.Tensor:
 
 @on_cpu
 def fit_metric(
-    recipe: PriorRecipe,
-    inputs: tf.Tensor,
-    gradients: tf.Tensor,
-    isotropy: float,
-    influence: tf.Tensor | None,
+    inputs: tf.Tensor, gradients: tf.Tensor, isotropy: float, influence: tf.Tensor | None
 ) -> Metric:
-    """Rows get a mean squared norm of 1, of which the share `isotropy` ignores `gradients`."""
+    """The metric `(1 - isotropy) E[g gᵀ] + isotropy I`, for the network's gradients `g`.
+
+    Each term is scaled so that it gives the rows a mean squared norm of 1.
+    """
     width, centre = inputs.shape[1], tf.reduce_mean(inputs, 0)
-    narrow, scale = width <= MAX_AXES, 1 / _column_units(inputs, influence, recipe.column_reach)
+    narrow, scale = width <= MAX_AXES, 1 / _column_units(inputs, influence)
     standard, gradients = (inputs - centre) * scale, gradients / scale
     if narrow:
         span = tf.eye(width, dtype=inputs.dtype)
     else:
         start = tf.random.stateless_normal([width, MAX_AXES // 2], (0, 0), dtype=inputs.dtype)
-        leading = [leading_axes(rows, start, recipe.axis_steps) for rows in (gradients, standard)]
+        leading = [leading_axes(rows, start) for rows in (gradients, standard)]
         span = tf.linalg.qr(tf.concat(leading, 1)).q
     sensitivity = _second_moment(gradients @ span)
     size = tf.reduce_sum(sensitivity * _second_moment(standard @ span))
@@ -98,7 +97,8 @@ def fit_metric(
     metric = add_diagonal((1 - isotropy) * tf.math.divide_no_nan(sensitivity, size), even)
     if narrow:
         # The network learnt nothing of a constant column, such as an unseen category's one-hot.
-        metric = add_diagonal(metric, recipe.constant_stretch**2 * (np.ptp(inputs, axis=0) == 0))
+        is_constant = np.ptp(inputs, axis=0) == 0
+        metric = add_diagonal(metric, RECIPE.first_gp.constant_stretch**2 * is_constant)
     squares, directions = tf.linalg.eigh(metric)
     squares = tf.maximum(squares if narrow else tf.concat([squares, [even]], 0), even)
     return Metric(centre, scale, span @ directions, tf.sqrt(squares))

@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras_nnip._core.arithmetic import matmul
 from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.linalg import gram_matrix, squared_norm
-from keras_nnip._core.recipe import NoiseRecipe
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rows import weighted_mean
 from keras_nnip._gp.posterior import Coordinates
 from keras_nnip._gp.solver import Solver
@@ -33,34 +33,34 @@ class NoiseShape(NamedTuple):
 
 
 def gamma_regression(
-    recipe: NoiseRecipe, features: tf.Tensor, squares: tf.Tensor, weight: tf.Tensor
+    features: tf.Tensor, squares: tf.Tensor, weight: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Coefficients `[F, K]` and intercepts `[K]`, for centred features.
+    """Fits `log E[squares] = features @ slopes + intercept`, for centred features.
 
-    Fisher scoring, with the ridge set at each step by the working response's evidence. The Fisher
-    weights of a log-link Gamma model are constant, so one eigendecomposition serves all steps.
+    It takes steps of Fisher scoring, each with the ridge of greatest evidence. The Fisher weights
+    of a log-link Gamma model are constant, so one eigendecomposition serves all the steps.
     """
     values, vectors = Solver(gram_matrix(features, weight)).spectrum
     values = values[:, 0]
     rotated = features @ vectors
-    ridges = tf.constant(np.c_[list(recipe.ridges)])
+    common, step_size = RECIPE.common, RECIPE.first_gp.noise_step_size
+    ridges = tf.constant(np.maximum(np.c_[list(common.ridges)], common.usual_ridge))
     shrinkage = 1 / (values + ridges)  # [R, F]
     complexity = tf.reduce_sum(tf.math.log1p(values / ridges), 1, keepdims=True)
     slopes = tf.zeros([len(values), squares.shape[1]], tf.float64)
     intercept = tf.zeros_like(squares[0])
-    for _ in range(recipe.steps):
+    for _ in range(common.reweighting_steps):
         log = rotated @ slopes + intercept
-        response = log + tf.minimum(squares * tf.exp(-log), recipe.noise_largest_ratio) - 1
+        response = log + tf.minimum(squares * tf.exp(-log), common.outlying_sds**2) - 1
         centre = weighted_mean(response, weight)
         cross = tf.matmul(rotated, weight * response, transpose_a=True)
         total = tf.reduce_sum(weight * tf.square(response - centre), 0)
         residual = tf.maximum(total - shrinkage @ tf.square(cross), 1e-12)
         cost = tf.reduce_sum(weight) * tf.math.log(residual) + complexity  # [R, K]
         best = tf.transpose(tf.gather(shrinkage, tf.argmin(cost, 0)))
-        slopes += recipe.step_size * (best * cross - slopes)
-        intercept += recipe.step_size * (centre - intercept)
-    proven = tf.cast(cost[-1] - tf.reduce_min(cost, 0) > recipe.noise_least_gain, tf.float64)
-    return proven * (vectors @ slopes), proven * intercept
+        slopes += step_size * (best * cross - slopes)
+        intercept += step_size * (centre - intercept)
+    return vectors @ slopes, intercept
 
 
 def _standardiser(block: tf.Tensor, weight: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -77,7 +77,6 @@ def _unit_sketch(width: int, most: int) -> tf.Tensor:
 
 @on_cpu
 def fit_noise_shape(
-    recipe: NoiseRecipe,
     at: Coordinates,
     rotation: tf.Tensor,
     units: tf.Tensor,
@@ -85,20 +84,21 @@ def fit_noise_shape(
     weight: tf.Tensor,
 ) -> NoiseShape:
     """Regresses `squares` on the GP's smoothest features and on the units."""
-    sketch = _unit_sketch(units.shape[1], recipe.noise_unit_features)
-    smooth = at.points[:, -recipe.noise_point_features :] * tf.math.rsqrt(at.prior)
+    count = RECIPE.first_gp.noise_features
+    sketch = _unit_sketch(units.shape[1], count)
+    smooth = at.points[:, -count:] * tf.math.rsqrt(at.prior)
     sketched = units @ sketch
     (centre_a, scale_a), (centre_b, scale_b) = (
         _standardiser(b, weight) for b in (smooth, sketched)
     )
     features = tf.concat([(smooth - centre_a) * scale_a, (sketched - centre_b) * scale_b], 1)
     relative = tf.math.divide_no_nan(squares, weighted_mean(squares, weight))
-    slopes, intercept = gamma_regression(recipe, features, relative, weight)
+    slopes, intercept = gamma_regression(features, relative, weight)
     log = features @ slopes + intercept
     on_points, on_units = slopes[: len(centre_a)] * scale_a, slopes[len(centre_a) :] * scale_b
     offset = centre_a[None] @ on_points + centre_b[None] @ on_units
     return NoiseShape(
-        basis_weights=rotation[:, -recipe.noise_point_features :] @ on_points,
+        basis_weights=rotation[:, -count:] @ on_points,
         unit_weights=sketch @ on_units,
         bias=intercept - offset[0],
         least=tf.reduce_min(log, 0),

@@ -12,21 +12,21 @@ import tensorflow as tf
 
 from keras_nnip._core.graphs import if_any
 from keras_nnip._core.layout import Layout
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._gp.categories import swapped_share
 
 GROUPS = 8  # those that matter most
 _MOST_COLUMNS = 4096
 _STEP = 0.25  # a constant column that moves by less is not set
-_LEAST_ROWS = 10  # that one `update` must bring of a new category, for it to be known
 
 
 def one_hot_columns(layout: Layout) -> int:
-    """0 for inputs that are too wide to be a table."""
+    """How many columns are searched for groups. It is 0 if they are too many to be a table."""
     return layout.inputs if layout.full and layout.inputs <= _MOST_COLUMNS else 0
 
 
 def _groups(is_set: np.ndarray) -> list[list[int]]:
-    """The columns, commonest first, each in the first group with which it shares no row."""
+    """Puts each column, commonest first, in the first group with which it shares no row."""
     groups, taken = list[list[int]](), np.zeros((0, len(is_set)), bool)
     counts = is_set.sum(0)
     for column in np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]:
@@ -40,7 +40,7 @@ def _groups(is_set: np.ndarray) -> list[list[int]]:
 
 
 class OneHot(NamedTuple):
-    """All zeros know no group."""
+    """The groups of one-hot columns. All zeros mean that there are none."""
 
     unset: tf.Tensor  # [d], a column's value where it is not set
     steps: tf.Tensor  # [d], half the way to its other value
@@ -50,9 +50,9 @@ class OneHot(NamedTuple):
 
     @classmethod
     def of(
-        cls, inputs: np.ndarray, ids: int, output: Callable[[tf.Tensor], tf.Tensor], judged: int
+        cls, inputs: np.ndarray, ids: int, output: Callable[[tf.Tensor], tf.Tensor]
     ) -> "OneHot | None":
-        """None without a group. The shares are from the first `judged` rows."""
+        """Finds the groups, and how much each matters to the network's `output`. None if no group."""
         low, high = inputs.min(0), inputs.max(0)
         two_valued = np.all((inputs == low) | (inputs == high), 0) & (np.arange(len(low)) >= ids)
         is_set = (inputs > low) & two_valued
@@ -60,7 +60,7 @@ class OneHot(NamedTuple):
         groups = sorted(_groups(is_set), key=lambda group: -is_set[:, group].sum())[: 4 * GROUPS]
         if not groups:
             return None
-        some = tf.constant(inputs[:judged])
+        some = tf.constant(inputs[: RECIPE.rows.costly])
         shares = np.array([swapped_share(some, group, output) for group in groups])
         kept = np.argsort(-shares.sum(1), kind="stable")[:GROUPS]
         members = np.zeros((len(low), GROUPS + 1))
@@ -88,7 +88,7 @@ class OneHot(NamedTuple):
         return if_any(self.shares, lambda: self._new(inputs) @ self.shares, lambda: zeros)
 
     def made_new(self, inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Each row with a new category in one group. A group is drawn by how much it matters."""
+        """Gives each row a new category in one group, which is drawn by how much it matters."""
         members, unset, steps = map(np.asarray, (self.members, self.unset, self.steps))
         never = np.flatnonzero(members[:, -1])
         chances = np.sum(self.shares, 1) * np.maximum(self.complete, len(never) > 0)
@@ -109,6 +109,6 @@ class OneHot(NamedTuple):
         """A column that was never set joins the group in which enough of these rows lack one."""
         members = np.array(self.members)
         together = self.newly_set(inputs).T @ self._new(inputs).numpy() * np.any(self.shares, 1)
-        for column in np.flatnonzero(together.max(1) >= _LEAST_ROWS):
+        for column in np.flatnonzero(together.max(1) >= RECIPE.rows.few):
             members[column] = np.eye(GROUPS + 1)[together[column].argmax()]
         return self._replace(members=tf.constant(members))

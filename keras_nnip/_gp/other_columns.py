@@ -13,13 +13,12 @@ from scipy import stats
 
 from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.linalg import cast
-from keras_nnip._core.recipe import NoiseRecipe
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rows import Query, Rows, weighted_mean
 from keras_nnip._gp.noise import gamma_regression
 
 KEPT = 2
 LEVELS = np.array([0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99])
-_RANKED_ROWS = 1024
 
 
 class OtherColumns(NamedTuple):
@@ -32,7 +31,7 @@ class OtherColumns(NamedTuple):
     level: tf.Tensor  # [K]
 
     def _values(self, rows: Query | Rows) -> tf.Tensor:
-        """`[N, K, KEPT]`."""
+        """The columns that were kept for each output, `[N, K, KEPT]`."""
         picked = tf.gather(rows.others, tf.cast(self.columns, tf.int32), axis=1)
         return picked - self.relative * rows.mean[:, :, None]
 
@@ -43,17 +42,14 @@ class OtherColumns(NamedTuple):
         )
 
     def __call__(self, rows: Query | Rows) -> tf.Tensor:
-        """`[N, K]`."""
         return tf.reduce_sum(self._ramps(rows) * self.rises, [2, 3]) + self.level
 
     @classmethod
     @on_cpu
-    def of(
-        cls, recipe: NoiseRecipe, rows: Rows, squares: tf.Tensor, weight: tf.Tensor
-    ) -> "OtherColumns":
-        """From the training rows' squared errors, on which the factor has a mean of 1."""
+    def of(cls, rows: Rows, squares: tf.Tensor, weight: tf.Tensor) -> "OtherColumns":
+        """Fits it to the training rows' squared errors. Its exponential has a mean of 1 on those."""
         others, mean, errors = (
-            np.asarray(v)[-_RANKED_ROWS:] for v in (rows.others, rows.mean, squares)
+            np.asarray(v)[-RECIPE.rows.judged :] for v in (rows.others, rows.mean, squares)
         )
         best = []
         for own, error in zip(mean.T, errors.T, strict=True):
@@ -69,8 +65,6 @@ class OtherColumns(NamedTuple):
             features = own.reshape(rows.size, -1)
             features = features - weighted_mean(features, weight)
             share = square[:, None] / weighted_mean(square[:, None], weight)
-            rises.append(
-                gamma_regression(recipe, features, share, weight)[0].numpy().reshape(KEPT, -1)
-            )
+            rises.append(gamma_regression(features, share, weight)[0].numpy().reshape(KEPT, -1))
         found = found._replace(rises=tf.constant(np.array(rises)), level=0.0)
         return found._replace(level=-tf.math.log(weighted_mean(tf.exp(found(rows)), weight)))

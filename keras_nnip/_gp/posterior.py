@@ -16,7 +16,8 @@ import tensorflow as tf
 from keras_nnip._core.arithmetic import matmul
 from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.linalg import squared_norm, whitener
-from keras_nnip._core.recipe import PriorRecipe
+from keras_nnip._core.recipe import RECIPE
+from keras_nnip._gp.inducing import POINT_JITTER
 from keras_nnip._gp.solver import Solver
 from keras_nnip._gp.sparse import Sums
 
@@ -28,7 +29,7 @@ _VARIANCE_ROUNDING, _MEAN_ROUNDING = 6e-7, 6e-7
 
 
 def points_solver(sums: Sums, points: int) -> Solver:
-    """That of the GP without the units."""
+    """The solver of the GP that has the inducing points alone, without the units."""
     return Solver(sums.gram[-points:, -points:])
 
 
@@ -39,7 +40,6 @@ class Hyperparameters(NamedTuple):
 
 @on_cpu
 def maximise_evidence(
-    recipe: PriorRecipe,
     sums: Sums,
     solver: Solver,
     known_noise: tf.Tensor | None = None,
@@ -49,12 +49,14 @@ def maximise_evidence(
 
     For a given ridge the best σ² is the penalised residual over the rows, unless it is known.
     """
-    ridges = tf.constant(np.maximum(np.c_[list(recipe.ridges)], least_ridge))
+    # Under a ridge near the points' jitter, that jitter would pass for noise.
+    least_ridge = max(least_ridge, 10 * POINT_JITTER)
+    ridges = tf.constant(np.maximum(np.c_[list(RECIPE.common.ridges)], least_ridge))
     values, rows = tf.transpose(solver.spectrum[0]), sums.rows
     cross = solver.rotated(sums.cross[-values.shape[1] :])
     residual = sums.squares - (1 / (values + ridges)) @ tf.square(cross)  # [R, K]
     # A made-up row acts as a prior that s² is about the target's variance, which is 1.
-    residual = tf.maximum(residual, 0) + recipe.evidence_prior_rows * tf.minimum(ridges, 1)
+    residual = tf.maximum(residual, 0) + tf.minimum(ridges, 1)
     if known_noise is None:
         noise = residual / rows
     else:
@@ -63,7 +65,8 @@ def maximise_evidence(
         noise = tf.concat([tf.maximum(noise[:1], residual[:1] / rows), noise[1:]], 0)
     complexity = tf.reduce_sum(tf.math.log1p(values / ridges), 1, keepdims=True)
     cost = rows * tf.math.log(noise) + residual / noise + complexity
-    cost -= 2 * recipe.ridge_prior_power * tf.math.log(tf.minimum(ridges, 1))
+    # Where few rows cannot tell noise from a rough function, a prior `ρ` on `log ρ` says noise.
+    cost -= 2 * tf.math.log(tf.minimum(ridges, 1))
     best = tf.argmin(cost, 0)
     ridge = tf.gather(ridges[:, 0], best)
     noise = tf.gather(tf.transpose(noise), best, batch_dims=1)
@@ -93,7 +96,7 @@ class Posterior(NamedTuple):
         return Coordinates(basis, points, rest, prior)
 
     def variance(self, at: Coordinates) -> tf.Tensor:
-        """`[N, K + 1]`: for each output, then for the shared ridge."""
+        """`k - Q + Σ φ² ρ / (λ + ρ) + |u|²`: a column for each output, and one for the shared ρ."""
         # A column of ones gets `Q` from the same pass over the features.
         columns = tf.concat([tf.ones_like(self.remaining[:, :1]), self.remaining], 1)
         sums = matmul(tf.square(at.points), columns)
@@ -111,12 +114,12 @@ class Posterior(NamedTuple):
 
 
 def unexplained(at: Coordinates) -> tf.Tensor:
-    """`k - Q`."""
+    """`k - Q`, the prior variance that the inducing variables cannot express."""
     return tf.nn.relu(at.prior - squared_norm(at.points))
 
 
 def shared_ridge(ridge: tf.Tensor) -> tf.Tensor:
-    """The units' block takes one ridge for all outputs, so that it needs one factor."""
+    """The outputs' geometric mean ridge, which the units use so that one factor serves all."""
     return tf.exp(tf.reduce_mean(tf.math.log(ridge)))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.layout import Blocks, Layout, zeros_for
-from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.repeats import Repeats
 from keras_nnip._core.rows import Rows
 from keras_nnip._core.sample import Sample
@@ -31,9 +31,7 @@ class Network(NamedTuple):
     unchecked_parameters: int = 0  # those that shape features which the GP takes on trust
     has_columns: bool = False  # some inputs are the user's own, each in its own units
     rectified: bool = False  # a ReLU follows its offsets
-    offset_columns: np.ndarray | None = (
-        None  # [d], the inputs that only a classifier's offset reads
-    )
+    offset_columns: np.ndarray | None = None  # [d], 1 where only a classifier's offset reads it
 
 
 @dataclass(frozen=True)
@@ -56,11 +54,11 @@ class Setup:
         return self.likelihood.support(self.bounds) + np.zeros(self.layout.outputs)
 
     def check_targets(self, target: tf.Tensor) -> None:
-        """Missing ones pass."""
+        """Raises unless the targets suit the likelihood and the bounds. NaN passes."""
         self.likelihood.check_targets(target, self.layout.outputs, self.bounds)
 
     def blank(self, block: str) -> Any:
-        """A block that is absent."""
+        """The block of this name, filled with zeros, which mean that it is absent."""
         return zeros_for(self.entries[block])
 
 
@@ -68,8 +66,8 @@ class Wild(NamedTuple):
     """The rows of the two samples that were set aside for their targets."""
 
     rows: Rows | None = None  # an output that is not wild has the prediction as its target
-    among: Any = 1  # how many targets of each output the samples had
-    validation: Rows | None = None  # those of the validation rows, as they came
+    among: np.ndarray | int = 1  # how many targets of each output the samples had
+    validation: Rows | None = None  # the wild validation rows, with their own targets
 
 
 @dataclass(frozen=True)
@@ -77,12 +75,11 @@ class Problem:
     """What the steps of a calibration read."""
 
     setup: Setup
-    recipe: Recipe
     network: Network
     training: Sample  # a classifier's may have no labels; with no data at all, `seen` is 0
     validation: Sample | None = None
     wild: Wild = Wild()  # noqa: RUF009 (it is a tuple)
-    notes: Mapping[str, Any] = field(default_factory=dict)  # figures for the report
+    notes: Mapping[str, object] = field(default_factory=dict)  # figures for the report
 
     @cached_property
     def training_rows(self) -> Rows:
@@ -95,20 +92,20 @@ class Problem:
 
     @cached_property
     def first_copies(self) -> np.ndarray:
-        """The places of those among the training rows."""
+        """The places of the `distinct_rows` among the training rows."""
         return np.sort(np.unique(self.training.rows.key, return_index=True)[1])
 
     @cached_property
     def repeats(self) -> Repeats:
-        return Repeats.of(self.recipe.copies, self.training)
+        return Repeats.of(self.training)
 
     @cached_property
     def seldom_known(self) -> list[np.ndarray]:
         """Sets of outputs that are missing in the same rows, and in too many for stand-ins."""
-        recipe, missing = self.recipe.ranges, self.training_rows.missing
-        outputs = np.flatnonzero(missing.mean(0) > recipe.own_share)
+        missing = self.training_rows.missing
+        outputs = np.flatnonzero(missing.mean(0) > RECIPE.shares.minor)
         patterns, kind = np.unique(missing[:, outputs].T, axis=0, return_inverse=True)
-        rarest = np.argsort(-patterns.sum(1), kind="stable")[: recipe.most_own]
+        rarest = np.argsort(-patterns.sum(1), kind="stable")[: RECIPE.common.most_columns]
         return [outputs[np.ravel(kind) == each] for each in rarest]
 
     @cached_property

@@ -35,7 +35,7 @@ class Features(NamedTuple):
     metric: Metric | None  # None reads the inputs as they are
     inducing: Inducing
     unit_centre: tf.Tensor  # [H], or [0] where the units are already in `inducing`
-    unit_scale: tf.Tensor  # [H + 1]; the last is the constant feature
+    unit_scale: tf.Tensor  # [H + 1]; the last is for a constant, which only older files use
     target_centre: tf.Tensor  # [K]
     target_scale: tf.Tensor  # [K]
     weight_scale: tf.Tensor  # []
@@ -48,7 +48,7 @@ class Features(NamedTuple):
         return inputs if self.metric is None else self.metric(inputs)
 
     def units(self, units: tf.Tensor) -> tf.Tensor:
-        """`u`, with `u·u'` the units' term of the prior."""
+        """The hidden units as features `u`, whose term in the prior is `u·u'`."""
         if not self.unit_centre.shape[0]:
             # Not an empty matrix: oneDNN aborts the process on a fused product with one.
             return tf.zeros_like(units[:, :1])
@@ -63,6 +63,7 @@ class Features(NamedTuple):
         return SparseGP(family, self.inducing)
 
     def statistics(self, rows: Rows, family: KernelFamily) -> Sums:
+        """The sums over these rows, which are all that the posterior needs of them."""
         rows = rows.in_float64()
         design = self.gp(family).design(self.embed(rows.inputs), self.units(rows.units))
         targets = self.standardise(rows.target) if rows.target.shape[1] else 0 * rows.weight
@@ -90,7 +91,7 @@ class Scaling(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """In the target's own units, each `[N, K]` but for the last three, `[N, 1]`."""
+    """What the first GP says of rows, in the target's units. `[N, K]`; the last three `[N, 1]`."""
 
     function: tf.Tensor  # the GP's scaled variance
     excess: tf.Tensor  # the part of it that ordinary rows do not have
@@ -123,7 +124,7 @@ class GaussianProcess(NamedTuple):
     other_columns: OtherColumns | None = None
 
     def updated(self, statistics: Sums, rows: Rows) -> "GaussianProcess":
-        """Under new statistics, and with landmarks by the new rows, which are no longer far."""
+        """The GP given new statistics. The new `rows` and their categories are no longer far."""
         whitening, far = self.features.inducing.whitening, self.extrapolation
         solver = points_solver(statistics, whitening.shape[1])
         one_hot = self.features.one_hot
@@ -148,70 +149,86 @@ class GaussianProcess(NamedTuple):
         return self.posterior.locate(gp.basis(embedded), units, gp.prior(embedded)), units
 
     def moments(self, family: KernelFamily, rows: Query | Rows) -> Moments:
-        """From the posterior variance `v`, in units of the target's variance:
+        """Turns the posterior variance `v` into error bars. In units of the target's variance,
 
-            epistemic = within_cap g min(v, cap) + beyond_cap (v - cap)₊ + far + unseen + d²
+            epistemic = within_cap g min(v, cap) + beyond_cap (v - cap)₊ + unseen + d²
             noise     = σ² g
 
-        `g` is the noise's shape, with a factor for the network's other columns. `unseen` is for new
-        categories, `d` is the disagreement between the GP's mean and the network's, and `far` is
-        the `Extrapolation`'s. Where a head has a `Split`, the Normal's moments come from that.
+        `g` is how the noise varies, `unseen` is for new categories, and `d` is the GP's mean less
+        the network's. These are the Normal's moments only where a head has no `Split`.
         """
-        # Classes share one variance, so a classifier's GP has one output.
-        inputs, mean = rows.inputs, rows.mean[:, : self.scaling.cap.shape[0]]
-        features, scaling, scale = self.features, self.scaling, self.features.target_scale
-        embedded = features.embed(inputs)
+        features, scaling = self.features, self.scaling
+        scale, embedded = features.target_scale, features.embed(rows.inputs)
         at, units = self.locate(family, embedded, rows.units)
-        variance, sign = self.posterior.variance(at), Arithmetic.current().margin
-        margins = self.posterior.rounding(at, scaling.trust) if sign else None
-        if margins and sign < 0:
-            variance = tf.nn.relu(variance - margins[0])
-        novelty = variance[:, -1:] / (at.prior + squared_norm(units))
-        shape, repeated = self.noise_shape.factor(at, units), tf.zeros_like(novelty)
-        if self.other_columns is not None and rows.others is not None:
-            shape *= tf.exp(self.other_columns(rows))
-        if self.known_inputs is not None:
-            repeated = self.known_inputs(inputs)
-            shape *= tf.exp(repeated * self.known_inputs.log_factor)
-        variance = variance[:, :-1] + margins[0] if margins and sign > 0 else variance[:, :-1]
-        variance *= self.hyperparameters.signal
-        usual, unknown = tf.minimum(variance, scaling.cap), tf.zeros_like(variance)
-        gp_mean = self.posterior.mean(at, scaling.trust)
-        offset = gp_mean * scale - (mean - features.target_centre)
+        variance, novelty, mean_margin = self._variance(at, units)
+        noise_factor, repeated = self._noise_factor(at, units, rows)
+        usual = tf.minimum(variance, scaling.cap)
         excess = scaling.beyond_cap * (variance - usual)
-        disagreement = scaling.disagreement * offset
         excess_share = (variance - usual) / tf.maximum(variance, 1e-20)
-        between = 0.0
+        # Classes share one variance, so a classifier's GP has one output.
+        network = rows.mean[:, : scaling.cap.shape[0]] - features.target_centre
+        offset = self.posterior.mean(at, scaling.trust) * scale - network
+        disagreement, between_clusters = scaling.disagreement * offset, 0.0
         if self.extrapolation is not None:
             # `update` lowers the excess share around its rows, so this term fades there too.
-            beyond, between = self.extrapolation.variances(embedded)
+            beyond, between_clusters = self.extrapolation.variances(embedded)
             excess += excess_share * beyond
             disagreement = self.extrapolation.discounted(disagreement, scale)
-        if margins:
-            margin = scaling.disagreement * scale * margins[1]
-            disagreement = tf.nn.relu(tf.abs(disagreement) + sign * margin)
-        excess *= tf.square(scale)
-        kinds = features.categories, features.one_hot
-        for share in (kind.unknown_share(inputs) for kind in kinds if kind is not None):
-            unknown += scaling.unknown * share * tf.square(scale)
-            novelty += tf.reduce_max(share, 1, keepdims=True)
-        function = (
-            (scaling.within_cap * shape * usual + between) * tf.square(scale) + excess + unknown
-        )
+        if mean_margin is not None:
+            margin = scaling.disagreement * scale * mean_margin
+            disagreement = tf.nn.relu(tf.abs(disagreement) + margin)
+        unseen = tf.zeros_like(variance)
+        for kind in (features.categories, features.one_hot):
+            if kind is not None:
+                share = kind.unknown_share(rows.inputs)
+                unseen += scaling.unknown * share
+                novelty += tf.reduce_max(share, 1, keepdims=True)
+        near = scaling.within_cap * noise_factor * usual + between_clusters
+        near, excess, unseen = (part * tf.square(scale) for part in (near, excess, unseen))
+        function = near + excess + unseen
         return Moments(
             function=function,
             excess=excess,
-            unknown=unknown,
+            unknown=unseen,
             excess_share=excess_share,
             usual_share=usual / tf.maximum(scaling.cap, 1e-20),
             offset=offset,
             disagreement=disagreement,
             epistemic=function + tf.square(disagreement),
-            noise=self.scaling.noise * shape * tf.square(scale),
+            noise=scaling.noise * noise_factor * tf.square(scale),
             novelty=tf.minimum(novelty, 1),
-            temperature=self.scaling.temperature + tf.zeros_like(novelty),
+            temperature=scaling.temperature + tf.zeros_like(novelty),
             repeated=repeated,
         )
+
+    def _variance(
+        self, at: Coordinates, units: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
+        """The posterior variance `v`; `v` over the prior's; and the mean's allowance for rounding.
+
+        Only compensated arithmetic makes such an allowance, and it moves `v` by one too.
+        """
+        variance, sign = self.posterior.variance(at), Arithmetic.current().margin
+        margins = self.posterior.rounding(at, self.scaling.trust) if sign else None
+        if margins and sign < 0:
+            variance = tf.nn.relu(variance - margins[0])
+        variance, shared = variance[:, :-1], variance[:, -1:]
+        if margins and sign > 0:
+            variance += margins[0]
+        novelty = shared / (at.prior + squared_norm(units))
+        return variance * self.hyperparameters.signal, novelty, margins and sign * margins[1]
+
+    def _noise_factor(
+        self, at: Coordinates, units: tf.Tensor, rows: Query | Rows
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """`g`, the noise's variance at each row over its mean; and 1 where the input is known."""
+        factor, repeated = self.noise_shape.factor(at, units), tf.zeros_like(at.prior)
+        if self.other_columns is not None and rows.others is not None:
+            factor *= tf.exp(self.other_columns(rows))
+        if self.known_inputs is not None:
+            repeated = self.known_inputs(rows.inputs)
+            factor *= tf.exp(repeated * self.known_inputs.log_factor)
+        return factor, repeated
 
     def left_out(self, family: KernelFamily, rows: Rows) -> tuple[tf.Tensor, tf.Tensor]:
         """For each training row: its unscaled variance and its novelty, had it not been seen."""

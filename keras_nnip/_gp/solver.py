@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.linalg import add_diagonal, squared_norm
+from keras_nnip._core.types import Array
 
 _LEAST_KEPT = 1e-9
 _JITTER = 1e-14  # of the trace
@@ -30,7 +30,7 @@ class Solver:
         return tf.matmul(self.spectrum[1], cross, transpose_a=True)
 
     def _by_ridge(self, ridge: np.ndarray, function: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
-        """Each column from the Cholesky factor of its own ridge, which needs no spectrum."""
+        """Column `k` of `function(L)`, for the Cholesky factor `L` of `G + ridge[k] I`."""
         found, jitter = tf.zeros([], self.gram.dtype), _JITTER * tf.linalg.trace(self.gram)
         for value in np.unique(ridge):
             if value not in self._factors:
@@ -52,7 +52,9 @@ class Solver:
         return self._by_ridge(ridge, spread)
 
 
-def left_out(residual: Any, leverage: Any, total: Callable[[Any], Any] = np.asarray) -> np.ndarray:
+def left_out(
+    residual: Array, leverage: Array, total: Callable[[Array], np.ndarray] = np.asarray
+) -> np.ndarray:
     """The errors of rows had the fit not seen them: `(I - H)⁻¹ r`, for their hat matrix `H`.
 
     Rows with one input have an `H` of rank one, and leave together if `total` sums over them.
@@ -62,6 +64,6 @@ def left_out(residual: Any, leverage: Any, total: Callable[[Any], Any] = np.asar
 
 
 def left_out_together(residual: np.ndarray, hat: np.ndarray) -> np.ndarray:
-    """The same for any rows. Along the eigenvectors of their `H`, they leave one by one."""
+    """`left_out` for any block of rows. Along the eigenvectors of its `H`, each leaves alone."""
     leverage, vectors = np.linalg.eigh(hat)
     return vectors @ left_out(vectors.T @ residual, leverage[:, None])

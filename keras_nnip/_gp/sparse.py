@@ -5,7 +5,7 @@ for the means, whose `u` are ramps. With the points' whitened features `φ = L�
 ridge regression on `[u φ]`. So it needs only sums over rows, which add across batches and machines.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -13,6 +13,7 @@ from keras_nnip._core.arithmetic import matmul
 from keras_nnip._core.graphs import in_graph
 from keras_nnip._core.linalg import add_diagonal, gram_matrix, squared_norm
 from keras_nnip._core.sample import SAMPLE_SIZE
+from keras_nnip._core.types import Array
 from keras_nnip._gp import spectral
 from keras_nnip._gp.inducing import Inducing
 from keras_nnip._gp.kernels import KernelFamily, polar
@@ -32,7 +33,7 @@ class Sums(NamedTuple):
     categories: tf.Tensor  # [V], positive for those that some row had
 
     @classmethod
-    def of(cls, features: tf.Tensor, targets: Any, weights: tf.Tensor) -> "Sums":
+    def of(cls, features: tf.Tensor, targets: Array, weights: tf.Tensor) -> "Sums":
         return cls(
             gram=gram_matrix(features, weights),
             cross=tf.matmul(features, weights * targets, transpose_a=True),
@@ -82,7 +83,7 @@ class SparseGP(NamedTuple):
         return self.family.operator(length, x, points).to_dense()
 
     def for_many_rows(self) -> "SparseGP":
-        """One that whitens its sums and not each row, which halves the work, if that is safe."""
+        """The same GP, set to whiten its sums and not each row if that is safe. It halves the work."""
         trace = tf.reduce_sum(tf.square(self.inducing.whitening))
         return self._replace(whitens_last=bool(trace < _WELL_CONDITIONED))
 
@@ -104,7 +105,7 @@ class SparseGP(NamedTuple):
         return sums._replace(gram=gram, cross=_last_rows_by(factor, sums.cross))
 
     def weights(self, coefficients: tf.Tensor) -> tf.Tensor:
-        """Those of `[u k_z]`, from the coefficients of `[u φ]`."""
+        """The weights of the plain features `[u k_z]`, from the coefficients of `[u φ]`."""
         return _last_rows_by(self.inducing.whitening, coefficients)
 
     def means(self, design: tf.Tensor, coefficients: tf.Tensor) -> tf.Tensor:

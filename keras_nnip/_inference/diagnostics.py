@@ -10,11 +10,13 @@ import tensorflow as tf
 from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.linalg import cast
-from keras_nnip._core.recipe import AdviceRecipe
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.posterior import unexplained
 from keras_nnip._gp.problem import Problem, Setup
+from keras_nnip._predictive.answers import Answers
 from keras_nnip._tasks import task_of
+from keras_nnip._tasks.protocol import Answered
 
 Notes = dict[str, Any]  # saved as JSON
 
@@ -40,9 +42,9 @@ def set_aside(places: Mapping[str, int]) -> str:
     )
 
 
-def _mismatch(recipe: AdviceRecipe, figures: Notes) -> list[str]:
+def _mismatch(figures: Notes) -> list[str]:
     signs = []
-    if figures.get("misfit", 0) > recipe.worse_than_a_constant:
+    if figures.get("misfit", 0) > RECIPE.advice.worse_than_a_constant:
         signs += ["the network predicts them far worse than their mean would"]
     if share := figures.get("one_sided"):
         signs += [
@@ -71,22 +73,22 @@ def _unresolved(size: float, step: float, dtype: str) -> str:
     )
 
 
-def with_advice(recipe: AdviceRecipe, setup: Setup, figures: Notes) -> Notes:
+def with_advice(setup: Setup, figures: Notes) -> Notes:
     """Adds `warnings`, which calibration raises since nobody may read the report, and `hints`."""
     if figures.get("unresolved"):
         # Rounded targets look like clusters, or like those of another network.
         figures = {name: value for name, value in figures.items() if name not in _SYMPTOMS}
     return figures | {
-        "warnings": _warnings(recipe, setup, figures),
-        "hints": [] if figures.get("unresolved") else _hints(recipe, figures),
+        "warnings": _warnings(setup, figures),
+        "hints": [] if figures.get("unresolved") else _hints(figures),
     }
 
 
-def _warnings(recipe: AdviceRecipe, setup: Setup, figures: Notes) -> list[str]:
+def _warnings(setup: Setup, figures: Notes) -> list[str]:
     found, full = [], setup.layout.full
     if unresolved := figures.get("unresolved"):
         found += [_unresolved(**unresolved)]
-    if not full and figures["explained"] < recipe.useful_share:
+    if not full and figures["explained"] < RECIPE.advice.useful_share:
         found += [
             f"The units explain only {figures['explained']:.1%} of the prior variance, so method="
             f'"{setup.method}" is no better than a constant variance here. Use method="full".'
@@ -126,21 +128,24 @@ def _warnings(recipe: AdviceRecipe, setup: Setup, figures: Notes) -> list[str]:
             "clusters, take validation_data, and any rows for conformalize, from clusters that it "
             "was not trained on."
         ]
-    found += _mismatch(recipe, figures)
+    found += _mismatch(figures)
     validation_rows, rows = figures["validation_rows"], figures["distinct_rows"]
     # The other methods count the last two layers too, whose fit the leverage partly corrects.
-    safe = rows * (recipe.safe_weights_a_row if full else 1)
+    safe = rows / (RECIPE.rows.per_parameter if full else 1)
     unchecked = figures.get("unchecked_parameters", 0)
-    checked: Any = figures.get("fewest_validation_targets", validation_rows)
-    if unchecked > safe > 0 and checked < recipe.few_validation_rows:
+    checked = figures.get("fewest_validation_targets", validation_rows)
+    if unchecked > safe > 0 and checked < RECIPE.rows.fair:
         found += [
             f"The error bars may be too narrow: {int(unchecked):,} weights "
             f"that the head cannot see past could have memorised much of the {rows:,} training "
-            f"rows. Pass at least {recipe.few_validation_rows} other rows as validation_data (or "
+            f"rows. Pass at least {RECIPE.rows.fair} other rows as validation_data (or "
             "use validation_split in fit)."
         ]
     held = min(figures.get(name, 1.0) for name in ("coverage", "predictive_coverage"))
-    if validation_rows and held < recipe.least_coverage - 2 * math.sqrt(0.05 / validation_rows):
+    if (
+        validation_rows
+        and held + 2 * math.sqrt(0.05 / validation_rows) < RECIPE.advice.least_coverage
+    ):
         found += [
             f"The 95% intervals hold only {held:.0%} of the validation rows: "
             "they are too narrow. Pass more validation rows, or look for outliers."
@@ -148,30 +153,18 @@ def _warnings(recipe: AdviceRecipe, setup: Setup, figures: Notes) -> list[str]:
     return found
 
 
-def _hints(recipe: AdviceRecipe, figures: Notes) -> list[str]:
+def _hints(figures: Notes) -> list[str]:
     found, validation_rows = [], figures["validation_rows"]
-    if 0 < figures["distinct_rows"] < recipe.few_rows:
+    if 0 < figures["distinct_rows"] < RECIPE.advice.few_rows:
         found += [f"{figures['distinct_rows']} different rows are too few to calibrate well on."]
     if copies := figures.get("near_copies"):
         found += [
             f"{copies:,} training rows are near-copies of others, as after augmentation. Each "
             "group of them counted as one heavier row."
         ]
-    if net := figures.get("network_centre"):
-        fault = (
-            "scored worse than a constant variance"
-            if net["worse"]
-            else "was biased, and the network not"
-        )
-        which = f" for {net['outputs']:,} of the outputs" * (len(figures["noise_sd"]) > 1)
-        found += [
-            f"On the validation rows predictive() {fault}, so it keeps the network's own centre"
-            f"{which}, with the counts and bounds as they were. Check that the training and "
-            "validation rows are alike, and are those of this network."
-        ]
     if validation_rows and (
         figures["nll"]
-        > figures["baseline_nll"] + recipe.nll_margin + 1 / math.sqrt(validation_rows)
+        > figures["baseline_nll"] + RECIPE.advice.nll_margin + 1 / math.sqrt(validation_rows)
     ):
         found += [
             "On the validation rows the error bars score worse than the baseline. Look for "
@@ -180,10 +173,11 @@ def _hints(recipe: AdviceRecipe, figures: Notes) -> list[str]:
     return found
 
 
-def _float32_error(setup: Setup, blocks: Blocks, rows: Rows, exact: Any) -> float:
-    """`k - Q` cancels: by little on noisy data, and by much where the GP is very sure.
+def _float32_error(setup: Setup, blocks: Blocks, rows: Rows, exact: Answered | Answers) -> float:
+    """The largest relative error that float32 makes in the sd of these rows.
 
-    The centre of `predictive()` may be far surer still, so its rounding counts too.
+    `k - Q` cancels by little on noisy data, and by much where the GP is very sure. The centre
+    of `predictive()` may be far surer still, so its rounding counts too.
     """
     parameters = exact.parameters
     rounded, rows = cast(
@@ -206,7 +200,7 @@ def _float32_error(setup: Setup, blocks: Blocks, rows: Rows, exact: Any) -> floa
 
 def summarise(problem: Problem, blocks: Blocks, extra: Notes | None = None) -> Notes:
     setup, process = problem.setup, blocks["process"]
-    rows = problem.training_rows.last(problem.recipe.advice.judged_rows)
+    rows = problem.training_rows.last(RECIPE.rows.judged)
     at, _ = process.locate(setup.family, process.features.embed(rows.inputs), rows.units)
     answers = task_of(setup.likelihood).answers(setup, blocks, rows)
     findings = task_of(setup.likelihood).diagnose(problem, blocks, rows, answers.normal)
@@ -218,11 +212,7 @@ def summarise(problem: Problem, blocks: Blocks, extra: Notes | None = None) -> N
         "usual_novelty": blocks["reference"].usual_novelty,
         "float32_error": _float32_error(setup, blocks, rows, answers),
     }
-    notes = with_advice(
-        problem.recipe.advice,
-        setup,
-        {**figures, **findings.figures, **problem.notes, **(extra or {})},
-    )
+    notes = with_advice(setup, {**figures, **findings.figures, **problem.notes, **(extra or {})})
     notes["warnings"] += findings.warnings
     notes["hints"] += findings.hints
     return notes

@@ -1,15 +1,14 @@
 """Calibrates and predicts with offsets: all other steps see the rest as a plain regression."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.layout import Blocks
-from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.recipe import RECIPE, rows_to_fit
 from keras_nnip._core.rows import Query, Rows, weighted_mean, without_offsets
-from keras_nnip._core.sample import Sample
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Moments
 from keras_nnip._likelihoods import LIKELIHOODS
@@ -17,7 +16,6 @@ from keras_nnip._likelihoods.johnson_su import mean_less_median
 from keras_nnip._offsets.counts import Counts, CountTerms, fit_counts
 from keras_nnip._offsets.exposure import Exposure
 from keras_nnip._predictive.answers import Answers
-from keras_nnip._predictive.fit_scale import rows_to_fit
 from keras_nnip._predictive.follow import Arrival, firmness
 from keras_nnip._predictive.regression import Terms
 from keras_nnip._predictive.scoring import validation_figures, with_wild_coverage
@@ -26,7 +24,7 @@ from keras_nnip._tasks.protocol import Answered
 
 
 def rest_setup(setup: Setup) -> Setup:
-    """The rest is no count, and the targets' bounds and edges are not its own."""
+    """The setup for the rest, which is no count, and lacks the targets' bounds and edges."""
     if not setup.layout.offsets or setup.likelihood.takes_logits:
         return setup
     bounds = (-np.inf,), (np.inf,)
@@ -34,7 +32,7 @@ def rest_setup(setup: Setup) -> Setup:
 
 
 def _count_terms(own: Answers, rows: Query, normal: Moments) -> CountTerms:
-    """From the `own` answers of the rest, and the whole prediction's `normal`."""
+    """A count's terms, from the rest's `own` answers and the whole prediction's `normal`."""
     change = revisited = tf.zeros_like(rows.mean)
     if own.block is not None:
         change = own.block.correction(own.terms)
@@ -43,11 +41,13 @@ def _count_terms(own: Answers, rows: Query, normal: Moments) -> CountTerms:
     return CountTerms(rows.mean, normal, *moves, revisited)
 
 
-def answers(setup: Setup, blocks: Blocks, rows: Query, gp: Moments | None = None) -> Any:
-    """`Likelihood.answers` for the whole prediction, with or without offsets."""
+def answers(
+    setup: Setup, blocks: Blocks, rows: Query, gp: Moments | None = None
+) -> Answered | Answers:
+    """`Task.answers` for the whole prediction, with or without offsets."""
     rest, plain = without_offsets(rows), rest_setup(setup)
     own = task_of(plain.likelihood).answers(plain, blocks, rest, gp)
-    if rows.offsets is None:
+    if rows.offsets is None or not isinstance(own, Answers):
         return own
     zeros, factor, exposure = tf.zeros_like(rows.mean), rows.factor, blocks["exposure"]
     low, high = (zeros + tf.constant(end, zeros.dtype) for end in setup.support)
@@ -62,8 +62,10 @@ def answers(setup: Setup, blocks: Blocks, rows: Query, gp: Moments | None = None
     return Answered(tails.added(shape, sizes) if tails else shape, normal)
 
 
-def _real_shape(exposure: Exposure, rows: Query, own: Answers, normal: Moments) -> dict[str, Any]:
-    """From the `own` answers of the rest, and the whole prediction's `normal`."""
+def _real_shape(
+    exposure: Exposure, rows: Query, own: Answers, normal: Moments
+) -> dict[str, tf.Tensor]:
+    """A real target's parameters, from the rest's `own` answers and the whole `normal`."""
     found, factor = own.shape, rows.factor
     growth = tf.sqrt(normal.variance / own.normal.variance)
     # It is the mean that keeps in proportion to the factor, and under a skew not the median.
@@ -96,15 +98,14 @@ def _restored(setup: Setup, exposure: Exposure, rows: Rows) -> Rows:
 def followed_counts(
     setup: Setup, blocks: Blocks, arrival: Arrival, rows: Rows, terms: Terms
 ) -> Counts:
-    """Refitted to an `update`'s rows, each left out."""
-    recipe, rows = Recipe(), _restored(setup, blocks["exposure"], rows)
+    """The block "counts", refitted to an `update`'s rows, each of which was left out."""
+    rows = _restored(setup, blocks["exposure"], rows)
     if not (weight := np.mean(rows.weight)):
         return blocks["counts"]
-    firm = firmness(recipe.predictive.scale, arrival.earlier, rows.size / arrival.sample.seen)
-    sds = np.multiply(recipe.offsets.validation_sds, np.sqrt(weight / firm))
-    bounds = setup.support
+    firm = firmness(arrival.earlier, rows.size / arrival.sample.seen)
+    sds = [sd * np.sqrt(weight / firm) for sd in RECIPE.offsets.validation_sds]
     found = count_terms(setup, blocks, rows, terms)
-    return fit_counts(recipe.offsets, rows, found, bounds, blocks["counts"], Counts(*sds))
+    return fit_counts(rows, found, setup.support, blocks["counts"], sds)
 
 
 class Removal(NamedTuple):
@@ -129,16 +130,22 @@ class Removal(NamedTuple):
         if self.exposure is None:
             return problem
 
-        def rest(sample: Sample | None) -> Any:
-            sample = sample and sample.narrowed(self.rows(sample.rows))
-            return sample if sample and sample.rows.size else None
-
         setup = rest_setup(self.whole)
         if not isinstance(setup.noise, str):
             setup = replace(setup, noise=setup.noise / np.exp(self.exposure.log_unit))
-        samples = {"training": rest(problem.training), "validation": rest(problem.validation)}
+        training = problem.training.narrowed(self.rows(problem.training.rows))
+        validation = problem.validation and problem.validation.narrowed(
+            self.rows(problem.validation.rows)
+        )
+        validation = validation if validation and validation.rows.size else None
         wild = problem.wild._replace(rows=problem.wild.rows and self.rows(problem.wild.rows))
-        return replace(problem, setup=setup, wild=wild._replace(validation=None), **samples)
+        return replace(
+            problem,
+            setup=setup,
+            training=training,
+            validation=validation,
+            wild=wild._replace(validation=None),
+        )
 
     def _restored(self, rows: Rows) -> Rows:
         assert self.exposure is not None
@@ -146,8 +153,8 @@ class Removal(NamedTuple):
 
     def _counts(self, problem: Problem, blocks: Blocks) -> Counts:
         """The training rows set the spread, but only validation rows can judge the centre."""
-        recipe, setup, outputs = problem.recipe.offsets, self.whole, self.whole.layout.outputs
-        most = rows_to_fit(problem.recipe.predictive.scale, outputs)
+        recipe, setup, outputs = RECIPE.offsets, self.whole, self.whole.layout.outputs
+        most = rows_to_fit(outputs)
         rest, bounds = problem.training_rows.last(most), setup.support
         rows = self._restored(rest)
         terms = count_terms(setup, blocks, rows)
@@ -156,7 +163,7 @@ class Removal(NamedTuple):
         means = tf.nn.relu(rows.mean + terms.process_offset), prior.mean_and_variance(terms)[0]
         wanted, given = (weighted_mean(mean, rows.weight) + 1e-12 for mean in means)
         prior = prior._replace(bias=np.log(wanted / given))
-        counts = fit_counts(recipe, rows, terms, bounds, prior, Counts(*recipe.training_sds))
+        counts = fit_counts(rows, terms, bounds, prior, recipe.training_sds)
         # The Normal allows for what the network has memorised, which those rows' errors hide.
         own = task_of(problem.setup.likelihood).answers(problem.setup, blocks, rest).normal
         noise = weighted_mean(own.noise, rest.weight)
@@ -169,26 +176,25 @@ class Removal(NamedTuple):
             return counts
         rows = self._restored(problem.validation_rows.part(0, most))
         terms = count_terms(setup, blocks, rows)
-        return fit_counts(recipe, rows, terms, bounds, counts, Counts(*recipe.validation_sds))
+        return fit_counts(rows, terms, bounds, counts, recipe.validation_sds)
 
-    def finished(self, problem: Problem, blocks: Blocks) -> tuple[dict[str, Any], dict[str, Any]]:
+    def finished(self, problem: Problem, blocks: Blocks) -> tuple[Blocks, dict[str, object]]:
         """The offsets' blocks, and the report's figures that must be in the targets' own units."""
         if self.exposure is None:
             return {}, {}
-        setup, new = self.whole, dict[str, Any](exposure=self.exposure)
+        setup, new = self.whole, dict[str, object](exposure=self.exposure)
         unseen = {**blocks, **new, "predictive": blocks.get("unseen", blocks["predictive"])}
-        rows = self._restored(problem.training_rows.last(problem.recipe.advice.judged_rows))
-        figures: dict[str, Any] = {}
+        rows = self._restored(problem.training_rows.last(RECIPE.rows.judged))
+        figures: dict[str, object] = {}
         if setup.likelihood.counts:
             new["counts"] = unseen["counts"] = self._counts(problem, unseen)
-            figures["network_centre"] = None
         noise = tf.reduce_mean(answers(setup, unseen, rows.query).normal.noise, 0)
         figures["noise_sd"] = np.sqrt(noise).tolist()
 
-        def judged(rows: Rows) -> dict[str, float]:
-            parameters, normal = answers(setup, unseen, rows.query)
-            predictive = setup.likelihood.predictive(**parameters)
-            return validation_figures(rows, normal.variance, predictive)
+        def judged(rows: Rows) -> dict[str, object]:
+            found = answers(setup, unseen, rows.query)
+            predictive = setup.likelihood.predictive(**found.parameters)
+            return validation_figures(rows, found.normal.variance, predictive)
 
         if problem.validation_rows is not None:
             rows = self._restored(problem.validation_rows)

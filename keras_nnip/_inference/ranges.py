@@ -10,7 +10,6 @@ missing target is worth nothing. Its stand-in is a random draw, for the sums tha
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -19,12 +18,16 @@ from scipy import stats
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.linalg import cast
 from keras_nnip._core.rows import Rows
+from keras_nnip._core.recipe import RECIPE
+from keras_nnip._core.types import Array
 from keras_nnip._gp.problem import Problem, Setup
+from keras_nnip._gp.process import Features
 from keras_nnip._likelihoods.johnson_su import Warped
 from keras_nnip._predictive.fit_centre import CentreSmoothing, restacked
 from keras_nnip._predictive.regression import latent
 from keras_nnip._predictive.scoring import drawn
-from keras_nnip._tasks import task_of
+from keras_nnip._predictive.smoothing import Agree
+from keras_nnip._tasks.regression import Regression
 
 Guess = Callable[[Rows], Warped]  # at rows in float64
 _FURTHEST_SCORE = 6.0
@@ -32,7 +35,7 @@ _MOST_SCALES = 1.3  # above the floor or the median, which is as far as a Normal
 
 
 def _linearised(dist: Warped, floor: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """The stand-ins and their worth."""
+    """The stand-ins for targets that lie above these floors, and what each is worth."""
     z = np.clip(dist._scores(floor)[1], -_FURTHEST_SCORE, _FURTHEST_SCORE)
     hazard = np.exp(stats.norm.logpdf(z) - stats.norm.logsf(z))
     most = np.maximum(floor, dist._at_score(0.0)) + _MOST_SCALES * dist.scale
@@ -41,7 +44,7 @@ def _linearised(dist: Warped, floor: tf.Tensor) -> tuple[np.ndarray, np.ndarray]
 
 
 def filled(rows: Rows, guess: Guess) -> Rows:
-    """With stand-ins for the targets that are not exact."""
+    """The rows, with stand-ins for the targets that are not exact."""
     if rows.floor is None:
         return rows
     target, worth = np.array(rows.target), np.ones(rows.weight.shape)
@@ -61,8 +64,10 @@ def with_stand_ins(problem: Problem, guess: Guess) -> Problem:
     return replace(problem, training=training, validation=validation)  # type: ignore[arg-type]
 
 
-def _normal_around(setup: Setup, centre: Callable[[Rows], Any], rows: Rows, at: Any) -> Guess:
-    """With the bias and the sd of greatest likelihood on some rows, where the centre is `at`."""
+def _normal_around(
+    setup: Setup, centre: Callable[[Rows], tf.Tensor], rows: Rows, at: Array
+) -> Guess:
+    """A Normal around `centre`, whose bias and sd are fitted to `rows`, where that is `at`."""
     found = []
     errors = np.asarray(latent(rows.target, setup.likelihood.counts) - at)
     for own, censored, missing in zip(errors.T, rows.censored.T, rows.missing.T, strict=True):
@@ -83,7 +88,7 @@ def _normal_around(setup: Setup, centre: Callable[[Rows], Any], rows: Rows, at: 
 
 
 def around_network(problem: Problem) -> Guess:
-    """It is fitted only if some row needs it."""
+    """A first guess, around the network's prediction. It is fitted only if some row needs it."""
 
     def centre(rows: Rows) -> tf.Tensor:
         return latent(rows.mean, problem.setup.likelihood.counts)
@@ -94,11 +99,11 @@ def around_network(problem: Problem) -> Guess:
 
 
 def around_smoother(problem: Problem, smoothing: CentreSmoothing) -> Guess:
-    """Around the sample's centre. It is judged on validation rows, or on training rows left out."""
-    fitted, embed, recipe = smoothing.fit(None), smoothing.features.embed, problem.recipe.predictive
+    """A guess around the smoother's centre, with the errors of validation or left-out rows."""
+    fitted, embed = smoothing.fit(None), smoothing.features.embed
     block, rows = fitted.block, smoothing.problem.validation_rows
-    if rows and (validated := rows.exact.sum() >= recipe.net_rows):
-        block = restacked(recipe, fitted, embed(rows.inputs), rows, counts=False)
+    if rows and (validated := rows.exact.sum() >= 2 * RECIPE.rows.fair):
+        block = restacked(fitted, embed(rows.inputs), rows, counts=False)
 
     def centre(rows: Rows) -> tf.Tensor:
         terms = cast(block, tf.float64).terms(embed(rows.inputs), rows.mean)
@@ -109,5 +114,19 @@ def around_smoother(problem: Problem, smoothing: CentreSmoothing) -> Guess:
     return _normal_around(problem.setup, centre, problem.training_rows, fitted.left_out(False))
 
 
+def refined(
+    problem: Problem, features: Features, smoothing: CentreSmoothing, agree: Agree
+) -> tuple[Guess, CentreSmoothing]:
+    """Takes Newton steps on censored targets. The last smoothing's problem has their stand-ins."""
+    smoother = smoothing.on_sample.basis.smoother
+    for _ in range(RECIPE.common.rounds):
+        guess = around_smoother(problem, smoothing)
+        smoothing = CentreSmoothing(
+            with_stand_ins(problem, guess), features, False, agree, smoother
+        )
+    return guess, smoothing
+
+
 def from_fit(setup: Setup, blocks: Blocks) -> Guess:
-    return lambda rows: task_of(setup.likelihood).answers(setup, blocks, rows).predictive
+    """The guess of a calibrated head, which is its own `predictive()`."""
+    return lambda rows: Regression().answers(setup, blocks, rows).predictive

@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_nnip._core.graphs import quickly
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rows import Rows
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.sample import Sample
 from keras_nnip._gp.categories import fit_categories
 from keras_nnip._gp.features import full_features, unit_features
@@ -34,8 +35,8 @@ class Step(NamedTuple):
     """
 
     block: str
-    fit: Callable[[Problem, Blocks], Any]
-    update: Callable[[Setup, Blocks, Rows], Any] | None = None  # with None, `update` keeps it
+    fit: Callable[[Problem, Blocks], object]
+    update: Callable[[Setup, Blocks, Rows], object] | None = None  # with None, the block stays
 
 
 def _fit_process(problem: Problem, blocks: Blocks) -> GaussianProcess:
@@ -43,9 +44,7 @@ def _fit_process(problem: Problem, blocks: Blocks) -> GaussianProcess:
     if features.categories is not None:
         categories = features.categories.given(problem.network.slots, statistics.categories)
         features = features._replace(categories=categories)
-    return task_of(problem.setup.likelihood).fit_process(
-        problem, features, statistics, blocks["smoothed"]
-    )
+    return task_of(problem.setup.likelihood).fit_process(problem, features, blocks)
 
 
 def _update_process(setup: Setup, blocks: Blocks, rows: Rows) -> GaussianProcess:
@@ -56,17 +55,17 @@ def _update_process(setup: Setup, blocks: Blocks, rows: Rows) -> GaussianProcess
     return process._replace(scaling=process.scaling._replace(disagreement=tf.ones([], tf.float64)))
 
 
-def _fit_predictive(problem: Problem, blocks: Blocks) -> dict[str, Any]:
+def _fit_predictive(problem: Problem, blocks: Blocks) -> Blocks:
     found = task_of(problem.setup.likelihood).fit_predictive(problem, blocks)
     process = blocks["process"]
     if process.known_inputs is None or not np.any(process.known_inputs.checks):
         return found
-    # Only now, or rare inputs would have narrowed the bars of new ones.
+    # Rare inputs leave the table only now. Before, they would have narrowed new inputs' bars.
     known = process.known_inputs.for_files(problem.training_rows.inputs.numpy())
-    return found | {"process": process._replace(known_inputs=known)}
+    return {**found, "process": process._replace(known_inputs=known)}
 
 
-def _update_predictive(setup: Setup, blocks: Blocks, rows: Rows) -> dict[str, Any]:
+def _update_predictive(setup: Setup, blocks: Blocks, rows: Rows) -> Blocks:
     return followed(setup, blocks["old"], blocks, blocks["arrival"])
 
 
@@ -81,16 +80,20 @@ STEPS = (
 
 
 def choose_features(problem: Problem) -> Features:
-    setup, network, recipe = problem.setup, problem.network, problem.recipe.prior
+    """The first GP's features, and the categories that the rows have."""
+    setup, network, inputs = problem.setup, problem.network, problem.training_rows.inputs
     if not setup.layout.full:
         return unit_features(problem)
-    inputs, variances = problem.training_rows.inputs[: recipe.category_rows], setup.layout.variances
-    categories = fit_categories(network.slots, inputs, lambda x: network.run(x)[1], variances)
+
+    def output(inputs: tf.Tensor) -> tf.Tensor:
+        return network.run(inputs)[1]
+
+    some = inputs[: RECIPE.rows.costly]
+    categories = fit_categories(network.slots, some, output, setup.layout.variances)
     features = full_features(problem)._replace(categories=categories)
-    if setup.entries["process"].features.one_hot is None:
+    if (blank := setup.blank("process").features.one_hot) is None:
         return features
-    inputs, blank = problem.training_rows.inputs.numpy(), setup.blank("process").features.one_hot
-    one_hot = OneHot.of(inputs, setup.layout.ids, lambda x: network.run(x)[1], recipe.category_rows)
+    one_hot = OneHot.of(inputs.numpy(), setup.layout.ids, output)
     return features._replace(one_hot=one_hot or blank)
 
 
@@ -98,7 +101,7 @@ def statistics_of(setup: Setup, features: Features, rows: Rows) -> Sums:
     return quickly(Features.statistics, features, setup.likelihood.regressed(rows), setup.family)
 
 
-def _made(step: Step, found: Any) -> dict[str, Any]:
+def _made(step: Step, found: object) -> dict[str, object]:
     return found if isinstance(found, dict) else {step.block: found}
 
 
@@ -108,9 +111,9 @@ def fit(
     statistics: Sums,
     smoothing: Smoothing | None,
     sums: list[Sums] | None,
-) -> dict[str, Any]:
-    """The blocks, among what else the steps have made. A sample that is whole needs no `sums`."""
-    blocks: dict[str, Any] = {"features": features, "statistics": statistics}
+) -> Blocks:
+    """Runs the `STEPS`, and returns all that they made. `sums` are the smoother's, if it has any."""
+    blocks: dict[str, object] = {"features": features, "statistics": statistics}
     blocks |= {"smoothing": smoothing, "smoothed": smoothing and smoothing.fit(sums)}
     for step in STEPS:
         for name, block in _made(step, step.fit(problem, blocks)).items():
@@ -118,10 +121,10 @@ def fit(
     return blocks
 
 
-def update(setup: Setup, blocks: Blocks, added: Sums, arrival: Arrival) -> dict[str, Any]:
-    """The blocks that change, among what else the steps have made. `added` is of the new rows."""
+def update(setup: Setup, blocks: Blocks, added: Sums, arrival: Arrival) -> dict[str, object]:
+    """Runs the steps' updates, and returns all that they made. `added` sums the new rows."""
     sample = arrival.sample
-    new = {"statistics": blocks["statistics"].plus(added)}
+    new: dict[str, object] = {"statistics": blocks["statistics"].plus(added)}
     now = ChainMap(new, {"old": blocks, "arrival": arrival}, blocks)  # type: ignore[arg-type]
     for step in STEPS:
         if step.update and (block := step.update(setup, now, sample.rows)) is not None:
@@ -131,8 +134,9 @@ def update(setup: Setup, blocks: Blocks, added: Sums, arrival: Arrival) -> dict[
     return new
 
 
-def stand_in_sample(network: Network, rows: int, width: int) -> Sample:
+def stand_in_sample(network: Network, width: int) -> Sample:
     """Standard normal inputs with the network's own outputs as targets, for want of data."""
+    rows = RECIPE.rows.judged
     inputs = tf.random.stateless_normal([rows, width], (0, 4), dtype=tf.float64)
     units, mean = network.run(inputs)
     keys = tf.range(rows, dtype=tf.int64)
@@ -140,7 +144,7 @@ def stand_in_sample(network: Network, rows: int, width: int) -> Sample:
     return Sample.of(made_up)._replace(seen=0)
 
 
-def fit_from_weights(problem: Problem) -> dict[str, Any]:
+def fit_from_weights(problem: Problem) -> Blocks:
     """The paper's variance with no data: `s²` is the spread of the outputs on stand-in rows."""
     setup, features = problem.setup, choose_features(problem)
     nothing = statistics_of(setup, features, problem.training_rows.part(0, 0))

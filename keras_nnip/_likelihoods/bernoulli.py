@@ -1,13 +1,12 @@
 """Yes or no, for each output on its own: `p = sigmoid(logit)`."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.rows import Rows
 from keras_nnip._likelihoods import labels
 from keras_nnip._likelihoods.classifier import Classifier
+from keras_nnip._core.types import Distribution
 from keras_nnip._likelihoods.protocol import Bounds
 
 
@@ -36,5 +35,5 @@ class Bernoulli(Classifier):
     def log_odds(self, logits: tf.Tensor) -> tf.Tensor:
         return logits
 
-    def predictive(self, **parameters: tf.Tensor) -> Any:
+    def predictive(self, **parameters: tf.Tensor) -> Distribution:
         return labels.Bernoulli(**parameters)

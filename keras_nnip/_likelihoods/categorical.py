@@ -1,13 +1,12 @@
 """One of several classes: `p = softmax(logits)`."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.rows import Rows
 from keras_nnip._likelihoods import labels
 from keras_nnip._likelihoods.classifier import Classifier, odds_against, of_class
+from keras_nnip._core.types import Distribution
 from keras_nnip._likelihoods.protocol import Bounds
 
 
@@ -46,5 +45,5 @@ class Categorical(Classifier):
     def log_odds(self, logits: tf.Tensor) -> tf.Tensor:
         return -odds_against(logits)
 
-    def predictive(self, **parameters: tf.Tensor) -> Any:
+    def predictive(self, **parameters: tf.Tensor) -> Distribution:
         return labels.Categorical(**parameters)

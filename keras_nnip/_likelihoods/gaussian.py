@@ -1,12 +1,11 @@
 """Real targets: `y = f(x) + ε`."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.rounding import outer_bounds
 from keras_nnip._likelihoods.johnson_su import Warped
+from keras_nnip._core.types import Distribution
 from keras_nnip._likelihoods.protocol import Bounds, Likelihood
 
 
@@ -33,5 +32,5 @@ class Gaussian(Likelihood):
                 "Correct them, or widen the bounds, which are in the units of the network's output."
             )
 
-    def predictive(self, **parameters: tf.Tensor) -> Any:
+    def predictive(self, **parameters: tf.Tensor) -> Distribution:
         return Warped(**parameters)

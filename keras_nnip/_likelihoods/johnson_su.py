@@ -5,7 +5,7 @@ so that `loc` is the median and `scale` the slope there. A tail `t` of 0 gives t
 the skew `k` nears ±1 it becomes a log-normal.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -15,6 +15,7 @@ from tensorflow_probability.python.distributions.distribution import DiscreteDis
 
 from keras_nnip._core.distributions import TakesArrayIndices, align
 from keras_nnip._core.rounding import outward, rounding_error
+from keras_nnip._core.types import Array, Distribution
 
 # `T` divides by the tail. At this one it is `z`, to float32's precision.
 LEAST_TAIL = 1e-3
@@ -32,8 +33,8 @@ _PARAMETERS = (
 )
 
 
-def count_to_root(count: Any) -> Any:
-    """The scale on which a count's `W` lies."""
+def count_to_root(count: Array) -> tf.Tensor:
+    """The value of `W` that stands for a count."""
     return tf.sqrt(tf.nn.relu(count + COUNT_OFFSET))
 
 
@@ -41,14 +42,14 @@ def root_to_count(root: np.ndarray) -> np.ndarray:
     return np.maximum(root, 0) ** 2 - COUNT_OFFSET
 
 
-def warp(z: Any, scale: tf.Tensor, tail: tf.Tensor, skew: tf.Tensor) -> tf.Tensor:
+def warp(z: tf.Tensor | float, scale: tf.Tensor, tail: tf.Tensor, skew: tf.Tensor) -> tf.Tensor:
     """`scale T(z)`, by the ops that LiteRT and ONNX have: `sinh = tanh cosh` is exact near 0."""
     angle = tail * z
     sinh = tf.tanh(angle) * (tf.exp(angle) + tf.exp(-angle)) / 2
     return scale / tail * sinh * (1 + skew * tf.tanh(angle / 2))
 
 
-def unwarp(error: Any, scale: Any, tail: Any, skew: Any) -> tuple[tf.Tensor, tf.Tensor]:
+def unwarp(error: Array, scale: Array, tail: Array, skew: Array) -> tuple[tf.Tensor, tf.Tensor]:
     """The `z` at which `warp` gives `error`, and its slope there."""
     shifted, rest = tail * error / scale + skew, 1 - tf.square(skew)
     z = (tf.asinh(shifted * tf.math.rsqrt(rest)) - tf.atanh(skew)) / tail
@@ -56,18 +57,19 @@ def unwarp(error: Any, scale: Any, tail: Any, skew: Any) -> tuple[tf.Tensor, tf.
 
 
 def mean_less_median(scale: tf.Tensor, tail: tf.Tensor, skew: tf.Tensor) -> tf.Tensor:
-    """Of `W`."""
+    """`E[W] - loc = scale k (exp(t²/2) - 1) / t`."""
     return scale * skew * (tf.exp(tf.square(tail) / 2) - 1) / tf.maximum(tail, LEAST_TAIL)
 
 
 def latent_variance(scale: tf.Tensor, tail: tf.Tensor, skew: tf.Tensor) -> tf.Tensor:
-    """Of `W`. `tanh` gives `exp(t²) - 1` without cancelling, by ops that every export has."""
+    """`Var[W] = scale² r (1 + r (1 + k²) / 2) / t²`, where `r = exp(t²) - 1`."""
     square = tf.square(tf.maximum(tail, LEAST_TAIL))
+    # This form of `r` does not cancel, and uses only ops that every export has.
     rise = tf.tanh(square / 2) * (tf.exp(square) + 1)
     return tf.square(scale) * rise / square * (1 + rise * (1 + tf.square(skew)) / 2)
 
 
-def _standard_normal(dtype: tf.DType = tf.float64) -> Any:
+def _standard_normal(dtype: tf.DType = tf.float64) -> Distribution:
     return tfp.distributions.Normal(tf.zeros([], dtype), 1)
 
 
@@ -81,11 +83,15 @@ def _log_between(low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
 
 
 class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistribution):
-    """`Y = clip(W, low, high)`. `log_prob` is a log mass on a bound or an edge, else a log density.
+    """A real target's distribution. Three monotone maps take `W` to the target `Y`, in turn:
 
-    Before that, all `W` from an edge to its gap beyond become the edge, and those further out move
-    in by the gap. Gaps of 0 change nothing, and a missing edge has the other's value. And before
-    that, `W` is stretched by a slope beyond each knee. Slopes of 1 change nothing.
+    1. Beyond each knee, `W` is stretched by a slope. That gives wild targets their tail.
+    2. All values from an edge to its gap beyond become the edge, and those further out move in.
+       That gives a point mass to a least or greatest target that many rows share.
+    3. The result is clipped to `low` and `high`.
+
+    Slopes of 1 and gaps of 0 change nothing, and a missing edge has the other's value. `log_prob`
+    is a log mass on a bound or an edge, and elsewhere a log density.
     """
 
     _wide = tf.float64  # for scores and moments
@@ -130,7 +136,7 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
         )
 
     @classmethod
-    def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
+    def _parameter_properties(cls, dtype: tf.DType, num_classes: None = None) -> dict[str, object]:
         return {name: tfp.util.ParameterProperties() for name in _PARAMETERS}
 
     def _event_shape(self) -> tf.TensorShape:
@@ -140,10 +146,12 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
         return tf.zeros([0], tf.int32)
 
     def _widened(self) -> list[tf.Tensor]:
+        """The four parameters of `W`, in the dtype of scores and moments."""
         values = self.loc, self.scale, tf.maximum(self.tail, LEAST_TAIL), self.skew
         return [tf.cast(value, self._wide) for value in values]
 
-    def _latent(self, z: Any) -> tf.Tensor:
+    def _latent(self, z: tf.Tensor | float) -> tf.Tensor:
+        """`W` at the normal score `z`, stretched beyond the knees."""
         w = self.loc + warp(z, self.scale, tf.maximum(self.tail, LEAST_TAIL), self.skew)
         w = tf.maximum(w, self._upper_knee + self._upper_slope * (w - self._upper_knee))
         return tf.minimum(w, self._lower_knee + self._lower_slope * (w - self._lower_knee))
@@ -164,7 +172,7 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
         z, slope = unwarp(w - loc, scale, tail, skew)
         return tf.where(infinite, latent, z), slope * stretch
 
-    def _at_score(self, z: Any) -> tf.Tensor:
+    def _at_score(self, z: tf.Tensor | float) -> tf.Tensor:
         """The quantile at `Φ(z)`. Infinite scores give the bounds."""
         w, lower, upper = self._latent(z), self._lower_edge, self._upper_edge
         below = tf.minimum(w - lower + self._lower_gap, 0)
@@ -194,8 +202,10 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
         low, high = self.low, self.high
         return _ends(below, y <= low, y > high), _ends(up_to, y < low, y >= high)
 
-    def _interval(self, low: Any, high: Any, limits: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        """The quantiles at two scores, rounded outward. `limits` are the bounds, so rounded too."""
+    def _interval(
+        self, low: tf.Tensor, high: tf.Tensor, limits: Array
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The quantiles at two normal scores, rounded outward. `limits` are the rounded bounds."""
         low, high = self._at_score(low), self._at_score(high)
         (lower, upper), (least, most) = self._rounded(low, high), limits
         return (
@@ -206,19 +216,19 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
     def _rounded(self, low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return outward(low, high)
 
-    def _target(self, y: Any) -> tf.Tensor:
-        """One that lay on a bound before it was rounded to float32 is back on it."""
+    def _target(self, y: Array) -> tf.Tensor:
+        """`y` in our shape and dtype. If float32 had moved it off a bound, it is put back on it."""
         y = align(y, self.loc)
         for bound in (self.low, self.high) if self.dtype == tf.float64 else ():
             y = tf.where(y == tf.cast(tf.cast(bound, tf.float32), tf.float64), bound, y)
         return y
 
-    def _scores(self, y: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    def _scores(self, y: Array) -> tuple[tf.Tensor, tf.Tensor]:
         """`Φ⁻¹(P(Y < y))` and `Φ⁻¹(P(Y ≤ y))`."""
         below, up_to = self._exact_scores(self._target(y))
         return tf.cast(below, self.dtype), tf.cast(up_to, self.dtype)
 
-    def _of_score(self, function: Any, y: tf.Tensor, sign: int = 1) -> tf.Tensor:
+    def _of_score(self, function: Callable, y: tf.Tensor, sign: int = 1) -> tf.Tensor:
         return tf.cast(function(sign * self._exact_scores(self._target(y))[1]), self.dtype)
 
     def _cdf(self, y: tf.Tensor) -> tf.Tensor:
@@ -250,7 +260,7 @@ class Warped(TakesArrayIndices, tfp.distributions.AutoCompositeTensorDistributio
     def _quantile(self, level: tf.Tensor) -> tf.Tensor:
         return self._at_score(tf.math.ndtri(level))
 
-    def _sample_n(self, n: tf.Tensor, seed: Any = None) -> tf.Tensor:
+    def _sample_n(self, n: tf.Tensor, seed: object = None) -> tf.Tensor:
         zeros = tf.zeros(self.batch_shape_tensor(), self.dtype)
         return self._at_score(tfp.distributions.Normal(zeros, 1).sample(n, seed))
 
@@ -368,7 +378,7 @@ class WarpedCount(DiscreteDistributionMixin, Warped):
     The mixin tells a TFP bijector that `log_prob` is a mass, which takes no Jacobian.
     """
 
-    def _at_score(self, z: Any) -> tf.Tensor:
+    def _at_score(self, z: tf.Tensor | float) -> tf.Tensor:
         count = tf.math.ceil(tf.square(tf.nn.relu(self._latent(z))) - (COUNT_OFFSET + 0.5))
         # Adding 0 turns the -0 of `ceil` into 0.
         return tf.minimum(tf.maximum(count, self.low), self.high) + 0.0
@@ -380,7 +390,7 @@ class WarpedCount(DiscreteDistributionMixin, Warped):
         return tf.minimum(tf.maximum(count, self.low), self.high)
 
     def _rounded(self, low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """It moves only counts of millions."""
+        """The whole numbers within the rounded ends. Only counts of millions are moved."""
         low, high = outward(low, high)
         return tf.math.ceil(low), tf.floor(high)
 

@@ -1,10 +1,9 @@
 """A classifier's predictive distributions: TFP's, which here take labels as `fit` does."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
+from numpy.typing import ArrayLike
 
 from keras_nnip._core.distributions import TakesArrayIndices, align, without_spare_axis
 
@@ -12,12 +11,12 @@ from keras_nnip._core.distributions import TakesArrayIndices, align, without_spa
 class _TakesLabels(TakesArrayIndices):
     """TFP would convert an array to its own integer dtype, and so cut soft labels down to 0."""
 
-    def log_prob(self, value: Any, name: str = "log_prob", **kwargs: Any) -> tf.Tensor:
+    def log_prob(self, value: ArrayLike, name: str = "log_prob", **kwargs: object) -> tf.Tensor:
         value = tf.convert_to_tensor(value)
         value = value if value.dtype.is_floating else tf.cast(value, tf.int32)
         return super().log_prob(value, name, **kwargs)  # type: ignore[misc]
 
-    def prob(self, value: Any, name: str = "prob", **kwargs: Any) -> tf.Tensor:
+    def prob(self, value: ArrayLike, name: str = "prob", **kwargs: object) -> tf.Tensor:
         return tf.exp(self.log_prob(value, name, **kwargs))
 
 

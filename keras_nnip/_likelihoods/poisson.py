@@ -1,12 +1,11 @@
 """Counts, with a network that outputs their mean. They may vary more, or less, than a Poisson's."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
 from keras_nnip._likelihoods.gaussian import Gaussian
 from keras_nnip._likelihoods.johnson_su import WarpedCount
+from keras_nnip._core.types import Distribution
 from keras_nnip._likelihoods.protocol import Bounds
 
 
@@ -29,5 +28,5 @@ class Poisson(Gaussian):
         low, high = np.array(bounds)
         return np.stack([np.ceil(np.maximum(low, 0)), np.floor(high)])
 
-    def predictive(self, **parameters: tf.Tensor) -> Any:
+    def predictive(self, **parameters: tf.Tensor) -> Distribution:
         return WarpedCount(**parameters)

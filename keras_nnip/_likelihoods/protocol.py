@@ -1,12 +1,12 @@
 """The observation model: what a target may be, and its distribution given some parameters."""
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.rows import Rows
+from keras_nnip._core.types import Distribution
 
 # The least and the greatest target of each output, infinite where there is no bound.
 Bounds = tuple[tuple[float, ...], tuple[float, ...]]
@@ -34,7 +34,7 @@ class Likelihood(ABC):
         return np.array(bounds)
 
     @abstractmethod
-    def predictive(self, **parameters: tf.Tensor) -> Any:
+    def predictive(self, **parameters: tf.Tensor) -> Distribution:
         """The TFP distribution of the target, from parameters that all have one shape."""
 
     def regressed(self, rows: Rows) -> Rows:

@@ -12,6 +12,7 @@ from keras_nnip._core.arithmetic import matmul
 from keras_nnip._core.blends import BLENDED_ROWS, blends
 from keras_nnip._core.distances import distances, nearest_rows
 from keras_nnip._core.linalg import pad_to
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.inducing import at_points
 from keras_nnip._gp.kernels import PLAIN_MATERN, matern32
@@ -46,11 +47,11 @@ def _means(
     return members @ rows / totals[:, None], totals
 
 
-def k_means(rows: np.ndarray, count: int, steps: int) -> tuple[np.ndarray, np.ndarray]:
+def k_means(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """At most `count` centres and their counts, by Lloyd's steps from the first of the rows."""
     rough, centres, counts = rows.astype("float32"), rows[:count], np.ones(len(rows))
     totals = counts
-    for _ in range(steps if len(rows) > count else 0):
+    for _ in range(RECIPE.common.rounds if len(rows) > count else 0):
         at = centres.astype("float32")
         nearest = np.argmax(rough @ at.T - np.sum(at**2, 1) / 2, 1)
         centres, totals = _means(rows, counts, nearest)
@@ -58,10 +59,10 @@ def k_means(rows: np.ndarray, count: int, steps: int) -> tuple[np.ndarray, np.nd
 
 
 def summarised(
-    rows: Rows, directions: np.ndarray, count: int, steps: int, reach: float | None = None
+    rows: Rows, directions: np.ndarray, count: int, reach: float | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """`k_means`, with a blend in place of each centre that would show its few rows."""
-    centres, counts = k_means(directions, count, steps)
+    centres, counts = k_means(directions, count)
     if len(few := np.flatnonzero(counts < BLENDED_ROWS)):
         members = nearest_rows(centres[few], directions, 1, among=False)[:, 0]
         centres = np.array(centres)
@@ -139,15 +140,15 @@ def class_means(gaps: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
     return matmul(matern32(gaps, 1.0), weights)
 
 
-def fit_class_weights(
-    centres: Centres, inputs: np.ndarray, classes: sparse.csr_array, ridge: float
-) -> tf.Tensor:
-    """Those of `class_means`, with the centres as the GP's points."""
+def fit_class_weights(centres: Centres, inputs: np.ndarray, classes: sparse.csr_array) -> tf.Tensor:
+    """The weights of `class_means`, with the centres as the GP's points."""
     if not classes.nnz:
         return tf.zeros([len(centres.counts), classes.shape[1]], tf.float64)
     points = centres.inputs.numpy()[:, centres.counts.numpy() > 0]
     gp = SparseGP(PLAIN_MATERN, at_points(PLAIN_MATERN, 1.0, points.T)).for_many_rows()
     design = gp.design(tf.constant(inputs))
     sums = gp.finished(Sums.of(design, classes.toarray(), tf.ones_like(design[:, :1])))
-    weights = gp.weights(Solver(sums.gram).solve(sums.cross, np.array([ridge])))
+    weights = gp.weights(
+        Solver(sums.gram).solve(sums.cross, np.array([RECIPE.novelty.class_ridge]))
+    )
     return pad_to(weights, len(centres.counts), classes.shape[1])

@@ -1,13 +1,11 @@
 """The block "novelty". Without it, novelty is the GP's posterior variance over its prior's."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 from scipy import sparse
 
 from keras_nnip._core.layout import MAX_AXES, Blocks, Layout
-from keras_nnip._core.recipe import NoveltyRecipe
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Moments
@@ -55,38 +53,39 @@ def _classes(setup: Setup, rows: Rows) -> sparse.csr_array:
 
 
 def fit(problem: Problem, blocks: Blocks) -> NoveltyScore | None:
-    setup, rows, recipe = problem.setup, problem.distinct_rows, problem.recipe.novelty
-    if not applies(setup.layout, setup.likelihood) or rows.size < recipe.least_rows:
+    setup, rows, recipe = problem.setup, problem.distinct_rows, RECIPE.novelty
+    if not applies(setup.layout, setup.likelihood) or rows.size < RECIPE.rows.least:
         return None
     process, (slots, added_slots) = blocks["process"], centre_counts(setup.layout)
-    scales: tuple[Any, Any] = np.asarray(process.features.metric.scale), 1.0
-    normalisers = tuple(
-        fit_normaliser(np.asarray(x), scale, recipe.lift)
-        for x, scale in zip(_read(setup, rows), scales, strict=True)
+    inputs, units = map(np.asarray, _read(setup, rows))
+    scale = np.asarray(process.features.metric.scale)
+    normalisers = (
+        fit_normaliser(inputs, scale, recipe.lift),
+        fit_normaliser(units, 1.0, recipe.lift),
     )
     directions = np.hstack(directions_of(normalisers, *_read(setup, rows)))
     classes = _classes(setup, rows)
-    width = direction_width(len(scales[0]))
+    width = direction_width(len(scale))
 
     def summary(index: np.ndarray) -> tuple[Centres, tf.Tensor]:
-        """At most half as many centres as rows, so that few of them are a single row."""
+        """The centres of some rows, at most one for two of them, and the class weights there."""
         count = min(slots, len(index) // 2)
-        found = summarised(rows.take(index), directions[index], count, recipe.lloyd_steps)
+        found = summarised(rows.take(index), directions[index], count)
         centres = Centres.of(*found, width, slots)
         inputs = directions[index, :width]
-        return centres, fit_class_weights(centres, inputs, classes[index], recipe.class_ridge)
+        return centres, fit_class_weights(centres, inputs, classes[index])
 
     everything = np.arange(rows.size)
     centres, class_weights = summary(everything)
     validated, folds = [], []
     if problem.validation_rows is not None:
-        validation = problem.validation_rows.part(0, recipe.ordinary_rows)
+        validation = problem.validation_rows.part(0, RECIPE.rows.judged)
         variance = process.moments(setup.family, validation).novelty
         unseen = directions_of(normalisers, *_read(setup, validation))
         validated = [signals_of(centres, class_weights, unseen, variance)]
-    if problem.validation_rows is None or problem.validation_rows.size < recipe.enough_rows:
-        size = min(rows.size // recipe.folds, recipe.fold_rows)
-        last = rows.last(size * min(recipe.folds, -(-recipe.fold_rows // size)))
+    if problem.validation_rows is None or problem.validation_rows.size < RECIPE.rows.enough:
+        size = min(rows.size // recipe.folds, RECIPE.rows.costly)
+        last = rows.last(size * min(recipe.folds, -(-RECIPE.rows.costly // size)))
         variance = process.left_out(setup.family, last)[1].numpy()
         for fold in everything[-last.size :].reshape(-1, size):
             unseen = Directions.split(directions[fold], width)
@@ -112,13 +111,13 @@ def update(setup: Setup, blocks: Blocks, rows: Rows) -> NoveltyScore | None:
         return None
     block = blocks["novelty"]
     directions = np.hstack(directions_of(block.normalisers, *_read(setup, rows)))
-    count, steps = 4 * len(block.added.counts), NoveltyRecipe().lloyd_steps
-    new = summarised(rows, directions, count, steps, block.standardiser.usual_distance)
+    count = 4 * len(block.added.counts)
+    new = summarised(rows, directions, count, block.standardiser.usual_distance)
     return block._replace(added=block.added.plus(new))
 
 
 def novelty(setup: Setup, blocks: Blocks, rows: Query | Rows, moments: Moments) -> tf.Tensor:
-    """`[N, 1]`, from 0 to 1."""
+    """The rows' novelty `[N, 1]`, from 0 to 1."""
     if not applies(setup.layout, setup.likelihood):
         return moments.novelty
     block, categories = blocks["novelty"], blocks["process"].features.categories
@@ -134,7 +133,7 @@ def left_out(problem: Problem, blocks: Blocks) -> tf.Tensor:
     """`[n, 1]`: the novelty of some training rows, had they not been seen."""
     if _present(blocks):
         return blocks["novelty"].left_out
-    rows = problem.distinct_rows.last(problem.recipe.novelty.ordinary_rows)
+    rows = problem.distinct_rows.last(RECIPE.rows.judged)
     return blocks["process"].left_out(problem.setup.family, rows)[1]
 
 

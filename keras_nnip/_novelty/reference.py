@@ -7,7 +7,7 @@ import tensorflow as tf
 from scipy import special, stats
 
 from keras_nnip._core.layout import Blocks
-from keras_nnip._core.recipe import NoveltyRecipe
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rounding import with_margin
 from keras_nnip._core.rows import Rows, row_keys
 from keras_nnip._core.sample import SAMPLE_SIZE, Sample
@@ -15,8 +15,6 @@ from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._novelty import fit as novelty
 
 NOVELTIES = 1024
-# How many standard errors above the natural rate of repeats are too many.
-_SURPRISE = 4
 _ALL = 2.0**52  # a reach beyond every hash
 
 
@@ -79,7 +77,7 @@ class Keys(NamedTuple):
         size = float(self.count) + 1
         rate = min(float(self.natural_rate) + 1 / size, 1)
         error = np.sqrt(judged * rate * (1 - rate) * (1 + judged / size))
-        return bool(repeats > judged * rate + _SURPRISE * error)
+        return bool(repeats > judged * rate + RECIPE.common.surprise * error)
 
 
 class Reference(NamedTuple):
@@ -121,14 +119,14 @@ def _novelty(setup: Setup, blocks: Blocks, rows: Rows) -> np.ndarray:
 
 
 def _just_above(novelties: np.ndarray) -> np.ndarray:
-    """So that an input that comes again ties with its copies, whatever its last bit."""
+    """Adds a margin, so that an input that comes again ties with its copies in every last bit."""
     logits = special.logit(novelties.clip(1e-30, 1))
     values, counts = np.unique(logits, return_counts=True)
     return np.repeat(special.expit(with_margin(values, counts)), counts)
 
 
 def _input_keys(problem: Problem) -> Keys:
-    """Of the samples' rows. Inputs also repeat where whole rows do not."""
+    """The hashes of the samples' inputs, which may repeat where whole rows do not."""
     samples = [each for each in (problem.training, problem.validation) if each and each.seen]
     if not samples:
         return Keys.of(None)
@@ -141,11 +139,12 @@ def _input_keys(problem: Problem) -> Keys:
 
 
 def fit(problem: Problem, blocks: Blocks) -> Reference:
-    rows, recipe = problem.validation_rows, problem.recipe.novelty
+    rows, enough = problem.validation_rows, RECIPE.rows.enough
     values = np.zeros(0) if rows is None else _just_above(_novelty(problem.setup, blocks, rows))
-    if len(values) < recipe.enough_rows:
+    if len(values) < enough:
+        # Too few validation rows are made up for by left-out training rows, a few for each.
         left_out = np.ravel(novelty.left_out(problem, blocks))
-        wanted = recipe.stand_ins_per_row * (recipe.enough_rows - len(values))
+        wanted = (RECIPE.novelty.folds - 1) * (enough - len(values))
         count = len(left_out) if rows is None else min(len(left_out), wanted)
         values = np.r_[values, _thinned(left_out, count)]
     keys = Keys.of(problem.training), Keys.of(problem.validation)
@@ -162,16 +161,15 @@ def updated(setup: Setup, old: Blocks, new: Blocks, sample: Sample, seen: int) -
     # that many updates of one row add up to the same.
     rng, size = np.random.default_rng(seen), min(NOVELTIES, len(values) + rows.size)
     count = int(size * sample.seen / (seen + sample.seen) + rng.random())
-    recipe = NoveltyRecipe()
-    many = rows.size >= recipe.enough_rows / 2
+    many = rows.size >= RECIPE.rows.enough / 2
     if not count and not many and size == len(values):
         return reference
     fresh = np.ravel(novelty.left_out_of(setup, new, rows))
     if many:
         formerly = _novelty(setup, old, rows)
         # More rows like the old ones make the old ones more familiar too.
-        if stats.ks_2samp(formerly, values, method="asymp").pvalue > recipe.alike_p_value:
-            now, before = (np.quantile(v, recipe.alike_quantile) for v in (fresh, formerly))
+        if stats.ks_2samp(formerly, values, method="asymp").pvalue > RECIPE.common.p_value:
+            now, before = (np.quantile(v, 1 - RECIPE.shares.minor) for v in (fresh, formerly))
             values = values * min(1, now / before)
     parts = zip((values, fresh), (size - count, count), strict=True)
     novelties, size = _stored(np.concatenate([rng.choice(v, n, n > len(v)) for v, n in parts]))

@@ -4,14 +4,15 @@ Its variance is about `φ μ + α μ² + v`: a Poisson's, a spread of the rate, 
 median of its root is then solved for, so that the mean is `μ` however rare the count is.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from scipy import optimize
 
 from keras_nnip._core.devices import on_cpu
-from keras_nnip._core.recipe import OffsetRecipe
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.process import Moments
 from keras_nnip._likelihoods.johnson_su import COUNT_OFFSET, WarpedCount, warp
@@ -64,7 +65,7 @@ def median_root(mean: tf.Tensor, scale: tf.Tensor, tail: tf.Tensor, skew: tf.Ten
 
 
 class CountTerms(NamedTuple):
-    """Each `[N, K]`."""
+    """What the rows' parameters are made of, each `[N, K]`."""
 
     network: tf.Tensor
     normal: Moments
@@ -87,7 +88,7 @@ class Counts(NamedTuple):
     follows: tf.Tensor  # 1 if the smoother gives the mean at revisited places, and `v` knows it
 
     def mean_and_variance(self, terms: CountTerms) -> tuple[tf.Tensor, tf.Tensor]:
-        """`μ` and `v`."""
+        """The count's mean `μ`, and the variance `v` of that mean's own error."""
         network, normal = tf.nn.relu(terms.network), terms.normal
         change = self.process_weight * (1 - normal.excess_share) * terms.process_offset
         change += self.smoother_weight * terms.correction
@@ -125,8 +126,10 @@ _TERMS = CountTerms(_MATRIX, Moments._make(len(Moments._fields) * [_MATRIX]), *3
 
 
 @tf.function(input_signature=[*4 * [_MATRIX], _TERMS], autograph=False)
-def _nll(values: Any, bounds: Any, target: Any, weight: Any, terms: Any) -> list[tf.Tensor]:
-    """With its gradient in `values`, the fields of `Counts`. One graph serves all fits."""
+def _nll(
+    values: tf.Tensor, bounds: tf.Tensor, target: tf.Tensor, weight: tf.Tensor, terms: CountTerms
+) -> list[tf.Tensor]:
+    """The negative log likelihood, and its gradient in the `values`, which are `Counts`' fields."""
     with tf.GradientTape() as tape:
         tape.watch(values)
         found = Counts._make(tf.unstack(values, len(Counts._fields))).parameters(terms)
@@ -137,22 +140,18 @@ def _nll(values: Any, bounds: Any, target: Any, weight: Any, terms: Any) -> list
 
 @on_cpu
 def fit_counts(
-    recipe: OffsetRecipe,
-    rows: Rows,
-    terms: CountTerms,
-    bounds: np.ndarray,
-    prior: Counts,
-    sd: Counts,
+    rows: Rows, terms: CountTerms, bounds: np.ndarray, prior: Counts, prior_sds: Sequence[float]
 ) -> Counts:
-    """By penalised likelihood. Where the prior's `sd` is 0, it stays as it is."""
-    centre, sds = np.array(prior), np.array(sd)[:, None]
+    """The most probable `Counts`, under a Normal prior. A field whose sd is 0 stays as it is."""
+    centre, sds = np.array(prior), np.array(prior_sds)[:, None]
     given = bounds, rows.target, rows.relative_weight() * rows.presence, terms
 
     def cost(at: np.ndarray) -> tuple[float, np.ndarray]:
         total, gradient = _nll(centre + sds * at.reshape(centre.shape), *given)
         return float(total) + at @ at / 2, np.nan_to_num(np.ravel(sds * gradient)) + at
 
-    limits, options = centre.size * [(-recipe.most_sds, recipe.most_sds)], {"maxfun": recipe.steps}
+    most = RECIPE.common.outlying_sds
+    limits, options = centre.size * [(-most, most)], {"maxfun": RECIPE.common.search_steps}
     best = optimize.minimize(
         cost, np.zeros(centre.size), jac=True, bounds=limits, tol=1e-6, options=options
     )

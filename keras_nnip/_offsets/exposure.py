@@ -37,7 +37,7 @@ class Exposure(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows, known_noise: bool, rectified: bool) -> "Exposure":
-        """The power of greatest likelihood. Where the rows cannot tell, it is a count's: a half."""
+        """Fits the power by maximum likelihood. If the rows cannot tell, it is a count's: a half."""
         size, squares = np.abs(rows.query.factor), np.square(rows.closest(rows.mean) - rows.mean)
         known = rows.relative_weight() * rows.exact
         weight = known * ~_idle(rows, rectified)
@@ -65,7 +65,7 @@ class Exposure(NamedTuple):
         )
 
     def noise_sd(self, factor: tf.Tensor) -> tf.Tensor:
-        """`s(e)`."""
+        """`s(e)`, the noise's sd at these factors over that of the rest."""
         size = tf.abs(factor)
         grown = tf.exp(self.log_unit + self.power * tf.math.log(size + _TINY))
         grown *= 1 - tf.sign(self.power) * (1 - tf.sign(size))
@@ -90,7 +90,7 @@ class Exposure(NamedTuple):
         return rows._replace(mean=mean, target=target, floor=floor)
 
     def scaled(self, moments: Moments, factor: tf.Tensor) -> Moments:
-        """Those of the whole prediction, from those of `g`."""
+        """The moments of the whole prediction, from the moments of `g`."""
         square, noise_square = tf.square(factor), tf.square(self.noise_sd(factor))
         # `s` was fitted to whole errors, so what `e` takes from their usual part is noise.
         usual = moments.epistemic - moments.excess - moments.unknown

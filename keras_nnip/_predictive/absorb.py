@@ -1,7 +1,7 @@
 """Moves the centre by new rows, by recursive least squares."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -10,13 +10,14 @@ from keras_nnip._core.blends import blends
 from keras_nnip._core.graphs import quickly
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.linalg import gram_matrix, pad_to
-from keras_nnip._core.recipe import SmootherRecipe
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rows import Rows, weighted_mean
 from keras_nnip._gp.problem import Setup
 from keras_nnip._gp.process import Features
 from keras_nnip._gp.solver import Solver
 from keras_nnip._gp.sparse import Sums
 from keras_nnip._predictive.regression import LocationScale, latent
+from keras_nnip._predictive.ridge import RidgeSearch
 
 
 def _measured(parts: tuple[LocationScale, Features], rows: Rows, counts: bool) -> list[tf.Tensor]:
@@ -39,12 +40,8 @@ def _measured(parts: tuple[LocationScale, Features], rows: Rows, counts: bool) -
     return [embedded, rows.sum_weight * features.weight_scale, tf.concat(wanted, 1)]
 
 
-def _ridge(
-    recipe: SmootherRecipe,
-    solver: Solver,
-    cross: tf.Tensor,
-    ridge: np.ndarray,
-    evidence: np.ndarray,
+def _raised_ridge(
+    solver: Solver, cross: tf.Tensor, ridge: np.ndarray, evidence: np.ndarray
 ) -> np.ndarray:
     """The least ridge from this one up that the rows' evidence allows, and its penalised residual.
 
@@ -52,13 +49,18 @@ def _ridge(
     never falls: the sums are of blends, which lack the fine detail that would then be fitted.
     """
     (residual, rows), values = evidence, solver.spectrum[0].numpy()[None]
-    ridges = np.maximum(np.c_[list(recipe.ridges)], ridge)[:, None]  # [R, 1, K]
+    ridges = np.maximum(np.c_[list(RECIPE.common.ridges)], ridge)[:, None]  # [R, 1, K]
     explained = np.sum(np.square(solver.rotated(cross)) / (values + ridges), 1)
     residuals = np.maximum(residual + explained[0] - explained, 1e-300)
     costs = rows * np.log(residuals) + np.log1p(values / ridges).sum(1)
-    margin = recipe.evidence_margin[0] + recipe.evidence_margin[1] * rows
-    best = np.argmax(costs <= costs.min(0) + margin, 0)
+    in_all, for_a_row = RECIPE.smoother.evidence_margin
+    best = np.argmax(costs <= costs.min(0) + in_all + for_a_row * rows, 0)
     return np.take_along_axis(np.stack([ridges[:, 0], residuals]), best[None, None], 1)[:, 0]
+
+
+def _has_grown(before: float, now: float) -> bool:
+    """Whether the count of rows has passed one of some marks, which are a tenth apart."""
+    return bool(np.ptp(np.log([before, now]) // RECIPE.shares.minor))
 
 
 class Absorbed(NamedTuple):
@@ -74,19 +76,19 @@ class Absorber(NamedTuple):
 
     @classmethod
     def of(cls, setup: Setup, blocks: Blocks) -> "Absorber | None":
-        """None for a head that has no centre of its own."""
+        """The absorber of a head's blocks, or None if the head has no centre of its own."""
         if setup.entries["gram"] is None:
             return None
         block, features = blocks["predictive"], blocks["process"].features
         return cls(block, features, setup.likelihood.counts) if np.any(block.target_sd) else None
 
     def sums(self, rows: Rows) -> Sums:
-        """Of rows that are too many for a sample."""
+        """The smoother's sums over new rows, for when those are too many for one sample."""
         embedded, weight, errors = quickly(_measured, self[:2], rows, self.counts)
         return Sums.of(self.block.smoother.in_use(many_rows=True).design(embedded), errors, weight)
 
     def with_evidence(self, rows: Rows, total: float) -> LocationScale:
-        """For a block that has just been fitted to `total` rows like these."""
+        """Records the penalised residual of a block that was just fitted to `total` such rows."""
         block, basis = self.block, self.block.smoother.in_use()
         errors = _measured(self[:2], rows, self.counts)[2][:, : len(block.ridge)]
         own = basis.coefficients(block.weights[:, : len(block.ridge)])
@@ -99,14 +101,14 @@ class Absorber(NamedTuple):
         gram: tf.Tensor,
         rows: Rows,
         sums: Sums | None = None,
-        outputs: np.ndarray | bool = True,
-        recipe: SmootherRecipe | None = None,
-        seldom: Sequence[tuple[np.ndarray, Any]] = (),
+        retunes: bool = False,
+        seldom: Sequence[tuple[np.ndarray, RidgeSearch]] = (),
     ) -> Absorbed:
-        """Only the `outputs` that are True move. With a `recipe`, the ridge may change.
+        """Moves the centre by `(G + G_new + ρI)⁻¹ Φᵀ r`, for the new rows' residuals `r`.
 
-        `rows` are all the new ones, or else a sample of those in `sums`. Far ones bring points.
-        `seldom` is `Centre.seldom_known`. Without it, such outputs move less than they should.
+        `rows` are all the new ones, or else a sample of those in `sums`. Far ones bring points of
+        their own. With `retunes`, the ridge may rise. `seldom` is `Centre.seldom_known`, without
+        which such outputs move less than they should.
         """
         block, old, ridge = self.block, self.block.smoother, np.asarray(self.block.ridge)
         embedded, weight, errors = quickly(_measured, self[:2], rows, self.counts)
@@ -130,17 +132,12 @@ class Absorber(NamedTuple):
         residual = residual + total.squares[:count] - np.sum(means * moved, 0)[:count]
         evidence = np.stack([residual, before + total.rows]) * (before > 0)
         # The spectrum is slow, so the ridge is chosen again only when the rows have grown enough.
-        if (
-            recipe
-            and before[0]
-            and np.ptp(np.log([before[0], evidence[1, 0]]) // recipe.ridge_growth)
-        ):
+        if retunes and before[0] and _has_grown(before[0], evidence[1, 0]):
             was = basis.coefficients(block.weights[:, :count])
             now = was + means[:, :count]
             all_cross = solver.gram @ now + ridge * now
-            ridge, evidence[0] = _ridge(recipe, solver, all_cross, ridge, evidence)
+            ridge, evidence[0] = _raised_ridge(solver, all_cross, ridge, evidence)
             means[:, :count] = solver.solve(all_cross, ridge) - was
-        means *= np.r_[np.broadcast_to(outputs, ridge.shape), np.ones(3 * count)]
         # The Gram matrix and `revisited` would show a far row by itself, so they get the blends.
         gram, revisited = gram + hidden.gram, (cross + hidden.cross)[:, -1:]
         if np.any(revisited):

@@ -1,13 +1,13 @@
 """A regression's two distributions at some rows: `predictive()`, and the Normal made from it."""
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.graphs import if_any
 from keras_nnip._core.rows import Query, Rows
+from keras_nnip._core.types import Distribution
 from keras_nnip._gp.problem import Setup
 from keras_nnip._gp.process import GaussianProcess, Moments
 from keras_nnip._likelihoods.johnson_su import Warped, latent_variance, mean_less_median
@@ -16,7 +16,10 @@ from keras_nnip._predictive.split import Spread
 
 
 class Answers:
-    """Each is computed when first read. With no `block`, both are the first GP's Normal."""
+    """`predictive` and `normal` are computed when first read.
+
+    A head with no `block` has only the first GP, whose Normal then serves as both.
+    """
 
     def __init__(
         self,
@@ -27,7 +30,7 @@ class Answers:
         gp: Moments | None = None,
         terms: Terms | None = None,
     ) -> None:
-        """`gp` are the `process`'s moments, if they are at hand. `terms` replace the block's."""
+        """`gp` saves computing the first GP's moments again. `terms` are for rows left out."""
         self.setup, self.block, self.rows = setup, block, rows
         self._counts = setup.likelihood.counts
         self.gp = gp or process.moments(setup.family, rows)
@@ -49,36 +52,41 @@ class Answers:
 
     @cached_property
     def parameters(self) -> dict[str, tf.Tensor]:
-        """Those of `predictive()`."""
+        """The arguments of `predictive()`'s distribution, with its tails and edges."""
         if self.block is None:
             return self.shape
         return self._with_edges(self.block.tails.added(self.shape), self.block.tails.scores)
 
     @cached_property
-    def predictive(self) -> Any:
+    def predictive(self) -> Distribution:
         return self.setup.likelihood.predictive(**self.parameters)
 
     @cached_property
     def spread(self) -> Spread:
-        """Without the wild targets, for which a Normal has no room."""
+        """The mean and variance of `predictive()`, without its tails of wild targets."""
         shape, block, mean = self.shape, self.block, self.rows.mean
         assert block is not None
 
-        def limited() -> list[tf.Tensor]:
+        def by_quadrature() -> list[tf.Tensor]:
             given = self._with_edges(shape, tf.zeros_like(block.tails.scores))
             centre, variance = self.setup.likelihood.predictive(**given)._quick_moments()
             return [centre - mean, variance]
 
-        def plain() -> list[tf.Tensor]:
+        def in_closed_form() -> list[tf.Tensor]:
             rest = shape["scale"], shape["tail"], shape["skew"]
             return [shape["loc"] - mean + mean_less_median(*rest), latent_variance(*rest)]
 
         bounded = np.isfinite(self.setup.support).any()
-        offset, variance = limited() if bounded else if_any(block.edges.shares, limited, plain)
+        offset, variance = (
+            by_quadrature()
+            if bounded
+            else if_any(block.edges.shares, by_quadrature, in_closed_form)
+        )
         return Spread(offset, variance * self.near_share, variance * (1 - self.near_share))
 
     @cached_property
     def normal(self) -> Moments:
+        """The variance about the network's prediction, as noise and the network's own error."""
         if self.block is None:
             return self.gp
         return self.block.split.moments(self.gp, self.spread, self.setup.noise == "auto")

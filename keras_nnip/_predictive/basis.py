@@ -12,7 +12,7 @@ from scipy import optimize
 from keras_nnip._core.blends import blends
 from keras_nnip._core.distances import distances, farthest, squared_distance_matrix, usual_distances
 from keras_nnip._core.linalg import add_diagonal, cast, whitener
-from keras_nnip._core.recipe import SmootherRecipe
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._gp.kernels import matern32
 from keras_nnip._gp.metric import Metric
 from keras_nnip._gp.problem import Problem
@@ -41,18 +41,14 @@ def _evidence(rows: tf.Tensor, noise: tf.Tensor, targets: tf.Tensor) -> list[tf.
 
 
 def learn_relevance(
-    recipe: SmootherRecipe,
-    rows: np.ndarray,
-    targets: np.ndarray,
-    weight: np.ndarray,
-    groups: np.ndarray,
+    rows: np.ndarray, targets: np.ndarray, weight: np.ndarray, groups: np.ndarray, steps: int
 ) -> tuple[np.ndarray, float]:
     """A factor `[C]` for each column, and the noise over the signal, by an exact GP's evidence.
 
     Columns with the same number in `groups` share a factor, whose log has a Student's t prior.
     Each of the `targets` `[N, K]` has its own signal variance, which is maximised out.
     """
-    count, targets = len(rows), targets - targets.mean(0)
+    count, targets, common = len(rows), targets - targets.mean(0), RECIPE.common
 
     def cost(logs: np.ndarray) -> tuple[float, np.ndarray]:
         scaled, noise = rows * np.exp(logs[groups]), np.exp(logs[-1]) / weight[:, 0]
@@ -60,25 +56,21 @@ def learn_relevance(
         if not np.isfinite(value):
             return 1e6, np.zeros_like(logs)
         by_column = np.sum(by_scaled * scaled, 0)
-        away = logs[:-1] ** 2 / recipe.relevance_degrees
+        away = logs[:-1] ** 2 / common.degrees
         by_group = np.bincount(groups, by_column) + 2 * logs[:-1] / (1 + away)
         gradient = np.r_[by_group, by_noise @ noise]
-        return (value + recipe.relevance_degrees * np.log1p(away).sum()) / count, gradient / count
+        return (value + common.degrees * np.log1p(away).sum()) / count, gradient / count
 
-    logs = np.r_[np.zeros(groups.max() + 1), recipe.log_ridge_start]
-    if recipe.relevance_steps:
-        bounds = [*(len(logs) - 1) * [recipe.log_relevance_range], recipe.log_ridge_range]
-        options = {"maxfun": recipe.relevance_steps, "ftol": 1e-4}
-        logs = optimize.minimize(cost, logs, jac=True, bounds=bounds, options=options).x
+    start = np.r_[np.zeros(groups.max() + 1), np.log(common.usual_ridge)]
+    bounds = (len(start) - 1) * [RECIPE.smoother.log_relevance_range]
+    bounds += [(np.log(common.ridges[0]), np.log(common.ridges[-1]))]
+    options = {"maxfun": steps, "ftol": 1e-4}
+    logs = optimize.minimize(cost, start, jac=True, bounds=bounds, options=options).x
     return np.exp(logs[groups]), float(np.exp(logs[-1]))
 
 
 def _transform(
-    recipe: SmootherRecipe,
-    metric: Metric,
-    embedded: np.ndarray,
-    targets: np.ndarray,
-    weight: np.ndarray,
+    metric: Metric, embedded: np.ndarray, targets: np.ndarray, weight: np.ndarray
 ) -> np.ndarray:
     """`[E, E]`: the smoother's metric, from the first GP's and each column's learnt relevance."""
     axes, stretch = np.asarray(metric.axes), np.asarray(metric.stretch)
@@ -89,15 +81,18 @@ def _transform(
         slopes = axes**2 @ stretch**2
         columns = axes.T / stretch[:, None] * np.sqrt(slopes)
         columns /= max(np.sqrt((embedded @ columns).var(0).sum()), 0.1)
-    both = recipe.smoother_start * np.c_[columns, np.eye(width)]
-    some = targets[:, :: -(-targets.shape[1] // recipe.relevance_targets)]
+    both = RECIPE.smoother.first_relevance * np.c_[columns, np.eye(width)]
+    some = targets[:, :: -(-targets.shape[1] // RECIPE.common.most_columns)]
     groups = np.minimum(np.arange(2 * width), width)
-    factors, _ = learn_relevance(recipe, embedded @ both, some, weight, groups)
+    factors, _ = learn_relevance(
+        embedded @ both, some, weight, groups, RECIPE.smoother.relevance_steps
+    )
     return np.transpose(np.linalg.qr((both * factors).T, "r"))
 
 
-def _choose_ramps(recipe: SmootherRecipe, metric: Metric, inputs: np.ndarray, count: int) -> Ramps:
-    """As many for each column as there is room for. A column with few values needs few."""
+def _choose_ramps(metric: Metric, inputs: np.ndarray, count: int) -> Ramps:
+    """At most `count` ramps, between each column's quantiles. Tied quantiles need none."""
+    recipe = RECIPE.smoother
     columns = np.sort((inputs - metric.centre.numpy()) * metric.scale.numpy(), 0).T
     for most in range(recipe.ramps_per_column, 0, -1):
         ranks = np.linspace(0, len(inputs) - 1, most + 1).round().astype(int)
@@ -119,16 +114,16 @@ def choose_smoother(
 ) -> Smoother:
     """Half the points are blends of random rows, and half of the rows farthest from those."""
     assert features.metric is not None
-    recipe, layout = problem.recipe.predictive.smoother, problem.setup.layout
+    recipe, layout = RECIPE.smoother, problem.setup.layout
     sample, repeats, capacity = problem.training_rows, problem.repeats, point_count(layout)
     embedded, weight = features.embed(sample.inputs).numpy(), sample.relative_weight()
     # An exact GP would take copies for proof that there is no noise, so it gets each input once.
     first = repeats.first
     fullest = first[np.argsort(np.sum(~sample.exact[first], 1), kind="stable")]
-    few, totals = fullest[: min(recipe.relevance_rows, 2 * capacity)], repeats.total(weight)
+    few, totals = fullest[: min(RECIPE.rows.costly, 2 * capacity)], repeats.total(weight)
     means = (repeats.total(weight * targets) / totals)[few]
     transform = _transform(
-        recipe, features.metric, embedded[few], means, (totals / totals[first].mean())[few]
+        features.metric, embedded[few], means, (totals / totals[first].mean())[few]
     )
     rows, count = embedded @ transform, capacity - int(recipe.vacant_share * capacity)
     random = first[: (count + 1) // 2]
@@ -138,15 +133,13 @@ def choose_smoother(
     # Only at the rows themselves would one point for each give the exact GP.
     again = np.resize(chosen, min(count, recipe.blends_per_row * len(chosen)))
     points = np.unique(blends(sample, rows, again, "smoother", mirrored=True), axis=0)
-    size, apart = (
-        np.sqrt(np.mean(np.sum(rows[first] ** 2, 1))),
-        distances(rows[first], rows[chosen]),
-    )
-    radius = np.quantile(usual_distances(apart), recipe.radius_quantile)
+    size = np.sqrt(np.mean(np.sum(rows[first] ** 2, 1)))
+    nearest = usual_distances(distances(rows[first], rows[chosen]))
+    radius = np.quantile(nearest, RECIPE.shares.ordinary)
     smoother = Smoother(
         transform, points, np.zeros(capacity), radius, 1 / size if size > 1e-9 else 0.0
     )
     if ramps:
         inputs = sample.inputs.numpy()[:, layout.ids :]
-        smoother = smoother._replace(ramps=_choose_ramps(recipe, features.metric, inputs, ramps))
+        smoother = smoother._replace(ramps=_choose_ramps(features.metric, inputs, ramps))
     return cast(smoother.holding(points), tf.float64)

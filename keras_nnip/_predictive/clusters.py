@@ -6,14 +6,14 @@ the smoother's hat matrix. The blocks are the pieces into which the rows fall wh
 its few nearest neighbours: ordinary rows stay in one.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from scipy import sparse, special
 
 from keras_nnip._core.distances import distances, nearest_rows, usual_distances
-from keras_nnip._core.recipe import ClusterRecipe
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.repeats import codes
 from keras_nnip._gp.solver import left_out, left_out_together
 from keras_nnip._gp.widening import STEPS, Widening
@@ -28,16 +28,16 @@ class LeftOut(NamedTuple):
     own_errors: np.ndarray  # [n, K], of that mean
 
 
-def _clusters(recipe: ClusterRecipe, neighbours: np.ndarray, share: float) -> np.ndarray | None:
-    """Each row's piece, or -1 if that is too large. None unless most rows are in small ones."""
+def _clusters(neighbours: np.ndarray, share: float) -> np.ndarray | None:
+    """Each row's connected piece, or -1 if that is large. None unless most are in small ones."""
     size, count = neighbours.shape
     pairs = np.repeat(np.arange(size), count), np.ravel(neighbours)
     graph = sparse.coo_array((np.ones(size * count), pairs), (size, size))
     piece = sparse.csgraph.connected_components(graph, directed=False)[1]
-    small = np.bincount(piece)[piece] <= recipe.largest_share * size
+    small = np.bincount(piece)[piece] <= RECIPE.shares.minor * size
     clusters = len(np.unique(piece[small]))
-    many = clusters >= recipe.least_clusters and small.sum() >= recipe.least_rows * share * clusters
-    return np.where(small, piece, -1) if many and small.mean() >= recipe.least_share else None
+    many = clusters >= RECIPE.rows.least and small.sum() >= RECIPE.rows.few * share * clusters
+    return np.where(small, piece, -1) if many and small.mean() >= RECIPE.shares.most else None
 
 
 def _left_out(smoothing: CentreSmoothing, cluster: np.ndarray) -> LeftOut:
@@ -57,58 +57,61 @@ def _left_out(smoothing: CentreSmoothing, cluster: np.ndarray) -> LeftOut:
 
 
 class Clusters(NamedTuple):
-    recipe: ClusterRecipe
     found: list[LeftOut]  # for each number of neighbours that showed them
     embedded: np.ndarray  # [N, E], the sample's rows
 
     def widening(self, points: np.ndarray, transform: np.ndarray) -> Widening:
-        """By the distance to these points. It starts where the rows of known clusters give way."""
-        recipe, apart = self.recipe, distances(self.embedded @ transform, points)
+        """The sd that new clusters add, as a function of the distance to the nearest point.
+
+        It starts where the rows of known clusters give way, and rises through each third of the
+        left-out rows, by their distance, to the sd that covers that third's moves.
+        """
+        shares, apart = RECIPE.shares, distances(self.embedded @ transform, points)
         owner, gaps = apart.argmin(0), []
         for cluster in (each.cluster for each in self.found):
             others = cluster[:, None] != cluster[owner]
             gaps += [apart.min(1, where=others, initial=apart.max())[cluster >= 0]]
         gap, moves = np.concatenate(gaps), np.concatenate([each.moves for each in self.found])
-        limits = np.quantile(usual_distances(apart), recipe.start_quantiles)
-        knots = [np.clip(np.quantile(gap, recipe.nearest_quantile), *limits)]
+        limits = np.quantile(usual_distances(apart), [0.5, shares.ordinary])
+        knots = [np.clip(np.quantile(gap, 1 - shares.ordinary), *limits)]
         sds = [np.zeros(moves.shape[1])]
         for part in np.array_split(np.argsort(gap), STEPS):
-            knots += [
-                max(np.quantile(gap[part], recipe.knot_quantile), recipe.least_step * knots[-1])
-            ]
-            sd = np.quantile(np.abs(moves[part]), 0.9, axis=0) / special.ndtri(0.95)
-            sds += [np.maximum(recipe.margin * sd, sds[-1])]
+            start = np.quantile(gap[part], 1 - shares.bulk)
+            knots += [max(start, RECIPE.common.small_margin * knots[-1])]
+            level = RECIPE.scale.kept_level
+            sd = np.quantile(np.abs(moves[part]), level, axis=0) / special.ndtri((1 + level) / 2)
+            sds += [np.maximum(sd, sds[-1])]
         return Widening(tf.constant(knots), tf.constant(np.diff(sds, axis=0)))
 
-    def figures(self) -> dict[str, Any]:
+    def figures(self) -> dict[str, float]:
         cluster, moves, errors = self.found[-1]
         growth = np.abs(moves + errors).mean() / (np.abs(errors).mean() + 1e-12)
         return {"count": len(np.unique(cluster[cluster >= 0])), "growth": float(growth)}
 
 
 def find_clusters(smoothing: CentreSmoothing) -> Clusters | None:
-    """None also if the validation rows are from other clusters, which leaves nothing to add."""
+    """The clusters that matter. None if the validation rows already come from other ones."""
     problem, smoother = smoothing.problem, smoothing.on_sample.basis.smoother
-    recipe, inputs = problem.recipe.predictive.clusters, problem.training_rows.inputs
+    counts, inputs = RECIPE.scale.cluster_neighbours, problem.training_rows.inputs
     _, first, group = np.unique(codes(inputs), return_index=True, return_inverse=True)
     # Many ids name their clusters, and new ones have a scale of their own.
     ids = inputs.numpy().T[: problem.setup.layout.ids]
-    named = any(len(np.unique(column)) >= recipe.least_clusters for column in ids)
-    if named or len(first) <= recipe.least_clusters * max(recipe.neighbours):
+    named = any(len(np.unique(column)) >= RECIPE.rows.least for column in ids)
+    if named or len(first) <= RECIPE.rows.least * max(counts):
         return None
     embedded, transform = smoothing.features.embed(inputs).numpy(), smoother.transform.numpy()
     rows, found = embedded @ transform, []
-    neighbours = nearest_rows(rows[first], rows[first], max(recipe.neighbours), among=True)
-    for count in recipe.neighbours:
-        if (
-            cluster := _clusters(recipe, neighbours[:, :count], problem.training.share)
-        ) is not None:
+    neighbours = nearest_rows(rows[first], rows[first], max(counts), among=True)
+    for count in counts:
+        cluster = _clusters(neighbours[:, :count], problem.training.share)
+        if cluster is not None:
             each = _left_out(smoothing, cluster[group])
             move, error = np.abs(each.moves).mean(), np.abs(each.own_errors).mean()
-            found += [each] * bool(move > max(recipe.least_ratio * error, recipe.least_move))
+            if move > max(RECIPE.common.margin * error, RECIPE.scale.least_cluster_move):
+                found.append(each)
     if found and problem.validation_rows is not None:
         held_out = smoothing.features.embed(problem.validation_rows.inputs).numpy() @ transform
-        usual = np.quantile(usual_distances(distances(rows, smoother.used)), recipe.apart_quantile)
+        usual = np.quantile(usual_distances(distances(rows, smoother.used)), RECIPE.shares.bulk)
         if np.median(distances(held_out, smoother.used).min(1)) > usual:
             return None
-    return Clusters(recipe, found, embedded) if found else None
+    return Clusters(found, embedded) if found else None

@@ -1,6 +1,6 @@
 """The block "correlation": that of the outputs' standardised errors, `L Lᵀ + diag(1 - |L|²)`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -10,7 +10,8 @@ from keras_nnip._core.arithmetic import Arithmetic, matmul
 from keras_nnip._core.distributions import TakesArrayIndices, align
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.linalg import squared_norm
-from keras_nnip._core.recipe import CorrelationRecipe
+from keras_nnip._core.recipe import RECIPE
+from keras_nnip._core.types import Distribution
 from keras_nnip._gp.problem import Problem
 from keras_nnip._predictive.answers import Answers
 
@@ -20,8 +21,8 @@ _LEAST_OWN_SHARE = 1e-3
 
 
 class Correlation(NamedTuple):
-    rows: Any  # [], how many it was fitted to
-    loadings: Any  # [K, rank], L
+    rows: tf.Tensor  # [], how many it was fitted to
+    loadings: tf.Tensor  # [K, rank], L
 
 
 def _pairwise(errors: np.ndarray, known: np.ndarray) -> np.ndarray:
@@ -35,15 +36,15 @@ def _pairwise(errors: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 def loadings_of(
-    recipe: CorrelationRecipe, errors: np.ndarray, weight: np.ndarray, known: Any = True
+    errors: np.ndarray, weight: np.ndarray, known: np.ndarray | None = None
 ) -> np.ndarray:
     """Probabilistic PCA of errors `[n, K]`. They are not centred: a shared bias adds up too."""
     n, outputs = errors.shape
     errors = errors * np.sqrt(weight)
-    errors = errors if np.all(known) else _pairwise(errors, known)
+    errors = errors if known is None or known.all() else _pairwise(errors, known)
     errors /= np.maximum(np.linalg.norm(errors, axis=0), 1e-100)
     _, singular, axes = np.linalg.svd(errors, full_matrices=False)
-    rank = min(RANK, outputs - 1, max(1, n // recipe.rows_per_factor))
+    rank = min(RANK, outputs - 1, max(1, n // RECIPE.rows.per_parameter))
     rest = np.sum(singular[rank:] ** 2) / (outputs - rank)
     kept = np.maximum(singular[:rank] ** 2 - rest, 0) * (1 - max(_LEAST_OWN_SHARE, 1 / (n + 1)))
     return np.pad(axes[:rank].T * np.sqrt(kept), [(0, 0), (0, min(outputs, RANK) - rank)])
@@ -52,16 +53,16 @@ def loadings_of(
 def fit_correlation(problem: Problem, blocks: Blocks) -> Correlation | None:
     if problem.setup.layout.variances == 1:
         return None
-    recipe, validation = problem.recipe.correlation, problem.validation_rows
-    enough = validation and np.sum(~validation.missing.any(1)) >= recipe.least_validation_rows
+    validation, most = problem.validation_rows, RECIPE.common.outlying_sds
+    enough = validation and np.sum(~validation.missing.any(1)) >= RECIPE.rows.fair
     rows = validation if validation and enough else problem.training_rows
-    if rows.mean.shape[1] > recipe.most_side:
-        rows = rows.last(recipe.most_side)
+    if rows.mean.shape[1] > RECIPE.rows.costly:
+        rows = rows.last(RECIPE.rows.costly)
     unseen = blocks.get("unseen", blocks["predictive"]) if problem.setup.layout.full else None
     moments = Answers(problem.setup, blocks["process"], unseen, rows).normal
     errors = tf.math.divide_no_nan(rows.target - rows.mean, tf.sqrt(moments.variance))
-    errors = np.clip(errors, -recipe.largest_error, recipe.largest_error)
-    loadings = loadings_of(recipe, errors, rows.weight.numpy(), ~rows.missing)
+    # One wild row would otherwise set every correlation.
+    loadings = loadings_of(np.clip(errors, -most, most), rows.weight.numpy(), ~rows.missing)
     return Correlation(tf.constant(rows.size, tf.float64), tf.constant(loadings))
 
 
@@ -77,7 +78,7 @@ class MultivariateNormal(
         return super()._log_prob(align(y, self.loc))
 
 
-def multivariate_normal(mean: tf.Tensor, sd: tf.Tensor, loadings: tf.Tensor) -> Any:
+def multivariate_normal(mean: tf.Tensor, sd: tf.Tensor, loadings: tf.Tensor) -> Distribution:
     return MultivariateNormal(mean, tf.square(sd) * _own_shares(loadings), sd[..., None] * loadings)
 
 

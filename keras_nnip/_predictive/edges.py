@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.recipe import Recipe
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rounding import is_on
 from keras_nnip._core.rows import Rows, average
 from keras_nnip._gp.problem import Problem
@@ -28,7 +28,7 @@ class Edges(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, bounds: np.ndarray, wanted: bool) -> "Edges":
-        recipe = problem.recipe.predictive
+        """Finds the least and the greatest targets that many rows share, and are no bounds."""
         rows = [each for each in (problem.training_rows, problem.validation_rows) if each]
         both = Rows.concat([each._replace(weight=each.relative_weight()) for each in rows])
         # The truth is above a floor, so exact targets that tie with one are not the greatest.
@@ -39,18 +39,18 @@ class Edges(NamedTuple):
         on_end = (target[:, None] == ends) & exact[:, None]
         shares = average(on_end, both.target_weight[:, None])
         # Some one row is always the least, and among a few it is a large share.
-        shared = on_end[different].sum(0) >= min(recipe.least_edge_rows, len(different) / 4)
-        found = wanted & shared & (shares >= recipe.least_edge_share) & (ends[0] < ends[1])
+        shared = on_end[different].sum(0) >= min(RECIPE.rows.handful, len(different) / 4)
+        found = wanted & shared & (shares >= RECIPE.shares.small) & (ends[0] < ends[1])
         found &= ~is_on(ends, bounds)
         return cls(np.where(found, ends, found[::-1] * ends[::-1]), found * shares, 0 * ends)
 
-    def following(self, recipe: Recipe, target: np.ndarray, new: float, old: float) -> "Edges":
-        """Without those that too many rows have passed. `target` stands for the `new` rows."""
+    def following(self, target: np.ndarray, new: float, old: float) -> "Edges":
+        """Drops the edges that too many rows have passed. `target` is a sample of the `new` rows."""
         values, shares, target = np.asarray(self.values), np.asarray(self.shares), target[:, None]
         on_edge = is_on(target, values)
         past = (np.c_[[-1, 1]] * (target - values) > 0) & ~on_edge
         beyond, on = self.beyond + new * past.mean(0), old * shares + new * on_edge.mean(0)
-        most = np.maximum(recipe.wild.lone_rows, recipe.predictive.most_beyond_edge * on)
+        most = np.maximum(RECIPE.rows.lone, RECIPE.shares.small * on)
         kept = (shares > 0) & np.less_equal(beyond, most)
         values = np.where(kept, values, kept[::-1] * values[::-1])
         return Edges._make(
@@ -62,7 +62,7 @@ class Edges(NamedTuple):
         return np.where(np.asarray(self.shares) > 0, self.values, bounds)
 
     def arguments(self, dist: Warped, knees: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Those that give `dist` these edges. A gap ends at a knee's score, if there is one."""
+        """The arguments that give `dist` these edges. A gap ends at a tail's knee, if it has one."""
         (lower, upper), present = tf.unstack(self.values), tf.sign(self.shares)
         ends = tf.where(knees > 0, tf.minimum(knees, _GAP_SCORE), _GAP_SCORE)
         gaps = lower - dist._latent(-ends[0]), dist._latent(ends[1]) - upper

@@ -1,21 +1,22 @@
 """Fits the centre of a `LocationScale`: to all the training rows, then to validation rows."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.layout import MAX_AXES
 from keras_nnip._core.linalg import cast, with_columns
-from keras_nnip._core.recipe import PredictiveRecipe
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rows import Rows, average
+from keras_nnip._core.types import Array
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import Features
 from keras_nnip._gp.sparse import Sums
 from keras_nnip._likelihoods.johnson_su import root_to_count
 from keras_nnip._predictive.regression import LocationScale, Terms, latent
 from keras_nnip._predictive.ridge import Means, RidgeSearch
-from keras_nnip._predictive.smoother import ramp_count
+from keras_nnip._predictive.smoother import Smoother, ramp_count
 from keras_nnip._predictive.smoothing import Agree, Smoothing
 
 _LEAST_ERROR = 1e-6
@@ -24,26 +25,24 @@ Searches = list[tuple[RidgeSearch, tf.Tensor | None]]  # each with its `cross`
 
 
 def _network_weight(problem: Problem, own: np.ndarray, network: np.ndarray) -> np.ndarray:
-    """β from the training errors of `μ_y` (`own`) and of `f + μ_r` (`network`).
+    """A first β, from the training errors of `μ_y` (`own`) and of `f + μ_r` (`network`).
 
-    The more parameters a network has for each row, the less its small training error counts.
+    The network has seen those rows. So the more parameters it has for each, the further its error
+    is drawn towards the smoother's.
     """
     layout = problem.setup.layout
     size = problem.independent_rows * problem.training_rows.presence.mean(0)
     if not problem.network.raw_inputs or layout.coordinates > MAX_AXES or layout.ids:
         return np.ones_like(own)  # The network sees inputs that the smoother does not.
     discounted = own * (network / own) ** (1 / (1 + problem.network.parameters / size))
-    recipe = problem.recipe.predictive
-    guess = recipe.network_doubt * np.maximum(network, discounted)
-    return 1 / (1 + (guess / own) ** recipe.weight_sharpness)
+    guess = RECIPE.common.small_margin * np.maximum(network, discounted)
+    return 1 / (1 + (guess / own) ** RECIPE.smoother.weight_sharpness)
 
 
-def _stacked(
-    recipe: PredictiveRecipe, columns: np.ndarray, errors: np.ndarray, weight: np.ndarray
-) -> np.ndarray:
-    """Huber's regression of `errors` `[N, K]` on `columns` `[N, K, P]`, drawn towards 0."""
-    found, prior = np.zeros(columns.shape[1:]), recipe.centre_prior * np.eye(columns.shape[2])
-    for _ in range(recipe.stacking_steps):
+def _huber_regression(columns: np.ndarray, errors: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """The slopes of `errors` `[N, K]` on `columns` `[N, K, P]`. Made-up rows draw them to 0."""
+    found, prior = np.zeros(columns.shape[1:]), RECIPE.rows.least * np.eye(columns.shape[2])
+    for _ in range(RECIPE.common.reweighting_steps):
         sizes = np.abs(errors - np.sum(columns * found, 2))
         usual = average(sizes, weight) + _LEAST_ERROR
         pull = columns * (weight / (usual * np.maximum(sizes, usual)))[..., None]
@@ -53,10 +52,12 @@ def _stacked(
 
 
 class Centre(NamedTuple):
+    """The centre as the training rows give it, with what the scale's fit needs of that."""
+
     block: LocationScale  # with no scale yet
     gram: tf.Tensor  # [F, F]
     residual_weights: np.ndarray  # [F, K], of μ_r
-    # Of the sample's rows, with μ_y for the centre, since the network has seen them all.
+    # The sample's rows, each left out. Their centre is μ_y, since the network has seen them all.
     without_row: Terms
     without_input: Terms
     means: Means  # μ_y
@@ -68,11 +69,16 @@ class Centre(NamedTuple):
         return root_to_count(mean) if counts else mean
 
 
-class CentreSmoothing(Smoothing):
-    """Its means are of the targets, the network's residuals, and the first one's log error."""
+class CentreSmoothing(Smoothing[Centre]):
+    """Fits three means: `μ_y` of the targets, `μ_r` of the residuals, and `μ_y`'s log error."""
 
     def __init__(
-        self, problem: Problem, features: Features, counts: bool, agree: Agree, smoother: Any = None
+        self,
+        problem: Problem,
+        features: Features,
+        counts: bool,
+        agree: Agree,
+        smoother: Smoother | None = None,
     ) -> None:
         rows, self.counts = problem.training_rows, counts
         self.target_mean = features.target_centre.numpy()
@@ -94,7 +100,7 @@ class CentreSmoothing(Smoothing):
         self.sample_means = self._each(self._on_sample, self.y, 0, self.sample_means)
         usual, weight = np.abs(self.y - self.sample_means.without_row), rows.target_weight
         mean_error = average(usual, weight) + _LEAST_ERROR
-        self._floor = problem.recipe.predictive.error_floor * mean_error
+        self._floor = RECIPE.common.floor * mean_error
         self._usual_log_error = average(np.log(usual + self._floor), weight)
 
     def subsets(self, rows: Rows) -> list[np.ndarray]:
@@ -106,7 +112,12 @@ class CentreSmoothing(Smoothing):
         """Means of one `kind` of `targets`. An output that is seldom known has its own search."""
         power, first = 2 if kind == 2 else self._power, kind * targets.shape[1]
 
-        def fit(search: RidgeSearch, cross: Any, rows: Any, outputs: np.ndarray) -> Means:
+        def fit(
+            search: RidgeSearch,
+            cross: tf.Tensor | None,
+            rows: np.ndarray | slice,
+            outputs: np.ndarray,
+        ) -> Means:
             cross = None if cross is None else tf.gather(cross, first + outputs, axis=1)
             return search.fit(targets[rows][:, outputs], cross, power)
 
@@ -124,7 +135,7 @@ class CentreSmoothing(Smoothing):
         return (latent(values, self.counts) - self.target_mean) / self.target_sd
 
     def _drop_ramps_that_mislead(self, agree: Agree) -> None:
-        """On a smooth target with little noise, they only blur the kernel's fit."""
+        """Drops the ramps if the kernel alone errs less, as on a smooth target with little noise."""
         both, basis = self.on_sample, self.on_sample.basis.without_ramps()
         if not (count := len(both.basis.places) - len(basis.places)):
             return
@@ -136,11 +147,10 @@ class CentreSmoothing(Smoothing):
             average(np.abs(self.y - each.without_input), weight).sum()
             for each in (means, self.sample_means)
         )
-        margin = self.problem.recipe.predictive.smoother.ramp_margin
-        if agree(tf.constant(without / (with_them + _LEAST_ERROR))) < margin:
+        if agree(tf.constant(without / (with_them + _LEAST_ERROR))) < 1:
             self.on_sample, self.sample_means = search, means
 
-    def _log_errors(self, errors: Any) -> tf.Tensor:
+    def _log_errors(self, errors: Array) -> tf.Tensor:
         return tf.math.log(tf.abs(errors) + self._floor) - self._usual_log_error
 
     def targets(self, rows: Rows, design: tf.Tensor) -> tf.Tensor:
@@ -161,14 +171,16 @@ class CentreSmoothing(Smoothing):
         return [own, *others], searches
 
     def fit(self, sums: list[Sums] | None) -> Centre:
-        problem, y, ((own, residual, local), searches) = self.problem, self.y, self._means(sums)
-        rows, search = problem.training_rows, searches[0][0]
+        """The centre `c = μ_y + β (f + μ_r - μ_y)`, with a first guess of β."""
+        (own, residual, local), searches = self._means(sums)
+        problem, y, search = self.problem, self.y, searches[0][0]
+        rows = problem.training_rows
         f = self._standardised(rows.mean).numpy()
         weight = rows.relative_weight() * problem.repeats.once * rows.presence
         usual = average(np.abs(y - own.without_input), weight) + _LEAST_ERROR
         # A handful of errors may all be small by chance, so the targets' sd counts as a few more.
-        few, enough = rows.presence.sum(0), problem.recipe.predictive.least_rows
-        usual += problem.recipe.ranges.prior_rows * np.maximum(1 / (few + 1) - 1 / (enough + 1), 0)
+        lacking = 1 / (rows.presence.sum(0) + 1) - 1 / (RECIPE.rows.least + 1)
+        usual += RECIPE.rows.handful * np.maximum(lacking, 0)
         beta = _network_weight(
             problem, usual, average(np.abs(y - f - residual.without_input), weight)
         )
@@ -180,7 +192,7 @@ class CentreSmoothing(Smoothing):
             usual_error=usual,
             network_weight=beta,
             weights=np.c_[own.weights + beta * apart, apart, local.weights, blank],
-            far=np.array(problem.recipe.predictive.far_factors),
+            far=np.array(RECIPE.scale.far_factors),
             ridge=own.ridge,
         )
 
@@ -195,13 +207,13 @@ class CentreSmoothing(Smoothing):
 
 
 def with_unmeasured(smoothing: CentreSmoothing, centre: Centre) -> LocationScale:
-    """With a mean of how far the posterior's sd exceeds that of nearly all the exact rows.
+    """Adds the centre's doubt in places where an output is always missing or censored.
 
-    It does so where an output is always missing or censored, though the inputs are familiar.
+    The inputs there are familiar, so no distance shows it. One more mean of the smoother learns
+    how far the posterior's sd, given the exact targets, exceeds its usual size.
     """
     problem, everywhere, parts = smoothing.problem, smoothing.on_sample, centre.seldom_known
-    recipe, rows, found = problem.recipe, problem.training_rows, 0 * smoothing.y
-    level = recipe.predictive.smoother.radius_quantile
+    rows, found, level = problem.training_rows, 0 * smoothing.y, RECIPE.shares.ordinary
     if not rows.exact.all() and problem.is_censored:
         given = problem, everywhere.basis, everywhere.design, rows.relative_weight()
         parts = [(np.arange(1), RidgeSearch(*given, among=np.flatnonzero(rows.exact)))]
@@ -210,34 +222,23 @@ def with_unmeasured(smoothing: CentreSmoothing, centre: Centre) -> LocationScale
         sd, left_out_sd = search.sds(everywhere.design, centre.means, outputs)
         beyond = np.mean(sd[~rows.exact[:, outputs[0]]] > np.quantile(left_out_sd, level, 0))
         # The more plainly the rows are parted, the more of the exact ones lie against the border.
-        usual = np.quantile(left_out_sd, level - recipe.ranges.border_share * beyond**2, 0)
-        if beyond > recipe.ranges.far_share:
-            found[:, outputs] = recipe.ranges.far_margin * (sd - usual)
+        usual = np.quantile(left_out_sd, level - RECIPE.scale.border_share * beyond**2, 0)
+        if beyond > RECIPE.common.gap * (1 - level):
+            found[:, outputs] = RECIPE.common.margin * (sd - usual)
     weights = np.array(centre.block.weights)
     if found.any():
         weights[:, -1 - found.shape[1] : -1] = everywhere.fit(found, power=2).weights
     return centre.block._replace(weights=weights)
 
 
-def restacked(
-    recipe: PredictiveRecipe, centre: Centre, embedded: np.ndarray, rows: Rows, counts: bool
-) -> LocationScale:
-    """With the β and `b` that suit some validation rows."""
+def restacked(centre: Centre, embedded: np.ndarray, rows: Rows, counts: bool) -> LocationScale:
+    """Refits β and `b` in `c = μ_y + β (f + μ_r - μ_y) + b μ_r`, to some validation rows."""
     block = cast(centre.block, tf.float64)
     terms = block.terms(embedded, latent(rows.mean, counts))
     residual, _ = block.smoother(embedded, centre.residual_weights)
     errors = (block.standardise(latent(rows.target, counts)) - terms.centre).numpy()
     columns = np.stack([terms.disagreement, residual], 2)
-    found = _stacked(recipe, columns, errors, rows.target_weight)
+    found = _huber_regression(columns, errors, rows.target_weight)
     own, apart, rest = np.split(block.weights, [len(found), 2 * len(found)], 1)
     weights = np.c_[own + found[:, 0] * apart + found[:, 1] * centre.residual_weights, apart, rest]
     return block._replace(network_weight=block.network_weight + found[:, 0], weights=weights)
-
-
-def with_network_centre(block: LocationScale, outputs: np.ndarray) -> LocationScale:
-    """With `c = f` for the outputs that are True."""
-    weights = np.array(block.weights)
-    weights[:, np.flatnonzero(outputs)] = 0
-    return block._replace(
-        weights=weights, network_weight=np.where(outputs, 1, block.network_weight)
-    )

@@ -12,9 +12,10 @@ import tensorflow as tf
 from scipy import special
 
 from keras_nnip._core.devices import on_cpu
-from keras_nnip._core.recipe import ScaleRecipe
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._predictive.scale_model import COVARIATES, KNOTS, MOST_SCALE, ScaleModel
 from keras_nnip._predictive.scoring import share_inside
+from keras_nnip._predictive.table import Errors, Targets
 
 _LEAST_TAIL, MOST_TAIL = 0.02, 2.0
 _MILD_TAIL = -1.56  # the logit of a tail of 0.36
@@ -39,13 +40,13 @@ class Intervals(NamedTuple):
 
 
 def tail_and_skew(coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From the last two coefficients. Zeros give a mild tail and no skew."""
+    """The tail and the skew, from the last two coefficients. Zeros give a mild tail, no skew."""
     tail = _LEAST_TAIL + (MOST_TAIL - _LEAST_TAIL) * special.expit(coefficients[:, -2] + _MILD_TAIL)
     return tail, _MOST_SKEW * np.tanh(coefficients[:, -1])
 
 
 def _normal_scores(rows: Intervals, coefficients: np.ndarray) -> list[np.ndarray]:
-    """Those of the intervals' ends `[2, K, N]`, and then the steps on the way to them."""
+    """The normal scores `[2, K, N]` of the intervals' ends, and what their gradient needs."""
     first = rows.shifts.shape[2]
     shift = (rows.shifts @ coefficients[:, :first, None])[..., 0]
     scale = np.exp(np.clip(rows.scales @ coefficients[:, first:-3, None], -30, 30))[..., 0]
@@ -68,53 +69,46 @@ def interval_nll(rows: Intervals, coefficients: np.ndarray) -> tuple[np.ndarray,
     log_mass = more + np.log(-np.expm1(np.minimum(less - more, -1e-300)))
     by_z = np.exp(np.minimum(-(scores**2) / 2 - log_mass, 200)) / np.sqrt(2 * np.pi)
     by_z[1] *= -1
-    by_shift, by_scale, *by_rest = (
-        np.sum(by_z * change, 0)[..., None]
-        for change in (
-            -1 / (slope * scale),
-            -standard / slope,
-            -1 / slope,
-            (u / slope - z)
-            / tail
-            * (tail - _LEAST_TAIL)
-            * (MOST_TAIL - tail)
-            / (MOST_TAIL - _LEAST_TAIL),
-            ((rest + w * skew) / slope - 1) / (rest * tail) * (_MOST_SKEW - skew**2 / _MOST_SKEW),
-        )
+    by_tail = (tail - _LEAST_TAIL) * (MOST_TAIL - tail) / (MOST_TAIL - _LEAST_TAIL)
+    by_skew = _MOST_SKEW - skew**2 / _MOST_SKEW
+    # How `z` changes with the shift, the log scale, the offset, the tail and the skew.
+    changes = (
+        -1 / (slope * scale),
+        -standard / slope,
+        -1 / slope,
+        (u / slope - z) / tail * by_tail,
+        ((rest + w * skew) / slope - 1) / (rest * tail) * by_skew,
     )
+    by_shift, by_scale, *by_rest = (np.sum(by_z * change, 0)[..., None] for change in changes)
     return -log_mass, np.concatenate([by_shift * rows.shifts, by_scale * rows.scales, *by_rest], 2)
 
 
 def fit_shape(
-    recipe: ScaleRecipe,
-    rows: Intervals,
-    start: np.ndarray,
-    prior: np.ndarray,
-    precision: np.ndarray,
+    rows: Intervals, start: np.ndarray, prior: np.ndarray, precision: np.ndarray, settled: float = 1
 ) -> np.ndarray:
-    """Coefficients `[K, P + Q + 3]`, by Newton's method on the gradients' outer product."""
+    """The most probable coefficients `[K, P + Q + 3]`, under a Normal `prior` of this `precision`.
+
+    It takes Newton steps, with the gradients' outer product for the curvature. `settled` scales
+    the gain below which it stops.
+    """
     root = np.sqrt(rows.weight)[:, None]
 
     def examine(at: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The cost, the step, and the gain that the step promises."""
         costs, gradients = interval_nll(rows.of(outputs), at)
-        away = precision * (at - prior[outputs]) ** 2 / recipe.prior_degrees
-        cost = costs @ rows.weight + recipe.prior_degrees / 2 * np.log1p(away).sum(1)
-        stiffness = precision / (1 + away)
-        slope = rows.weight @ gradients + stiffness * (at - prior[outputs])
+        away = at - prior[outputs]
+        cost = costs @ rows.weight + away**2 @ precision / 2
+        slope = rows.weight @ gradients + precision * away
         gradients = np.clip(gradients, -1e4, 1e4) * root
-        curvature = gradients.swapaxes(1, 2) @ gradients + stiffness[:, None] * np.eye(at.shape[1])
+        curvature = gradients.swapaxes(1, 2) @ gradients + np.diag(precision)
         step = np.linalg.solve(curvature, slope[..., None])[..., 0]
-        return (
-            cost,
-            step / np.maximum(np.abs(step).max(1, keepdims=True), 1),
-            np.sum(step * slope, 1),
-        )
+        bounded = step / np.maximum(np.abs(step).max(1, keepdims=True), 1)
+        return cost, bounded, np.sum(step * slope, 1)
 
     best, size = start.copy(), np.ones(len(start))
     cost, step, gain = examine(best, np.arange(len(best)))
-    for _ in range(recipe.steps):
-        if not len(active := np.flatnonzero(gain * size >= recipe.settled)):
+    for _ in range(RECIPE.scale.steps):
+        if not len(active := np.flatnonzero(gain * size >= settled * RECIPE.scale.settled)):
             break
         trial = best[active] - size[active, None] * step[active]
         found = examine(trial, active)
@@ -125,13 +119,13 @@ def fit_shape(
     return best
 
 
-def _covering(recipe: ScaleRecipe, rows: Intervals, coefficients: np.ndarray) -> np.ndarray:
-    """`[K]`: the least change in the log scale that gives the coverage, to within chance.
+def _covering(rows: Intervals, coefficients: np.ndarray, errors: float) -> np.ndarray:
+    """The least change `[K]` in the log scale that brings the coverage within standard `errors`.
 
-    The likelihood does not, where targets have a shape that no one mode can, such as a spike.
+    The likelihood alone misses the level where targets have a shape that ours cannot, as a spike.
     """
     weight = rows.weight * (np.isfinite(rows.low) | np.isfinite(rows.high)) + 1e-12
-    (level, errors), total = recipe.kept_level, weight.sum(1)
+    level, total = RECIPE.scale.kept_level, weight.sum(1)
     slack = errors * np.sqrt(level * (1 - level) * np.sum(weight**2, 1)) / total
     change = np.zeros(len(coefficients))
 
@@ -152,45 +146,12 @@ def _covering(recipe: ScaleRecipe, rows: Intervals, coefficients: np.ndarray) ->
     return change * (wanted != found) * (coverage(change) >= np.minimum(found, level - 2 * slack))
 
 
-class Targets(NamedTuple):
-    """Each `[N, K]`, in standardised units."""
-
-    low: np.ndarray  # the ends of the interval that a target stands for
-    middle: np.ndarray
-    high: np.ndarray
-    floor: np.ndarray  # as in `Rows`: unless it is NaN, the three above are of a stand-in
-    weight: np.ndarray  # [N, 1]
-    width: np.ndarray  # [K], half that of a usual count's interval; 0 for real targets
-
-    def in_ranges(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """These ends, with all that is known of a target in place of its stand-in's."""
-        exact = np.isnan(self.floor)
-        return np.where(exact, low, self.floor), np.where(exact, high, np.inf)
-
-
-class Errors(NamedTuple):
-    """A table of rows that the centre has not seen."""
-
-    centre: np.ndarray  # [N, K]
-    covariates: np.ndarray  # [N, K, COVARIATES]
-    targets: Targets
-
-    def weighted(self, factor: np.ndarray | float) -> "Errors":
-        return self._replace(targets=self.targets._replace(weight=self.targets.weight * factor))
-
-
-def rows_to_fit(recipe: ScaleRecipe, outputs: int) -> int:
-    """Many outputs get fewer rows, which bounds the time and the memory."""
-    return max(recipe.most_targets // outputs, recipe.least_rows)
-
-
-def knots_for(recipe: ScaleRecipe, centres: np.ndarray) -> np.ndarray:
+def knots_for(centres: np.ndarray) -> np.ndarray:
     """Quantiles of the centres, moved apart a little in case many rows share a value."""
-    quantiles = np.quantile(
-        centres, np.linspace(recipe.outer_knot, 1 - recipe.outer_knot, KNOTS), 0
-    )
+    last, spread = RECIPE.shares.ordinary, RECIPE.scale.even_knots
+    quantiles = np.quantile(centres, np.linspace(1 - last, last, KNOTS), 0)
     even = np.linspace(quantiles[0], quantiles[-1], KNOTS)
-    return ((1 - recipe.even_knots) * quantiles + recipe.even_knots * even).T
+    return ((1 - spread) * quantiles + spread * even).T
 
 
 def _blurred(targets: Targets, blur: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -203,12 +164,11 @@ def _blurred(targets: Targets, blur: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return np.where(on_bound, targets.low, low), np.where(on_bound, targets.high, high)
 
 
-def _precisions(recipe: ScaleRecipe, counts: bool) -> np.ndarray:
-    each = [recipe.shift_prior, recipe.level_prior, recipe.scale_prior, recipe.level_prior]
-    return np.repeat(
-        [*each, recipe.count_shape_prior if counts else recipe.shape_prior],
-        [KNOTS, 1, KNOTS + COVARIATES, 1, 2],
-    )
+def _precisions(counts: bool) -> np.ndarray:
+    """The prior precision of each coefficient. A count's few values tell less of its shape."""
+    level, slope = RECIPE.scale.level_prior, RECIPE.scale.slope_prior
+    shape = slope if counts else RECIPE.scale.shape_prior
+    return np.repeat([level, slope, level, shape], [KNOTS + 1, KNOTS + COVARIATES, 1, 2])
 
 
 def flat_model(knots: np.ndarray, scale: np.ndarray) -> ScaleModel:
@@ -220,7 +180,7 @@ def flat_model(knots: np.ndarray, scale: np.ndarray) -> ScaleModel:
 
 
 def _coefficients(model: ScaleModel, unit: np.ndarray, average: np.ndarray) -> np.ndarray:
-    """The `model`'s, for errors in this `unit`, and covariates less their `average`."""
+    """A model as coefficients, for errors in this `unit` and covariates less their `average`."""
     level = np.sum(model.slopes * average, 1) - np.log(unit)
     tail = special.logit((model.tail - _LEAST_TAIL) / (MOST_TAIL - _LEAST_TAIL)) - _MILD_TAIL
     shape = np.clip(np.c_[tail, np.arctanh(model.skew / _MOST_SKEW)], -10, 10)
@@ -229,24 +189,44 @@ def _coefficients(model: ScaleModel, unit: np.ndarray, average: np.ndarray) -> n
     ]
 
 
+def _model(
+    coefficients: np.ndarray, before: ScaleModel, unit: np.ndarray, average: np.ndarray
+) -> ScaleModel:
+    """The inverse of `_coefficients`. The knots and the limits are those of the model `before`."""
+    ends = np.cumsum([KNOTS, 1, KNOTS, COVARIATES])
+    shifts, level, log_scales, slopes, rest = np.split(coefficients, ends, 1)
+    level = level + np.log(unit)[:, None] - np.sum(slopes * average, 1, keepdims=True)
+    tail, skew = tail_and_skew(coefficients)
+    return before._replace(
+        shifts=shifts * unit[:, None],
+        log_scales=level + log_scales,
+        slopes=slopes,
+        offset=rest[:, 0],
+        tail=tail,
+        skew=skew,
+    )
+
+
 @on_cpu
 def fit_scale(
-    recipe: ScaleRecipe,
     errors: Errors,
     before: ScaleModel,
     optimism: np.ndarray | float = 0.0,
     prior_share: float = 1.0,
+    settled: float = 1.0,
+    slack: float = 1.0,
 ) -> ScaleModel:
-    """With the model `before` as a prior, whose precisions are the recipe's times `prior_share`.
+    """Fits the scale and the shape to a table of errors, with the model `before` as the prior.
 
     The scale is then widened by `exp(optimism)`, for what the centre has gained from these rows.
+    The last three arguments are factors on the recipe's priors, its `settled`, and `kept_errors`.
     """
     (centre, covariates, targets), before = errors, ScaleModel._make(map(np.asarray, before))
     weight = targets.weight[:, 0]
     given = before(tf.constant(centre), tf.constant(covariates))[1].numpy()
     unit = np.exp(np.average(np.log(given), 0, weight))
     usual = np.average(np.abs(targets.middle - centre), 0, weight) + targets.width + 1e-3 * unit
-    blur = (targets.width == 0) * recipe.resolution * usual
+    blur = (targets.width == 0) * RECIPE.scale.resolution * usual
     low, high = ((end - centre) / unit for end in targets.in_ranges(*_blurred(targets, blur)))
     spline = before.spline_basis(tf.constant(centre)).numpy()
     average = np.average(covariates, 0, weight)
@@ -257,19 +237,15 @@ def fit_scale(
     rows = Intervals(low.T, high.T, weight, *features)
 
     prior = _coefficients(before, unit, average)
-    start, precision = prior.copy(), prior_share * _precisions(recipe, bool(targets.width.any()))
+    start, precision = prior.copy(), prior_share * _precisions(bool(targets.width.any()))
     share = weight.sum() / (weight.sum() + precision[_LEVEL])
     start[:, _LEVEL] += share * np.log(usual / np.average(given, 0, weight))
-    found = fit_shape(recipe, rows, start, prior, precision)
+    found = fit_shape(rows, start, prior, precision, settled)
     low, high = (((end - centre) / unit).T for end in targets.in_ranges(targets.low, targets.high))
-    found[:, _LEVEL] += optimism + _covering(recipe, rows._replace(low=low, high=high), found)
+    kept_errors = slack * RECIPE.scale.kept_errors
+    found[:, _LEVEL] += optimism + _covering(rows._replace(low=low, high=high), found, kept_errors)
 
-    shifts, level, log_scales, slopes, _ = np.split(
-        found, np.cumsum([KNOTS, 1, KNOTS, COVARIATES]), 1
-    )
-    level = level + np.log(unit)[:, None] - np.sum(slopes * average, 1, keepdims=True)
     # A row that hardly counts does not say how far the slopes hold.
     counted = covariates[weight > np.median(weight) / 100]
-    ranges = counted.min(0), counted.max(0)
-    model = before.knots, shifts * unit[:, None], level + log_scales, slopes, *ranges, found[:, -3]
-    return ScaleModel._make(map(tf.constant, (*model, *tail_and_skew(found), before.most_scale)))
+    model = _model(found, before, unit, average)._replace(least=counted.min(0), most=counted.max(0))
+    return ScaleModel._make(map(tf.constant, model))

@@ -6,18 +6,18 @@ input was seen, new categories and places that `update` added each have their ow
 Beyond the data the scale grows, the tails grow heavier, and the centre returns to `f`.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from keras_nnip._core.graphs import if_any
-from keras_nnip._core.rows import Query, Rows
+from keras_nnip._core.rows import AnyRows, Query, Rows
 from keras_nnip._gp.posterior import MIN_VARIANCE
 from keras_nnip._gp.process import Moments
 from keras_nnip._gp.widening import Widening
 from keras_nnip._likelihoods.johnson_su import count_to_root, latent_variance
 from keras_nnip._predictive.edges import Edges
-from keras_nnip._predictive.scale_model import ScaleModel
+from keras_nnip._predictive.scale_model import ScaleModel, Shape
 from keras_nnip._predictive.smoother import Smoother
 from keras_nnip._predictive.split import Split
 from keras_nnip._predictive.tails import Tails
@@ -62,7 +62,7 @@ class Terms(NamedTuple):
 
 
 class LocationScale(NamedTuple):
-    """All zeros give the Normal."""
+    """The block "predictive" of a regression. All zeros give the first GP's Normal."""
 
     smoother: Smoother
     target_mean: tf.Tensor  # [K]
@@ -89,7 +89,7 @@ class LocationScale(NamedTuple):
 
     @property
     def _inverse_sd(self) -> tf.Tensor:
-        """It is 0 where the block is absent."""
+        """One over the targets' sd, or 0 where the block is absent."""
         return tf.sign(self.target_sd) / tf.maximum(self.target_sd, _TINY)
 
     def rounding(self) -> tf.Tensor:
@@ -97,7 +97,7 @@ class LocationScale(NamedTuple):
         terms = self.smoother.rounding() * self.weights[:, : len(self.target_sd)]
         return self.target_sd * tf.norm(terms, axis=0)
 
-    def believed(self, rows: Any, moments: Moments, counts: bool) -> Any:
+    def believed(self, rows: AnyRows, moments: Moments, counts: bool) -> AnyRows:
         """The rows, with the targets' mean in place of an absurd prediction for a new category.
 
         Keras' `Normalization` divides a column that was never set by 1e-7.
@@ -107,11 +107,12 @@ class LocationScale(NamedTuple):
         return rows._replace(mean=tf.where(absurd & (moments.unknown > 0), usual, rows.mean))
 
     def terms(self, embedded: tf.Tensor, mean: tf.Tensor) -> Terms:
+        """Runs the smoother at some rows, where the network predicts `mean`."""
         means, nearest = self.smoother(embedded, self.weights)
         centre, apart, local, unmeasured, revisited = tf.split(means, [*4 * [mean.shape[1]], 1], 1)
         network = self.standardise(mean)
         centre += self.network_weight * network
-        # That mean reaches further than the points do, most of all once their places are used up.
+        # `revisited` reaches further than the points do, most of all once their places are used up.
         outside = tf.nn.relu(nearest / (1.5 * self.smoother.radius + _TINY) - 1)
         revisited *= tf.nn.relu(1 - tf.sign(self.split.factor[0]) * outside)
         return Terms(
@@ -124,7 +125,11 @@ class LocationScale(NamedTuple):
         return self.target_sd * (terms.centre - terms.network) / (1 + tf.square(distance))
 
     def covariates(self, terms: Terms, sd: tf.Tensor, moments: Moments) -> tf.Tensor:
-        """`[N, K, 4]`: the logs of the first GP's sd and noise, the disagreement, local error."""
+        """What may foretell a large error, `[N, K, 4]`.
+
+        They are the logs of the first GP's sd, of its noise sd, of how far the network and the
+        smoother disagree, and of the smoother's error nearby.
+        """
         sizes = [
             sd,
             tf.sqrt(moments.noise + _TINY),
@@ -132,47 +137,68 @@ class LocationScale(NamedTuple):
         ]
         return tf.stack([*(tf.math.log(size + _TINY) for size in sizes), terms.local_error], 2)
 
+    def _by_population(
+        self, terms: Terms, covariates: tf.Tensor, moments: Moments, is_new: tf.Tensor
+    ) -> tuple[Shape, Shape]:
+        """Each row's shape under its own population's model: if its category were known, and as is."""
+
+        def with_own(shape: Shape, model: ScaleModel, member: tf.Tensor) -> Shape:
+            def chosen() -> Shape:
+                pairs = zip(model(terms.centre, covariates), shape, strict=True)
+                return Shape._make(member * own + (1 - member) * other for own, other in pairs)
+
+            zeros = tf.zeros_like(terms.centre)
+            return if_any(model.tail, chosen, lambda: Shape._make(v + zeros for v in shape))
+
+        known = self.scale_model(terms.centre, covariates)
+        known = with_own(known, self.later, self.later.present * terms.is_later)
+        known = with_own(known, self.repeated, self.repeated.present * moments.repeated)
+        return known, with_own(known, self.new_ids, is_new)
+
+    def _remote_variance(self, terms: Terms, sd: tf.Tensor, gp: Moments) -> tf.Tensor:
+        """The standardised variance where the first GP is unsure: in gaps, and at new categories."""
+        # This turns a part of the GP's variance into standardised units, also for counts.
+        standard = tf.square(sd * self._inverse_sd) / (gp.variance + _TINY)
+        remote = standard * gp.excess * tf.square(self.far[1])
+        remote += gp.excess_share * tf.square(self.far[2] * terms.disagreement)
+        unvisited = tf.clip_by_value(1 - terms.revisited, 0, 1)
+        return remote * gp.excess_share * tf.square(unvisited) + standard * gp.unknown
+
     def shape(
         self, terms: Terms, rows: Query | Rows, moments: Moments, counts: bool
     ) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
-        """The first four arguments of `Warped`, and the share of its variance that is near."""
+        """The first four arguments of `Warped`, and the share of its variance that is near.
+
+            loc   = f + (median - f) / (1 + distance²)
+            scale = near + √far
+
+        `median` and `near` are those of ordinary rows. `distance` is how far a row lies beyond
+        those, and `far` is the variance that no left-out error has tested.
+        """
         mean, sd = normal_parameters(rows, moments, counts)
+        is_new = self.new_ids.present * tf.sign(moments.unknown)
         covariates = self.covariates(terms, sd, moments)
-        shape = self.scale_model(terms.centre, covariates)
+        known, (median, near, tail, skew) = self._by_population(terms, covariates, moments, is_new)
+        distance = self.smoother.beyond(terms.nearest - is_new * self.new_id_radius)
+        correction = (median - terms.network) / (1 + tf.square(distance))
 
-        def with_own(shape: list[Any], model: ScaleModel, member: tf.Tensor) -> list[tf.Tensor]:
-            def chosen() -> list[tf.Tensor]:
-                pairs = zip(model(terms.centre, covariates), shape, strict=True)
-                return [member * own + (1 - member) * other for own, other in pairs]
-
-            return if_any(model.tail, chosen, lambda: [v + tf.zeros_like(mean) for v in shape])
-
-        new = self.new_ids.present * tf.sign(moments.unknown)
-        known = with_own(shape, self.later, self.later.present * terms.is_later)
-        known = with_own(known, self.repeated, self.repeated.present * moments.repeated)
-        median, near, tail, skew = with_own(known, self.new_ids, new)
-        nearest = terms.nearest - new * self.new_id_radius
-        distance = self.smoother.beyond(nearest)
-        unvisited = tf.clip_by_value(1 - terms.revisited, 0, 1)
-        # This turns a part of the GP's variance into standardised units, also for counts.
-        normal = tf.square(sd * self._inverse_sd) / (moments.variance + _TINY)
-        remote = normal * moments.excess * tf.square(self.far[1])
-        remote += moments.excess_share * tf.square(self.far[2] * terms.disagreement)
-        remote *= moments.excess_share * tf.square(unvisited)
         # Where new categories have a scale of their own, their errors show all of this already.
-        far = tf.square(self.far[0] * distance) + (1 - new) * (remote + normal * moments.unknown)
-        change = (median - terms.network) / (1 + tf.square(distance))
+        far = (1 - is_new) * self._remote_variance(terms, sd, moments)
         # Later rows have shown the network's error, so what fades of their correction is a doubt.
-        faded = tf.sign(self.later_rows) * (median - terms.network - change)
-        far += tf.square(self.far[0] * faded)
+        faded = tf.sign(self.later_rows) * (median - terms.network - correction)
+        far += tf.square(self.far[0] * distance) + tf.square(self.far[0] * faded)
         # Where no target was exact, the network may as well be right as the centre.
-        unmeasured = terms.unmeasured / (terms.unmeasured + near + _TINY)
-        far += tf.square(terms.unmeasured) + tf.square(unmeasured * change)
-        near = tf.sqrt(tf.square(near) + (1 - new) * tf.square(self.widening(terms.nearest)))
-        share = far / (far + tf.square(near))
+        unmeasured_share = terms.unmeasured / (terms.unmeasured + near + _TINY)
+        far += tf.square(terms.unmeasured) + tf.square(unmeasured_share * correction)
+        near = tf.sqrt(tf.square(near) + (1 - is_new) * tf.square(self.widening(terms.nearest)))
+
         scale = tf.maximum(near + tf.sqrt(far + _TINY), MIN_VARIANCE**0.5)
-        tail, skew = tail + share * (_FAR_TAIL - tf.minimum(tail, _FAR_TAIL)), skew * (1 - share)
-        near_share = tf.minimum(latent_variance(*known[1:]) / latent_variance(scale, tail, skew), 1)
+        far_share = far / (far + tf.square(near))
+        tail += far_share * (_FAR_TAIL - tf.minimum(tail, _FAR_TAIL))
+        skew *= 1 - far_share
+        near_variance = latent_variance(known.scale, known.tail, known.skew)
+        near_share = tf.minimum(near_variance / latent_variance(scale, tail, skew), 1)
+        # An absent block has a `target_sd` of 0, and leaves the first GP's sd.
         scale = self.target_sd * scale + (1 - tf.sign(self.target_sd)) * sd
-        loc = mean + self.target_sd * change
+        loc = mean + self.target_sd * correction
         return {"loc": loc, "scale": scale, "tail": tail, "skew": skew}, near_share

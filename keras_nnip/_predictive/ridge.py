@@ -1,10 +1,12 @@
 """Gives each of the smoother's means the ridge of least error on rows that are left out."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._core.recipe import RECIPE, rows_to_fit
+from keras_nnip._core.types import Array
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.solver import Solver, left_out
 from keras_nnip._gp.sparse import Sums
@@ -16,29 +18,28 @@ class Means(NamedTuple):
     weights: np.ndarray  # [F, T], of the smoother's basis
     ridge: np.ndarray  # [T]
     leverage: np.ndarray  # [T], its mean over the rows
-    # Each [N, T]: at the sample's rows, had the fit not seen
-    without_row: np.ndarray  # that one copy,
-    without_input: np.ndarray  # or any row with its input
+    without_row: np.ndarray  # [N, T], the mean at each of the sample's rows, had it not been seen
+    without_input: np.ndarray  # the same, had no row with its input been seen
 
 
 class RidgeSearch:
-    """For one Gram matrix, of the sample or of all the rows. The sample's rows choose the ridge."""
+    """Ridge regressions on one Gram matrix. The sample's left-out errors choose each ridge."""
 
     def __init__(
         self,
         problem: Problem,
         basis: Basis,
         design: tf.Tensor,
-        weight: Any,
-        gram: Any = None,
+        weight: Array,
+        gram: tf.Tensor | None = None,
         among: np.ndarray | None = None,
         whole: bool = True,
     ) -> None:
-        """`design` and `weight` are the sample's. With `whole`, the `gram` is of no other rows.
+        """`design` and `weight` are the sample's, of which only the rows `among` count, if given.
 
-        It is of only the rows at the places `among`, if those are given.
+        Unless the sample is `whole`, the `gram` matrix is a sum over more rows than it has.
         """
-        self._recipe, repeats = problem.recipe.predictive.smoother, problem.repeats
+        repeats = problem.repeats
         if among is not None:
             design, weight = tf.gather(design, among), tf.gather(weight, among)
             repeats = repeats._replace(group=repeats.group[among], held=repeats.held[among])
@@ -65,13 +66,15 @@ class RidgeSearch:
 
     def _costs(self, targets: np.ndarray, cross: tf.Tensor, power: int) -> np.ndarray:
         """`[R, T]`, for each ridge: the error at inputs left out, and what float32 would add."""
-        recipe, (values, vectors), count = self._recipe, self.solver.spectrum, targets.shape[1]
-        rows = slice(-max(recipe.ridge_targets // count, recipe.least_ridge_rows), None)
-        shrinkage = 1 / (values + recipe.ridges)  # [F, R]
-        coefficients = tf.reshape(shrinkage[..., None] * cross[:, None], [len(values), -1])
-        fitted = np.asarray(self.rotated[rows] @ coefficients).reshape(
-            -1, len(recipe.ridges), count
+        ridges, (values, vectors), count = (
+            RECIPE.common.ridges,
+            self.solver.spectrum,
+            targets.shape[1],
         )
+        rows = slice(-rows_to_fit(count), None)
+        shrinkage = 1 / (values + ridges)  # [F, R]
+        coefficients = tf.reshape(shrinkage[..., None] * cross[:, None], [len(values), -1])
+        fitted = np.asarray(self.rotated[rows] @ coefficients).reshape(-1, len(ridges), count)
         # The rows of an input act as one heavier row, with their mean target.
         totals = self.repeats.total(self.weight)
         averages = (self.repeats.total(self.weight * targets) / totals)[rows, None]
@@ -80,9 +83,7 @@ class RidgeSearch:
         weight = (self.weight * self.repeats.once)[rows, 0]
         rounding = self._rounding * self.basis.gp.weights(vectors @ coefficients)
         noise = tf.norm(rounding, axis=0).numpy().reshape(-1, count)
-        costs = np.average(np.abs(errors) ** power, 0, weight) ** (1 / power) + noise
-        small, doubt = recipe.ridge_doubt
-        return costs * np.minimum(np.c_[list(recipe.ridges)], small) ** -doubt
+        return np.average(np.abs(errors) ** power, 0, weight) ** (1 / power) + noise
 
     def fit(
         self,
@@ -101,7 +102,7 @@ class RidgeSearch:
             cross = self.solver.rotated(cross)
         costs, (values, vectors) = self._costs(targets, cross, power), self.solver.spectrum
         costs = costs.sum(1, keepdims=True) if shared else costs
-        ridge = np.take(self._recipe.ridges, costs.argmin(0))
+        ridge = np.take(RECIPE.common.ridges, costs.argmin(0))
         shrinkage = 1 / (values + ridge)
         residual = targets - np.asarray(self.rotated @ (shrinkage * cross))
         leverage = self.weight * np.asarray(self._squares @ shrinkage)

@@ -14,6 +14,15 @@ KNOTS, COVARIATES = 6, 4
 MOST_SCALE = 100.0
 
 
+class Shape(NamedTuple):
+    """The parameters of `W`, in standardised units."""
+
+    median: tf.Tensor
+    scale: tf.Tensor
+    tail: tf.Tensor
+    skew: tf.Tensor
+
+
 class ScaleModel(NamedTuple):
     knots: tf.Tensor  # [K, KNOTS], values of c
     shifts: tf.Tensor  # [K, KNOTS], what is added to c there
@@ -27,22 +36,22 @@ class ScaleModel(NamedTuple):
     most_scale: tf.Tensor  # [K]; 0 for no limit
 
     def wider(self, logs: np.ndarray) -> "ScaleModel":
-        """With `logs` `[K]` added to the log scale."""
+        """The model with `logs` `[K]` added to its log scale."""
         return self._replace(log_scales=self.log_scales + np.asarray(logs)[:, None])
 
     def stretch(self, move: np.ndarray) -> tf.Tensor:
-        """`[K]`: the scale changes with a move, so that the steep side of a skew stays covered."""
+        """The factor `[K]` on the scale that keeps the steep side of a skew covered after a move."""
         along = move * self.skew
         return tf.maximum(1 + tf.maximum(along * self.tail, along), 0.5)
 
     def moved(self, move: np.ndarray) -> "ScaleModel":
-        """With the median higher by `move` `[K]` scales."""
+        """The model with its median higher by `move` `[K]` scales."""
         stretch = self.stretch(move)
         return self.wider(np.log(stretch))._replace(offset=(self.offset + move) / stretch)
 
     @property
     def present(self) -> tf.Tensor:
-        """`[K]`, 1 or 0. A tail that was fitted is above 0."""
+        """1 for each output whose model was fitted, which gives it a tail above 0, and else 0."""
         return tf.sign(self.tail)
 
     def spline_basis(self, centre: tf.Tensor) -> tf.Tensor:
@@ -52,12 +61,12 @@ class ScaleModel(NamedTuple):
         edge = tf.zeros_like(ramps[:, :, :1])
         return tf.concat([edge + 1, ramps], 2) - tf.concat([ramps, edge], 2)
 
-    def __call__(self, centre: tf.Tensor, covariates: tf.Tensor) -> list[tf.Tensor]:
-        """The median, the scale, the tail and the skew, for rows that are not far."""
+    def __call__(self, centre: tf.Tensor, covariates: tf.Tensor) -> Shape:
+        """`log scale = spline(c) + slopes · covariates`, and `median = c + shift(c) + offset scale`."""
         spline_basis = self.spline_basis(centre)
         covariates = tf.minimum(tf.maximum(covariates, self.least), self.most)
         spline = tf.reduce_sum(spline_basis * self.log_scales, 2)
         scale = tf.exp(spline + tf.reduce_sum(covariates * self.slopes, 2))
         scale = tf.where(self.most_scale > 0, tf.minimum(scale, self.most_scale), scale)
         median = centre + tf.reduce_sum(spline_basis * self.shifts, 2) + self.offset * scale
-        return [median, scale, self.tail, self.skew]
+        return Shape(median, scale, self.tail, self.skew)

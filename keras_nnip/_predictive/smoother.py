@@ -30,18 +30,18 @@ _MOST_RAMPS = 256
 
 
 def point_count(layout: Layout) -> int:
-    """Fewer than were asked for where many outputs make the weights large."""
+    """How many points the smoother has room for. Many outputs get fewer, to bound the weights."""
     return min(layout.smoother_points, max(_MOST_WEIGHTS // layout.outputs, 8))
 
 
 def ramp_count(layout: Layout) -> int:
-    """Wide inputs are read along directions, which are no columns."""
+    """How many ramps it has room for. Wide inputs get none, since they are read along axes."""
     return min(point_count(layout) // 3, _MOST_RAMPS) if 0 < layout.coordinates <= MAX_AXES else 0
 
 
 @lru_cache(maxsize=2)
 def _gp_at(points: bytes, count: int) -> SparseGP:
-    """It is remembered, since an `update` seldom brings a new point."""
+    """The GP on these points. It is cached, since an `update` seldom brings a new one."""
     rows = np.frombuffer(points).reshape(count, -1)
     return SparseGP(PLAIN_MATERN, at_points(PLAIN_MATERN, 1.0, rows, _JITTER))
 
@@ -84,7 +84,7 @@ class Smoother(NamedTuple):
         return means, tf.reduce_min(scaled, 1, keepdims=True) / 3**0.5
 
     def beyond(self, nearest: tf.Tensor) -> tf.Tensor:
-        """How much farther that is than for ordinary rows, in the rows' typical norms."""
+        """How much farther from a point each row is than ordinary rows, in their typical norms."""
         return tf.nn.relu(nearest - self.radius) * self.inverse_norm
 
     def rounding(self) -> np.ndarray:
@@ -105,7 +105,7 @@ class Smoother(NamedTuple):
         return self._replace(points=points, vacant=tf.constant(vacant))
 
     def extended(self, embedded: tf.Tensor, rows: Rows) -> "Smoother":
-        """With points by the rows that lie beyond the ordinary ones, in half the vacant places."""
+        """Adds points beside the rows that lie far out, in up to half of the vacant places."""
         at, count = np.asarray(embedded @ self.transform), (int(np.sum(self.vacant)) + 1) // 2
         return self.holding(
             with_far_rows(self.used, rows, at, count, "smoother", float(self.radius))
@@ -144,7 +144,7 @@ class Basis(NamedTuple):
         return sizes
 
     def placed(self, matrix: tf.Tensor) -> tf.Tensor:
-        """With rows of zeros for the other functions."""
+        """The matrix with a row for each of the `F` functions, of zeros for those not in use."""
         size = self.smoother.ramp_count + len(self.smoother.vacant)
         return tf.scatter_nd(self.places[:, None], matrix, [size, matrix.shape[1]])
 

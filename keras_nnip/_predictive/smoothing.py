@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -13,11 +13,13 @@ from keras_nnip._gp.process import Features
 from keras_nnip._gp.sparse import Sums
 from keras_nnip._predictive.basis import choose_smoother
 from keras_nnip._predictive.ridge import RidgeSearch
+from keras_nnip._predictive.smoother import Smoother
 
-Agree = Callable[[Any], Any]  # gives every worker the same version of some tensors
+Fitted = TypeVar("Fitted")
+Agree = Callable[[Any], Any]  # gives every worker the first one's version of some nested tensors
 
 
-class Smoothing(ABC):
+class Smoothing(ABC, Generic[Fitted]):
     def __init__(
         self,
         problem: Problem,
@@ -25,32 +27,31 @@ class Smoothing(ABC):
         chosen_for: np.ndarray,
         ramps: int,
         agree: Agree,
-        smoother: Any = None,
+        smoother: Smoother | None = None,
     ) -> None:
         """It chooses the points and ramps, unless it is given a `smoother` that has them."""
         self.problem, self.features = problem, features
         smoother = smoother or agree(choose_smoother(problem, features, chosen_for, ramps))
         rows, basis = problem.training_rows, smoother.in_use(not problem.training.is_whole)
-        design, weight = (
-            basis.design(features.embed(rows.inputs)),
-            rows.sum_weight * features.weight_scale,
+        design = basis.design(features.embed(rows.inputs))
+        self.on_sample = RidgeSearch(
+            problem, basis, design, rows.sum_weight * features.weight_scale
         )
-        self.on_sample = RidgeSearch(problem, basis, design, weight)
 
     @abstractmethod
     def targets(self, rows: Rows, design: tf.Tensor) -> tf.Tensor:
-        """`[N, T]`: what the means are of."""
+        """The values `[N, T]` that the smoother's means are fitted to."""
 
     @abstractmethod
-    def fit(self, sums: list[Sums] | None) -> Any:
-        """From the total of `sums` over all the rows, or from a sample that is whole."""
+    def fit(self, sums: list[Sums] | None) -> Fitted:
+        """Fits the means, to the total of `sums` over all rows, or with None to the sample alone."""
 
     def subsets(self, rows: Rows) -> list[np.ndarray]:
-        """The places of the rows of each fit that has only some."""
+        """For each fit that takes only some of the rows, the places of those."""
         return []
 
     def sums(self, rows: Rows) -> list[Sums]:
-        """Of all the rows, and then of each of the `subsets`."""
+        """The sums over all these rows, and then over each of their `subsets`."""
         rows = rows.in_float64()
         design = self.on_sample.basis.design(self.features.embed(rows.inputs))
         given = design, self.targets(rows, design), rows.sum_weight * self.features.weight_scale
@@ -60,7 +61,7 @@ class Smoothing(ABC):
     def search(
         self, sums: Sums | None, among: np.ndarray | None = None
     ) -> tuple[RidgeSearch, tf.Tensor | None]:
-        """That of all the rows, or of a subset, and its `cross`. With no sums, the sample's."""
+        """The search on these sums' Gram matrix, and their `cross`. None means the sample's own."""
         own, whole = self.on_sample, sums is None
         if whole and among is None:
             return own, None

@@ -20,7 +20,7 @@ class Spread(NamedTuple):
 
 
 class Split(NamedTuple):
-    """Each `[K]`. All zeros leave the first GP's moments as they are."""
+    """Each array is `[K]`. All zeros leave the first GP's moments as they are."""
 
     factor: tf.Tensor  # on the near part of s²
     floor: tf.Tensor  # added to it
@@ -28,6 +28,11 @@ class Split(NamedTuple):
     fixed_noise: tf.Tensor  # for a head whose `noise` is not "auto"
 
     def moments(self, gp: Moments, spread: Spread, noise_varies: bool) -> Moments:
+        """With `near = factor s²_near + floor`, and odds that grow as the first GP's sd,
+
+        epistemic = near odds / (1 + odds) + s²_far + (c - f)²
+        noise     = near / (1 + odds)
+        """
         near = self.factor * spread.near + self.floor
         odds = self.odds * tf.sqrt(gp.usual_share + 1e-30)
         function = near * odds / (1 + odds) + spread.far

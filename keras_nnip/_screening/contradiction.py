@@ -1,20 +1,21 @@
 """Tells when new targets plainly contradict a regression at inputs that it knows well."""
 
-from typing import Any
-
 import numpy as np
 from scipy import stats
+
+from keras_nnip._core.recipe import RECIPE
+from keras_nnip._core.types import Array
+from keras_nnip._likelihoods.johnson_su import Warped
 
 # Normal scores. Ordinary rows are taken to pass them as often as Student's t with 4 degrees of
 # freedom would, which allows for a head that is somewhat too sure.
 _SCORES = np.array([2.6, 4, 6, 10])
 _USUAL_SHARES = 2 * stats.t.sf(_SCORES, 4)
-_LEAST_SHARE, _CHANCE = 0.2, 1e-3
 # Of the targets' sd. With almost no noise, a smaller error is only the smoother's.
 _LEAST_ERROR = 0.05
 
 
-def count(predictive: Any, target: Any, target_sd: Any, widening: np.ndarray) -> np.ndarray:
+def count(predictive: Warped, target: Array, target_sd: Array, widening: np.ndarray) -> np.ndarray:
     """`[N, 1 + scores, K]`: whether each target is off its median, and beyond each score.
 
     `widening` is how many times wider the intervals in force are than `predictive`'s.
@@ -27,13 +28,13 @@ def count(predictive: Any, target: Any, target_sd: Any, widening: np.ndarray) ->
 
 
 def require_agreement(counts: np.ndarray, rows: float) -> None:
-    """`counts` is the sum of `count` over these familiar rows.
+    """Raises if far too many targets are far off. `counts` sums `count` over familiar rows.
 
     Targets on their median, such as most zeros, stay there in any units, so they are no excuse.
     """
     telling, beyond = counts[0], counts[1:]
     chance = stats.binom.sf(beyond - 1, rows, _USUAL_SHARES[:, None]) * beyond.shape[1]
-    if np.any((chance < _CHANCE) & (beyond >= _LEAST_SHARE * telling)):
+    if np.any((chance < RECIPE.common.p_value) & (beyond >= (1 - RECIPE.shares.bulk) * telling)):
         which = f" of output {beyond[0].argmax()}" * (beyond.shape[1] > 1)
         raise ValueError(
             f"At familiar inputs, {beyond[0].max() / rows:.0%} of these targets{which} lie outside "

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from keras_nnip._core.distances import BLOCK, nearest_rows
-from keras_nnip._core.recipe import CopyRecipe
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.repeats import codes
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.problem import Problem
@@ -26,15 +26,13 @@ class Space(NamedTuple):
     maps: tuple[np.ndarray, ...]
 
     @classmethod
-    def of(cls, recipe: CopyRecipe, rows: Rows, with_targets: bool) -> "Space":
+    def of(cls, rows: Rows, with_targets: bool) -> "Space":
         parts, maps = [np.nan_to_num(p) for p in (rows.inputs, rows.target)[: 1 + with_targets]], []
         for part in parts:
             sd, width = part.std(0, dtype=float), part.shape[1]
-            axes = np.eye(width)
-            if width > recipe.directions:
-                axes = np.random.default_rng(0).normal(size=(width, recipe.directions)) / np.sqrt(
-                    width
-                )
+            axes, most = np.eye(width), RECIPE.common.most_columns
+            if width > most:
+                axes = np.random.default_rng(0).normal(size=(width, most)) / np.sqrt(width)
             maps.append(axes / np.where(sd > 0, sd, np.inf)[:, None])
         return cls(tuple(part.mean(0, dtype=float) for part in parts), tuple(maps))
 
@@ -49,36 +47,33 @@ class Neighbours(NamedTuple):
     is_copy: np.ndarray  # [N, k]
 
     @classmethod
-    def of(
-        cls, recipe: CopyRecipe, queries: np.ndarray, rows: np.ndarray, among: bool
-    ) -> "Neighbours":
+    def of(cls, queries: np.ndarray, rows: np.ndarray, among: bool) -> "Neighbours":
         """With `among`, the queries are the first rows, and none is its own neighbour."""
-        count = min(recipe.neighbours, len(rows) - among)
+        count = min(RECIPE.rows.least, len(rows) - among)
         index = nearest_rows(queries, rows, count, among)
         apart = np.abs(rows[index] - queries[:, None])
         lengths = np.linalg.norm(apart, axis=2)
-        gap = (
-            np.c_[lengths[:, 1:], np.zeros((len(index), min(count, 1)))] > recipe.copy_gap * lengths
-        )
-        gap &= apart.max(2) <= recipe.copy_reach
+        next_lengths = np.c_[lengths[:, 1:], np.zeros((len(index), min(count, 1)))]
+        gap = next_lengths > RECIPE.common.gap * lengths
+        gap &= apart.max(2) <= RECIPE.screening.copy_reach
         below_a_gap = np.logical_or.accumulate(gap[:, ::-1], 1)[:, ::-1]
         return cls(index, lengths, below_a_gap | (lengths < _EXACT))
 
 
-def augmented_groups(recipe: CopyRecipe, rows: Rows, regression: bool) -> np.ndarray | None:
+def augmented_groups(rows: Rows, regression: bool) -> np.ndarray | None:
     """A group for each row, if most rows have jittered copies with the very same target."""
-    labels = codes(np.nan_to_num(rows.target))
+    recipe, labels = RECIPE.screening, codes(np.nan_to_num(rows.target))
     sizes = np.bincount(labels)
     # Without a pair of equal targets there is nothing to look for, which is the usual case.
-    if rows.size <= recipe.neighbours or np.mean(sizes[labels] > 1) < recipe.augmented_share:
+    if rows.size <= RECIPE.rows.least or np.mean(sizes[labels] > 1) < recipe.augmented_share:
         return None
-    points = Space.of(recipe, rows, with_targets=False)(rows)
+    points = Space.of(rows, with_targets=False)(rows)
     inputs = np.asarray(rows.inputs)
     sds = inputs.std(0) + 1e-30
-    rare = regression and np.sum(sizes**2.0) < recipe.rare_ties * rows.size**2
+    rare = regression and np.sum(sizes**2.0) < RECIPE.shares.rare * rows.size**2
 
     def links(count: int) -> tuple[np.ndarray, np.ndarray]:
-        near = Neighbours.of(recipe, points[:count], points, among=True)
+        near = Neighbours.of(points[:count], points, among=True)
         same = labels[near.rows] == labels[:count, None]
         # Rows that share one of many one-hot categories lie below a gap too. But they differ by
         # much in their few other columns, which a projection hides.
@@ -86,9 +81,8 @@ def augmented_groups(recipe: CopyRecipe, rows: Rows, regression: bool) -> np.nda
         apart = (inputs[:count] - inputs[farthest]) / sds
         close = np.sum(apart**2, 1) <= recipe.copy_reach**2 * np.count_nonzero(apart, 1)
         # Nearest rows with the same continuous target are copies, even without a gap.
-        return near.rows, same & near.is_copy & close[:, None] | (
-            rare & np.logical_and.accumulate(same, 1)
-        )
+        tied = rare & np.logical_and.accumulate(same, 1)
+        return near.rows, same & near.is_copy & close[:, None] | tied
 
     if links(BLOCK)[1].any(1).mean() < recipe.augmented_share:
         return None
@@ -99,11 +93,11 @@ def augmented_groups(recipe: CopyRecipe, rows: Rows, regression: bool) -> np.nda
 
 
 def with_near_copies_merged(problem: Problem) -> Problem:
-    """Apart, they would pass for proof that there is no noise."""
+    """Merges jittered copies into heavier rows. Apart, they would seem to prove there is no noise."""
     sample = problem.training.merged()
     # Equal real targets can betray a copy, where equal labels cannot.
     regression = problem.setup.likelihood.regressed(sample.rows).target.shape[1] > 0
-    groups = augmented_groups(problem.recipe.copies, sample.rows, regression)
+    groups = augmented_groups(sample.rows, regression)
     if groups is None:
         return problem
     merged = sample.merged(groups)

@@ -3,10 +3,9 @@
 import numpy as np
 from scipy import optimize, special
 
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.problem import Setup
-
-_SURPRISE = 4  # standard errors
 
 
 def _standardised(values: np.ndarray) -> np.ndarray:
@@ -35,7 +34,7 @@ def require_network_order(setup: Setup, rows: Rows) -> None:
     for own in (half, ~half):
         best = optimize.linear_sum_assignment(members[~own].T @ probs[~own], maximize=True)[1]
         gains[own] = np.sum(members[own] * (probs[own][:, best] - probs[own]), 1)
-    if gains.mean() > _SURPRISE * gains.std() / np.sqrt(len(gains)):
+    if gains.mean() > RECIPE.common.surprise * gains.std() / np.sqrt(len(gains)):
         raise ValueError(
             "The order of these labels' classes contradicts the network: they agree with it far "
             "better in another order. List the categories, or the one-hot columns, in the order "

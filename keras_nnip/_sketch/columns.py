@@ -3,14 +3,14 @@
 It keeps no row together. `update` leaves it, so the network's training rows stay the standard.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.blends import BLENDED_ROWS
 from keras_nnip._core.layout import MAX_AXES, Blocks, Layout
-from keras_nnip._core.recipe import CopyRecipe, DriftRecipe
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.repeats import recur_by_nature
 from keras_nnip._core.sample import Sample
 from keras_nnip._gp.categories import Slot
@@ -71,10 +71,10 @@ class Columns(NamedTuple):
     each: Sketch  # of the kernel's inputs in the training rows
     pca: PCA
     whole: Sketch  # of the summaries, in rows that their axes have not seen
-    seen: Any  # [], all the rows that `whole` has a sample of
-    from_validation: Any  # [], 1 if those are validation rows
-    new: Any  # [C], the share of ordinary rows whose id no training row had
-    shares: Any  # [V], of the rows with each id; 0 where columns share an Embedding
+    seen: np.ndarray | int  # [], all the rows that `whole` has a sample of
+    from_validation: np.ndarray | bool  # [], 1 if those are validation rows
+    new: np.ndarray  # [C], the share of ordinary rows whose id no training row had
+    shares: np.ndarray  # [V], of the rows with each id; 0 where columns share an Embedding
 
     def arrays(self) -> "Columns":
         return tf.nest.map_structure(np.asarray, self)
@@ -84,9 +84,9 @@ def quantile_count(layout: Layout) -> int:
     return int(np.clip(_QUANTILES_IN_ALL // layout.inputs, 4, QUANTILES))
 
 
-def _arrays(recipe: CopyRecipe, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
-    """Copies that need not be other cases are merged, since the tests count independent rows."""
-    rows = (sample if recur_by_nature(recipe, sample.rows) else sample.merged()).rows
+def _arrays(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
+    """The inputs and weights. Mere copies are merged, since the tests count independent rows."""
+    rows = (sample if recur_by_nature(sample.rows) else sample.merged()).rows
     return np.asarray(rows.inputs, float), np.asarray(rows.weight, float)[:, 0]
 
 
@@ -103,37 +103,31 @@ def _new_share(ids: np.ndarray, weight: np.ndarray, slot: Slot) -> float:
     return float(np.average(new, weights=weight))
 
 
-def _taken_for_axes(recipe: DriftRecipe, weight: np.ndarray) -> np.ndarray:
+def _taken_for_axes(weight: np.ndarray) -> np.ndarray:
     """A random part of the rows' weight. Copies are drawn one by one, to leave a fair sample."""
     copies = weight if np.array_equal(weight, weight.round()) else np.ones_like(weight)
-    share = min(recipe.most_axis_share, recipe.axis_rows / len(weight))
+    share = min(RECIPE.novelty.axis_share, RECIPE.rows.costly / len(weight))
     return weight / copies * np.random.default_rng(0).binomial(copies.astype(int), share)
 
 
 def fit(problem: Problem, blocks: Blocks) -> Columns:
     layout, sample, network = problem.setup.layout, problem.training, problem.network
-    recipe, (inputs, weight) = problem.recipe.drift, _arrays(problem.recipe.copies, sample)
+    inputs, weight = _arrays(sample)
     each = Sketch.of(inputs, weight, quantile_count(layout))
     new = [_new_share(inputs[:, i], weight, slot) for i, slot in enumerate(network.slots)]
     shares = np.zeros(layout.vocabulary)
     for ids, slot in zip(inputs.T, network.slots, strict=False):
         if sum(other.vocabulary == slot.vocabulary for other in network.slots) == 1:
             shares[slot.vocabulary] = id_counts(ids, slot, weight) / weight.sum()
-    taken = _taken_for_axes(recipe, weight)
-    pca = PCA.of(
-        recipe, inputs[taken > 0] if np.sum(taken > 0) >= BLENDED_ROWS else inputs, layout.ids
-    )
+    taken = _taken_for_axes(weight)
+    pca = PCA.of(inputs[taken > 0] if np.sum(taken > 0) >= BLENDED_ROWS else inputs, layout.ids)
     if (rest := weight > taken).any():
         inputs, weight = inputs[rest], (weight - taken)[rest]
     # A trained layer or a vocabulary treats its training rows unlike any others.
     from_validation = network.unchecked_parameters > 0 or layout.inputs > MAX_AXES
-    if (
-        from_validation
-        and problem.validation
-        and problem.validation.rows.size >= recipe.least_validation_rows
-    ):
+    if from_validation and problem.validation and problem.validation.rows.size >= RECIPE.rows.fair:
         sample = problem.validation
-        inputs, weight = _arrays(problem.recipe.copies, sample)
+        inputs, weight = _arrays(sample)
     whole = Sketch.of(pca(inputs), weight, QUANTILES)
     return Columns(
         each, pca, whole, sample.seen, sample is problem.validation, np.array(new), shares

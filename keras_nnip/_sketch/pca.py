@@ -6,14 +6,15 @@ import numpy as np
 
 from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.linalg import column_spreads, leading_axes
-from keras_nnip._core.recipe import DriftRecipe
+from keras_nnip._core.recipe import RECIPE
 
 AXES = 32
 LEADING_AXES = 8
 
 
-def _units(inputs: np.ndarray, centre: np.ndarray, reach: float) -> np.ndarray:
-    units = column_spreads(inputs - centre, reach)
+def _units(inputs: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """What to divide each column by. A constant one gets a share of its own size."""
+    units, reach = column_spreads(inputs - centre), RECIPE.first_gp.column_reach
     varies = units > 1e-6 * np.abs(centre) + 1e-30
     typical = np.median(units[varies]) if varies.any() else 1.0
     return np.where(varies, units, np.where(centre != 0, np.abs(centre) / reach, typical))
@@ -29,18 +30,21 @@ class PCA(NamedTuple):
 
     @classmethod
     @on_cpu
-    def of(cls, recipe: DriftRecipe, inputs: np.ndarray, ids: int) -> "PCA":
+    def of(cls, inputs: np.ndarray, ids: int) -> "PCA":
         """The first `ids` columns are names, which have no distances."""
         centre, width = inputs.mean(0), inputs.shape[1]
-        scale = (np.arange(width) >= ids) / _units(inputs, centre, recipe.column_reach)
+        scale = (np.arange(width) >= ids) / _units(inputs, centre)
         standard, count = (inputs - centre) * scale, min(width, AXES)
         start = np.random.default_rng(0).normal(size=(width, count))
-        axes = leading_axes(standard, start, recipe.axis_steps).numpy()
+        axes = leading_axes(standard, start).numpy()
         along = standard @ axes
         squares, turn = np.linalg.eigh(along.T @ along / len(inputs))
         rest = (np.sum(standard**2) / len(inputs) - squares.sum()) / max(width - count, 1)
         return cls(
-            centre, scale, axes @ turn[:, ::-1], np.append(squares[::-1], rest) + recipe.ridge
+            centre,
+            scale,
+            axes @ turn[:, ::-1],
+            np.append(squares[::-1], rest) + RECIPE.novelty.axis_ridge,
         )
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:

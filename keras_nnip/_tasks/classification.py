@@ -1,7 +1,5 @@
 """Class labels."""
 
-from typing import Any
-
 import numpy as np
 
 from keras_nnip._classes.fit import fit_logits, fit_process
@@ -9,9 +7,9 @@ from keras_nnip._classes.smoothing import ClassSmoothing
 from keras_nnip._conformal.estimates import Estimates
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rows import Query, Rows
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
-from keras_nnip._gp.sparse import Sums
 from keras_nnip._likelihoods.classifier import Classifier
 from keras_nnip._predictive.smoothing import Agree, Smoothing
 from keras_nnip._tasks.protocol import Answered, Findings, Task
@@ -25,25 +23,23 @@ class Classification(Task):
         self._likelihood = likelihood
 
     def variances(self, outputs: int) -> int:
-        """All the logits share one."""
+        """All the logits share one variance."""
         return 1
 
-    def refusal(self, noise: str | float, bounds: Any) -> str | None:
+    def refusal(self, noise: str | float, bounds: object) -> str | None:
         if not isinstance(noise, str):
             return 'A classifier has no noise sd. Leave `noise` at "auto".'
-        return bounds and "A classifier's targets have no bounds. Leave out `bounds`."
+        return "A classifier's targets have no bounds. Leave out `bounds`." if bounds else None
 
-    def fit_process(
-        self, problem: Problem, features: Features, statistics: Sums, smoothed: Any
-    ) -> GaussianProcess:
-        return fit_process(problem, features, statistics)
+    def fit_process(self, problem: Problem, features: Features, blocks: Blocks) -> GaussianProcess:
+        return fit_process(problem, features, blocks["statistics"])
 
     def smoothing(self, problem: Problem, features: Features, agree: Agree) -> Smoothing | None:
         if not ClassSmoothing.applies(problem):
             return None
         return ClassSmoothing(problem, self._likelihood, features, agree)
 
-    def fit_predictive(self, problem: Problem, blocks: Blocks) -> dict[str, Any]:
+    def fit_predictive(self, problem: Problem, blocks: Blocks) -> Blocks:
         fitted = fit_logits(problem, self._likelihood, blocks["process"], blocks["smoothed"])
         found = {"predictive": fitted.block, "warnings": fitted.warnings, "hints": fitted.hints}
         if fitted.rates is None:
@@ -60,16 +56,13 @@ class Classification(Task):
 
     def _memorised_warnings(self, problem: Problem) -> tuple[str, ...]:
         """Rows left out of novelty's centres are still rows that the network was trained on."""
-        recipe, validation = problem.recipe, problem.validation_rows
-        enough = recipe.novelty.enough_rows
+        validation, enough = problem.validation_rows, RECIPE.rows.enough
         could_memorise = problem.network.unchecked_parameters > problem.training.distinct > 0
         if (validation and validation.size >= enough) or not could_memorise:
             return ()
-        probs = np.asarray(
-            self._likelihood.probs(problem.training_rows.mean[: recipe.novelty.ordinary_rows])
-        )
+        probs = np.asarray(self._likelihood.probs(problem.training_rows.mean[: RECIPE.rows.judged]))
         sure = probs.max(1) if self._likelihood.exclusive else np.maximum(probs, 1 - probs)
-        if sure.mean() < recipe.advice.memorised:
+        if sure.mean() < RECIPE.advice.memorised:
             return ()
         return (
             "usual_novelty and p_value may flag too many ordinary rows: the network is so sure of "

@@ -1,7 +1,7 @@
 """The steps of a calibration that differ between regression and classification."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -9,7 +9,7 @@ from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
-from keras_nnip._gp.sparse import Sums
+from keras_nnip._predictive.answers import Answers
 from keras_nnip._predictive.smoothing import Agree, Smoothing
 
 
@@ -23,7 +23,7 @@ class Answered(NamedTuple):
 class Findings(NamedTuple):
     """A likelihood's part of the report."""
 
-    figures: dict[str, Any]  # by the names of `Report`'s fields
+    figures: dict[str, object]  # by the names of `Report`'s fields
     warnings: tuple[str, ...] = ()  # the error bars are useless: raised as well as reported
     hints: tuple[str, ...] = ()  # only reported
 
@@ -36,14 +36,12 @@ class Task(ABC):
     def variances(self, outputs: int) -> int:
         """How many outputs the GP has."""
 
-    def refusal(self, noise: str | float, bounds: Any) -> str | None:
+    def refusal(self, noise: str | float, bounds: object) -> str | None:
         """Why these arguments of the head do not suit it, if they do not."""
         return None
 
     @abstractmethod
-    def fit_process(
-        self, problem: Problem, features: Features, statistics: Sums, smoothed: Any
-    ) -> GaussianProcess:
+    def fit_process(self, problem: Problem, features: Features, blocks: Blocks) -> GaussianProcess:
         """The posterior, and the factors that turn its variance into error bars."""
 
     @abstractmethod
@@ -51,7 +49,7 @@ class Task(ABC):
         """The smoother that `predictive()` will use, if any."""
 
     @abstractmethod
-    def fit_predictive(self, problem: Problem, blocks: Blocks) -> dict[str, Any]:
+    def fit_predictive(self, problem: Problem, blocks: Blocks) -> Blocks:
         """The block "predictive" and what comes with it, by name. None leaves a block out."""
 
     @abstractmethod
@@ -61,5 +59,5 @@ class Task(ABC):
     @abstractmethod
     def answers(
         self, setup: Setup, blocks: Blocks, rows: Query | Rows, gp: Moments | None = None
-    ) -> Any:
-        """With the fields of `Answered`. `gp` are the first GP's moments, if they are at hand."""
+    ) -> Answered | Answers:
+        """The two distributions at some rows. `gp` saves computing the first GP's moments again."""
