@@ -7,21 +7,29 @@ import itertools
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import keras
+import numpy as np
+import tensorflow as tf
 from keras.src.backend.common import AutocastScope, global_state
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.backend.common.tensor_attributes import get_tensor_attr, set_tensor_attr
 from keras.src.layers.preprocessing.index_lookup import IndexLookup
+from keras.src.ops.node import Node
 from keras.src.trainers.data_adapters import get_data_adapter
 from keras.src.trainers.data_adapters.array_slicing import train_validation_split
+from keras.src.trainers.epoch_iterator import EpochIterator
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.ops.control_flow_switch_case import execute_fn_for_device
 
-Node = Any
+from keras_nnip._core.types import Distribution
+
+T = TypeVar("T")
+# `(x, y, sample_weight)`, each in any form that Keras' `fit` takes.
+Batch = tuple[Any, Any, Any]
 _ARITHMETIC = {"Add", "Subtract", "Multiply", "Divide", "TrueDivide", "Power", "Maximum", "Minimum"}
 _CHANGING = threading.RLock()
 
@@ -45,7 +53,7 @@ def arguments(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
     }
 
 
-def all_layers(operation: Any) -> list[keras.Layer]:
+def all_layers(operation: keras.Operation | None) -> list[keras.Layer]:
     """The operation itself, if it is a layer, and all layers inside it."""
     return operation._flatten_layers() if isinstance(operation, keras.Layer) else []
 
@@ -68,16 +76,16 @@ def has_own_call(model: keras.Model) -> bool:
     return not type(model).call.__module__.startswith("keras.src.models.")
 
 
-def _twin(layer: keras.Layer, **changes: Any) -> Any:
-    """Shares all with `layer` but the `changes`, so that the user's object is never touched."""
-    twin = object.__new__(type(layer))
-    vars(twin).update(vars(layer), **changes)
+def _twin(original: T, **changes: object) -> T:
+    """A shallow copy with some attributes changed, so that the user's object is never touched."""
+    twin = object.__new__(type(original))
+    vars(twin).update(vars(original), **changes)
     return twin
 
 
 @contextlib.contextmanager
-def changed(name: str, values: list[tuple[Any, Any]]) -> Iterator[None]:
-    """Gives each object its value of an attribute for a while, where no twin can stand in."""
+def changed(name: str, values: Sequence[tuple[object, object]]) -> Iterator[None]:
+    """Sets the attribute `name` of each `(owner, value)` for a while, where a copy will not do."""
     with _CHANGING, contextlib.ExitStack() as stack:
         for owner, value in values:
             stack.callback(setattr, owner, name, getattr(owner, name))
@@ -86,51 +94,55 @@ def changed(name: str, values: list[tuple[Any, Any]]) -> Iterator[None]:
 
 
 def without_activation(layer: keras.Layer) -> keras.Layer:
-    """The layer's own arithmetic, quantised or not, up to its activation."""
+    """A copy of the layer, quantised or not, that stops before its activation."""
     return _twin(layer, activation=keras.activations.linear, activity_regularizer=None)
 
 
-def renamed(operation: Any, name: str) -> Any:
+def renamed(operation: keras.Operation, name: str) -> keras.Operation:
     """The same layer or op, with the same weights, for a graph in which its own name is taken."""
     return _twin(operation, name=name, _inbound_nodes=[], _outbound_nodes=[])
 
 
-def taking_symbols(model: keras.Model, conform: Callable[[list[Any]], list[Any]]) -> keras.Model:
-    """A model whose `call` can be traced. `conform` gives its flat inputs their dtype and rank."""
+def taking_symbols(
+    model: keras.Model, conform: Callable[[list[keras.KerasTensor]], list[keras.KerasTensor]]
+) -> keras.Model:
+    """A copy whose `call` takes symbolic tensors. `conform` gives them their dtype and rank."""
     if isinstance(model, keras.Sequential):
         return _twin(model, _functional=taking_symbols(model._functional, conform))
     return _twin(model, _convert_inputs_to_tensors=conform, _adjust_input_rank=list)
 
 
-def flat_inputs(graph: keras.Model, inputs: Any) -> list[Any]:
-    """In the order of `graph.inputs`. Keras versions differ on how a dict fills a list."""
+def flat_inputs(graph: keras.Model, inputs: object) -> list[keras.KerasTensor]:
+    """The `inputs` in the order of `graph.inputs`, by the rule of the installed Keras."""
     return taking_symbols(graph, list)._standardize_inputs(inputs)
 
 
-def split_for_validation(data: tuple[Any, Any, Any], share: float) -> tuple[Any, Any]:
+def split_for_validation(data: Batch, share: float) -> tuple[Batch, Batch]:
     return train_validation_split(data, share)
 
 
-def argument_names(function: Any) -> list[str]:
+def argument_names(function: tf.types.experimental.ConcreteFunction) -> list[str]:
     """What a SavedModel's signature calls the flat inputs of a concrete function."""
     return list(function._arg_keywords)
 
 
-def by_device(on_cpu: Callable[[], Any], elsewhere: Callable[[], Any]) -> Any:
+def by_device(on_cpu: Callable[[], T], elsewhere: Callable[[], T]) -> T:
     """A branch that TensorFlow takes, once and for all, when it places the graph."""
     return execute_fn_for_device({"CPU": on_cpu}, elsewhere)
 
 
-def replace_input(op: Any, place: int, tensor: Any) -> None:
+def replace_input(op: tf.Operation, place: int, tensor: tf.Tensor) -> None:
     """Rewires an op of the graph that is being traced."""
     op._update_input(place, tensor)
 
 
 @contextlib.contextmanager
-def ops_replaced(replacements: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-    """In this thread's graphs and their loops, an op of such a type gives way to its function."""
+def ops_replaced(replacements: Mapping[str, Callable[..., tf.Tensor]]) -> Iterator[None]:
+    """While this thread traces a graph or its loops, replaces each listed op with its function."""
 
-    def replace(kind: str, inputs: Any, *_: Any, graph: Any = None, **__: Any) -> Any:
+    def replace(
+        kind: str, inputs: list[tf.Tensor], *_: object, graph: tf.Graph | None = None, **__: object
+    ) -> list[tf.Tensor] | None:
         return [replacements[kind](*inputs)] if graph and kind in replacements else None
 
     op_callbacks.add_op_callback(replace)
@@ -140,12 +152,12 @@ def ops_replaced(replacements: Mapping[str, Callable[..., Any]]) -> Iterator[Non
         op_callbacks.remove_op_callback(replace)
 
 
-def reuses_validation_data(evaluate_arguments: dict[str, Any]) -> bool:
+def reuses_validation_data(evaluate_arguments: Mapping[str, object]) -> bool:
     """Whether `fit` is the caller of `evaluate`, which then ignores the data that it is given."""
-    return evaluate_arguments.get("_use_cached_eval_dataset", False)
+    return bool(evaluate_arguments.get("_use_cached_eval_dataset"))
 
 
-def fills_nan(operation: Any) -> bool:
+def fills_nan(operation: keras.Operation) -> bool:
     return type(operation).__name__ == "NanToNum"
 
 
@@ -160,8 +172,8 @@ def adapted_parts(model: keras.Layer) -> list[Any]:
     return parts
 
 
-def all_operations(operation: Any) -> list[Any]:
-    """As `all_layers`, with the bare ops of each graph after its model. A bare op gives itself."""
+def all_operations(operation: keras.Operation) -> list[keras.Operation]:
+    """The layers of `all_layers`, each model followed by its bare ops. A bare op gives itself."""
     found = []
     for layer in all_layers(operation):
         inside = layer.operations if isinstance(layer, keras.Function) else []
@@ -169,8 +181,8 @@ def all_operations(operation: Any) -> list[Any]:
     return found or [operation]
 
 
-def constants_of(op: Any) -> list[Any]:
-    """The numbers in a bare op of arithmetic, as in `x / 255`. Other ops may be a mask's."""
+def constants_of(op: keras.Operation) -> list[object]:
+    """The numbers in an op of arithmetic, as in `x / 255`. Other ops may only compute a mask."""
     if type(op).__name__ not in _ARITHMETIC:
         return []
     # A model that is rebuilt around an op calls it again, with the same constants.
@@ -184,7 +196,7 @@ def is_recurrent_state(variable: keras.Variable) -> bool:
 
 
 def uncast_weights() -> AutocastScope:
-    """Inside a mixed-precision layer, any weight that is read comes rounded to half precision."""
+    """A scope in which a mixed-precision layer's weights are not rounded to half precision."""
     return AutocastScope(None)
 
 
@@ -192,8 +204,8 @@ def mask_of(tensor: Any) -> Any:
     return get_tensor_attr(tensor, "_keras_mask")
 
 
-def tagged(tensor: Any, tag: Any) -> Any:
-    """JAX's tracers take no attributes, so Keras keeps a table of them."""
+def tagged(tensor: T, tag: object) -> T:
+    """Tags a tensor. JAX's tracers take no attributes, so Keras keeps theirs in a table."""
     set_tensor_attr(tensor, "_nnip_tag", tag)
     return tensor
 
@@ -213,7 +225,7 @@ def in_training_call() -> bool:
 
 
 def reaches_output(layer: keras.Layer, models: list[keras.Model]) -> bool:
-    """False if one of the `models` around it, innermost first, only passes its result on."""
+    """Whether the layer's result is an output of all the `models` around it, innermost first."""
     for model in models:
         graph = functional_of(model)
         if graph is None or has_own_call(model):
@@ -227,7 +239,7 @@ def reaches_output(layer: keras.Layer, models: list[keras.Model]) -> bool:
 
 
 def is_converting() -> bool:
-    """Whether Keras is making a backend's tensor of something, and not for one of its metrics."""
+    """Whether Keras' `convert_to_tensor` is running, other than on behalf of a metric."""
     frames = [frame for frame, _ in traceback.walk_stack(None)]
     names = {(f.f_globals.get("__name__", "").split(".")[:3][-1], f.f_code.co_name) for f in frames}
     return ("backend", "convert_to_tensor") in names and not any(
@@ -235,7 +247,7 @@ def is_converting() -> bool:
     )
 
 
-def copy_annotations(source: Any, target: Any, logits: bool) -> None:
+def copy_annotations(source: object, target: object, logits: bool) -> None:
     """Keras' losses find the mask, and the logits behind a softmax, on the prediction itself."""
     for name in ("_keras_mask", "_keras_logits") if logits else ("_keras_mask",):
         value = get_tensor_attr(source, name)
@@ -243,8 +255,8 @@ def copy_annotations(source: Any, target: Any, logits: bool) -> None:
             set_tensor_attr(target, name, value)
 
 
-def replace_weights(layer: keras.Layer, old: list[Any], add: Callable[[], Any]) -> Any:
-    """Swaps weights on a layer that is already built."""
+def replace_weights(layer: keras.Layer, old: list[keras.Variable], add: Callable[[], T]) -> T:
+    """Removes the `old` weights from a layer that is built, and lets `add` make new ones."""
     for variable in old:
         layer._untrack_variable(variable)
     layer._tracker.unlock()
@@ -265,7 +277,7 @@ def compiled_metrics(model: keras.Model) -> dict[str, Any]:
 
 
 def optimizer_config(optimizer: keras.Optimizer) -> dict[str, Any]:
-    """With its schedule or its inner optimiser as the object, since Keras cannot save them all."""
+    """The config, holding any schedule or inner optimiser itself, as Keras cannot save them all."""
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         config = _twin(optimizer, inner_optimizer=None).get_config()
         return config | {"inner_optimizer": optimizer.inner_optimizer}
@@ -275,18 +287,20 @@ def optimizer_config(optimizer: keras.Optimizer) -> dict[str, Any]:
     return config | ({"learning_rate": rate} if "learning_rate" in config else {})
 
 
-def numpy_batches(x: Any, y: Any, sample_weight: Any, batch_size: int) -> Iterator[Any]:
+def numpy_batches(data: Batch, batch_size: int) -> Iterator[tuple[np.ndarray, ...]]:
     """Batches of arrays, data frames and the like, converted just as `fit` converts them."""
-    adapter = get_data_adapter(x, y, sample_weight, batch_size=batch_size, shuffle=False)
+    adapter = get_data_adapter(*data, batch_size=batch_size, shuffle=False)
     return adapter.get_numpy_iterator()
 
 
 def all_models(model: keras.Model) -> list[keras.Model]:
-    """Innermost first."""
+    """The model and all the models inside it, innermost first."""
     return [layer for layer in all_layers(model)[::-1] if isinstance(layer, keras.Model)]
 
 
-def effective_weights(model: keras.Layer, weights: list[keras.Variable]) -> list[Any]:
+def effective_weights(
+    model: keras.Layer, weights: list[keras.Variable]
+) -> list[keras.Variable | tf.Tensor]:
     """`weights` with each LoRA pair merged into its kernel, as Keras saves them."""
     if not any(weight.name.startswith("lora_") for weight in weights):
         return weights
@@ -299,13 +313,13 @@ def effective_weights(model: keras.Layer, weights: list[keras.Variable]) -> list
     return [w for w in (merged.get(id(weight), weight) for weight in weights) if w is not None]
 
 
-def leave_graphs_as(composite: Any, tensor: Any) -> None:
-    """A `tf.function` that returns `composite` will return `tensor` in its place."""
-    composite._convert_variables_to_tensors = lambda: tensor
+def leave_graphs_as(distribution: Distribution, tensor: tf.Tensor) -> None:
+    """A `tf.function` that returns `distribution` will return `tensor` in its place."""
+    distribution._convert_variables_to_tensors = lambda: tensor
 
 
 def _methods_running(*names: str) -> Iterator[tuple[keras.Model, FrameType]]:
-    """The models whose methods, of any `names`, are on this thread's stack, innermost first."""
+    """The models with a method on this thread's stack, innermost first. `names` picks methods."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
@@ -333,7 +347,7 @@ class Phase(enum.Enum):
 
 
 def _as_called(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A method's arguments before it changed them, which Keras' wrapper around it still has."""
+    """A method's arguments as they were passed. Keras' wrapper around the method still has them."""
     wrapper = frame.f_back.f_locals if frame.f_back else {}
     return wrapper.get("args", ())[1:], wrapper.get("kwargs", {})
 
@@ -341,7 +355,7 @@ def _as_called(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
 def calling(training: bool = False) -> tuple[list[keras.Model], Phase, Any]:
     """The models around a running layer, innermost first; why they run; and the outermost's x.
 
-    Keras tells a layer none of it, so it is read from the stack.
+    Keras tells a layer none of this, so it is read from the stack.
     """
     running = list(_methods_running())
     calls = [(m, frame) for m, frame in running if frame.f_code.co_name in ("__call__", "call")]
@@ -365,9 +379,9 @@ def calling(training: bool = False) -> tuple[list[keras.Model], Phase, Any]:
 
 class Evaluating(NamedTuple):
     model: keras.Model
-    starts: bool
-    in_step: bool
-    in_fit: bool
+    starts: bool  # whether it is only beginning, as when it resets the metrics
+    in_step: bool  # whether a step is being run or traced
+    in_fit: bool  # whether it is the validation of a `fit`
 
 
 def evaluating() -> Evaluating | None:
@@ -385,14 +399,14 @@ def evaluating() -> Evaluating | None:
 class RunningFit(NamedTuple):
     """The arguments of a `fit` in progress, after any `validation_split`."""
 
-    given: tuple[Any, ...]  # x, y and the weights as the user gave them, before that split
-    training: tuple[Any, Any, Any]
-    validation: tuple[Any, Any, Any] | None
+    given: Batch  # as the user gave it, before that split
+    training: Batch
+    validation: Batch | None
     batch_size: int | None
     steps: int | None
     validation_steps: int | None
     callbacks: keras.callbacks.CallbackList
-    epoch_iterator: Any
+    epoch_iterator: EpochIterator
 
 
 def running_fit(model: keras.Model) -> RunningFit | None:
@@ -403,7 +417,7 @@ def running_fit(model: keras.Model) -> RunningFit | None:
             args, kwargs = _as_called(frame)
             given = dict(zip(frame.f_code.co_varnames[1:], args, strict=False)) | kwargs
             return RunningFit(
-                tuple(map(given.get, ("x", "y", "sample_weight"))),
+                (given.get("x"), given.get("y"), given.get("sample_weight")),
                 (scope["x"], scope["y"], scope["sample_weight"]),
                 (scope["val_x"], scope["val_y"], scope["val_sample_weight"]) if validates else None,
                 scope["batch_size"],
@@ -416,21 +430,22 @@ def running_fit(model: keras.Model) -> RunningFit | None:
     return None
 
 
-def stages(stream: Any) -> Iterator[Any]:
+def stages(stream: object) -> Iterator[object]:
     """A stream, and all that it draws from: data sets of `tf.data` or Grain, and samplers."""
     yield stream
-    sources = [*getattr(stream, "_inputs", list)(), *getattr(stream, "parents", ())]
-    sources += [getattr(stream, name, None) for name in ("sampler", "batch_sampler", "_sampler")]
-    for source in (source for source in sources if source is not None):
-        yield from stages(source)
+    sources = stream._inputs() if isinstance(stream, tf.data.Dataset) else []
+    samplers = (getattr(stream, name, None) for name in ("sampler", "batch_sampler", "_sampler"))
+    for source in (*sources, *getattr(stream, "parents", ()), *samplers):
+        if source is not None:
+            yield from stages(source)
 
 
-def validation_iterator(model: keras.Model) -> Any:
+def validation_iterator(model: keras.Model) -> EpochIterator:
     return model._eval_epoch_iterator
 
 
-def watch_generator(epoch_iterator: Any, record: Callable[[Any], Any]) -> None:
-    """Shows `record` each batch, once, that Keras takes from a generator.
+def watch_generator(epoch_iterator: EpochIterator, record: Callable[[object], object]) -> None:
+    """Passes each batch that Keras takes from a generator through `record`, once.
 
     Keras has already peeked at the first batches. Keras 3.6 holds an iterator that starts with
     them, and later ones a function that replays them on each call.

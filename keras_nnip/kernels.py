@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+import tensorflow_probability as tfp
 
 from keras_nnip._gp import kernels as _zonal
 
@@ -34,7 +35,7 @@ class Kernel:
     >>> head = SparseGPHead(kernel=Quadratic())
     """
 
-    def to_tfp(self, dtype: tf.DType) -> Any:
+    def to_tfp(self, dtype: tf.DType) -> tfp.math.psd_kernels.PositiveSemidefiniteKernel:
         """The `tfp.math.psd_kernels` kernel on vectors, with its parameters in `dtype`."""
         raise NotImplementedError(f"{type(self).__name__} must define `to_tfp(self, dtype)`.")
 
@@ -53,7 +54,10 @@ class Kernel:
 
 @dataclass(frozen=True)
 class _Zonal(Kernel):
-    def to_tfp(self, dtype: tf.DType) -> Any:
+    def __post_init__(self) -> None:
+        self._family()  # It checks the arguments.
+
+    def to_tfp(self, dtype: tf.DType) -> tfp.math.psd_kernels.PositiveSemidefiniteKernel:
         family = self._family()
         return family.at(tf.constant(family.usual_length, dtype))
 
@@ -107,12 +111,9 @@ class Matern(_Zonal):
     nu: float = 2.5
     length_scale: float | None = None
 
-    def __post_init__(self) -> None:
+    def _family(self) -> _zonal.KernelFamily:
         if self.nu not in _MATERN:
             raise ValueError(f"`nu` must be one of {list(_MATERN)}. Got {self.nu!r}.")
-        _lengths(self.length_scale)
-
-    def _family(self) -> _zonal.KernelFamily:
         return _zonal.KernelFamily(_MATERN[self.nu], _lengths(self.length_scale))
 
 
@@ -125,9 +126,6 @@ class RBF(_Zonal):
     """
 
     length_scale: float | None = None
-
-    def __post_init__(self) -> None:
-        _lengths(self.length_scale)
 
     def _family(self) -> _zonal.KernelFamily:
         return _zonal.KernelFamily(_zonal.rbf, _lengths(self.length_scale))

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._backend import process
-from keras_nnip._backend.interface import Backend, Function
+from keras_nnip._backend.interface import Backend, Function, Native, Nested, T
 from keras_nnip._backend.stores import STATE_PREFIX, BitStore
 from keras_nnip._warnings import warn
 
@@ -21,10 +21,10 @@ _ROWS_PER_CALL, _NUMBERS_PER_CALL = 512, 2**17
 
 
 class TensorLike:
-    _native: Any
+    _native: Native
 
-    def __getattr__(self, name: str) -> Any:
-        """Such as `squeeze` and `argmax`, which a training loop calls on a network's output."""
+    def __getattr__(self, name: str) -> object:
+        """Lends the output's methods, such as `squeeze` and `argmax`, to a training loop."""
         if name.startswith("_") or hasattr(type(self), name):
             return object.__getattribute__(self, name)
         if name in ("std", "var"):
@@ -33,16 +33,16 @@ class TensorLike:
         return getattr(self._native, name)
 
 
-def _is_native(leaf: Any) -> bool:
+def _is_native(leaf: object) -> bool:
     return isinstance(leaf, keras.Variable) or keras.ops.is_tensor(leaf)
 
 
-def _dense(leaf: Any) -> Any:
+def _dense(leaf: tf.Tensor | tf.SparseTensor) -> tf.Tensor:
     return tf.sparse.to_dense(leaf) if isinstance(leaf, tf.SparseTensor) else leaf
 
 
-def _as_array(leaf: Any) -> Any:
-    """One of the network's inputs, which Keras then converts as it does the user's own."""
+def _as_array(leaf: tf.Tensor | np.ndarray) -> np.ndarray:
+    """One of the network's inputs as an array, which Keras converts as it does the user's own."""
     if isinstance(leaf, tf.RaggedTensor) or getattr(leaf, "dtype", None) == tf.string:
         raise TypeError(
             f"Keras' {keras.backend.backend()} backend has no tensors of strings or of ragged "
@@ -52,22 +52,22 @@ def _as_array(leaf: Any) -> Any:
     return _dense(leaf).numpy() if tf.is_tensor(leaf) else leaf
 
 
-def _is_float(leaf: Any) -> bool:
+def _is_float(leaf: Native | None) -> bool:
     return leaf is not None and "float" in keras.backend.standardize_dtype(leaf.dtype)
 
 
-def _with_floats(structure: Any, floats: Sequence[Any]) -> Any:
+def _with_floats(structure: Nested[Native], floats: Sequence[Native]) -> Nested[Native]:
     given = iter(floats)
     return tf.nest.map_structure(lambda leaf: next(given) if _is_float(leaf) else leaf, structure)
 
 
-def _floats(structure: Any) -> list[Any]:
+def _floats(structure: Nested[Native]) -> list[Native]:
     return list(filter(_is_float, tf.nest.flatten(structure)))
 
 
-def _runs(results: Iterable[Any]) -> Iterator[list[Any]]:
-    """Small results in a row that have one shape, and so can be joined along their rows."""
-    run, known = list[Any](), None
+def _runs(results: Iterable[T]) -> Iterator[list[T]]:
+    """Groups small consecutive results of one shape, which can be joined along their rows."""
+    run, known = list[T](), None
     for result in results:
         shapes = [np.shape(leaf) for leaf in tf.nest.flatten(result) if leaf is not None]
         if run and shapes != known:
@@ -84,7 +84,7 @@ def _runs(results: Iterable[Any]) -> Iterator[list[Any]]:
 
 
 def reserves_gpu() -> bool:
-    """TensorFlow's first tensor on a GPU takes all its free memory, unless that is limited."""
+    """Whether TensorFlow's first tensor on a GPU will take all of its free memory."""
     grows = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true"
     return not grows and any(
         not tf.config.experimental.get_memory_growth(gpu)
@@ -104,27 +104,29 @@ class Foreign(Backend):
                 'tensorflow as tf; tf.config.set_visible_devices([], "GPU")'
             )
 
-    def _view(self, tensor: Any) -> np.ndarray:
+    def _view(self, tensor: Native) -> np.ndarray:
         raise NotImplementedError
 
-    def _from_array(self, array: Any) -> Any:
+    def _from_array(self, array: np.ndarray) -> Native:
         raise NotImplementedError
 
-    def _is_traced(self, tensor: Any) -> bool:
+    def _is_traced(self, tensor: Native) -> bool:
         raise NotImplementedError
 
     def _compiled(self, function: Function, model: keras.Model) -> Function:
         raise NotImplementedError
 
-    def _pull_back(self, function: Function, inputs: list[Any], seeds: list[Any]) -> list[Any]:
-        """The gradient in `inputs` of `seeds · function(inputs)`, all lists of native tensors."""
+    def _pull_back(
+        self, function: Function, inputs: list[Native], seeds: list[Native]
+    ) -> list[Native]:
+        """The gradient of `seeds · function(inputs)` with respect to `inputs`."""
         raise NotImplementedError
 
     def store(self, layer: keras.Layer, sizes: Mapping[str, int]) -> BitStore:
         return BitStore(layer, sizes, self.readable)
 
     def readable(self, structure: Any) -> Any:
-        def view(leaf: Any) -> Any:
+        def view(leaf: object) -> object:
             return self._view(getattr(leaf, "value", leaf)) if _is_native(leaf) else leaf
 
         native = any(map(_is_native, tf.nest.flatten(structure)))
@@ -137,10 +139,10 @@ class Foreign(Backend):
             structure,
         )
 
-    def run(self, function: Function, inputs: Any) -> Any:
+    def run(self, function: Function, inputs: Nested[tf.Tensor]) -> Nested[tf.Tensor]:
         inputs, results = tf.nest.map_structure(_dense, inputs), []
 
-        def native(floats: Sequence[Any]) -> Any:
+        def native(floats: Sequence[Native]) -> Nested[Native]:
             given = tf.nest.map_structure(
                 lambda leaf: self.from_tf(leaf) if tf.is_tensor(leaf) else leaf,
                 _with_floats(inputs, floats),
@@ -149,7 +151,7 @@ class Foreign(Backend):
                 return function(given)
 
         @tf.custom_gradient
-        def op(*floats: tf.Tensor) -> Any:
+        def op(*floats: tf.Tensor) -> tuple[list[tf.Tensor], Function]:
             values = list(map(self.from_tf, floats))
 
             def backward(*seeds: tf.Tensor) -> list[tf.Tensor]:
@@ -157,7 +159,7 @@ class Foreign(Backend):
                 try:
                     found = self._pull_back(lambda v: _floats(native(v)), values, carried)
                 except RuntimeError as error:
-                    # As TensorFlow says it, of a layer that works in NumPy, for example.
+                    # TensorFlow raises this too, as for a layer that works in NumPy.
                     raise LookupError("The network has no gradient.") from error
                 return [tf.cast(g, x.dtype) for g, x in zip(self.to_tf(found), floats, strict=True)]
 
@@ -167,7 +169,7 @@ class Foreign(Backend):
         floats = op(*_floats(inputs))
         return _with_floats(results[0], floats)
 
-    def from_tf(self, tensor: tf.Tensor) -> Any:
+    def from_tf(self, tensor: tf.Tensor) -> Native:
         return self._from_array(_as_array(tensor))
 
     def graph(self, function: Function, compile: Callable[[Function], Function]) -> Function:
@@ -180,36 +182,36 @@ class Foreign(Backend):
         rest: Function,
         compile: Callable[[Function], Function],
     ) -> Function:
-        def stateless(values: list[Any], x: Any) -> tuple[Any, dict[int, Any]]:
-            """With the variables that it changes: a recurrent layer's state, or a random seed."""
+        def stateless(values: list[Native], x: object) -> tuple[object, dict[int, Native]]:
+            """The result, and the variables that changed: a recurrent state, or a random seed."""
             with keras.StatelessScope(list(zip(variables, values, strict=True))) as scope:
                 before = list(map(scope.get_current_value, variables))
                 result = network(x)
             after = enumerate(map(scope.get_current_value, variables))
             return result, {i: value for i, value in after if value is not before[i]}
 
-        first, second = self._compiled(stateless, model), compile(rest)
+        compiled_network, compiled_rest = self._compiled(stateless, model), compile(rest)
         variables: list[keras.Variable] = []
 
-        def run(x: Any) -> Any:
+        def run(x: Nested[tf.Tensor]) -> Nested[Native]:
             x = tf.nest.map_structure(_as_array, x)
             if not model.built:
                 model(x, training=False)
             if not variables:
                 variables.extend(v for v in model.variables if not v.name.startswith(STATE_PREFIX))
-            result, changed = first([variable.value for variable in variables], x)
+            result, changed = compiled_network([variable.value for variable in variables], x)
             for i, value in changed.items():
                 variables[i].assign(value)
             return result
 
-        def chained(batches: Iterable[Any], *more: Any) -> Iterator[Any]:
+        def chained(batches: Iterable[Nested[tf.Tensor]], *more: object) -> Iterator[object]:
             for results in _runs(map(run, batches)):
                 joined = tf.nest.map_structure(self._concatenated, *results)
-                yield second(joined, *more)
+                yield compiled_rest(joined, *more)
 
         return chained
 
-    def _concatenated(self, *parts: Any) -> Any:
+    def _concatenated(self, *parts: Native | None) -> tf.Tensor | None:
         if len(parts) == 1 or parts[0] is None:
             return self.to_tf(parts[0])
         return tf.constant(np.concatenate([self._view(part) for part in parts]))
@@ -220,7 +222,7 @@ class Foreign(Backend):
     def is_compiling(self) -> bool:
         return False
 
-    def gives_plain(self, head: keras.Layer, tensors: Any, training: bool) -> bool:
+    def gives_plain(self, head: keras.Layer, tensors: Nested[Native], training: bool) -> bool:
         if training or self.is_compiling() or _private.is_stateless():
             return True
         if any(map(self._is_traced, keras.tree.flatten(tensors))):
@@ -228,5 +230,5 @@ class Foreign(Backend):
         models, phase, _ = _private.calling()
         return phase is not _private.Phase.CALL or not _private.reaches_output(head, models)
 
-    def on_tensorflow(self, model: keras.Model, function: Callable[[keras.Model], Any]) -> Any:
+    def on_tensorflow(self, model: keras.Model, function: Callable[[keras.Model], T]) -> T:
         return process.call_on_tensorflow(model, function)

@@ -1,26 +1,32 @@
-"""The interface, as it is on TensorFlow's backend, where there is nothing to carry across.
-
-A *native* tensor is one of the network's backend.
-"""
+"""What a backend must provide. `Backend` itself is TensorFlow's version, which converts nothing."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
 
 import keras
 import tensorflow as tf
 
 from keras_nnip._backend.stores import Store
 
+if TYPE_CHECKING:
+    import jax
+    import torch
+
+T = TypeVar("T")
+# A *native* tensor is one of the network's backend.
+Native: TypeAlias = Union[tf.Tensor, "jax.Array", "torch.Tensor"]
+# One value, or lists, tuples and dicts of them to any depth, as `keras.tree` walks them.
+Nested: TypeAlias = T | Sequence["Nested[T]"] | Mapping[str, "Nested[T]"]
 Function = Callable[..., Any]
 
 
 class Backend:
-    # A base of `PredictiveNormal`, by which the backend's own functions take it for a tensor.
+    # A base class of `PredictiveNormal`, which makes the backend's functions accept it as a tensor.
     tensor_like: type = type("TensorLike", (), {})
 
     def check(self) -> None:
-        """Before a head is made."""
+        """Runs before a head is made, and raises or warns if this backend is unfit for it."""
         if keras.backend.backend() != "tensorflow":
             raise RuntimeError(
                 f"keras_nnip does not run on Keras' {keras.backend.backend()!r} backend. Set "
@@ -28,26 +34,26 @@ class Backend:
             )
 
     def store(self, layer: keras.Layer, sizes: Mapping[str, int]) -> Store:
-        """Adds weights for float64 vectors of these sizes."""
+        """Adds weights to the layer that hold float64 vectors of these sizes."""
         return Store(layer, sizes)
 
     def readable(self, structure: Any) -> Any:
-        """With each native tensor as something that NumPy and TensorFlow read. It is no copy."""
+        """Replaces each native tensor with a view, not a copy, that NumPy and TensorFlow read."""
         return structure
 
     def to_tf(self, structure: Any) -> Any:
-        """With each native tensor as one of TensorFlow's, which keeps its present values."""
+        """Replaces each native tensor with a TensorFlow one, which later changes do not reach."""
         return structure
 
-    def from_tf(self, tensor: tf.Tensor) -> Any:
+    def from_tf(self, tensor: tf.Tensor) -> Native:
         return tensor
 
-    def batches(self, stream: Iterable[Any]) -> Iterator[Any]:
-        """One pass over the user's batches, each `to_tf`."""
+    def batches(self, stream: Iterable[object]) -> Iterator[Nested[tf.Tensor]]:
+        """One pass over the user's batches, each converted by `to_tf`."""
         return map(self.to_tf, stream)
 
-    def run(self, function: Function, inputs: Any) -> Any:
-        """Calls a function of native tensors on TensorFlow's. A `tf.GradientTape` follows it."""
+    def run(self, function: Function, inputs: Nested[tf.Tensor]) -> Any:
+        """Calls a native function on TensorFlow's tensors, so that a `GradientTape` can follow."""
         return function(inputs)
 
     def graph(self, function: Function, compile: Callable[[Function], Function]) -> Function:
@@ -61,22 +67,23 @@ class Backend:
         rest: Function,
         compile: Callable[[Function], Function],
     ) -> Function:
-        """A function of batches and `more`, which yields `rest(network(x), *more)`, compiled.
+        """Compiles a function of `(batches, *more)` that yields each `rest(network(x), *more)`.
 
-        `network` is native, and calls `model`. One result may stand for several batches in a row.
+        `network` is native and calls `model`, while `rest` is TensorFlow's. Several consecutive
+        batches may be joined into one result.
         """
         compiled = compile(lambda x, *more: rest(network(x), *more))
         return lambda batches, *more: (compiled(x, *more) for x in batches)
 
     def wants_xla(self, model: keras.Model) -> bool:
-        """Whether the user has asked TensorFlow for it."""
+        """Whether the user has asked TensorFlow to compile the model with XLA."""
         return bool(model.jit_compile)
 
     def is_compiling(self) -> bool:
         """Whether this very code is being traced, so that it cannot read values or the stack."""
         return not tf.executing_eagerly()
 
-    def gives_plain(self, head: keras.Layer, tensors: Any, training: bool) -> bool:
+    def gives_plain(self, head: keras.Layer, tensors: Nested[Native], training: bool) -> bool:
         """Whether a head must return the network's output itself, and no distribution."""
         return False
 
@@ -84,29 +91,29 @@ class Backend:
         """A decorator, for a function that the backend's compiler must leave to Python."""
         return tf.autograph.experimental.do_not_convert(function)
 
-    def from_step(self, function: Function, like: Any, inputs: Any) -> Any:
-        """As a native tensor `like` that, TensorFlow's `function(inputs)`, inside a Keras step."""
+    def from_step(self, function: Function, like: Native, inputs: Nested[Native]) -> Native:
+        """Runs TensorFlow's `function` in a Keras step. The result is a tensor such as `like`."""
         return function(inputs)
 
-    def has_gradient(self, tensor: Any) -> bool:
-        """Whether it has one that `to_tf` drops."""
+    def has_gradient(self, tensor: Native) -> bool:
+        """Whether the tensor carries a gradient that `to_tf` would drop."""
         return False
 
-    def check_conversion(self, followed: Any) -> None:
-        """Before a distribution becomes an array. `followed` is its output, if that has one."""
+    def check_conversion(self, followed: Native | None) -> None:
+        """Raises if making an array of a distribution would lose the gradient of `followed`."""
 
-    def buffers(self, model: keras.Layer) -> list[Any]:
+    def buffers(self, model: keras.Layer) -> list[Native]:
         """What a network has learnt that Keras does not count among its weights."""
         return []
 
-    def left_training(self, operations: Sequence[Any]) -> bool:
-        """Whether some have just run as in training, although nobody asked for that."""
+    def left_training(self, operations: Sequence[keras.Operation]) -> bool:
+        """Whether any of the operations has just run in training mode, without being asked to."""
         return False
 
-    def undisturbed(self, model: keras.Layer) -> AbstractContextManager[Any]:
-        """Around our own runs of a network and its data, which must not change later training."""
+    def undisturbed(self, model: keras.Layer) -> AbstractContextManager[None]:
+        """A scope in which our own runs of the network and its data do not affect training."""
         return nullcontext()
 
-    def on_tensorflow(self, model: keras.Model, function: Callable[[keras.Model], Any]) -> Any:
-        """`function` of the same model on TensorFlow's backend."""
+    def on_tensorflow(self, model: keras.Model, function: Callable[[keras.Model], T]) -> T:
+        """Calls `function` with the same model on TensorFlow's backend."""
         return function(model)

@@ -1,7 +1,6 @@
-"""JAX."""
+"""The network on JAX."""
 
 from contextlib import suppress
-from typing import Any
 
 import jax
 import keras
@@ -10,7 +9,7 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._backend.foreign import Foreign, TensorLike
-from keras_nnip._backend.interface import Function
+from keras_nnip._backend.interface import Function, Nested
 
 
 class _JaxLike(TensorLike):
@@ -21,20 +20,20 @@ class _JaxLike(TensorLike):
 class Jax(Foreign):
     tensor_like = _JaxLike
 
-    def _view(self, tensor: Any) -> np.ndarray:
+    def _view(self, tensor: jax.Array) -> np.ndarray:
         return np.asarray(tensor if isinstance(tensor, jax.Array) else tensor.todense())
 
-    def _from_array(self, array: Any) -> jax.Array:
+    def _from_array(self, array: np.ndarray) -> jax.Array:
         return jax.device_put(array)
 
-    def _is_traced(self, tensor: Any) -> bool:
+    def _is_traced(self, tensor: jax.Array) -> bool:
         return isinstance(tensor, jax.core.Tracer)
 
     def _compiled(self, function: Function, model: keras.Model) -> Function:
         compiles = all(layer.supports_jit for layer in _private.all_layers(model))
         jitted = jax.jit(function) if compiles and not model.run_eagerly else None
 
-        def call(*args: Any) -> Any:
+        def call(*args: object) -> object:
             nonlocal jitted
             # A user's layer may need real values. Any other error comes again without `jit`.
             with suppress(Exception):
@@ -45,11 +44,15 @@ class Jax(Foreign):
 
         return call
 
-    def _pull_back(self, function: Function, inputs: list[Any], seeds: list[Any]) -> list[Any]:
+    def _pull_back(
+        self, function: Function, inputs: list[jax.Array], seeds: list[jax.Array]
+    ) -> list[jax.Array]:
         return jax.vjp(function, inputs)[1](seeds)[0]
 
-    def from_step(self, function: Function, like: Any, inputs: Any) -> jax.Array:
-        def callback(arrays: Any) -> np.ndarray:
+    def from_step(
+        self, function: Function, like: jax.Array, inputs: Nested[jax.Array]
+    ) -> jax.Array:
+        def callback(arrays: Nested[jax.Array]) -> np.ndarray:
             tensors = jax.tree.map(lambda array: tf.constant(np.array(array)), arrays)
             return np.asarray(function(tensors), like.dtype)
 

@@ -1,9 +1,8 @@
-"""PyTorch, and its own modules inside a Keras model."""
+"""The network on PyTorch, which may also have PyTorch's own modules inside it."""
 
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import keras
 import numpy as np
@@ -12,27 +11,27 @@ import torch
 
 from keras_nnip import _private
 from keras_nnip._backend.foreign import Foreign, TensorLike
-from keras_nnip._backend.interface import Function
+from keras_nnip._backend.interface import Function, Nested
 
 
 class _TorchLike(TensorLike):
     @classmethod
     def __torch_function__(
-        cls, function: Function, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls, function: Function, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         args, kwargs = tf.nest.map_structure(
             lambda leaf: leaf._native if isinstance(leaf, cls) else leaf, (args, kwargs or {})
         )
         return function(*args, **kwargs)
 
 
-def _wrappers(operation: Any) -> list[keras.layers.TorchModuleWrapper]:
+def _wrappers(operation: keras.Operation) -> list[keras.layers.TorchModuleWrapper]:
     layers = _private.all_layers(operation)
     return [layer for layer in layers if isinstance(layer, keras.layers.TorchModuleWrapper)]
 
 
 def _differs_in_training(module: torch.nn.Module) -> bool:
-    """Whether it may: its code looks at its mode, or cannot be read."""
+    """Whether the module may act otherwise in training: its code reads its mode, or is hidden."""
     code = getattr(inspect.unwrap(module.forward), "__code__", None)
     return code is None or "training" in code.co_names
 
@@ -45,11 +44,11 @@ class Torch(Foreign):
             return keras.ops.convert_to_numpy(tensor)
         return tensor.to_dense().numpy(force=True)
 
-    def _from_array(self, array: Any) -> torch.Tensor:
+    def _from_array(self, array: np.ndarray) -> torch.Tensor:
         return keras.ops.convert_to_tensor(array, array.dtype.name)
 
-    def batches(self, stream: Iterable[Any]) -> Iterator[Any]:
-        # A loader with a generator of its own would shuffle the user's next epoch otherwise.
+    def batches(self, stream: Iterable[object]) -> Iterator[Nested[tf.Tensor]]:
+        # A loader's own random generator is put back, so that the user's next epoch is unchanged.
         sampler = getattr(stream, "batch_sampler", None)
         owners = stream, getattr(stream, "sampler", None), getattr(sampler, "sampler", None)
         generators = (getattr(owner, "generator", None) for owner in owners)
@@ -66,7 +65,9 @@ class Torch(Foreign):
     def _compiled(self, function: Function, model: keras.Model) -> Function:
         return torch.no_grad()(function)
 
-    def _pull_back(self, function: Function, inputs: list[Any], seeds: list[Any]) -> list[Any]:
+    def _pull_back(
+        self, function: Function, inputs: list[torch.Tensor], seeds: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
         with torch.inference_mode(False), torch.enable_grad():
             inputs = [value.detach().clone().requires_grad_() for value in inputs]
             seeds = [seed.clone() for seed in seeds]
@@ -81,13 +82,15 @@ class Torch(Foreign):
     def uncompiled(self, function: Function) -> Function:
         return torch.compiler.disable(function)
 
-    def from_step(self, function: Function, like: Any, inputs: Any) -> torch.Tensor:
+    def from_step(
+        self, function: Function, like: torch.Tensor, inputs: Nested[torch.Tensor]
+    ) -> torch.Tensor:
         return self.from_tf(function(self.to_tf(inputs))).to(like)
 
     def has_gradient(self, tensor: torch.Tensor) -> bool:
         return tensor.requires_grad
 
-    def check_conversion(self, followed: Any) -> None:
+    def check_conversion(self, followed: torch.Tensor | None) -> None:
         if followed is not None and torch.is_grad_enabled() and _private.is_converting():
             raise RuntimeError(
                 "Keras would turn this distribution into a tensor with no gradient. In a training "
@@ -104,7 +107,7 @@ class Torch(Foreign):
             found += [t for t in saved if torch.is_tensor(t) and id(t) not in known]
         return found
 
-    def left_training(self, operations: Sequence[Any]) -> bool:
+    def left_training(self, operations: Sequence[keras.Operation]) -> bool:
         wrappers = (wrapper for operation in operations for wrapper in _wrappers(operation))
         modules = (module for wrapper in wrappers for module in wrapper.module.modules())
         return any(module.training and _differs_in_training(module) for module in modules)

@@ -1,18 +1,17 @@
 """The user's classes and functions that a model's file names, and which loading it will need."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from types import FunctionType
-from typing import Any
 
 import keras
 
 from keras_nnip import _private
 
 
-def _held_by(thing: Any, found: dict[int, Any]) -> dict[int, Any]:
-    """All that can be reached through containers, and through objects that Keras can save."""
+def _held_by(thing: object, found: dict[int, object]) -> dict[int, object]:
+    """Adds to `found`, by id, all that `thing` holds in containers and in saveable objects."""
     if id(thing) not in found:
         found[id(thing)] = thing
         inside = vars(thing) if hasattr(type(thing), "get_config") else thing
@@ -22,7 +21,7 @@ def _held_by(thing: Any, found: dict[int, Any]) -> dict[int, Any]:
     return found
 
 
-def _is_own(thing: Any) -> bool:
+def _is_own(thing: object) -> bool:
     return (getattr(thing, "__module__", "") or "").partition(".")[0] not in ("keras", "builtins")
 
 
@@ -37,8 +36,8 @@ def functions_named(model: keras.Model) -> AbstractContextManager[None]:
     return _private.changed("__name__", names)
 
 
-def own_objects(model: keras.Model) -> dict[str, Any]:
-    """As `custom_objects`. With those of its loss, metrics and optimizer, if it is compiled."""
+def own_objects(model: keras.Model) -> dict[str, Callable]:
+    """The `custom_objects` that load the model, and any loss, metrics and optimizer it has."""
     held = _held_by(model, {}).values()
     named = (each if hasattr(each, "__qualname__") else type(each) for each in held)
     found = {keras.saving.get_registered_name(each): each for each in named}

@@ -8,18 +8,18 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import cloudpickle
 import keras
 
 from keras_nnip import _private
+from keras_nnip._backend.interface import T
 from keras_nnip._backend.own_objects import functions_named, own_objects
 
 _MODEL, _JOB, _RESULT = "model.keras", "job", "result"
 
 
-def _not_loaded(cause: Any) -> ValueError:
+def _not_loaded(cause: str | Exception) -> ValueError:
     return ValueError(
         "Exports are written on TensorFlow's backend, which cannot open this model, so nothing was "
         "written. Write the model with Keras' layers and keras.ops alone, and give each layer of "
@@ -27,17 +27,12 @@ def _not_loaded(cause: Any) -> ValueError:
     )
 
 
-def _require_portable(model: keras.Model) -> None:
+def call_on_tensorflow(model: keras.Model, function: Callable[[keras.Model], T]) -> T:
+    """Calls `function(model)` there. Its errors and warnings come back as if it had run here."""
     for layer in _private.all_layers(model):
         if isinstance(layer, keras.layers.TorchModuleWrapper | keras.layers.JaxLayer):
-            raise _not_loaded(
-                f"{layer.name!r} is a {type(layer).__name__}, which runs only on this backend."
-            )
-
-
-def call_on_tensorflow(model: keras.Model, function: Callable[[keras.Model], Any]) -> Any:
-    """Its errors and warnings come back as if it had run here."""
-    _require_portable(model)
+            kind = type(layer).__name__
+            raise _not_loaded(f"{layer.name!r} is a {kind}, which runs only on this backend.")
     environment = os.environ | {
         "KERAS_BACKEND": "tensorflow",
         "CUDA_VISIBLE_DEVICES": "",
@@ -69,7 +64,7 @@ def call_on_tensorflow(model: keras.Model, function: Callable[[keras.Model], Any
 
 
 def work() -> None:
-    """The other process. If the model does not load, it leaves no result."""
+    """What the other process runs. If the model does not load, it leaves no result."""
     folder, result, error = Path(sys.argv[1]), None, None
     objects, function = pickle.loads((folder / _JOB).read_bytes())
     # The file is the caller's own model, so the code in its Lambda layers is trusted.

@@ -1,20 +1,20 @@
-"""Float64 vectors in a layer's weights, which TensorFlow reads, also as a graph runs."""
+"""Keeps float64 vectors in a layer's weights, where TensorFlow can read them, also in a graph."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._core.types import Array
+
 STATE_PREFIX = "nnip_"
 
 
 class Store:
-    """The vector "stamp" changes whenever another does."""
+    """One weight for each vector. The vector "stamp" changes whenever another does."""
 
     def __init__(self, layer: keras.Layer, sizes: Mapping[str, int]) -> None:
-        self.sizes = sizes
         # A Sequential with no Input builds while it is traced, and these are read at once.
         with tf.init_scope():
             self.variables = {name: _add(layer, name, (n,), "float64") for name, n in sizes.items()}
@@ -22,7 +22,7 @@ class Store:
     def read(self, name: str) -> tf.Tensor:
         return tf.convert_to_tensor(self.variables[name].value)
 
-    def write(self, vectors: Mapping[str, Any]) -> None:
+    def write(self, vectors: Mapping[str, Array]) -> None:
         for name, vector in vectors.items():
             self.variables[name].assign(tf.convert_to_tensor(vector))
 
@@ -49,7 +49,7 @@ class BitStore(Store):
     """
 
     def __init__(self, layer: keras.Layer, sizes: Mapping[str, int], readable: Callable) -> None:
-        self.sizes, self._readable, self._places, end = sizes, readable, {}, 0
+        self._readable, self._places, end = readable, {}, 0
         for name in (name for name in sizes if name != "stamp"):
             self._places[name] = slice(end, end := end + sizes[name])
         self.variables = {
@@ -73,7 +73,7 @@ class BitStore(Store):
             self._copied = stamp.tobytes()
         return tf.convert_to_tensor(self._copies[name])
 
-    def write(self, vectors: Mapping[str, Any]) -> None:
+    def write(self, vectors: Mapping[str, Array]) -> None:
         self._copied = None
         weights = {"stamp": np.array(vectors["stamp"])} if "stamp" in vectors else {}
         if names := vectors.keys() - {"stamp"}:

@@ -7,9 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._data.frames import is_text
+from keras_nnip._data.models import row_shapes
 
 
-def _is_plain_list(value: Any) -> bool:
+def is_plain_list(value: object) -> bool:
     """Whether it holds numbers or strings, rather than an array for each input or output."""
     while isinstance(value, list | tuple) and value:
         value = value[0]
@@ -18,20 +19,19 @@ def _is_plain_list(value: Any) -> bool:
     return False
 
 
-def _with_strings_as_tensors(value: Any) -> Any:
+def _with_strings_as_tensors(value: object) -> object:
     if isinstance(value, dict):
         return {key: _with_strings_as_tensors(each) for key, each in value.items()}
-    if _is_plain_list(value):
-        return (
-            tf.constant(value) if isinstance(keras.tree.flatten(value)[0], str | bytes) else value
-        )
-    if isinstance(value, list | tuple):
+    if is_plain_list(value):
+        strings = isinstance(keras.tree.flatten(value)[0], str | bytes)
+    elif isinstance(value, list | tuple):
         return type(value)(map(_with_strings_as_tensors, value))
-    strings = isinstance(value, np.ndarray) and value.dtype.kind in "US"
+    else:
+        strings = isinstance(value, np.ndarray) and value.dtype.kind in "US"
     return tf.constant(value) if strings else value
 
 
-def inputs_and_rows(x: Any) -> tuple[Any, int]:
+def inputs_and_rows(x: object) -> tuple[object, int]:
     if isinstance(x, str) or getattr(x, "ndim", None) == 0:
         raise TypeError("x must hold rows, and this is a single value. Pass [x] for one row.")
     x = _with_strings_as_tensors(x)
@@ -47,12 +47,11 @@ def inputs_and_rows(x: Any) -> tuple[Any, int]:
     return x, int(leaves[0].shape[0])
 
 
-def check_batch_axis(model: keras.Model, x: Any) -> None:
-    """A lone row would pass for so many rows of one value, and Keras would blame a layer."""
-    shapes = [tuple(tensor.shape[1:]) for tensor in getattr(model, "inputs", None) or []]
+def check_batch_axis(model: keras.Model, x: object) -> None:
+    """Refuses a lone row, which would pass for many rows of one value and fail in some layer."""
     given = tuple(getattr(x, "shape", ()))
     # Keras adds a last axis of 1 by itself, so some such shapes are batches after all.
-    if given and shapes == [given] and given[-1] > 1:
+    if given and row_shapes(model) == [given] and given[-1] > 1:
         raise ValueError(
             f"x has shape {given}, which is that of one row. Pass a batch of one, as in "
             "x[None] or frame.iloc[[0]]."
@@ -60,10 +59,10 @@ def check_batch_axis(model: keras.Model, x: Any) -> None:
 
 
 def per_row(value: Any, rows: int, name: str) -> Any:
-    """Targets or weights, with lists as arrays."""
+    """Checks that targets or weights have an entry for each row, and turns lists into arrays."""
     if isinstance(value, dict):
         return {key: per_row(each, rows, name) for key, each in value.items()}
-    if _is_plain_list(value) and (len(value) == rows or np.isscalar(value[0])):
+    if is_plain_list(value) and (len(value) == rows or np.isscalar(value[0])):
         value = np.asarray(value)
     elif isinstance(value, list | tuple):
         return type(value)(per_row(each, rows, name) for each in value)

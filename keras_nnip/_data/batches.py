@@ -13,26 +13,26 @@ from scipy import sparse
 from keras_nnip import _private
 from keras_nnip._backend import backend
 from keras_nnip._data import arrays, streams
-from keras_nnip._data.models import batch_size_for
-from keras_nnip._data.naming import Batch, Names
+from keras_nnip._data.models import KERAS_BATCH, batch_size_for
+from keras_nnip._data.naming import Names
 from keras_nnip._data.rounds import Rounds, first_rows, rows_in
 from keras_nnip._data.spool import Spool, batch_bytes, batches_to_keep
 from keras_nnip._data.streams import is_generator, is_stream
 from keras_nnip._graph.preprocessing import as_arrays, preprocess, preprocessor_of
 from keras_nnip._layer.checks import check_count
+from keras_nnip._private import Batch
 
-_KERAS_BATCH = 32
-# How far to go into a stream that `fit` carried on across epochs, if that is over two epochs.
+# A stream that `fit` carried on across epochs is read for two epochs or this far, if that is more.
 _MOST_BYTES_PASSED = 2**31
 
 
-def _as_tensor(leaf: Any) -> Any:
+def _as_tensor(leaf: Any) -> tf.Tensor | None:
     leaf = leaf.toarray() if sparse.issparse(leaf) else leaf
     return leaf if leaf is None or tf.is_tensor(leaf) else tf.convert_to_tensor(leaf)
 
 
-def _unrounded(batches: Iterable[Any], y: Any, size: int) -> Iterator[Any]:
-    """With the user's own float64 targets, which Keras has rounded to `floatx`."""
+def _unrounded(batches: Iterable[tuple], y: object, size: int) -> Iterator[tuple]:
+    """Puts the user's own float64 targets back, which Keras has rounded to `floatx`."""
     dense = (leaf if hasattr(leaf, "__array__") else () for leaf in keras.tree.flatten(y))
     own = [np.asarray(leaf) for leaf in dense]
     for start, (x, rounded, *weight) in zip(itertools.count(0, size), batches, strict=False):
@@ -45,13 +45,14 @@ def _unrounded(batches: Iterable[Any], y: Any, size: int) -> Iterator[Any]:
         yield x, keras.tree.pack_sequence_as(rounded, leaves), *weight
 
 
-def _can_be_zeros(spec: Any) -> bool:
+def _can_be_zeros(spec: tf.TypeSpec) -> bool:
+    """Whether the spec is dense and numeric, with rows of a known shape."""
     dense = isinstance(spec, tf.TensorSpec) and spec.dtype.is_numeric and bool(spec.shape.rank)
     return dense and spec.shape[1:].is_fully_defined()
 
 
-def _local_batches(batch: Any) -> Iterator[Any]:
-    """One for each of this worker's replicas."""
+def _local_batches(batch: object) -> Iterator[object]:
+    """Splits a distributed batch into one for each of this worker's replicas."""
     parts = [
         leaf.values if isinstance(leaf, tf.distribute.DistributedValues) else [leaf]
         for leaf in tf.nest.flatten(batch)
@@ -68,7 +69,7 @@ class Batches:
         epoch: The steps of one epoch, where `steps` are those of a whole `fit`. A bounded sample
             of the batches then stands for them all.
         preprocessed: Whether a keras-hub task's preprocessor has been applied already.
-        names: By which to read frames and labels. It learns those that it lacks.
+        names: The names by which frames and labels are read. Any that it lacks are learnt.
         labelled: Whether a stream's targets and weights are wanted.
     """
 
@@ -88,7 +89,7 @@ class Batches:
         x, y, weight = map(backend.readable, data)
         self._model, self._epoch, steps = model, epoch, check_count("steps", steps)
         # Steps count Keras' batches, unless the user has said how large one is.
-        default = _KERAS_BATCH if steps and batch_size is None else batch_size
+        default = KERAS_BATCH if steps and batch_size is None else batch_size
         self._batch_size = batch_size_for(model, default)
         self._preprocesses = not preprocessed and preprocessor_of(model) is not None
         x = as_arrays(x) if self._preprocesses and not is_stream(x) else x
@@ -113,35 +114,28 @@ class Batches:
             x, batches = Spool(), itertools.islice(x, steps)
             for batch in batches:
                 x.record(self._arranged(batch))
-        self._data = x, y, weight
-
-    @property
-    def inputs(self) -> Any:
-        """As the model takes them, if they are held whole."""
-        return self._data[0]
+        self.inputs, self._y, self._weight = x, y, weight  # `inputs` is a stream, or else all of x
+        self._distributed = isinstance(x, tf.distribute.DistributedDataset)
 
     def example(self) -> Batch | None:
         """A batch of a stream's form, if there is one to be had without reading the stream."""
-        if isinstance(self._data[0], Spool):
+        if isinstance(self.inputs, Spool):
             return next(iter(self), None)
-        specs = getattr(self._data[0], "element_spec", None)
+        specs = getattr(self.inputs, "element_spec", None)
         leaves = tf.nest.flatten(specs)
         if not all(map(_can_be_zeros, leaves)):
             return None
         zeros = (tf.zeros([spec.shape[0] or 2, *spec.shape[1:]], spec.dtype) for spec in leaves)
         return keras.utils.unpack_x_y_sample_weight(tf.nest.pack_sequence_as(specs, list(zeros)))
 
-    def _arranged(self, batch: Any) -> Any:
-        """A stream's batch."""
+    def _arranged(self, batch: object) -> Batch:
+        """A stream's batch, with its frames and labels read by their names."""
         x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
-        batch = (x, y, weight) if self._labelled else (x, None, None)
-        if not self.names.targets and all(
-            leaf is None or tf.is_tensor(leaf) for leaf in keras.tree.flatten(batch)
-        ):
-            return batch
-        return self.names.arranged(self._model, batch)
+        data = (x, y, weight) if self._labelled else (x, None, None)
+        plain = all(leaf is None or tf.is_tensor(leaf) for leaf in keras.tree.flatten(data))
+        return data if plain and not self.names.targets else self.names.arranged(self._model, data)
 
-    def _count(self, x: Any, steps: int | None) -> int | None:
+    def _count(self, x: object, steps: int | None) -> int | None:
         if self.rows is None:
             length, endless = streams.length_of(x)
         else:
@@ -155,13 +149,14 @@ class Batches:
         self._epoch = None
         return min(length, steps or length)
 
-    def _raw(self) -> Iterable[Any]:
-        x, size = self._data[0], self._batch_size
-        if isinstance(x, tf.distribute.DistributedDataset):
-            return x
-        if is_stream(x):
-            return map(self._arranged, streams.one_pass(x))
-        packed = keras.utils.pack_x_y_sample_weight(*self._data)
+    def _raw(self) -> Iterable[object]:
+        """The batches as their source gives them, with no limit on their number."""
+        if self._distributed:
+            return self.inputs
+        if is_stream(self.inputs):
+            return map(self._arranged, streams.one_pass(self.inputs))
+        data, size = (self.inputs, self._y, self._weight), self._batch_size
+        packed = keras.utils.pack_x_y_sample_weight(*data)
         leaves = keras.tree.flatten(packed)
         if all(isinstance(leaf, tf.Tensor | tf.Variable) for leaf in leaves):
             # Keras' adapter would go through NumPy, and so lose the gradient.
@@ -171,17 +166,22 @@ class Batches:
             )
         if any(isinstance(leaf, tf.RaggedTensor) for leaf in leaves):
             return tf.data.Dataset.from_tensor_slices(packed).batch(size)
-        batches = _private.numpy_batches(*self._data, size) if self.count else []
-        return batches if self._data[1] is None else _unrounded(batches, self._data[1], size)
+        batches = _private.numpy_batches(data, size) if self.count else []
+        return batches if self._y is None else _unrounded(batches, self._y, size)
 
-    def _reach(self, batch: Any) -> int:
-        """How many batches to go through."""
-        most = max(2 * self._epoch, _MOST_BYTES_PASSED // batch_bytes(batch)) if self._epoch else 0
-        return min(self.count or 0, most or self.count or 0)
+    def _reach(self, batch: object) -> int:
+        """How many batches to go through, given one of them."""
+        count = self.count or 0
+        if not self._epoch:
+            return count
+        return min(count, max(2 * self._epoch, _MOST_BYTES_PASSED // batch_bytes(batch)))
 
     def cut_to_one_pass(self) -> None:
-        """Workers read a distributed data set in step, so each must go as far as the others."""
-        if not self.repeats or isinstance(self._data[0], tf.distribute.DistributedDataset):
+        """Finds where a repeating stream starts again, so that later passes stop there.
+
+        A distributed data set is left whole, since its workers must all read equally far.
+        """
+        if not self.repeats or self._distributed:
             return
         rounds, reach = Rounds(), 0
         for done, batch in enumerate(self._raw(), 1):
@@ -192,14 +192,14 @@ class Batches:
         self._pass_rows = rounds.length()
         self.repeats = self._pass_rows is None
 
-    def _one_pass(self, batches: Iterator[Any], left: int) -> Iterator[Any]:
+    def _one_pass(self, batches: Iterator[object], left: int) -> Iterator[object]:
         for batch in batches:
             yield first_rows(batch, left) if left < rows_in(batch) else batch
             if (left := left - rows_in(batch)) <= 0:
                 return
 
-    def _thinned(self, batches: Iterator[Any], epoch: int) -> Iterator[Any]:
-        """The same random batches on each pass. A fixed stride could keep missing the same ones."""
+    def _thinned(self, batches: Iterator[object], epoch: int) -> Iterator[object]:
+        """Picks the same random batches on each pass. A fixed stride could always miss some."""
         chosen, last = None, 0
         for place, batch in enumerate(batches):
             if chosen is None:
@@ -213,15 +213,14 @@ class Batches:
                 return
 
     def __iter__(self) -> Iterator[Batch]:
-        batches: Iterator[Any] = itertools.islice(self._raw(), self.count)
+        batches: Iterator[object] = itertools.islice(self._raw(), self.count)
         if self._pass_rows:
             batches = self._one_pass(batches, self._pass_rows)
-        elif self._epoch and not isinstance(self._data[0], Spool):
+        elif self._epoch and not isinstance(self.inputs, Spool):
             batches = self._thinned(batches, self._epoch)
-        if isinstance(self._data[0], tf.distribute.DistributedDataset):
+        if self._distributed:
             batches = itertools.chain.from_iterable(map(_local_batches, batches))
-        for batch in batches:
-            batch = keras.utils.unpack_x_y_sample_weight(batch)
+        for batch in map(keras.utils.unpack_x_y_sample_weight, batches):
             self.weighted |= batch[2] is not None
             batch = keras.tree.map_structure(_as_tensor, batch)
             yield backend.to_tf(preprocess(self._model, batch)) if self._preprocesses else batch

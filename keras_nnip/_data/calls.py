@@ -1,6 +1,5 @@
 """Calls a model on TensorFlow's tensors, whatever its backend, and gives its distributions."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -10,15 +9,17 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._backend import backend
-from keras_nnip._data.models import heads_of
+from keras_nnip._backend.interface import Function, Native, Nested
+from keras_nnip._data.models import heads_of, row_shapes
 from keras_nnip._graph.reading import Signals
+from keras_nnip._graph.subgraph import model_inputs
 from keras_nnip._layer.plain import PlainCall
 
-# The outputs, and the signals behind the plain ones, by their own place and their head's.
-_Crossing = tuple[Any, dict[tuple[int, int], Signals]]
+# What crosses to TensorFlow: the outputs, and each plain one's signals by (output, head) number.
+_Crossing = tuple[Nested[Native], dict[tuple[int, int], Signals]]
 
 
-def _network(model: keras.Model, x: Any) -> _Crossing:
+def _network(model: keras.Model, x: Nested[Native]) -> _Crossing:
     try:
         outputs = model(x, training=False)
     except ValueError:
@@ -29,7 +30,8 @@ def _network(model: keras.Model, x: Any) -> _Crossing:
     return outputs, {(i, heads.index(c.freshness)): c.signals for i, c in calls if c}
 
 
-def _distributions(model: keras.Model, crossing: _Crossing) -> Any:
+def _distributions(model: keras.Model, crossing: _Crossing) -> object:
+    """The model's outputs, with a distribution in place of each head's plain output."""
     outputs, signals = crossing
     flat = keras.tree.flatten(outputs)
     for (place, head), each in signals.items():
@@ -37,13 +39,13 @@ def _distributions(model: keras.Model, crossing: _Crossing) -> Any:
     return keras.tree.pack_sequence_as(outputs, flat) if signals else outputs
 
 
-def call(model: keras.Model, x: Any) -> Any:
+def call(model: keras.Model, x: Nested[Native]) -> Any:
     """`model(x, training=False)`, which a `tf.GradientTape` can follow."""
     return _distributions(model, backend.run(partial(_network, model), x))
 
 
-def in_batches(model: keras.Model, function: Callable[..., Any], xla: bool = False) -> Any:
-    """As `compiled`, for many `x` in turn. It may join some, so `function` must go row by row."""
+def in_batches(model: keras.Model, function: Function, xla: bool = False) -> Function:
+    """As `compiled`, but for many batches. It may join some, so `function` must go row by row."""
     return backend.chain(
         model,
         partial(_network, model),
@@ -52,20 +54,16 @@ def in_batches(model: keras.Model, function: Callable[..., Any], xla: bool = Fal
     )
 
 
-def compiled(model: keras.Model, function: Callable[..., Any]) -> Any:
+def compiled(model: keras.Model, function: Function) -> Function:
     """`function(call(model, x), *more)`, compiled, as a function of `x` and `more`."""
     chain = in_batches(model, function)
     return lambda x, *more: next(chain([x], *more))
 
 
-def _row_shapes(model: keras.Model) -> list[tuple[int | None, ...]]:
-    return [tuple(tensor.shape[1:]) for tensor in getattr(model, "inputs", None) or []]
-
-
-def _check_widths(model: keras.Model, x: Any) -> None:
-    """Keras would blame one of its layers."""
+def _check_widths(model: keras.Model, x: Nested[Native]) -> None:
+    """Raises if x's rows have the wrong shape, for which Keras would blame one of its layers."""
     given = [tuple(getattr(leaf, "shape", ()))[1:] for leaf in tf.nest.flatten(x)]
-    shapes = _row_shapes(model)
+    shapes = row_shapes(model)
     for shape in (shape for shape in given if len(given) == len(shapes)):
         alike = [own for own in shapes if len(own) == len(shape)]
         if shape and alike and not any(map(tf.TensorShape(shape).is_compatible_with, alike)):
@@ -75,29 +73,29 @@ def _check_widths(model: keras.Model, x: Any) -> None:
             )
 
 
-def _any_batch_size(leaf: Any) -> Any:
+def _any_batch_size(leaf: object) -> object:
     if not isinstance(leaf, tf.Tensor) or not leaf.shape.rank:
         return leaf
     return tf.TensorSpec([None, *leaf.shape[1:]], leaf.dtype)
 
 
 class TooGeneralError(ValueError):
-    """A trace needs the size of an axis, which TensorFlow forgets once it has met two."""
+    """A trace needs the size of an axis, which TensorFlow left open after it had met two sizes."""
 
 
 class Compiled:
     """A `tf.function` whose first trace already fits the last, shorter batch."""
 
-    def __init__(self, function: Callable[..., Any], model: keras.Model, xla: bool = False) -> None:
+    def __init__(self, function: Function, model: keras.Model, xla: bool = False) -> None:
         self._function, self._xla = function, xla
-        inputs = getattr(model, "inputs", None) or []
+        inputs = model_inputs(model)
         self._fixed_batch = bool(inputs) and inputs[0].shape[0] is not None
-        self._shapes = _row_shapes(model)
+        self._shapes = row_shapes(model)
         # Given two ranks or two widths, TensorFlow would trace for any, and Keras could not check
         # them. So each rank has its own function, and so does each shape that the inputs have.
-        self._by_kinds: dict[tuple[Any, ...], Any] = {}
+        self._by_kinds: dict[tuple, Function] = {}
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> Any:
         shapes = [tuple(getattr(leaf, "shape", ())) for leaf in tf.nest.flatten(args)]
         kinds = tuple(shape[1:] if shape[1:] in self._shapes else len(shape) for shape in shapes)
         if kinds in self._by_kinds:

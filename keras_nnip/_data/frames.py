@@ -10,15 +10,16 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._core import names
+from keras_nnip._core.types import Array
 from keras_nnip._data.models import paths_of
 from keras_nnip._graph.preprocessing import preprocessor_of
 
 
-def _named(column: nw.Series[Any], whole: str = "x") -> str:
+def _named(column: nw.Series, whole: str = "x") -> str:
     return whole if column.name in (None, "") else f"the column {column.name!r}"
 
 
-def as_frame(native: Any) -> nw.DataFrame[Any]:
+def as_frame(native: Any) -> nw.DataFrame:
     if nw.dependencies.is_pandas_dataframe(native):
         # Narwhals takes no repeated names, and would read a number as a place.
         native = native.set_axis([str(place) for place in range(native.shape[1])], axis=1)
@@ -27,8 +28,8 @@ def as_frame(native: Any) -> nw.DataFrame[Any]:
     return nw.from_native(native, eager_only=True)
 
 
-def as_series(value: Any) -> nw.Series[Any] | None:
-    # These have a series' values, and are no series themselves.
+def as_series(value: Any) -> nw.Series | None:
+    # Narwhals takes neither an Arrow array nor a pandas Categorical for a series.
     if (pa := nw.dependencies.get_pyarrow()) and isinstance(value, pa.Array):
         value = pa.chunked_array([value])
     elif (pd := nw.dependencies.get_pandas()) and isinstance(value, pd.Categorical):
@@ -37,7 +38,7 @@ def as_series(value: Any) -> nw.Series[Any] | None:
     return nw.from_native(value, series_only=True) if is_series else None
 
 
-def series_of(native: Any, places: Sequence[int]) -> list[nw.Series[Any]]:
+def series_of(native: object, places: Sequence[int]) -> list[nw.Series]:
     """Some of a frame's columns, under their own names."""
     frame, labels = as_frame(native), names.columns_of(native)
     return [frame[:, place].alias(labels[place]) for place in places]
@@ -62,11 +63,11 @@ def is_text(values: np.ndarray) -> bool:
     return values.dtype.kind in "OSUT" and any(isinstance(v, str | bytes) for v in values.flat[:1])
 
 
-def holds_text(column: nw.Series[Any]) -> bool:
+def holds_text(column: nw.Series) -> bool:
     return not column.dtype.is_numeric() and is_text(column.drop_nulls().head(1).to_numpy())
 
 
-def _texts(column: nw.Series[Any]) -> np.ndarray:
+def _texts(column: nw.Series) -> np.ndarray:
     if column.null_count():
         raise TypeError(
             f'Some of the texts in {_named(column)} are missing. Fill them in, as by fillna("").'
@@ -77,8 +78,8 @@ def _texts(column: nw.Series[Any]) -> np.ndarray:
     return values
 
 
-def numbers(column: nw.Series[Any], dtype: str | None = None, whole: str = "x") -> np.ndarray:
-    """With NaN for what is missing. Integers keep every digit, unless some are missing."""
+def numbers(column: nw.Series, dtype: str | None = None, whole: str = "x") -> np.ndarray:
+    """The column's numbers, with NaN where one is missing. If none is, integers stay exact."""
     floats, missing = dtype is None or "float" in dtype, column.is_null().to_numpy()
     values = np.asarray((column.drop_nulls() if missing.any() else column).to_numpy())
     try:
@@ -102,8 +103,8 @@ def numbers(column: nw.Series[Any], dtype: str | None = None, whole: str = "x") 
     return filled
 
 
-def joined(columns: Sequence[nw.Series[Any]], dtype: str | None) -> Any:
-    """`[N, columns]`, for an input of that dtype. With None, it is text if all its columns are."""
+def joined(columns: Sequence[nw.Series], dtype: str | None) -> Array:
+    """`[N, columns]` for an input of that dtype. With no dtype, it is text if all columns are."""
     texts = [column.name for column in columns if holds_text(column)]
     if dtype == "string" or (dtype is None and len(texts) == len(columns)):
         return tf.constant(np.stack(list(map(_texts, columns)), 1), tf.string)
@@ -113,7 +114,7 @@ def joined(columns: Sequence[nw.Series[Any]], dtype: str | None) -> Any:
     return np.column_stack([numbers(column, dtype) for column in columns])
 
 
-def matrix(native: Any, places: Sequence[int], dtype: str | None = None) -> Any:
+def matrix(native: object, places: Sequence[int], dtype: str | None = None) -> Array:
     """These columns of a frame, `joined`."""
     frame = as_frame(native)
     # A wide frame would be slow to read column by column.
@@ -124,12 +125,12 @@ def matrix(native: Any, places: Sequence[int], dtype: str | None = None) -> Any:
     return joined(series_of(native, places), dtype)
 
 
-def column_named(frame: Any, name: str) -> nw.Series[Any] | None:
+def column_named(frame: object, name: str) -> nw.Series | None:
     (places,) = names.matches([name], names.columns_of(frame))
     return series_of(frame, places)[0] if len(places) == 1 else None
 
 
-def input_columns(model: keras.Model, x: Any) -> list[int] | None:
+def input_columns(model: keras.Model, x: object) -> list[int] | None:
     """The place of a frame's column for each of the model's inputs, if it goes to them by name."""
     graph = _private.functional_of(model) if names.is_frame(x) else None
     if graph is None or preprocessor_of(model) is not None or _private.has_own_call(model):
@@ -151,11 +152,9 @@ def input_columns(model: keras.Model, x: Any) -> list[int] | None:
     return None if unfilled else [place for (place,) in places]
 
 
-def by_name(model: keras.Model, x: Any) -> Any:
-    """A frame that goes to the inputs by name, as its columns. Anything else stays as it is."""
+def by_name(model: keras.Model, x: object) -> Any:
+    """Splits a frame into a column for each input, if it goes to them by name. Else returns x."""
     if (places := input_columns(model, x)) is None:
         return x
     inputs, columns = _private.input_structure(_private.functional_of(model)), series_of(x, places)
-    return (
-        keras.tree.pack_sequence_as(inputs, columns) if keras.tree.is_nested(inputs) else columns[0]
-    )
+    return keras.tree.pack_sequence_as(inputs, columns)

@@ -1,20 +1,24 @@
 """Finds a model's heads, and keeps what has been compiled for it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 
 from keras_nnip import _private
+from keras_nnip._backend.interface import Nested, T
+from keras_nnip._graph.subgraph import model_inputs
 from keras_nnip._layer.checks import require_keras3
 from keras_nnip._layer.head import SparseGPHead
 
 _TABLE_BATCH = 2048
-_BATCH = 32
+KERAS_BATCH = 32
 HEAD_SUFFIX = "_gp"
+# The keys and positions that lead to one leaf of a nested structure.
+Path = tuple[str | int, ...]
 
 
-def require_model(model: Any) -> None:
+def require_model(model: object) -> None:
     require_keras3(model)
     if not isinstance(model, keras.Model):
         raise TypeError(
@@ -41,15 +45,15 @@ def ready_heads(model: keras.Model) -> list[SparseGPHead]:
     return heads
 
 
-def by_head(results: dict[str, Any]) -> Any:
+def by_head(results: Mapping[str, object]) -> Any:
     """One head's result as it is, and several in a dict by the heads' names."""
     return results if len(results) > 1 else next(iter(results.values()))
 
 
-def paths_of(outputs: Any) -> list[tuple[Any, ...]]:
-    """Each output's keys and positions, in Keras' order. Keras 3.6 lacks `flatten_with_path`."""
+def paths_of(outputs: object) -> list[Path]:
+    """The path to each leaf, in Keras' order. Keras 3.6 lacks `flatten_with_path`."""
 
-    def walk(node: Any, path: tuple[Any, ...]) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    def walk(node: Nested[int], path: Path) -> Iterator[tuple[int, Path]]:
         if isinstance(node, int):
             yield node, path
             return
@@ -60,8 +64,11 @@ def paths_of(outputs: Any) -> list[tuple[Any, ...]]:
     return [path for _, path in sorted(walk(places, ()))]
 
 
-def for_output(model: keras.Model, outputs: Any, place: int, given: Any, shared: bool) -> Any:
-    """One output's share of targets, weights or losses, in any form that Keras takes them."""
+def for_output(model: keras.Model, outputs: object, place: int, given: object, shared: bool) -> Any:
+    """One output's share of targets, weights or losses, in any form that Keras takes them.
+
+    With `shared`, a single value that is `given` serves every output.
+    """
     path = paths_of(outputs)[place]
     names = list(getattr(model, "output_names", None) or [])[place : place + 1]
     leaves, count = keras.tree.flatten(given), len(keras.tree.flatten(outputs))
@@ -79,9 +86,13 @@ def distinct(names: Sequence[str]) -> list[str]:
     return [name + f"_{place}" * (names.count(name) > 1) for place, name in enumerate(names)]
 
 
+def row_shapes(model: keras.Model) -> list[tuple[int | None, ...]]:
+    return [tuple(tensor.shape[1:]) for tensor in model_inputs(model)]
+
+
 def batch_size_for(model: keras.Model, given: int | None, at_least: bool = False) -> int:
     """A dense network on a table takes large batches. Others might run out of memory."""
-    inputs = getattr(model, "inputs", None) or []
+    inputs = model_inputs(model)
     if inputs and inputs[0].shape[0] is not None:
         return inputs[0].shape[0]
     views = [head._view for head in heads_of(model)]
@@ -90,19 +101,19 @@ def batch_size_for(model: keras.Model, given: int | None, at_least: bool = False
         raise ValueError(f"`batch_size` must be positive. Got {given}.")
     if table and (given is None or at_least):
         return max(given or 0, _TABLE_BATCH)
-    return given or _BATCH
+    return given or KERAS_BATCH
 
 
 def forget_traces(model: keras.Model) -> None:
-    """A trace holds all of a layer that is no weight, such as what `adapt` has found."""
+    """Drops the kept traces, which hold whatever of a layer is no weight, as from `adapt`."""
     for head in heads_of(model):
         head._functions.clear()
 
 
-def kept(model: keras.Model, purpose: Any, make: Callable[[], Any]) -> Any:
-    """`make()`, such as a compiled function, kept while the model and its precision stay."""
+def kept(model: keras.Model, purpose: Hashable, make: Callable[[], T]) -> T:
+    """Caches `make()`, such as a compiled function, until the model or its precision changes."""
     heads = heads_of(model)
-    # Held with the result, so that no later object gets one of their ids.
+    # The key has these objects' ids. They are kept with the result, so that no id is used again.
     objects = [getattr(model, "loss", None), *model.weights, *_private.adapted_parts(model)]
     scalers = (a for a in _private.all_layers(model) if isinstance(a, keras.layers.Normalization))
     objects += [getattr(layer, "mean", None) for layer in scalers]

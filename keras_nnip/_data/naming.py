@@ -1,7 +1,7 @@
 """Reads each batch by the names that the training rows had: of columns, targets and classes."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,31 +9,28 @@ import keras
 import narwhals.stable.v2 as nw
 import numpy as np
 import tensorflow as tf
+from keras.tree import pack_sequence_as
 
 from keras_nnip import _private
 from keras_nnip._core import names
 from keras_nnip._data import frames
+from keras_nnip._data.arrays import is_plain_list
 from keras_nnip._data.models import for_output, heads_of, paths_of
 from keras_nnip._graph.origins import frame_columns, input_numbers, input_places
+from keras_nnip._graph.subgraph import model_inputs
+from keras_nnip._private import Batch
 
-Batch = tuple[Any, Any, Any]
-
-
-def _leaves(value: Any) -> list[Any]:
-    """A list of numbers or strings, which may be long, has no frame or array to look for."""
-    first = value
-    while isinstance(first, list | tuple) and first:
-        first = first[0]
-    return [] if np.isscalar(first) else keras.tree.flatten(value)
+# The names of an output's columns or classes.
+Labels = list[Any]
 
 
-def _packed(structure: Any, leaves: list[Any]) -> Any:
-    nested = keras.tree.is_nested(structure)
-    return keras.tree.pack_sequence_as(structure, leaves) if nested else leaves[0]
+def _leaves(value: object) -> list[Any]:
+    """Its arrays and frames. A list of numbers or strings has none, and would be slow to walk."""
+    return [] if np.isscalar(value) or is_plain_list(value) else keras.tree.flatten(value)
 
 
-def require_plain_rows(*parts: Any) -> None:
-    """Refuses what Keras would read otherwise than its owner means it."""
+def require_plain_rows(*parts: object) -> None:
+    """Refuses masked arrays and misaligned pandas indexes, which Keras would silently misread."""
     leaves = [leaf for part in parts for leaf in _leaves(part)]
     if any(np.ma.isMaskedArray(leaf) and np.ma.is_masked(leaf) for leaf in leaves):
         raise ValueError(
@@ -43,33 +40,38 @@ def require_plain_rows(*parts: Any) -> None:
     names.require_one_order(names.indexes_of(leaves))
 
 
-def _input_dtypes(model: keras.Model, x: Any) -> dict[int, str]:
-    """By the places of x's leaves."""
-    known = len(keras.tree.flatten(x)) == len(getattr(model, "inputs", None) or [])
+def _input_dtypes(model: keras.Model, x: object) -> dict[int, str]:
+    """The dtype of the input that takes each leaf of x, by the leaf's place."""
+    known = len(keras.tree.flatten(x)) == len(model_inputs(model))
     return {place: tensor.dtype for tensor, place in (input_places(model, x) if known else ())}
 
 
-def _as_input(leaf: Any, places: list[int] | None, dtype: str | None) -> Any:
+def _as_input(leaf: object, places: list[int] | None, dtype: str | None) -> object:
     if places is not None:
         return frames.matrix(leaf, places, dtype)
     if (column := frames.as_series(leaf)) is not None:
         found = frames.joined([column], dtype)
         return found[:, 0] if tf.is_tensor(found) else found
     # Keras would round these ids to float32 on the way.
-    ids = "int" in (dtype or "") and isinstance(leaf, np.ndarray) and leaf.dtype == np.float64
-    return leaf.astype(dtype) if ids and np.isfinite(leaf).all() else leaf
+    if "int" in (dtype or "") and isinstance(leaf, np.ndarray) and leaf.dtype == np.float64:
+        return leaf.astype(dtype) if np.isfinite(leaf).all() else leaf
+    return leaf
 
 
-def as_inputs(model: keras.Model, x: Any, orders: Mapping[int, list[int]] | None = None) -> Any:
-    """With arrays of the inputs' dtypes. `orders` has each frame's, by its place in x."""
+def as_inputs(model: keras.Model, x: object, orders: Mapping[int, list[int]] | None = None) -> Any:
+    """x as arrays of the inputs' dtypes. `orders` is as `Names.orders` gives it."""
     leaves = _leaves(x)
     if all(tf.is_tensor(leaf) for leaf in leaves):
         return x
     dtypes, orders = _input_dtypes(model, x), orders or {}
-    return _packed(x, [_as_input(v, orders.get(i), dtypes.get(i)) for i, v in enumerate(leaves)])
+    return pack_sequence_as(
+        x, [_as_input(v, orders.get(i), dtypes.get(i)) for i, v in enumerate(leaves)]
+    )
 
 
-def class_numbers(labels: np.ndarray, classes: list[Any], missing: Any = None) -> np.ndarray:
+def class_numbers(
+    labels: np.ndarray, classes: Labels, missing: np.ndarray | None = None
+) -> np.ndarray:
     """Each label's place among the classes, or NaN where it is missing."""
     missing = labels != labels if missing is None else missing
     kinds, place = np.unique(labels[~missing], return_inverse=True)
@@ -88,8 +90,8 @@ def class_numbers(labels: np.ndarray, classes: list[Any], missing: Any = None) -
     return codes
 
 
-def _categories(model: keras.Model, column: nw.Series[Any]) -> list[str] | None:
-    """Those of a column of text that has one for each class, which then stand for their codes."""
+def _categories(model: keras.Model, column: nw.Series) -> list[str] | None:
+    """The classes that a categorical column lists. There must be one for each of the model's."""
     counts = {max(head._view.outputs, 2) for head in heads_of(model) if head._view}
     if not counts or not isinstance(column.dtype, nw.Categorical | nw.Enum):
         return None
@@ -102,7 +104,7 @@ def _categories(model: keras.Model, column: nw.Series[Any]) -> list[str] | None:
     return found
 
 
-def _target(model: keras.Model, value: Any, known: list[Any] | None) -> tuple[Any, Any]:
+def _target(model: keras.Model, value: object, known: Labels | None) -> tuple[Any, Labels | None]:
     """One array of y as numbers, and the names that go with it: its columns or its classes."""
     column, classes = frames.as_series(value), known if known and len(known) > 1 else None
     if names.is_frame(value):
@@ -128,7 +130,7 @@ def _target(model: keras.Model, value: Any, known: list[Any] | None) -> tuple[An
     return class_numbers(labels, classes, missing), classes
 
 
-def _lacks_some(value: Any, known: list[Any]) -> bool:
+def _lacks_some(value: object, known: Labels) -> bool:
     """Whether a frame's columns, or a series' categories, lack some of the known names."""
     column = frames.as_series(value)
     if column is not None and isinstance(column.dtype, nw.Categorical | nw.Enum):
@@ -136,13 +138,16 @@ def _lacks_some(value: Any, known: list[Any]) -> bool:
     return names.is_frame(value) and not all(names.matches(known, names.columns_of(value)))
 
 
-def _output_keys(model: keras.Model, y: Any) -> list[str]:
+def _output_keys(model: keras.Model, y: object) -> list[str]:
     """For each leaf of y, the number of the output that takes it; or else its own path."""
     graph, count = _private.functional_of(model), len(keras.tree.flatten(y))
     if count == 1 and len(heads_of(model)) == 1:
         return ["0"]
     keys = ["/".join(map(str, path)) for path in paths_of(y)]
-    outputs, places = graph and _private.output_structure(graph), _packed(y, list(range(count)))
+    outputs, places = (
+        graph and _private.output_structure(graph),
+        pack_sequence_as(y, list(range(count))),
+    )
     for number in range(len(graph.outputs) if graph else 0):
         if (place := for_output(model, outputs, number, places, shared=False)) is not None:
             keys[place] = str(number)
@@ -151,18 +156,18 @@ def _output_keys(model: keras.Model, y: Any) -> list[str]:
 
 @dataclass
 class Names:
-    """What it lacks, it learns from the first batch that has names for it."""
+    """The names of the columns and classes. Any that it lacks, it learns from the first batch."""
 
     columns: list[str] | None = None  # of the inputs that were frames, one after another
     widths: list[int] | None = None  # how many of those each input has
-    targets: dict[str, list[Any]] = field(default_factory=dict)  # outputs' columns or classes
+    targets: dict[str, Labels] = field(default_factory=dict)  # outputs' columns or classes
     categories: int | None = None  # a hash of the classes, which is all that format 3 kept
     renames: bool = False  # whether other names in the first batch replace these
     guessed: bool = False  # whether targets' names were learnt here, so their order is a guess
 
     @classmethod
     def of(cls, model: keras.Model) -> "Names":
-        """Those of its calibration."""
+        """The names that the model's calibration has stored."""
         notes = heads_of(model)[0]._state.notes()
         columns, widths, categories = map(notes.get, ("columns", "widths", "categories"))
         return cls(columns, widths, notes.get("targets", {}), categories)
@@ -174,7 +179,7 @@ class Names:
         return replace(self, renames=False, guessed=False)
 
     def require_same(self, other: "Names") -> None:
-        """For rows that were opened before a stream had shown its names, and learnt their own."""
+        """Raises if validation rows, opened before a stream showed its names, learnt others."""
         pairs = zip(self.notes().values(), other.notes().values(), strict=True)
         if any(ours and theirs and ours != theirs for ours, theirs in pairs):
             raise ValueError(
@@ -183,22 +188,22 @@ class Names:
             )
 
     def arranged(self, model: keras.Model, batch: Batch) -> Batch:
-        """With arrays in place of frames and series, and with class numbers in place of names."""
+        """The batch with arrays for its frames and series, and numbers for its class names."""
         require_plain_rows(*batch)
         x, y, weight = frames.by_name(model, batch[0]), *batch[1:]
         if weights := _leaves(weight):
-            weight = _packed(weight, [_target(model, each, None)[0] for each in weights])
+            weight = pack_sequence_as(weight, [_target(model, each, None)[0] for each in weights])
         x, y = as_inputs(model, x, self.orders(model, x)), self.as_targets(model, y)
         self.renames = False
         return x, y, weight
 
-    def are_renamed(self, found: Mapping[int, list[Any]]) -> bool:
+    def are_renamed(self, found: Mapping[int, Sequence[Hashable]]) -> bool:
         """Whether these frames lack some of the known columns, or none are known."""
         listed = [name for columns in found.values() for name in columns]
         return not self.columns or not all(names.matches(self.columns, listed))
 
-    def orders(self, model: keras.Model, x: Any) -> dict[int, list[int]]:
-        """For each of x's frames, by its place: the places of its columns, in the model's order."""
+    def orders(self, model: keras.Model, x: object) -> dict[int, list[int]]:
+        """Maps the place of each frame in x to its columns' places, in the model's order."""
         tables = {i: leaf for i, leaf in enumerate(_leaves(x)) if names.is_frame(leaf)}
         if not (found := tables and frame_columns(model, x)):
             return {i: list(range(table.shape[1])) for i, table in tables.items()}
@@ -228,7 +233,7 @@ class Names:
                 if value.ndim == 1 and len(leaves) == 1:
                     self._check_hash(found)
         self.targets, self.guessed = self.targets | learnt, self.guessed or bool(learnt)
-        return _packed(y, values)
+        return pack_sequence_as(y, values)
 
     def _check_hash(self, classes: list[str]) -> None:
         if self.categories not in (None, zlib.crc32(ascii([classes]).encode())):

@@ -1,6 +1,6 @@
 """Opens the data that is given to a calibrated model."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import keras
 import numpy as np
@@ -15,8 +15,8 @@ from keras_nnip._data.rounds import row_hashes
 from keras_nnip._screening.labels import require_network_order
 
 
-def _is_shuffled(stream: Any) -> bool:
-    """By how it was built, or else by whether two passes start with the same targets."""
+def _is_shuffled(stream: Iterable) -> bool:
+    """Whether the stream was built to shuffle, or two passes start with different rows."""
     if streams.is_generator(stream):
         return False
     if streams.has_shuffling_stage(stream):
@@ -28,7 +28,7 @@ def _is_shuffled(stream: Any) -> bool:
     return not np.array_equal(starts[0], starts[1])
 
 
-def require_fixed_order(x: Any, reason: str) -> None:
+def require_fixed_order(x: object, reason: str) -> None:
     if streams.is_stream(x) and _is_shuffled(x):
         raise ValueError(
             f"This data set is shuffled, so {reason}. Leave out the shuffling, or pass arrays."
@@ -36,7 +36,7 @@ def require_fixed_order(x: Any, reason: str) -> None:
 
 
 def _some(chunk: Chunk) -> Rows:
-    """All of a small table's rows, and ever fewer of a large one's."""
+    """All of a chunk's rows at the start of the data, and ever fewer of later chunks'."""
     step = 1 + chunk.row[0] // SAMPLE_SIZE if len(chunk.row) else 1
     return chunk.values.take(np.flatnonzero(chunk.values.weight)[::step])
 
@@ -46,7 +46,7 @@ def _classifies(model: keras.Model) -> bool:
 
 
 def check_guessed_classes(model: keras.Model, batches: Batches) -> None:
-    """On rows from all over the data, which may be sorted by class."""
+    """Checks the classes' guessed order, on rows from all over the data, which may be sorted."""
     if not _classifies(model):
         return
     reader = Reader.of(model)
@@ -61,18 +61,18 @@ def new_rows(
     batch_size: int | None = None,
     steps: int | None = None,
     *,
-    beside: Any = None,
+    beside: object = None,
     once: bool = True,
     labelled: bool = True,
 ) -> Batches:
-    """Read by calibration's names. `beside` has a label for each row, such as its group."""
+    """Opens data by the calibration's names. `beside` has a label for each row, such as a group."""
     if beside is not None:
         naming.require_plain_rows(*data, beside)
         reason = "a value for each row, as in `groups`, `weights` or `by`, would go to another row"
         require_fixed_order(data[0], reason)
     x, names = data[0], naming.Names.of(model)
     if labelled and streams.is_stream(x) and not names.targets and _classifies(model):
-        # Only a batch can show whether the labels have names, whose order would need a pass.
+        # Only a batch shows whether the labels are names. Checking their order takes another pass.
         x, first = streams.peek(x)
         names.as_targets(model, keras.utils.unpack_x_y_sample_weight(first)[1])
         once &= not names.guessed

@@ -3,12 +3,13 @@
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from functools import partial
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._backend.interface import T
 from keras_nnip._core.rows import Rows, require_known
 from keras_nnip._core.sample import SAMPLE_SIZE, Sample, Sampler
 from keras_nnip._data.batches import Batch, Batches
@@ -23,6 +24,7 @@ _MOST_NUMBERS = 2**26  # in a chunk
 
 
 def shown(batches: Batches, verbose: int, title: str) -> Iterator[Batch]:
+    """The batches, with a progress bar if `verbose`."""
     if not verbose:
         yield from batches
         return
@@ -54,7 +56,7 @@ def _require_targets(reader: Reader, chunk: list[Rows], name: str) -> None:
 
 
 def _require_room(reader: Reader, rows: Iterable[int]) -> None:
-    """For each head's samples of so many rows, which the fits hold many times over."""
+    """Raises if a head's fits, which hold its sample many times over, would run out of memory."""
     for setup, count in zip(reader.setups, rows, strict=False):
         kind = "classes" if setup.likelihood.takes_logits else "outputs"
         require_memory(
@@ -75,21 +77,20 @@ def _chunks(reader: Reader, batches: Iterable[Batch], name: str) -> Iterator[lis
         raise _no_rows(name)
 
 
-def _telling(batches: Iterable[Batch]) -> Iterator[Batch]:
+def _worth_checking(batches: Iterable[Batch]) -> Iterator[Batch]:
     """The first batch, and each with NaN, infinity, or a new extreme of some target or weight."""
     seen = None
     for batch in batches:
         x, rest = ([np.asarray(leaf) for leaf in _numeric(part)] for part in (batch[0], batch[1:]))
         columns = [leaf.reshape(-1, leaf.shape[-1] if leaf.ndim > 1 else 1) for leaf in rest]
-        ends = np.hstack(
-            [[], *(np.fmax.reduce(np.c_[1.0 * c, -1.0 * c], initial=-np.inf) for c in columns)]
-        )
+        both_signs = (np.c_[1.0 * column, -1.0 * column] for column in columns)
+        ends = np.hstack([[], *(np.fmax.reduce(each, initial=-np.inf) for each in both_signs)])
         if seen is None or (ends > seen).any() or not all(np.isfinite(v).all() for v in x + rest):
             yield batch
         seen = ends if seen is None else np.fmax(seen, ends)
 
 
-def _numeric(structure: Any) -> list[tf.Tensor]:
+def _numeric(structure: object) -> list[tf.Tensor]:
     dense = (leaf for leaf in keras.tree.flatten(structure) if isinstance(leaf, tf.Tensor))
     return [leaf for leaf in dense if leaf.dtype.is_numeric]
 
@@ -103,13 +104,13 @@ def rehearse(model: keras.Model, batches: Batches, name: str) -> None:
         return
     reader = Reader.of(model)
     if batches.rows is not None:
-        chunks = _chunks(reader, _telling(batches), name)
+        chunks = _chunks(reader, _worth_checking(batches), name)
     elif (batch := batches.example()) is not None:
         _require_targets(reader, made_up := reader.batch(batch), name)
         chunks = iter([made_up])
     else:
         return
-    known: dict[int, Any] = {}
+    known: dict[int, np.ndarray] = {}
     for chunk in chunks:
         _require_room(reader, itertools.repeat(min(batches.rows or 0, SAMPLE_SIZE)))
         for i, rows in enumerate(chunk if name == "training" else ()):
@@ -126,7 +127,7 @@ def grown(sampler: Sampler | None, rows: Rows) -> Sampler:
 def samples(
     reader: Reader, batches: Iterable[Batch], workers: Workers, name: str, held: int = 0
 ) -> list[Sample]:
-    """One for each head. `held` is the size of the samples that are in memory already."""
+    """A sample for each head. `held` is the size of the samples that are in memory already."""
     found: dict[int, Sampler] = {}
     for chunk in _chunks(reader, batches, name):
         found = {i: grown(found.get(i), rows) for i, rows in enumerate(chunk)}
@@ -138,15 +139,13 @@ def samples(
 
 
 def sums(
-    reader: Reader, batches: Iterable[Batch], workers: Workers, summand: Callable[[int, Rows], Any]
-) -> list[Any]:
+    reader: Reader, batches: Iterable[Batch], workers: Workers, summand: Callable[[int, Rows], T]
+) -> list[T]:
     """For each head `i`, the total of `summand(i, rows)`, a structure of tensors, over all rows."""
-    totals: dict[int, Any] = {}
+    totals, add = dict[int, T](), partial(tf.nest.map_structure, operator.add)
     for chunk in _chunks(reader, batches, "training"):
         for i, rows in enumerate(chunk):
             for start in range(0, max(rows.size, 1), SAMPLE_SIZE):
                 more = summand(i, rows.part(start, start + SAMPLE_SIZE))
-                totals[i] = (
-                    tf.nest.map_structure(operator.add, totals[i], more) if i in totals else more
-                )
+                totals[i] = add(totals[i], more) if i in totals else more
     return workers.total(list(totals.values()))

@@ -8,6 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip import _private
+from keras_nnip._backend.interface import Nested
 from keras_nnip._core.rows import Rows, count_numbers, row_keys
 from keras_nnip._data.batches import Batch
 from keras_nnip._data.calls import TooGeneralError, compiled
@@ -15,6 +17,7 @@ from keras_nnip._data.models import for_output, heads_of, kept
 from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.losses import (
     CENSORED_FORM,
+    LossFunction,
     LossKind,
     check_flags,
     check_loss,
@@ -22,7 +25,7 @@ from keras_nnip._graph.losses import (
     ignored_classes,
 )
 from keras_nnip._graph.reading import Reading
-from keras_nnip._graph.subgraph import always_training
+from keras_nnip._graph.subgraph import Subgraph
 from keras_nnip._layer.distribution import PredictiveNormal, concatenate, evaluation_of
 from keras_nnip._layer.evaluation import Evaluation
 from keras_nnip._layer.head import SparseGPHead
@@ -31,7 +34,7 @@ from keras_nnip._layer.status import Status
 _CHUNK = 4096
 
 
-def readings(model: keras.Model, outputs: Any) -> list[tuple[int, SparseGPHead, Reading]]:
+def readings(model: keras.Model, outputs: object) -> list[tuple[int, SparseGPHead, Reading]]:
     """For each head, its place among the model's outputs, and its reading."""
     found = []
     calls = dict(enumerate(map(evaluation_of, keras.tree.flatten(outputs))))
@@ -54,27 +57,29 @@ def readings(model: keras.Model, outputs: Any) -> list[tuple[int, SparseGPHead, 
 
 
 def _random_layers(head: SparseGPHead) -> str:
-    return ", ".join(map(repr, always_training(head._view.wiring.output))) if head._view else ""
+    """The names of the layers before the head that were called with `training=True`."""
+    nodes = Subgraph.behind(head._view.wiring.output).nodes if head._view else []
+    random = (node for node in nodes if _private.arguments(node)[1].get("training"))
+    return ", ".join(repr(node.operation.name) for node in random)
 
 
-def _column_block(value: tf.Tensor, mean: tf.Tensor, name: str) -> tf.Tensor:
+def _target_columns(value: tf.Tensor, mean: tf.Tensor) -> tf.Tensor:
     """`value` as `[N, width]` in float64, with one row for each of the mean's."""
     value = value.to_tensor() if isinstance(value, tf.RaggedTensor) else value
     if value.shape.rank == mean.shape.rank - 1:
         value = value[..., None]
-    if value.shape.rank != mean.shape.rank or not value.shape[:-1].is_compatible_with(
-        mean.shape[:-1]
-    ):
+    same_rank = value.shape.rank == mean.shape.rank
+    if not same_rank or not value.shape[:-1].is_compatible_with(mean.shape[:-1]):
         raise ValueError(
-            f"The {name} has shape {value.shape}, which does not fit the model's output, "
+            f"The target has shape {value.shape}, which does not fit the model's output, "
             f"{mean.shape}. Reshape it."
         )
     if value.shape[-1] is None:
-        raise TooGeneralError(f"The {name}'s last axis is ragged. Give every row as many values.")
+        raise TooGeneralError("The target's last axis is ragged. Give every row as many values.")
     return tf.reshape(tf.cast(value, tf.float64), [-1, value.shape[-1]])
 
 
-def _weights(weight: Any, reading: Reading) -> tf.Tensor:
+def _weights(weight: tf.Tensor | None, reading: Reading) -> tf.Tensor:
     result = reading.counted()
     if weight is not None:
         missing = result.shape.rank - weight.shape.rank
@@ -85,7 +90,7 @@ def _weights(weight: Any, reading: Reading) -> tf.Tensor:
 
 
 def _values_and_floors(given: tf.Tensor, censored: bool) -> tuple[tf.Tensor, tf.Tensor]:
-    """As in `Rows`. A flag that is neither 0 nor 1 gives a floor of inf, for `checked` to find."""
+    """Targets and floors for `Rows`. A bad flag gives a floor of inf, which `checked` refuses."""
     floor = tf.fill(tf.shape(given), np.float64(np.nan))
     if censored:
         if given.shape[1] != 2:
@@ -96,17 +101,17 @@ def _values_and_floors(given: tf.Tensor, censored: bool) -> tuple[tf.Tensor, tf.
 
 
 class Labelled(NamedTuple):
-    """One head on one batch. Positions in time or space are rows, padding among them."""
+    """What one head sees of one batch. Each position in time or space is a row, even padding."""
 
     head: SparseGPHead
     reading: Reading
-    loss: Any  # the compiled one
-    setup: Setup  # what a calibration would use, if the targets were not whole numbers
+    loss: LossFunction | str | None  # the compiled one
+    setup: Setup  # the one that a calibration would use, unless the targets turn out to be counts
     rows: Rows  # with no columns of targets if there are none, and weight 0 at padding
     given: tf.Tensor  # the targets in float64, before they were rounded to the rows' dtype
 
     def distribution(self) -> PredictiveNormal:
-        """`[N, K]`, like the rows. The head must be ready."""
+        """The distribution `[N, K]` at the rows. The head must be ready."""
         return distribution_of(self.head, self.rows)
 
 
@@ -116,21 +121,19 @@ def distribution_of(head: SparseGPHead, rows: Rows) -> PredictiveNormal:
     return PredictiveNormal._of(call)
 
 
-def loss_kind(head: SparseGPHead, loss: Any) -> LossKind:
+def loss_kind(head: SparseGPHead, loss: LossFunction | str | None) -> LossKind:
     return LossKind.of(loss, head._view.outputs if head._view.wiring.linear else None)
 
 
-def read_labelled(model: keras.Model, outputs: Any, y: Any, weight: Any) -> list[Labelled]:
+def read_labelled(model: keras.Model, outputs: object, y: object, weight: object) -> list[Labelled]:
     """Each head with its share of the targets and weights. It runs eagerly or in a graph."""
     found, results = readings(model, outputs), []
     for place, head, reading in found:
-        view, given, previous = head._view, head._choices.likelihood, head._state.setup
+        view, chosen, last = head._view, head._choices.likelihood, head._state.setup
         compiled_loss = for_output(model, outputs, place, getattr(model, "loss", None), True)
         loss = loss_kind(head, compiled_loss)
-        likelihood = decide(
-            given, view.wiring, loss, previous.likelihood.name if previous else None
-        )
-        check_loss(likelihood, given is not None, view.wiring, loss)
+        likelihood = decide(chosen, view.wiring, loss, last.likelihood.name if last else None)
+        check_loss(likelihood, chosen is not None, view.wiring, loss)
         assert reading.signals is not None
         reading = view.read(reading.signals, likelihood)
         weights = _weights(for_output(model, outputs, place, weight, True), reading)
@@ -138,7 +141,7 @@ def read_labelled(model: keras.Model, outputs: Any, y: Any, weight: Any) -> list
         if target is None:
             exact = tf.cast(weights[:, :0], tf.float64)
         else:
-            exact = _column_block(target, reading.mean, "target")
+            exact = _target_columns(target, reading.mean)
         stated, floor = tf.cast(exact, weights.dtype), None
         if stated.shape[1] and not likelihood.takes_logits:
             exact, floor = _values_and_floors(exact, head._choices.censored)
@@ -159,7 +162,7 @@ def read_labelled(model: keras.Model, outputs: Any, y: Any, weight: Any) -> list
 
 
 def checked(rows: Rows, setup: Setup) -> Rows:
-    """Without those of weight 0. It raises on what no calibration can use."""
+    """The rows less those of weight 0. It raises on values that no calibration can use."""
     weight = rows.weight.numpy()
     if not np.all((weight >= 0) & np.isfinite(weight)):
         raise ValueError("`sample_weight` has negative, NaN or infinite values. Remove them.")
@@ -190,7 +193,7 @@ class Chunk(NamedTuple):
     values: Any  # a structure of tensors `[N, ...]` and distributions
     row: np.ndarray  # [N], ascending: the entry's row, counted from the start of the data
     rows_read: int  # so far
-    first: tuple[Any, Any]  # the first of these batches' inputs, and its values
+    first: tuple[Nested[tf.Tensor], Any]  # the first of these batches' inputs, and its values
 
 
 class Reader:
@@ -199,20 +202,20 @@ class Reader:
     `heads`, `losses` and `setups` are known once the first batch has been read.
     """
 
-    def __init__(self, model: keras.Model, measure: Callable[..., Any]) -> None:
+    def __init__(self, model: keras.Model, measure: Callable[[Labelled], object]) -> None:
         self._model, self._measure = model, measure
         self._compiled = compiled(model, self._read)
         self.heads: list[SparseGPHead] = []
-        self.losses: list[Any] = []
+        self.losses: list[LossFunction | str | None] = []
         self.setups: list[Setup] = []
 
     @classmethod
-    def of(cls, model: keras.Model, measure: Callable[..., Any] = _rows) -> "Reader":
-        """One that has been traced already, if there is one."""
+    def of(cls, model: keras.Model, measure: Callable[[Labelled], object] = _rows) -> "Reader":
+        """The model's reader for this `measure`. It is kept, so that it is traced only once."""
         return kept(model, measure, lambda: cls(model, measure))
 
-    def _read(self, outputs: Any, y: Any, weight: Any) -> list[tuple[Any, Any]]:
-        """For each head, its values and their number: of rows, and of positions in each."""
+    def _read(self, outputs: object, y: object, weight: object) -> list[tuple[object, tf.Tensor]]:
+        """For each head, what was measured, and the numbers of rows and of positions in a row."""
         found = read_labelled(self._model, outputs, y, weight)
         self.heads, _, self.losses, self.setups, *_ = map(list, zip(*found, strict=True))
         shapes = (tf.shape(each.reading.mean) for each in found)
@@ -225,7 +228,7 @@ class Reader:
     def chunks(
         self, batches: Iterable[Batch], most_numbers: int | None = None
     ) -> Iterator[list[Chunk]]:
-        """One for each head, of some thousand entries, or fewer if they have `most_numbers`."""
+        """Yields a chunk for each head, every few thousand entries or at `most_numbers`."""
         start, remaining = 0, iter(batches)
         for first in remaining:
             parts, entries, numbers = [], 0, 0
@@ -241,7 +244,9 @@ class Reader:
             yield chunks
 
 
-def _joined(parts: Sequence[tuple[Any, tf.Tensor]], start: int, first_inputs: Any) -> Chunk:
+def _joined(
+    parts: Sequence[tuple[object, tf.Tensor]], start: int, first_inputs: Nested[tf.Tensor]
+) -> Chunk:
     values, sizes = zip(*parts, strict=True)
     rows, positions = np.transpose([np.asarray(size) for size in sizes])
     row = start + np.repeat(np.arange(rows.sum()), np.repeat(positions, rows))

@@ -1,27 +1,26 @@
 """Finds where a stream starts to go round again, from the order of its rows."""
 
-from typing import Any
-
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._backend.interface import T
 from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.sample import LEAST_KINDS, Sample
 
-_MOST_ROWS = 2**23  # beyond these, it stops looking
-_LEAST_RETURNS = 30
-_SHORTEST_ECHO = 0.1  # of a pass
-_LAST_STRETCH, _LEAST_LATE = 0.05, 3  # of a pass, and the new rows that it must have
+_MOST_ROWS = 2**23  # later rows are not looked at
+_LEAST_RETURNS = 30  # rows that came once in a shuffled pass, and must have come back since
+_SHORTEST_ECHO = 0.1  # the share of a pass that must have been repeated exactly
+_LAST_STRETCH, _LEAST_LATE = 0.05, 3  # this last share of a pass must have so many new rows
 _DISPERSION = 1.2  # the copies' variance over their mean. Random draws of equal rows give 1.
 
 
-def _is_dense(leaf: Any) -> bool:
+def _is_dense(leaf: object) -> bool:
     return isinstance(leaf, tf.Tensor | np.ndarray) and len(leaf.shape) > 0
 
 
 @on_cpu
-def row_hashes(batch: Any) -> np.ndarray:
+def row_hashes(batch: object) -> np.ndarray:
     leaves = list(filter(_is_dense, keras.tree.flatten(batch)))
     found = np.zeros(len(leaves[0]) if leaves else 0, np.int64)
     for leaf in (leaf for leaf in leaves if len(leaf) == len(found) > 0):
@@ -29,16 +28,16 @@ def row_hashes(batch: Any) -> np.ndarray:
     return found
 
 
-def first_rows(batch: Any, count: int) -> Any:
+def first_rows(batch: T, count: int) -> T:
     return keras.tree.map_structure(lambda leaf: None if leaf is None else leaf[:count], batch)
 
 
-def rows_in(batch: Any) -> int:
+def rows_in(batch: object) -> int:
     return next((len(leaf) for leaf in keras.tree.flatten(batch) if _is_dense(leaf)), 0)
 
 
 def _pass_length(keys: np.ndarray) -> int | None:
-    """The rows of one pass, if there is more than one."""
+    """The number of rows in one pass, if these hashes of rows show more than one pass."""
     first = np.unique(keys, return_index=True)[1]
     if len(first) < LEAST_KINDS:
         return None
@@ -47,26 +46,25 @@ def _pass_length(keys: np.ndarray) -> int | None:
     lengths = np.arange(end, int(len(keys) / (1 + _SHORTEST_ECHO)) + 1)
     echo = np.minimum(lengths, len(keys) - lengths)
     if len(exact := lengths[sums[lengths + echo] - sums[lengths] == sums[echo]]):
-        # Common rows let a length that is a little short pass too. Unshuffled rows tell which.
+        # Common rows let a slightly short length fit too, so prefer one that repeats in order.
         in_order = (n for n in exact[:64] if np.array_equal(keys[n:], keys[:-n]))
         return int(next(in_order, exact[0]))
-    # Shuffled, and short of two passes: new rows stop at once, and those seen once come back.
+    # In under two shuffled passes, new rows stop suddenly, and then those seen once come back.
     kinds, copies = np.unique(keys[:end], return_counts=True)
     alone = kinds[copies == 1]
-    sudden = np.sum(first >= (1 - _LAST_STRETCH) * end) >= max(
-        _LAST_STRETCH * len(alone) / 2, _LEAST_LATE
-    )
+    late = np.sum(first >= (1 - _LAST_STRETCH) * end)
+    sudden = late >= max(_LAST_STRETCH * len(alone) / 2, _LEAST_LATE)
     return int(end) if sudden and np.isin(alone, keys[end:]).sum() >= _LEAST_RETURNS else None
 
 
 class Rounds:
-    """Follows a stream's batches."""
+    """Hashes the rows of a stream's batches as they come, to find the length of one pass."""
 
     def __init__(self) -> None:
         self.rows, self._keys, self._looked = 0, [np.zeros(0, np.int64)], 0
         self._length: int | None = None
 
-    def add(self, batch: Any) -> None:
+    def add(self, batch: object) -> None:
         if self.rows < _MOST_ROWS:
             self._keys.append(row_hashes(batch))
         self.rows += rows_in(batch)
@@ -80,7 +78,7 @@ class Rounds:
 
 
 def as_one_pass(sample: Sample) -> Sample:
-    """For a stream that was cut by steps, and whose passes are blurred, as by random draws.
+    """Corrects the sample of a stream that has no clear passes, such as one of random draws.
 
     If most rows came several times, and all about equally often, then each counts once.
     """

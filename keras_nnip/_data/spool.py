@@ -8,20 +8,20 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from shutil import rmtree
-from typing import Any
 
 import keras
 
 from keras_nnip._backend import backend
+from keras_nnip._backend.interface import T
 from keras_nnip._data.rounds import Rounds, first_rows
 
-# Of a stream that `fit` carries on across epochs, calibration reads one epoch's worth of batches
-# at random, or more up to both of these.
+# When `fit` carries a stream on across epochs, calibration reads a random sample of its batches:
+# as many as both these limits allow, and at least one epoch's worth.
 _MOST_BATCHES = 2048
 _MOST_BYTES = 2**28
 
 
-def batch_bytes(batch: Any) -> int:
+def batch_bytes(batch: object) -> int:
     sizes = (
         getattr(getattr(leaf, "numpy", lambda x=leaf: x)(), "nbytes", 8)
         for leaf in keras.tree.flatten(batch)
@@ -29,12 +29,12 @@ def batch_bytes(batch: Any) -> int:
     return max(sum(sizes), 1)
 
 
-def batches_to_keep(epoch: int, batch: Any) -> int:
+def batches_to_keep(epoch: int, batch: object) -> int:
     return max(epoch, min(_MOST_BATCHES, _MOST_BYTES // batch_bytes(batch)))
 
 
 class Spool:
-    """All of the first `limit` batches; or given `epoch`, a bounded and uniform sample of them.
+    """Keeps the first `limit` batches, or with `epoch` a bounded and uniform sample of them.
 
     If the batches go round again, that sample is of their first pass.
     """
@@ -48,31 +48,28 @@ class Spool:
         # Keras prefetches from another thread.
         self._lock = threading.Lock()
 
-    def record(self, batch: Any) -> Any:
-        self._record(backend.readable(batch))
-        return batch
-
-    def _record(self, batch: Any) -> None:
+    def record(self, batch: T) -> T:
+        """Offers a batch to be kept, and hands it back."""
+        readable = backend.readable(batch)
         with self._lock:
             if self._offered == self._limit:
-                return
+                return batch
             if self._epoch and not self._offered:
-                self._room = batches_to_keep(self._epoch, batch)
+                self._room = batches_to_keep(self._epoch, readable)
             self._offered += 1
-            start = self._rounds.rows
+            start, full = self._rounds.rows, self._kept == self._room
             if self._epoch:
-                self._rounds.add(batch)
-            if self._kept == self._room and self._rounds.length(lag=0.1):
-                return
+                self._rounds.add(readable)
+            if full and self._rounds.length(lag=0.1):
+                return batch
             # Reservoir sampling: once it is full, a new batch may take an old one's place.
-            place = (
-                self._random.randrange(self._offered) if self._kept == self._room else self._kept
-            )
+            place = self._random.randrange(self._offered) if full else self._kept
             if self._room is None or place < self._room:
-                (self._folder / str(place)).write_bytes(pickle.dumps((start, batch)))
+                (self._folder / str(place)).write_bytes(pickle.dumps((start, readable)))
                 self._kept = max(self._kept, place + 1)
+        return batch
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         with self._lock:
             end = self._rounds.length()
         for place in range(self._kept):

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._layer.distribution import evaluation_of
+from keras_nnip._graph.reading import Reading
+from keras_nnip._layer.distribution import PredictiveNormal
 
 Named = dict[str, tf.Tensor]
 # LiteRT's arithmetic stops at 3.4e38, which a small scale may then shrink.
@@ -16,7 +17,7 @@ _HUGE = 1e30
 
 class _Decision(NamedTuple):
     safer: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
-    at_nan: Any  # what the live model answers for a row with NaN
+    at_nan: float | bool  # what the live model answers for a row with NaN
 
 
 _DECISIONS = {
@@ -31,12 +32,12 @@ _KINDS = re.compile(r"(lower|upper|set|accept|select)(?=_[\d_]+$)|(p_value|stdde
 
 
 def kind_of(name: str) -> str | None:
-    """None for an output that has no safe side, as a mean has none."""
+    """The kind of answer that an output's name shows. None if it has no safe side, as a mean."""
     return found[0] if (found := _KINDS.search(name)) else None
 
 
 def safer(high: Named, low: Named) -> Named:
-    """Of the decisions at both ends of the variance's rounding.
+    """For each decision, the safer of those made at the two ends of the variance's rounding.
 
     Either end alone moves the scores, and rows that tie on a threshold would all cross it.
     """
@@ -44,7 +45,7 @@ def safer(high: Named, low: Named) -> Named:
     return high | {name: _DECISIONS[k].safer(high[name], low[name]) for name, k in kinds.items()}
 
 
-def unchecked_inputs(inputs: Any) -> list[tf.Tensor]:
+def unchecked_inputs(inputs: object) -> list[tf.Tensor]:
     """The float inputs; or none, if the network that was just traced looks for missing values."""
     ops = tf.compat.v1.get_default_graph().get_operations()
     if any(op.type in ("IsNan", "IsFinite", "IsInf") for op in ops):
@@ -53,16 +54,17 @@ def unchecked_inputs(inputs: Any) -> list[tf.Tensor]:
     return [each for each in dense if each.dtype.is_floating and each.shape.rank]
 
 
-def _finite(tensor: tf.Tensor, axes: Any) -> tf.Tensor:
+def _finite(tensor: tf.Tensor, axes: int | list[int]) -> tf.Tensor:
     return tf.reduce_all(tf.abs(tf.cast(tensor, tf.float32)) < _HUGE, axes)
 
 
-def for_finite_rows(named: Named, dist: Any, inputs: Sequence[tf.Tensor]) -> Named:
+def for_finite_rows(
+    named: Named, dist: PredictiveNormal, reading: Reading, inputs: Sequence[tf.Tensor]
+) -> Named:
     """A head's outputs, with the live model's answers at NaN and at an open end.
 
     A converter may turn a comparison around, and a runtime's ReLU or pooling may drop a NaN.
     """
-    reading = evaluation_of(dist).reading  # type: ignore[union-attr]
     positions = tf.shape(dist.loc)[:-1]
     finite = _finite(dist.loc, -1) & tf.reshape(_finite(reading.query().inputs, -1), positions)
     for each in inputs:
@@ -73,8 +75,7 @@ def for_finite_rows(named: Named, dist: Any, inputs: Sequence[tf.Tensor]) -> Nam
         kind = kind_of(name)
         if kind in ("lower", "upper"):
             value = tf.where(value > _HUGE, np.inf, tf.where(value < -_HUGE, -np.inf, value))
-        otherwise = tf.constant(
-            _DECISIONS[kind].at_nan if kind in _DECISIONS else np.nan, value.dtype
-        )
+        at_nan = _DECISIONS[kind].at_nan if kind in _DECISIONS else np.nan
+        otherwise = tf.constant(at_nan, value.dtype)
         result[name] = tf.where(finite if kind == "accept" else finite[..., None], value, otherwise)
     return result

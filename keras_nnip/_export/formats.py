@@ -1,21 +1,24 @@
-"""How each format is written, and how it is run."""
+"""How a SavedModel and LiteRT are written and run. Each writer returns a loader of its file."""
 
 import importlib
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from keras_nnip import _private
-from keras_nnip._export.pruning import prune
+from keras_nnip._backend.interface import Nested
+from keras_nnip._core.types import Array
 from keras_nnip._export.special import FROM_BASIC_OPS
 
-Served = Callable[..., dict[str, Any]]
+Served = Callable[..., dict[str, Array]]
 _PRODUCTS = ("Mul", "MatMul", "BatchMatMulV2")
 
 
@@ -24,7 +27,7 @@ class Program(NamedTuple):
 
     model: keras.Model  # owns the variables and the lookup tables
     function: Served
-    arguments: list[Any]  # `tf.TensorSpec`s in the structure of each of the function's
+    arguments: list[Nested[tf.TensorSpec]]  # one for each of the function's arguments
 
     def endpoint(self) -> Served:
         """The function, with the names by which callers may pass its arguments."""
@@ -34,9 +37,8 @@ class Program(NamedTuple):
 
 
 def saved_model(program: Program, path: str) -> Callable[[], Served]:
-    """Each writer returns a function that loads what it wrote."""
     _write_archive(program, path)
-    prune(path)
+    _prune(path)
 
     def load() -> Served:
         loaded = tf.saved_model.load(path)
@@ -46,10 +48,10 @@ def saved_model(program: Program, path: str) -> Callable[[], Served]:
     return load
 
 
-def _write_archive(program: Program, path: str) -> Any:
+def _write_archive(program: Program, path: str) -> tf.types.experimental.ConcreteFunction:
     archive, holder = keras.export.ExportArchive(), tf.Module()
-    # Of a model, the archive keeps every weight, and so the head's whole state. Of what holds a
-    # model it keeps the lookup tables, and the weights that are read.
+    # If the archive tracked the model, it would keep every weight, and so the head's whole state.
+    # By tracking a holder, it keeps only the lookup tables and the weights that are read.
     holder.model = program.model
     archive.track(holder)
     serve = archive.add_endpoint("serve", program.endpoint(), program.arguments)
@@ -59,11 +61,42 @@ def _write_archive(program: Program, path: str) -> Any:
     return traced
 
 
+def _prune_function(function: FunctionDef, captured: list[str]) -> None:
+    inputs = {node.name: node.input for node in function.node_def}
+    needed, waiting = set(), [*function.ret.values(), *function.control_ret.values(), *captured]
+    while waiting:
+        # An input reads "node:output:0", or "^node" if it only has to run first.
+        name = waiting.pop().lstrip("^").partition(":")[0]
+        if name in inputs and name not in needed:
+            needed.add(name)
+            waiting += inputs[name]
+    for place in reversed(range(len(function.node_def))):
+        if function.node_def[place].name not in needed:
+            del function.node_def[place]
+
+
+def _prune(folder: str) -> None:
+    """Removes from a SavedModel all that no output depends on.
+
+    Tracing makes a constant of each array of a block that it opens. Some tell of the training rows.
+    """
+    path = Path(folder, "saved_model.pb")
+    saved = SavedModel.FromString(path.read_bytes())
+    # A custom gradient, as in TFP's special functions, names tensors that loading looks up.
+    tensors = [node.captured_tensor for node in saved.meta_graphs[0].object_graph_def.nodes]
+    for function in saved.meta_graphs[0].graph_def.library.function:
+        name = function.signature.name
+        _prune_function(function, [t.name for t in tensors if t.concrete_function == name])
+    path.write_bytes(saved.SerializeToString())
+    # The fingerprint is optional, and holds a hash of the graph as it was.
+    Path(folder, "fingerprint.pb").unlink(missing_ok=True)
+
+
 def _without_zero_factors(function: Served) -> Served:
-    """LiteRT's converter folds a product with a constant 0 into a tensor that has no rows."""
+    """Adds 1e-30 to constant factors: LiteRT folds a product with 0 into a tensor of no rows."""
 
     @tf.autograph.experimental.do_not_convert
-    def nudged(*arguments: Any) -> dict[str, Any]:
+    def nudged(*arguments: Nested[tf.Tensor]) -> dict[str, Array]:
         outputs, given = function(*arguments), tf.nest.flatten(arguments, expand_composites=True)
         varying = {tensor.op for tensor in given}
         for op in given[0].graph.get_operations():
@@ -79,7 +112,7 @@ def _without_zero_factors(function: Served) -> Served:
 
 
 def without_cudnn(model: keras.Model) -> AbstractContextManager[None]:
-    """Where Keras sees a GPU, it traces recurrent layers as ops that no CPU has."""
+    """Turns cuDNN off. If Keras sees a GPU, it traces recurrent layers as ops that no CPU has."""
     recurrent = [layer for layer in _private.all_layers(model) if hasattr(layer, "use_cudnn")]
     return _private.changed("use_cudnn", [(layer, False) for layer in recurrent])
 
@@ -124,5 +157,5 @@ def litert(program: Program, path: str) -> Callable[[], Served]:
     return load
 
 
-def by_name(names: list[str], inputs: Any) -> dict[str, np.ndarray]:
+def by_name(names: list[str], inputs: Nested[Array]) -> dict[str, np.ndarray]:
     return dict(zip(names, map(np.asarray, tf.nest.flatten(inputs)), strict=True))

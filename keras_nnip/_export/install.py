@@ -17,7 +17,7 @@ _GRAPH = "saved_model.pb"
 
 
 def _saved_model_files(folder: str) -> list[str]:
-    """Those of a SavedModel that is there, with its graph first."""
+    """The files of any SavedModel in the folder, with its graph first."""
     names = [_GRAPH, "saved_model.pbtxt", "fingerprint.pb", "keras_metadata.pb"]
     if gfile.isdir(variables := os.path.join(folder, "variables")):
         shards = [name for name in gfile.listdir(variables) if name.startswith("variables.data-")]
@@ -45,6 +45,7 @@ def _move_all_or_none(moves: list[tuple[str, str]]) -> None:
 
 
 def _swap(folder: str, old: list[str], new: dict[str, Path]) -> None:
+    """Replaces the `old` files with the `new` ones, which are first copied to beside them."""
     stage = os.path.join(folder, f".partial-{uuid.uuid4().hex}")
     out = [(os.path.join(folder, name), os.path.join(stage, "old", name)) for name in old]
     into = [(os.path.join(stage, "new", name), os.path.join(folder, name)) for name in new]
@@ -64,7 +65,7 @@ def _swap(folder: str, old: list[str], new: dict[str, Path]) -> None:
 
 
 def install(source: Path, target: str) -> None:
-    """`source` is a file, or a SavedModel's folder."""
+    """Copies `source`, which is a file or a SavedModel's folder, to `target`."""
     target = target if "://" in target else os.path.realpath(target)
     if source.is_file():
         folder, name = os.path.split(target)

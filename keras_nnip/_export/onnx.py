@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,8 +11,10 @@ from keras_nnip import _private
 from keras_nnip._export.formats import Program, Served, by_name
 from keras_nnip._export.special import FROM_BASIC_OPS
 
-# GELU and CELU use these, which ONNX lacks.
-_REPLACED = {kind: FROM_BASIC_OPS[kind] for kind in ("Erfc", "Expm1")}
+if TYPE_CHECKING:
+    from onnx import GraphProto, ModelProto, NodeProto
+    from tf2onnx.graph import Graph, Node
+
 _FLOATS = (1, 11)  # ONNX's numbers for float32 and float64
 # ONNX Runtime has no float64 kernel for these.
 _FLOAT32_ONLY = {
@@ -21,8 +23,8 @@ _FLOAT32_ONLY = {
 }
 
 
-def _embed_captures(graph: Any, function: Any) -> None:
-    """tf2onnx makes an input of each tensor that a layer holds, as Normalization does its mean."""
+def _embed_captures(graph: "GraphProto", function: tf.types.experimental.ConcreteFunction) -> None:
+    """Embeds the tensors that layers hold, such as a mean. tf2onnx would make inputs of them."""
     from onnx import numpy_helper
 
     held = {inside.name: value for value, inside in function.graph.captures}
@@ -31,7 +33,7 @@ def _embed_captures(graph: Any, function: Any) -> None:
         graph.initializer.append(numpy_helper.from_array(held[entry.name].numpy(), entry.name))
 
 
-def _true_selections(graph: Any, nodes: list[Any]) -> list[Any]:
+def _true_selections(graph: "Graph", nodes: list["Node"]) -> list["Node"]:
     """tf2onnx would write `where` as a sum of products, in which an unused infinity gives NaN."""
     for node in nodes:
         if node.type in ("Select", "SelectV2") and graph.get_dtype(node.output[0]) in _FLOATS:
@@ -39,11 +41,11 @@ def _true_selections(graph: Any, nodes: list[Any]) -> list[Any]:
     return nodes
 
 
-def _through_float32(node: Any) -> list[Any]:
-    """Nodes in place of a float64 one. The kernels' arctangent keeps all of its digits."""
+def _through_float32(node: "NodeProto") -> list["NodeProto"]:
+    """Nodes that compute a float64 one in float32. The kernels' arctangent is then made exact."""
     from onnx import TensorProto, helper, numpy_helper
 
-    nodes: list[Any] = []
+    nodes: list[NodeProto] = []
 
     def add(kind: str, *inputs: str, **attributes: Any) -> str:
         name = f"{node.output[0]}/float64_{len(nodes)}"
@@ -66,7 +68,7 @@ def _through_float32(node: Any) -> list[Any]:
     return nodes
 
 
-def _mend_float64(model: Any) -> None:
+def _mend_float64(model: "ModelProto") -> None:
     from onnx import TensorProto, shape_inference
 
     typed = shape_inference.infer_shapes(model).graph
@@ -86,7 +88,8 @@ def write(program: Program, path: str) -> Callable[[], Served] | None:
     import tf2onnx
 
     function = tf.function(program.endpoint(), autograph=False)
-    with _private.ops_replaced(_REPLACED):
+    # GELU and CELU use these ops, which ONNX lacks.
+    with _private.ops_replaced({kind: FROM_BASIC_OPS[kind] for kind in ("Erfc", "Expm1")}):
         traced = function.get_concrete_function(*program.arguments)
     model, _ = tf2onnx.convert.from_function(
         function, program.arguments, custom_rewriter=[_true_selections]

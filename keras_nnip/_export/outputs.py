@@ -1,14 +1,13 @@
 """What an artifact returns: plain tensors, which need neither this package nor TFP."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._conformal.groups import ListedGroups
-from keras_nnip._data.models import HEAD_SUFFIX, distinct, paths_of
+from keras_nnip._data.models import HEAD_SUFFIX, Path, distinct, paths_of
 from keras_nnip._export.caution import Named, for_finite_rows
 from keras_nnip._export.request import Request
 from keras_nnip._export.special import FROM_BASIC_OPS
@@ -21,8 +20,10 @@ class RefusedByHeadError(Exception):
     """Carries a head's own error, which no other format would cure, out of a converter."""
 
 
-def _region(dist: PredictiveNormal, level: float, groups: Any, serving: Serving | None) -> Named:
-    """If float32 is too coarse for the head, the ends allow for the rounding of the centre."""
+def _region(
+    dist: PredictiveNormal, level: float, groups: ListedGroups | None, serving: Serving | None
+) -> Named:
+    """The set or the interval. Where float32 is too coarse, the ends allow for its rounding."""
     if dist._likelihood.takes_logits:
         return {"set": dist.prediction_set(level, groups=groups)}
     ends = dist.interval(level, side=dist._widest_promise, groups=groups)
@@ -39,7 +40,12 @@ def _region(dist: PredictiveNormal, level: float, groups: Any, serving: Serving 
     }
 
 
-def _answers(output: Any, request: Request, groups: Any, serving: Serving | None) -> Named:
+def _answers(
+    output: PredictiveNormal | tf.Tensor,
+    request: Request,
+    groups: ListedGroups | None,
+    serving: Serving | None,
+) -> Named:
     if not isinstance(output, PredictiveNormal):
         return {"output": output}
     found = {"mean": output.mean(), "stddev": output.stddev(), "novelty": output.novelty()}
@@ -62,7 +68,7 @@ def _answers(output: Any, request: Request, groups: Any, serving: Serving | None
         return {"predictive_mean": mean} | found
 
 
-def _prefix(model: keras.Model, place: int, path: tuple[Any, ...]) -> str:
+def _prefix(model: keras.Model, place: int, path: Path) -> str:
     layer_names = getattr(model, "output_names", None)
     if layer_names and not isinstance(path[0], str):
         return layer_names[place].removesuffix(HEAD_SUFFIX)
@@ -71,13 +77,13 @@ def _prefix(model: keras.Model, place: int, path: tuple[Any, ...]) -> str:
 
 def named_outputs(
     model: keras.Model,
-    structure: Any,
+    structure: object,
     request: Request,
     group: tf.Tensor | None = None,
     serving: Serving | None = None,
     unchecked: Sequence[tf.Tensor] = (),
 ) -> Named:
-    """`structure` is what `model` has returned.
+    """The artifact's outputs by name, from the `structure` that `model` has returned.
 
     `unchecked` are the inputs in which the network does not itself look for NaN.
     """
@@ -87,10 +93,10 @@ def named_outputs(
         prefixes = [f"{name}_" for name in names]
     groups = None if request.keys is None else ListedGroups(request.keys, group)
 
-    def served(output: Any) -> Named:
+    def served(output: PredictiveNormal | tf.Tensor) -> Named:
         found = _answers(output, request, groups, serving)
-        needed = serving is not None and serving.basic_ops and evaluation_of(output)
-        return for_finite_rows(found, output, unchecked) if needed else found
+        call = evaluation_of(output) if serving and serving.basic_ops else None
+        return for_finite_rows(found, output, call.reading, unchecked) if call else found
 
     try:
         return {

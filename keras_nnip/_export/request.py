@@ -1,19 +1,20 @@
 """What an artifact is asked to take and to serve, checked before any work is done."""
 
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
+from keras_nnip._backend.interface import Nested
 from keras_nnip._conformal.groups import group_keys
 from keras_nnip._layer.checks import check_shares
 
 GROUP = tf.TensorSpec([None], tf.int32, "group")
-_INPUT_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.\-/>]*")  # TensorFlow's rule for an op's
+_INPUT_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.\-/>]*")  # TensorFlow's rule for op names
 
 
 class Request(NamedTuple):
@@ -23,7 +24,12 @@ class Request(NamedTuple):
     precisions: tuple[float, ...] = ()
 
 
-def checked_request(levels: Any, groups: Any, errors: Any, precisions: Any) -> Request:
+def checked_request(
+    levels: Sequence[float],
+    groups: Sequence[int | str] | None,
+    errors: Sequence[float],
+    precisions: Sequence[float],
+) -> Request:
     decisions = check_shares("errors", errors, 0.05), check_shares("precisions", precisions, 0.8)
     request = Request(check_shares("levels", levels, 0.9), None, *decisions)
     if groups is None:
@@ -41,7 +47,7 @@ def checked_request(levels: Any, groups: Any, errors: Any, precisions: Any) -> R
     return request._replace(keys=keys)
 
 
-def signature_of(model: keras.Model) -> Any:
+def signature_of(model: keras.Model) -> Nested[tf.TensorSpec]:
     graph = _private.functional_of(model)
     if graph is not None:
         return keras.tree.map_structure(
@@ -54,7 +60,7 @@ def signature_of(model: keras.Model) -> Any:
     return tf.TensorSpec([None, *shape[1:]], model.input_dtype, "inputs")
 
 
-def _refuse_names(specs: Any, unfit: Callable[[str], bool], reason: str) -> None:
+def _refuse_names(specs: Nested[tf.TensorSpec], unfit: Callable[[str], bool], reason: str) -> None:
     for name in filter(None, (getattr(spec, "name", None) for spec in tf.nest.flatten(specs))):
         if unfit(name):
             raise ValueError(
@@ -63,14 +69,14 @@ def _refuse_names(specs: Any, unfit: Callable[[str], bool], reason: str) -> None
             )
 
 
-def require_plain_names(arguments: list[Any]) -> None:
-    """For an export that has failed. Some formats get by with other names."""
+def require_plain_names(arguments: list[Nested[tf.TensorSpec]]) -> None:
+    """Blames an odd input name for an export that has failed. Some formats allow such names."""
     reason = "Use only the letters a to z, digits and _, with no spaces."
     _refuse_names(arguments, lambda name: not _INPUT_NAME.fullmatch(name), reason)
 
 
-def arguments_of(signature: Any, request: Request) -> list[Any]:
-    """The artifact's: the model's input, and then `group` if it has groups."""
+def arguments_of(signature: Nested[tf.TensorSpec], request: Request) -> list[Nested[tf.TensorSpec]]:
+    """The artifact's arguments: the model's input, and then `group` if it has groups."""
     if request.keys is None:
         return [signature]
     reason = "With `groups`, the export has an input of that name itself."

@@ -1,21 +1,22 @@
 """Runs an artifact against the live model."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._backend.interface import Nested
 from keras_nnip._export.caution import kind_of
 from keras_nnip._export.formats import Program, Served
 from keras_nnip._graph import probe
 
 # Wide enough for half precision and another runtime's rounding. A wrong graph is much further off.
 _TOLERANCE = 0.05
-# One made-up row in four is far out, and rounding can tip a count or a set's member over.
+# The share of values that may differ. One made-up row in four is far out, and rounding can tip a
+# count or a set's member over.
 _SHARE_APART = 0.25
 
 
@@ -47,6 +48,7 @@ def _doubt(outputs: dict[str, np.ndarray], name: str) -> np.ndarray:
 
 
 def _compared(found: dict[str, np.ndarray], expected: dict[str, np.ndarray]) -> dict[str, bool]:
+    """The outputs that differ, each with whether it is only on the safe side."""
     result = {}
     for name in sorted(expected):
         if kind := kind_of(name):
@@ -60,7 +62,9 @@ def _compared(found: dict[str, np.ndarray], expected: dict[str, np.ndarray]) -> 
     return result
 
 
-def _run(served: Served, rows: Any, expected: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _run(
+    served: Served, rows: Sequence[Nested[tf.Tensor]], expected: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
     found = {name: np.asarray(value) for name, value in served(*rows).items()}
     ours, theirs = ({name: part[name].shape for name in sorted(part)} for part in (found, expected))
     if ours != theirs:
@@ -68,29 +72,30 @@ def _run(served: Served, rows: Any, expected: dict[str, np.ndarray]) -> dict[str
     return found
 
 
-def _symbolic(spec: tf.TensorSpec) -> keras.KerasTensor:
-    return keras.KerasTensor(spec.shape.as_list(), spec.dtype.name)
+def _row_makers(signature: Nested[tf.TensorSpec], model: keras.Model) -> Iterable[probe.RowMaker]:
+    """Makers of rows for this signature. There are none unless it is dense and of known rank."""
+    if not all(isinstance(s, tf.TensorSpec) and s.shape.rank for s in tf.nest.flatten(signature)):
+        return ()
+    inputs = tf.nest.map_structure(
+        lambda spec: keras.KerasTensor(spec.shape.as_list(), spec.dtype.name), signature
+    )
+    return probe.batches(inputs, model)
 
 
-def _symbols(signature: Any) -> Any:
-    """None if no rows can be made up for it."""
-    known = all(isinstance(s, tf.TensorSpec) and s.shape.rank for s in tf.nest.flatten(signature))
-    return tf.nest.map_structure(_symbolic, signature) if known else None
-
-
-def predictions(model: keras.Model, signature: Any) -> list[np.ndarray] | None:
-    """The network's, on made-up rows. None if it runs on none, or does not repeat itself."""
-    inputs = _symbols(signature)
-    for make in () if inputs is None else probe.batches(inputs, model):
+def predictions(model: keras.Model, signature: Nested[tf.TensorSpec]) -> list[np.ndarray] | None:
+    """The network's outputs on made-up rows. None if it runs on none, or is random."""
+    for make in _row_makers(signature, model):
         first, again = (probe.on(partial(model, training=False), make) for _ in range(2))
         if first is not None:
             return None if probe.gap_between(first, again) else first
     return None
 
 
-def predicts_otherwise(model: keras.Model, signature: Any, expected: Any) -> bool:
+def predicts_otherwise(
+    model: keras.Model, signature: Nested[tf.TensorSpec], expected: list[np.ndarray] | None
+) -> bool:
     found = expected and predictions(model, signature)
-    return any(map(_differs, found, expected)) if found else False
+    return any(map(_differs, found, expected)) if found and expected else False
 
 
 def differing_outputs(
@@ -102,10 +107,10 @@ def differing_outputs(
     the artifact is only loaded.
     """
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # a runtime's notices are about a call that we made
+        warnings.simplefilter("ignore")  # A runtime's notices are about our call, not the user's.
         served = load()
-    specs, inputs = tf.nest.flatten(program.arguments), _symbols(program.arguments)
-    for make in () if inputs is None else probe.batches(inputs, program.model):
+    specs = tf.nest.flatten(program.arguments)
+    for make in _row_makers(program.arguments, program.model):
         twice = probe.quietly(lambda make=make: [live(*make()), live(*make())])
         if twice is None:
             continue

@@ -1,19 +1,23 @@
 """Tells what an activation is from the numbers that it returns, however it was written."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
 from scipy import special
 
+from keras_nnip._backend.interface import Native
 from keras_nnip._graph import probe
 
-Function = Callable[[Any], Any]
+Function = Callable[[Native], Native]
 
 
 class Activation(NamedTuple):
-    """`kind` is "linear" if the output could be logits, a likelihood's name, "relu" or "other"."""
+    """What an activation does. `kind` is a likelihood's name, "relu", "linear" or "other".
+
+    It is "linear" if the output could be logits.
+    """
 
     kind: str
     exact: bool = False  # the plain softmax or sigmoid, whose input is therefore the logits
@@ -24,13 +28,13 @@ OTHER = Activation("other")
 
 
 def _grid(like: keras.KerasTensor) -> np.ndarray:
-    """Eighths from -4 to 4, which every float type holds exactly."""
+    """Rows such as `like`, of eighths from -4 to 4, which every float type holds exactly."""
     middle, width = [min(size or 3, 3) for size in like.shape[1:-1]], like.shape[-1] or 3
     return np.random.default_rng(0).integers(-32, 33, [8 + 64 // width, *middle, width]) / 8
 
 
 def _apply(function: Function, x: np.ndarray, dtype: str) -> np.ndarray:
-    """`[rows and positions, width]`; all NaN if the function fails or changes the size."""
+    """`function(x)` as `[rows and positions, width]`; all NaN if it fails or changes the size."""
     dtype = dtype if "float" in dtype else "float32"
     found = probe.quietly(lambda: function(keras.ops.convert_to_tensor(x, dtype)))
     fits = found is not None and found.size == x.size and found.dtype.kind not in "OSU"
@@ -39,7 +43,7 @@ def _apply(function: Function, x: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def acts_on_each_position(function: Function, like: keras.KerasTensor) -> bool:
-    """Whether it mixes neither rows, nor steps or pixels."""
+    """Whether the function treats each row, and each step or pixel, apart from the others."""
     x = np.abs(_grid(like)) + 1 / 8
     apart = x.reshape(-1, *(x.ndim - 2) * [1], x.shape[-1])
     half = len(apart) // 2
@@ -71,7 +75,7 @@ def classify(function: Function, like: keras.KerasTensor, half_precision: bool) 
             return Activation("linear")  # log-probabilities are logits
         if equals(special.expit(x)):
             return Activation("bernoulli", exact=True)
-        # Near 0, where a steep sigmoid has not yet rounded to 1.
+        # A scaled sigmoid is tried near 0, where even a steep one has not yet rounded to 1.
         if _is_affine(x, special.logit(_apply(function, grid / 4, like.dtype)), tolerance / 2):
             far = _apply(function, 16 * grid, like.dtype)
             if ((far >= 0) & (far <= 1)).all():

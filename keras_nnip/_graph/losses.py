@@ -1,17 +1,20 @@
 """Decides a head's likelihood, from the user's word, the read-out's activation and the loss."""
 
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import keras
 import numpy as np
+from numpy.typing import ArrayLike
 
+from keras_nnip._backend.interface import Native
 from keras_nnip._gp.problem import Setup
 from keras_nnip._graph import probe
 from keras_nnip._graph.wiring import Wiring
 from keras_nnip._likelihoods import LIKELIHOODS
 from keras_nnip._likelihoods.protocol import Likelihood
 
+LossFunction = Callable[[Native, Native], Native]
 _REGRESSION_LOSSES = ("meansquared", "meanabsolute", "huber", "logcosh", "gaussiannll")
 CENSORED_FORM = (
     "Censored targets need a last axis of 2, as from np.stack([value, observed], -1): the value, "
@@ -19,23 +22,28 @@ CENSORED_FORM = (
 )
 
 
-def _rewards_logits(loss: Any, labels: np.ndarray, right: np.ndarray, shift: float = 0) -> bool:
-    """Whether the loss keeps falling as the right logits grow, and ignores a `shift` of all."""
+def _resolved(loss: LossFunction | str | None) -> LossFunction | None:
+    return keras.losses.get(loss) if isinstance(loss, str) else loss
 
-    def score(logits: np.ndarray) -> float:
-        tensors = (keras.ops.convert_to_tensor(part, "float32") for part in (labels, logits))
-        return np.mean(keras.ops.convert_to_numpy(loss(*tensors)))
 
-    # Up to 2, beyond which label smoothing makes the loss rise again.
-    sizes = (-2, 0, 1, 2)
-    scores = probe.quietly(lambda: [[score(s * right + by) for s in sizes] for by in (0, shift)])
+def _score(loss: LossFunction, labels: ArrayLike, predictions: ArrayLike) -> Native:
+    return loss(*(keras.ops.convert_to_tensor(part, "float32") for part in (labels, predictions)))
+
+
+def _rewards_logits(
+    loss: LossFunction, labels: np.ndarray, right: np.ndarray, shift: float = 0
+) -> bool:
+    """Whether the loss keeps falling as the `right` logits grow, and ignores a `shift` of all."""
+    # The logits stop at 2, beyond which label smoothing makes the loss rise again.
+    trials = [size * right + by for by in (0, shift) for size in (-2, 0, 1, 2)]
+    scores = probe.quietly(lambda: [_score(loss, labels, logits) for logits in trials])
     if scores is None:
         return False
-    plain, shifted = np.array(scores)
+    plain, shifted = np.reshape([np.mean(score) for score in scores], (2, -1))
     return bool(np.all(np.diff(plain) < 0) and np.allclose(plain, shifted, 1e-3, 1e-5))
 
 
-def _likelihood_computed(loss: Any, outputs: int) -> str | None:
+def _likelihood_computed(loss: LossFunction, outputs: int) -> str | None:
     """The kind of cross-entropy that a user's loss computes from logits, if it does."""
     classes = np.arange(2)
     one_hot = np.equal.outer(classes, np.arange(outputs)).astype(float)
@@ -46,7 +54,7 @@ def _likelihood_computed(loss: Any, outputs: int) -> str | None:
         return "categorical"
     ones = np.ones((2, outputs))
     both = _rewards_logits(loss, ones, ones) and _rewards_logits(loss, 0 * ones, -ones)
-    # A Poisson loss on a log rate passes for 0, but not for 1.
+    # Both labels are tried, since a Poisson loss on a log rate would pass with the label 0 alone.
     return "bernoulli" if both else None
 
 
@@ -60,9 +68,9 @@ class LossKind(NamedTuple):
         return None if self.likelihood == "poisson" else self.likelihood
 
     @classmethod
-    def of(cls, loss: Any, outputs: int | None = None) -> "LossKind":
+    def of(cls, loss: LossFunction | str | None, outputs: int | None = None) -> "LossKind":
         """Given the width of a linear read-out, a user's loss is judged by what it computes."""
-        loss = keras.losses.get(loss) if isinstance(loss, str) else loss
+        loss = _resolved(loss)
         name = getattr(loss, "__name__", type(loss).__name__).lower().replace("_", "")
         own = not getattr(loss, "__module__", "").startswith(("keras.", "keras_nnip."))
         config = loss.get_config() if isinstance(loss, keras.losses.Loss) else {}
@@ -77,28 +85,26 @@ class LossKind(NamedTuple):
         return cls("gaussian" if name.startswith((*_REGRESSION_LOSSES, "censorednll")) else None)
 
 
-def check_flags(valid: Any) -> None:
+def check_flags(valid: ArrayLike) -> None:
     if not np.all(valid):
         raise ValueError(f"Some flags are neither 0 nor 1. {CENSORED_FORM}")
 
 
-def check_training_loss(loss: Any, target: np.ndarray, setup: Setup) -> None:
+def check_training_loss(loss: LossFunction | str | None, target: np.ndarray, setup: Setup) -> None:
     """Raises if a loss would spoil the weights, on targets that are censored or missing."""
-    loss = keras.losses.get(loss) if isinstance(loss, str) else loss
-    stock, target = (
-        getattr(loss, "__module__", "").startswith("keras."),
-        target[np.isnan(target).any(1)],
-    )
+    function, target = _resolved(loss), target[np.isnan(target).any(1)]
+    stock = getattr(function, "__module__", "").startswith("keras.")
     if setup.censored and stock:
         # It would broadcast, and so learn the mean of the value and the flag.
         raise ValueError(
             "This loss would take the flags of censored targets for values. Compile with "
             "keras_nnip.losses.CensoredNLL()."
         )
-    if setup.censored or not len(target):
+    if setup.censored or not len(target) or function is None:
         return
     pair = target, np.full((len(target), setup.layout.outputs), 0.5, target.dtype)
-    found = None if stock else probe.quietly(lambda: loss(*map(keras.ops.convert_to_tensor, pair)))
+    tensors = map(keras.ops.convert_to_tensor, pair)
+    found = None if stock else probe.quietly(lambda: function(*tensors))
     if stock or (found is not None and np.isnan(found).any()):
         raise ValueError(
             "Some targets are NaN, which this loss does not skip, so training would ruin the "
@@ -106,7 +112,9 @@ def check_training_loss(loss: Any, target: np.ndarray, setup: Setup) -> None:
         )
 
 
-def ignored_classes(loss: Any, likelihood: Likelihood, outputs: int) -> list[int]:
+def ignored_classes(
+    loss: LossFunction | str | None, likelihood: Likelihood, outputs: int
+) -> list[int]:
     """The labels that a loss leaves out: by its `ignore_class`, or for a user's own, by a trial.
 
     Only the first and the last class are tried. A label out of range could crash a GPU.
@@ -114,18 +122,16 @@ def ignored_classes(loss: Any, likelihood: Likelihood, outputs: int) -> list[int
     config = loss.get_config() if isinstance(loss, keras.losses.Loss) else {}
     if config.get("ignore_class") is not None:
         return [config["ignore_class"]]
-    own = callable(loss) and not getattr(loss, "__module__", "").startswith("keras")
-    if not own or likelihood.name != "categorical":
+    stock = getattr(loss, "__module__", "").startswith("keras")
+    if stock or not callable(loss) or likelihood.name != "categorical":
         return []
 
     def matters(label: int, other: int) -> bool:
         """Whether the loss of two rows depends on the prediction for the one with `label`."""
         labels, even = np.array([label, other], "float32"), np.full(outputs, 1 / outputs)
         sure = (even + (np.arange(outputs) == label)) / 2
-        tensor = partial(keras.ops.convert_to_tensor, dtype="float32")
-        found = probe.quietly(
-            lambda: [loss(tensor(labels), tensor(np.stack([p, even]))) for p in (even, sure)]
-        )
+        trials = [np.stack([probs, even]) for probs in (even, sure)]
+        found = probe.quietly(lambda: [_score(loss, labels, probs) for probs in trials])
         return found is None or not np.array_equal(*found)
 
     first, last = matters(0, outputs - 1), matters(outputs - 1, 0)
@@ -133,7 +139,7 @@ def ignored_classes(loss: Any, likelihood: Likelihood, outputs: int) -> list[int
 
 
 def possible_likelihoods(given: str | None, wiring: Wiring, outputs: int) -> list[Likelihood]:
-    """Those that the graph allows. The compiled loss will choose among them."""
+    """The likelihoods that the graph allows. The compiled loss will choose among them."""
     link = wiring.link
     fixed = given or (wiring.link_binds and link)
     names = [fixed] if fixed else [link, "gaussian"] if link else list(LIKELIHOODS)
@@ -159,7 +165,7 @@ def decide(
     previous: str | None = None,
     whole_targets: bool = False,
 ) -> Likelihood:
-    """The user's word comes first, then the activation, the loss and the last calibration."""
+    """The likelihood that the user gave, else the activation's, the loss's or the previous one."""
     regresses = (loss.likelihood or previous) == "gaussian" and not wiring.link_binds
     name = (
         given or (None if regresses else wiring.link) or loss.likelihood or previous or "gaussian"
@@ -183,7 +189,7 @@ def check_loss(likelihood: Likelihood, given: bool, wiring: Wiring, loss: LossKi
             'likelihood="gaussian".'
         )
     if given:
-        # Only Keras' own word that the outputs are logits outranks the user's.
+        # The user's choice is refused only if one of Keras' own losses has `from_logits=True`.
         contradicts = loss.from_logits and not likelihood.takes_logits
     else:
         # Binary cross-entropy on a softmax still fits the classes' probabilities.

@@ -8,8 +8,9 @@ from typing import Any
 import keras
 
 from keras_nnip import _private
+from keras_nnip._backend.interface import Native, Nested
 from keras_nnip._graph import probe
-from keras_nnip._graph.subgraph import Subgraph, inputs_of
+from keras_nnip._graph.subgraph import Subgraph, inputs_of, output_place
 from keras_nnip._private import Node
 
 
@@ -17,21 +18,23 @@ from keras_nnip._private import Node
 class WithMask(keras.layers.Layer):
     """Does to an input what `model(inputs, mask=mask)` does."""
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, **kwargs: object) -> None:
         super().__init__(**{"autocast": False, **kwargs})
 
-    def call(self, inputs: list[Any]) -> Any:
+    def call(self, inputs: list[Native]) -> Native:
         return keras.ops.copy(inputs[0])  # a new tensor, so that the input keeps its own mask
 
-    def compute_mask(self, inputs: list[Any], previous_mask: Any) -> Any:
+    def compute_mask(self, inputs: list[Native], previous_mask: object) -> Native:
         return inputs[1]
 
-    def compute_output_spec(self, inputs: list[Any]) -> keras.KerasTensor:
+    def compute_output_spec(self, inputs: list[keras.KerasTensor]) -> keras.KerasTensor:
         return keras.KerasTensor(inputs[0].shape, inputs[0].dtype)
 
 
-def _conformed(given: list[Any], graph: keras.Model, cast: bool) -> list[Any]:
-    """A model adds or drops a last axis of size 1, and casts, to suit its own inputs."""
+def _conformed(
+    given: list[keras.KerasTensor], graph: keras.Model, cast: bool
+) -> list[keras.KerasTensor]:
+    """Adds or drops a last axis of size 1, and casts, as a model does to suit its own inputs."""
     conformed = []
     for tensor, wanted in zip(given, graph.inputs, strict=True):
         if tensor is not None and len(tensor.shape) != len(wanted.shape):
@@ -43,7 +46,7 @@ def _conformed(given: list[Any], graph: keras.Model, cast: bool) -> list[Any]:
     return conformed
 
 
-def _call_arguments(node: Node) -> tuple[Any, dict[str, Any]]:
+def call_arguments(node: Node) -> tuple[Any, dict[str, Any]]:
     """A nested model's inputs, and its other arguments by name."""
     args, kwargs = _private.arguments(node)
     names = list(inspect.signature(node.operation.call).parameters)
@@ -52,9 +55,10 @@ def _call_arguments(node: Node) -> tuple[Any, dict[str, Any]]:
 
 
 def _from_graph(node: Node, place: int, cast: bool) -> keras.KerasTensor:
+    """The nested model's output at `place`, rebuilt by calling its layers one by one."""
     graph = _private.functional_of(node.operation)
     assert graph is not None
-    inputs, named = _call_arguments(node)
+    inputs, named = call_arguments(node)
     given = _conformed(_private.flat_inputs(graph, inputs), graph, cast)
     for i, mask in enumerate(keras.tree.flatten(named.get("mask"))):
         given[i] = given[i] if mask is None else WithMask()([given[i], mask])
@@ -63,7 +67,7 @@ def _from_graph(node: Node, place: int, cast: bool) -> keras.KerasTensor:
     return inside.run(given, [output], named.get("training"))[0]
 
 
-def traced_call(model: keras.Model, inputs: Any, **named: Any) -> Any:
+def traced_call(model: keras.Model, inputs: Nested[keras.KerasTensor], **named: object) -> Any:
     """The symbolic outputs of a subclass's own `call`. None if it has none that can be traced."""
     graph = _private.functional_of(model)
     if graph is None or not _private.has_own_call(model):
@@ -86,28 +90,24 @@ def traced_call(model: keras.Model, inputs: Any, **named: Any) -> Any:
     return outputs
 
 
-def _place(tensor: keras.KerasTensor, node: Node) -> int:
-    return [id(output) for output in node.outputs].index(id(tensor))
-
-
 def _spellings(tensor: keras.KerasTensor, node: Node) -> Iterator[keras.KerasTensor]:
-    """Tensors that may equal `tensor`, the likeliest first."""
-    inputs, named = _call_arguments(node)
+    """Ways to rebuild a nested model's output from its layers, the likeliest to be right first."""
+    inputs, named = call_arguments(node)
     traced = traced_call(node.operation, inputs, **named)
     if traced is not None:
-        yield keras.tree.flatten(traced)[_place(tensor, node)]
+        yield keras.tree.flatten(traced)[output_place(tensor, node)]
     # Most layers cast for themselves, and a needless cast would hide what comes before it.
     for cast in (False, True):
         # The graph alone may not take or return what a subclass's `call` does.
         with contextlib.suppress(ValueError, TypeError, IndexError):
-            yield _from_graph(node, _place(tensor, node), cast)
+            yield _from_graph(node, output_place(tensor, node), cast)
 
 
 def _difference(original: keras.KerasTensor, rebuilt: keras.KerasTensor) -> float:
     inputs = Subgraph.behind(original).sources
     try:
         pair = [keras.Model(inputs, tensor, name="probe") for tensor in (original, rebuilt)]
-    except ValueError:  # Keras will say the same of the user's own model.
+    except ValueError:  # Keras will raise the same error for the user's own model.
         return 0.0
     return probe.difference(pair[0], pair[1], inputs)
 
@@ -122,11 +122,11 @@ def changed_predictions(model: keras.Model, gap: float) -> ValueError:
 
 
 def unnest(tensor: keras.KerasTensor) -> keras.KerasTensor:
-    """The same tensor as the output of a plain layer, if a nested model with a graph made it."""
+    """If a nested model with a graph made the tensor, rebuilds it as a plain layer's output."""
     node = _private.producer(tensor)
     if node is None or _private.functional_of(node.operation) is None:
         return tensor
-    if _call_arguments(node)[1].get("training"):
+    if call_arguments(node)[1].get("training"):
         return tensor
     gap = float("inf")
     for opened in _spellings(tensor, node):
@@ -137,7 +137,7 @@ def unnest(tensor: keras.KerasTensor) -> keras.KerasTensor:
 
 
 def with_distinct_names(tensor: keras.KerasTensor) -> keras.KerasTensor:
-    """Networks that were built apart share names such as "dense", which one graph cannot."""
+    """Renames layers that share a name, as those of networks built apart do. Keras refuses them."""
     graph = Subgraph.behind(tensor)
     operations = {id(node.operation): node.operation for node in graph.nodes}
     taken, twins = {source.name for source in graph.sources}, {}
@@ -157,7 +157,7 @@ def unnest_plain_calls(tensor: keras.KerasTensor) -> keras.KerasTensor:
     graph = node and _private.functional_of(node.operation)
     if node is None or graph is None:
         return tensor
-    (inputs, named), given = _call_arguments(node), inputs_of(node)
+    (inputs, named), given = call_arguments(node), inputs_of(node)
     same_ranks = [len(t.shape) for t in given] == [len(t.shape) for t in graph.inputs]
     if named.get("training") is not None or not same_ranks:
         return tensor
@@ -166,4 +166,4 @@ def unnest_plain_calls(tensor: keras.KerasTensor) -> keras.KerasTensor:
     )
     if fills_list and len(given) > 1 and sorted(inputs) != [t.name for t in graph.inputs]:
         return tensor
-    return unnest_plain_calls(_from_graph(node, _place(tensor, node), cast=False))
+    return unnest_plain_calls(_from_graph(node, output_place(tensor, node), cast=False))

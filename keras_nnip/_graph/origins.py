@@ -1,17 +1,20 @@
 """Traces the kernel's inputs back to the user's, so that findings come in the user's terms."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import layers
 
 from keras_nnip import _private
+from keras_nnip._backend.interface import Nested
 from keras_nnip._core.names import columns_of, is_frame
+from keras_nnip._graph.nesting import call_arguments
 from keras_nnip._graph.sources import AFFINE, IN_ORDER, width_of
-from keras_nnip._graph.subgraph import Subgraph, inputs_of
+from keras_nnip._graph.subgraph import Subgraph, inputs_of, model_inputs, output_place
 from keras_nnip._graph.wiring import Wiring
 from keras_nnip._private import Node
 
@@ -22,17 +25,17 @@ _ENCODERS = (
     layers.IntegerLookup,
     layers.StringLookup,
 )
-# Inside nested models: for each of their inputs' ids, the tensor outside and its own scope.
-Scope = Mapping[int, tuple[keras.KerasTensor, Any]]
+# Maps the id of each input of a nested model to the tensor that it was given, and that one's scope.
+Scope = Mapping[int, tuple[keras.KerasTensor, "Scope"]]
 
 
 class Origin(NamedTuple):
-    """A run of the kernel's columns."""
+    """Where some consecutive columns of the kernel's inputs come from."""
 
     width: int
     leaves: tuple[int, ...]  # what they are computed from, as places in `keras.tree.flatten(x)`
     aligned: bool  # each number of the one leaf has its own columns, equally many and in order
-    steps: tuple[Any, ...] = ()  # the operations on the way, less those that only reshape
+    steps: tuple[keras.Operation, ...] = ()  # those on the way that do more than reshape
 
     @property
     def learnt(self) -> bool:
@@ -43,10 +46,6 @@ class Origin(NamedTuple):
             for layer in inside
         )
         return not self.aligned and (fitted or not self.steps)
-
-
-def _size(tensor: keras.KerasTensor, leading: int) -> float:
-    return width_of([tensor], leading)
 
 
 def _is_elementwise(node: Node) -> bool:
@@ -69,10 +68,14 @@ def _joins_in_order(node: Node, leading: int) -> bool:
 
 
 class _Tracer(NamedTuple):
-    places: Mapping[int, int]  # of the model's inputs among the leaves, by their ids
-    leading: int
+    """Follows a tensor back to the model's inputs, also through nested models."""
 
-    def _behind(self, tensor: keras.KerasTensor, scope: Scope) -> tuple[set[int], list[Any]]:
+    places: Mapping[int, int]  # from the id of each model input to its place among x's leaves
+    leading: int  # the axes of rows and positions
+
+    def _behind(
+        self, tensor: keras.KerasTensor, scope: Scope
+    ) -> tuple[set[int], list[keras.Operation]]:
         graph = Subgraph.behind(tensor, masks=False)
         leaves, steps = set[int](), [node.operation for node in graph.nodes]
         for source in graph.sources:
@@ -84,7 +87,7 @@ class _Tracer(NamedTuple):
         return leaves, steps
 
     def __call__(self, tensor: keras.KerasTensor, scope: Scope) -> list[Origin]:
-        node, width = _private.producer(tensor), int(_size(tensor, self.leading))
+        node, width = _private.producer(tensor), int(width_of([tensor], self.leading))
         if id(tensor) in scope:
             return self(*scope[id(tensor)])
         if node is None:
@@ -92,13 +95,12 @@ class _Tracer(NamedTuple):
         layer, given = node.operation, inputs_of(node)
         graph = _private.functional_of(layer) if isinstance(layer, keras.Model) else None
         if graph and len(given) == len(graph.inputs) and not _private.has_own_call(layer):
-            args, kwargs = _private.arguments(node)
-            outside = _private.flat_inputs(graph, args[0] if args else kwargs["inputs"])
+            outside = _private.flat_inputs(graph, call_arguments(node)[0])
             inner = {id(i): (o, scope) for i, o in zip(graph.inputs, outside, strict=True)}
-            return self(graph.outputs[list(map(id, node.outputs)).index(id(tensor))], inner)
+            return self(graph.outputs[output_place(tensor, node)], inner)
         if _joins_in_order(node, self.leading):
             return [origin for part in given for origin in self(part, scope)]
-        size = _size(given[0], self.leading) if given else math.inf
+        size = width_of(given[:1], self.leading) if given else math.inf
         same_rows = given and given[0].shape[: self.leading] == tensor.shape[: self.leading]
         if same_rows and width % size == 0 and _is_elementwise(node):
             step = () if isinstance(layer, IN_ORDER) else (layer,)
@@ -110,50 +112,52 @@ class _Tracer(NamedTuple):
         return [Origin(width, tuple(sorted(leaves)), False, tuple(steps))]
 
 
-def input_places(model: keras.Model, x: Any) -> list[tuple[keras.KerasTensor, int]]:
+def input_places(model: keras.Model, x: object) -> list[tuple[keras.KerasTensor, int]]:
     """Each of the model's inputs, with the place of the leaf of `x` that it takes."""
     graph = _private.functional_of(model)
     if graph is None or _private.has_own_call(model):
         return []
     leaves = [np.zeros(0) for _ in keras.tree.flatten(x)]
-    marked = keras.tree.pack_sequence_as(x, leaves) if keras.tree.is_nested(x) else leaves[0]
+    marked = keras.tree.pack_sequence_as(x, leaves)
     taken = _private.flat_inputs(graph, marked) if len(leaves) > 1 else leaves
     places = {id(leaf): place for place, leaf in enumerate(leaves)}
     return [(tensor, places[id(leaf)]) for tensor, leaf in zip(graph.inputs, taken, strict=True)]
 
 
-def input_numbers(model: keras.Model, x: Any) -> list[int]:
+def input_numbers(model: keras.Model, x: object) -> list[int]:
     """For each leaf of `x`, the number of the input that takes it; or else its own place."""
     numbers = list(range(len(keras.tree.flatten(x))))
-    if 1 < len(numbers) == len(getattr(model, "inputs", None) or []):
+    if 1 < len(numbers) == len(model_inputs(model)):
         for number, (_, place) in enumerate(input_places(model, x)):
             numbers[place] = number
     return numbers
 
 
-def frame_columns(model: keras.Model, x: Any) -> dict[int, list[Any]]:
-    """The names in each of x's frames, by the number of its input.
+def frame_columns(model: keras.Model, x: object) -> dict[int, list[Hashable]]:
+    """The column names of each of x's frames, by the number of the input that takes it.
 
-    The columns of sequences of any length are only their positions, so those have none.
+    A model for sequences of any length gives none, since its columns are only positions.
     """
     leaves = keras.tree.flatten(x)
     if not any(map(is_frame, leaves)):
         return {}
-    if any(None in t.shape[1:] for t in getattr(model, "inputs", None) or []):
+    if any(None in t.shape[1:] for t in model_inputs(model)):
         return {}
     pairs = zip(input_numbers(model, x), leaves, strict=True)
     return {number: columns_of(leaf) for number, leaf in pairs if is_frame(leaf)}
 
 
-def origins_of(model: keras.Model, wiring: Wiring, x: Any, inputs: np.ndarray) -> list[Origin]:
-    """They cover the kernel's `inputs` in order, which the model computed from the batch `x`."""
+def origins_of(
+    model: keras.Model, wiring: Wiring, x: Nested[tf.Tensor], inputs: np.ndarray
+) -> list[Origin]:
+    """The origins of the kernel's `inputs`, in order, which the model computed from batch `x`."""
     places = {id(tensor): place for tensor, place in input_places(model, x)}
     sources, leaves = wiring.graph.sources, keras.tree.flatten(x)
     starts = (start for source in sources for start in Subgraph.behind(source).sources)
     if all(id(start) in places for start in starts):
-        trace = _Tracer(places, len(wiring.output.shape) - 1)
+        trace = _Tracer(places, wiring.leading)
         return [origin for source in sources for origin in trace(source, {})]
-    # The way to the head is a subclass's own code. Only the values tell what it does.
+    # A subclass's own code leads to the head, so only the values can tell what it does.
     first = np.ravel(leaves[0]) if len(leaves) == 1 and leaves[0].dtype.is_numeric else np.zeros(0)
     same = first.size == inputs.size and np.allclose(first, inputs.ravel(), equal_nan=True)
     return [Origin(inputs.shape[1], tuple(range(len(leaves))), same)]

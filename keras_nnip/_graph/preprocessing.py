@@ -9,9 +9,11 @@ import tensorflow as tf
 from keras.utils import pack_x_y_sample_weight, unpack_x_y_sample_weight
 
 from keras_nnip import _private
+from keras_nnip._backend.interface import Nested
+from keras_nnip._private import Batch
 
 
-def preprocessor_of(model: keras.Model) -> Any:
+def preprocessor_of(model: keras.Model) -> keras.Layer | None:
     return getattr(model, "preprocessor", None) if hasattr(model, "preprocess_samples") else None
 
 
@@ -26,7 +28,7 @@ def as_arrays(x: Any) -> Any:
     return tf.convert_to_tensor(np.asarray(x) if hasattr(x, "__array__") else x)
 
 
-def preprocess(model: keras.Model, batch: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+def preprocess(model: keras.Model, batch: Batch) -> Batch:
     """A raw `(x, y, sample_weight)` as `model(x)` takes it. Most models have nothing to do."""
     if preprocessor_of(model) is None:
         return batch
@@ -37,12 +39,14 @@ def preprocess(model: keras.Model, batch: tuple[Any, Any, Any]) -> tuple[Any, An
 class PreprocessingModel(keras.Model):
     """As in keras-hub, `fit`, `evaluate` and `predict` take raw inputs, and `model(x)` does not."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # Every Keras saves the graph of a subclass with this signature.
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        # Every version of Keras saves a subclass's graph if its constructor has this signature.
         super().__init__(*args, **kwargs)
-        self.preprocessor: Any = None
+        self.preprocessor: keras.Layer | None = None
 
-    def preprocess_samples(self, x: Any, y: Any = None, sample_weight: Any = None) -> Any:
+    def preprocess_samples(
+        self, x: object, y: object = None, sample_weight: object = None
+    ) -> Nested[tf.Tensor]:
         structure = _private.input_structure(self)
         tokenised = isinstance(x, dict) and isinstance(structure, dict) and {*x} == {*structure}
         if self.preprocessor is None or (tokenised and len(structure) > 1):
@@ -52,7 +56,7 @@ class PreprocessingModel(keras.Model):
             return self.preprocessor(x, y=y, sample_weight=sample_weight)
         return pack_x_y_sample_weight(self.preprocessor(x), y, sample_weight)
 
-    def _batches(self, data: tuple[Any, Any, Any], batch_size: int | None) -> tf.data.Dataset:
+    def _batches(self, data: Batch, batch_size: int | None) -> tf.data.Dataset:
         batches = data[0]
         if not isinstance(batches, tf.data.Dataset):
             rows = pack_x_y_sample_weight(*as_arrays(data))
@@ -63,14 +67,14 @@ class PreprocessingModel(keras.Model):
 
     def fit(
         self,
-        x: Any = None,
-        y: Any = None,
+        x: object = None,
+        y: object = None,
         batch_size: int | None = None,
-        sample_weight: Any = None,
-        validation_data: Any = None,
+        sample_weight: object = None,
+        validation_data: object = None,
         validation_split: float | None = None,
-        **kwargs: Any,
-    ) -> Any:
+        **kwargs: object,
+    ) -> keras.callbacks.History:
         data = (x, y, sample_weight)
         if validation_split and validation_data is None:
             data, validation_data = _private.split_for_validation(as_arrays(data), validation_split)
@@ -81,36 +85,42 @@ class PreprocessingModel(keras.Model):
 
     def evaluate(
         self,
-        x: Any = None,
-        y: Any = None,
+        x: object = None,
+        y: object = None,
         batch_size: int | None = None,
-        sample_weight: Any = None,
-        **kwargs: Any,
-    ) -> Any:
+        sample_weight: object = None,
+        **kwargs: object,
+    ) -> Nested[float]:
         if not _private.reuses_validation_data(kwargs):
             x = self._batches((x, y, sample_weight), batch_size)
         return super().evaluate(x, **kwargs)
 
-    def predict(self, x: Any, batch_size: int | None = None, **kwargs: Any) -> Any:
+    def predict(
+        self, x: object, batch_size: int | None = None, **kwargs: object
+    ) -> Nested[np.ndarray]:
         return super().predict(self._batches((x, None, None), batch_size), **kwargs)
 
     def train_on_batch(
-        self, x: Any, y: Any = None, sample_weight: Any = None, **kwargs: Any
-    ) -> Any:
+        self, x: object, y: object = None, sample_weight: object = None, **kwargs: object
+    ) -> Nested[float]:
         return super().train_on_batch(*preprocess(self, as_arrays((x, y, sample_weight))), **kwargs)
 
-    def test_on_batch(self, x: Any, y: Any = None, sample_weight: Any = None, **kwargs: Any) -> Any:
+    def test_on_batch(
+        self, x: object, y: object = None, sample_weight: object = None, **kwargs: object
+    ) -> Nested[float]:
         return super().test_on_batch(*preprocess(self, as_arrays((x, y, sample_weight))), **kwargs)
 
-    def predict_on_batch(self, x: Any) -> Any:
+    def predict_on_batch(self, x: object) -> Nested[np.ndarray]:
         return super().predict_on_batch(preprocess(self, (as_arrays(x), None, None))[0])
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         preprocessor = keras.saving.serialize_keras_object(self.preprocessor)
         return {**super().get_config(), "preprocessor": preprocessor}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+    def from_config(
+        cls, config: dict[str, object], custom_objects: dict[str, object] | None = None
+    ) -> "PreprocessingModel":
         config = dict(config)
         preprocessor = keras.saving.deserialize_keras_object(config.pop("preprocessor"))
         model = super().from_config(config, custom_objects)

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._backend import backend
+from keras_nnip._backend.interface import Native
 from keras_nnip._backend.stores import STATE_PREFIX
 from keras_nnip._core.rows import Query, without_offsets
 from keras_nnip._gp.problem import Network, Setup
@@ -23,13 +24,13 @@ from keras_nnip._likelihoods.protocol import Likelihood
 class Signals(NamedTuple):
     """All that the network computes for a head. The rest is TensorFlow's work on any backend."""
 
-    output: Any  # with all its columns
-    logits: Any  # those of a closing softmax or sigmoid, if there is one
-    units: list[list[Any]]
-    sources: list[Any]  # the kernel's inputs
-    offsets: list[Any]  # the rest, the shift and the factor, if there are offsets
-    mask: Any
-    shift: Any  # the offset that is added to a classifier's logits, if there is one
+    output: Native  # with all its columns
+    logits: Native | None  # those of a closing softmax or sigmoid, if there is one
+    units: list[list[Native]]
+    sources: list[Native]  # the kernel's inputs
+    offsets: list[Native]  # the rest, the shift and the factor, if there are offsets
+    mask: Native | None
+    shift: Native | None  # the offset that is added to a classifier's logits, if there is one
 
 
 class Reading(NamedTuple):
@@ -60,7 +61,7 @@ def network_weights(model: keras.Layer) -> list[keras.Variable]:
     return [w for w in weights if not _private.is_recurrent_state(w)]
 
 
-def _widened(tensor: Any) -> tf.Tensor:
+def _widened(tensor: tf.Tensor | tf.SparseTensor) -> tf.Tensor:
     if isinstance(tensor, tf.Tensor) and tensor.dtype in (tf.float32, tf.float64):
         return tensor
     if isinstance(tensor, tf.SparseTensor):
@@ -86,11 +87,11 @@ def _joined(parts: Iterable[tf.Tensor]) -> tf.Tensor:
 
 
 def _trained_weights(model: keras.Layer) -> list[keras.Variable]:
-    """Those fitted to these rows: not a frozen base's, unless the whole model is frozen."""
+    """The weights fitted to these rows: the trainable ones, or all if the model is frozen."""
     return model.trainable_weights or network_weights(model)
 
 
-def _size(weights: Sequence[keras.Variable]) -> int:
+def _parameter_count(weights: Sequence[keras.Variable]) -> int:
     return sum({id(w): int(np.prod(w.shape)) for w in weights}.values())
 
 
@@ -99,25 +100,25 @@ class NetworkView:
     """The network from the kernel's inputs to the output, with the read-out that a head added."""
 
     wiring: Wiring
-    readout: Any
+    readout: keras.layers.Dense | None
 
     @property
     def outputs(self) -> int:
         return self.readout.units if self.readout else self.wiring.outputs
 
-    def output(self, tensors: Sequence[Any]) -> Any:
+    def output(self, tensors: Sequence[Native]) -> Native:
         """What the network returns, from the native tensors that the head is called on."""
         return self.picked(self._whole(tensors))
 
-    def picked(self, whole: Any) -> Any:
+    def picked(self, whole: Native) -> Native:
         columns = self.wiring.columns
         return keras.ops.take(whole, np.array(columns), axis=-1) if columns else whole
 
-    def _whole(self, tensors: Sequence[Any]) -> Any:
+    def _whole(self, tensors: Sequence[Native]) -> Native:
         return self.readout(tensors[0]) if self.readout else tensors[0]
 
-    def signals(self, tensors: Sequence[Any]) -> Signals:
-        """In native tensors."""
+    def signals(self, tensors: Sequence[Native]) -> Signals:
+        """All that the network computes for the head, from the native tensors it is called on."""
         wiring, count = self.wiring, len(self.wiring.tensors)
         _, units, logits, sources, meeting = keras.tree.pack_sequence_as(
             wiring.arranged, list(tensors[:count])
@@ -134,25 +135,23 @@ class NetworkView:
         return Signals(whole, logits if wiring.link else None, units, sources, offsets, mask, shift)
 
     def read(self, signals: Signals, likelihood: Likelihood) -> Reading:
-        """Before the likelihood's own link, the mean is the logits. Otherwise it is the output."""
+        """The mean is the logits if the network ends in the likelihood's link, else the output."""
         wiring, (whole, logits, units, sources, offsets, mask, shift) = self.wiring, signals
         mean = logits if wiring.link == likelihood.name else whole
-        leading, unpicked = len(wiring.output.shape) - 1, _widened(mean)
+        unpicked = _widened(mean)
         output, mean = self._picked(whole), self._picked(unpicked)
 
-        def rows(value: Any, shape: tuple[int, ...]) -> tf.Tensor:
+        def rows(value: tf.Tensor, shape: tuple[int, ...]) -> tf.Tensor:
             value = _flattened(_widened(value), shape)
             return value if value.dtype == mean.dtype else tf.cast(value, mean.dtype)
 
         def query() -> Query:
-            shapes = [source.shape[leading:] for source in wiring.graph.sources]
+            inputs = _joined(map(rows, sources, wiring.source_shapes))
             products = (
                 reduce(operator.mul, (rows(value, term[0].shape[-1:]) for value in values))
                 for values, term in zip(units, wiring.units, strict=True)
             )
-            found = Query(
-                _joined(map(rows, sources, shapes)), _joined(products), rows(mean, (self.outputs,))
-            )
+            found = Query(inputs, _joined(products), rows(mean, (self.outputs,)))
             if likelihood.takes_logits and shift is not None:
                 return found._replace(shift=rows(self._picked(shift), (self.outputs,)))
             if likelihood.takes_logits:
@@ -163,9 +162,8 @@ class NetworkView:
                 picked = (rows(self._picked(part), (self.outputs,)) for part in offsets)
                 found = found._replace(offsets=_joined(picked))
             if others := wiring.other_columns:
-                found = found._replace(
-                    others=rows(tf.gather(rest, others, axis=-1), (len(others),))
-                )
+                gathered = tf.gather(rest, others, axis=-1)
+                found = found._replace(others=rows(gathered, (len(others),)))
             return found
 
         return Reading(output, mean, mask, query, signals)
@@ -182,9 +180,8 @@ class NetworkView:
         return tf.cast(query.units, tf.float64), tf.cast(query.mean, tf.float64)
 
     def within(self, model: keras.Layer, setup: Setup) -> Network:
-        """What calibration needs to know."""
+        """What calibration needs to know of this network, as a part of `model`."""
         wiring, trained, full = self.wiring, _trained_weights(model), setup.layout.full
-        run = partial(self.run, likelihood=setup.likelihood)
         visible = [*wiring.graph.weights, *(self.readout.weights if self.readout else [])]
         trained_ids, checked = set(map(id, trained)), set(map(id, visible if full else []))
         slots = [
@@ -195,25 +192,18 @@ class NetworkView:
             for slot, table in zip(wiring.slots, wiring.tables, strict=True)
         ]
         relu = None if wiring.relu_slope is None else (wiring.relu_weights(), wiring.relu_slope)
-        unchecked = (
-            0 if wiring.raw and full else _size([w for w in trained if id(w) not in checked])
-        )
-        own = [source for source in wiring.graph.sources if are_raw([source])]
-        # Whether the kernel reads both a layer's outputs and the user's own columns, ids apart.
-        mixed = len(own) < len(wiring.graph.sources) and width_of(
-            own, len(wiring.output.shape) - 1
-        ) > len(slots)
-        parameters = _size([*trained, *visible])
-        rectified = bool(wiring.offsets and wiring.offsets.rectified)
-        offset_columns = wiring.offset_columns if setup.likelihood.takes_logits else None
+        unchecked = [] if wiring.raw and full else [w for w in trained if id(w) not in checked]
+        raw_sources = [source for source in wiring.graph.sources if are_raw([source])]
+        # The kernel may read the user's own columns beside a layer's outputs. Ids do not count.
+        has_columns = wiring.raw or width_of(raw_sources, wiring.leading) > len(slots)
         return Network(
-            run,
+            partial(self.run, likelihood=setup.likelihood),
             wiring.raw,
-            parameters,
+            _parameter_count([*trained, *visible]),
             relu,
             slots,
-            unchecked,
-            wiring.raw or mixed,
-            rectified,
-            offset_columns,
+            _parameter_count(unchecked),
+            has_columns,
+            bool(wiring.offsets and wiring.offsets.rectified),
+            wiring.offset_columns if setup.likelihood.takes_logits else None,
         )

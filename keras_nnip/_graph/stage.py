@@ -3,14 +3,19 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import keras
 from keras import activations, layers
 
 from keras_nnip import _private
 from keras_nnip._graph import sources
-from keras_nnip._graph.activations import OTHER, Activation, acts_on_each_position, classify
+from keras_nnip._graph.activations import (
+    OTHER,
+    Activation,
+    Function,
+    acts_on_each_position,
+    classify,
+)
 from keras_nnip._graph.nesting import unnest
 from keras_nnip._graph.subgraph import Subgraph, inputs_of, masks_of
 from keras_nnip._private import Node
@@ -32,13 +37,14 @@ _NAMED = {
 }
 
 
-def inner_layer(node: Node | None) -> Any:
+def inner_layer(node: Node | None) -> keras.Operation:
+    """The node's layer or op, taken out of any TimeDistributed; None if there is no node."""
     layer = getattr(node, "operation", None)
     return layer.layer if isinstance(layer, layers.TimeDistributed) else layer
 
 
-def _by_name(function: Any) -> Activation | None:
-    """Keras' own activations need no probing, and their slopes come unrounded."""
+def _by_name(function: Function | None) -> Activation | None:
+    """Recognises Keras' own activations without probing, so that their slopes are not rounded."""
     if not isinstance(function, keras.Layer):
         return next((known for named, known in _NAMED.items() if named is function), None)
     if not sources.is_stock(function):
@@ -56,21 +62,21 @@ def _by_name(function: Any) -> Activation | None:
 
 
 def has_no_matrix(node: Node, width: int) -> bool:
-    """An activation, an op, a merge, or a user's layer with at most one parameter for each unit."""
+    """Whether it is an activation, an op, a merge, or a layer with at most a parameter a unit."""
     layer = inner_layer(node)
     if isinstance(layer, (*sources.READOUTS, keras.Model, *_PASS_THROUGH)):
         return isinstance(layer, _PASS_THROUGH)
     return all(math.prod(weight.shape) <= width for weight in getattr(layer, "weights", []))
 
 
-def keeps_positions(before: tuple[Any, ...], after: tuple[Any, ...]) -> bool:
-    """The same leading axes, or a 1 × 1 image that is flattened, as in MobileNet."""
+def keeps_positions(before: tuple[int | None, ...], after: tuple[int | None, ...]) -> bool:
+    """Whether the leading axes stay the same, or a 1 × 1 image is flattened, as in MobileNet."""
     flattened = len(after) == 2 and set(before[1:-1]) == {1}
     return before[:-1] == after[:-1] or flattened
 
 
 def _through_any_activation(output: keras.KerasTensor) -> Subgraph | None:
-    """Back to a layer that could be the read-out, if all on the way only transforms its units."""
+    """The graph back to a possible read-out, if every step on the way only transforms its units."""
     width = output.shape[-1] if len(output.shape) > 1 else None
     if width is None:
         return None
@@ -94,14 +100,11 @@ class Stage:
 
     @classmethod
     def ending_at(cls, output: keras.KerasTensor, open_nested: bool) -> "Stage":
-        start = output
-        after: list[Node] = []
+        start, after = output, list[Node]()
         while isinstance(inner_layer(node := _private.producer(start)), _PASS_THROUGH):
             start, after = inputs_of(node)[0], [node, *after]
-        unknown = node is not None and not isinstance(
-            inner_layer(node), (*sources.READOUTS, keras.Model)
-        )
-        if unknown and (tail := _through_any_activation(output)):
+        known = node is None or isinstance(inner_layer(node), (*sources.READOUTS, keras.Model))
+        if not known and (tail := _through_any_activation(output)):
             start, after = tail.sources[0], tail.nodes
         opened = unnest(start) if open_nested else start
         if opened is start:
@@ -109,8 +112,12 @@ class Stage:
         return cls.ending_at(Subgraph([start], after).run([opened], [output])[0], open_nested)
 
     @property
-    def layer(self) -> Any:
+    def layer(self) -> keras.Operation:
         return inner_layer(self.node)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [self.node, *self.after] if self.node else []
 
     @property
     def is_readout(self) -> bool:
@@ -119,8 +126,8 @@ class Stage:
         in_place = keeps_positions(inputs_of(self.node)[0].shape, self.output.shape)
         return in_place and getattr(self.layer, "data_format", None) != "channels_first"
 
-    def _function(self, node: Node) -> Any:
-        """The read-out's own activation, or a later layer; None where neither can be one."""
+    def _function(self, node: Node) -> Function | None:
+        """What may be an activation at this node: the first layer's own, or a later layer."""
         layer = inner_layer(node)
         own = getattr(layer, "activation", activations.linear)
         if node is self.node:
@@ -131,20 +138,19 @@ class Stage:
 
     @cached_property
     def activated(self) -> list[Node]:
-        nodes = [self.node, *self.after] if self.node else []
-        return [node for node in nodes if self._function(node) is not None]
+        """The nodes that may apply an activation."""
+        return [node for node in self.nodes if self._function(node) is not None]
 
     def _between(self, first: Node, last: Node) -> Activation:
         """What the nodes from `first` to `last` do together."""
         if first is last and (named := _by_name(self._function(last))):
             return named
-        nodes = [self.node, *self.after]
-        inside = {id(node) for node in nodes[max(nodes.index(first), 1) :]}
         end = last.outputs[0]
-        span = Subgraph.behind(end, lambda node: id(node) in inside, masks=False)
+        span = Subgraph.through(self.nodes[max(self.nodes.index(first), 1) :], end)
         if len(span.sources) > 1:
             return OTHER
-        fused = self._function(first) if first is self.node else activations.linear
+        own = self._function(first) if first is self.node else None
+        fused = activations.linear if own is None else own
         dtypes = {t.dtype for t in [*span.sources, *(node.outputs[0] for node in span.nodes)]}
         found = classify(
             lambda x: span.run([fused(x)], [end], False)[0],
@@ -172,20 +178,16 @@ class Stage:
         return self._closing[0].kind == "linear"
 
     @property
-    def _rescaled(self) -> bool:
-        return any(isinstance(node.operation, layers.Rescaling) for node in self.after[-1:])
-
-    @property
     def link(self) -> str | None:
         """The likelihood that a closing softmax or sigmoid stands for."""
         kind = self._closing[0].kind
-        return kind if kind in _LINKS and not self._rescaled else None
+        rescaled = self.after and isinstance(self.after[-1].operation, layers.Rescaling)
+        return kind if kind in _LINKS and not rescaled else None
 
     @property
     def distorted_by(self) -> str | None:
         """The name of a layer that changes the numbers after the last activation."""
-        nodes: list[Node] = [self.node, *self.after]
-        later = nodes[nodes.index(self.activated[-1]) + 1 :] if self.activated else []
+        later = self.nodes[self.nodes.index(self.activated[-1]) + 1 :] if self.activated else []
         return next((n.operation.name for n in later if isinstance(inner_layer(n), _SCALING)), None)
 
     @property
@@ -201,15 +203,14 @@ class Stage:
 
     @property
     def logits_enter(self) -> Node | None:
-        """The node whose input, or for the read-out its product, is the logits of `link`."""
+        """The node whose input is the logits of `link`. For the read-out, its product is."""
         found, start = self._closing
         return start if self.link and found.exact else None
 
     @property
     def before_relu(self) -> list[Node]:
         """The nodes between the layer and its first activation."""
-        nodes = [self.node, *self.after]
-        return nodes[1 : nodes.index(self.activated[0])] if self.activated else []
+        return self.nodes[1 : self.nodes.index(self.activated[0])] if self.activated else []
 
     @property
     def relu_slope(self) -> float | None:

@@ -8,13 +8,13 @@ what they read are the units.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import keras
 import numpy as np
 from keras import layers, ops
 
 from keras_nnip import _private
+from keras_nnip._backend.interface import Native
 from keras_nnip._graph import probe
 from keras_nnip._graph.nesting import unnest, with_distinct_names
 from keras_nnip._graph.sources import READOUTS
@@ -29,7 +29,7 @@ _ROWS, _SOME = 16, slice(4, 12)
 
 
 def _is_trained(node: Node) -> bool:
-    """`adapt` never sees the targets, so a Normalization's weights do not count."""
+    """Whether it has trained weights. Those of a Normalization saw no targets, so do not count."""
     inside = _private.all_layers(node.operation)
     scalers = (layer for layer in inside if isinstance(layer, layers.Normalization))
     adapted = {id(weight) for layer in scalers for weight in layer.weights}
@@ -44,7 +44,7 @@ class Tail:
 
     @classmethod
     def ending_at(cls, output: keras.KerasTensor) -> "Tail":
-        """Nested models at which the walk ends are opened, so its `output` may be a new tensor."""
+        """The walk opens any nested model that it ends at, so `Tail.output` may be a new tensor."""
         trained: set[int] = set()
 
         def follows_training(node: Node) -> bool:
@@ -67,7 +67,7 @@ class Tail:
         return [source for source in self.graph.sources if id(source) not in self.trained]
 
     @property
-    def _readouts(self) -> list[Any]:
+    def _readouts(self) -> list[keras.Operation | None]:
         """The layer behind each source, or None for an untrained one."""
         return [
             inner_layer(_private.producer(source)) if id(source) in self.trained else None
@@ -75,7 +75,7 @@ class Tail:
         ]
 
     def units(self, ends: Sequence[keras.KerasTensor]) -> list[Term] | None:
-        """Those behind the `ends`. None if some have other positions than the output."""
+        """The units behind the `ends`. None if some have other positions than the output."""
         found = list(map(self._units, ends))
         if any(terms is None for terms in found):
             return None
@@ -83,11 +83,12 @@ class Tail:
         return list(distinct.values())
 
     def _fits(self, tensor: keras.KerasTensor) -> bool:
-        """Whether it has one vector of a known size for each of the output's rows or positions."""
+        """Whether the tensor has a vector of known size for each row or position of the output."""
         sized = len(tensor.shape) > 1 and tensor.shape[-1] is not None
         return sized and keeps_positions(tensor.shape, self.output.shape)
 
     def _units(self, tensor: keras.KerasTensor) -> list[Term] | None:
+        """The units behind one tensor of the tail. None if they do not fit the output's rows."""
         node, by_row = _private.producer(tensor), len(self.output.shape) == 2
         itself: list[Term] | None = [(tensor,)] if self._fits(tensor) else None
         if id(tensor) not in self.trained:
@@ -106,7 +107,7 @@ class Tail:
         return itself if behind is None else behind
 
     def _multiplies_vectors(self, node: Node) -> bool:
-        """A dot product, or the first step of one."""
+        """Whether the node is a dot product of two trained vectors, or the first step of one."""
         given = inputs_of(node)
         if len(given) != 2 or not all(id(t) in self.trained and self._fits(t) for t in given):
             return False
@@ -117,25 +118,21 @@ class Tail:
 
     @cached_property
     def _probed(self) -> list[np.ndarray] | None:
-        """The output for made-up products of the read-outs, and then for some rows alone.
+        """The output for made-up products of the read-outs: for all rows, and for `_SOME` alone.
 
         No weight of a read-out is used, since a model that is being loaded has none yet.
         """
-        rng, values = np.random.default_rng(0), []
-        for source in self.graph.sources:
+        rng, sources, values = np.random.default_rng(0), self.graph.sources, []
+        for source in sources:
             value = rng.normal(size=[_ROWS, *(size or 3 for size in source.shape[1:])])
             value[1::2] *= 30
             values.append(value)
 
-        def run(rows: slice) -> Any:
-            activated = [
-                getattr(layer, "activation", ops.copy)(
-                    ops.convert_to_tensor(value[rows], source.dtype)
-                )
-                for layer, value, source in zip(
-                    self._readouts, values, self.graph.sources, strict=True
-                )
-            ]
+        def run(rows: slice) -> Native:
+            activated = []
+            for layer, value, source in zip(self._readouts, values, sources, strict=True):
+                product = ops.convert_to_tensor(value[rows], source.dtype)
+                activated.append(getattr(layer, "activation", ops.copy)(product))
             return self.graph.run(activated, [self.output], False)[0]
 
         found = probe.quietly(lambda: [run(slice(None)), run(_SOME)])
@@ -184,7 +181,7 @@ class Tail:
 
 
 def _is_readout_like(node: Node) -> bool:
-    """A layer of the user's own that maps one vector to a shorter one."""
+    """Whether the node maps one vector to a shorter one, as a user's own read-out layer would."""
     given = inputs_of(node)[0]
     narrows = node.outputs[0].shape[-1] < given.shape[-1]
     return narrows and "float" in given.dtype and not isinstance(node.operation, layers.RNN)

@@ -1,9 +1,9 @@
 """Finds the read-out, the units and the kernel's inputs behind the tensor that a head is given."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import keras
 import numpy as np
@@ -12,10 +12,11 @@ from keras import layers, ops
 
 from keras_nnip import _private
 from keras_nnip._backend import backend
+from keras_nnip._backend.interface import Native, Nested
 from keras_nnip._core.devices import on_cpu
 from keras_nnip._format.migrations import ADOPT_BY_NAME
 from keras_nnip._gp.categories import Slot
-from keras_nnip._graph import categories, sources
+from keras_nnip._graph import sources
 from keras_nnip._graph.activations import classify
 from keras_nnip._graph.offsets import LogitShift, Offsets
 from keras_nnip._graph.stage import Stage
@@ -31,20 +32,20 @@ class Wiring:
     logits: keras.KerasTensor  # the input of a closing softmax or sigmoid, else `output`
     graph: Subgraph  # from the kernel's inputs to `output`, or to where it meets the offsets
     slots: list[Slot]
-    tables: list[layers.Embedding]  # each slot's
-    raw: bool
-    adopts: bool
+    tables: list[layers.Embedding]  # the layer of each slot
+    raw: bool  # whether the kernel's inputs have passed through no weights
+    adopts: bool  # whether `output` is the prediction, so that the head adds no read-out
     linear: bool  # whether the output could be logits
     link: str | None  # the likelihood that a closing softmax or sigmoid stands for
     link_binds: bool  # Keras' own softmax or sigmoid, which a regression loss cannot overrule
-    fused: Any  # the read-out, if the logits are no tensor of the graph
+    fused: keras.Layer  # the read-out, if the logits exist only inside it; else None
     relu_slope: float | None
-    tempered: bool = False  # whether the logits are other than the read-out's product
-    before_relu: Sequence[Node] = ()  # the affine layers after the hidden Dense
-    distorted_by: str | None = None  # a layer that changes the probabilities of `link`
-    offsets: Offsets | None = None
-    columns: tuple[int, ...] | None = None  # the predictions among the output's columns
-    logit_shift: LogitShift | None = None
+    tempered: bool  # whether the logits are other than the read-out's product
+    before_relu: Sequence[Node]  # the affine layers after the hidden Dense
+    distorted_by: str | None  # a layer that changes the probabilities of `link`
+    offsets: Offsets | None
+    columns: tuple[int, ...] | None  # the predictions among the output's columns
+    logit_shift: LogitShift | None
 
     @property
     def tensors(self) -> list[keras.KerasTensor]:
@@ -52,13 +53,23 @@ class Wiring:
         return keras.tree.flatten(self.arranged)
 
     @property
-    def arranged(self) -> list[Any]:
+    def arranged(self) -> list[Nested[keras.KerasTensor]]:
         meeting = self.offsets.graph.sources if self.offsets else []
         return [self.output, self.units, self.logits, self.graph.sources, meeting]
 
     @property
     def outputs(self) -> int:
         return len(self.columns) if self.columns else self.output.shape[-1]
+
+    @property
+    def leading(self) -> int:
+        """How many of the output's axes count rows and positions."""
+        return len(self.output.shape) - 1
+
+    @property
+    def source_shapes(self) -> list[tuple[int, ...]]:
+        """The shape of each of the kernel's inputs at one row or position."""
+        return [source.shape[self.leading :] for source in self.graph.sources]
 
     @property
     def other_columns(self) -> list[int]:
@@ -69,40 +80,37 @@ class Wiring:
         return sum(term[0].shape[-1] for term in self.units)
 
     @cached_property
-    def upstream(self) -> list[Any]:
+    def upstream(self) -> list[keras.Operation]:
         """All the layers and ops that lead to the output, in order."""
         return [node.operation for node in Subgraph.behind(self.output, masks=False).nodes]
 
     @property
     def input_width(self) -> int:
-        return int(sources.width_of(self.graph.sources, len(self.output.shape) - 1))
+        return int(sources.width_of(self.graph.sources, self.leading))
 
     @property
     def identity(self) -> tuple[int, int, set[int]]:
-        """The same for two walks of one network, as when a Sequential is rebuilt."""
+        """A value that two walks of one network share, as when a Sequential is rebuilt."""
         return self.input_width, self.unit_count, set(map(id, self.graph.weights))
 
     @property
     def offset_columns(self) -> np.ndarray | None:
         """`[d]`: which of the kernel's inputs are read only by the logits' offset."""
-        if self.logit_shift is None:
-            return None
-        leading = len(self.output.shape) - 1
-        widths = [int(np.prod(source.shape[leading:])) for source in self.graph.sources]
-        return np.repeat(self.logit_shift.only, widths)
+        shift, widths = self.logit_shift, list(map(math.prod, self.source_shapes))
+        return np.repeat(shift.only, widths) if shift else None
 
     def as_sources(self, inputs: tf.Tensor) -> list[tf.Tensor]:
         """The kernel's inputs `[N, d]`, in the shapes and dtypes of the graph's sources."""
-        leading = len(self.output.shape) - 1
-        shapes = [source.shape[leading:] for source in self.graph.sources]
-        parts = tf.split(inputs, [int(np.prod(shape)) for shape in shapes], 1)
+        shapes = self.source_shapes
+        dtypes = [t.dtype if "float" in t.dtype else "float32" for t in self.graph.sources]
+        parts = tf.split(inputs, list(map(math.prod, shapes)), 1)
         return [
-            tf.reshape(tf.cast(part, _float(source)), [-1, *(leading - 1) * [1], *shape])
-            for part, source, shape in zip(parts, self.graph.sources, shapes, strict=True)
+            tf.reshape(tf.cast(part, dtype), [-1, *(self.leading - 1) * [1], *shape])
+            for part, dtype, shape in zip(parts, dtypes, shapes, strict=True)
         ]
 
-    def run(self, values: list[Any]) -> list[Any]:
-        """The native values of `tensors` for those of the sources, and neutral offsets."""
+    def run(self, values: list[Native]) -> list[Native]:
+        """The values of `tensors`, given those of the kernel's inputs. Any offsets are neutral."""
         if self.offsets is None:
             return self.graph.run(values, self.tensors, training=False)
         units, trained = keras.tree.flatten(self.units), self.offsets.trained
@@ -111,15 +119,18 @@ class Wiring:
         output, logits = self.offsets.graph.run(meeting, [self.output, self.logits], training=False)
         return [output, *found[: len(units)], logits, *values, *meeting]
 
-    def fused_logits(self, units: Any, probs: Any) -> Any:
-        """Worked out again where the read-out is a plain product, since `probs` saturate.
+    def fused_logits(self, units: Native, probs: Native) -> Native:
+        """The logits behind `probs`. Those saturate, so a plain read-out's product is redone.
 
         The product is the network's, so it is rounded as the network's is, also to TF32. More exact
         logits could have another arg-max than the network's output.
         """
         layer = self.fused
         if self.tempered or type(layer) not in sources.READOUTS:
-            return _inverse(self.link, ops.cast(probs, "float32"))
+            probs = ops.cast(probs, "float32")
+            log = ops.log(ops.maximum(probs, 1e-37))
+            odds = self.link != "categorical"
+            return log - ops.log(ops.maximum(1 - probs, 1e-8)) if odds else log
         if layer.quantization_mode:
             logits = ops.cast(_private.without_activation(layer)(units), "float32")
             return ops.log_softmax(logits) if self.link == "categorical" else logits
@@ -135,15 +146,14 @@ class Wiring:
 
     @on_cpu
     def relu_weights(self) -> tf.Tensor:
-        """`[H, d + 1]`, read off the affine layers before the ReLU so that they are folded in.
+        """The hidden layer's weights and bias `[H, d + 1]`, with later affine layers folded in.
 
-        On a GPU, those layers' products would round the weights to TF32.
+        This runs on the CPU, since a GPU's products would round the weights to TF32.
         """
         layer = self.graph.nodes[0].operation
         if type(layer) is layers.Dense and not layer.quantization_mode:
-            kernel = tf.cast(
-                tf.convert_to_tensor(backend.to_tf(layer.kernel)), layer.variable_dtype
-            )
+            kernel = tf.convert_to_tensor(backend.to_tf(layer.kernel))
+            kernel = tf.cast(kernel, layer.variable_dtype)
             rows = tf.concat([kernel, tf.zeros_like(kernel[:1])], 0)
             rows = rows + backend.to_tf(layer.bias) if layer.use_bias else rows
         else:
@@ -151,35 +161,20 @@ class Wiring:
             width = self.graph.sources[0].shape[-1]
             rows = backend.run(_private.without_activation(layer), tf.eye(width + 1, width))
         for node in self.before_relu:
-            shaped = tf.reshape(rows, [len(rows), *(len(self.output.shape) - 2) * [1], -1])
+            shaped = tf.reshape(rows, [len(rows), *(self.leading - 1) * [1], -1])
             rows = tf.reshape(backend.run(node.operation, shaped), rows.shape)
         rows = tf.cast(rows, tf.float64)
         return tf.transpose(tf.concat([rows[:-1] - rows[-1:], rows[-1:]], 0))
 
 
-def _inverse(link: str | None, probs: Any) -> Any:
-    log = ops.log(ops.maximum(probs, 1e-37))
-    return log if link == "categorical" else log - ops.log(ops.maximum(1 - probs, 1e-8))
-
-
-def _float(tensor: keras.KerasTensor) -> str:
-    return tensor.dtype if "float" in tensor.dtype else "float32"
-
-
 def _adopts_unasked(stage: Stage, likelihood: str | None, by_name: bool) -> bool:
+    """Whether the stage looks like a prediction, and not like a hidden layer."""
     if not stage.activated or stage.output.shape[-1] == 1:
         return True
     link = stage.link_by_name if by_name else stage.link
     if link == "categorical" or link == likelihood == "bernoulli":
         return True
     return not by_name and (stage.linear or stage.has_softmax)
-
-
-def _units_and_offsets(tail: Tail, may_have_offsets: bool) -> tuple[list[Term], Offsets | None]:
-    offsets = Offsets.of(tail) if may_have_offsets else None
-    if offsets and (units := tail.units(offsets.trained)):
-        return units, offsets
-    return tail.units([tail.output]) or [(tail.output,)], None
 
 
 def _before_link(output: keras.KerasTensor, link: str) -> keras.KerasTensor | None:
@@ -211,7 +206,7 @@ def wire(
     adopt: bool | str | None,
     columns: tuple[int, ...] | None = None,
 ) -> Wiring:
-    """`adopt` says whether `given` is the prediction; with None the last activation decides."""
+    """`adopt` says whether `given` is the prediction. With None, the last activation decides."""
     stage = Stage.ending_at(given, open_nested=adopt is not False or method != "full")
     if adopt is not True and not stage.is_readout and (adopt is not False or stage.node is None):
         raise ValueError(
@@ -230,24 +225,26 @@ def wire(
             stage = Stage.ending_at(tail.output, open_nested=False)
             link = stage.link if stage.activated else tail.link
         # The mask of a read-out's softmax is no offset.
-        units, offsets = _units_and_offsets(tail, not stage.is_readout)
+        offsets = None if stage.is_readout else Offsets.of(tail)
+        units = (offsets and tail.units(offsets.trained)) or []
+        if not units:
+            units, offsets = tail.units([tail.output]) or [(tail.output,)], None
     output = stage.output
     closing = stage.logits_enter if link else None
+    # The logits are a tensor of the graph only if the link is a step apart from the read-out.
     separate = closing is not None and closing is not stage.node
     logits = inputs_of(closing)[0] if separate else output
     if logits.shape != output.shape:  # a 1 × 1 image, flattened after its activation
         logits, separate, closing = output, False, None
-    slots: list[Slot] = []
-    tables: list[layers.Embedding] = []
+    slots, tables = list[Slot](), list[layers.Embedding]()
     ends = offsets.trained if offsets else [output]
     hidden = None if method == "full" else _hidden_stage(units, method)
     if hidden is None:
         last = sources.back_to(ends, keras.tree.flatten(units))
-        graph = sources.reach_back(
-            output, last, ends, offsets.may_hold_one if offsets else lambda _: False
-        )
+        may_hold_offset = offsets.may_hold_one if offsets else lambda _: False
+        graph = sources.reach_back(output, last, ends, may_hold_offset)
         if len(output.shape) == 2:
-            graph, slots, tables = categories.with_ids(graph)
+            graph, slots, tables = sources.with_ids(graph)
     else:
         graph = sources.back_to(ends, inputs_of(hidden.node)[:1])
     shift = None

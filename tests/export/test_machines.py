@@ -39,8 +39,7 @@ def test_recurrent_layers_from_a_gpu_machine_serve_on_a_cpu(tmp_path, monkeypatc
     calibrate(model, x, y)
     with monkeypatch.context() as patch:
         patch.setattr("keras.src.backend.tensorflow.rnn._is_gpu_available", lambda: True)
-        patch.setattr(trial, "predictions", lambda *_: None)
-        patch.setattr(trial, "_symbols", lambda _: None)  # The live model would need the GPU.
+        patch.setattr(trial, "_row_makers", lambda *_: ())  # The live model would need the GPU.
         export(model, tmp_path)
     served = serve("tf_saved_model", tmp_path, x=x)
     np.testing.assert_allclose(served["stddev"], support.sd(model, x), rtol=1e-2)

@@ -96,7 +96,7 @@ def test_compile_metrics_and_compile_loss():
 
 
 def test_get_data_adapter():
-    assert [len(x) for x, _ in _private.numpy_batches(X, Y, None, 5)] == [5, 3]
+    assert [len(x) for x, _ in _private.numpy_batches((X, Y, None), 5)] == [5, 3]
 
 
 def test_the_names_of_a_models_methods_on_the_stack():
@@ -194,6 +194,14 @@ def test_an_optimisers_learning_rate():
 def test_the_inputs_of_a_data_set():
     source = tf.data.Dataset.range(3)
     assert source in list(_private.stages(source.shuffle(2).batch(2)))
+
+
+def test_a_users_own_attribute_is_not_taken_for_a_data_sets_inputs():
+    class Own(keras.utils.PyDataset):
+        _inputs = X
+
+    stream = Own()
+    assert list(_private.stages(stream)) == [stream]
 
 
 def test_tfps_normal_keeps_loc_and_standardises_in_z():
