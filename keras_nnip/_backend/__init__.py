@@ -6,7 +6,9 @@ is needed to join the two.
 
 import keras
 
-from keras_nnip._backend.interface import Backend
+from keras_nnip._backend.interface import STATE_PREFIX, Backend, Function, Native, Nested, T
+
+__all__ = ["STATE_PREFIX", "Function", "Native", "Nested", "T", "backend"]
 
 
 def _chosen() -> Backend:

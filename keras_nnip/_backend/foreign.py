@@ -12,8 +12,17 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._backend import process
-from keras_nnip._backend.interface import Backend, Function, Native, Nested, T
-from keras_nnip._backend.stores import STATE_PREFIX, BitStore
+from keras_nnip._backend.interface import (
+    STATE_PREFIX,
+    Backend,
+    Compiler,
+    Function,
+    Native,
+    Nested,
+    Store,
+    T,
+)
+from keras_nnip._core.types import Array
 from keras_nnip._warnings import warn
 
 # A call into TensorFlow costs about as much as the error bars of a small batch.
@@ -91,6 +100,46 @@ def reserves_gpu() -> bool:
         and not tf.config.get_logical_device_configuration(gpu)
         for gpu in tf.config.get_visible_devices("GPU")
     )
+
+
+class BitStore(Store):
+    """Holds each number's bits as two int32, since JAX and Apple's GPUs narrow float64.
+
+    Every weight costs a training step some time, so all vectors but the stamp share one. TensorFlow
+    reads a copy in variables of its own, which is renewed when the stamp has changed.
+    """
+
+    def __init__(self, layer: keras.Layer, sizes: Mapping[str, int], readable: Callable) -> None:
+        self._readable, self._places, end = readable, {}, 0
+        for name in (name for name in sizes if name != "stamp"):
+            self._places[name] = slice(end, end := end + sizes[name])
+        self._add(layer, {"stamp": (sizes["stamp"], 2), "blocks": (end, 2)}, "int32")
+        self._copies: dict[str, tf.Variable] = {}
+        self._copied: bytes | None = None
+
+    def _numbers(self, weight: str) -> np.ndarray:
+        return self._readable(self.variables[weight]).flatten().view(np.float64)
+
+    def read(self, name: str) -> tf.Tensor:
+        if tf.executing_eagerly() and (stamp := self._numbers("stamp")).tobytes() != self._copied:
+            blocks = self._numbers("blocks")
+            vectors = {"stamp": stamp} | {key: blocks[place] for key, place in self._places.items()}
+            for key, vector in vectors.items():
+                if key not in self._copies:
+                    self._copies[key] = tf.Variable(vector, trainable=False)
+                self._copies[key].assign(vector)
+            self._copied = stamp.tobytes()
+        return tf.convert_to_tensor(self._copies[name])
+
+    def write(self, vectors: Mapping[str, Array]) -> None:
+        self._copied = None
+        weights = {"stamp": np.array(vectors["stamp"])} if "stamp" in vectors else {}
+        if names := vectors.keys() - {"stamp"}:
+            blocks = weights["blocks"] = self._numbers("blocks")
+            for name in names:
+                blocks[self._places[name]] = vectors[name]
+        for weight, numbers in weights.items():
+            self.variables[weight].assign(numbers.view(np.int32).reshape(-1, 2))
 
 
 class Foreign(Backend):
@@ -172,15 +221,11 @@ class Foreign(Backend):
     def from_tf(self, tensor: tf.Tensor) -> Native:
         return self._from_array(_as_array(tensor))
 
-    def graph(self, function: Function, compile: Callable[[Function], Function]) -> Function:
+    def graph(self, function: Function, compile: Compiler) -> Function:
         return function
 
     def chain(
-        self,
-        model: keras.Model,
-        network: Function,
-        rest: Function,
-        compile: Callable[[Function], Function],
+        self, model: keras.Model, network: Function, rest: Function, compile: Compiler
     ) -> Function:
         def stateless(values: list[Native], x: object) -> tuple[object, dict[int, Native]]:
             """The result, and the variables that changed: a recurrent state, or a random seed."""

@@ -2,23 +2,58 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import keras
 import tensorflow as tf
 
-from keras_nnip._backend.stores import Store
+from keras_nnip._core.types import Array
+from keras_nnip._private import T
 
 if TYPE_CHECKING:
     import jax
     import torch
 
-T = TypeVar("T")
 # A *native* tensor is one of the network's backend.
 Native: TypeAlias = Union[tf.Tensor, "jax.Array", "torch.Tensor"]
 # One value, or lists, tuples and dicts of them to any depth, as `keras.tree` walks them.
 Nested: TypeAlias = T | Sequence["Nested[T]"] | Mapping[str, "Nested[T]"]
 Function = Callable[..., Any]
+Compiler = Callable[[Function], Function]
+STATE_PREFIX = "nnip_"
+
+
+class Store:
+    """Keeps float64 vectors in a layer's weights, which TensorFlow can read, also in a graph.
+
+    The vector "stamp" changes whenever another does.
+    """
+
+    def __init__(self, layer: keras.Layer, sizes: Mapping[str, int]) -> None:
+        # A Sequential with no Input builds while it is traced, and these are read at once.
+        with tf.init_scope():
+            self._add(layer, {name: (n,) for name, n in sizes.items()}, "float64")
+
+    def _add(self, layer: keras.Layer, shapes: Mapping[str, tuple[int, ...]], dtype: str) -> None:
+        self.variables: dict[str, keras.Variable] = {}
+        for name, shape in shapes.items():
+            self.variables[name] = layer.add_weight(
+                shape=shape,
+                initializer="zeros",
+                dtype=dtype,
+                trainable=False,
+                autocast=False,
+                name=STATE_PREFIX + name,
+            )
+            # TensorFlow's checkpoints and SavedModels find variables only as attributes.
+            setattr(layer, f"_{STATE_PREFIX}{name}", self.variables[name])
+
+    def read(self, name: str) -> tf.Tensor:
+        return tf.convert_to_tensor(self.variables[name].value)
+
+    def write(self, vectors: Mapping[str, Array]) -> None:
+        for name, vector in vectors.items():
+            self.variables[name].assign(tf.convert_to_tensor(vector))
 
 
 class Backend:
@@ -56,16 +91,12 @@ class Backend:
         """Calls a native function on TensorFlow's tensors, so that a `GradientTape` can follow."""
         return function(inputs)
 
-    def graph(self, function: Function, compile: Callable[[Function], Function]) -> Function:
+    def graph(self, function: Function, compile: Compiler) -> Function:
         """`compile(function)`, if TensorFlow can trace a function that calls `run`."""
         return compile(function)
 
     def chain(
-        self,
-        model: keras.Model,
-        network: Function,
-        rest: Function,
-        compile: Callable[[Function], Function],
+        self, model: keras.Model, network: Function, rest: Function, compile: Compiler
     ) -> Function:
         """Compiles a function of `(batches, *more)` that yields each `rest(network(x), *more)`.
 

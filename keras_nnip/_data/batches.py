@@ -12,9 +12,10 @@ from scipy import sparse
 
 from keras_nnip import _private
 from keras_nnip._backend import backend
-from keras_nnip._data import arrays, streams
-from keras_nnip._data.models import KERAS_BATCH, batch_size_for
-from keras_nnip._data.naming import Names
+from keras_nnip._data import streams
+from keras_nnip._data.frames import is_text
+from keras_nnip._data.models import KERAS_BATCH, batch_size_for, row_shapes
+from keras_nnip._data.naming import Names, is_plain_list
 from keras_nnip._data.rounds import Rounds, first_rows, rows_in
 from keras_nnip._data.spool import Spool, batch_bytes, batches_to_keep
 from keras_nnip._data.streams import is_generator, is_stream
@@ -24,6 +25,65 @@ from keras_nnip._private import Batch
 
 # A stream that `fit` carried on across epochs is read for two epochs or this far, if that is more.
 _MOST_BYTES_PASSED = 2**31
+
+
+def _with_strings_as_tensors(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _with_strings_as_tensors(each) for key, each in value.items()}
+    if is_plain_list(value):
+        strings = isinstance(keras.tree.flatten(value)[0], str | bytes)
+    elif isinstance(value, list | tuple):
+        return type(value)(map(_with_strings_as_tensors, value))
+    else:
+        strings = isinstance(value, np.ndarray) and value.dtype.kind in "US"
+    return tf.constant(value) if strings else value
+
+
+def _inputs_and_rows(x: object) -> tuple[object, int]:
+    if isinstance(x, str) or getattr(x, "ndim", None) == 0:
+        raise TypeError("x must hold rows, and this is a single value. Pass [x] for one row.")
+    x = _with_strings_as_tensors(x)
+    leaves = keras.tree.flatten(x)
+    if not leaves:
+        raise ValueError(f"x is an empty {type(x).__name__}, so there are no rows. Pass some.")
+    if not getattr(leaves[0], "shape", ()):
+        raise TypeError(
+            "x must be an array, a data frame, a dict or list of them, a tf.data.Dataset, a "
+            f"PyDataset, a DataLoader or a generator. Got {type(x).__name__}; try np.asarray(x), "
+            "or collect() for a lazy frame."
+        )
+    return x, int(leaves[0].shape[0])
+
+
+def _check_batch_axis(model: keras.Model, x: object) -> None:
+    """Refuses a lone row, which would pass for many rows of one value and fail in some layer."""
+    given = tuple(getattr(x, "shape", ()))
+    # Keras adds a last axis of 1 by itself, so some such shapes are batches after all.
+    if given and row_shapes(model) == [given] and given[-1] > 1:
+        raise ValueError(
+            f"x has shape {given}, which is that of one row. Pass a batch of one, as in "
+            "x[None] or frame.iloc[[0]]."
+        )
+
+
+def _per_row(value: Any, rows: int, name: str) -> Any:
+    """Checks that targets or weights have an entry for each row, and turns lists into arrays."""
+    if isinstance(value, dict):
+        return {key: _per_row(each, rows, name) for key, each in value.items()}
+    if is_plain_list(value) and (len(value) == rows or np.isscalar(value[0])):
+        value = np.asarray(value)
+    elif isinstance(value, list | tuple):
+        return type(value)(_per_row(each, rows, name) for each in value)
+    if value is None:
+        return None
+    if not getattr(value, "shape", ()) or value.shape[0] != rows:
+        found = f"shape {value.shape}" if hasattr(value, "shape") else repr(value)
+        raise ValueError(f"`{name}` must have an entry for each of x's {rows:,} rows. Got {found}.")
+    if isinstance(value, np.ndarray) and is_text(value):
+        raise TypeError(
+            f"`{name}` holds strings. Pass the numbers that the network was trained on."
+        )
+    return value
 
 
 def _as_tensor(leaf: Any) -> tf.Tensor | None:
@@ -98,11 +158,11 @@ class Batches:
         self.rows: int | None = None
         if not is_stream(x):
             if not self._preprocesses:
-                arrays.check_batch_axis(model, x)
+                _check_batch_axis(model, x)
             x, y, weight = self.names.arranged(model, (x, y, weight))
-            x, self.rows = arrays.inputs_and_rows(x)
-            y = arrays.per_row(y, self.rows, "y")
-            weight = arrays.per_row(weight, self.rows, "sample_weight")
+            x, self.rows = _inputs_and_rows(x)
+            y = _per_row(y, self.rows, "y")
+            weight = _per_row(weight, self.rows, "sample_weight")
         elif y is not None or weight is not None:
             raise ValueError(
                 "With a data set or a generator, targets and weights come in its batches."

@@ -8,8 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_nnip import _private
-from keras_nnip._backend import backend
-from keras_nnip._backend.interface import Function, Native, Nested
+from keras_nnip._backend import Function, Native, Nested, backend
 from keras_nnip._data.models import heads_of, row_shapes
 from keras_nnip._graph.reading import Signals
 from keras_nnip._graph.subgraph import model_inputs

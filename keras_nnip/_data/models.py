@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_nnip import _private
-from keras_nnip._backend.interface import Nested, T
+from keras_nnip._backend import Nested, T
 from keras_nnip._graph.subgraph import model_inputs
 from keras_nnip._layer.checks import require_keras3
 from keras_nnip._layer.head import SparseGPHead

@@ -9,12 +9,10 @@ import keras
 import narwhals.stable.v2 as nw
 import numpy as np
 import tensorflow as tf
-from keras.tree import pack_sequence_as
 
 from keras_nnip import _private
 from keras_nnip._core import names
 from keras_nnip._data import frames
-from keras_nnip._data.arrays import is_plain_list
 from keras_nnip._data.models import for_output, heads_of, paths_of
 from keras_nnip._graph.origins import frame_columns, input_numbers, input_places
 from keras_nnip._graph.subgraph import model_inputs
@@ -22,6 +20,15 @@ from keras_nnip._private import Batch
 
 # The names of an output's columns or classes.
 Labels = list[Any]
+
+
+def is_plain_list(value: object) -> bool:
+    """Whether it holds numbers or strings, rather than an array for each input or output."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+        if np.isscalar(value):
+            return True
+    return False
 
 
 def _leaves(value: object) -> list[Any]:
@@ -64,9 +71,8 @@ def as_inputs(model: keras.Model, x: object, orders: Mapping[int, list[int]] | N
     if all(tf.is_tensor(leaf) for leaf in leaves):
         return x
     dtypes, orders = _input_dtypes(model, x), orders or {}
-    return pack_sequence_as(
-        x, [_as_input(v, orders.get(i), dtypes.get(i)) for i, v in enumerate(leaves)]
-    )
+    arrays = [_as_input(v, orders.get(i), dtypes.get(i)) for i, v in enumerate(leaves)]
+    return keras.tree.pack_sequence_as(x, arrays)
 
 
 def class_numbers(
@@ -144,10 +150,8 @@ def _output_keys(model: keras.Model, y: object) -> list[str]:
     if count == 1 and len(heads_of(model)) == 1:
         return ["0"]
     keys = ["/".join(map(str, path)) for path in paths_of(y)]
-    outputs, places = (
-        graph and _private.output_structure(graph),
-        pack_sequence_as(y, list(range(count))),
-    )
+    outputs = graph and _private.output_structure(graph)
+    places = keras.tree.pack_sequence_as(y, list(range(count)))
     for number in range(len(graph.outputs) if graph else 0):
         if (place := for_output(model, outputs, number, places, shared=False)) is not None:
             keys[place] = str(number)
@@ -192,7 +196,8 @@ class Names:
         require_plain_rows(*batch)
         x, y, weight = frames.by_name(model, batch[0]), *batch[1:]
         if weights := _leaves(weight):
-            weight = pack_sequence_as(weight, [_target(model, each, None)[0] for each in weights])
+            arrays = [_target(model, each, None)[0] for each in weights]
+            weight = keras.tree.pack_sequence_as(weight, arrays)
         x, y = as_inputs(model, x, self.orders(model, x)), self.as_targets(model, y)
         self.renames = False
         return x, y, weight
@@ -233,7 +238,7 @@ class Names:
                 if value.ndim == 1 and len(leaves) == 1:
                     self._check_hash(found)
         self.targets, self.guessed = self.targets | learnt, self.guessed or bool(learnt)
-        return pack_sequence_as(y, values)
+        return keras.tree.pack_sequence_as(y, values)
 
     def _check_hash(self, classes: list[str]) -> None:
         if self.categories not in (None, zlib.crc32(ascii([classes]).encode())):

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._backend.interface import T
+from keras_nnip._backend import T
 from keras_nnip._core.rows import Rows, require_known
 from keras_nnip._core.sample import SAMPLE_SIZE, Sample, Sampler
 from keras_nnip._data.batches import Batch, Batches

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
-from keras_nnip._backend.interface import Nested
+from keras_nnip._backend import Nested
 from keras_nnip._core.rows import Rows, count_numbers, row_keys
 from keras_nnip._data.batches import Batch
 from keras_nnip._data.calls import TooGeneralError, compiled

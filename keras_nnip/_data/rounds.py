@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._backend.interface import T
+from keras_nnip._backend import T
 from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.sample import LEAST_KINDS, Sample
 

@@ -11,8 +11,7 @@ from shutil import rmtree
 
 import keras
 
-from keras_nnip._backend import backend
-from keras_nnip._backend.interface import T
+from keras_nnip._backend import T, backend
 from keras_nnip._data.rounds import Rounds, first_rows
 
 # When `fit` carries a stream on across epochs, calibration reads a random sample of its batches:

@@ -9,8 +9,7 @@ import keras
 import tensorflow as tf
 
 from keras_nnip import _private
-from keras_nnip._backend import backend
-from keras_nnip._backend.interface import Nested
+from keras_nnip._backend import Nested, backend
 from keras_nnip._data.spool import Spool
 
 
@@ -24,14 +23,9 @@ def is_generator(data: object) -> bool:
 
 
 def is_stream(data: object) -> TypeGuard[Iterable]:
-    kinds = (
-        tf.data.Dataset,
-        tf.distribute.DistributedDataset,
-        keras.utils.PyDataset,
-        Spool,
-        Iterator,
-    )
-    return isinstance(data, kinds) or _is_named(data, "DataLoader", "MapDataset", "IterDataset")
+    kinds = (tf.data.Dataset, tf.distribute.DistributedDataset, keras.utils.PyDataset, Spool)
+    others = ("DataLoader", "MapDataset", "IterDataset")
+    return isinstance(data, kinds) or is_generator(data) or _is_named(data, *others)
 
 
 def length_of(stream: Any) -> tuple[int | None, bool]:

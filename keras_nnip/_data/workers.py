@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._backend.interface import T
+from keras_nnip._backend import T
 from keras_nnip._core.rows import each_column
 from keras_nnip._core.sample import Sample, Sampler, Tally
 from keras_nnip._core.types import Array

@@ -14,12 +14,11 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from keras_nnip import _private
-from keras_nnip._backend.interface import Nested
+from keras_nnip._backend import Nested
 from keras_nnip._core.types import Array
 from keras_nnip._export.special import FROM_BASIC_OPS
 
 Served = Callable[..., dict[str, Array]]
-_PRODUCTS = ("Mul", "MatMul", "BatchMatMulV2")
 
 
 class Program(NamedTuple):
@@ -104,7 +103,8 @@ def _without_zero_factors(function: Served) -> Served:
             if len(fixed) == len(op.inputs):
                 continue
             varying.add(op)
-            if fixed and op.type in _PRODUCTS and op.outputs[0].dtype == tf.float32:
+            is_product = op.type in ("Mul", "MatMul", "BatchMatMulV2")
+            if fixed and is_product and op.outputs[0].dtype == tf.float32:
                 _private.replace_input(op, fixed[0], op.inputs[fixed[0]] + 1e-30)
         return outputs
 

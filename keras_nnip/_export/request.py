@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
-from keras_nnip._backend.interface import Nested
+from keras_nnip._backend import Nested
 from keras_nnip._conformal.groups import group_keys
 from keras_nnip._layer.checks import check_shares
 
@@ -25,10 +25,7 @@ class Request(NamedTuple):
 
 
 def checked_request(
-    levels: Sequence[float],
-    groups: Sequence[int | str] | None,
-    errors: Sequence[float],
-    precisions: Sequence[float],
+    levels: Sequence[float], groups: Any, errors: Sequence[float], precisions: Sequence[float]
 ) -> Request:
     decisions = check_shares("errors", errors, 0.05), check_shares("precisions", precisions, 0.8)
     request = Request(check_shares("levels", levels, 0.9), None, *decisions)

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._backend.interface import Nested
+from keras_nnip._backend import Nested
 from keras_nnip._export.caution import kind_of
 from keras_nnip._export.formats import Program, Served
 from keras_nnip._graph import probe

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keras_nnip._backend.interface import Native
+from keras_nnip._backend import Native
 from keras_nnip._gp.problem import Setup
 from keras_nnip._graph import probe
 from keras_nnip._graph.wiring import Wiring

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from keras_nnip import _private
-from keras_nnip._backend.interface import Native, Nested
+from keras_nnip._backend import Native, Nested
 from keras_nnip._graph import probe
 from keras_nnip._graph.subgraph import Subgraph, inputs_of, output_place
 from keras_nnip._private import Node

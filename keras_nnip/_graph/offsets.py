@@ -11,7 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_nnip._backend.interface import Native
+from keras_nnip._backend import Native
 from keras_nnip._graph import probe
 from keras_nnip._graph.subgraph import Subgraph
 from keras_nnip._graph.tail import Tail

@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import layers
 
 from keras_nnip import _private
-from keras_nnip._backend.interface import Nested
+from keras_nnip._backend import Nested
 from keras_nnip._core.names import columns_of, is_frame
 from keras_nnip._graph.nesting import call_arguments
 from keras_nnip._graph.sources import AFFINE, IN_ORDER, width_of

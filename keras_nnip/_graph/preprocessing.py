@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras.utils import pack_x_y_sample_weight, unpack_x_y_sample_weight
 
 from keras_nnip import _private
-from keras_nnip._backend.interface import Nested
+from keras_nnip._backend import Nested
 from keras_nnip._private import Batch
 
 

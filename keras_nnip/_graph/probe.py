@@ -11,8 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
-from keras_nnip._backend import backend
-from keras_nnip._backend.interface import Native, Nested
+from keras_nnip._backend import Native, Nested, backend
 
 # Makes a batch on demand, since even that may fail, and so must happen inside `quietly`.
 RowMaker = Callable[[], Any]

@@ -11,9 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip import _private
-from keras_nnip._backend import backend
-from keras_nnip._backend.interface import Native
-from keras_nnip._backend.stores import STATE_PREFIX
+from keras_nnip._backend import STATE_PREFIX, Native, backend
 from keras_nnip._core.rows import Query, without_offsets
 from keras_nnip._gp.problem import Network, Setup
 from keras_nnip._graph.sources import are_raw, width_of

@@ -1,24 +1,39 @@
-"""A Dense or convolutional layer, with all that follows it unit by unit."""
+"""A Dense or convolutional layer, with all that follows it unit by unit.
+
+An activation that is not one of Keras' own is told from the numbers that it returns.
+"""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import keras
+import numpy as np
 from keras import activations, layers
+from scipy import special
 
 from keras_nnip import _private
-from keras_nnip._graph import sources
-from keras_nnip._graph.activations import (
-    OTHER,
-    Activation,
-    Function,
-    acts_on_each_position,
-    classify,
-)
+from keras_nnip._backend import Native
+from keras_nnip._graph import probe, sources
 from keras_nnip._graph.nesting import unnest
 from keras_nnip._graph.subgraph import Subgraph, inputs_of, masks_of
 from keras_nnip._private import Node
+
+Transform = Callable[[Native], Native]
+
+
+class Activation(NamedTuple):
+    """What an activation does. `kind` is a likelihood's name, "relu", "linear" or "other".
+
+    It is "linear" if the output could be logits.
+    """
+
+    kind: str
+    exact: bool = False  # the plain softmax or sigmoid, whose input is therefore the logits
+    slope: float | None = None  # of a ReLU, below zero
+
 
 _NO_ACTIVATIONS = (*sources.AFFINE, *sources.NORMALISATIONS)
 _PASS_THROUGH = (*sources.ACTIVATIONS, *_NO_ACTIVATIONS)
@@ -37,13 +52,78 @@ _NAMED = {
 }
 
 
+def _grid(like: keras.KerasTensor) -> np.ndarray:
+    """Rows such as `like`, of eighths from -4 to 4, which every float type holds exactly."""
+    middle, width = [min(size or 3, 3) for size in like.shape[1:-1]], like.shape[-1] or 3
+    return np.random.default_rng(0).integers(-32, 33, [8 + 64 // width, *middle, width]) / 8
+
+
+def _apply(function: Transform, x: np.ndarray, dtype: str) -> np.ndarray:
+    """`function(x)` as `[rows and positions, width]`; all NaN if it fails or changes the size."""
+    dtype = dtype if "float" in dtype else "float32"
+    found = probe.quietly(lambda: function(keras.ops.convert_to_tensor(x, dtype)))
+    fits = found is not None and found.size == x.size and found.dtype.kind not in "OSU"
+    values = found.astype(float) if fits else np.full(x.shape, np.nan)
+    return values.reshape(-1, x.shape[-1])
+
+
+def _acts_on_each_position(function: Transform, like: keras.KerasTensor) -> bool:
+    """Whether the function treats each row, and each step or pixel, apart from the others."""
+    x = np.abs(_grid(like)) + 1 / 8
+    apart = x.reshape(-1, *(x.ndim - 2) * [1], x.shape[-1])
+    half = len(apart) // 2
+    together, alone = _apply(function, x, like.dtype), _apply(function, apart[:half], like.dtype)
+    close = np.allclose(together[:half], alone, rtol=1e-2, atol=1e-4, equal_nan=True)
+    return close and bool(np.isfinite(alone).any())
+
+
+def _is_affine(x: np.ndarray, y: np.ndarray, tolerance: float) -> bool:
+    """Whether each column of `y` is `a x + b` with `a` not 0."""
+    x, y = x - x.mean(0), y - y.mean(0)
+    fitted = x * (x * y).sum(0) / (x * x).sum(0)
+    return bool((np.abs(y - fitted).max(0) < tolerance * np.abs(fitted).max(0)).all())
+
+
+def _classify(function: Transform, like: keras.KerasTensor, half_precision: bool) -> Activation:
+    """What `function` does to tensors such as `like`."""
+    tolerance = 5e-2 if half_precision else 1e-4
+    grid = _grid(like)
+    x, y = grid.reshape(-1, grid.shape[-1]), _apply(function, grid, like.dtype)
+
+    def equals(expected: np.ndarray, found: np.ndarray = y) -> bool:
+        return np.allclose(found, expected, rtol=tolerance, atol=0)
+
+    with np.errstate(all="ignore"):
+        if x.shape[1] > 1 and (y > 0).all() and equals(np.ones(1), y.sum(1)):
+            return Activation("categorical", equals(special.softmax(x, 1)))
+        if x.shape[1] > 1 and equals(np.ones(1), np.exp(y).sum(1)):
+            return Activation("linear")  # log-probabilities are logits
+        if equals(special.expit(x)):
+            return Activation("bernoulli", exact=True)
+        # A scaled sigmoid is tried near 0, where even a steep one has not yet rounded to 1.
+        if _is_affine(x, special.logit(_apply(function, grid / 4, like.dtype)), tolerance / 2):
+            far = _apply(function, 16 * grid, like.dtype)
+            if ((far >= 0) & (far <= 1)).all():
+                return Activation("bernoulli")
+        # A cap, as in ReLU6, shows only far out.
+        stretch = 2.0**5 if half_precision else 2.0**20
+        far = _apply(function, stretch * grid, like.dtype)
+        if _is_affine(x, y, tolerance) and _is_affine(x, far, tolerance):
+            return Activation("linear")
+        slope = float(np.median(y[x < 0] / x[x < 0]))
+        relu = np.where(x > 0, x, slope * x)
+        if equals(relu) and equals(stretch * relu, far):
+            return Activation("relu", slope=round(slope, 7) + 0.0)
+    return Activation("other")
+
+
 def inner_layer(node: Node | None) -> keras.Operation:
     """The node's layer or op, taken out of any TimeDistributed; None if there is no node."""
     layer = getattr(node, "operation", None)
     return layer.layer if isinstance(layer, layers.TimeDistributed) else layer
 
 
-def _by_name(function: Function | None) -> Activation | None:
+def _by_name(function: Transform | None) -> Activation | None:
     """Recognises Keras' own activations without probing, so that their slopes are not rounded."""
     if not isinstance(function, keras.Layer):
         return next((known for named, known in _NAMED.items() if named is function), None)
@@ -86,8 +166,19 @@ def _through_any_activation(output: keras.KerasTensor) -> Subgraph | None:
     fits = start.shape[-1:] == (width,) and keeps_positions(start.shape, output.shape)
     if len(tail.sources) > 1 or not found or not fits:
         return None
-    mixes = not acts_on_each_position(lambda x: tail.run([x], [output], False)[0], start)
+    mixes = not _acts_on_each_position(lambda x: tail.run([x], [output], False)[0], start)
     return None if mixes else tail
+
+
+def before_link(output: keras.KerasTensor, link: str) -> keras.KerasTensor | None:
+    """The input of the last step, if that is the plain softmax or sigmoid, as a layer or an op."""
+    node = _private.producer(output)
+    given = inputs_of(node)
+    if len(given) != 1 or given[0].shape != output.shape:
+        return None
+    step = Subgraph(given, [node])
+    found = _classify(lambda x: step.run([x], [output], False)[0], given[0], "16" in output.dtype)
+    return given[0] if found.exact and found.kind == link else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,7 +217,7 @@ class Stage:
         in_place = keeps_positions(inputs_of(self.node)[0].shape, self.output.shape)
         return in_place and getattr(self.layer, "data_format", None) != "channels_first"
 
-    def _function(self, node: Node) -> Function | None:
+    def _function(self, node: Node) -> Transform | None:
         """What may be an activation at this node: the first layer's own, or a later layer."""
         layer = inner_layer(node)
         own = getattr(layer, "activation", activations.linear)
@@ -148,18 +239,18 @@ class Stage:
         end = last.outputs[0]
         span = Subgraph.through(self.nodes[max(self.nodes.index(first), 1) :], end)
         if len(span.sources) > 1:
-            return OTHER
+            return Activation("other")
         own = self._function(first) if first is self.node else None
         fused = activations.linear if own is None else own
         dtypes = {t.dtype for t in [*span.sources, *(node.outputs[0] for node in span.nodes)]}
-        found = classify(
+        found = _classify(
             lambda x: span.run([fused(x)], [end], False)[0],
             span.sources[0],
             half_precision=bool(dtypes & {"float16", "bfloat16"}),
         )
         # Training may turn it into another function, though one of the same kind.
         if span.weights or getattr(fused, "weights", []):
-            return OTHER if found.kind == "relu" else Activation(found.kind)
+            return Activation("other") if found.kind == "relu" else Activation(found.kind)
         return found
 
     @cached_property

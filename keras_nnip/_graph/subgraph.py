@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import keras
 
 from keras_nnip import _private
-from keras_nnip._backend.interface import Native
+from keras_nnip._backend import Native
 from keras_nnip._private import Node
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from keras import layers, ops
 
 from keras_nnip import _private
-from keras_nnip._backend.interface import Native
+from keras_nnip._backend import Native
 from keras_nnip._graph import probe
 from keras_nnip._graph.nesting import unnest, with_distinct_names
 from keras_nnip._graph.sources import READOUTS

@@ -11,15 +11,13 @@ import tensorflow as tf
 from keras import layers, ops
 
 from keras_nnip import _private
-from keras_nnip._backend import backend
-from keras_nnip._backend.interface import Native, Nested
+from keras_nnip._backend import Native, Nested, backend
 from keras_nnip._core.devices import on_cpu
 from keras_nnip._format.migrations import ADOPT_BY_NAME
 from keras_nnip._gp.categories import Slot
 from keras_nnip._graph import sources
-from keras_nnip._graph.activations import classify
 from keras_nnip._graph.offsets import LogitShift, Offsets
-from keras_nnip._graph.stage import Stage
+from keras_nnip._graph.stage import Stage, before_link
 from keras_nnip._graph.subgraph import Subgraph, inputs_of
 from keras_nnip._graph.tail import Tail, Term
 from keras_nnip._private import Node
@@ -177,17 +175,6 @@ def _adopts_unasked(stage: Stage, likelihood: str | None, by_name: bool) -> bool
     return not by_name and (stage.linear or stage.has_softmax)
 
 
-def _before_link(output: keras.KerasTensor, link: str) -> keras.KerasTensor | None:
-    """The input of the last step, if that is the plain softmax or sigmoid, as a layer or an op."""
-    node = _private.producer(output)
-    given = inputs_of(node)
-    if len(given) != 1 or given[0].shape != output.shape:
-        return None
-    step = Subgraph(given, [node])
-    found = classify(lambda x: step.run([x], [output], False)[0], given[0], "16" in output.dtype)
-    return given[0] if found.exact and found.kind == link else None
-
-
 def _hidden_stage(units: list[Term], method: str) -> Stage:
     hidden = Stage.ending_at(units[0][0], open_nested=False)
     several = len(keras.tree.flatten(units)) > 1
@@ -248,7 +235,7 @@ def wire(
     else:
         graph = sources.back_to(ends, inputs_of(hidden.node)[:1])
     shift = None
-    if link and tail.untrained and (before := _before_link(output, link)) is not None:
+    if link and tail.untrained and (before := before_link(output, link)) is not None:
         shift = LogitShift.of(before, graph)
     return Wiring(
         output=output,
