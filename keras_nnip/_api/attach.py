@@ -1,4 +1,4 @@
-"""`attach`."""
+"""`attach`: puts heads on a trained model."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -33,7 +33,7 @@ def _graph_of(model: keras.Model) -> keras.Model:
     return graph
 
 
-def _outputs_of(model: keras.Model, graph: keras.Model) -> tuple[Any, list[str]]:
+def _outputs_of(model: keras.Model, graph: keras.Model) -> tuple[object, list[str]]:
     """Symbolic outputs that equal the model's, and their names."""
     inputs, structure = _private.input_structure(graph), _private.output_structure(graph)
     traced, gap = traced_call(model, inputs), float("inf")
@@ -46,8 +46,8 @@ def _outputs_of(model: keras.Model, graph: keras.Model) -> tuple[Any, list[str]]
     raise changed_predictions(model, gap)
 
 
-def _by_position(given: Any, names: Sequence[str]) -> Any:
-    """A `compile` argument that names output layers, whose place the heads now take."""
+def _by_position(given: object, names: Sequence[str]) -> object:
+    """A `compile` argument as a list, if it names output layers that heads now follow."""
     return [given.get(name) for name in names] if isinstance(given, Mapping) else given
 
 
@@ -69,7 +69,7 @@ def _rebuilt(optimizer: keras.Optimizer) -> keras.Optimizer:
 
 
 def _fresh(optimizer: keras.Optimizer) -> keras.Optimizer:
-    """One with the same settings, and none of the state."""
+    """An optimiser with the same settings, and none of the state."""
     try:
         return _rebuilt(optimizer)
     except (NotImplementedError, TypeError, ValueError) as error:
@@ -103,7 +103,9 @@ def _with_last_axis(output: keras.KerasTensor, name: str) -> keras.KerasTensor:
     return output
 
 
-def _checked_columns(columns: Any, width: int, name: str) -> tuple[int, ...] | None:
+def _checked_columns(
+    columns: int | Sequence[int] | None, width: int, name: str
+) -> tuple[int, ...] | None:
     if columns is None:
         return None
     given = np.atleast_1d(columns)
@@ -115,6 +117,19 @@ def _checked_columns(columns: Any, width: int, name: str) -> tuple[int, ...] | N
         f"`columns` must be an integer from 0 to {width - 1}, or a list of different ones, since "
         f"the output {name!r} has {width} columns. Got {columns!r}."
     )
+
+
+def _places(outputs: str | Sequence[str] | None, structure: object, names: list[str]) -> list[int]:
+    """The places of the outputs that the user has chosen, by layer name or dict key."""
+    labels = [
+        {name, *(key for key in path if isinstance(key, str))}
+        for name, path in zip(names, paths_of(structure), strict=True)
+    ]
+    known = set().union(*labels)
+    wanted = known if outputs is None else {outputs} if isinstance(outputs, str) else set(outputs)
+    if not wanted or wanted - known:
+        raise ValueError(f"`outputs` must name some of {sorted(known)}. Got {outputs!r}.")
+    return [place for place, label in enumerate(labels) if label & wanted]
 
 
 def attach(
@@ -148,43 +163,28 @@ def attach(
     if head_args.get("units") is not None or head_args.get("hidden") is not None:
         raise ValueError("attach adopts the model's own read-out. Leave out `units` and `hidden`.")
     with backend.undisturbed(model):
-        return _attached(model, graph, outputs, columns, head_args)
-
-
-def _attached(
-    model: keras.Model, graph: keras.Model, outputs: Any, columns: Any, head_args: dict[str, Any]
-) -> keras.Model:
-    structure, names = _outputs_of(model, graph)
-    paths, tensors = paths_of(structure), keras.tree.flatten(structure)
-    labels = [
-        {name, *(key for key in path if isinstance(key, str))}
-        for name, path in zip(names, paths, strict=True)
-    ]
-    known = set().union(*labels)
-    wanted = known if outputs is None else {outputs} if isinstance(outputs, str) else set(outputs)
-    if not wanted or wanted - known:
-        raise ValueError(f"`outputs` must name some of {sorted(known)}. Got {outputs!r}.")
-    results = list(tensors)
-    for place in (place for place, label in enumerate(labels) if label & wanted):
-        arguments = {"name": distinct(names)[place] + HEAD_SUFFIX, **head_args}
-        wiring = wire(_with_last_axis(tensors[place], names[place]), "full", None, adopt=True)
-        width = wiring.output.shape[-1]
-        if columns is not None:
-            arguments["likelihood"] = arguments.get("likelihood") or "gaussian"
-        elif len(tensors) == 1 and not arguments.get("likelihood") and wiring.linear:
-            arguments["likelihood"] = LossKind.of(getattr(model, "loss", None), width).settled
-        head = SparseGPHead(**arguments)
-        head._adopt, head._columns = True, _checked_columns(columns, width, names[place])
-        results[place] = head(wiring.output)
-    new_outputs = keras.tree.pack_sequence_as(structure, results)
-    preprocessor = preprocessor_of(model)
-    kind = keras.Model if preprocessor is None else PreprocessingModel
-    new = kind(_private.input_structure(graph), new_outputs, name=model.name + HEAD_SUFFIX)
-    if preprocessor is not None:
-        new.preprocessor = preprocessor
-    if len(names) > 1:
-        # Targets keyed by the old names still find their outputs.
-        new.output_names = names
-    if getattr(model, "compiled", False) and columns is None:
-        _compile_like(new, model, names)
+        structure, names = _outputs_of(model, graph)
+        tensors = list(keras.tree.flatten(structure))
+        for place in _places(outputs, structure, names):
+            arguments = {"name": distinct(names)[place] + HEAD_SUFFIX, **head_args}
+            wiring = wire(_with_last_axis(tensors[place], names[place]), "full", None, adopt=True)
+            width = wiring.output.shape[-1]
+            if columns is not None:
+                arguments["likelihood"] = arguments.get("likelihood") or "gaussian"
+            elif len(tensors) == 1 and not arguments.get("likelihood") and wiring.linear:
+                arguments["likelihood"] = LossKind.of(getattr(model, "loss", None), width).settled
+            head = SparseGPHead(**arguments)
+            head._adopt, head._columns = True, _checked_columns(columns, width, names[place])
+            tensors[place] = head(wiring.output)
+        new_outputs = keras.tree.pack_sequence_as(structure, tensors)
+        preprocessor = preprocessor_of(model)
+        kind = keras.Model if preprocessor is None else PreprocessingModel
+        new = kind(_private.input_structure(graph), new_outputs, name=model.name + HEAD_SUFFIX)
+        if preprocessor is not None:
+            new.preprocessor = preprocessor
+        if len(names) > 1:
+            # Targets keyed by the old names still find their outputs.
+            new.output_names = names
+        if getattr(model, "compiled", False) and columns is None:
+            _compile_like(new, model, names)
     return new

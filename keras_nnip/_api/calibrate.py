@@ -21,14 +21,14 @@ from keras_nnip._layer.state import commit
 from keras_nnip._layer.status import Status
 
 
-def _unpack(validation_data: Any) -> Batch:
+def _unpack(validation_data: object) -> Batch:
     if isinstance(validation_data, list | tuple):
         return keras.utils.unpack_x_y_sample_weight(validation_data)
     return validation_data, None, None
 
 
-def _names_to_keep(model: keras.Model, x: Any) -> Names:
-    """The last calibration's still tell how the network reads a frame, unless it has changed.
+def _names_to_keep(model: keras.Model, x: object) -> Names:
+    """The last calibration's column names, which hold while the network is unchanged.
 
     Columns with other names start afresh, since calibrating is the way to rename them.
     """
@@ -52,7 +52,7 @@ def calibrate(
     x: Any = None,
     y: Any = None,
     *,
-    validation_data: Any = None,
+    validation_data: object = None,
     sample_weight: Any = None,
     batch_size: int | None = None,
     steps: int | None = None,

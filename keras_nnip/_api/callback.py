@@ -39,11 +39,13 @@ def _figures(report: Report) -> dict[str, float]:
 
 
 class _AtEnd(keras.callbacks.Callback):
+    """Runs `action` when training ends, at its own place among the callbacks."""
+
     def __init__(self, action: Callable[[], None]) -> None:
         super().__init__()
         self.action = action
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: object = None) -> None:
         self.action()
 
 
@@ -65,13 +67,13 @@ class UncertaintyCallback(keras.callbacks.Callback):
     def __init__(self, *, every: int | None = None) -> None:
         super().__init__()
         self._every = check_count("every", every)
-        self._fit: Any = None
+        self._fit: Any = None  # the `RunningFit`, while there is one
         self._epochs = 0
         self._history: dict[int, dict[str, float]] = {}
         self._names = Names()
         self._backups: list[keras.callbacks.Callback] = []
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: object = None) -> None:
         forget_traces(self.model)
         fit = _private.running_fit(self.model)
         if fit is None:
@@ -100,24 +102,21 @@ class UncertaintyCallback(keras.callbacks.Callback):
         self._backups = [c for c in listed if isinstance(c, keras.callbacks.BackupAndRestore)]
         listed[:] = [each for each in listed if each not in self._backups]
 
-    def on_test_begin(self, logs: Any = None) -> None:
+    def on_test_begin(self, logs: object = None) -> None:
         fit = self._fit
-        if (
-            fit
-            and fit.validation
-            and is_generator(fit.validation[0])
-            and _private.running_fit(self.model)
-        ):
+        from_generator = fit and fit.validation and is_generator(fit.validation[0])
+        if from_generator and _private.running_fit(self.model):
             spool = Spool(fit.validation_steps)
             spooled = self._spooled(_private.validation_iterator(self.model), spool)
             self._fit = fit._replace(validation=spooled)
 
     @staticmethod
-    def _spooled(epoch_iterator: Any, spool: Spool) -> tuple[Spool, None, None]:
+    def _spooled(epoch_iterator: object, spool: Spool) -> tuple[Spool, None, None]:
+        """Records a generator's batches as Keras reads them, and returns them as data."""
         _private.watch_generator(epoch_iterator, spool.record)
         return spool, None, None
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: object = None) -> None:
         self._epochs += 1
         if self._every and (epoch + 1) % self._every == 0:
             self._calibrate()
@@ -137,14 +136,17 @@ class UncertaintyCallback(keras.callbacks.Callback):
         return found
 
     def _calibrate(self) -> bool:
-        """Whether it has worked. An error here would end the user's program, and its training."""
+        """Calibrates, and returns whether that worked.
+
+        It only warns of a failure, since an error here would end the user's program and its
+        training.
+        """
         verbose = self.params.get("verbose", 0)
         try:
             with together(self.model) as workers, backend.undisturbed(self.model):
                 data, shown = self._batches(), 1 if verbose == "auto" else verbose
-                calibration.run(
-                    self.model, workers, data["training"], data.get("validation"), shown
-                )
+                training, validation = data["training"], data.get("validation")
+                calibration.run(self.model, workers, training, validation, shown)
         except Warning:
             raise
         except Exception as error:

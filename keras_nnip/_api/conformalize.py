@@ -1,21 +1,23 @@
-"""`conformalize`."""
+"""`conformalize`: scores held-out rows, and stores the scores' quantiles in each head."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
-from keras_nnip._api.outcomes import Grouping, outcomes, slim
+from keras_nnip._api.outcomes import Grouping, outcomes
 from keras_nnip._api.weighting import checked_weights, learnt_weights
 from keras_nnip._conformal import fit
-from keras_nnip._conformal.fit import HeldOut, Totals
+from keras_nnip._conformal.fit import HeldOut, Totals, Values, entries_at
 from keras_nnip._conformal.groups import KEY_LIMIT
 from keras_nnip._conformal.guarantees import MOST_GROUPS, in_force
 from keras_nnip._conformal.histogram import Histogram
 from keras_nnip._conformal.strata import Strata
-from keras_nnip._core.rows import Rows, row_keys
-from keras_nnip._data.batches import Batches
+from keras_nnip._core.rows import row_keys
 from keras_nnip._data.models import by_head, ready_heads
 from keras_nnip._data.new_rows import new_rows
 from keras_nnip._data.reader import Labelled
@@ -26,7 +28,8 @@ from keras_nnip._layer.report import make_report
 from keras_nnip._novelty.seen import SeenRows
 
 
-def _measure(labelled: Labelled) -> tuple[Rows, dict[str, tf.Tensor]]:
+def _measure(labelled: Labelled) -> dict[str, tf.Tensor]:
+    """Each row's novelty and hashes; and if it has a target, its nonconformity score."""
     view, rows, dist = labelled.head._view, labelled.rows, labelled.distribution()
     unlabelled = row_keys(rows.inputs, rows.target[:, :0], view.wiring.raw)
     found = {"novelty": dist.novelty()[:, 0], "key": rows.key, "input key": unlabelled}
@@ -34,38 +37,39 @@ def _measure(labelled: Labelled) -> tuple[Rows, dict[str, tf.Tensor]]:
         found |= fit.held_out(dist._likelihood, view.outputs).measure(dist, labelled.given)
         floor = rows.target[:, :0] if rows.floor is None else rows.floor
         found |= {"known": ~tf.math.is_nan(rows.target), "censored": tf.math.is_finite(floor)}
-    return slim(rows), found
+    return found
 
 
-def _gathered(
-    model: keras.Model,
-    batches: Batches,
+def _scored(
+    chunks: Iterator[tuple[SparseGPHead, np.ndarray, Values]],
     strata: dict[SparseGPHead, Strata],
-    lengths: dict[str, int],
-    workers: Workers,
     seen: dict[SparseGPHead, SeenRows],
+    workers: Workers,
 ) -> dict[SparseGPHead, HeldOut]:
-    """One pass: each head's scores, less the rows of weight 0 and those of any known leak."""
-    held_out = {
-        head: fit.held_out(head._setup().likelihood, head._view.outputs)(
-            head._view.outputs, strata[head], head._state.blocks()
-        )
-        for head in seen
-    }
-    for head, (values, row, _, _) in outcomes(model, batches, lengths, _measure):
+    """Each head's scores from one pass, less the rows of weight 0 and those of any known leak."""
+    held_out = {}
+    for head, own in strata.items():
+        kind = fit.held_out(head._setup().likelihood, head._view.outputs)
+        held_out[head] = kind(head._view.outputs, own, head._state.blocks())
+    for head, row, values in chunks:
         counted = strata[head].weight(row) > 0
         keys = values["key"][counted], values["input key"][counted]
         seen[head].add(*keys, "score" in values)
         if len(kept := np.flatnonzero(counted)[seen[head].kept(row[counted], *keys)]):
-            held_out[head].add(row[kept], {name: value[kept] for name, value in values.items()})
+            held_out[head].add(row[kept], entries_at(values, kept))
     for each in held_out.values():
-        each.totals = Totals(*map(np.asarray, workers.total(each.totals)))
+        each.totals = Totals._make(map(np.asarray, workers.total(each.totals)))
         for histogram in each.histograms.values():
             _pool(histogram, workers)
     return held_out
 
 
+def _seen_rows(head: SparseGPHead) -> SeenRows:
+    return SeenRows(head._state.blocks()["reference"], not head._setup().likelihood.takes_logits)
+
+
 def _grouped(grouping: Grouping | None, workers: Workers) -> Strata:
+    """The strata of rows with equal weights, in the user's groups if there are any."""
     keys, known = grouping or (np.zeros(0), np.zeros(0))
     if len(known) > MOST_GROUPS:
         raise ValueError(
@@ -79,6 +83,7 @@ def _grouped(grouping: Grouping | None, workers: Workers) -> Strata:
 
 
 def _weighted(strata: Strata, weights: np.ndarray, learnt: bool, workers: Workers) -> Strata:
+    """The same strata with these weights, and each group's largest over all workers."""
     groups = 0 * weights if strata.groups is None else strata.groups[: len(weights)]
     pooled, groups = workers.pooled(np.c_[weights[: len(groups)], groups])[0].T
     largest = np.zeros(1 + len(strata.sizes))
@@ -91,6 +96,7 @@ def _weighted(strata: Strata, weights: np.ndarray, learnt: bool, workers: Worker
 
 
 def _pool(histogram: Histogram, workers: Workers) -> None:
+    """Gives the histogram all workers' scores."""
     # A last entry of weight 0 carries each worker's stride.
     own = map(np.append, histogram.contents(), (histogram.stride, 0, 0))
     keys, weights, counts = map(np.asarray, workers.concatenated(list(map(tf.constant, own))))
@@ -103,8 +109,8 @@ def conformalize(
     x: Any,
     y: Any = None,
     *,
-    groups: Any = None,
-    weights: Any = None,
+    groups: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
     population: Any = None,
     batch_size: int | None = None,
     steps: int | None = None,
@@ -144,24 +150,18 @@ def conformalize(
         # A generator is kept, since a leak or a population takes a second pass.
         batches = new_rows(model, (x, y, None), batch_size, steps, beside=beside, once=False)
         grouping = Grouping.of(groups, batches.rows, workers)
-        lengths = {"groups": len(grouping.keys)} if grouping else {}
-        strata, found = dict.fromkeys(heads, _grouped(grouping, workers)), {}
-        if weights is not None:
-            found = dict.fromkeys(heads, checked_weights(weights, batches.rows))
-            lengths["weights"] = len(found[heads[0]])
-        elif population is not None:
+        strata = dict.fromkeys(heads, _grouped(grouping, workers))
+        given = None if weights is None else checked_weights(weights, batches.rows)
+        found = {} if given is None else dict.fromkeys(heads, given)
+        if population is not None:
             # `steps` are for x, and for a population only if that may be endless.
             steps = steps if is_stream(population) and length_of(population)[0] is None else None
             others = new_rows(model, (population, None, None), batch_size, steps, labelled=False)
             found = learnt_weights(model, x, batches, others, workers)
         strata |= {h: _weighted(strata[h], w, weights is None, workers) for h, w in found.items()}
-        seen = {
-            head: SeenRows(
-                head._state.blocks()["reference"], not head._setup().likelihood.takes_logits
-            )
-            for head in heads
-        }
-        held_out = _gathered(model, batches, strata, lengths, workers, seen)
+        one_pass = partial(outcomes, model, batches, _measure, grouping, given)
+        seen = {head: _seen_rows(head) for head in heads}
+        held_out = _scored(one_pass(), strata, seen, workers)
         if (y is not None or groups is not None) and not any(e.labelled for e in held_out.values()):
             raise ValueError(
                 "No head has targets, so there is nothing to guarantee but `p_value`, which has no "
@@ -171,7 +171,7 @@ def conformalize(
         for each_seen in seen.values():
             each_seen.counts = np.asarray(workers.total(each_seen.counts))
         if leaks := {head: held_out[head].totals.rows for head in heads if seen[head].has_leak()}:
-            held_out = _gathered(model, batches, strata, lengths, workers, seen)
+            held_out = _scored(one_pass(), strata, seen, workers)  # now without the leaked rows
             warnings += [seen[h].warning(held_out[h].totals.rows, n) for h, n in leaks.items()]
         for head, each in held_out.items():
             blocks, messages = each.blocks()

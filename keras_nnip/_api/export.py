@@ -1,4 +1,4 @@
-"""`export`."""
+"""`export`: writes a serving artifact, and checks it against the model."""
 
 import os
 import tempfile
@@ -37,7 +37,7 @@ from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._warnings import warn
 
 _NOTICEABLE_ERROR = 0.02
-_WRITERS: dict[str, Callable[[Program, str], Any]] = {
+_WRITERS: dict[str, Callable[[Program, str], Callable[[], Served] | None]] = {
     "tf_saved_model": formats.saved_model,
     "litert": formats.litert,
     "onnx": onnx.write,
@@ -52,7 +52,7 @@ def _function(model: keras.Model, request: Request, format: str | None) -> Serve
     """What an artifact of that format computes; with None, what the live model does."""
 
     @tf.autograph.experimental.do_not_convert
-    def serve(inputs: Any, group: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
+    def serve(inputs: object, group: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
         outputs = model(inputs, training=False)
         unchecked = caution.unchecked_inputs(inputs)
 
@@ -89,15 +89,8 @@ def _not_exported(format: str, reason: str) -> ValueError:
     )
 
 
-def _warn_of_float32(model: keras.Model, wider: list[str]) -> None:
-    if _float32_error(model) > _NOTICEABLE_ERROR or wider:
-        warn(
-            "LiteRT has only float32, in which this GP is too sure for its error bars to be exact, "
-            "so they err on the wide side. Export another format if they are too wide."
-        )
-
-
-def _warn_of_strangers(heads: list[SparseGPHead], groups: Any) -> None:
+def _warn_of_strangers(heads: list[SparseGPHead], groups: Sequence[int | str]) -> None:
+    """Warns of labels that no head has a guarantee or a tracked factor for."""
     keys = group_keys(groups).numpy()
     known = np.any([have_own(head._state.blocks(), keys) for head in heads], 0)
     if strangers := np.asarray(groups, object)[~known].tolist():
@@ -116,7 +109,7 @@ def _write(
     expected: list[np.ndarray] | None,
     model: keras.Model,
 ) -> None:
-    """On TensorFlow's backend. `expected` is what the network gave on its own."""
+    """Writes the draft and tests it, on TensorFlow. `expected` is from the user's own backend."""
     ready_heads(model)
     if trial.predicts_otherwise(model, arguments[0], expected):
         raise ValueError(
@@ -145,8 +138,11 @@ def _write(
         )
     if wrong:
         raise _not_exported(format, f"it differs from the model in {', '.join(wrong)}.")
-    if format == "litert":
-        _warn_of_float32(model, list(differing))
+    if format == "litert" and (differing or _float32_error(model) > _NOTICEABLE_ERROR):
+        warn(
+            "LiteRT has only float32, in which this GP is too sure for its error bars to be exact, "
+            "so they err on the wide side. Export another format if they are too wide."
+        )
 
 
 def export(
@@ -154,7 +150,7 @@ def export(
     path: str | os.PathLike[str],
     format: str = "tf_saved_model",
     *,
-    input_signature: Any = None,
+    input_signature: object = None,
     levels: Sequence[float] = (),
     groups: Sequence[int | str] | None = None,
     errors: Sequence[float] = (),

@@ -1,4 +1,4 @@
-"""`joint`."""
+"""`joint`: one Normal over many rows together."""
 
 import math
 from typing import Any
@@ -28,15 +28,16 @@ def _triangular(factor: tf.Tensor) -> tf.linalg.LinearOperator:
 
 
 class JointNormal(tfp.distributions.MultivariateNormalLinearOperator):
-    """Its event is the rows, so targets as `fit` takes them have their axes the other way round."""
+    """A Normal whose event is the rows. It also takes targets as `fit` does, rows first."""
 
-    def __getitem__(self, index: Any) -> "JointNormal":
+    def __getitem__(self, index: object) -> "JointNormal":
         if not has_arrays(index):
             return super().__getitem__(index)
         factor = take(self.scale.to_dense(), index, 2)
         return JointNormal(take(self.loc, index, 1), _triangular(factor))
 
     def _events(self, y: tf.Tensor) -> tf.Tensor:
+        """`y` with the rows on its last axis, whichever way round it came."""
         y, (*outputs, rows) = tf.cast(y, self.dtype), self.loc.shape
         width, last = math.prod(outputs), y.shape[-1:]
         if y.shape == [rows, rows] == [width, rows] and rows > 1:
@@ -55,10 +56,10 @@ class JointNormal(tfp.distributions.MultivariateNormalLinearOperator):
             )
         return y
 
-    def _log_prob(self, y: tf.Tensor, **kwargs: Any) -> tf.Tensor:
+    def _log_prob(self, y: tf.Tensor, **kwargs: object) -> tf.Tensor:
         return super()._log_prob(self._events(y), **kwargs)
 
-    def _prob(self, y: tf.Tensor, **kwargs: Any) -> tf.Tensor:
+    def _prob(self, y: tf.Tensor, **kwargs: object) -> tf.Tensor:
         return tf.exp(self._log_prob(y, **kwargs))
 
 
@@ -67,7 +68,9 @@ def _check_size(rows: int, head: SparseGPHead) -> None:
     require_memory(needed, f"The joint distribution of {rows:,} rows", "Pass fewer rows.")
 
 
-def _distribution(head: SparseGPHead, queries: list[Query], centre_on_gp: bool, noise: bool) -> Any:
+def _distribution(
+    head: SparseGPHead, queries: list[Query], centre_on_gp: bool, noise: bool
+) -> JointNormal:
     setup = head._setup()
     if centre_on_gp and (setup.likelihood.takes_logits or not head._state.stamp().rows):
         raise ValueError(

@@ -1,8 +1,8 @@
-"""`predict`."""
+"""`predict`: a model's distributions for any amount of data, in compiled batches."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -28,14 +28,19 @@ from keras_nnip._layer.status import Freshness, Status
 
 # Beyond so many numbers of features, further batches compute all their parts at once.
 _MOST_HELD = 2**28
+# By an output's place and its head's: the mean, the mask and the rows of a head whose parts are
+# computed later, or None if the graph has computed them.
+_Deferred: TypeAlias = dict[tuple[int, int], tuple[tf.Tensor, tf.Tensor | None, Query] | None]
 
 
 def as_ready(
-    outputs: Any, serving: Serving | None = None, states: Mapping[Freshness, Snapshot] | None = None
+    outputs: object,
+    serving: Serving | None = None,
+    states: Mapping[Freshness, Snapshot] | None = None,
 ) -> Any:
     """A model's outputs, for heads that are known to be ready and so need not check."""
 
-    def again(output: Any) -> Any:
+    def again(output: object) -> object:
         call = evaluation_of(output)
         if call is None:
             return output
@@ -53,15 +58,13 @@ def _given(heads: list[SparseGPHead], vectors: Sequence[Vectors]) -> dict[Freshn
     return states
 
 
-def _deferred(
-    outputs: Any, heads: list[SparseGPHead], xla: bool
-) -> tuple[Any, dict[tuple[int, int], Any]]:
-    """What heads with steps or pixels have read, by their outputs' places and their own; or None.
+def _deferred(outputs: object, heads: list[SparseGPHead], xla: bool) -> tuple[object, _Deferred]:
+    """The outputs with plain tensors for heads that have steps or pixels, and what those read.
 
     A distribution that leaves a graph computes all its parts. For each pixel, they cost many times
     the network, and most callers want only one.
     """
-    flat, readings = keras.tree.flatten(outputs), dict[tuple[int, int], Any]()
+    flat, readings = keras.tree.flatten(outputs), _Deferred()
     for place, call in enumerate(map(evaluation_of, flat)):
         if call:
             reading, head = call.reading, [h._freshness for h in heads].index(call.freshness)
@@ -73,9 +76,9 @@ def _deferred(
 
 
 def _resumed(
-    outputs: Any, readings: dict[tuple[int, int], Any], states: list[tuple[Freshness, Snapshot]]
-) -> Any:
-    """The distributions, each with the rest of its head's state."""
+    outputs: object, readings: _Deferred, states: list[tuple[Freshness, Snapshot]]
+) -> object:
+    """Undoes `_deferred`, and gives each distribution the rest of its head's state."""
     flat = keras.tree.flatten(outputs)
     for (place, index), read in readings.items():
         freshness, state = states[index]
@@ -108,12 +111,12 @@ def predict(
     states = [(head._freshness, head._state.now()) for head in heads]
     blocks = [{b: s.vectors[b] for b in ROW_BLOCKS if b in s.vectors} for _, s in states]
 
-    def function(outputs: Any, *vectors: Vectors) -> tuple[Any, dict[tuple[int, int], Any]]:
+    def function(outputs: object, *vectors: Vectors) -> tuple[object, _Deferred]:
         return _deferred(as_ready(outputs, states=_given(heads, vectors)), heads, xla)
 
     compiled = kept(model, "predict", lambda: calls.in_batches(model, function, xla))
     batches = new_rows(model, (x, None, None), batch_size, steps, labelled=False)
-    parts, held = list[Any](), 0
+    parts, held = list[object](), 0
     for outputs, readings in compiled((inputs for inputs, _, _ in batches), *blocks):
         held += (count := count_numbers(readings))
         if count or not parts:

@@ -1,4 +1,4 @@
-"""`suggest`."""
+"""`suggest`: which rows to label next."""
 
 from typing import Any, NamedTuple
 
@@ -20,8 +20,8 @@ _POOL_PER_PICK = 4
 _MOST_NUMBERS = 2**24  # in a chunk of candidates
 
 
-def _variances(head: SparseGPHead, rows: Rows) -> np.ndarray:
-    """`[2, N]`: epistemic and noise, summed over the outputs, each in units of its target's.
+def _epistemic_and_noise(head: SparseGPHead, rows: Rows) -> np.ndarray:
+    """`[2, N]`: the two variances, summed over the outputs, each in units of its target's.
 
     A label of probability `p` observes its log odds with a noise of `1 / (p (1 - p))`, so a
     classifier's are in units of that.
@@ -50,10 +50,10 @@ class _Pool(NamedTuple):
 
     @classmethod
     def of(cls, heads: list[SparseGPHead], chunks: list[Chunk]) -> "_Pool":
-        """A sequence or an image is stood for by its least certain position."""
+        """A chunk's candidates. A sequence or an image takes part by its least certain position."""
         rows, variances = [], []
         for head, chunk in zip(heads, chunks, strict=True):
-            found = _variances(head, chunk.values)
+            found = _epistemic_and_noise(head, chunk.values)
             if not np.isfinite(found).all():
                 raise ValueError(
                     "Some candidates have NaN, infinity or absurd values. Drop or mend them."
@@ -78,13 +78,14 @@ class _Pool(NamedTuple):
         return _Pool(rows, variances, np.r_[self.key, other.key], self.bar)
 
     def thinned(self, most: int) -> "_Pool":
-        """Priority sampling (Duffield, Lund and Thorup, 2007)."""
+        """At most `most` candidates, by priority sampling (Duffield, Lund and Thorup, 2007)."""
         first = np.unique(self.key, return_index=True)[1]
         priority = self.size / np.maximum(draws(self.key), 1e-12)
         order = first[np.argsort(-priority[first], kind="stable")]
         return self.take(order[:most])._replace(bar=max([self.bar, *priority[order[most:][:1]]]))
 
     def picks(self, heads: list[SparseGPHead], copies: np.ndarray, count: int) -> list[int]:
+        """The greedy picks. Each candidate also stands for its `copies`, and for those dropped."""
         weight, beliefs = copies * np.maximum(self.bar / self.size, 1), []
         for head, rows, (epistemic, noise) in zip(heads, self.rows, self.variances, strict=True):
             process, sd = head._state.blocks()["process"], np.sqrt(epistemic)
@@ -118,9 +119,8 @@ def suggest(model: keras.Model, candidates: Any, count: int) -> np.ndarray:
     pool, seen = None, np.zeros((2, 0), np.int64)  # the keys and positions of the pool's candidates
     for chunks in reader.chunks(((x, None, None) for x, _, _ in batches), _MOST_NUMBERS):
         more = _Pool.of(heads, [chunks[reader.heads.index(head)] for head in heads])
-        pool = (more if pool is None else pool.joined(more)).thinned(
-            max(_POOL, _POOL_PER_PICK * count)
-        )
+        pool = more if pool is None else pool.joined(more)
+        pool = pool.thinned(max(_POOL, _POOL_PER_PICK * count))
         seen = np.c_[seen, [more.key, np.unique(chunks[0].row)]]
         seen = seen[:, np.isin(seen[0], pool.key)]
     if pool is None or seen.shape[1] < count:

@@ -1,18 +1,19 @@
-"""`track`."""
+"""`track`: intervals that follow a series as it drifts."""
 
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
-from keras_nnip._api.outcomes import Grouping, outcomes, slim
+from keras_nnip._api.outcomes import Grouping, outcomes
+from keras_nnip._conformal.adaptive import Outcomes, Tracker
+from keras_nnip._conformal.fit import Values, entries_at
 from keras_nnip._conformal.nonconformity import draws, score_of_sum, spread_scores
-from keras_nnip._conformal.tracker import Outcomes, Tracker
-from keras_nnip._core.rows import Rows
 from keras_nnip._data.models import ready_heads
 from keras_nnip._data.new_rows import new_rows
-from keras_nnip._data.reader import Chunk, Labelled
+from keras_nnip._data.reader import Labelled
 from keras_nnip._data.workers import Workers, together
 from keras_nnip._layer.checks import check_share
 from keras_nnip._layer.head import SparseGPHead
@@ -27,10 +28,11 @@ def _has_intervals(head: SparseGPHead) -> bool:
     return not head._setup().likelihood.takes_logits
 
 
-def _measure(labelled: Labelled) -> tuple[Rows, dict[str, tf.Tensor]]:
+def _measure(labelled: Labelled) -> dict[str, tf.Tensor]:
+    """The normal scores and the shapes of each output's distribution, and last the plain sum's."""
     rows = labelled.rows
     if not _has_intervals(labelled.head) or not rows.target.shape[1]:
-        return slim(rows), {}
+        return {}
     if labelled.setup.censored:
         raise ValueError(
             "`track` must know whether each interval held, which censored targets do not tell. "
@@ -39,20 +41,22 @@ def _measure(labelled: Labelled) -> tuple[Rows, dict[str, tf.Tensor]]:
     dist = labelled.distribution()
     predictive, summed = dist.predictive(), score_of_sum(dist.total(), labelled.given)
     below, up_to = predictive._scores(rows.target)
-    # The plain sum comes after the last output, and is normal.
-    found = {"below": below, "up to": up_to, "tail": predictive.tail, "skew": predictive.skew}
-    last = summed, summed, 0 * summed, 0 * summed
-    found = {name: tf.concat([found[name], end], 1) for name, end in zip(found, last, strict=True)}
-    missing = tf.math.is_nan(tf.concat([rows.target, summed], 1))
-    return slim(rows), found | {"key": rows.key, "missing": missing}
+    return {
+        "below": tf.concat([below, summed], 1),
+        "up to": tf.concat([up_to, summed], 1),
+        "tail": tf.concat([predictive.tail, 0 * summed], 1),  # The sum is normal.
+        "skew": tf.concat([predictive.skew, 0 * summed], 1),
+        "missing": tf.math.is_nan(tf.concat([rows.target, summed], 1)),
+        "key": rows.key,
+    }
 
 
 def _in_order(
-    chunks: list[Chunk], grouping: Grouping | None, earlier: float, workers: Workers
+    chunks: list[Values], grouping: Grouping | None, earlier: float, workers: Workers
 ) -> tuple[Outcomes, np.ndarray, np.ndarray | None]:
-    """All workers' outcomes, which take turns; each one's row; and each row's group."""
-    row = np.concatenate([chunk.row for chunk in chunks])
-    own = {name: np.concatenate([c.values[name] for c in chunks]) for name in chunks[0].values}
+    """All workers' outcomes interleaved in time, each one's row, and each row's group."""
+    own = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+    row = own["row"]
     scores = spread_scores(own["below"], own["up to"], draws(own["key"], start=earlier))
     scores[own["missing"]] = np.nan
     time, keys = (row + 0.5) / (row[-1] + 1), grouping.keys[row] if grouping else 0.0 * row
@@ -72,7 +76,7 @@ def track(
     y: Any = None,
     *,
     level: float = 0.9,
-    groups: Any = None,
+    groups: ArrayLike | None = None,
     batch_size: int | None = None,
     steps: int | None = None,
 ) -> None:
@@ -106,13 +110,11 @@ def track(
             raise ValueError("`track` is for regression and counts. Use `conformalize` instead.")
         batches = new_rows(model, (x, y, None), batch_size, steps, beside=groups)
         grouping = Grouping.of(groups, batches.rows, workers)
-        keys, chunks = grouping.known if grouping else None, dict[SparseGPHead, list[Chunk]]()
+        keys, chunks = grouping.known if grouping else None, dict[SparseGPHead, list[Values]]()
         trackers = {head: Tracker(head._state.blocks(), level, keys) for head in heads}
-        lengths = {"groups": len(grouping.keys)} if grouping else {}
-        for head, (values, row, read, _) in outcomes(model, batches, lengths, _measure):
-            if values and (some := ~values["missing"].all(1)).any():
-                values = {name: value[some] for name, value in values.items()}
-                chunks.setdefault(head, []).append(Chunk(values, row[some], read, (None, None)))
+        for head, row, values in outcomes(model, batches, _measure, grouping):
+            if values and len(some := np.flatnonzero(~values["missing"].all(1))):
+                chunks.setdefault(head, []).append(entries_at(values | {"row": row}, some))
         if not chunks:
             raise ValueError("`track` needs outcomes. Pass y as you would to fit, not all NaN.")
         results = {}

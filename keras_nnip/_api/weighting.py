@@ -1,16 +1,14 @@
 """The held-out rows' weights for `conformalize`: the user's own, or learnt from a population."""
 
-from typing import Any
-
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
-from keras_nnip._api.outcomes import outcomes, slim
+from keras_nnip._api.outcomes import outcomes
 from keras_nnip._backend import backend
 from keras_nnip._conformal.balance import balancing_weights, uncovered
 from keras_nnip._conformal.groups import wrong_count
-from keras_nnip._core.rows import Rows
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.new_rows import require_fixed_order
 from keras_nnip._data.reader import Labelled, Reader
@@ -22,7 +20,7 @@ from keras_nnip._monitoring.names import Column, columns_of, leaves_of
 _COLUMNS_NAMED = 5
 
 
-def checked_weights(weights: Any, rows: int | None) -> np.ndarray:
+def checked_weights(weights: ArrayLike, rows: int | None) -> np.ndarray:
     try:
         found = np.asarray(backend.readable(weights), float)
     except (TypeError, ValueError) as error:
@@ -38,18 +36,18 @@ def checked_weights(weights: Any, rows: int | None) -> np.ndarray:
     return found
 
 
-def _measure(labelled: Labelled) -> tuple[Rows, dict[str, tf.Tensor]]:
-    """The kernel's inputs and the novelty, and then what else tells of a row's error."""
+def _measure(labelled: Labelled) -> dict[str, tf.Tensor]:
+    """The columns to balance: the kernel's inputs, the novelty, the mean and the spread."""
     dist = labelled.distribution()
     spread = dist.probs() if dist._likelihood.takes_logits else dist.stddev()
     told = dist.novelty()[:, :1], dist.mean(), tf.reduce_max(spread, 1, keepdims=True)
-    return slim(labelled.rows), {"columns": tf.concat([labelled.rows.inputs, *told], 1)}
+    return {"columns": tf.concat([labelled.rows.inputs, *told], 1)}
 
 
 def _tables(model: keras.Model, batches: Batches) -> dict[SparseGPHead, list[np.ndarray]]:
     """For each head, the rows' numbers and their columns. A sequence has its positions' means."""
-    found: dict[SparseGPHead, list[Any]] = {}
-    for head, (values, row, *_) in outcomes(model, batches, {}, _measure):
+    found: dict[SparseGPHead, list[tuple[np.ndarray, np.ndarray]]] = {}
+    for head, row, values in outcomes(model, batches, _measure):
         numbers, starts, lengths = np.unique(row, return_index=True, return_counts=True)
         means = np.add.reduceat(values["columns"], starts) / lengths[:, None].astype("float32")
         found.setdefault(head, []).append((numbers, means))
@@ -68,9 +66,9 @@ def _not_covered(columns: list[Column], shares: np.ndarray) -> ValueError:
 
 
 def learnt_weights(
-    model: keras.Model, x: Any, held_out: Batches, population: Batches, workers: Workers
+    model: keras.Model, x: object, held_out: Batches, population: Batches, workers: Workers
 ) -> dict[SparseGPHead, np.ndarray]:
-    """For each head, one for each of this worker's rows. `held_out` are the batches of `x`."""
+    """For each head, a weight for each of this worker's rows. `held_out` has the batches of `x`."""
     require_fixed_order(x, "the weights that are learnt for its rows would go to other rows")
     weights, theirs = {}, _tables(model, population)
     for head, (row, table) in _tables(model, held_out).items():

@@ -13,9 +13,9 @@ _LEVELS = np.arange(1, 32) / 32  # each sample's quantiles are the cuts
 _LEAST_SIDE = 8  # of the held-out rows, on each side of a cut
 _FIRST_P_VALUE, _LATER_SCORE = 0.05, 1.5  # to cut a column at all, and to cut it again
 _MOST_STEPS = 200
-# Rows lie apart if no held-out value is within this many sds. Too many in one gap are uncovered:
-_APART = 0.25
-# more than the heaviest row's share times this, which is kept within these limits.
+_APART = 0.25  # A row lies apart if no held-out value is within this many sds of it.
+# Chance explains a share of rows in one gap of up to `_CHANCE_GAP` times the heaviest held-out
+# row's. That share is kept within `_UNCOVERED`.
 _CHANCE_GAP, _UNCOVERED = 10, (0.05, 0.25)
 
 
@@ -29,7 +29,7 @@ def _in_bins(rows: np.ndarray, cuts: np.ndarray) -> tuple[np.ndarray, sparse.csr
 
 
 def balancing_weights(held_out: np.ndarray, population: np.ndarray) -> np.ndarray:
-    """`[n]`, with a sum of 1, from rows `[n, d]` and `[m, d]`."""
+    """Weights `[n]` with a sum of 1, for held-out rows `[n, d]` and a population `[m, d]`."""
     (n, d), m = held_out.shape, len(population)
     quantiles = [np.quantile(rows, _LEVELS, 0, method="lower") for rows in (held_out, population)]
     cuts = np.sort(np.concatenate(quantiles).T)

@@ -1,17 +1,25 @@
-"""Sets, abstention and p-values: guaranteed where a head has the thresholds, else estimated."""
+"""Sets, abstention and p-values: guaranteed after `conformalize`, and estimated before it."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._conformal.estimates import Estimates
 from keras_nnip._conformal.groups import Keys
-from keras_nnip._conformal.guarantees import MOST_SELECTED_CLASSES, Alarms, Conformal
+from keras_nnip._conformal.guarantees import MOST_SELECTED_CLASSES, Conformal
 from keras_nnip._conformal.learn_then_test import fewest_rows
-from keras_nnip._conformal.lookup import NO_GROUPS, either, folded, is_present, required, threshold
+from keras_nnip._conformal.lookup import (
+    NO_GROUPS,
+    Condition,
+    Tables,
+    either,
+    folded,
+    holds,
+    is_present,
+    required,
+    threshold,
+)
 from keras_nnip._conformal.thresholds import Thresholds, count_below
 from keras_nnip._likelihoods.classifier import odds_against, of_class
 from keras_nnip._warnings import warn
@@ -32,7 +40,7 @@ def likeliest_classes(logits: tf.Tensor, level: float) -> tf.Tensor:
     return ~(probs < least)
 
 
-def likeliest_labels(logits: tf.Tensor, counted: Any, level: float) -> tf.Tensor:
+def likeliest_labels(logits: tf.Tensor, counted: Condition, level: float) -> tf.Tensor:
     """The smallest set that has a share `level` of the number of labels that its row expects.
 
     `counted` is False at padding.
@@ -44,67 +52,48 @@ def likeliest_labels(logits: tf.Tensor, counted: Any, level: float) -> tf.Tensor
     return tf.reshape(likeliest_classes(tf.reshape(logs, [-1, size]), level), tf.shape(logits))
 
 
-def _estimated_set(
-    scores: tf.Tensor, likeliest: Callable[[], tf.Tensor], estimates: Estimates, level: float
-) -> tf.Tensor:
-    """Within calibration's threshold. Without one, the `likeliest`, which errs on the full side."""
-    if (present := is_present(estimates)) is False:
-        return likeliest()
-    found = ~(scores > folded(scores.dtype, Thresholds.at, estimates.thresholds, 0, level))
-    return found if present is True else tf.where(present, found, likeliest())
-
-
-def _set(
+def prediction_set(
     scores: tf.Tensor,
     likeliest: Callable[[], tf.Tensor],
-    estimates: Estimates,
-    conformal: Conformal,
+    tables: Tables,
     level: float,
     keys: Keys,
     by_class: bool,
 ) -> tf.Tensor:
-    estimate = partial(_estimated_set, scores, likeliest, estimates, level)
-    served: Any = True
+    """The classes or labels whose nonconformity `scores` do not exceed the threshold.
+
+    The threshold is that of `conformalize`, or else calibration's estimate. A head with neither
+    gives the `likeliest` classes, which errs on the full side.
+    """
+    conformal, served = tables("conformal"), True
     if keys is not None:
-        served = required(NO_GROUPS, Conformal.has_groups, conformal)
+        served = required(holds(Conformal.has_groups, conformal), NO_GROUPS)
     elif by_class:
-        served = required(NO_CLASSES, is_present, conformal)
-    if (present := is_present(conformal)) is False:
-        return estimate()
-    slots = 1 + np.arange(scores.shape[-1]) if by_class else 0
-    found = ~(scores > threshold(conformal, level, slots, keys, scores.dtype))
-    return either(served, found if present is True else tf.where(present, found, estimate()), True)
+        served = required(is_present(conformal), NO_CLASSES)
+
+    def guaranteed() -> tf.Tensor:
+        slots = 1 + np.arange(scores.shape[-1]) if by_class else 0
+        return ~(scores > threshold(conformal, level, slots, keys, scores.dtype))
+
+    def estimated() -> tf.Tensor:
+        estimates = tables("estimates")
+        limit = partial(folded, scores.dtype, Thresholds.at, estimates.thresholds, 0, level)
+        return either(is_present(estimates), lambda: ~(scores > limit()), likeliest)
+
+    return either(served, either(is_present(conformal), guaranteed, estimated), True)
 
 
-def class_set(
-    logits: tf.Tensor, estimates: Estimates, conformal: Conformal, level: float, *by: Any
-) -> tf.Tensor:
-    """The classes whose odds against are within the threshold."""
-    likeliest = partial(likeliest_classes, logits, level)
-    return _set(odds_against(logits), likeliest, estimates, conformal, level, *by)
-
-
-def label_set(
-    logits: tf.Tensor,
-    likeliest: Callable[[], tf.Tensor],
-    alarms: Alarms,
-    estimates: Estimates,
-    conformal: Conformal,
-    level: float,
-    *by: Any,
-) -> tf.Tensor:
-    """The same for a row of several labels."""
-    # Every `conformalize` writes the alarms, but that of format 2 scored no labels.
-    if is_present(conformal) is False and is_present(alarms) is True:
+def warn_of_unscored_labels(tables: Tables) -> None:
+    """Warns a multi-label head that has alarms but no thresholds, as in files of format 2."""
+    if is_present(tables("conformal")) is False and is_present(tables("alarms")) is True:
         warn(
             "These multi-label sets are estimates: `conformalize` has set only this head's "
             "`p_value`. Call keras_nnip.conformalize(model, x_held_out, y_held_out) again."
         )
-    return _set(-logits, likeliest, estimates, conformal, level, *by)
 
 
 def never_empty(sets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-    """An empty set gets the likeliest class."""
+    """The sets, with the likeliest class put into each empty one."""
     likeliest = tf.argmax(logits, -1, tf.int32)[..., None] == tf.range(logits.shape[-1])
     return sets | (likeliest & ~tf.reduce_any(sets, -1, keepdims=True))
 
@@ -118,7 +107,7 @@ def _require_held_out(method: str, conformal: Conformal) -> None:
 
 
 def accept(guess: tf.Tensor, logits: tf.Tensor, conformal: Conformal, error: float) -> tf.Tensor:
-    """Whether the odds against the class `guess` are within those that Learn then Test passed."""
+    """Whether the odds against the class `guess` are within Learn then Test's threshold."""
     _require_held_out("accept", conformal)
     limit = folded(logits.dtype, Thresholds.at, conformal.acceptance, 0, 1 - error, -np.inf)
     if tf.get_static_value(limit) == -np.inf:
@@ -131,20 +120,15 @@ def accept(guess: tf.Tensor, logits: tf.Tensor, conformal: Conformal, error: flo
     return of_class(odds_against(logits), guess) <= limit
 
 
-def _has_selection(conformal: Conformal) -> tf.Tensor:
-    assert conformal.selection is not None
-    return conformal.selection.keys[-1] > 0
-
-
 def select(odds: tf.Tensor, conformal: Conformal, precision: float) -> tf.Tensor:
-    """The same for each class, from the `odds` against it."""
+    """Whether the `odds` against each class are within that class's threshold."""
     if conformal.selection is None:
         raise ValueError(
             f"`select` serves up to {MOST_SELECTED_CLASSES} classes, and this model has "
             f"{odds.shape[-1]:,}. Use `accept`, or `prediction_set`."
         )
     _require_held_out("select", conformal)
-    if tf.get_static_value(folded(tf.bool, _has_selection, conformal)) == 0:
+    if holds(lambda keys: keys[-1] > 0, conformal.selection.keys) is False:
         raise RuntimeError(
             "`select` needs thresholds, which this head's guarantee lacks. Call "
             "keras_nnip.conformalize(model, x_held_out, y_held_out) again."
@@ -164,20 +148,27 @@ def select(odds: tf.Tensor, conformal: Conformal, precision: float) -> tf.Tensor
     return odds <= limits
 
 
-def p_value(novelty: tf.Tensor, alarms: Alarms, reference: Any) -> tf.Tensor:
-    """From the held-out rows' novelties, or without them from the calibration's `reference`."""
-    dtype, present = novelty.dtype, is_present(alarms)
-    if present is not False:
-        tails = folded(dtype, lambda keys: tf.concat([[1], 1 - keys], 0), alarms.novelties.keys)
-        limits = folded(dtype, tf.identity, alarms.novelties.scores)
-        found = tf.gather(tails, count_below(limits, novelty))
-    if present is not True:
-        usual = folded(dtype, tf.identity, reference.novelties)
-        count = folded(dtype, tf.identity, reference.count)
-        if tf.get_static_value(count) == 0:
+def p_value(novelty: tf.Tensor, tables: Tables) -> tf.Tensor:
+    """`(1 + #{ordinary rows at least as novel}) / (n + 1)`.
+
+    The ordinary rows are those held out for `conformalize`, or else calibration's.
+    """
+    dtype, alarms = novelty.dtype, tables("alarms")
+
+    def guaranteed() -> tf.Tensor:
+        tails = folded(dtype, lambda levels: tf.concat([[1], 1 - levels], 0), alarms.novelties.keys)
+        held_out = folded(dtype, tf.identity, alarms.novelties.scores)
+        return tf.gather(tails, count_below(held_out, novelty))
+
+    def estimated() -> tf.Tensor:
+        reference = tables("reference")
+        ordinary = folded(dtype, tf.identity, reference.novelties)
+        n = folded(dtype, tf.identity, reference.count)
+        if tf.get_static_value(n) == 0:
             raise RuntimeError(f"`p_value` needs ordinary rows' novelty, {CALIBRATE_AGAIN}")
-        less = tf.cast(count_below(usual, novelty), dtype)
-        estimate = (1 + tf.nn.relu(count - less)) / (1 + count)
-        found = estimate if present is False else tf.where(present, found, estimate)
+        less_novel = tf.cast(count_below(ordinary, novelty), dtype)
+        return (1 + tf.nn.relu(n - less_novel)) / (1 + n)
+
+    p = either(is_present(alarms), guaranteed, estimated)
     # A NaN would fail every comparison, and so pass for an ordinary row.
-    return tf.where(novelty <= 1, found, tf.zeros_like(found))
+    return tf.where(novelty <= 1, p, tf.zeros_like(p))

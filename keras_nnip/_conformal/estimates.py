@@ -1,6 +1,6 @@
 """The block "estimates": what a classifier's decisions know before `conformalize`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -9,6 +9,7 @@ from keras_nnip._conformal.nonconformity import class_logits
 from keras_nnip._conformal.thresholds import Thresholds
 from keras_nnip._core.rounding import with_margin
 from keras_nnip._core.rows import Rows, one_hot
+from keras_nnip._core.types import Array
 from keras_nnip._likelihoods.classifier import Classifier, odds_against
 
 LEVELS = np.r_[np.arange(1, 1000) / 1000, 0.9995, 0.9999]
@@ -18,16 +19,16 @@ _OPTIMISM_ROWS = 10
 
 
 class Estimates(NamedTuple):
-    rows: Any  # [], how many have set the thresholds: 0 if the network may have memorised them all
+    rows: Array  # [], how many set the thresholds: 0 if the network may have memorised them all
     thresholds: Thresholds  # of the sets, in one cell
-    rates: Any  # [classes], with two for one sigmoid; all 0 if calibration had no labels
+    rates: Array  # [classes], with two for one sigmoid; all 0 if calibration had no labels
 
     def had_labels(self) -> tf.Tensor:
         return tf.reduce_any(self.rates > 0)
 
     @classmethod
     def of(cls, likelihood: Classifier, rates: np.ndarray, rows: Rows | None) -> "Estimates":
-        """The `rows` have the logits of `predictive()` as their mean.
+        """The thresholds that cover each of `LEVELS` on `rows`, whose mean is the fitted logits.
 
         Each class of a row counts by the mean of its label and its probability. Labels alone are
         few at a high level, and probabilities alone may be off.

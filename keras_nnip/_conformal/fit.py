@@ -1,8 +1,12 @@
-"""From the scores of held-out rows to the blocks "conformal" and "alarms"."""
+"""From the held-out rows' nonconformity scores to the blocks "conformal" and "alarms".
+
+Each kind of head has a `HeldOut`. Its `measure` scores a batch, `add` counts the scores in
+histograms, and `blocks` takes their quantiles.
+"""
 
 from abc import ABC, abstractmethod
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -11,7 +15,6 @@ from scipy import special
 from keras_nnip._conformal import learn_then_test
 from keras_nnip._conformal.guarantees import (
     ALARM_SCORES,
-    ENDED_BY_CONFORMALIZE,
     LABELS_AS_GROUPS,
     MOST_SELECTED_CLASSES,
     Alarms,
@@ -30,6 +33,7 @@ from keras_nnip._conformal.strata import Strata
 from keras_nnip._conformal.thresholds import FEWEST_RANKS, NoRoomError, Thresholds
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rows import require_known
+from keras_nnip._core.types import Array, Distribution
 from keras_nnip._likelihoods.classifier import odds_against, of_class
 from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._predictive.scoring import Z95
@@ -38,11 +42,16 @@ _ENOUGH_ROWS = 10
 # The fewest rows that Learn then Test starts at. Fewer can hardly show an error of 5%, or of 20%.
 _LEAST_ACCEPTED, _LEAST_SELECTED = 64, 20
 
-Values = dict[str, Any]  # each [N, ...]
+# What `measure` found, by name. Each is `[N, ...]`, with an entry for each position of each row.
+Values = dict[str, np.ndarray]
+
+
+def entries_at(values: Values, index: np.ndarray) -> Values:
+    return {name: np.asarray(value)[index] for name, value in values.items()}
 
 
 def _shares(units: np.ndarray) -> np.ndarray:
-    """Weights that sum to 1 over the entries with the same value."""
+    """A weight for each entry, such that the entries of each unit share a weight of 1."""
     _, place, counts = np.unique(units, return_inverse=True, return_counts=True)
     return 1 / counts[place]
 
@@ -50,16 +59,16 @@ def _shares(units: np.ndarray) -> np.ndarray:
 class Totals(NamedTuple):
     """Sums that add over chunks and workers."""
 
-    rows: Any = 0
-    scored: Any = 0  # the rows that the guarantee rests on
-    weight: Any = 0  # of those
-    squares: Any = 0  # of their weights
-    known: Any = 0  # each output's targets
-    censored: Any = 0
+    rows: float = 0
+    scored: Array = 0  # the rows that the guarantee rests on
+    weight: Array = 0  # the sum of their weights
+    squares: Array = 0  # and of those weights' squares
+    known: Array = 0  # how many targets each output has
+    censored: Array = 0
 
 
 class HeldOut(ABC):
-    """Gathers one head's scores. Copies count each time, and a sequence counts as one row."""
+    """One head's held-out scores. Each copy of a row counts, and a sequence counts as one row."""
 
     def __init__(self, outputs: int, strata: Strata, blocks: Blocks) -> None:
         self._outputs, self._slots, self._strata = outputs, self.slot_count(outputs), strata
@@ -75,19 +84,22 @@ class HeldOut(ABC):
 
     @staticmethod
     @abstractmethod
-    def measure(dist: Any, target: tf.Tensor) -> Values:
-        """Each row's "score" for its float64 target, and whatever else `add` needs."""
+    def measure(dist: Distribution, target: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Each row's nonconformity "score" for its float64 target, and all else `add` needs."""
 
     @abstractmethod
     def _add_scores(self, row: np.ndarray, values: Values) -> np.ndarray:
-        """Of entries with some known target. It returns the rows that the guarantee rests on."""
+        """Counts entries that have a known target. Returns the rows that the guarantee uses."""
 
     @abstractmethod
     def _guarantee(self) -> tuple[Conformal, list[str]]:
         """The block "conformal", and the warnings."""
 
     def add(self, row: np.ndarray, values: Values) -> None:
-        """`row` ascends. With targets, the `values` also say which are "known" and "censored"."""
+        """Counts a chunk's entries. `row` ascends, and says which row each belongs to.
+
+        With targets, the `values` also say which of those are "known" and "censored".
+        """
         novelty = special.logit(values["novelty"].astype(float))
         self.histograms["novelty"].add(0, novelty, _shares(row) * self._strata.weight(row))
         more = Totals(len(np.unique(row)))
@@ -95,41 +107,47 @@ class HeldOut(ABC):
             self.labelled, known = True, values["known"]
             # A band is for a whole sequence, also where a position has no target at all.
             values = values | {"whole": ~np.isin(row, row[~known.all(1)])}
-            if (some := known.any(1)).any():
-                scored = self._add_scores(row[some], {name: v[some] for name, v in values.items()})
+            if len(some := np.flatnonzero(known.any(1))):
+                scored = self._add_scores(row[some], entries_at(values, some))
                 weight = self._strata.weight(np.unique(scored))
                 sums = len(weight), weight.sum(), weight @ weight
                 more = Totals(more.rows, *sums, known.sum(0), values["censored"].sum())
-        self.totals = Totals(*map(np.add, self.totals, more))
+        self.totals = Totals._make(map(np.add, self.totals, more))
 
-    def _count(self, row: np.ndarray, slots: Any, score: Any, share: Any) -> None:
+    def _count(
+        self, row: np.ndarray, slots: np.ndarray, score: np.ndarray, share: np.ndarray
+    ) -> None:
+        """Counts each score in its slot: once for all rows, and once for its row's group."""
         for group, weight in self._strata.memberships(row):
             self.histograms["score"].add(self._slots * group + slots, score, share * weight)
 
-    def _conformal(self, *thresholds: Any) -> Conformal:
+    def _conformal(
+        self,
+        thresholds: Thresholds,
+        acceptance: Thresholds | None = None,
+        selection: Thresholds | None = None,
+    ) -> Conformal:
         (_, rows, weight, squares, _, censored), strata = self.totals, self._strata
-        return Conformal(rows, self._slots, strata.keys, *thresholds)._replace(
-            effective_rows=0 if strata.weights is None else weight**2 / squares,
-            learnt=float(strata.are_learnt),
-            censored=censored,
-        )
+        effective_rows = 0 if strata.weights is None else weight**2 / squares
+        tables, learnt = (thresholds, acceptance, selection), float(strata.are_learnt)
+        return Conformal(rows, self._slots, strata.keys, *tables, effective_rows, learnt, censored)
 
-    def blocks(self) -> tuple[dict[str, Any], list[str]]:
+    def blocks(self) -> tuple[Blocks, list[str]]:
         """The blocks that change, and the warnings."""
         weighted = self._strata.are_unequal
         logits = Thresholds.of(self.histograms["novelty"], ALARM_SCORES, weighted=weighted)
         # Unused places become 1, which no novelty exceeds.
         novelties = logits._replace(scores=special.expit(logits.scores))
-        blocks: dict[str, Any] = {"alarms": Alarms(self.totals.rows, novelties)}
+        blocks: dict[str, object] = {"alarms": Alarms(self.totals.rows, novelties)}
         if not self.labelled:
             return blocks, []
         require_known(np.atleast_1d(self.totals.known), "the rows given to `conformalize`")
         conformal, warnings = self._guarantee()
-        return blocks | {"conformal": conformal, **dict.fromkeys(ENDED_BY_CONFORMALIZE)}, warnings
+        return blocks | {"conformal": conformal, "tracking": None, "tracked_groups": None}, warnings
 
 
 class HeldOutTargets(HeldOut):
-    """For intervals. The slots are the sides of each output, of their sum, and of the band."""
+    """Scores for intervals. The slots are the sides of each output, their sum, and the band."""
 
     def __init__(self, outputs: int, strata: Strata, blocks: Blocks) -> None:
         super().__init__(outputs, strata, blocks)
@@ -147,35 +165,39 @@ class HeldOutTargets(HeldOut):
         return len(SIDES) * (outputs + 2)
 
     @staticmethod
-    def measure(dist: Any, target: tf.Tensor) -> Values:
+    def measure(dist: Distribution, target: tf.Tensor) -> dict[str, tf.Tensor]:
         (below, up_to), (least, most) = dist.predictive()._scores(target), dist._table("bounds")
         beyond = tf.reduce_any((target < least) | (target > most), 1)
         summed = score_of_sum(dist.total(), target)
         return {"score": below, "up to": up_to, "sum": summed, "beyond": beyond}
 
     def _add_scores(self, row: np.ndarray, values: Values) -> np.ndarray:
-        """A censored target counts as its floor, which can only lower a lower bound."""
+        """Counts each output's normal score, the sum's, and for the band each row's worst.
+
+        A censored target counts as its floor, which can only lower a lower bound.
+        """
         if values["beyond"].any():
             raise ValueError(
                 "Some targets lie outside `bounds`, by less than float32 can show, where no "
                 "interval holds them. Clip y to the bounds, as by np.clip, or widen those."
             )
-        spread = spread_scores(values["score"], values["up to"], draws(values["key"]))
-        sides = side_scores(np.c_[spread, values["sum"]])  # [N, K + 1, SIDES]
-        each, band = np.split(np.arange(self._slots), [-len(SIDES)])
+        z = spread_scores(values["score"], values["up to"], draws(values["key"]))
+        scores = side_scores(np.c_[z, values["sum"]])  # [N, K + 1, SIDES]
+        slots, band_slots = np.split(np.arange(self._slots), [-len(SIDES)])
         known = np.c_[values["known"], values["known"].all(1)]
         _, starts, place = np.unique(row, return_index=True, return_inverse=True)
+        # For each output, a sequence's known positions share a weight of 1.
         shares = known / np.maximum(np.add.reduceat(known, starts, dtype=int), 1)[place]
-        self._count(row, each, sides.reshape(len(row), -1), np.repeat(shares, len(SIDES), 1))
-        worst = np.maximum.reduceat(sides[:, :-1].max(1), starts)
-        self._count(row[starts], band, worst, values["whole"][starts, None])
+        self._count(row, slots, scores.reshape(len(row), -1), np.repeat(shares, len(SIDES), 1))
+        worst = np.maximum.reduceat(scores[:, :-1].max(1), starts)
+        self._count(row[starts], band_slots, worst, values["whole"][starts, None])
         return row
 
     def _guarantee(self) -> tuple[Conformal, list[str]]:
         scores, weighted = self.histograms["score"], self._strata.are_unequal
         thresholds = Thresholds.of(scores, self._room, overall=self._slots, weighted=weighted)
         conformal, warnings = self._conformal(thresholds), []
-        # Any targets can be given a guarantee, also the wrong ones.
+        # Wrong targets would get a guarantee too, so the user is told of scores this large.
         medians = conformal.at(0.5, side_slot(np.arange(self._outputs), "both"))
         telling = (self.totals.known >= _ENOUGH_ROWS) & np.isfinite(medians)
         if not conformal.censored and np.any(telling & (medians >= Z95)):
@@ -188,7 +210,7 @@ class HeldOutTargets(HeldOut):
 
 
 class HeldOutClasses(HeldOut):
-    """For sets, `accept` and `select`. The slots are all classes together, and then each class."""
+    """Scores for sets, `accept` and `select`. The slots are all classes together, then each."""
 
     def __init__(self, outputs: int, strata: Strata, blocks: Blocks) -> None:
         super().__init__(outputs, strata, blocks)
@@ -203,7 +225,7 @@ class HeldOutClasses(HeldOut):
         return 1 + max(outputs, 2)
 
     @staticmethod
-    def measure(dist: Any, target: tf.Tensor) -> Values:
+    def measure(dist: Distribution, target: tf.Tensor) -> dict[str, tf.Tensor]:
         own, logits = dist._logits("conformalize")
         odds, guess = odds_against(logits), tf.argmax(own, 1)
         label = tf.argmax(target, 1) if target.shape[1] > 1 else tf.round(target[:, 0])
@@ -221,7 +243,9 @@ class HeldOutClasses(HeldOut):
         one = starts + self._random.integers(lengths)
         return one[draws(values["key"][one]) < self._strata.weight(row[one])]
 
-    def _add_selections(self, odds: np.ndarray, true: np.ndarray, known: Any = 1.0) -> None:
+    def _add_selections(
+        self, odds: np.ndarray, true: np.ndarray, known: np.ndarray | float = 1.0
+    ) -> None:
         self.histograms["select"].add(2 * np.arange(true.shape[1]) + ~true, odds, known)
 
     def _add_scores(self, row: np.ndarray, values: Values) -> np.ndarray:
@@ -235,11 +259,13 @@ class HeldOutClasses(HeldOut):
         return self._count_classes(row, label, values["score"])
 
     def _count_classes(self, row: np.ndarray, label: np.ndarray, score: np.ndarray) -> np.ndarray:
+        """Counts each true class's score: in slot 0, and in that class's own slot."""
         shares = np.stack([_shares(row), _shares(row * self._slots + label)], 1)
         self._count(row, np.stack([0 * label, 1 + label], 1), score[:, None], shares)
         return row
 
     def _thresholds(self, weighted: bool) -> tuple[Thresholds, list[str]]:
+        """The sets' thresholds, without each class within each group if there is no room."""
         scores, slots = self.histograms["score"], self._slots
         of_cells = partial(Thresholds.of, scores, self._room, overall=slots, weighted=weighted)
         try:
@@ -252,6 +278,7 @@ class HeldOutClasses(HeldOut):
             ]
 
     def _decisions(self) -> tuple[Thresholds, Thresholds | None]:
+        """The thresholds of `accept` and of `select`."""
         accept, select = self.histograms["accept"], self.histograms["select"]
         accepted = learn_then_test.thresholds(accept, np.ones(1), _LEAST_ACCEPTED, most_doubt=0)
         if not self._selects:
@@ -261,22 +288,18 @@ class HeldOutClasses(HeldOut):
     def _guarantee(self) -> tuple[Conformal, list[str]]:
         thresholds, warnings = self._thresholds(self._strata.are_unequal)
         group, slot = np.divmod(np.unique(self.histograms["score"].bins()[0]), self._slots)
-        classes = np.bincount(group[slot > 0])  # overall, and in each group
-        if (
-            classes[0] > 1
-            and len(classes) > 1
-            and classes[1:].max() == 1
-            and self.totals.scored >= _ENOUGH_ROWS * len(classes)
-        ):
+        classes = np.bincount(group[slot > 0])  # how many occur overall, and in each group
+        one_in_each_group = classes[0] > 1 and classes[1:].max(initial=0) == 1
+        if one_in_each_group and self.totals.scored >= _ENOUGH_ROWS * len(classes):
             warnings += [LABELS_AS_GROUPS]
         return self._conformal(thresholds, *self._decisions()), warnings
 
 
 class HeldOutLabels(HeldOutClasses):
-    """For a multi-label head. Its sets score only the true labels, and it has no `accept`."""
+    """Scores for a multi-label head. Only true labels have one, and there is no `accept`."""
 
     @staticmethod
-    def measure(dist: Any, target: tf.Tensor) -> Values:
+    def measure(dist: Distribution, target: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"score": -dist._logits("conformalize")[1], "true": target > 0.5}
 
     def _add_scores(self, row: np.ndarray, values: Values) -> np.ndarray:
@@ -297,7 +320,7 @@ class HeldOutLabels(HeldOutClasses):
 
 
 def held_out(likelihood: Likelihood, outputs: int) -> type[HeldOut]:
-    """How `conformalize` scores a head's outcomes."""
+    """The class that scores the held-out rows of this kind of head."""
     if not likelihood.takes_logits:
         return HeldOutTargets
     return HeldOutLabels if likelihood.multi_label(outputs) else HeldOutClasses

@@ -1,24 +1,26 @@
 """Group labels as numbers that a head can store."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from keras_nnip._conformal.thresholds import count_below
 from keras_nnip._core import names
+from keras_nnip._core.types import Array
 
 # A prime that a float64 holds. Integers' keys lie below it, and strings' are negative.
 KEY_LIMIT = 2**52 - 47
 
 
-def _plain(label: Any) -> Any:
+def _plain(label: object) -> object:
     return np.asarray(label).item() if isinstance(label, np.generic | tf.Tensor) else label
 
 
 def _integers(labels: np.ndarray) -> np.ndarray | None:
-    """As int64, if all are whole numbers. One beyond 64 bits becomes its key."""
+    """The labels as int64, or None unless all are whole. One beyond 64 bits becomes its key."""
     if labels.dtype.kind in "iub":
         return labels.astype(np.int64)
     # Python's integers are exact at any size, as a float64 of them is not.
@@ -52,7 +54,7 @@ def _as_tensor(groups: Any) -> tf.Tensor:
     )
 
 
-def group_keys(groups: Any) -> tf.Tensor:
+def group_keys(groups: ArrayLike | tf.Tensor) -> tf.Tensor:
     """A float64 for each label, which is the same in every process."""
     labels = _as_tensor(groups)
     if labels.shape.rank == 2 and labels.shape[1] == 1:
@@ -68,8 +70,8 @@ def place_among(known: tf.Tensor, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor
     return place, tf.gather(known, place) == keys
 
 
-def require_distinct(groups: Any, keys: np.ndarray) -> None:
-    """Integers that differ by a multiple of `KEY_LIMIT` have one key."""
+def require_distinct(groups: ArrayLike, keys: np.ndarray) -> None:
+    """Raises if two labels share a key, as integers do that differ by `KEY_LIMIT`."""
     if len(labels := np.unique(_as_tensor(groups))) > len(np.unique(keys)):
         raise ValueError(
             f"Two of the {len(labels):,} labels in `groups` would be stored as one. Number the "
@@ -77,24 +79,27 @@ def require_distinct(groups: Any, keys: np.ndarray) -> None:
         )
 
 
-def wrong_count(shape: Any, rows: int | None, name: str = "groups") -> ValueError:
+def wrong_count(shape: Iterable[int | None], rows: int | None, name: str = "groups") -> ValueError:
     each = "each row" if rows is None else f"each of the {rows:,} rows"
     what = "label" if name == "groups" else "number"
     return ValueError(f"`{name}` must have one {what} for {each}. Got shape {tuple(shape)}.")
 
 
 class ListedGroups(NamedTuple):
-    """An export's groups. Their answers are looked up as it is written, which needs float64."""
+    """An export's groups. LiteRT has no float64 for keys, so each row gives a place in a list."""
 
     keys: np.ndarray  # [G]
-    place: tf.Tensor  # each row's among them; any other value means no group
+    place: tf.Tensor  # each row's place among the keys; any other value means no group
 
 
 Keys: TypeAlias = tf.Tensor | ListedGroups | None
 
 
-def for_each_row(look_up: Callable[[Any], tf.Tensor], keys: Keys) -> tf.Tensor:
-    """`look_up(keys)`, which has the outputs or the classes on its last axis."""
+def for_each_row(look_up: Callable[[Array | None], tf.Tensor], keys: Keys) -> tf.Tensor:
+    """`look_up(keys)`, with the outputs or the classes on its last axis.
+
+    An export looks up each of its groups as the file is written, and its rows index that table.
+    """
     if not isinstance(keys, ListedGroups):
         return look_up(keys)
     own, count = look_up(keys.keys[:, None]), len(keys.keys)
@@ -102,8 +107,13 @@ def for_each_row(look_up: Callable[[Any], tf.Tensor], keys: Keys) -> tf.Tensor:
     return tf.gather(table, tf.where((keys.place >= 0) & (keys.place < count), keys.place, count))
 
 
-def keys_for_rows(groups: Any, like: tf.Tensor, indexes: Sequence[Any]) -> Keys:
-    """Keys that broadcast against `like`, whose first axis has the rows of these pandas indexes."""
+def keys_for_rows(
+    groups: ArrayLike | ListedGroups | None, like: tf.Tensor, indexes: Sequence[object]
+) -> Keys:
+    """The keys of the user's `groups`, shaped to broadcast against `like`.
+
+    `indexes` are pandas' for the rows of `like`. The groups must be in the same order.
+    """
     if groups is None:
         return None
     names.require_one_order([*indexes, *names.indexes_of([groups])])

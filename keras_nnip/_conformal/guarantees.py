@@ -1,6 +1,6 @@
 """The blocks that `conformalize` writes, and which promise is in force."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -10,10 +10,10 @@ from keras_nnip._conformal.groups import KEY_LIMIT, place_among
 from keras_nnip._conformal.nonconformity import SIDES
 from keras_nnip._conformal.thresholds import Thresholds
 from keras_nnip._core.layout import Blocks
+from keras_nnip._core.types import Array
 
-# What an `update` ends. A new calibration ends all of these.
+# The blocks that an `update` clears.
 ENDED_BY_UPDATE = ("conformal", "alarms")
-ENDED_BY_CONFORMALIZE = ("tracking", "tracked_groups")
 MOST_GROUPS = 1024
 ALARM_SCORES = 8192
 MOST_SELECTED_CLASSES = 128
@@ -24,8 +24,8 @@ LABELS_AS_GROUPS = (
 )
 
 
-def side_slot(output: Any, side: str) -> Any:
-    """After the `K` outputs, number `K` is their sum, and `K + 1` the band for a whole row."""
+def side_slot(output: Array | int, side: str) -> Array:
+    """The slot of an output's side. Output `K` is the sum, and `K + 1` a whole row's band."""
     return len(SIDES) * output + SIDES.index(side)
 
 
@@ -35,19 +35,19 @@ class Conformal(NamedTuple):
     Such a pair is a cell. Its number is `slots * group + slot`, where group 0 is all rows.
     """
 
-    rows: Any  # [], how many were held out
-    slots: Any  # []
-    groups: Any  # [MOST_GROUPS], ascending: the labels' keys, and then a number above any key
+    rows: Array  # [], how many were held out
+    slots: Array  # [], how many each group has
+    groups: Array  # [MOST_GROUPS], ascending: the labels' keys, and then a number above any key
     thresholds: Thresholds
     acceptance: Thresholds | None = None  # a classifier's, for `accept`
     selection: Thresholds | None = None  # and for `select`, with a cell for each class
-    effective_rows: Any = 0  # [], Kish's count, if the rows had weights
-    learnt: Any = 0  # [], 1 if those were learnt from a population
-    censored: Any = 0  # [], how many targets were; with any, only lower bounds are promised
+    effective_rows: Array = 0  # [], Kish's count, if the rows had weights
+    learnt: Array = 0  # [], 1 if those were learnt from a population
+    censored: Array = 0  # [], how many targets were; with any, only lower bounds are promised
 
     @staticmethod
     def room(slots: int) -> int:
-        """Enough scores for `MOST_GROUPS` with one output, and for a few with any outputs."""
+        """How many scores to keep: enough for `MOST_GROUPS` with one output, or a few with any."""
         return 56 * MOST_GROUPS + 56 * slots
 
     def has_all_sides(self) -> tf.Tensor:
@@ -56,7 +56,9 @@ class Conformal(NamedTuple):
     def has_groups(self) -> tf.Tensor:
         return (self.rows > 0) & (self.groups[0] < KEY_LIMIT)
 
-    def at(self, level: Any, slots: Any, keys: tf.Tensor | None = None) -> tf.Tensor:
+    def at(
+        self, level: Array | float, slots: Array | int, keys: tf.Tensor | None = None
+    ) -> tf.Tensor:
         """The threshold of each slot, for the groups with these keys. It may be infinite."""
         cells = tf.cast(slots, tf.float64)
         if keys is not None:
@@ -67,14 +69,14 @@ class Conformal(NamedTuple):
 
 
 class Alarms(NamedTuple):
-    """The held-out rows' novelties, which `p_value` ranks a row's among."""
+    """The held-out rows' novelties, among which `p_value` ranks a new row's."""
 
-    rows: Any  # []
+    rows: Array  # []
     novelties: Thresholds  # one cell
 
 
 class InForce(NamedTuple):
-    """As in `Report`."""
+    """The promise that a head's intervals or sets now make. `Report` describes the fields."""
 
     guarantee: str | None = None
     conformal_rows: int = 0

@@ -26,7 +26,7 @@ class Histogram:
         self._waiting = 0
 
     def add(self, cells: np.ndarray | int, scores: np.ndarray, weights: np.ndarray | float) -> None:
-        """The three broadcast together. Scores of weight 0 are left out."""
+        """Counts scores in cells. The arguments broadcast, and scores of weight 0 are left out."""
         scores = np.clip(np.nan_to_num(scores, nan=_LARGEST), -_LARGEST, _LARGEST)
         bins = np.ceil(np.arcsinh(scores, dtype=float) / _BIN).astype(np.int64)
         keys = (np.asarray(cells, np.int64) << _BIN_BITS) + bins + 2 ** (_BIN_BITS - 1)
@@ -35,7 +35,7 @@ class Histogram:
         self._include(keys[used], weights[used], np.ones(used.sum()))
 
     def reset(self, stride: int, contents: Contents) -> None:
-        """To the `contents` of several histograms, joined, and the greatest of their strides."""
+        """Replaces the bins by the joined `contents` of several histograms, at their top stride."""
         self.stride, self._parts, self._waiting = stride, [], 0
         self._include(*contents)
 

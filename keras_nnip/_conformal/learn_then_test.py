@@ -19,11 +19,12 @@ _STARTS = np.array([1 / 40, 1 / 10, 1 / 4, 1 / 2, 1])
 
 
 def fewest_rows(error: float) -> int:
-    """With no mistake among them."""
+    """The fewest rows, with no mistake among them, that can show so low an error rate."""
     return int(np.ceil(np.log(RISK) / np.log1p(-error)))
 
 
 def _error_bound(mistakes: np.ndarray, rows: np.ndarray, risk: np.ndarray) -> np.ndarray:
+    """Clopper and Pearson's upper bound on the error rate, at a confidence of `1 - risk`."""
     bound = special.betaincinv(mistakes + 1, np.maximum(rows - mistakes, 1), 1 - risk)
     return np.where(mistakes < rows, bound, 1)
 
@@ -57,10 +58,11 @@ def _passed(
 def thresholds(
     histogram: Histogram, rates: np.ndarray, least_start: int, most_doubt: float = np.inf
 ) -> Thresholds:
-    """A cell for each decision, whose rows are the histogram's cell `2d`, and mistakes `2d + 1`.
+    """The greatest doubt to take at each level, in one cell for each decision.
 
-    `rates` are the shares of the rows that each can be right on, which tell where to start. They
-    must not come from these rows. No row is taken beyond `most_doubt`, which none here may have.
+    The histogram has decision `d`'s right rows in cell `2d`, and its mistakes in `2d + 1`. `rates`
+    are the shares of rows that each decision can be right on. They set where the tests start, so
+    they must not come from these rows. No row here or later is taken beyond `most_doubt`.
     """
     cells, doubts, weights, _ = histogram.bins()
     ends = np.searchsorted(cells, 2 * np.arange(len(rates) + 1))

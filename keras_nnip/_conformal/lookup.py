@@ -5,15 +5,16 @@ as it runs, so that it follows a later `conformalize`.
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from keras_nnip._conformal.groups import Keys, for_each_row
 from keras_nnip._conformal.guarantees import Conformal
 from keras_nnip._conformal.thresholds import rows_needed
+from keras_nnip._core.types import Array
 from keras_nnip._warnings import warn
 
 NO_GROUPS = (
@@ -22,9 +23,21 @@ NO_GROUPS = (
     "`calibrate` and `update` end those of `conformalize`."
 )
 
+# A bool where the answer is known now, and a tensor where only the running graph can tell.
+Condition: TypeAlias = bool | tf.Tensor
+# A value, or a function that computes it if it is needed.
+Branch: TypeAlias = tf.Tensor | ArrayLike | Callable[[], tf.Tensor]
+# Unpacks one of a head's blocks, given its name.
+Tables: TypeAlias = Callable[[str], Any]
 
-def folded(dtype: tf.DType, function: Callable[..., tf.Tensor], *arguments: Any) -> tf.Tensor:
-    """`function(*arguments)`. From known arguments it is a constant, also inside a graph."""
+
+class _FittedToRows(Protocol):
+    @property
+    def rows(self) -> Array: ...
+
+
+def folded(dtype: tf.DType, function: Callable[..., tf.Tensor], *arguments: object) -> tf.Tensor:
+    """`function(*arguments)`, folded to a constant in a graph if the arguments are all known."""
     if tf.executing_eagerly() or any(map(tf.is_symbolic_tensor, tf.nest.flatten(arguments))):
         return tf.cast(function(*arguments), dtype)
     with tf.init_scope():
@@ -32,63 +45,72 @@ def folded(dtype: tf.DType, function: Callable[..., tf.Tensor], *arguments: Any)
     return tf.constant(value, dtype)
 
 
-def is_less(number: float, stored: tf.Tensor) -> Any:
-    """True or False where that is known now, and else a tensor."""
-    return number < stored if tf.is_symbolic_tensor(stored) else bool(number < stored.numpy())
+def static(tensor: tf.Tensor) -> Condition:
+    """A boolean tensor as a bool, if its value is known now."""
+    return tensor if (value := tf.get_static_value(tensor)) is None else bool(value)
 
 
-def is_present(block: Any) -> Any:
-    return is_less(0, block.rows)
+def holds(predicate: Callable[..., tf.Tensor], *blocks: object) -> Condition:
+    """Whether `predicate(*blocks)` is true."""
+    return static(folded(tf.bool, predicate, *blocks))
 
 
-def either(condition: Any, yes: Any, no: Any) -> Any:
-    """`tf.where`, which leaves nothing in a graph if the condition is a bool."""
+def is_present(block: _FittedToRows) -> Condition:
+    """Whether the head has this block. An absent one is all zeros."""
+    return block.rows > 0 if tf.is_symbolic_tensor(block.rows) else float(block.rows) > 0
+
+
+def either(condition: Condition, yes: Branch, no: Branch) -> tf.Tensor:
+    """`tf.where`, which computes only one branch if the condition is known now."""
+
+    def value(branch: Branch) -> tf.Tensor:
+        return branch() if callable(branch) else branch
+
     if isinstance(condition, bool):
-        return yes if condition else no
-    return tf.where(condition, yes, no)
+        return value(yes if condition else no)
+    return tf.where(condition, value(yes), value(no))
 
 
-def required(problem: str, holds: Callable[..., Any], *blocks: Any) -> Any:
-    """True if `holds(*blocks)`, or it raises `problem`; or a tensor, for a graph to find out.
+def required(condition: Condition, problem: str) -> Condition:
+    """Raises if the condition is known to be false, and otherwise returns it.
 
-    A graph cannot raise, and must then give the widest answer.
+    A running graph cannot raise, so the caller must give the widest answer where it is false.
     """
-    found = folded(tf.bool, holds, *blocks)
-    if (known := tf.get_static_value(found)) is None:
-        return found
-    if not known:
+    if condition is False:
         raise ValueError(problem)
-    return True
+    return condition
 
 
 def threshold(
-    conformal: Conformal, level: Any, slots: Any, keys: Keys, dtype: tf.DType
+    conformal: Conformal, level: Array | float, slots: Array | int, keys: Keys, dtype: tf.DType
 ) -> tf.Tensor:
-    """`Conformal.at`, with a warning where it is known to be infinite."""
-    return for_each_row(partial(_threshold, conformal, level, slots, dtype), keys)
+    """The held-out scores' quantile at `level`, for each slot and for each row's group.
 
+    It is infinite where there were too few held-out rows, with a warning if that is known now.
+    """
 
-def _threshold(
-    conformal: Conformal, level: Any, slots: Any, dtype: tf.DType, keys: tf.Tensor | None
-) -> tf.Tensor:
-    found = folded(dtype, Conformal.at, conformal, level, slots, keys)
-    if (known := tf.get_static_value(found)) is None or np.isfinite(known).all():
+    def of_groups(keys: Array | None) -> tf.Tensor:
+        found = folded(dtype, Conformal.at, conformal, level, slots, keys)
+        if (known := tf.get_static_value(found)) is not None and not np.isfinite(known).all():
+            by_class = conformal.acceptance is not None and np.ndim(slots) > 0
+            warn(_too_few_rows(conformal, float(np.max(level)), keys is not None, by_class))
         return found
-    level = float(np.max(level))
-    by_class = conformal.acceptance is not None and np.ndim(slots) > 0
-    each = " and ".join(["group"] * (keys is not None) + ["class"] * by_class)
-    needed, rows = rows_needed(level), int(conformal.rows.numpy())
+
+    return for_each_row(of_groups, keys)
+
+
+def _too_few_rows(conformal: Conformal, level: float, by_group: bool, by_class: bool) -> str:
+    needed, rows, weighted = rows_needed(level), int(conformal.rows), bool(conformal.effective_rows)
     had = f", and `conformalize` had {rows:,}"
-    if each:
+    if each := " and ".join(["group"] * by_group + ["class"] * by_class):
         had = f" in each {each}, and some had fewer or were not given to `conformalize`"
-    elif rows >= needed and not conformal.effective_rows.numpy():
+    elif rows >= needed and not weighted:
         had = " that have this output, or for a band or a total all outputs"
-    if conformal.effective_rows.numpy():
+    if weighted:
         had += ". With weights, each row counts as its own over the largest"
     sets = "Those classes are in every set" if by_class else "Those sets are full"
     result = "Those intervals are as wide as the bounds" if conformal.acceptance is None else sets
-    warn(
+    return (
         f"A guarantee at level {level:g} needs at least {needed:,} held-out rows{had}. "
         f"{result}. Pass it more rows, or ask for a lower level."
     )
-    return found

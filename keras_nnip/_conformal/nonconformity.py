@@ -1,10 +1,13 @@
-"""How badly an outcome fits its predictive distribution, on scales that do not saturate."""
+"""Nonconformity scores: how badly an outcome fits its predictive distribution.
 
-from typing import Any
+They are normal scores or log odds, which do not saturate as probabilities do.
+"""
 
 import numpy as np
 import tensorflow as tf
 from scipy import special
+
+from keras_nnip._core.types import Distribution
 
 SIDES = ("both", "upper", "lower")
 _DRAW_BITS = 20
@@ -12,7 +15,7 @@ _EVEN_STEPS = (5**0.5 - 1) / 2, 2**0.5 - 1  # Their multiples fill the unit inte
 
 
 def class_logits(logits: tf.Tensor) -> tf.Tensor:
-    """One sigmoid's logit as those of two classes."""
+    """Logits `[..., classes]`, where one sigmoid's logit becomes those of two classes."""
     return tf.concat([tf.zeros_like(logits), logits], -1) if logits.shape[-1] == 1 else logits
 
 
@@ -48,12 +51,12 @@ def spread_scores(below: np.ndarray, up_to: np.ndarray, draw: np.ndarray) -> np.
     return scores
 
 
-def score_of_sum(total: Any, y: tf.Tensor) -> tf.Tensor:
-    """`[N, 1]`: the error of the plain sum of the float64 targets `y`, in sds."""
+def score_of_sum(total: Distribution, y: tf.Tensor) -> tf.Tensor:
+    """`[N, 1]`: how many sds the plain sum of the float64 targets `y` lies from `total`'s mean."""
     error = tf.reduce_sum(y, 1, keepdims=True) - tf.cast(total.loc, tf.float64)
     return tf.cast(error, total.dtype) / total.scale
 
 
 def side_scores(z: np.ndarray) -> np.ndarray:
-    """`[..., SIDES]`: the least `t` for which the quantiles at `Φ(±t)` hold the score `z`."""
+    """`[..., SIDES]`: for each side, the least `t` whose interval `Φ(±t)` holds the score `z`."""
     return np.stack([np.abs(z), z, -z], -1)

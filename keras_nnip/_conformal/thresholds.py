@@ -13,13 +13,15 @@ conformal prediction (Tibshirani et al., 2019), with the greatest weight for eve
 
 import bisect
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from keras_nnip._conformal.histogram import Histogram
 from keras_nnip._core.rounding import with_margin
+from keras_nnip._core.types import Array
 
 # So that 0.9 of 10 is 9, whichever way it was rounded.
 _LEVEL_TOLERANCE = 1e-12
@@ -66,7 +68,7 @@ def count_below(ascending: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
 
 
 def kept_ranks(rows: float, room: int, parts: int = 1) -> np.ndarray:
-    """At most `room` of the ranks up to `rows × parts`: round levels, the tail, an even grid."""
+    """Which ranks of `rows × parts` to keep in `room`: round levels, the tail, and an even grid."""
     at_round_levels = np.ceil(_ROUND_LEVELS[: room - 1] * (rows + 1) * parts / 1000 - 1e-6)
     if (rows := int(rows * parts + 1e-6)) <= room:
         return np.arange(1, rows + 1)
@@ -75,11 +77,13 @@ def kept_ranks(rows: float, room: int, parts: int = 1) -> np.ndarray:
     return np.unique(np.r_[rows, at_round_levels, tail, even].round().clip(1, rows)).astype(int)
 
 
-def _reaching(passed: np.ndarray, first: np.ndarray, end: np.ndarray, share: Any) -> np.ndarray:
-    """The first bin at which the running sum `passed` reaches a share of a cell's total."""
+def _reaching(
+    cumulative: np.ndarray, first: np.ndarray, end: np.ndarray, share: np.ndarray
+) -> np.ndarray:
+    """The first bin, from `first` up to `end`, by which a cell has this share of its total."""
     # The weights of a sequence sum to 1 only up to rounding.
-    wanted = passed[first] + share * (passed[end] - passed[first]) - 1e-6
-    return np.minimum(np.searchsorted(passed, wanted), end) - 1
+    wanted = cumulative[first] + share * (cumulative[end] - cumulative[first]) - 1e-6
+    return np.minimum(np.searchsorted(cumulative, wanted), end) - 1
 
 
 class NoRoomError(ValueError):
@@ -87,18 +91,19 @@ class NoRoomError(ValueError):
 
 
 class Thresholds(NamedTuple):
-    """Scores, each with the highest level that it serves in its cell."""
+    """A table of quantiles: scores, each with the highest level that it serves in its cell."""
 
-    keys: Any  # [size], ascending: the cell's number plus that level
-    scores: Any  # [size]
+    keys: Array  # [size], ascending: the cell's number plus that level
+    scores: Array  # [size]
 
     @staticmethod
     def spare(size: int, overall: int) -> int:
-        """What is left for the groups' cells, once `overall` others have the least they need."""
+        """The room left for the groups, once the `overall` cells have the least they need."""
         return size - overall * _OVERALL_CLAIM * FEWEST_RANKS
 
     @classmethod
     def padded(cls, keys: np.ndarray, scores: np.ndarray, size: int) -> "Thresholds":
+        """The table of these entries, sorted and filled up to `size`."""
         order, spare = np.argsort(keys), np.full(size - len(keys), UNUSED)
         return cls(np.r_[keys[order], spare], np.r_[scores[order], spare])
 
@@ -107,18 +112,21 @@ class Thresholds(NamedTuple):
         cls,
         histogram: Histogram,
         size: int,
-        wanted: Any = None,
+        wanted: Callable[[np.ndarray], np.ndarray] | None = None,
         overall: int = 0,
         weighted: bool = False,
     ) -> "Thresholds":
-        """Of all cells, or those for which `wanted(cells)` holds. The larger ones are thinned.
+        """Each cell's order statistics: the `r`-th of `n` scores serves the level `r / (n + 1)`.
 
-        The first `overall` cells are those of all rows. With `weighted`, only the weights count.
+        Large cells keep only some ranks, so that all fit in `size`. The first `overall` cells are
+        those of all rows, and keep more. `wanted(cells)` says which cells to keep at all. A
+        threshold covers its share of both the weights and the counts, or if `weighted` the weights.
         """
         bins, parts = histogram.bins(), _PARTS if weighted else 1
         cells, scores, weights, counts = (b[wanted(bins[0])] for b in bins) if wanted else bins
         starts = np.flatnonzero(np.diff(cells, prepend=-1))
-        rows = np.add.reduceat(weights, starts).round(6 * weighted)
+        ends = np.r_[starts[1:], len(cells)]
+        rows = np.add.reduceat(weights, starts).round(6 if weighted else 0)
         claims = np.where(cells[starts] < overall, _OVERALL_CLAIM, 1)
         # The most ranks that every cell can be allowed.
         room = bisect.bisect(
@@ -126,21 +134,21 @@ class Thresholds(NamedTuple):
         )
         if room < FEWEST_RANKS:
             raise NoRoomError
-        safe, ends = with_margin(scores, counts), np.r_[starts[1:], len(cells)]
+        scores = with_margin(scores, counts)
         to_cover = [weights] if weighted else [weights, counts]
-        sums = [np.r_[0, np.cumsum(each)] for each in to_cover]
-        keys, found = [], []
+        cumulative = [np.r_[0, np.cumsum(each)] for each in to_cover]
+        keys, quantiles = [], []
         for n, claim in np.unique(np.c_[rows, claims], axis=0):
             alike = (rows == n) & (claims == claim)
             ranks = kept_ranks(n, int(claim) * room, parts) / parts
             first, end = starts[alike, None], ends[alike, None]
-            at = np.max([_reaching(passed, first, end, ranks / n) for passed in sums], 0)
-            found.append(np.maximum.accumulate(safe[at], 1).ravel())
+            at = np.max([_reaching(each, first, end, ranks / n) for each in cumulative], 0)
+            quantiles.append(np.maximum.accumulate(scores[at], 1).ravel())
             keys.append((cells[first] + ranks / (n + 1)).ravel())
-        return cls.padded(np.concatenate(keys), np.concatenate(found), size)
+        return cls.padded(np.concatenate(keys), np.concatenate(quantiles), size)
 
-    def at(self, cells: tf.Tensor, level: Any, otherwise: float = np.inf) -> tf.Tensor:
-        """Each cell's score for the least of its levels that is `level` or more."""
+    def at(self, cells: Array | int, level: Array | float, otherwise: float = np.inf) -> tf.Tensor:
+        """Each cell's quantile at its least level of `level` or more, or else `otherwise`."""
         cells = tf.cast(cells, tf.float64)
         level = tf.convert_to_tensor(level, tf.float64)
         wanted = cells + tf.maximum(level - _LEVEL_TOLERANCE, 1e-8)

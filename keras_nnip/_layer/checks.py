@@ -11,7 +11,7 @@ from keras_nnip._backend import backend
 MEMORY_LIMIT = 8 * 2**30
 
 
-def require_keras3(subject: Any = None) -> None:
+def require_keras3(subject: object = None) -> None:
     backend.check()
     if any(cls.__module__.startswith("tf_keras") for cls in type(subject).__mro__):
         raise TypeError(
@@ -29,12 +29,12 @@ def require_memory(needed: int, what: str, remedy: str) -> None:
 
 
 def check_shares(name: str, given: Any, example: float) -> tuple[float, ...]:
-    """One or several, as different ones in ascending order."""
+    """One or several shares, in ascending order and without repeats."""
     listed = [given] if np.ndim(given) == 0 else given
     return tuple(sorted({check_share(name, share, example) for share in listed}))
 
 
-def check_count(name: str, value: Any, optional: bool = True) -> int | None:
+def check_count(name: str, value: object, optional: bool = True) -> int | None:
     if value is None and optional:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
@@ -43,7 +43,7 @@ def check_count(name: str, value: Any, optional: bool = True) -> int | None:
     return int(value)
 
 
-def check_share(name: str, value: Any, example: float) -> float:
+def check_share(name: str, value: object, example: float) -> float:
     number = np.asarray(value)[()] if tf.is_tensor(value) and hasattr(value, "numpy") else value
     if not isinstance(number, numbers.Real) or not 0 < float(number) < 1:
         raise ValueError(

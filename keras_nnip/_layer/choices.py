@@ -2,8 +2,9 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -22,20 +23,23 @@ from keras_nnip._likelihoods.protocol import Bounds
 from keras_nnip._tasks import task_of
 
 _SMOOTHER_POINTS, _MOST_SMOOTHER_POINTS = 768, 2048
-# For rows, steps and pixels, by the output's middle axes. A head pays for each one in full, and the
-# network shares its work among them.
+# These two are for an answer at each row, step or pixel. A head pays in full for each step or
+# pixel, while the network shares its work among them, so those get fewer points.
 _MOST_DEFAULT_POINTS = (math.inf, 128, 32)
 _MOST_SMOOTHER_POINTS_EACH = (12, 3, 2)  # for each of `num_points`
 
+# One side of `bounds`: a number, or one for each output. None leaves it open.
+Bound: TypeAlias = float | Sequence[float | None] | np.ndarray | None
+
 
 def _smoother_points(points: int, default: int, most_each: int) -> int:
-    """Four times the default `num_points` doubles them, since they cost their square."""
+    """The smoother's points grow as the root of `num_points`, since they cost their square."""
     wanted = round(_SMOOTHER_POINTS * max(points / default, 1) ** 0.5)
     return max(points, min(wanted, most_each * points, _MOST_SMOOTHER_POINTS))
 
 
-def _check_bounds(bounds: Any) -> Any:
-    """As nested tuples of floats, with None for an open end, so that they can be saved."""
+def _check_bounds(bounds: Any) -> tuple[Bound, Bound]:
+    """The bounds as nested tuples of floats, with None for an open end, which can be saved."""
 
     def side(given: Any, open_end: float) -> Any:
         if np.ndim(given) == 1:
@@ -57,15 +61,14 @@ def _check_bounds(bounds: Any) -> Any:
     )
 
 
-def _as_arrays(bounds: Any) -> list[np.ndarray]:
-    sides: Any = bounds or (None, None)
+def _as_arrays(bounds: tuple[Bound, Bound] | None) -> list[np.ndarray]:
     return [
-        np.array([end if each is None else each for each in np.atleast_1d(side)])
-        for side, end in zip(sides, (-math.inf, math.inf), strict=True)
+        np.array([end if each is None else each for each in np.atleast_1d(np.asarray(side))])
+        for side, end in zip(bounds or (None, None), (-math.inf, math.inf), strict=True)
     ]
 
 
-def _for_each_output(bounds: Any, outputs: int) -> Bounds:
+def _for_each_output(bounds: tuple[Bound, Bound] | None, outputs: int) -> Bounds:
     sides = _as_arrays(bounds)
     if any(len(side) not in (1, outputs) for side in sides):
         raise ValueError(
@@ -76,19 +79,16 @@ def _for_each_output(bounds: Any, outputs: int) -> Bounds:
     return low, high
 
 
-def _check_noise(noise: Any) -> str | float:
+def _check_noise(noise: object) -> str | float:
     if isinstance(noise, str) and noise in ("auto", "constant"):
         return noise
-    if (
-        isinstance(noise, numbers.Real)
-        and not isinstance(noise, bool)
-        and 0 <= float(noise) < math.inf
-    ):
+    is_flag = isinstance(noise, bool)
+    if isinstance(noise, numbers.Real) and not is_flag and 0 <= float(noise) < math.inf:
         return float(noise)
     raise ValueError(f'`noise` must be "auto", "constant" or a standard deviation. Got {noise!r}.')
 
 
-def _check_kernel(kernel: Any) -> None:
+def _check_kernel(kernel: object) -> None:
     if kernel is not None and not isinstance(kernel, kernels.Kernel):
         raise TypeError(
             f"`kernel` must come from keras_nnip.kernels, as in kernels.Matern(). Got {kernel!r}. "
@@ -108,7 +108,7 @@ class Choices:
     kernel: kernels.Kernel | None
     num_points: int | None
     noise: str | float
-    bounds: Any = None
+    bounds: tuple[Bound, Bound] | None = None
     censored: bool = False
     smoother_points: int | None = None  # no argument: it follows from `num_points`
 
@@ -125,25 +125,21 @@ class Choices:
                 f"`censored` must be True or False: the flags go in y. Got {self.censored!r}."
             )
         _check_kernel(self.kernel)
-        points = check_count("num_points", self.num_points)
-        if points:
-            needed = bytes_needed(
-                Layout("points", 1, 1, points, 1, 1, smoother_points=points),
-                LIKELIHOODS["gaussian"],
-            )
+        if points := check_count("num_points", self.num_points):
+            smallest = Layout("points", 1, 1, points, 1, 1, smoother_points=points)
+            needed = bytes_needed(smallest, LIKELIHOODS["gaussian"])
             require_memory(needed, f"num_points={points:,}", "Use fewer points.")
         bounds = None if self.bounds is None else _check_bounds(self.bounds)
         found = replace(self, num_points=points, noise=_check_noise(self.noise), bounds=bounds)
-        return replace(found, censored=bool(self.censored), likelihood=self._implied_likelihood())
-
-    def _implied_likelihood(self) -> str | None:
         if self.censored and self.likelihood not in (None, "gaussian"):
             raise ValueError(
                 f"censored=True is for a real target, not a {self.likelihood!r} one. Leave one out."
             )
-        return "gaussian" if self.censored else self.likelihood
+        likelihood = "gaussian" if self.censored else self.likelihood
+        return replace(found, censored=bool(self.censored), likelihood=likelihood)
 
     def resolved(self, wiring: Wiring, outputs: int) -> "Choices":
+        """These choices, with the defaults that suit this network in place of None."""
         if self.censored and outputs > 1:
             raise ValueError(
                 f"censored=True is for one output, and this head has {outputs}. Give each censored "
@@ -153,25 +149,23 @@ class Choices:
         if all(refusals := [task.refusal(self.noise, self.bounds) for task in tasks]):
             raise ValueError(refusals[0])
         # The shapes are fixed before the loss is known, and several linear outputs may be logits.
-        points = (max if outputs > 2 else min)(task.default_points for task in tasks)
+        default = (max if outputs > 2 else min)(task.default_points for task in tasks)
         axes = min(len(wiring.output.shape) - 2, 2)
-        points, each = (
-            int(min(points, _MOST_DEFAULT_POINTS[axes])),
-            _MOST_SMOOTHER_POINTS_EACH[axes],
-        )
+        default = int(min(default, _MOST_DEFAULT_POINTS[axes]))
+        points = self.num_points or default
+        smoother_points = _smoother_points(points, default, _MOST_SMOOTHER_POINTS_EACH[axes])
         kernel = kernels.Matern() if wiring.relu_slope is None else kernels.ArcCosine()
         return replace(
             self,
             kernel=self.kernel or kernel,
-            num_points=self.num_points or points,
-            smoother_points=self.smoother_points
-            or _smoother_points(self.num_points or points, points, each),
+            num_points=points,
+            smoother_points=self.smoother_points or smoother_points,
         )
 
     def setups(
         self, wiring: Wiring, outputs: int, saved_route: str | None = None
     ) -> dict[str, Setup]:
-        """One for each likelihood that the head may turn out to have."""
+        """A `Setup` for each likelihood that the head may turn out to have."""
         assert self.kernel is not None and self.num_points and self.smoother_points
         family, setups = self.kernel._family(), {}
         spectral = wiring.relu_slope is not None and family.profile is not None
@@ -211,16 +205,16 @@ class Choices:
             )
         return setups
 
-    def config(self) -> dict[str, Any]:
+    def config(self) -> dict[str, object]:
         return vars(self) | {"kernel": keras.saving.serialize_keras_object(self.kernel)}
 
     def with_saved(self, config: dict[str, Any]) -> "Choices":
         """A file's choices fill in for our defaults, but never replace the user's."""
-        saved = {name: config.get(name) for name in vars(self)}
+        saved: dict[str, Any] = {name: config.get(name) for name in vars(self)}
         saved["kernel"] = keras.saving.deserialize_keras_object(config["kernel"])
         saved["bounds"] = saved["bounds"] and _check_bounds(saved["bounds"])
         for name, value in vars(self).items():
-            theirs: Any = saved[name]
+            theirs = saved[name]
             if name == "kernel" and value is not None:
                 value, theirs = ((type(k).__name__, k.get_config()) for k in (value, theirs))
             if None not in (value, theirs) and value != theirs and name != "smoother_points":

@@ -11,7 +11,7 @@ from keras_nnip._likelihoods.protocol import Likelihood
 
 
 def named(kind: str, level: float) -> str:
-    """Such as "set_90", or "set_97_5" for 0.975."""
+    """The name of a decision at a level, such as "set_90", or "set_97_5" for 0.975."""
     return f"{kind}_{(100 * Decimal(repr(level))).normalize():f}".replace(".", "_")
 
 
@@ -38,7 +38,7 @@ def require_deciding(
 def decided(
     dist: PredictiveNormal, errors: Sequence[float], precisions: Sequence[float]
 ) -> dict[str, tf.Tensor]:
-    """Those that the distribution's kind of head has."""
+    """The results of `accept` and `select` by name, as far as this kind of head has them."""
     errors = errors if _accepts(dist._likelihood, dist._layout.outputs) else ()
     precisions = precisions if dist._likelihood.takes_logits else ()
     found = {named("accept", error): dist.accept(error) for error in errors}

@@ -1,7 +1,10 @@
-"""What a model with a head returns."""
+"""What a model with a head returns.
+
+It holds only the mean. Each method asks its source (`evaluation.py`) for the part that it needs.
+"""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -9,6 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
+from numpy.typing import ArrayLike, DTypeLike
 from scipy import special
 
 from keras_nnip import _private
@@ -18,16 +22,19 @@ from keras_nnip._conformal import decisions, intervals
 from keras_nnip._conformal.decisions import CALIBRATE_AGAIN
 from keras_nnip._conformal.estimates import Estimates
 from keras_nnip._conformal.groups import keys_for_rows
-from keras_nnip._conformal.lookup import folded, is_less, is_present
+from keras_nnip._conformal.guarantees import Conformal
+from keras_nnip._conformal.lookup import Condition, either, folded, holds, is_present
 from keras_nnip._conformal.nonconformity import class_logits
 from keras_nnip._core import names
 from keras_nnip._core.distributions import align, take
 from keras_nnip._core.layout import Layout
 from keras_nnip._core.rounding import rounding_error
+from keras_nnip._core.types import Array, Distribution
 from keras_nnip._format.packing import packing
 from keras_nnip._inference.prediction import PARTS, Part
 from keras_nnip._layer.checks import check_share
-from keras_nnip._layer.evaluation import TABLES, Batched, Computed, Evaluation
+from keras_nnip._layer.evaluation import TABLES, Batched, Computed, Evaluation, Source
+from keras_nnip._layer.state import Vectors
 from keras_nnip._layer.status import Status, require_ready, warn_of_training_loss
 from keras_nnip._layer.total import TOTAL_TABLES, Total, checked_weights
 from keras_nnip._likelihoods import LIKELIHOODS
@@ -54,14 +61,14 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
 
     # Keeps Keras from converting the distribution before a loss sees it.
     is_tensor_like = True
-    _own: Any = None  # see `_followed`
-    _indexes: tuple[Any, ...] = ()  # pandas' of its rows, which `groups` must not contradict
+    _own: object = None  # the network's native output, if that has a gradient
+    _indexes: tuple[object, ...] = ()  # its rows' pandas indexes, which `groups` must agree with
 
     def __init__(
         self,
         loc: tf.Tensor,
         network_output: tf.Tensor,
-        spread: Evaluation | Computed | Batched | dict[str, Any],
+        spread: Source | dict[str, Any],
         kind: str,
         sizes: tuple[Any, ...],
         picked: tf.Tensor | None = None,
@@ -86,7 +93,7 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
 
     @property
     def _spread(self) -> dict[str, Any]:
-        """The fields of `Computed`."""
+        """The fields of `Computed`, for a graph's edge or a pickle. It computes every part."""
         parts = {name: self._unchecked_part(name) for name in (*PARTS, "row")}
         tables = {name: self._source.table(name) for name in TABLES}
         return {"parts": parts, "tables": tables, "status": self._source.status}
@@ -122,8 +129,9 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
 
     @property
     def _widest_promise(self) -> str:
-        """The `side` that exports serve and `audit` judges."""
-        return "lower" if is_less(0, self._table("conformal").censored) is True else "both"
+        """The `side` that exports serve and `audit` judges. Censored targets leave only "lower"."""
+        all_sides = holds(Conformal.has_all_sides, self._table("conformal"))
+        return "lower" if all_sides is False else "both"
 
     @property
     def _outputs(self) -> tf.Tensor:
@@ -131,22 +139,22 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         return tf.range(self._layout.outputs) if self._picked is None else self._picked
 
     def _whole(self, value: tf.Tensor) -> tf.Tensor:
-        """Broadcast to the mean's shape."""
+        """`value`, broadcast to the mean's shape."""
         if value.shape.rank == self.loc.shape.rank and value.shape[-1:] == self.loc.shape[-1:]:
             return value
         return value + tf.zeros_like(self.loc, value.dtype)
 
     @tf.autograph.experimental.do_not_convert
     def _part(self, name: str) -> Part:
-        """Every request for an error bar comes through here, and is checked."""
+        """One part of the error bars. It raises if the head is uncalibrated or stale."""
         require_ready(self._source.status_when_asked())
         return self._unchecked_part(name)
 
-    def _note_rows(self, x: Any) -> None:
+    def _note_rows(self, x: object) -> None:
         self.__dict__["_indexes"] = tuple(names.indexes_of(keras.tree.flatten(x)))
 
     def _if_ready(self, value: tf.Tensor) -> tf.Tensor:
-        """NaN where the head has no error bars."""
+        """`value`, or NaN if the head has no error bars."""
         ready = self._source.status == int(Status.READY)
         return value if tf.get_static_value(ready) else tf.where(ready, value, np.nan)
 
@@ -157,26 +165,29 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         return {key: change(whole._whole(v)) for key, v in whole._unchecked_part(name).items()}
 
     def _table(self, name: str) -> Any:
+        """One of the head's blocks, unpacked; for "bounds", the least and greatest targets."""
         if name == "bounds":
             bounds = self._source.table(name)
             return tf.unstack(bounds) if tf.is_symbolic_tensor(bounds) else bounds.numpy()
         return packing(name, self._layout, self._likelihood).table(self._source.table(name))
 
     @classmethod
-    def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
+    def _parameter_properties(
+        cls, dtype: tf.DType, num_classes: int | None = None
+    ) -> dict[str, object]:
         return tfp.distributions.Normal.parameter_properties(dtype)
 
-    def _parameter_control_dependencies(self, is_init: bool) -> list[Any]:
+    def _parameter_control_dependencies(self, is_init: bool) -> list[tf.Operation]:
         return []
 
     @property
-    def parameters(self) -> dict[str, Any]:
-        """Those of the plain Normal."""
+    def parameters(self) -> dict[str, object]:
+        """The arguments of the plain Normal that has this mean and standard deviation."""
         rest = {"validate_args": False, "allow_nan_stats": True, "name": self.name}
         return {"loc": self.loc, "scale": self.scale, **rest}
 
-    def copy(self, **overrides: Any) -> Any:
-        """Itself again; or with other `parameters`, a plain Normal."""
+    def copy(self, **overrides: object) -> Distribution:
+        """A copy of this distribution. Given other `parameters`, it is a plain Normal."""
         if overrides:
             return tfp.distributions.Normal(**self.parameters | overrides)
         return self._with(lambda value: value)
@@ -191,7 +202,7 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         return self._whole(self._part("normal")["epistemic"])
 
     def noise_variance(self) -> tf.Tensor:
-        """The part that more data would not remove. It is 0 for a classifier."""
+        """The part of the variance that more data would not remove. It is 0 for a classifier."""
         return self._whole(self._part("normal")["noise"])
 
     def novelty(self) -> tf.Tensor:
@@ -206,15 +217,15 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         `class_weight`. So the likeliest class may differ from that of `mean()`.
         """
         likelihood, logits = self._classifier("probs"), self._part("predictive")["logits"]
-        if tf.get_static_value(self._had_labels()):
+        if self._had_labels() is True:
             return likelihood.probs(logits)
         # A head that knows nothing of its doubt has a temperature, and only softens the logits.
         normal = self._part("normal")
         softened = temper(self.loc, normal["epistemic"], normal["temperature"] + _NO_TEMPERATURE)
         return likelihood.probs(tf.where(normal["temperature"] > _NO_TEMPERATURE, softened, logits))
 
-    def _had_labels(self) -> tf.Tensor:
-        return folded(tf.bool, Estimates.had_labels, self._table("estimates"))
+    def _had_labels(self) -> Condition:
+        return holds(Estimates.had_labels, self._table("estimates"))
 
     @tf.autograph.experimental.do_not_convert
     def probability_interval(self, level: float = 0.9) -> tuple[tf.Tensor, tf.Tensor]:
@@ -230,27 +241,25 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         >>> bool(tf.reduce_all((low <= model(x).probs()) & (model(x).probs() <= high)))
         True
         """
-        likelihood, level = (
-            self._classifier("probability_interval"),
-            check_share("level", level, 0.9),
-        )
+        likelihood = self._classifier("probability_interval")
+        level = check_share("level", level, 0.9)
         if self._slice_of is not None:
             whole, change = self._slice_of
             low, high = whole.probability_interval(level)
             return change(low), change(high)
         normal, probs = self._part("normal"), self.probs()
-        if tf.get_static_value(known := self._had_labels()) == 0:
+        if (had_labels := self._had_labels()) is False:
             raise RuntimeError(
                 f"`probability_interval` needs a fit to varied labels, {CALIBRATE_AGAIN}"
             )
         log_odds = likelihood.log_odds(self._part("predictive")["logits"])
         reach = float(special.ndtri((1 + level) / 2)) * tf.sqrt(normal["function"])
-        reach = tf.where(known, reach, tf.constant(np.inf, reach.dtype))
+        reach = either(had_labels, reach, tf.constant(np.inf, reach.dtype))
         low, high = tf.sigmoid(log_odds - reach), tf.sigmoid(log_odds + reach)
         return tf.minimum(low, probs), tf.maximum(high, probs)
 
-    def predictive(self) -> Any:
-        """The best TFP distribution of the target that we can give. It may leave `mean()`."""
+    def predictive(self) -> Distribution:
+        """Our best TFP distribution of the target. Its mean may differ from `mean()`."""
         parameters = self._part("predictive").items()
         return self._likelihood.predictive(**{name: self._whole(p) for name, p in parameters})
 
@@ -260,7 +269,7 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         level: float = 0.9,
         *,
         side: str = "both",
-        groups: Any = None,
+        groups: ArrayLike | None = None,
         simultaneous: bool = False,
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """`(low, high)`, each shaped like `mean()`, which hold a share `level` of the targets.
@@ -283,26 +292,23 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         True
         """
         self._require_regression("interval")
-        level, keys = (
-            check_share("level", level, 0.9),
-            keys_for_rows(groups, self.loc, self._indexes),
-        )
+        level = check_share("level", level, 0.9)
+        request = intervals.Request(level, side, keys_for_rows(groups, self.loc, self._indexes))
         outputs = np.arange(self._layout.outputs) if self._picked is None else self._picked
-        positions: Any = None
-        if simultaneous:
-            row = self._part("row")
-            positions = (
-                tf.maximum(tf.cast(row["positions"], tf.float64), 1) if row else np.float64(1)
-            )
-        request = intervals.Request(level, side, keys)
+        positions = self._positions() if simultaneous else None
         return intervals.interval(self.predictive(), self._table, request, outputs, positions)
+
+    def _positions(self) -> tf.Tensor | np.float64:
+        """How many unmasked steps or pixels each entry's row has, and at least 1."""
+        row = self._part("row")
+        return tf.maximum(tf.cast(row["positions"], tf.float64), 1) if row else np.float64(1)
 
     @tf.autograph.experimental.do_not_convert
     def prediction_set(
         self,
         level: float = 0.9,
         *,
-        groups: Any = None,
+        groups: ArrayLike | None = None,
         by_class: bool = False,
         allow_empty: bool = True,
     ) -> tf.Tensor:
@@ -327,22 +333,18 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         TensorShape([200, 3])
         """
         level, (_, logits) = check_share("level", level, 0.9), self._logits("prediction_set")
-        request = (
-            self._table("estimates"),
-            self._table("conformal"),
-            level,
-            keys_for_rows(groups, logits, self._indexes),
-            by_class,
-        )
+        keys = keys_for_rows(groups, logits, self._indexes)
         if self._multi_label:
-            likeliest = partial(self._likeliest_labels, level)
-            sets = decisions.label_set(logits, likeliest, self._table("alarms"), *request)
+            decisions.warn_of_unscored_labels(self._table)
+            scores, likeliest = -logits, partial(self._likeliest_labels, level)
         else:
-            sets = decisions.class_set(logits, *request)
+            scores = odds_against(logits)
+            likeliest = partial(decisions.likeliest_classes, logits, level)
+        sets = decisions.prediction_set(scores, likeliest, self._table, level, keys, by_class)
         return sets if allow_empty else decisions.never_empty(sets, logits)
 
     def _likeliest_labels(self, level: float) -> tf.Tensor:
-        """They depend on the whole row, of which a slice may have only a part."""
+        """The likeliest labels of each whole row, of which a slice then takes its part."""
         if self._slice_of is not None:
             whole, change = self._slice_of
             return change(whole._likeliest_labels(level))
@@ -402,13 +404,11 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         >>> float(calibrated_model(x[:1] + 50).p_value()[0, 0]) < 0.01
         True
         """
-        novelty = self._part("novelty")["novelty"]
-        tables = self._table("alarms"), self._table("reference")
-        found = decisions.p_value(novelty, *tables)
+        found = decisions.p_value(self._part("novelty")["novelty"], self._table)
         return self._whole(found if tf.executing_eagerly() else self._if_ready(found))
 
     @tf.autograph.experimental.do_not_convert
-    def multivariate(self) -> Any:
+    def multivariate(self) -> Distribution:
         """A multivariate Normal over the last axis, with the correlation of the outputs' errors.
 
         Its means and variances are this distribution's. It treats rows as independent.
@@ -420,7 +420,7 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         return multivariate_normal(self.loc, sd, loadings)
 
     @tf.autograph.experimental.do_not_convert
-    def total(self, weights: Any = None) -> Total:
+    def total(self, weights: ArrayLike | tf.Tensor | None = None) -> Total:
         """A Normal around the network's weighted sum over the last axis, with an `interval`.
 
         It is one output wide, counts the outputs' correlation, and ignores `bounds`. The interval
@@ -434,22 +434,16 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         """
         mean, sd, loadings = self.loc, self.stddev(), self._loadings("total")
         plain = tf.constant(loadings.shape[0] == self._layout.outputs)
-        if weights is not None:
-            weights = checked_weights(weights, mean)
-            mean, sd, plain = weights * mean, weights * sd, plain & tf.reduce_all(weights == 1)
+        if weights is None:
+            w = tf.ones(loadings.shape[:1], self.dtype)
+        else:
+            w = checked_weights(weights, mean)
+            mean, sd, plain = w * mean, w * sd, plain & tf.reduce_all(w == 1)
         loc = tf.cast(tf.reduce_sum(tf.cast(mean, tf.float64), -1, keepdims=True), self.dtype)
         rounding = tf.reduce_sum(rounding_error(mean), -1, keepdims=True)
         tables = {name: self._source.table(name) for name in TOTAL_TABLES}
-        weights = tf.ones(loadings.shape[:1], self.dtype) if weights is None else weights
-        total = Total(
-            loc,
-            sd_of_sum(sd, loadings),
-            rounding,
-            weights[..., None, :],
-            tables,
-            plain,
-            self._sizes,
-        )
+        scale = sd_of_sum(sd, loadings)
+        total = Total(loc, scale, rounding, w[..., None, :], tables, plain, self._sizes)
         total.__dict__["_indexes"] = self._indexes
         return total
 
@@ -470,7 +464,7 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         )
 
     def _logits(self, method: str) -> tuple[tf.Tensor, tf.Tensor]:
-        """The network's own and those of `predictive()`, each `[..., classes]`."""
+        """The network's own logits and those of `predictive()`, each `[..., classes]`."""
         self._classifier(method)
         outputs = self._layout.outputs
         dist = self[..., None] if outputs == 1 and self.loc.shape[-1:] != [1] else self
@@ -481,8 +475,8 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         logits = dist._whole(dist._part("predictive")["logits"])
         return class_logits(dist.loc), class_logits(logits)
 
-    def _last_axis(self, method: str) -> Any:
-        """Which outputs lie along it. It raises if a slice is known to have left rows there."""
+    def _last_axis(self, method: str) -> Array:
+        """Which outputs lie along the last axis. It raises if a slice has left rows there."""
         if self._picked is None:
             return np.arange(self._layout.outputs)
         width = self.loc.shape[-1] if self.loc.shape.rank else None
@@ -507,14 +501,13 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
     def _batch_shape(self) -> tf.TensorShape:
         return self.loc.shape
 
-    def _batch_shape_tensor(self, **_: Any) -> tf.Tensor:
+    def _batch_shape_tensor(self, **_: object) -> tf.Tensor:
         return tf.shape(self.loc)
 
     def _mean(self) -> tf.Tensor:
         return self.loc
 
-    def _mode(self) -> tf.Tensor:
-        return self.loc
+    _mode = _mean
 
     def _variance(self) -> tf.Tensor:
         normal = self._part("normal")
@@ -526,7 +519,7 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
     def _log_prob(self, x: tf.Tensor) -> tf.Tensor:
         return self._as_loss().log_prob(align(x, self.loc))
 
-    def _as_loss(self) -> Any:
+    def _as_loss(self) -> Distribution:
         """The plain Normal that a loss scores, as in a user's own training loop."""
         if self._source.status_when_asked() is Status.TRAINING:
             warn_of_training_loss()
@@ -551,7 +544,7 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         """The network's own output."""
         return self._network_output.numpy()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         backend.check_conversion(self._followed)
         return np.asarray(self.numpy(), dtype)
 
@@ -561,30 +554,30 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
     def __len__(self) -> int:
         return len(self.loc)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator["PredictiveNormal"]:
         return (self[i] for i in range(len(self)))
 
     def __float__(self) -> float:
         return self.numpy().item()
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """Else `np.mean` would call the distribution's own `mean`."""
+        """Hands NumPy the network's output, since `np.mean` would call our own `mean`."""
         args, kwargs = tf.nest.map_structure(_as_array, (args, kwargs))
         return function(*args, **kwargs)
 
     def __hash__(self) -> int:
         return id(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         fixed = self._kind, self._sizes, self._picked
         return PredictiveNormal, (self.loc, self._network_output, self._spread, *fixed)
 
-    def __getitem__(self, index: Any) -> "PredictiveNormal":
+    def __getitem__(self, index: object) -> "PredictiveNormal":
         index = backend.readable(index)
         return self._with(lambda value: take(value, index))
 
     def _with(self, change: Callable[[tf.Tensor], tf.Tensor]) -> "PredictiveNormal":
-        """With `change` applied to everything that has the mean's shape, as it is asked for."""
+        """A view that applies `change`, such as a slice, to each tensor of the mean's shape."""
         tensors = change(self.loc), change(self._network_output)
         picked = change(self._whole(self._outputs))
         changed = PredictiveNormal(*tensors, self._source, self._kind, self._sizes, picked)
@@ -592,17 +585,18 @@ class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: 
         return changed
 
 
-def _as_array(value: Any) -> Any:
+def _as_array(value: object) -> object:
     return value.numpy() if isinstance(value, PredictiveNormal) else value
 
 
-def evaluation_of(output: Any) -> Evaluation | None:
+def evaluation_of(output: object) -> Evaluation | None:
     """The head's call that gave a model's output, unless that was sliced or has left a graph."""
-    whole = isinstance(output, PredictiveNormal) and output._slice_of is None
-    return output._source if whole and isinstance(output._source, Evaluation) else None
+    if not isinstance(output, PredictiveNormal) or output._slice_of is not None:
+        return None
+    return output._source if isinstance(output._source, Evaluation) else None
 
 
-def with_tables(output: Any, vectors: Mapping[str, Any] | None = None) -> Any:
+def with_tables(output: object, vectors: Vectors | None = None) -> object:
     """A distribution with all its parts computed, and with the tables that are among `vectors`."""
     if not isinstance(output, PredictiveNormal):
         return output
@@ -613,14 +607,14 @@ def with_tables(output: Any, vectors: Mapping[str, Any] | None = None) -> Any:
 
 
 def concatenate(first: Any, *rest: Any) -> Any:
-    """Tensors or distributions, along the rows."""
+    """Joins tensors, or distributions, along the rows."""
     if not rest or first is None:
         return first
     if not isinstance(first, PredictiveNormal):
         return tf.concat([first, *rest], 0)
     if evaluation_of(first):
         loc, output = map(concatenate, *((d.loc, d._network_output) for d in (first, *rest)))
-        batches: Any = [d._source for d in (first, *rest)]
+        batches = [d._source for d in (first, *rest)]
         return PredictiveNormal(loc, output, Batched(batches), first._kind, first._sizes)
     rows = ((d.loc, d._network_output, d._spread["parts"], d._picked) for d in (first, *rest))
     loc, output, parts, picked = tf.nest.map_structure(concatenate, *rows)
@@ -628,8 +622,10 @@ def concatenate(first: Any, *rest: Any) -> Any:
     return PredictiveNormal(loc, output, spread, first._kind, first._sizes, picked)
 
 
-def _on_output(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    def method(self: PredictiveNormal, *others: Any) -> Any:
+def _on_output(function: Callable[..., object], reflected: bool = False) -> Callable[..., object]:
+    """An operator of the distribution, which applies `function` to the network's output."""
+
+    def method(self: PredictiveNormal, *others: object) -> object:
         # With an error bar, the result is one of TensorFlow's tensors too.
         if any(isinstance(other, tf.Tensor) for other in others):
             operands = [self._network_output, *others]

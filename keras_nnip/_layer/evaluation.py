@@ -1,14 +1,20 @@
-"""Where a distribution gets all but its mean: from a head's call, or from finished tensors."""
+"""Where a distribution gets its error bars: from a head's call, or from finished tensors.
+
+Each `Source` gives *parts*, which have values for each row, and *tables*, which are blocks of the
+head's state. The part "gp" is the first GP's moments. "novelty" and "predictive" are computed from
+it, and "normal" is the Normal's moments, which come with "predictive". "row" counts the positions.
+"""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import keras
 import tensorflow as tf
 
+from keras_nnip._conformal.lookup import Condition
 from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._core.rounding import outer_bounds
 from keras_nnip._core.rows import Query, each_column
@@ -27,9 +33,7 @@ TABLES = (
     *("reference", "correlation", "estimates", "conformal", "alarms"),
     *("tracking", "tracked_groups", "bounds"),
 )
-# A variance of 1, for the losses in Keras' steps while a head has no error bars.
-_CONSTANT = {"noise": 1.0, "temperature": 1.0}
-_QUERY = len(Query._fields)
+_Result = TypeVar("_Result")
 
 
 class Serving(NamedTuple):
@@ -55,7 +59,7 @@ class Computed:
         return self.tables[name]
 
     def status_when_asked(self) -> Status:
-        """A graph that is handed a distribution gets its NaN."""
+        """A graph that is handed a distribution cannot raise, and gets NaN instead."""
         return Status.READY if tf.is_symbolic_tensor(self.status) else Status(int(self.status))
 
 
@@ -78,15 +82,26 @@ class Batched:
 
 
 @functools.lru_cache(maxsize=256)
-def _traced(part: str, setup: Setup, arithmetic: Arithmetic, specs: Any) -> Any:
-    """`compute` as a graph, which heads of one shape share. Flat arguments are quick to pass."""
-    sizes, widths, dtype = specs
+def _traced(
+    part: str,
+    setup: Setup,
+    arithmetic: Arithmetic,
+    sizes: tuple[tuple[str, int], ...],
+    widths: tuple[int | None, ...],
+    dtype: tf.DType,
+) -> Callable[..., Part]:
+    """`compute` as a graph, which heads of one shape share.
+
+    Its arguments are flat, which makes a call quicker: the blocks' vectors, of these `sizes`, and
+    then the columns of `Query` and of `Moments`, of these `widths`. An absent one's is None.
+    """
 
     def function(*flat: tf.Tensor) -> Part:
-        blocks = LazyBlocks(setup, dict(zip(dict(sizes), flat, strict=False)), arithmetic.dtype)
-        per_row = iter(flat[len(sizes) :])
-        rows = Query._make(None if width is None else next(per_row) for width in widths[:_QUERY])
-        gp = dict(zip(Moments._fields, per_row, strict=False))
+        tensors = iter(flat)
+        blocks = LazyBlocks(setup, {name: next(tensors) for name, _ in sizes}, arithmetic.dtype)
+        query_widths = widths[: len(Query._fields)]
+        rows = Query._make(None if width is None else next(tensors) for width in query_widths)
+        gp = dict(zip(Moments._fields, tensors, strict=False))
         return compute(part, setup, blocks, arithmetic, rows, gp)
 
     signature = [tf.TensorSpec([size], tf.float64) for _, size in sizes]
@@ -95,11 +110,11 @@ def _traced(part: str, setup: Setup, arithmetic: Arithmetic, specs: Any) -> Any:
         return tf.function(function, autograph=False).get_concrete_function(*signature)
 
 
-def _once(method: Callable[..., Any]) -> Any:
+def _once(method: Callable[..., _Result]) -> Callable[..., _Result]:
     """Remembers a result, unless it was made in a loop or a branch, outside which it is useless."""
 
     @functools.wraps(method)
-    def remembered(self: "Evaluation", *args: str) -> Any:
+    def remembered(self: "Evaluation", *args: str) -> _Result:
         if (key := (method.__name__, *args)) in self._known:
             return self._known[key]
         value = method(self, *args)
@@ -127,7 +142,7 @@ class Evaluation:
         self.freshness, self.setup = freshness, setup
         self.reading, self.training = reading, status is Status.TRAINING
         self._models, self._phase, self._serving = models, phase, serving
-        self._graph, self._known = tf.compat.v1.get_default_graph(), dict[Any, Any]()
+        self._graph, self._known = tf.compat.v1.get_default_graph(), dict[tuple[str, ...], Any]()
         # With None, a graph finds it out as it runs.
         self._status = Status.IN_FIT if phase is Phase.FIT else status
         if self._status is None and tf.executing_eagerly():
@@ -139,6 +154,7 @@ class Evaluation:
     def as_ready(
         self, serving: Serving | None = None, snapshot: Snapshot | None = None
     ) -> "Evaluation":
+        """The same call, for a head that is known to be ready and so is not checked."""
         status = Status.TRAINING if self.training else Status.READY
         call = self.freshness, self.setup, self.reading, self._models
         return Evaluation(*call, status=status, serving=serving, snapshot=snapshot)
@@ -153,7 +169,7 @@ class Evaluation:
         return self.freshness.status_in_graph(self._models, self._stamp(), thorough=scoring)
 
     def status_when_asked(self) -> Status:
-        """In a graph, this is the status as the graph is traced."""
+        """The status as an error bar is asked for, which in a graph is as that is traced."""
         if self._phase is Phase.TEST:
             return self.freshness.note_scoring(self._models)
         if self._status is not None:
@@ -169,19 +185,18 @@ class Evaluation:
         return vectors[name] if name in vectors else tf.zeros([0], tf.float64)
 
     def part(self, name: str) -> Part:
-        """In the mean's shape, or with 1 on the last axis."""
+        """The part's tensors, each in the mean's shape or with 1 on the last axis."""
+        mean, is_classifier = self.reading.mean, self.setup.likelihood.takes_logits
         if name == "row":
-            has_positions = self.reading.mean.shape.rank > 2
-            return {"positions": self.reading.positions()} if has_positions else {}
-        moments = CLASS_MOMENTS if self.setup.likelihood.takes_logits else VARIANCES
+            return {"positions": self.reading.positions()} if mean.shape.rank > 2 else {}
+        moments = CLASS_MOMENTS if is_classifier else VARIANCES
         if name == "normal":
-            flat = self._flat_part("gp" if self._usable() is False else "predictive")
+            flat = self._flat_part("gp" if self._is_ready() is False else "predictive")
             flat = {key: flat[key] for key in moments}
-        elif name == "predictive" and self._logits_suffice():
+        elif name == "predictive" and is_classifier and self._logits_suffice():
             flat = self._flat_part("logits")
         else:
             flat = {key: v for key, v in self._flat_part(name).items() if key not in moments}
-        mean = self.reading.mean
         if mean.shape.rank == 2:
             return flat
         return {
@@ -190,48 +205,46 @@ class Evaluation:
         }
 
     def _logits_suffice(self) -> bool:
-        """Their moments cost much for each pixel. A graph leaves out by itself what is not used."""
-        classifies = self.setup.likelihood.takes_logits and tf.executing_eagerly()
-        return (
-            classifies
-            and self._usable() is True
-            and ("_flat_part", "predictive") not in self._known
-        )
+        """Whether to skip a classifier's moments, which cost much. A graph prunes them itself."""
+        has_moments = ("_flat_part", "predictive") in self._known
+        return tf.executing_eagerly() and self._is_ready() is True and not has_moments
 
     @_once
     def _flat_part(self, name: str) -> Part:
-        """With a row for each position. Without error bars it is NaN, or a loss's constant."""
-        usable, in_step = self._usable(), self._phase in (Phase.FIT, Phase.TEST)
-
-        def stand_in(key: str) -> float:
-            for_loss = in_step and (name == "gp" or key in VARIANCES)
-            return _CONSTANT.get(key, 0.0) if for_loss else math.nan
-
-        if usable is False and name != "predictive":
+        """The part with one row for each position. Without error bars, it has stand-ins."""
+        ready = self._is_ready()
+        if ready is False and name != "predictive":
             zeros = tf.zeros_like(tf.reshape(self.reading.mean[..., :1], [-1, 1]))
             keys = Moments._fields if name == "gp" else ["novelty"]
-            return {key: zeros + stand_in(key) for key in keys}
-        gp = {} if name == "gp" else self._flat_part("gp")
-        rows = self._rows()
-        if gp and usable is not True:
-            # The NaN in `gp` must not reach the network's gradient.
-            rows = each_column(lambda v: tf.where(usable, v, tf.stop_gradient(v)), rows)
+            return {key: zeros + self._stand_in(name, key) for key in keys}
+        gp, rows = {} if name == "gp" else self._flat_part("gp"), self._rows()
+        if ready is True:
+            return self._computed(name, rows, gp)
+        if gp:  # Its NaN must not reach the network's gradient.
+            rows = each_column(lambda v: tf.where(ready, v, tf.stop_gradient(v)), rows)
+        return {
+            key: tf.where(ready, value, tf.constant(self._stand_in(name, key), value.dtype))
+            for key, value in self._computed(name, rows, gp).items()
+        }
+
+    def _stand_in(self, part: str, key: str) -> float:
+        """A value without error bars: NaN, or for a loss in Keras' steps a variance of 1."""
+        if self._phase in (Phase.FIT, Phase.TEST) and (part == "gp" or key in VARIANCES):
+            return 1.0 if key in ("noise", "temperature") else 0.0
+        return math.nan
+
+    def _computed(self, name: str, rows: Query, gp: Part) -> Part:
+        """The part in float32 if calibration found that fine enough, and else in the fallback."""
         run = functools.partial(self._run, name, self._vectors(), rows, gp)
         usual, fallback, _ = self._serving or Serving(Arithmetic.float32_here())
         if isinstance(suffices := self._float32_suffices(), bool):
-            part = run(usual if suffices else fallback)
-        else:
-            part = tf.cond(suffices, lambda: run(usual), lambda: run(fallback))
-        if usable is True:
-            return part
-        return {
-            key: tf.where(usable, value, tf.constant(stand_in(key), value.dtype))
-            for key, value in part.items()
-        }
+            return run(usual if suffices else fallback)
+        return tf.cond(suffices, lambda: run(usual), lambda: run(fallback))
 
     def _run(
         self, name: str, vectors: Vectors, rows: Query, gp: Part, arithmetic: Arithmetic
     ) -> Part:
+        """Calls `compute`: directly for an export, and else through its shared graph."""
         if self._serving:
             blocks = LazyBlocks(self.setup, vectors, arithmetic.dtype)
             return compute(name, self.setup, blocks, arithmetic, rows, gp)
@@ -239,7 +252,7 @@ class Evaluation:
         per_row = [*rows, *(gp[field] for field in Moments._fields if gp)]
         sizes = tuple((block, vector.shape[0]) for block, vector in read.items())
         widths = tuple(None if tensor is None else tensor.shape[1] for tensor in per_row)
-        function = _traced(name, self.setup, arithmetic, (sizes, widths, rows.mean.dtype))
+        function = _traced(name, self.setup, arithmetic, sizes, widths, rows.mean.dtype)
         part = function(*read.values(), *(tensor for tensor in per_row if tensor is not None))
         for value in () if tf.executing_eagerly() else part.values():
             value.set_shape([rows.mean.shape[0], None])
@@ -257,15 +270,18 @@ class Evaluation:
     def _rows(self) -> Query:
         return self.reading.query()
 
-    def _usable(self) -> Any:
-        """Whether there are error bars to give: a bool, or a tensor in a graph."""
+    def _is_ready(self) -> Condition:
+        """Whether the head has error bars to give."""
         return (self.status if self._status is None else self._status) == int(Status.READY)
 
-    def _float32_suffices(self) -> Any:
-        """A bool, or a tensor in a graph that is to follow later calibrations."""
+    def _float32_suffices(self) -> Condition:
+        """Whether float32 is fine enough. A graph that follows calibrations asks as it runs."""
         # A user's kernel has no guard against TF32.
         if self.reading.mean.dtype == tf.float64 or self.setup.family.profile is None:
             return False
         if self._snapshot or self._status is Status.READY:
             return bool((self._snapshot or self.freshness.state.now()).stamp.float32_suffices)
         return self._stamp().float32_suffices
+
+
+Source: TypeAlias = Evaluation | Computed | Batched

@@ -20,7 +20,7 @@ _CALIBRATING = threading.RLock()
 def calibration(
     freshness: Freshness, model: keras.Layer, setup: Setup
 ) -> tuple[Vectors, list[str]]:
-    """The new state and the warnings, for `commit`."""
+    """The state and the warnings of a calibration with no data, for `commit`."""
     freshness.traces.clear()
     state, recipe = freshness.state, Recipe()
     with _private.uncast_weights():

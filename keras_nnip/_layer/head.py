@@ -1,4 +1,4 @@
-"""The layer."""
+"""`SparseGPHead`, the layer that users add."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ from keras_nnip._graph.subgraph import Subgraph
 from keras_nnip._graph.wiring import Wiring, wire
 from keras_nnip._layer import from_weights
 from keras_nnip._layer.checks import check_count, require_keras3
-from keras_nnip._layer.choices import Choices
+from keras_nnip._layer.choices import Bound, Choices
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.evaluation import Evaluation
 from keras_nnip._layer.plain import PlainCall
@@ -71,10 +71,10 @@ class SparseGPHead(keras.layers.Layer):
         kernel: Kernel | None = None,
         num_points: int | None = None,
         noise: str | float = "auto",
-        bounds: tuple[Any, Any] | None = None,
+        bounds: tuple[Bound, Bound] | None = None,
         censored: bool = False,
         hidden: keras.layers.Layer | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         require_keras3(hidden)
         super().__init__(**{"autocast": False, **kwargs})
@@ -100,7 +100,7 @@ class SparseGPHead(keras.layers.Layer):
         self._functions: WeakKeyDictionary[keras.Model, dict[Any, Any]] = WeakKeyDictionary()
 
     @tf.autograph.experimental.do_not_convert
-    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, inputs: Any, *args: object, **kwargs: Any) -> Any:
         first = inputs[0] if isinstance(inputs, list | tuple) else inputs
         if self._hidden is None and isinstance(first, keras.KerasTensor):
             # As arguments, the tensors that it reads are edges of the graph, which Keras saves.
@@ -118,8 +118,11 @@ class SparseGPHead(keras.layers.Layer):
             return self._view.output(inputs)
         return super().__call__(inputs, *args, **kwargs)
 
-    def _only_passes_on(self, inputs: Any, training: bool | None) -> bool:
-        """Keras' own `__call__` would add several percent to a small network's step on PyTorch."""
+    def _only_passes_on(self, inputs: object, training: bool | None) -> bool:
+        """Whether a training call can skip Keras' `__call__`, and return the network's output.
+
+        On PyTorch that `__call__` would add several percent to a small network's step.
+        """
         if self._hidden is not None or self._columns or self.activity_regularizer is not None:
             return False
         training = _private.in_training_call() if training is None else training
@@ -136,7 +139,7 @@ class SparseGPHead(keras.layers.Layer):
         self._wiring = wiring
         return wiring
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Sequence[int | None]) -> None:
         if self._hidden is not None:
             start = keras.Input(batch_shape=(None, *input_shape[1:]), dtype=self.variable_dtype)
             inside = self._wire(self._hidden(start))
@@ -160,7 +163,7 @@ class SparseGPHead(keras.layers.Layer):
         self._freshness = Freshness(self._view, state, self._functions)
         self._functions.clear()
 
-    def get_build_config(self) -> dict[str, Any] | None:
+    def get_build_config(self) -> dict[str, object] | None:
         # Without `hidden` the shapes come from the graph, which is walked again on the first call.
         return None if self._hidden is None else super().get_build_config()
 
@@ -169,39 +172,40 @@ class SparseGPHead(keras.layers.Layer):
         middle = self._view.wiring.output.shape[1:-1]
         return (first[0], *middle, self._view.outputs)
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+    def compute_mask(self, inputs: object, previous_mask: object) -> object:
         return previous_mask[0] if isinstance(previous_mask, list | tuple) else previous_mask
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Any, training: bool | None = None) -> Any:
+        """The distribution around the network's output. Its error bars are computed on demand."""
         hidden, view, training = self._hidden_graph, self._view, bool(training)
         tensors = hidden.run([inputs], view.wiring.tensors, training) if hidden else inputs
-        if backend.gives_plain(self, tensors, training):
+        if backend.gives_plain(self, tensors, training):  # only on JAX and PyTorch
             if training:
                 return view.output(tensors)
             return PlainCall(self._freshness, view.signals(tensors)).output()
-        models, phase, given = _private.calling(training)
-        status = Status.TRAINING if training else None
-        if not training and backend.left_training(models if hidden else view.wiring.upstream):
-            status = Status.LEFT_TRAINING
-        elif not training and models and self._misread(models[-1], given):
-            status = Status.MISREAD
+        models, phase, x = _private.calling(training)
+        status = Status.TRAINING if training else self._problem_with_call(models, x)
         signals = view.signals(tensors)
         dist = self._distribution(backend.to_tf(signals), models or [self], phase, status)
-        dist._note_rows(given)
+        dist._note_rows(x)
         if backend.has_gradient(signals.output):
             dist._own = view.picked(signals.output)
         if phase is Phase.SERVE:
             _private.leave_graphs_as(dist, dist._source.reading.output)
         return dist
 
-    def _misread(self, model: keras.Model, x: Any) -> bool:
-        """Whether the model was called on frames whose columns are not calibration's, in order."""
-        found = frame_columns(model, x)
-        notes = self._state.notes() if found and self._state.setup else {}
-        return bool(notes.get("columns")) and not in_order(
-            found, notes["columns"], notes.get("widths")
-        )
+    def _problem_with_call(self, models: Sequence[keras.Model], x: object) -> Status | None:
+        """Why this call of the outermost model on `x` has no error bars, even if calibrated."""
+        if backend.left_training(models if self._hidden_graph else self._view.wiring.upstream):
+            return Status.LEFT_TRAINING
+        if models and (columns := frame_columns(models[-1], x)) and self._state.setup:
+            notes = self._state.notes()
+            if notes.get("columns") and not in_order(
+                columns, notes["columns"], notes.get("widths")
+            ):
+                return Status.MISREAD
+        return None
 
     def _distribution(
         self,
@@ -217,7 +221,7 @@ class SparseGPHead(keras.layers.Layer):
         )
 
     def _setup(self, models: Sequence[keras.Layer] = ()) -> Setup:
-        """The last calibration's, or before any, the one that the models' losses point to."""
+        """The last calibration's setup; or before any, the one that the models' losses suggest."""
         if setup := self._state.setup:
             return setup
         losses = (LossKind.of(getattr(model, "loss", None)) for model in models)
@@ -233,12 +237,12 @@ class SparseGPHead(keras.layers.Layer):
 
     @property
     def metrics(self) -> list[keras.Metric]:
-        """Keras asks for these as `evaluate` starts and ends: the only Python that it runs here."""
+        """Also checks the head, since this is the only Python of ours that `evaluate` runs."""
         if self._freshness is not None:
             self._freshness.check_evaluation()
         return super().metrics
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         return {
             **super().get_config(),
             **self._choices.config(),

@@ -19,19 +19,23 @@ class PlainCall:
 
     def __init__(self, freshness: Freshness, signals: Signals) -> None:
         self.freshness, self.signals = freshness, signals
-        self._stddev: Any = None
+        self._stddev: object = None
 
-    def output(self) -> Any:
+    def output(self) -> object:
+        """The network's output, tagged with this call."""
         # A copy, since a tensor that held itself would keep its memory until a garbage collection.
         output = keras.ops.copy(self.freshness.view.picked(self.signals.output))
         return _private.tagged(output, self)
 
     @staticmethod
-    def behind(output: Any) -> "PlainCall | None":
+    def behind(output: object) -> "PlainCall | None":
         return _private.tag_of(output)
 
-    def stddev(self, model: keras.Model, like: Any) -> Any:
-        """For a step of the model's `evaluate`, or NaN. A compiled step also serves later ones."""
+    def stddev(self, model: keras.Model, like: Any) -> object:
+        """The sd as a native tensor shaped `like` that, inside a step of the model's `evaluate`.
+
+        It is NaN without error bars. A compiled step looks the state up each time that it runs.
+        """
         freshness = self.freshness
 
         def function(signals: Signals) -> tf.Tensor:

@@ -1,11 +1,12 @@
-"""`Report`."""
+"""`Report`: a calibration's notes as the user sees them."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from keras_nnip._conformal.guarantees import InForce
 from keras_nnip._core.text import as_json
-from keras_nnip._inference.diagnostics import wild_values
+from keras_nnip._inference.diagnostics import Notes, wild_values
 
 _LEARNT = (
     "The weights were learnt from `population`, so each level is an estimate, and no guarantee. "
@@ -52,35 +53,26 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain values that strict JSON takes. NaN and infinity become None."""
-        return as_json({field.name: getattr(self, field.name) for field in fields(self)})
+        return as_json(asdict(self))
 
     def __str__(self) -> str:
-        checked = (
-            f"{self.validation_rows:,} validation rows"
-            if self.validation_rows
-            else "no validation rows"
-        )
-        lines = [
-            f"Calibrated on {self.rows:,} rows, with {checked}."
-            if self.rows
-            else "From the weights alone."
-        ]
+        checked = f"{self.validation_rows:,}" if self.validation_rows else "no"
+        calibrated = f"Calibrated on {self.rows:,} rows, with {checked} validation rows."
+        lines = [calibrated if self.rows else "From the weights alone."]
         wild = wild_values(dict(self.set_aside))
         if self.set_aside and not any(warning.startswith(wild) for warning in self.warnings):
             lines += [wild]
         if any(self.missing):
-            shown = ", ".join(f"{count:,}" for count in self.missing[:10])
-            lines += [f"Missing targets, by output: {shown}{', ...' * (len(self.missing) > 10)}"]
+            lines += ["Missing targets, by output: " + _first(10, map("{:,}".format, self.missing))]
         if self.edges:
             several = len(self.noise_sd) > 1
-            shown = ", ".join(
+            edges = (
                 f"{value:g}{f' in output {output}' * several} ({share:.0%} of the targets)"
-                for output, value, share in self.edges[:5]
+                for output, value, share in self.edges
             )
-            lines += [f"predictive() has a point mass at {shown}{', ...' * (len(self.edges) > 5)}"]
+            lines += ["predictive() has a point mass at " + _first(5, edges)]
         if self.noise_sd:
-            shown = ", ".join(f"{sd:.3g}" for sd in self.noise_sd[:5])
-            lines += [f"Noise sd: {shown}{', ...' * (len(self.noise_sd) > 5)}"]
+            lines += ["Noise sd: " + _first(5, map("{:.3g}".format, self.noise_sd))]
         lines += [f"Share of the prior explained: {self.explained:.1%}"]
         lines += [f"Novelty of ordinary rows: 95% are below {self.usual_novelty:.3g}"]
         if self.nll is not None:
@@ -106,8 +98,13 @@ class Report:
         return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 
 
-def make_report(notes: dict[str, Any], in_force: InForce) -> Report:
-    known: dict[str, Any] = {field.name: notes.get(field.name) for field in fields(Report)}
+def _first(count: int, items: Iterable[str]) -> str:
+    listed = list(items)
+    return ", ".join(listed[:count]) + ", ..." * (len(listed) > count)
+
+
+def make_report(notes: Notes, in_force: InForce) -> Report:
+    known: Notes = {field.name: notes.get(field.name) for field in fields(Report)}
     known |= {
         "noise_sd": tuple(notes.get("noise_sd", ())),
         "warnings": (*notes["warnings"], *notes["hints"], *in_force.learnt * [_LEARNT]),

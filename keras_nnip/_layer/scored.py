@@ -9,12 +9,13 @@ from keras import ops
 from keras_nnip import _private
 from keras_nnip._backend import backend
 from keras_nnip._core.distributions import align
+from keras_nnip._core.types import Distribution
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.plain import PlainCall
 from keras_nnip._private import Phase
 
 
-def _mean_and_sd(dist: Any, for_loss: bool) -> tuple[tf.Tensor, tf.Tensor]:
+def _mean_and_sd(dist: Distribution, for_loss: bool) -> tuple[tf.Tensor, tf.Tensor]:
     if not isinstance(dist, PredictiveNormal):
         return dist.mean(), dist.stddev()
     if for_loss:
@@ -25,15 +26,7 @@ def _mean_and_sd(dist: Any, for_loss: bool) -> tuple[tf.Tensor, tf.Tensor]:
     return dist.loc, dist._if_ready(dist._whole(tf.sqrt(normal["epistemic"] + normal["noise"])))
 
 
-def _of_distribution(y_true: Any, dist: Any, for_loss: bool) -> tuple[Any, Any, Any]:
-    mean, sd = _mean_and_sd(dist, for_loss)
-    target, centre, sd = map(backend.from_tf, (align(backend.readable(y_true), mean), mean, sd))
-    if isinstance(dist, PredictiveNormal) and (output := dist._followed) is not None:
-        centre = centre + (output - ops.stop_gradient(output))
-    return target, centre, sd
-
-
-def errors(y_true: Any, y_pred: Any, for_loss: bool) -> tuple[Any, Any, Any]:
+def errors(y_true: object, y_pred: object, for_loss: bool) -> tuple[Any, Any, Any]:
     """The errors, their sds, and whether each target is known. If it is NaN, its error is 0.
 
     While a head has no error bars, a metric's sd is NaN, and a loss trains on an sd of 1. The sd is
@@ -49,9 +42,14 @@ def errors(y_true: Any, y_pred: Any, for_loss: bool) -> tuple[Any, Any, Any]:
     return ops.where(known, target - mean, 0.0), sd, known
 
 
-def _compared(y_true: Any, y_pred: Any, for_loss: bool) -> tuple[Any, Any, Any]:
+def _compared(y_true: object, y_pred: object, for_loss: bool) -> tuple[Any, Any, Any]:
+    """The targets, the means and the sds, from a distribution or from a plain output."""
     if hasattr(y_pred, "stddev"):
-        return _of_distribution(y_true, y_pred, for_loss)
+        mean, sd = _mean_and_sd(y_pred, for_loss)
+        target, mean, sd = map(backend.from_tf, (align(backend.readable(y_true), mean), mean, sd))
+        if isinstance(y_pred, PredictiveNormal) and (output := y_pred._followed) is not None:
+            mean = mean + (output - ops.stop_gradient(output))  # for the native gradient
+        return target, mean, sd
     mean = ops.convert_to_tensor(y_pred)
     mean = mean if ops.dtype(mean) == "float64" else ops.cast(mean, "float32")
     target = ops.cast(ops.convert_to_tensor(y_true), ops.dtype(mean))
@@ -67,8 +65,8 @@ def _compared(y_true: Any, y_pred: Any, for_loss: bool) -> tuple[Any, Any, Any]:
     return target, mean, unready if phase is Phase.FIT else None
 
 
-def mask_of(y_pred: Any) -> Any:
-    """False at padding. Keras' own mask is lost on what `predict` returns, and after an RNN."""
+def mask_of(y_pred: object) -> Any:
+    """A mask that is False at padding. Keras loses its own in `predict`, and after an RNN."""
     if isinstance(y_pred, PredictiveNormal) and (row := y_pred._unchecked_part("row")):
         return backend.from_tf(row["positions"] > 0)
     return _private.mask_of(y_pred)

@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras_nnip._backend import backend
 from keras_nnip._core import names
 from keras_nnip._core.layout import Blocks
+from keras_nnip._core.types import Array
 from keras_nnip._format.blocks import BLOCKS
 from keras_nnip._format.packing import Packing, packing, saved_entries
 from keras_nnip._format.stamp import Stamp
@@ -21,7 +22,7 @@ from keras_nnip._inference.diagnostics import Notes
 from keras_nnip._likelihoods import LIKELIHOODS
 from keras_nnip._warnings import warn
 
-Vectors = dict[str, Any]
+Vectors = dict[str, Array]  # each block as one float64 vector, by its name
 
 # No prediction reads these. All other blocks share one weight, which a graph reads in one step, so
 # that it sees an old state or a new one and never a mixture.
@@ -44,7 +45,7 @@ def sizes(setups: Mapping[str, Setup]) -> dict[str, int]:
 
 
 def _encoded(notes: Notes, size: int) -> np.ndarray:
-    """Compressed JSON, four bytes to a number, since all of Keras handles float weights."""
+    """The notes as compressed JSON, four bytes to a number, since weights must be floats."""
     data = zlib.compress(json.dumps(notes).encode())
     if len(data) > 4 * size:
         data = zlib.compress(json.dumps(notes | names.shortened(notes)).encode())
@@ -57,7 +58,10 @@ def _encoded(notes: Notes, size: int) -> np.ndarray:
 
 
 def packed(
-    setups: Mapping[str, Setup], setup: Setup, named: Mapping[str, Any], notes: Notes | None
+    setups: Mapping[str, Setup],
+    setup: Setup,
+    named: Mapping[str, Mapping[str, Array]],
+    notes: Notes | None,
 ) -> Vectors:
     """A vector for each block in `named`, which holds each block's arrays by name."""
     room = sizes(setups)
@@ -66,7 +70,7 @@ def packed(
 
 
 def versioned(vectors: Vectors, setup: Setup) -> Vectors:
-    """With a hash of the other vectors in the stamp, by which `State.now` notices a change."""
+    """Puts a hash of the other vectors into the stamp, by which `State.now` notices a change."""
     version = _packing("stamp", setup).arrays(vectors["stamp"]).version
     for vector in (vector for block, vector in vectors.items() if block != "stamp"):
         version[...] = zlib.crc32(vector.data, int(version))
@@ -74,21 +78,24 @@ def versioned(vectors: Vectors, setup: Setup) -> Vectors:
 
 
 def from_file(
-    setups: Mapping[str, Setup], setup: Setup, arrays: Mapping[str, Any], notes: Notes
+    setups: Mapping[str, Setup], setup: Setup, arrays: Mapping[str, np.ndarray], notes: Notes
 ) -> Vectors:
-    split = [(*name.split(".", 1), value) for name, value in arrays.items()]
-    named = {block: {entry: v for own, entry, v in split if own == block} for block in BLOCKS}
+    """The vectors of a file's `arrays`, whose names are "block.entry"."""
+    named: dict[str, dict[str, Array]] = {block: {} for block in BLOCKS}
+    for name, value in arrays.items():
+        block, entry = name.split(".", 1)
+        named.get(block, {})[entry] = value
     vectors = packed(setups, setup, named, notes)
     # A file's own version is kept, so that saving and loading changes no weight.
     return vectors if arrays.get("stamp.version") else versioned(vectors, setup)
 
 
-class LazyBlocks(Mapping[str, Any]):
+class LazyBlocks(Blocks):
     """Unpacks each block when it is first asked for."""
 
-    def __init__(self, setup: Setup, vectors: Mapping[str, Any], dtype: tf.DType = tf.float64):
+    def __init__(self, setup: Setup, vectors: Mapping[str, Array], dtype: tf.DType = tf.float64):
         self._setup, self._vectors, self._dtype = setup, vectors, dtype
-        self._unpacked: dict[str, Any] = {}
+        self._unpacked: dict[str, object] = {}
 
     def __getitem__(self, block: str) -> Any:
         if block not in self._unpacked:
@@ -115,7 +122,7 @@ class Snapshot(NamedTuple):
         return json.loads(zlib.decompress(data))
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """Those of the blocks that are present, by their names in a file."""
+        """The arrays of the blocks that are present, by their names in a file."""
         found: dict[str, np.ndarray] = {}
         for block in (block for block in BLOCKS if block in self.vectors):
             if self.setup and (vector := np.asarray(self.vectors[block])).any():
@@ -125,6 +132,8 @@ class Snapshot(NamedTuple):
 
 
 class State:
+    """A head's weights, with room for its blocks under each of its possible `setups`."""
+
     def __init__(self, layer: keras.Layer, setups: Mapping[str, Setup]) -> None:
         self.setups, self.sizes = setups, sizes(setups)
         self._served = {name: size for name, size in self.sizes.items() if name not in _UNSERVED}
@@ -156,7 +165,7 @@ class State:
         return Snapshot(stamp, setup, vectors)
 
     def now(self) -> Snapshot:
-        """Even while a graph is being traced. The stamp tells whether anything has changed."""
+        """The present state, also while a graph is traced. A changed stamp has it read again."""
         if not tf.executing_eagerly():
             with tf.init_scope():
                 return self.now()
@@ -176,7 +185,7 @@ class State:
         return self.now().stamp
 
     def blocks(self) -> Blocks:
-        """Those of a calibrated head, in float64."""
+        """The blocks of a calibrated head, in float64."""
         _, setup, vectors = self.now()
         assert setup is not None
         return LazyBlocks(setup, vectors)
@@ -185,7 +194,7 @@ class State:
         return self.now().notes()
 
     def packed(self, setup: Setup, blocks: Blocks, notes: Notes | None = None) -> Vectors:
-        """What `commit` takes. A block that is None becomes absent, and one left out stays."""
+        """The vectors for `commit`. A block that is None becomes absent; one left out stays."""
         named = {name: _packing(name, setup).named(block) for name, block in blocks.items()}
         vectors = {"stamp": np.array(self.now().vectors["stamp"])}
         vectors |= packed(self.setups, setup, named, notes)

@@ -4,7 +4,6 @@ import functools
 import operator
 from collections.abc import MutableMapping, Sequence
 from enum import IntEnum
-from typing import Any
 
 import keras
 import numpy as np
@@ -18,7 +17,7 @@ from keras_nnip._format.stamp import Stamp, hash_of_bounds, probe_inputs
 from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.reading import NetworkView
 from keras_nnip._inference import diagnostics
-from keras_nnip._layer import fingerprint, settings
+from keras_nnip._layer import fingerprint
 from keras_nnip._layer.state import LazyBlocks, Snapshot, State, Vectors
 from keras_nnip._likelihoods import LIKELIHOODS
 from keras_nnip._warnings import warn
@@ -33,11 +32,13 @@ _UNSCORED = (
 
 
 class Status(IntEnum):
+    """Whether a call of a head has error bars, or why not. `_PROBLEMS` explains each."""
+
     READY = 0
     UNCALIBRATED = 1
     STALE = 2
     TRAINING = 3
-    IN_FIT = 4  # the constant variance is what is wanted here
+    IN_FIT = 4  # inside a step of `fit` or `evaluate`, whose loss takes a constant variance
     MISREAD = 5
     LEFT_TRAINING = 6
 
@@ -66,7 +67,10 @@ def warn_of_training_loss() -> None:
 
 
 def require_ready(status: Status) -> None:
-    """A trace only warns of what a later calibration would cure, and its graph gives NaN."""
+    """Raises unless the head has error bars.
+
+    A trace only warns of what a later calibration would cure, and until then its graph gives NaN.
+    """
     if not (problem := _PROBLEMS.get(status)):
         return
     if tf.executing_eagerly() or status not in (Status.UNCALIBRATED, Status.STALE):
@@ -86,9 +90,9 @@ class Freshness:
     def __init__(self, view: NetworkView, state: State, traces: MutableMapping) -> None:
         self.view, self.state = view, state
         self.traces = traces  # of the models around the head, which a calibration outdates
-        self._probed: tuple[Any, bool] = (None, False)
+        self._probed: tuple[object, bool] = (None, False)  # what was last probed, and the verdict
         # The test function of each model whose loss or metrics read the variance.
-        self._scoring: dict[int, Any] = {}
+        self._scoring: dict[int, object] = {}
         # How each model's latest `evaluate` found the head. JAX then empties all variables.
         self._evaluated: dict[int, tuple[Status, Snapshot]] = {}
 
@@ -106,7 +110,7 @@ class Freshness:
             probe=fingerprint.probe(self.view, setup, inputs),
             precise=fingerprint.is_precise(self.view),
             lookups=np.array(fingerprint.lookups(model)),
-            settings=np.array(settings.of_layers(model, self.view.wiring)),
+            settings=np.array(fingerprint.settings(model, self.view.wiring)),
             bounds=hash_of_bounds(setup.bounds),
             glance=fingerprint.glance(model),
         )
@@ -114,7 +118,7 @@ class Freshness:
         return self.state.packed(setup, saved | {"stamp": stamp, "probe": inputs}, notes)
 
     def status(self, models: Sequence[keras.Layer]) -> Status:
-        """Ready if any of `models` is the one that it was calibrated in, unchanged."""
+        """READY if one of `models` is the one that the head was calibrated in, unchanged."""
         if not tf.executing_eagerly():
             with tf.init_scope():
                 return self.status(models)
@@ -125,7 +129,7 @@ class Freshness:
             return Status.STALE
         if not any(
             fingerprint.matches(stamp, model)
-            and settings.layers_agree(stamp, model, self.view.wiring)
+            and fingerprint.settings_agree(stamp, model, self.view.wiring)
             for model in models[::-1]
         ):
             return Status.STALE
@@ -142,7 +146,7 @@ class Freshness:
     def status_in_graph(
         self, models: Sequence[keras.Layer], stamp: Stamp, thorough: bool
     ) -> tf.Tensor:
-        """The same as a graph runs, by the `stamp` that it has read then."""
+        """`status` for a running graph, which has read `stamp`. `thorough` hashes all weights."""
         traced = self.state.stamp()
 
         def same_weights(model: keras.Layer) -> tf.Tensor:
@@ -154,7 +158,8 @@ class Freshness:
         # A Sequential and its own graph have the same weights.
         distinct = {tuple(map(id, model.weights)): model for model in models}.values()
         agree = (
-            same_weights(m) & settings.layers_agree(stamp, m, self.view.wiring) for m in distinct
+            same_weights(m) & fingerprint.settings_agree(stamp, m, self.view.wiring)
+            for m in distinct
         )
         fresh = functools.reduce(operator.or_, agree)
         fresh &= stamp.bounds == hash_of_bounds(next(iter(self.state.setups.values())).bounds)
@@ -169,6 +174,7 @@ class Freshness:
         return tf.where(stamp.likelihood > 0, known, int(Status.UNCALIBRATED))
 
     def note_scoring(self, models: Sequence[keras.Layer]) -> Status:
+        """Notes that these models' test steps read error bars, for `check_evaluation`."""
         self._scoring |= {id(model): getattr(model, "test_function", None) for model in models}
         return Status.IN_FIT
 
@@ -183,7 +189,7 @@ class Freshness:
         return snapshot if status == Status.READY else None
 
     def check_evaluation(self) -> None:
-        """`evaluate` reuses the graph that `fit` traced, so the graph itself cannot warn."""
+        """Warns if `evaluate` has no error bars to score. Its graph, traced by `fit`, cannot."""
         if backend.is_compiling() or not (running := _private.evaluating()) or running.in_step:
             return
         model = running.model

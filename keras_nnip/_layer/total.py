@@ -1,9 +1,10 @@
-"""What `total` returns."""
+"""The distribution that `total` returns."""
 
 from typing import Any
 
 import tensorflow as tf
 import tensorflow_probability as tfp
+from numpy.typing import ArrayLike
 
 from keras_nnip._conformal import intervals
 from keras_nnip._conformal.groups import keys_for_rows
@@ -16,27 +17,27 @@ from keras_nnip._likelihoods import LIKELIHOODS
 TOTAL_TABLES = ("conformal", "tracking", "tracked_groups")
 
 
-def checked_weights(weights: Any, mean: tf.Tensor) -> tf.Tensor:
-    weights = tf.cast(tf.convert_to_tensor(weights, dtype_hint=mean.dtype), mean.dtype)
-    rank = weights.shape.rank
-    if not rank or not weights.shape.is_compatible_with(mean.shape[-rank:]):
+def checked_weights(weights: ArrayLike | tf.Tensor, mean: tf.Tensor) -> tf.Tensor:
+    found = tf.cast(tf.convert_to_tensor(weights, dtype_hint=mean.dtype), mean.dtype)
+    rank = found.shape.rank
+    if not rank or not found.shape.is_compatible_with(mean.shape[-rank:]):
         raise ValueError(
             f"`weights` must have one value for each of the {mean.shape[-1]} outputs, or "
-            f"the mean's shape. Got shape {weights.shape}."
+            f"the mean's shape. Got shape {found.shape}."
         )
-    return weights
+    return found
 
 
 class Total(TakesArrayIndices, tfp.distributions.Normal):
     """A Normal over a weighted sum of the outputs, of batch shape `(..., 1)`."""
 
-    _indexes: tuple[Any, ...] = ()  # as in `PredictiveNormal`
+    _indexes: tuple[object, ...] = ()  # as in `PredictiveNormal`
 
     def __init__(
         self,
         loc: tf.Tensor,
         scale: tf.Tensor,
-        rounding: tf.Tensor,  # a bound on that of its terms, which may cancel in `loc`
+        rounding: tf.Tensor,  # a bound on the rounding of the terms, which may cancel in `loc`
         weights: tf.Tensor,  # of those terms, which lie along a further, last axis
         tables: dict[str, tf.Tensor],
         plain: tf.Tensor,  # whether it is the sum that `conformalize` and `track` scored
@@ -53,18 +54,20 @@ class Total(TakesArrayIndices, tfp.distributions.Normal):
         self._parameters = self._no_dependency(self.parameters | own)
 
     @classmethod
-    def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
+    def _parameter_properties(
+        cls, dtype: tf.DType, num_classes: int | None = None
+    ) -> dict[str, object]:
         normal = tfp.distributions.Normal.parameter_properties(dtype)
         rank = tfp.util.ParameterProperties
         return normal | {"rounding": rank(event_ndims=0), "weights": rank(event_ndims=1)}
 
-    def copy(self, **overrides: Any) -> "Total":
+    def copy(self, **overrides: object) -> "Total":
         """With another `loc` or `scale`, its interval is an estimate."""
         moved = {"plain": tf.constant(False)} if overrides.keys() & {"loc", "scale"} else {}
         return super().copy(**overrides | moved)
 
     def _sum(self, y: tf.Tensor) -> tf.Tensor:
-        """Targets as `fit` takes them are added up. Any others are sums already."""
+        """Adds up targets that have a value for each output. Any others are sums already."""
         width, shape = self._weights.shape[-1], self.loc.shape
         if shape[-1:] != [1] or width == 1 or not y.shape.is_compatible_with([*shape[:-1], width]):
             return align(y, self.loc)
@@ -77,13 +80,12 @@ class Total(TakesArrayIndices, tfp.distributions.Normal):
         return super()._z(self._sum(x), scale)
 
     def _table(self, name: str) -> Any:
-        return packing(name, Layout(*self._sizes), LIKELIHOODS["gaussian"]).table(
-            self._tables[name]
-        )
+        layout = Layout(*self._sizes)
+        return packing(name, layout, LIKELIHOODS["gaussian"]).table(self._tables[name])
 
     @tf.autograph.experimental.do_not_convert
     def interval(
-        self, level: float = 0.9, *, side: str = "both", groups: Any = None
+        self, level: float = 0.9, *, side: str = "both", groups: ArrayLike | None = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """`(low, high)`, as for `PredictiveNormal.interval`.
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from keras_nnip._conformal.adaptive import Outcomes, Tracker
 from keras_nnip._conformal.nonconformity import SIDES
-from keras_nnip._conformal.tracker import Outcomes, Tracker
 from keras_nnip._core.layout import Layout, zeros_for
 from keras_nnip._format.blocks import entries_of
 from keras_nnip._likelihoods import LIKELIHOODS
