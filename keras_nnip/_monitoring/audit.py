@@ -2,19 +2,21 @@
 
 import datetime
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
+from numpy.typing import ArrayLike
 
 from keras_nnip._conformal import guarantees
 from keras_nnip._conformal.decisions import NO_CLASSES
 from keras_nnip._conformal.groups import group_keys
 from keras_nnip._core.names import is_frame
 from keras_nnip._core.rows import row_keys
+from keras_nnip._core.types import Array
 from keras_nnip._data.frames import column_named
 from keras_nnip._data.models import by_head, ready_heads
 from keras_nnip._data.new_rows import new_rows
@@ -27,12 +29,11 @@ from keras_nnip._layer.decided import require_deciding
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._monitoring import names
-from keras_nnip._monitoring.decisions import DecisionSums
-from keras_nnip._monitoring.drift import InputCounts, Standard
+from keras_nnip._monitoring.drift import InputCounts, Standard, unseen_ids
 from keras_nnip._monitoring.evidence import Evidence
-from keras_nnip._monitoring.judging import Asked
+from keras_nnip._monitoring.judging import Asked, Entries
 from keras_nnip._monitoring.outcomes import OutcomeSums
-from keras_nnip._monitoring.performance import Errors, Guesses
+from keras_nnip._monitoring.performance import Decisions, Errors, Guesses
 from keras_nnip._monitoring.result import Audit
 from keras_nnip._predictive.scoring import drawn
 from keras_nnip._version import __version__
@@ -40,14 +41,14 @@ from keras_nnip._warnings import UncertaintyWarning
 
 
 class Seen(NamedTuple):
-    """One head on some rows. Each position in time or space has an entry."""
+    """What the reader's graph returns for one head. Each position in time or space is one entry."""
 
     dist: PredictiveNormal
-    inputs: Any
-    target: Any
-    weight: Any
-    key: Any  # a hash of the inputs
-    floor: Any  # as in `Rows`, or with no columns
+    inputs: Array  # the kernel's
+    target: Array
+    weight: Array
+    key: Array  # a hash of the inputs
+    floor: Array  # as in `Rows`; it has no columns where `Rows` has None
 
 
 def _measure(labelled: Labelled) -> Seen:
@@ -58,40 +59,45 @@ def _measure(labelled: Labelled) -> Seen:
 
 
 def _counted(chunk: Chunk) -> tuple[Seen, np.ndarray]:
-    """The entries and their rows, less the padding and the rows of weight 0."""
+    """A chunk's entries and the row of each, without padding and rows of weight 0."""
     dist, keep = chunk.values.dist, np.flatnonzero(chunk.values.weight)
     if len(keep) < len(chunk.row):
         dist = dist[keep]
     return Seen(dist, *(np.asarray(each)[keep] for each in chunk.values[1:])), chunk.row[keep]
 
 
-def _standard(model: keras.Model, head: SparseGPHead, x: Any, batch: Any, seen: Seen) -> Standard:
+def _standard(
+    model: keras.Model, head: SparseGPHead, x: object, batch: object, seen: Seen
+) -> Standard:
+    """`batch` is the first batch of the user's `x`, and `seen` is what the head saw of it."""
     blocks, notes, wiring = head._state.blocks(), head._state.notes(), head._view.wiring
     origins = origins_of(model, wiring, batch, np.asarray(seen.inputs))
-    leaves = names.leaves_of(model, x, batch)
-    unseen = [
-        np.asarray(blocks["process"].features.categories.unseen)[slot.vocabulary]
-        for slot in wiring.slots
-    ]
     steps = [step for origin in origins for step in origin.steps]
     fitted = head._view.within(model, head._setup()).unchecked_parameters > 0
     fitted |= any(isinstance(step, keras.layers.TextVectorization) for step in steps)
-    reference = blocks["reference"]
     return Standard(
         blocks["columns"].arrays(),
-        names.columns_of(wiring, origins, leaves),
+        names.columns_of(wiring, origins, names.leaves_of(model, x, batch)),
         wiring.slots,
-        unseen,
-        np.asarray(reference.novelties)[: int(reference.count)],
+        unseen_ids(blocks, wiring.slots),
+        np.asarray(blocks["reference"].novelties)[: int(blocks["reference"].count)],
         notes["rows"],
         notes["validation_rows"],
         fitted,
     )
 
 
-def _labels(by: Any, x: Any, rows: int | None) -> np.ndarray | None:
-    if by is None:
-        return None
+def _plain_label(label: Hashable) -> Hashable:
+    """The label as a Python value, or None if it is missing."""
+    if isinstance(label, np.datetime64 | np.timedelta64) and isinstance(label.item(), int):
+        label = label.astype(f"{label.dtype.kind}8[us]")
+    label = label.item() if isinstance(label, np.generic) else label
+    missing = str(label) in ("nan", "<NA>", "NaT") and not isinstance(label, str)
+    return None if missing else label.decode() if isinstance(label, bytes) else label
+
+
+def _labels(by: Any, x: Any, rows: int | None) -> np.ndarray:
+    """Each row's segment. `rows` is None for a stream, whose length is not known yet."""
     if isinstance(by, str):
         column = column_named(x, by) if is_frame(x) else x.get(by) if hasattr(x, "keys") else None
         if column is None:
@@ -104,21 +110,16 @@ def _labels(by: Any, x: Any, rows: int | None) -> np.ndarray | None:
         by = list(by.ravel() if by.shape[1:] == (1,) else by)
     labels = np.asarray(by.numpy() if tf.is_tensor(by) else by, object)
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
-    if labels.ndim != 1 or len(labels) != (len(labels) if rows is None else rows):
+    if labels.ndim != 1 or rows not in (None, len(labels)):
         raise ValueError(f"`by` must have one label for each row of x. Got shape {labels.shape}.")
-
-    def plain(label: Any) -> Any:
-        if isinstance(label, np.datetime64 | np.timedelta64) and isinstance(label.item(), int):
-            label = label.astype(f"{label.dtype.kind}8[us]")
-        label = label.item() if isinstance(label, np.generic) else label
-        missing = str(label) in ("nan", "<NA>", "NaT") and not isinstance(label, str)
-        return None if missing else label.decode() if isinstance(label, bytes) else label
-
-    return np.frompyfunc(plain, 1, 1)(labels)
+    return np.frompyfunc(_plain_label, 1, 1)(labels)
 
 
 def _are_groups(head: SparseGPHead, labels: np.ndarray | None) -> tuple[bool, list[str]]:
-    """Whether `conformalize` was given all these labels, or `track` any; and the warnings."""
+    """Whether to judge each segment as a group of `conformalize` or `track`, and a warning if not.
+
+    `conformalize` must have been given all the labels. For `track`, any one is enough.
+    """
     blocks, distinct = head._state.blocks(), list(dict.fromkeys([] if labels is None else labels))
     try:
         known = guarantees.have_own(blocks, group_keys(distinct))
@@ -132,37 +133,30 @@ def _are_groups(head: SparseGPHead, labels: np.ndarray | None) -> tuple[bool, li
     ]
 
 
-def _versions() -> tuple[tuple[str, str], ...]:
-    return (
-        ("keras_nnip", f"{__version__} with saved format {FORMAT_VERSION}"),
-        ("Keras", f"{keras.version()} on {keras.backend.backend()}"),
-        ("TensorFlow", tf.__version__),
-        ("TensorFlow Probability", tfp.__version__),
-    )
-
-
 class _Auditor:
-    """One head's tallies."""
+    """Adds up one head's figures, chunk by chunk. `labels` has each row's segment."""
 
-    def __init__(self, head: SparseGPHead, standard: Standard, asked: Asked, labels: Any) -> None:
+    def __init__(
+        self, head: SparseGPHead, standard: Standard, asked: Asked, labels: np.ndarray | None
+    ) -> None:
         setup, blocks, notes = head._setup(), head._state.blocks(), head._state.notes()
-        self._setup, self._asked, self._labels = setup, asked, labels
-        grouped, self._notes = _are_groups(head, labels)
-        self._known, self._repeats = blocks["reference"].inputs, np.zeros(2)
-        self._standard, self._guarantee = standard, guarantees.in_force(blocks)
-        self._inputs, self._decisions, self._rows = InputCounts(standard), DecisionSums(asked), 0
+        self._setup, self._standard, self._asked, self._labels = setup, standard, asked, labels
+        grouped, self._group_warnings = _are_groups(head, labels)
+        self._known_rows, self._repeats = blocks["reference"].inputs, np.zeros(2)
+        self._guarantee, self._rows, self._censored = guarantees.in_force(blocks), 0, 0
+        self._inputs, self._decisions = InputCounts(standard), Decisions(asked)
         held_out = round(self._guarantee.effective_rows or self._guarantee.conformal_rows)
-        checked = held_out or standard.validation_rows
-        self._censored, outputs = 0, setup.layout.outputs
-        self._outcomes = [OutcomeSums(setup, asked, checked, grouped)]
+        held_out = held_out or standard.validation_rows
+        likelihood, outputs = setup.likelihood, setup.layout.outputs
+        self._outcomes = [OutcomeSums(likelihood, asked, held_out, grouped)]
         self._performance: Errors | Guesses = Errors(notes.get("error_factors", (1, 1)))
-        if setup.likelihood.takes_logits:
-            self._performance = Guesses(outputs <= 2 and not setup.likelihood.multi_label(outputs))
-            # Only all the rows can tell whether the groups are the labels.
-            self._outcomes += [OutcomeSums(setup, asked, checked, False)] if grouped else []
+        if likelihood.takes_logits:
+            self._performance = Guesses(outputs <= 2 and not likelihood.multi_label(outputs))
+            # The groups may turn out to be the classes, and then the rows are judged without them.
+            self._outcomes += [OutcomeSums(likelihood, asked, held_out, False)] if grouped else []
 
     def _targets(self, seen: Seen) -> np.ndarray:
-        """A censored one is a draw from above its floor (Haider et al., 2020)."""
+        """A censored target becomes a draw from above its floor (Haider et al., 2020)."""
         check_flags(~np.isposinf(seen.floor))
         if self._setup.likelihood.takes_logits and seen.target.shape[1]:
             self._setup.check_targets(tf.constant(seen.target[np.isfinite(seen.target).any(1)]))
@@ -173,54 +167,61 @@ class _Auditor:
 
     def add(self, seen: Seen, rows: np.ndarray) -> None:
         (distinct, row), dist = np.unique(rows, return_inverse=True), seen.dist
-        labels = None if self._labels is None else self._labels[rows]
+        segment = None if self._labels is None else self._labels[rows]
         novelty, target = np.asarray(dist.novelty()), self._targets(seen)
-        sound = np.isfinite(np.asarray(dist.mean()) + novelty).all(1)
-        target = np.where(np.isfinite(target) & sound[:, None], target, np.nan)
-        scored = ~np.isnan(target).all(1)
+        finite = np.isfinite(np.asarray(dist.mean()) + novelty).all(1)
+        target = np.where(np.isfinite(target) & finite[:, None], target, np.nan)
+        entries = Entries(dist, target, row, segment, finite, ~np.isnan(target).all(1))
         self._rows += len(distinct)
-        self._repeats += self._known.repeats(seen.key)
+        self._repeats += self._known_rows.repeats(seen.key)
         self._inputs.add(seen.inputs.astype(float), novelty[:, 0])
-        self._performance.add(dist, target, sound, scored)
+        self._performance.add(entries)
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UncertaintyWarning)  # The audit has its own words.
-            self._decisions.add(dist, target, row, scored)
+            warnings.simplefilter("ignore", UncertaintyWarning)  # The audit has its own warnings.
+            self._decisions.add(entries)
             for outcomes in self._outcomes:
-                outcomes.add(dist, target, row, labels, sound, scored)
+                outcomes.add(entries)
 
     def result(self, name: str) -> Audit:
-        drift, outcomes, notes = self._inputs.verdict(self._rows), self._outcomes[0], self._notes
+        drift, of_decisions = self._inputs.verdict(self._rows), self._decisions.warnings()
+        outcomes, of_groups = self._outcomes[0], self._group_warnings
         if outcomes.grouped and outcomes.segments_are_classes:
-            outcomes, notes = self._outcomes[1], [guarantees.LABELS_AS_GROUPS]
-        overall, (expected, observed) = outcomes.overall, self._performance.figures()
-        found = drift.warnings + outcomes.warnings() + ([] if overall.coverage is None else notes)
-        found += self._decisions.warnings()
+            outcomes, of_groups = self._outcomes[1], [guarantees.LABELS_AS_GROUPS]
+        overall, (expected, observed) = outcomes.total.figures, self._performance.figures()
+        of_groups = [] if overall.coverage is None else of_groups
+        versions = {
+            "keras_nnip": f"{__version__} with saved format {FORMAT_VERSION}",
+            "Keras": f"{keras.version()} on {keras.backend.backend()}",
+            "TensorFlow": tf.__version__,
+            "TensorFlow Probability": tfp.__version__,
+        }
         evidence = Evidence(
-            *self._guarantee[:2],
-            outcomes.grouped,
-            self._standard.rows,
-            self._standard.validation_rows,
-            drift.moved,
-            outcomes.curve,
-            outcomes.trials,
-            outcomes.output_coverages,
-            self._known.beyond_chance(*self._repeats),
-            f"{name}, audited on {datetime.date.today()}",
-            _versions(),
-            self._asked.by_class,
-            tuple(outcomes.classes.values()),
-            self._decisions.promises,
-            tuple((*pair, rows) for pair, rows in self._performance.confusion.items()),
-            outcomes.output_rows,
-            self._guarantee.learnt,
-            self._censored,
+            guarantee=self._guarantee.guarantee,
+            conformal_rows=self._guarantee.conformal_rows,
+            by_group=outcomes.grouped,
+            training_rows=self._standard.rows,
+            validation_rows=self._standard.validation_rows,
+            moved=drift.moved,
+            curve=outcomes.curve,
+            trials=outcomes.trials,
+            output_coverages=outcomes.output_coverages,
+            seen_before=self._known_rows.beyond_chance(*self._repeats),
+            title=f"{name}, audited on {datetime.date.today()}",
+            versions=tuple(versions.items()),
+            by_class=self._asked.by_class,
+            classes=tuple(outcomes.classes.values()),
+            decisions=self._decisions.promises,
+            confusion=tuple((*pair, rows) for pair, rows in self._performance.confusion.items()),
+            output_rows=outcomes.output_rows,
+            learnt=self._guarantee.learnt,
+            censored=self._censored,
         )
         return Audit(
             rows=self._rows,
             drift_p_value=drift.p_value,
             columns=drift.columns,
             flagged=overall.flagged,
-            warnings=tuple(found),
+            warnings=tuple(drift.warnings + outcomes.warnings() + of_groups + of_decisions),
             level=self._asked.level,
             coverage=overall.coverage,
             score=overall.score,
@@ -235,23 +236,12 @@ class _Auditor:
         )
 
 
-def _require_classes(heads: list[SparseGPHead]) -> None:
-    """For `by_class`."""
-    classifiers = [head for head in heads if head._setup().likelihood.takes_logits]
-    if not classifiers:
-        raise ValueError(
-            "`by_class` is for a classifier's sets. This model has none: leave it out."
-        )
-    if not all(head._state.blocks()["conformal"].rows for head in classifiers):
-        raise ValueError(NO_CLASSES)
-
-
 def audit(
     model: keras.Model,
-    x: Any,
-    y: Any = None,
+    x: object,
+    y: object = None,
     *,
-    by: Any = None,
+    by: ArrayLike | None = None,
     level: float = 0.9,
     by_class: bool = False,
     errors: Sequence[float] = (),
@@ -259,7 +249,7 @@ def audit(
     batch_size: int | None = None,
     steps: int | None = None,
 ) -> Any:
-    """Is this batch like the training rows, which columns moved, and do the promises hold?
+    """Tests if a batch is like the training rows, which columns moved, and if the promises hold.
 
     It returns an `Audit`; with several heads, a dict of them by the heads' names. It needs only the
     calibrated model, which it leaves as it is, and goes through the rows once.
@@ -271,11 +261,11 @@ def audit(
             counts as a draw from `predictive()` above its value.
         by: A label for each row, or the name of a column of `x`, for figures by segment. If
             the labels are groups of `conformalize` or `track`, each is judged by its own intervals.
-        level: Of the intervals, or of a classifier's sets.
+        level: The level of the intervals to judge, or of a classifier's sets.
         by_class: Judges the sets of `prediction_set(level, by_class=True)`.
-        errors: For 0.05, judges `accept(0.05)`.
-        precisions: For 0.8, judges `select(0.8)`.
-        batch_size: For arrays.
+        errors: The error rates at which to judge `accept`, such as `[0.05]`.
+        precisions: The precisions at which to judge `select`, such as `[0.8]`.
+        batch_size: How many rows of an array go through the model at once.
         steps: The most batches to take. Endless data needs it.
 
     >>> result = audit(calibrated_model, x, y, by=np.where(x[:, 0] > 0, "right", "left"))
@@ -291,11 +281,16 @@ def audit(
             "1 file, or has seen no rows. Call keras_nnip.calibrate(model, x, y) again."
         )
     require_deciding([head._setup() for head in heads.values()], *decisions)
-    if by_class:
-        _require_classes(list(heads.values()))
+    classifiers = [head for head in heads.values() if head._setup().likelihood.takes_logits]
+    if by_class and not classifiers:
+        raise ValueError(
+            "`by_class` is for a classifier's sets. This model has none: leave it out."
+        )
+    if by_class and not all(head._state.blocks()["conformal"].rows for head in classifiers):
+        raise ValueError(NO_CLASSES)
     batches = new_rows(model, (x, y, None), batch_size, steps, beside=by)
-    labels, auditors = _labels(by, x, batches.rows), dict[str, _Auditor]()
-    reader, read = Reader.of(model, _measure), 0
+    labels = None if by is None else _labels(by, x, batches.rows)
+    reader, auditors, read = Reader.of(model, _measure), dict[str, _Auditor](), 0
     for chunks in reader.chunks(batches):
         read = chunks[0].rows_read
         if labels is not None and read > len(labels):

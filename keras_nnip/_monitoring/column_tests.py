@@ -14,14 +14,14 @@ _ALWAYS_COUNTED = 500
 # A value still ties with a quantile that it misses by these shares of its size and of the column's
 # spread, or by float16's rounding.
 _OF_SIZE, _OF_SPREAD = 1.5e-4, 3e-3
-_LEAST_TIE = 0.005  # of the rows
+_LEAST_TIE = 0.005  # the share of the rows on one value that makes it a tie
 
 
 class Verdict(NamedTuple):
-    """For each column."""
+    """The result of each column's test."""
 
     p_value: np.ndarray
-    score: np.ndarray  # it orders p-values that have rounded to 0
+    score: np.ndarray  # the test's statistic, which orders p-values that have rounded to 0
     usual: np.ndarray  # [d, 2Q], the reference's shares
 
 
@@ -36,14 +36,14 @@ class Counts:
     drift. So the rows are also counted with looser ties, which a column keeps if they fit better.
     """
 
-    def __init__(self, sketch: Sketch, unit: float = 0.0) -> None:
-        """`unit` is the least that counts as a column's spread."""
+    def __init__(self, sketch: Sketch, least_spread: float = 0.0) -> None:
+        """A column's spread counts as at least `least_spread`."""
         quantiles, tied = sketch.quantiles, np.diff(sketch.most)[:, ::2] >= _LEAST_TIE
         with np.errstate(over="ignore"):
             rounding = np.nan_to_num(np.abs(quantiles.astype(np.float16) - quantiles), posinf=0)
-        spread = np.maximum(np.ptp(quantiles, axis=1)[:, None], unit)
+        spread = np.maximum(np.ptp(quantiles, axis=1)[:, None], least_spread)
         slack = rounding + _OF_SIZE * np.abs(quantiles) + _OF_SPREAD * spread
-        # A value that is several quantiles shows its tie only at the first.
+        # Where several quantiles are one value, only the first has the rows that tie on it.
         tied |= np.diff(quantiles, prepend=np.nan) == 0
         self._sketch, self._loosened = sketch, np.flatnonzero(tied.any(1))
         loose = sketch._replace(slack=sketch.slack + slack * tied)
@@ -67,7 +67,7 @@ class Counts:
         return found
 
     def shares(self, rows: int) -> np.ndarray:
-        """`[d, 2Q]`."""
+        """`[d, 2Q]`: the share of the `rows` that lie below each threshold."""
         found, loose = self._below / rows, self._loose
         both = np.stack([found[self._loosened], self._loose_shares(rows)])
         strictly, loosely = np.sum((both - np.clip(both, loose.least, loose.most)) ** 2, 2)
@@ -75,14 +75,17 @@ class Counts:
         return found
 
 
-def compare(sketch: Sketch, found: np.ndarray, m: float, n: float, names: int = 0) -> Verdict:
-    """Tests the shares `found` of `n` rows. The first `names` columns are categories' ids."""
+def compare(sketch: Sketch, found: np.ndarray, m: float, n: float, ids: int = 0) -> Verdict:
+    """Tests the shares `found` of `n` rows against the sketch's `m` rows.
+
+    The first `ids` columns hold categories' ids.
+    """
     usual, n = np.clip(found, sketch.least, sketch.most), counted(m, n)
-    gap, score = two_sample.largest_gap(usual, found, m, n)
-    other = 2 * special.ndtr(-np.abs(two_sample.rank_score(usual, found, m, n)))
-    p_value = np.minimum(2 * np.minimum(gap, other), np.maximum(gap, other))  # Simes, for two
-    for i in range(names):
-        # Ids have no order, or one by frequency in the training rows, which flatters the first.
+    gap_p, score = two_sample.largest_gap(usual, found, m, n)
+    rank_p = 2 * special.ndtr(-np.abs(two_sample.rank_score(usual, found, m, n)))
+    p_value = np.minimum(2 * np.minimum(gap_p, rank_p), np.maximum(gap_p, rank_p))  # Simes' rule
+    for i in range(ids):
+        # Each id is tested alone. Their order means nothing, or is fitted to the training rows.
         own = [np.maximum(shares[i, 1::2] - shares[i, ::2], 0) for shares in (usual, found)]
         scores = np.abs(two_sample.share_scores(own[0], own[1], m, n))[own[0] + own[1] > 0]
         p_value[i] = two_sample.simes(2 * special.ndtr(-scores))

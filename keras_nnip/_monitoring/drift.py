@@ -2,11 +2,12 @@
 
 from collections.abc import Hashable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from keras_nnip._core import two_sample
+from keras_nnip._core.layout import Blocks
 from keras_nnip._core.text import percent
 from keras_nnip._gp.categories import Slot
 from keras_nnip._monitoring import bars
@@ -15,27 +16,27 @@ from keras_nnip._monitoring.evidence import FLAG_LEVEL, Bar, Moved
 from keras_nnip._monitoring.names import Column
 from keras_nnip._sketch.columns import Columns, id_counts
 
-# How the level is shared among the columns, the summaries of whole rows, and the novelty.
+# The shares of the test's level that go to the columns, the summaries of whole rows, and novelty.
 _WEIGHTS = 0.7, 0.2, 0.1
 _NOVELTY_LEVELS = (0.5, 0.8, 0.95, 0.99)
-# Rows that a layer was fitted to differ a little from new ones, so they count as only this many.
-_IN_SAMPLE_ROWS = 100
-_STANDARD_SPREAD = 4.0  # the summaries of whole rows are in sds
-_DESCRIBED, _DRAWN = 5, 8
+# Rows that the model was fitted to differ a little from new ones, so they count as only this many.
+IN_SAMPLE_ROWS = 100
+_SUMMARY_SPREAD = 4.0  # the usual spread of a summary of whole rows, which is in sds
+MOST_NAMED, _MOST_DRAWN = 5, 8  # how many findings of one kind get a warning, and a picture
 # Two shares differ by enough to matter at 5 points, or from 2 points if the rarer side doubles.
 # New categories matter as soon as they double.
 _LEAST_GAP, _AMPLE_GAP = 0.02, 0.05
-# Many categories matter together at about the distance that a tenth of them vanishing gives.
+# A new mix of many categories matters from about the distance at which a tenth have vanished.
 _LEAST_DISTANCE, _MANY_CATEGORIES = 0.1, 12
 
 
 class Standard(NamedTuple):
-    """What a batch is held against."""
+    """What the calibration knows of the training rows, for a batch to be compared with."""
 
     block: Columns
     columns: list[Column]
-    slots: list[Slot]  # for each id of a row
-    unseen: list[np.ndarray]  # which of its values no training row had
+    slots: list[Slot]  # one for each column of ids
+    unseen: list[np.ndarray]  # for each slot, which ids no training row had
     novelties: np.ndarray  # of ordinary rows, ascending
     rows: int
     validation_rows: int
@@ -44,22 +45,27 @@ class Standard(NamedTuple):
 
 class Drift(NamedTuple):
     p_value: float
-    columns: tuple[Hashable, ...]
-    moved: tuple[Moved, ...]  # the first few of them
+    columns: tuple[Hashable, ...]  # all that moved
+    moved: tuple[Moved, ...]  # how the first few of them did
     warnings: list[str]
 
 
 class Categories(NamedTuple):
-    """Some of a column's, with their shares of the rows."""
+    """Categories of one column, with their shares of the training rows and of the batch."""
 
     codes: np.ndarray
     usual: np.ndarray
     found: np.ndarray
-    whole: bool = True  # whether they are all that any row had
+    complete: bool = True  # whether every category that some row had is listed
 
 
-def _gap(usual: Any, found: Any, least: float = _LEAST_GAP) -> int | None:
-    """The flat place of the largest difference between these shares that matters, if any does."""
+def unseen_ids(blocks: Blocks, slots: list[Slot]) -> list[np.ndarray]:
+    """For each column of ids, which of its ids no training row had."""
+    return [np.asarray(blocks["process"].features.categories.unseen)[s.vocabulary] for s in slots]
+
+
+def _gap(usual: np.ndarray, found: np.ndarray, least: float = _LEAST_GAP) -> int | None:
+    """The flat index at which these shares differ most, or None if no difference matters."""
     gaps, rarest = np.abs(found - usual), np.min([usual, found, 1 - usual, 1 - found], 0)
     mattering = gaps * (gaps >= np.clip(rarest, least, _AMPLE_GAP))
     return int(np.argmax(mattering)) if mattering.any() else None
@@ -78,26 +84,26 @@ def _named(column: Column, codes: np.ndarray) -> list[str]:
 
 
 class InputCounts:
-    """Counts of a size that does not depend on the number of rows."""
+    """Counts a batch's inputs, in memory that does not grow with the rows, and then tests them.
+
+    In the tests, `m` and `n` count the independent rows of the training data and of the batch.
+    `usual` and `found` are shares of the one and of the other. A `place` is a kernel's column.
+    """
 
     def __init__(self, standard: Standard) -> None:
         self._standard, block = standard, standard.block
         self._cuts = np.quantile(standard.novelties, _NOVELTY_LEVELS, method="higher") * (1 + 1e-3)
-        self._each, self._whole, width = (
-            Counts(block.each),
-            Counts(block.whole, _STANDARD_SPREAD),
-            len(block.each.least),
-        )
+        self._each, self._whole = Counts(block.each), Counts(block.whole, _SUMMARY_SPREAD)
+        width = len(block.each.least)
         self._novel, self._ids = np.zeros(len(self._cuts)), [0 * each for each in standard.unseen]
         self._low, self._high = (np.full(width, end) for end in (np.inf, -np.inf))
         self._missing, self._positions = np.zeros(width), 0
 
     def add(self, inputs: np.ndarray, novelty: np.ndarray) -> None:
-        block = self._standard.block
         self._positions += len(inputs)
         self._each.add(inputs)
         with np.errstate(all="ignore"):
-            self._whole.add(block.pca(inputs))
+            self._whole.add(self._standard.block.pca(inputs))
         self._novel += np.sum(~(novelty[:, None] <= self._cuts), 0)
         self._missing += np.sum(~np.isfinite(inputs), 0)
         self._low = np.minimum(self._low, inputs.min(0))
@@ -107,12 +113,12 @@ class InputCounts:
 
     @cached_property
     def _found(self) -> np.ndarray:
-        """Once all rows have been added: their shares below each column's thresholds."""
+        """The share of the batch below each column's thresholds. Add all the rows first."""
         return self._each.shares(self._positions)
 
     @cached_property
     def _unseen(self) -> np.ndarray:
-        """For each id of a row, the share that no training row had."""
+        """For each column of ids, the share of the batch whose id no training row had."""
         return np.array(list(map(np.dot, self._ids, self._standard.unseen))) / self._positions
 
     def _columns(self, m: float, n: float) -> tuple[Verdict, np.ndarray]:
@@ -125,8 +131,7 @@ class InputCounts:
             # A vocabulary made from the training rows leaves none of them out. New rows fall out of
             # it as often as a training row was alone in its category (Good and Turing).
             ones = 1 - sketch.most[column.places, 1]
-            strays = column.places[: column.lookup.num_oov_indices]
-            least[strays, 1:] -= ones[ones * sketch.rows < 1.5].sum()
+            least[column.places[: column.strays], 1:] -= ones[ones * sketch.rows < 1.5].sum()
         verdict = compare(sketch._replace(least=least), found, m, n, ids)
         excess = two_sample.excess_p_value(standard.block.new, self._unseen, m, n)
         new[:ids] = excess <= verdict.p_value[:ids]
@@ -134,30 +139,30 @@ class InputCounts:
         return verdict, new
 
     def _novelty(self, length: float, n: float) -> tuple[float, bool]:
-        """Its p-value, and whether the difference matters."""
+        """The p-value of "these rows are no more novel than usual", and if the excess matters."""
         standard = self._standard
         m = min(len(standard.novelties), (standard.validation_rows or standard.rows) / length)
-        m = m if standard.validation_rows else min(m, _IN_SAMPLE_ROWS)
+        m = m if standard.validation_rows else min(m, IN_SAMPLE_ROWS)
         usual = np.mean(standard.novelties[:, None] > self._cuts, 0)
         found = self._novel / self._positions
         p_value = two_sample.simes(two_sample.excess_p_value(usual, found, m, counted(m, n)))
         return p_value, _gap(usual, np.maximum(found, usual)) is not None
 
     def _categories(self, column: Column, place: int, usual: np.ndarray) -> Categories | None:
-        """Those of a column of ids or of indicators."""
+        """The categories of a column of ids or of indicators, or None for any other column."""
         found, sketch = self._found, self._standard.block.each
         if place < len(self._standard.slots):
             shares = self._standard.block.shares[self._standard.slots[place].vocabulary]
             if shares.any():
                 codes = np.flatnonzero(shares + self._ids[place])
                 return Categories(codes, shares[codes], self._ids[place][codes] / self._positions)
-            # Without each id's share, the quantiles give those of the commonest.
+            # The ids' shares were not kept, but the quantiles give those of the commonest ids.
             codes = sketch.thresholds[place, ::2].round()
             before, now = (s[place, 1::2] - s[place, ::2] for s in (usual, found))
-            return Categories(codes, before, now, whole=False)
+            return Categories(codes, before, now, complete=False)
         if not column.lookup or len(column.places) == 1:
             return None
-        # An indicator is 1 above its last threshold under a half.
+        # An indicator is 1 in the rows that lie above the last of its thresholds under 1/2.
         at = np.sum(sketch.thresholds[column.places] < 0.5, 1) - 1
         before, now = (np.where(at < 0, 1, 1 - s[column.places, at]) for s in (usual, found))
         return Categories(np.arange(len(at)), before, now)
@@ -167,42 +172,43 @@ class InputCounts:
     ) -> tuple[float, str | None] | None:
         """The p-value of all a column's categories at once, and how they differ if it matters."""
         categories = self._categories(column, column.places[0], usual)
-        if categories is None or not categories.whole or len(categories.codes) < _MANY_CATEGORIES:
+        if (
+            categories is None
+            or not categories.complete
+            or len(categories.codes) < _MANY_CATEGORIES
+        ):
             return None
         # New categories have a test of their own.
-        strays = column.lookup.num_oov_indices if column.lookup else 0
-        known = categories.codes >= strays + (
-            getattr(column.lookup, "mask_token", None) is not None
-        )
+        masks = getattr(column.lookup, "mask_token", None) is not None
+        known = categories.codes >= column.strays + masks
         before, now = categories.usual[known], categories.found[known]
         p_value, distance = two_sample.mix_test(before, now, m, n)
         if distance < _LEAST_DISTANCE:
             return p_value, None
         absent, by_chance = before @ (now < 1e-9), before @ (1 - before) ** self._positions
-        gone = f": those of {percent(absent)} of the training rows do not occur"
-        return p_value, "has another mix of categories" + gone * bool(
-            absent > 1.5 * by_chance + _AMPLE_GAP
-        )
+        how = "has another mix of categories"
+        if absent > 1.5 * by_chance + _AMPLE_GAP:
+            how += f": those of {percent(absent)} of the training rows do not occur"
+        return p_value, how
 
     def _how(
-        self, column: Column, place: int, usual: np.ndarray, new: bool, mixed: Any
+        self, column: Column, place: int, usual: np.ndarray, new: bool, mixed: str | None
     ) -> str | None:
-        """In what way a column has moved; None if by too little to matter. `mixed` is `_mix`'s."""
+        """How a column has moved, or None if by too little to matter.
+
+        `new` is whether it failed the test of new categories, and `mixed` is what `_mix` said.
+        """
         standard, found = self._standard, self._found[place]
         if missing := self._missing[place] / self._positions:
             return f"has NaN or infinity in {percent(missing)} of the rows"
-        unseen = self._unseen[place] if new else 0
-        if new and _gap(standard.block.new[place], unseen, 0) is not None:
-            return f"has new categories in {percent(unseen)} of the rows"
+        if new and _gap(standard.block.new[place], self._unseen[place], 0) is not None:
+            return f"has new categories in {percent(self._unseen[place])} of the rows"
         if categories := self._categories(column, place, usual):
-            if place >= len(standard.unseen):
-                strays = [
-                    each[: column.lookup.num_oov_indices].sum()
-                    for each in (categories.usual, categories.found)
-                ]
-                is_stray = column.places.index(place) < column.lookup.num_oov_indices
-                if is_stray and strays[1] > strays[0] and _gap(strays[0], strays[1], 0) is not None:
-                    return f"has new categories in {percent(strays[1])} of the rows"
+            if place >= len(standard.slots) and place in column.places[: column.strays]:
+                before = categories.usual[: column.strays].sum()
+                now = categories.found[: column.strays].sum()
+                if now > before and _gap(before, now, 0) is not None:
+                    return f"has new categories in {percent(now)} of the rows"
             if mixed and np.abs(categories.found - categories.usual).max() < _AMPLE_GAP:
                 return mixed
             if (at := _gap(categories.usual, categories.found)) is None:
@@ -241,16 +247,14 @@ class InputCounts:
         mixes = [self._mix(column, each.usual, m, rows) for column in standard.columns]
         m = min(float(block.whole.rows), block.seen / length)
         in_sample = standard.fitted and not block.from_validation
-        m = min(m, _IN_SAMPLE_ROWS) if in_sample else m
-        summaries = self._whole.shares(self._positions)
+        m = min(m, IN_SAMPLE_ROWS) if in_sample else m
+        summaries, columns = self._whole.shares(self._positions), standard.columns
         whole = compare(block.whole, summaries, m, rows)
         novel, novelty_matters = self._novelty(length, rows)
-        columns = standard.columns
-        p_values = [two_sample.simes(each.p_value[column.places]) for column in columns]
-        p_values = [
-            two_sample.simes(np.array([p, mix[0]])) if mix else p
-            for p, mix in zip(p_values, mixes, strict=True)
-        ]
+        p_values = []
+        for column, mix in zip(columns, mixes, strict=True):
+            p = two_sample.simes(each.p_value[column.places])
+            p_values.append(two_sample.simes(np.array([p, mix[0]])) if mix else p)
         weights = [_WEIGHTS[0] / len(columns) for _ in columns] + [*_WEIGHTS[1:]]
         p_values += [two_sample.simes(whole.p_value), novel]
         p_value = two_sample.simes(np.array(p_values), np.array(weights))
@@ -260,18 +264,19 @@ class InputCounts:
             return -self._missing[place], each.p_value[place], -each.score[place]
 
         suspects = [
-            (column, min(column.places, key=concern), mix and mix[0] <= FLAG_LEVEL and mix[1])
+            (column, min(column.places, key=concern), mix)
             for column, p, weight, mix in zip(columns, p_values, weights, mixes, strict=False)
             if p <= FLAG_LEVEL * weight or self._missing[column.places].any()
         ]
         named: dict[Hashable, Moved] = {}
-        for column, place, mixed in sorted(suspects, key=lambda suspect: concern(suspect[1])):
+        for column, place, mix in sorted(suspects, key=lambda suspect: concern(suspect[1])):
+            mixed = mix[1] if mix and mix[0] <= FLAG_LEVEL else None
             wanted = column.name is not None and column.name not in named
             if wanted and (how := self._how(column, place, each.usual, new[place], mixed)):
-                drawn = self._bars(column, place, each.usual) if len(named) < _DRAWN else []
+                drawn = self._bars(column, place, each.usual) if len(named) < _MOST_DRAWN else []
                 named[column.name] = Moved(column.name, how, tuple(drawn))
         moved = tuple(named.values())
-        warnings = [f"The column {name!r} {how}." for name, how, _ in moved[:_DESCRIBED]]
+        warnings = [f"The column {name!r} {how}." for name, how, _ in moved[:MOST_NAMED]]
         matters = (novel <= FLAG_LEVEL and novelty_matters) or any(
             _gap(tested.usual[at], shares[at]) is not None
             for tested, shares in ((each, self._found), (whole, summaries))
@@ -286,4 +291,4 @@ class InputCounts:
                 "New rows always differ a little from those that the network has learnt. Calibrate "
                 "with validation_data, which then becomes the standard."
             ]
-        return Drift(p_value, tuple(named), moved[:_DRAWN], warnings)
+        return Drift(p_value, tuple(named), moved[:_MOST_DRAWN], warnings)

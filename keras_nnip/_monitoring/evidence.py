@@ -1,10 +1,10 @@
-"""What `audit` finds: the public figures, and more for the page. Pickles hold these names."""
+"""What `audit` finds. Pickles name these classes, and hold the tuples' fields in this order."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-FLAG_LEVEL = 0.05
+FLAG_LEVEL = 0.05  # the p-value up to which a row, a column or a batch counts as unusual
 
 
 class Segment(NamedTuple):
@@ -31,7 +31,7 @@ class Moved(NamedTuple):
 
 
 class Point(NamedTuple):
-    """On the reliability curve."""
+    """A point of the reliability curve."""
 
     promised: float
     happened: float
@@ -39,24 +39,26 @@ class Point(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """What is behind a coverage."""
+    """The rows and the intervals or sets on which a coverage was measured."""
 
-    rows: float  # independent ones
+    rows: float  # how many independent rows
     size: float | None = None  # the intervals' mean width, or the sets' mean size
     open: float = 0  # the share of them that rule nothing out
 
 
 class Promise(NamedTuple):
-    """That a class is in its sets, or that a decision is right, in a share `level` of the rows."""
+    """The claim that a set or interval holds, or a decision is right, in `level` of the rows."""
 
     name: str
     level: float
-    kept: float | None  # the share in which it was
-    rows: float  # the independent ones that tell
-    taken: float  # the share of all the rows that it is about
+    kept: float | None  # the share of the rows in which that was so
+    rows: float  # how many independent rows tested it
+    taken: float  # the share of all the rows that the claim is about
 
 
 class Evidence(NamedTuple):
+    """What the page shows beyond the public fields of `Audit`."""
+
     guarantee: str | None  # as in `Report`
     conformal_rows: int
     by_group: bool  # whether each segment was judged by its own guarantee or factors
@@ -64,23 +66,23 @@ class Evidence(NamedTuple):
     validation_rows: int
     moved: tuple[Moved, ...]
     curve: tuple[Point, ...]
-    trials: tuple[Trial, ...]  # overall, and then by segment
+    trials: tuple[Trial, ...]  # that of all the rows, and then each segment's
     output_coverages: tuple[float | None, ...]
     seen_before: bool  # whether more rows repeat those of the calibration than chance would give
-    title: str  # the model, and the day
+    title: str  # the model's name and the date
     versions: tuple[tuple[str, str], ...]
     by_class: bool = False
     classes: tuple[Promise, ...] = ()
     decisions: tuple[Promise, ...] = ()
     confusion: tuple[tuple[int, int, int], ...] = ()  # a true class, the network's, and their rows
-    output_rows: tuple[float, ...] = ()  # the independent ones that have each output
-    learnt: bool = False  # whether a "weighted" guarantee's weights were
-    censored: int = 0  # how many targets were
+    output_rows: tuple[float, ...] = ()  # how many independent rows have a target for each output
+    learnt: bool = False  # whether the weights of a "weighted" guarantee were learnt
+    censored: int = 0  # how many targets were censored
 
 
 @dataclass(frozen=True)
 class Findings:
-    """The fields of `Audit`, which describes them."""
+    """The fields of `Audit`, which documents them. They are apart so that the page can use them."""
 
     rows: int
     drift_p_value: float
@@ -96,7 +98,7 @@ class Findings:
     expected: Mapping[str, float | None] = field(default_factory=dict)
     observed: Mapping[str, float | None] | None = None
     _classifies: bool = field(default=False, repr=False)
-    _slight: bool = field(default=False, repr=False)  # whether no difference is large enough
+    _slight: bool = field(default=False, repr=False)  # whether any drift is too small to matter
     _evidence: Evidence | None = field(default=None, repr=False, compare=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -10,87 +10,73 @@ import tensorflow as tf
 
 from keras_nnip._backend import backend
 from keras_nnip._core import names
-from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rows import Query
 from keras_nnip._data import frames
 from keras_nnip._data.calls import compiled
 from keras_nnip._data.models import by_head, kept, paths_of, ready_heads
 from keras_nnip._data.new_rows import new_rows
 from keras_nnip._data.streams import is_stream
-from keras_nnip._gp.problem import Setup
 from keras_nnip._graph.origins import Origin, origins_of, spans
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.state import LazyBlocks
 from keras_nnip._monitoring import attribution
 from keras_nnip._monitoring.attribution import finite, normalised
-from keras_nnip._monitoring.saliency import kernel_inputs, saliency, with_leaves
+from keras_nnip._monitoring.drift import unseen_ids
+from keras_nnip._monitoring.saliency import kernel_inputs, saliency
 from keras_nnip._novelty.fit import novelty
 
-_NEAR = 0.1  # in sd: a column this near its average has no clear way to it
-
-
-def _novelty_gradient(
-    setup: Setup,
-    blocks: Blocks,
-    run: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]],
-    inputs: tf.Tensor,
-) -> tf.Tensor:
-    with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
-        tape.watch(inputs)
-        direct = tf.identity(inputs)
-        rows = Query(direct, *run(inputs))
-        value = novelty(setup, blocks, rows, blocks["process"].moments(setup.family, rows))
-    try:
-        return tape.gradient(value, inputs, unconnected_gradients="zero")
-    except (LookupError, TypeError, ValueError, tf.errors.OpError):
-        # Keras has no gradient for some quantised layers, but the kernel's own is still there.
-        return tape.gradient(value, direct, unconnected_gradients="zero")
+_NEAR = 0.1  # in sd. A column this near its average has no clear direction from it.
 
 
 def _gradient(head: SparseGPHead) -> Callable[[np.ndarray], np.ndarray]:
+    """A compiled function from the kernel's inputs to the novelty's gradient by them."""
     setup, view = head._setup(), head._view
 
-    def function(inputs: tf.Tensor) -> tf.Tensor:
+    def gradient(inputs: tf.Tensor) -> tf.Tensor:
         blocks = LazyBlocks(setup, head._state.served())
-        return _novelty_gradient(
-            setup, blocks, lambda rows: view.run(rows, setup.likelihood), inputs
-        )
+        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            tape.watch(inputs)
+            direct = tf.identity(inputs)
+            rows = Query(direct, *view.run(inputs, setup.likelihood))
+            value = novelty(setup, blocks, rows, blocks["process"].moments(setup.family, rows))
+        try:
+            return tape.gradient(value, inputs, unconnected_gradients="zero")
+        except (LookupError, TypeError, ValueError, tf.errors.OpError):
+            # Keras has no gradient for some quantised layers, but the kernel's own is still there.
+            return tape.gradient(value, direct, unconnected_gradients="zero")
 
-    signature = [tf.TensorSpec([None, view.wiring.input_width], tf.float64)]
-    graph = backend.graph(
-        function, partial(tf.function, input_signature=signature, autograph=False)
-    )
+    spec = tf.TensorSpec([None, view.wiring.input_width], tf.float64)
+    graph = backend.graph(gradient, partial(tf.function, input_signature=[spec], autograph=False))
     return lambda inputs: graph(tf.convert_to_tensor(inputs, tf.float64)).numpy()
 
 
 class _Explainer:
-    """One head's shares, batch by batch."""
+    """Computes one head's shares, batch by batch."""
 
     def __init__(self, model: keras.Model, head: SparseGPHead) -> None:
-        self._model, self._head, self._blocks = model, head, head._state.blocks()
-        usual = attribution.usual_rows(self._blocks, len(head._view.wiring.slots))
-        if usual is None:
+        blocks, slots = head._state.blocks(), head._view.wiring.slots
+        if (usual := attribution.usual_rows(blocks, len(slots))) is None:
             raise ValueError(
                 "This model holds no summary of its training rows to compare with: it is from a "
                 "format 1 file, or has seen no rows. Call keras_nnip.calibrate(model, x, y) again."
             )
-        self._usual, self._origins = usual, list[Origin]()
+        self._model, self._head, self._origins = model, head, list[Origin]()
+        self._usual, self._unseen = usual, unseen_ids(blocks, slots)
         self._read, self._gradient = kept(
             model,
             ("explain", head.name),
             lambda: (compiled(model, partial(kernel_inputs, model, head)), _gradient(head)),
         )
 
-    def __call__(self, x: Any) -> list[np.ndarray]:
-        """For each leaf of `x`, in its shape."""
+    def __call__(self, x: object) -> list[np.ndarray]:
+        """The shares of each leaf of the batch `x`, in that leaf's shape."""
         leaves, wiring = keras.tree.flatten(x), self._head._view.wiring
         if not all(isinstance(leaf, tf.Tensor) for leaf in leaves):
             raise TypeError("`explain` needs dense inputs. Pad ragged ones, and fill sparse ones.")
         inputs, mask = (np.asarray(value) for value in self._read(x))
         inputs, rows = inputs.astype(float), len(leaves[0])
         origins = self._origins = self._origins or origins_of(self._model, wiring, x, inputs)
-        blame = attribution.blame(self._usual, self._blocks, wiring.slots, self._gradient, inputs)
-        blame *= mask
+        blame = attribution.blame(self._usual, self._unseen, self._gradient, inputs) * mask
         shares = [np.zeros((rows, leaf.shape[1:].num_elements())) for leaf in leaves]
         mixed = []
         for origin, span in spans(origins):
@@ -98,30 +84,30 @@ class _Explainer:
             if origin.aligned or sizes == [1]:
                 shares[origin.leaves[0]] += blame[:, span].reshape(rows, sizes[0], -1).sum(2)
             elif sizes:
-                mixed.append((origin.leaves, span))
+                mixed.append((origin, span))
         for place, part in self._carried_back(x, inputs, blame, mixed) if mixed else ():
             shares[place] += part
         shares = _split(normalised(np.hstack(shares)).astype("float32"), shares)
         return [share.reshape(leaf.shape) for share, leaf in zip(shares, leaves, strict=True)]
 
     def _carried_back(
-        self, x: Any, inputs: np.ndarray, blame: np.ndarray, mixed: list[tuple[Any, slice]]
+        self, x: object, inputs: np.ndarray, blame: np.ndarray, mixed: list[tuple[Origin, slice]]
     ) -> Iterator[tuple[int, np.ndarray]]:
-        """The blame of each run of columns that mixes some leaves, spread over those leaves."""
+        """Spreads the blame of each `mixed` span of columns over the leaves that it is made of."""
         rows, scale = len(keras.tree.flatten(x)[0]), self._usual.scale
-        way, direction = finite(inputs - self._usual.centre) * scale, np.zeros_like(inputs)
+        z, direction = finite(inputs - self._usual.centre) * scale, np.zeros_like(inputs)
         for _, span in mixed:
-            # Along it, the way from the average row to this one comes to the blame.
-            direction[:, span] = (blame * scale * way / (way**2 + _NEAR**2))[:, span]
+            # This direction times the row's offset from the average row gives the blame back.
+            direction[:, span] = (blame * scale * z / (z**2 + _NEAR**2))[:, span]
         direction = direction.reshape(rows, -1)
         direction /= np.abs(direction).max(1, keepdims=True) + 1e-300  # within float16's range
-        places, direction = {p for among, _ in mixed for p in among}, direction.reshape(way.shape)
-        found = saliency(self._model, self._head, self._read, x, places, direction)
-        for among, span in mixed:
-            parts = [found[place] for place in among]
+        places = {place for origin, _ in mixed for place in origin.leaves}
+        found = saliency(self._model, self._head, self._read, x, places, direction.reshape(z.shape))
+        for origin, span in mixed:
+            parts = [found[place] for place in origin.leaves]
             total = blame[:, span].reshape(rows, -1).sum(1)
             spread = total[:, None] * normalised(np.hstack(parts))
-            yield from zip(among, _split(spread, parts), strict=True)
+            yield from zip(origin.leaves, _split(spread, parts), strict=True)
 
 
 def _split(joined: np.ndarray, like: list[np.ndarray]) -> list[np.ndarray]:
@@ -129,21 +115,21 @@ def _split(joined: np.ndarray, like: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def _stacked(*batches: np.ndarray) -> np.ndarray:
-    """A stream's shorter sequences are padded with zeros."""
+    """Joins the batches. A stream's shorter sequences are padded with zeros."""
     shape: np.ndarray = np.max([batch.shape for batch in batches], 0)
     margins = ([(0, 0), *((0, gap) for gap in (shape - b.shape)[1:])] for b in batches)
     return np.concatenate(list(map(np.pad, batches, margins)))
 
 
-def _as_frame(given: Any, shares: np.ndarray, places: list[int]) -> Any:
-    """With each share under its own column. A column that no input takes has none."""
+def _as_frame(given: Any, shares: np.ndarray, places: list[int]) -> object:
+    """A frame like `given` with the shares in the columns at `places`, and zeros in the others."""
     columns = np.zeros(given.shape, shares.dtype)[: len(shares)]
     columns[:, places] = shares.reshape(len(shares), -1)
     return frames.like(given, columns, names.columns_of(given))
 
 
-def _like(given: Any, shares: np.ndarray, places: list[int] | None) -> Any:
-    """Keras gives a Series an axis more, and a preprocessor may change the shape altogether."""
+def _like(given: Any, shares: np.ndarray, places: list[int] | None) -> object:
+    """The shares in the type and shape of `given`, unless a preprocessor has changed its size."""
     shape = tuple(getattr(given, "shape", ()))
     if not shape or np.prod(shape) != shares.size:
         return shares
@@ -154,7 +140,7 @@ def _like(given: Any, shares: np.ndarray, places: list[int] | None) -> Any:
 
 
 def explain(
-    model: keras.Model, x: Any, *, batch_size: int | None = None, steps: int | None = None
+    model: keras.Model, x: object, *, batch_size: int | None = None, steps: int | None = None
 ) -> Any:
     """Each input's share in why a row is unusual, in the structure and shape of `x`.
 
@@ -165,7 +151,7 @@ def explain(
     Args:
         model: A calibrated model.
         x: Rows, in any form that `fit` takes.
-        batch_size: For arrays.
+        batch_size: How many rows of an array go through the model at once.
         steps: The most batches to take. Endless data needs it.
 
     >>> explain(calibrated_model, np.array([[0.1, 9.0, -0.3]])).argmax(1)
@@ -181,7 +167,7 @@ def explain(
         raise ValueError("There are no rows to explain: the data is empty or used up.")
     given = [] if is_stream(x) else keras.tree.flatten(x)
 
-    def packed(batches: list[list[np.ndarray]]) -> Any:
+    def packed(batches: list[list[np.ndarray]]) -> object:
         leaves = list(map(_stacked, *batches))
         if places := frames.input_columns(model, x):
             if isinstance(batch, dict):  # Keras' batches may have sorted an OrderedDict's keys.
@@ -190,7 +176,7 @@ def explain(
             return _as_frame(x, np.column_stack(leaves), places)
         if len(given) == len(leaves):
             orders = map(rows.names.orders(model, x).get, range(len(given)))
-            leaves = list(map(_like, given, leaves, orders))
-        return with_leaves(batch, leaves)
+            return keras.tree.pack_sequence_as(batch, list(map(_like, given, leaves, orders)))
+        return keras.tree.pack_sequence_as(batch, leaves)
 
     return by_head({name: packed(batches) for name, batches in found.items()})

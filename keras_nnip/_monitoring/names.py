@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -17,7 +17,7 @@ from keras_nnip._graph.wiring import Wiring
 
 
 class Column(NamedTuple):
-    """One of the user's columns, and those of the kernel that stand for it."""
+    """One of the user's columns, with the `places` of the kernel's columns that stand for it."""
 
     name: Hashable  # None for the only input of a model, where that is an image or a text
     places: list[int]
@@ -29,20 +29,27 @@ class Column(NamedTuple):
         return not self.origin.steps
 
     @property
-    def lookup(self) -> Any:
+    def lookup(self) -> keras.Layer | None:
         """The layer that made these ids or indicators from the user's categories, if one did."""
         steps = [s for s in self.origin.steps if not isinstance(s, keras.layers.CategoryEncoding)]
         found = self.origin.aligned and steps and hasattr(steps[-1], "get_vocabulary")
         return steps[-1] if found else None
 
+    @property
+    def strays(self) -> int:
+        """How many of the first ids or indicators stand for categories outside the vocabulary."""
+        return self.lookup.num_oov_indices if self.lookup else 0
+
 
 class Leaf(NamedTuple):
+    """One array of the user's `x`."""
+
     name: str | None
     shape: tuple[int, ...]  # of a row
     labels: Sequence[Hashable] | None  # of the last axis
 
     def name_of(self, number: int) -> Hashable:
-        """A window's numbers are named after their channel, and an image's after the image."""
+        """The name of a row's value at this flat index: its column or channel, or the image's."""
         if len(self.shape) > 2:
             return self.name
         width = self.shape[-1] if self.shape else 1
@@ -53,7 +60,7 @@ class Leaf(NamedTuple):
         return self.name if width == 1 else f"{self.name}[{number % width}]"
 
 
-def leaves_of(model: keras.Model, given: Any, batch: Any) -> list[Leaf]:
+def leaves_of(model: keras.Model, given: object, batch: object) -> list[Leaf]:
     """`given` is the user's `x`, and `batch` its first batch of tensors, in the model's order."""
     given, known = by_name(model, None if is_stream(given) else given), Names.of(model)
     orders = known.orders(model, given)
@@ -77,7 +84,7 @@ def leaves_of(model: keras.Model, given: Any, batch: Any) -> list[Leaf]:
 
 
 def columns_of(wiring: Wiring, origins: list[Origin], leaves: list[Leaf]) -> list[Column]:
-    """Those that can be tested on their own. An Embedding's vectors say no more than its ids."""
+    """The columns to test one by one. For an Embedding, those are its ids and not its vectors."""
     skipped = np.zeros(wiring.input_width, bool)
     for slot in wiring.slots:
         skipped[slot.columns] = True

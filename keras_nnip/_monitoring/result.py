@@ -11,9 +11,9 @@ from keras_nnip._monitoring import evidence
 from keras_nnip._monitoring.evidence import Findings, Segment
 from keras_nnip._monitoring.page.render import render
 
-_SEGMENTS_SHOWN, _CLASSES_SHOWN = 20, 10
+_MOST_LINES, _MOST_IN_LINE = 20, 10  # how many items of a list are printed
 
-# Where the pickles of earlier releases look for these classes.
+# The pickles of earlier releases look for these classes under these modules' names.
 sys.modules["keras_nnip._layer.audit"] = sys.modules[__name__]
 sys.modules["keras_nnip._page"] = sys.modules["keras_nnip._page.evidence"] = evidence
 
@@ -26,14 +26,14 @@ class Audit(Findings):
     """How a batch compares with the training rows, and how the error bars held on it. Print it.
 
     Attributes:
-        rows: How many the batch has.
-        drift_p_value: Of "these rows are drawn like the training rows". It takes the rows to be
-            independent, which neighbours in a time series are not.
-        columns: Those that have NaN, or moved by enough to matter, most first: names where there
-            are any, and else positions.
+        rows: How many rows the batch has.
+        drift_p_value: The p-value of "these rows are drawn like the training rows". The test takes
+            the rows to be independent, which neighbours in a time series are not.
+        columns: The columns that have NaN, or moved by enough to matter, the worst first. They are
+            given by name, or by position if they have no names.
         flagged: The share of the rows with `p_value() <= 0.05`. About 5% is usual.
         warnings: What is amiss, in plain words. They are not raised.
-        level: That of the intervals or sets.
+        level: The level of the intervals or sets that were judged.
         coverage: The share of the targets inside them. None without `y`. For a multi-label model
             it is the sets' recall, and None for sets that have no threshold.
         score: The mean CRPS of `predictive()`, or a classifier's NLL. Lower is better.
@@ -45,7 +45,7 @@ class Audit(Findings):
         expected: How good the head expects the network's own prediction to be on these rows, which
             needs no `y`: "rmse" and "mae"; or "accuracy", and for two classes the "precision" and
             "recall" of class 1. It takes targets to depend on the inputs as they did.
-        observed: The same from `y`, or None without it. Two classes also have "auc".
+        observed: The same figures measured on `y`, or None without it. Two classes also have "auc".
 
     >>> stuck = x * [1, 1, 0]
     >>> result = audit(calibrated_model, stuck)
@@ -79,27 +79,26 @@ class Audit(Findings):
     def __str__(self) -> str:
         lines = [self._drift_sentence()]
         if self.columns:
-            names = ", ".join(map(label_text, self.columns[:10]))
-            names += ", ..." * (len(self.columns) > 10)
+            names = ", ".join(map(label_text, self.columns[:_MOST_IN_LINE]))
+            names += ", ..." * (len(self.columns) > _MOST_IN_LINE)
             lines += [f"Columns that moved, most first: {names}"]
         lines += [f"Rows flagged as unusual: {self.flagged:.1%} (about 5% is usual)"]
         if outcomes := self._outcomes(self):
             lines += [f"Overall, {', and '.join(outcomes)}."]
         lines += filter(None, [self._censoring_sentence()])
         if self.classes:
-            worst = sorted(self.classes.items(), key=lambda item: item[1])[:_CLASSES_SHOWN]
+            worst = sorted(self.classes.items(), key=lambda item: item[1])[:_MOST_IN_LINE]
             shown = ", ".join(f"{coverage:.1%} of class {label}" for label, coverage in worst)
             lines += [f"The sets hold {shown}{' and more' * (len(self.classes) > len(worst))}."]
-        for label, each in list(self.segments.items())[:_SEGMENTS_SHOWN]:
+        for label, each in list(self.segments.items())[:_MOST_LINES]:
             parts = [f"{each.rows:,} rows", f"{each.flagged:.1%} flagged", *self._outcomes(each)]
             lines += [f"  {label_text(label)}: {', '.join(parts)}"]
-        if len(self.segments) > _SEGMENTS_SHOWN:
-            lines += [f"  ... and {len(self.segments) - _SEGMENTS_SHOWN:,} more in `segments`"]
+        if len(self.segments) > _MOST_LINES:
+            lines += [f"  ... and {len(self.segments) - _MOST_LINES:,} more in `segments`"]
         for name, figures in {"Expected": self.expected, "Observed": self.observed}.items():
             lines += [f"{name} of the network: {_figures(figures)}."] if figures else []
-        for name, _, right, _, taken in (
-            self._evidence.decisions[:_SEGMENTS_SHOWN] if self._evidence else ()
-        ):
+        decisions = self._evidence.decisions if self._evidence else ()
+        for name, _, right, _, taken in decisions[:_MOST_LINES]:
             outcome = "" if right is None else f", and is right on {right:.1%} of those"
             lines += [f"{name} takes {taken:.1%} of the rows{outcome}."]
         return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import keras
 import numpy as np
@@ -22,19 +21,18 @@ from keras_nnip._monitoring.attribution import finite
 _SUBSTITUTIONS = 128
 
 
-def kernel_inputs(model: keras.Model, head: SparseGPHead, outputs: Any) -> tuple[Any, Any]:
-    """`[N × positions, d]`, and which of those positions are not padding."""
+def kernel_inputs(model: keras.Model, head: SparseGPHead, outputs: object) -> tuple[tf.Tensor, ...]:
+    """The kernel's inputs, `[N × positions, d]`, and which of the positions are not padding."""
     reading = next(reading for _, other, reading in readings(model, outputs) if other is head)
     inputs = reading.query().inputs
     mask = tf.ones_like(inputs[:, 0], tf.bool) if reading.mask is None else reading.mask
     return inputs, tf.reshape(mask, [-1, 1])
 
 
-def with_leaves(x: Any, leaves: list[Any]) -> Any:
-    return keras.tree.pack_sequence_as(x, leaves) if keras.tree.is_nested(x) else leaves[0]
-
-
-def _gradients(model: keras.Model, head: SparseGPHead, x: Any, direction: tf.Tensor) -> list[Any]:
+def _gradients(
+    model: keras.Model, head: SparseGPHead, x: object, direction: tf.Tensor
+) -> list[tf.Tensor | None]:
+    """The gradient of `direction · kernel_inputs` by each leaf of `x`, if it has one."""
     leaves = keras.tree.flatten(x)
     for tensor, place in input_places(model, x):
         if "float" in tensor.dtype and leaves[place].dtype.is_integer:  # such as 8-bit images
@@ -44,7 +42,7 @@ def _gradients(model: keras.Model, head: SparseGPHead, x: Any, direction: tf.Ten
     }
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(floats)
-        inputs = kernel_inputs(model, head, call(model, with_leaves(x, leaves)))[0]
+        inputs = kernel_inputs(model, head, call(model, keras.tree.pack_sequence_as(x, leaves)))[0]
     try:
         found = tape.gradient(inputs, floats, tf.cast(direction, inputs.dtype)) if floats else {}
     except (LookupError, TypeError, ValueError, tf.errors.OpError):
@@ -52,8 +50,8 @@ def _gradients(model: keras.Model, head: SparseGPHead, x: Any, direction: tf.Ten
     return [found.get(place) for place in range(len(leaves))]
 
 
-def _plain_value(model: keras.Model, x: Any, place: int, values: np.ndarray) -> np.ndarray:
-    """What an input would be with nothing in it: a Normalization's mean, or the row's median."""
+def _baseline(model: keras.Model, x: object, place: int, values: np.ndarray) -> np.ndarray:
+    """The value of an input that says nothing: its Normalization's mean, or the row's median."""
     tensors = [tensor for tensor, taken in input_places(model, x) if taken == place]
     nodes = (n for out in tensors and model.outputs for n in Subgraph.behind(out).nodes)
     for node in (node for node in nodes if isinstance(node.operation, keras.layers.Normalization)):
@@ -62,8 +60,8 @@ def _plain_value(model: keras.Model, x: Any, place: int, values: np.ndarray) -> 
     return np.median(values, tuple(range(1, values.ndim)), keepdims=True)
 
 
-def _patches(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
-    """Single numbers if there are few, and else runs of a sequence or squares of an image."""
+def _patches(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
+    """The parts to blank: single numbers if there are few, or else runs or squares of them."""
     cut = shape if math.prod(shape) <= _SUBSTITUTIONS or len(shape) == 1 else shape[:-1]
     most = _SUBSTITUTIONS if cut == shape else int(_SUBSTITUTIONS ** (1 / len(cut)))
     sizes = [-(-size // most) for size in cut]
@@ -89,12 +87,15 @@ def _substituted(effect: Callable[[np.ndarray], np.ndarray], values: np.ndarray)
 def saliency(
     model: keras.Model,
     head: SparseGPHead,
-    read: Callable[[Any], Any],
-    x: Any,
+    read: Callable[[object], tuple[tf.Tensor, ...]],
+    x: object,
     places: set[int],
     direction: np.ndarray,
 ) -> dict[int, np.ndarray]:
-    """For some leaves of `x`, each number's part in `direction · kernel_inputs`, as `[N, size]`."""
+    """How much each number of the leaves at `places` adds to `direction · kernel_inputs`.
+
+    Each result is `[N, size]`. `read` gives the `kernel_inputs` of a batch.
+    """
     leaves, found = keras.tree.flatten(x), {}
     backward = kept(
         model,
@@ -109,16 +110,16 @@ def saliency(
 
         def effect(changed: np.ndarray, place: int = place) -> np.ndarray:
             leaf = tf.constant(changed, leaves[place].dtype)
-            inputs = read(with_leaves(x, [*leaves[:place], leaf, *leaves[place + 1 :]]))[0]
+            replaced = [*leaves[:place], leaf, *leaves[place + 1 :]]
+            inputs = read(keras.tree.pack_sequence_as(x, replaced))[0]
             return np.reshape(direction * np.asarray(inputs), (len(changed), -1)).sum(1)
 
-        slope = np.asarray(
-            tf.convert_to_tensor(0 if gradients[place] is None else gradients[place])
-        )
+        gradient = gradients[place]
+        slope = np.asarray(0 if gradient is None else tf.convert_to_tensor(gradient))
         if not slope.any():
             parts = finite(_substituted(effect, values))
         else:
-            parts = np.abs(finite(slope * (values - _plain_value(model, x, place, values))))
+            parts = np.abs(finite(slope * (values - _baseline(model, x, place, values))))
         if values.dtype.kind == "f":
             parts = np.where(np.isfinite(values), parts, 1e30)
         found[place] = parts.reshape(len(values), -1)

@@ -1,17 +1,15 @@
 """Fills in the page's template, which escapes all that it is given."""
 
-from typing import Any
-
 from keras_nnip._core.text import label_text, percent
 from keras_nnip._monitoring.evidence import Findings
 from keras_nnip._monitoring.page import verdict
 
 _SHOWN = {"outputs": 8, "classes": 12, "segments": 40, "decisions": 24}
-_MATRIX_CLASSES, _CONFUSIONS_SHOWN = 12, 10
+_CONFUSIONS_SHOWN = 10
 
 
 def _worst(parts: list[verdict.Judged], count: int) -> list[verdict.Judged]:
-    """Those to show, in their own order."""
+    """The `count` parts that did worst, in their original order."""
 
     def concern(place: int) -> tuple[float, ...]:
         _, ends, state, _, figures = parts[place]
@@ -21,13 +19,13 @@ def _worst(parts: list[verdict.Judged], count: int) -> list[verdict.Judged]:
     return [parts[i] for i in sorted(sorted(range(len(parts)), key=concern)[:count])]
 
 
-def _confusion(audit: Findings) -> dict[str, Any]:
+def _confusion(audit: Findings) -> dict[str, object]:
     """The whole matrix of a few classes, or the commonest mistakes among many."""
     found = audit._evidence.confusion if audit._evidence else ()
     counts = {(true, guess): rows for true, guess, rows in found}
     classes = sorted({label for pair in counts for label in pair})
     mistakes = sorted((each for each in found if each[0] != each[1]), key=lambda each: -each[2])
-    if len(classes) > _MATRIX_CLASSES:
+    if len(classes) > _SHOWN["classes"]:
         return {"classes": [], "counts": {}, "mistakes": mistakes[:_CONFUSIONS_SHOWN]}
     return {"classes": classes, "counts": counts, "mistakes": []}
 
@@ -52,9 +50,10 @@ def render(audit: Findings) -> str:
         "count": "{:,.0f}".format,
         "exact": "{:.1%}".format,
     }
-    overall, parts = verdicts = verdict.judged(audit)
-    tone, headline = verdict.headline(audit, verdicts)
+    overall, parts = verdict.judged(audit)
+    tone, headline = verdict.headline(audit, overall, parts)
     shown = {kind: _worst(part, _SHOWN[kind]) for kind, part in parts.items()}
+    cut = {kind: (most, len(parts[kind])) for kind, most in _SHOWN.items() if parts[kind][most:]}
     rows = [overall, *shown["outputs"], *shown["classes"], *shown["segments"]]
     # The axis of the coverages starts at a round number below all that it shows.
     least = min([2 * audit.level - 1, *(row.range[0] for row in rows if row.range)])
@@ -66,15 +65,11 @@ def render(audit: Findings) -> str:
         rows=rows,
         decisions=shown["decisions"],
         confusion=_confusion(audit),
-        cut={
-            kind: (len(shown[kind]), len(part))
-            for kind, part in parts.items()
-            if len(part) > _SHOWN[kind]
-        },
+        cut=cut,
         start=max(int(20 * least - 1e-9), 0) / 20,
         tolerance=verdict.tolerance(audit.level),
         margin=verdict.SURE_WITHIN * verdict.tolerance(audit.level),
         share_range=verdict.share_range,
     )
-    # It then reads the same in whichever encoding it is written.
+    # As ASCII, the page reads the same in whichever encoding the user writes it.
     return page.encode("ascii", "xmlcharrefreplace").decode()

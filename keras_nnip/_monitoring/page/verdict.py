@@ -1,6 +1,6 @@
 """Whether the error bars held on a batch: overall, in each of its parts, and in one sentence."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from scipy import special
@@ -12,7 +12,7 @@ WARNING_LEVEL = 0.01
 # To count as having held, a coverage must be known to within this many tolerances below its level.
 SURE_WITHIN = 2.5
 _NAMED = 3
-_ALL_BUT = 0.95  # From this share on, endless intervals or full sets are all that was tested.
+_ALL_BUT = 0.95  # If this share of the intervals or sets rule nothing out, holding means nothing.
 
 
 def tolerance(level: float) -> float:
@@ -28,26 +28,21 @@ def share_range(share: float, rows: float, risk: float = 0.05) -> tuple[float, f
 
 
 class Judged(NamedTuple):
-    """All the rows, or one segment, output, class or decision."""
+    """The verdict on all the rows, or on one segment, output, class or decision."""
 
     promise: Promise
-    range: tuple[float, float] | None  # of the share in which it was kept
+    range: tuple[float, float] | None  # the confidence interval of `promise.kept`
     state: str | None  # "held", "short", "unsure" or "open"; None if it was not tested
     trial: Trial
     figures: Findings | Segment | None = None
 
 
-def _judged(
-    promise: Promise,
-    tests: int,
-    trial: Trial | None = None,
-    figures: Findings | Segment | None = None,
-) -> Judged:
-    (_, level, kept, rows, _), trial = promise, trial or Trial(promise.rows)
+def _judged(promise: Promise, tests: int, trial: Trial) -> Judged:
+    _, level, kept, rows, _ = promise
     if kept is None:
-        return Judged(promise, None, None, trial, figures)
+        return Judged(promise, None, None, trial)
     ends = share_range(kept, rows)
-    # Among many segments, one would otherwise fall short by chance.
+    # The risk is shared among the tests, or one of many segments would fall short by chance.
     surely = share_range(kept, rows, 2 * WARNING_LEVEL / tests)[1] < level
     if surely and kept <= level - tolerance(level):
         state = "short"
@@ -55,52 +50,43 @@ def _judged(
         state = "open"
     else:
         state = "held" if ends[0] >= level - SURE_WITHIN * tolerance(level) else "unsure"
-    return Judged(promise, ends, state, trial, figures)
+    return Judged(promise, ends, state, trial)
 
 
-def _each(promises: Sequence[Promise]) -> list[Judged]:
-    return [_judged(promise, len(promises)) for promise in promises]
+def judge_each(promises: Sequence[Promise]) -> list[Judged]:
+    return [_judged(promise, len(promises), Trial(promise.rows)) for promise in promises]
 
 
-def broken(promises: Sequence[Promise]) -> list[Promise]:
-    return [each.promise for each in _each(promises) if each.state == "short"]
-
-
-class Verdicts(NamedTuple):
-    overall: Judged
-    parts: dict[str, list[Judged]]  # "outputs", "classes", "segments" and "decisions"
-
-
-def judged(audit: Findings) -> Verdicts:
+def judged(audit: Findings) -> tuple[Judged, dict[str, list[Judged]]]:
+    """The verdict on all the rows, and those on each kind of part."""
     evidence, level, segments = audit._evidence, audit.level, audit.segments
     bare = [Trial(audit.rows), *(Trial(each.rows) for each in segments.values())]
     whole, *trials = evidence.trials if evidence else bare
 
-    def of_rows(name: str, figures: Findings | Segment, trial: Trial, tests: int) -> Judged:
+    def of_rows(label: Hashable, figures: Findings | Segment, trial: Trial, tests: int) -> Judged:
+        name = "(no label)" if label is None else label_text(label)
         promise = Promise(name, level, figures.coverage, trial.rows, figures.rows / audit.rows)
-        return _judged(promise, tests, trial, figures)
+        return _judged(promise, tests, trial)._replace(figures=figures)
 
     coverages = evidence.output_coverages if evidence else ()
     sizes = (evidence and evidence.output_rows) or len(coverages) * (whole.rows,)
     outputs = enumerate(zip(coverages, sizes, strict=True))
     parts = {
-        "outputs": _each([Promise(f"Output {i}", level, *each, 1) for i, each in outputs]),
-        "classes": _each(evidence.classes if evidence else ()),
+        "outputs": judge_each([Promise(f"Output {i}", level, *each, 1) for i, each in outputs]),
+        "classes": judge_each(evidence.classes if evidence else ()),
         "segments": [
-            of_rows(
-                "(no label)" if label is None else label_text(label), figures, trial, len(trials)
-            )
+            of_rows(label, figures, trial, len(trials))
             for (label, figures), trial in zip(segments.items(), trials, strict=True)
         ],
-        "decisions": _each(evidence.decisions if evidence else ()),
+        "decisions": judge_each(evidence.decisions if evidence else ()),
     }
-    return Verdicts(of_rows("All rows", audit, whole, 1), parts)
+    return of_rows("All rows", audit, whole, 1), parts
 
 
-def _among(verdicts: Verdicts, *states: str) -> str:
-    """Such as "2 of 9 segments (North, East)"; empty if none is in such a state."""
+def _among(parts: dict[str, list[Judged]], *states: str) -> str:
+    """Names the parts in these states, as in "2 of 9 segments (North, East)". It may be empty."""
     found = []
-    for kind, part in verdicts.parts.items():
+    for kind, part in parts.items():
         if some := [each.promise for each in part if each.state in states]:
             worst = sorted(some, key=lambda promise: (promise.kept or 0) - promise.level)
             names = ", ".join(each.name for each in worst[:_NAMED]) + ", ..." * (len(some) > _NAMED)
@@ -108,9 +94,9 @@ def _among(verdicts: Verdicts, *states: str) -> str:
     return " and ".join(found)
 
 
-def headline(audit: Findings, verdicts: Verdicts) -> tuple[str, str]:
-    """Its tone, "good", "mixed" or "bad", and its words."""
-    state, short = verdicts.overall.state, _among(verdicts, "short")
+def headline(audit: Findings, overall: Judged, parts: dict[str, list[Judged]]) -> tuple[str, str]:
+    """The headline's tone, which is "good", "mixed" or "bad", and its words."""
+    state, short = overall.state, _among(parts, "short")
     if state is None and audit.warnings:
         return "mixed", "There are findings to look into. The error bars were not tested."
     if state is None:
@@ -127,7 +113,7 @@ def headline(audit: Findings, verdicts: Verdicts) -> tuple[str, str]:
     if state == "unsure":
         return "mixed", "There are too few outcomes to tell whether the error bars hold."
     held = "held overall, but there are findings to look into" if audit.warnings else "held overall"
-    if untold := _among(verdicts, "unsure", "open"):
+    if untold := _among(parts, "unsure", "open"):
         return "mixed", f"The error bars {held}. For {untold}, these rows cannot tell."
     if audit.warnings:
         return "mixed", f"The error bars {held}."
