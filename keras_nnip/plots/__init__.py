@@ -3,9 +3,8 @@
 Each function draws on `ax`, or on a new figure, and returns the Axes.
 """
 
-from keras_nnip.plots._band import band
 from keras_nnip.plots._curves import rejection, reliability
 from keras_nnip.plots._explanation import explanation
-from keras_nnip.plots._surface import surface
+from keras_nnip.plots._grids import band, surface
 
 __all__ = ["band", "explanation", "rejection", "reliability", "surface"]

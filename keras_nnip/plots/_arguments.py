@@ -1,10 +1,11 @@
-"""Checks what the user passed, and turns it into arrays."""
+"""Checks a plot's arguments, and turns them into arrays, a distribution and Axes."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import keras
 import numpy as np
 
+from keras_nnip._api.predict import predict
 from keras_nnip._backend import backend
 from keras_nnip._core.names import is_frame
 from keras_nnip._data import frames
@@ -13,17 +14,19 @@ from keras_nnip._data.models import ready_heads
 from keras_nnip._data.naming import Names, require_plain_rows
 from keras_nnip._data.new_rows import check_guessed_classes
 from keras_nnip._data.streams import is_stream
+from keras_nnip._layer.distribution import PredictiveNormal
 
-_MARGIN = 0.25
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
-def check_choice(name: str, value: Any, allowed: tuple[str | None, ...]) -> None:
+def choice(name: str, value: object, allowed: tuple[str | None, ...]) -> None:
     if value not in allowed:
         raise ValueError(f"`{name}` must be one of {allowed}. Got {value!r}.")
 
 
-def by_names(model: keras.Model, x: Any, y: Any) -> tuple[Any, Any]:
-    """With a frame's columns in calibration's order, and with y as `calibrate` would read it."""
+def by_names(model: keras.Model, x: object, y: object) -> tuple[object, object]:
+    """`x` with a frame's columns in calibration's order, and `y` as `calibrate` would read it."""
     ready_heads(model)
     require_plain_rows(x, y)
     known = Names.of(model)
@@ -35,7 +38,31 @@ def by_names(model: keras.Model, x: Any, y: Any) -> tuple[Any, Any]:
     return x, y
 
 
-def _numbers(name: str, given: Any) -> np.ndarray:
+def distribution(model: keras.Model, x: object) -> PredictiveNormal:
+    dist = predict(model, x)
+    if not isinstance(dist, PredictiveNormal):
+        raise ValueError(
+            "A plot needs a model whose only output is a SparseGPHead's. Make one for the output "
+            "that you want: keras.Model(model.input, head.output)."
+        )
+    if not len(dist):
+        raise ValueError("x has no rows. Pass at least one.")
+    if not np.isfinite(to_numpy(dist.mean()) + to_numpy(dist.variance())).all():
+        raise ValueError(
+            "Some predictions are not finite. Drop the rows of x with NaN or infinity."
+        )
+    return dist
+
+
+def classifies(dist: PredictiveNormal) -> bool:
+    return dist._likelihood.takes_logits
+
+
+def to_numpy(tensor: object) -> np.ndarray:
+    return np.asarray(tensor, np.float64)
+
+
+def numbers(name: str, given: object) -> np.ndarray:
     try:
         values = np.asarray(backend.readable(given), np.float64)
     except (TypeError, ValueError) as error:
@@ -45,42 +72,33 @@ def _numbers(name: str, given: Any) -> np.ndarray:
     return values
 
 
-def columns(model: keras.Model, x: Any, count: int, plot: str) -> np.ndarray:
-    rows = _numbers("x", x)
-    rows = rows[:, None] if rows.ndim == 1 else rows
-    taken = getattr(model, "input_shape", (None, count))
-    if rows.shape[1:] != (count,) or not len(rows) or (tuple(taken)[1:] or (1,)) != (count,):
-        raise ValueError(
-            f"{plot} needs a model and an x of shape (rows, {count}). The model takes {taken}, and "
-            f"x is {rows.shape}. plots.reliability and plots.rejection take any inputs."
-        )
-    return rows
-
-
-def plot_ranges(rows: np.ndarray, limits: Any) -> np.ndarray:
-    """Each column's low and high end, `[columns, 2]`."""
-    if limits is None:
-        low, high = rows.min(0), rows.max(0)
-        margin = np.where(high > low, _MARGIN * (high - low), 1)
-        return np.stack([low - margin, high + margin], 1)
-    ranges = np.atleast_2d(_numbers("`limits`", limits))
-    if ranges.shape != (rows.shape[1], 2) or (ranges[:, 0] >= ranges[:, 1]).any():
-        raise ValueError(f"`limits` must be a pair (low, high) for each input. Got {limits!r}.")
-    return ranges
-
-
-def shaped(y: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """`y` in `shape`, give or take a last axis of one, which must not broadcast."""
-    values = _numbers("y", y)
+def shaped(y: object, shape: tuple[int, ...]) -> np.ndarray:
+    """`y` in `shape`. Its own may differ only by a last axis of 1, so that nothing broadcasts."""
+    values = numbers("y", y)
     if values.shape != shape and shape != (*values.shape, 1) and values.shape != (*shape, 1):
         raise ValueError(f"y has shape {values.shape}. Pass the targets of x's rows, as {shape}.")
     return values.reshape(shape)
 
 
-def class_labels(y: Any, shape: tuple[int, ...], classes: int) -> np.ndarray:
+def class_labels(y: object, shape: tuple[int, ...], classes: int) -> np.ndarray:
     """Class numbers in `shape`, from sparse or one-hot labels."""
-    values = _numbers("y", y)
+    values = numbers("y", y)
     labels = values.argmax(-1) if values.shape == (*shape, classes) else shaped(values, shape)
     if not np.isin(labels, np.arange(classes)).all():
         raise ValueError(f"y must be one-hot, or whole numbers from 0 to {classes - 1}. Encode it.")
     return labels
+
+
+def axes(ax: "Axes | None") -> "Axes":
+    """The user's Axes, or those of a new figure, for which Matplotlib is first imported."""
+    if ax is not None:
+        if not hasattr(ax, "fill_between"):
+            raise TypeError(f"`ax` must be one Matplotlib Axes, or None. Got {type(ax).__name__}.")
+        return ax
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError(
+            'keras_nnip.plots needs Matplotlib. In the checkout, run: pip install ".[plots]"'
+        ) from error
+    return pyplot.subplots(layout="constrained")[1]

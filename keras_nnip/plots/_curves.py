@@ -6,23 +6,21 @@ import keras
 import numpy as np
 
 from keras_nnip._layer.distribution import PredictiveNormal
+from keras_nnip._monitoring.outcomes import CURVE_BINS
 from keras_nnip._predictive.scoring import share_inside
-from keras_nnip.plots._arguments import by_names, check_choice, class_labels, shaped
-from keras_nnip.plots._drawing import axes_or_new
-from keras_nnip.plots._predictions import checked_predict, classifies, to_numpy
+from keras_nnip.plots import _arguments as checked
+from keras_nnip.plots._arguments import class_labels, classifies, shaped, to_numpy
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _LEVELS = np.linspace(0, 1, 21)
-_BINS = 10
-# The last few rows kept give an error that is mostly chance.
-_MOST_REJECTED = 0.9
+_MOST_REJECTED = 0.9  # The error of the last few rows is mostly chance.
 _REFERENCE: dict[str, Any] = {"color": "0.6", "linestyle": "--", "linewidth": 1}
 
 
 def reliability(
-    model: keras.Model, x: Any, y: Any, *, predictive: bool = False, ax: "Axes | None" = None
+    model: keras.Model, x: object, y: object, *, predictive: bool = False, ax: "Axes | None" = None
 ) -> "Axes":
     """What the model promised against what happened. On the diagonal the two agree.
 
@@ -41,8 +39,8 @@ def reliability(
     >>> plots.reliability(calibrated_model, x, y).get_xlabel()
     'Level of the interval'
     """
-    x, y = by_names(model, x, y)
-    dist = checked_predict(model, x)
+    x, y = checked.by_names(model, x, y)
+    dist = checked.distribution(model, x)
     if classifies(dist):
         promised, happened = _binned(*_forecasts(dist, y, predictive))
         labels = "Predicted probability", "Observed frequency"
@@ -54,7 +52,7 @@ def reliability(
         promised = _LEVELS
         happened = np.array([share_inside(scores[0], scores[1], p).mean() for p in _LEVELS])
         labels = "Level of the interval", "Share of targets inside"
-    ax = axes_or_new(ax)
+    ax = checked.axes(ax)
     ax.plot([0, 1], [0, 1], **_REFERENCE)
     ax.plot(promised, happened, marker="o", markersize=4)
     ax.set(xlabel=labels[0], ylabel=labels[1])
@@ -62,7 +60,7 @@ def reliability(
 
 
 def rejection(
-    model: keras.Model, x: Any, y: Any, *, by: str = "uncertainty", ax: "Axes | None" = None
+    model: keras.Model, x: object, y: object, *, by: str = "uncertainty", ax: "Axes | None" = None
 ) -> "Axes":
     """The error on the rows kept, as up to 90% are rejected, the most doubtful first.
 
@@ -78,15 +76,15 @@ def rejection(
     >>> plots.rejection(calibrated_model, x, y, by="novelty").get_ylabel()
     'RMSE of the rows kept'
     """
-    check_choice("by", by, ("uncertainty", "novelty"))
-    x, y = by_names(model, x, y)
-    dist = checked_predict(model, x)
+    checked.choice("by", by, ("uncertainty", "novelty"))
+    x, y = checked.by_names(model, x, y)
+    dist = checked.distribution(model, x)
     loss, doubt = _loss_and_doubt(dist, y)
     if by == "novelty":
         doubt = to_numpy(dist.novelty()).mean(-1)
     rejected, error = _mean_of_kept(loss.ravel(), doubt.ravel())
     error, name = (error, "Error rate") if classifies(dist) else (np.sqrt(error), "RMSE")
-    ax = axes_or_new(ax)
+    ax = checked.axes(ax)
     ax.axhline(error[0], **_REFERENCE)
     ax.plot(rejected, error, label=f"by {by}")
     ax.set(xlabel="Share of rows rejected", ylabel=f"{name} of the rows kept")
@@ -94,12 +92,12 @@ def rejection(
     return ax
 
 
-def _residuals(dist: PredictiveNormal, y: Any) -> np.ndarray:
+def _residuals(dist: PredictiveNormal, y: object) -> np.ndarray:
     return shaped(y, tuple(dist.shape)) - to_numpy(dist.mean())
 
 
 def _forecasts(
-    dist: PredictiveNormal, y: Any, predictive: bool = False
+    dist: PredictiveNormal, y: object, predictive: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
     """The probabilities of some events, and whether each happened, both `[..., events]`."""
     probs = to_numpy(dist.predictive().probs_parameter() if predictive else dist.probs())
@@ -111,14 +109,15 @@ def _forecasts(
 
 
 def _binned(probs: np.ndarray, happened: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean probability and the observed frequency in bins of about equally many rows."""
     # Equal probabilities share a bin, or the rows' order would show in the picture.
-    edges = np.quantile(probs, np.arange(1, _BINS) / _BINS)
+    edges = np.quantile(probs, np.arange(1, CURVE_BINS) / CURVE_BINS)
     bins = np.unique(np.searchsorted(edges, probs.ravel()), return_inverse=True)[1]
     counts = np.bincount(bins)
     return np.bincount(bins, probs.ravel()) / counts, np.bincount(bins, happened.ravel()) / counts
 
 
-def _loss_and_doubt(dist: PredictiveNormal, y: Any) -> tuple[np.ndarray, np.ndarray]:
+def _loss_and_doubt(dist: PredictiveNormal, y: object) -> tuple[np.ndarray, np.ndarray]:
     """Each row's squared error or share of wrong labels, and what the model expects it to be."""
     if not classifies(dist):
         return np.square(_residuals(dist, y)).mean(-1), to_numpy(dist.variance()).mean(-1)

@@ -2,7 +2,7 @@
 
 import numbers
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import keras
 import numpy as np
@@ -13,13 +13,13 @@ from keras_nnip._data.streams import is_stream
 from keras_nnip._layer.checks import check_count
 from keras_nnip._monitoring.explain import explain
 from keras_nnip._monitoring.names import leaves_of
-from keras_nnip.plots._drawing import axes_or_new
+from keras_nnip.plots import _arguments as checked
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def _one_row(x: Any, row: Any) -> Any:
+def _one_row(x: object, row: int) -> object:
     leaves = [] if is_stream(x) else keras.tree.flatten(x)
     if not leaves or not all(getattr(leaf, "shape", ()) for leaf in leaves):
         raise TypeError("x must be an array, a frame, or a dict or list of them. Convert it.")
@@ -33,7 +33,7 @@ def _one_row(x: Any, row: Any) -> Any:
 
 
 def _is_image(shape: tuple[int, ...]) -> bool:
-    """With no axis of channels it could be a window of a series, unless it is square."""
+    """A row with two axes counts as an image only if it is square. Otherwise it is a series."""
     return len(shape) == 3 or (len(shape) == 2 and shape[0] == shape[1] > 1)
 
 
@@ -46,7 +46,7 @@ def _draw_image(ax: "Axes", image: np.ndarray, shares: np.ndarray) -> None:
 
 
 def explanation(
-    model: keras.Model, x: Any, row: int = 0, *, top: int = 10, ax: "Axes | None" = None
+    model: keras.Model, x: object, row: int = 0, *, top: int = 10, ax: "Axes | None" = None
 ) -> "Axes":
     """`explain` for one row: bars for the columns with the largest shares, or a map on an image.
 
@@ -70,12 +70,12 @@ def explanation(
     inputs = new_rows(model, (x, None, None)).inputs
     shares = keras.tree.map_structure(np.asarray, explain(model, inputs))
     leaves = leaves_of(model, x, shares)
-    ax = axes_or_new(ax)
+    ax = checked.axes(ax)
     given, values = keras.tree.flatten(inputs), keras.tree.flatten(shares)
     if len(leaves) == 1 and _is_image(leaves[0].shape) and given[0].shape == values[0].shape:
         _draw_image(ax, np.asarray(given[0], float)[0], values[0][0])
         return ax
-    totals: Counter[Any] = Counter()
+    totals = Counter[object]()
     for leaf, share in zip(leaves, values, strict=True):
         for number, value in enumerate(share.ravel().tolist()):
             totals[leaf.name_of(number)] += value
