@@ -1,11 +1,11 @@
 """`Classifier`."""
 
 import numbers
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 from scipy import special, stats
 from sklearn.base import ClassifierMixin
 from sklearn.utils import column_or_1d
@@ -14,15 +14,10 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from keras_nnip._data.models import heads_of
 from keras_nnip._data.naming import class_numbers, require_plain_rows
-from keras_nnip.sklearn._estimator import Estimator, Part, checked_weights, to_numpy
+from keras_nnip.sklearn._estimator import Estimator, Matrix, Part
 
-# Below this, it is no accident that the rows held out lack a class, or have all of it.
+# If a random split would lack a class with less than this chance, the rows are taken to be sorted.
 _CHANCE = 1e-3
-
-
-def _weighted(part: Part, class_weights: np.ndarray) -> Part:
-    weight = part.y @ class_weights
-    return part._replace(weight=weight if part.weight is None else weight * part.weight)
 
 
 class Classifier(ClassifierMixin, Estimator):
@@ -30,6 +25,9 @@ class Classifier(ClassifierMixin, Estimator):
 
     `model` gets `y` one-hot, as in `keras.wrappers`, so `y.shape[1]` counts the classes. The
     network may still use a sparse loss, or one output for two classes.
+
+    `class_weight`, given to `fit` or in `fit_kwargs`, is "balanced" or a dict by label. It
+    multiplies `sample_weight`, and the probabilities are then those of the weighted rows.
 
     Attributes:
         classes_: The labels, in the order of the columns of `predict_proba` and `predict_set`.
@@ -43,49 +41,33 @@ class Classifier(ClassifierMixin, Estimator):
     (200, 2)
     """
 
-    def fit(
-        self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
-        *,
-        X_val: Any = None,
-        y_val: Any = None,
-        **fit_kwargs: Any,
-    ) -> "Classifier":
-        """As `Regressor.fit`.
+    def _note_targets(self, given: ArrayLike, y: np.ndarray) -> None:
+        check_classification_targets(y)
+        self.classes_ = np.unique(y)
+        if len(self.classes_) < 2:
+            raise ValueError("y has only one class. Pass rows of at least two.")
 
-        `class_weight`, here or in `fit_kwargs`, is "balanced" or a dict by label. It multiplies
-        `sample_weight`, and the probabilities are then those of the weighted rows.
-        """
-        with self._afresh():
-            require_plain_rows(X, y, sample_weight)
-            rows, y = self._validated(X, y)
-            check_classification_targets(y)
-            self.classes_, codes = np.unique(y, return_inverse=True)
-            if len(self.classes_) < 2:
-                raise ValueError("y has only one class. Pass rows of at least two.")
-            whole = Part(rows, self._as_fitted(y), checked_weights(sample_weight, len(y)))
-            if X_val is not None and whole.weight is not None and np.ptp(whole.weight):
-                raise ValueError(
-                    "`sample_weight` does not reach the rows of `X_val`, whose unweighted mix "
-                    "would undo it. Weigh classes with `class_weight`, or leave out `X_val`."
-                )
-            parts, options = self._parts(whole, codes, X_val, y_val), self._fit_options(fit_kwargs)
-            # Keras would weigh only the training rows, and calibration would then undo that.
-            if given := options.pop("class_weight", None):
-                weights = self._class_weights(given, y, np.bincount(codes, whole.weight))
-                if not (weights >= 0).all():
-                    raise ValueError(f"`class_weight` must have weights from 0 up. Got {given!r}.")
-                parts = [_weighted(part, weights) for part in parts]
-            self._fit(X, parts[0], parts[1], options)
-        return self
-
-    def _class_weights(self, given: Any, y: np.ndarray, totals: np.ndarray) -> np.ndarray:
-        """`totals` are the classes' sample weights, which scikit-learn 1.6 would not balance."""
+    def _parts(
+        self, rows: Part, X_val: Matrix | None, y_val: ArrayLike | None, options: dict[str, object]
+    ) -> list[Part]:
+        if X_val is not None and rows.weight is not None and np.ptp(rows.weight):
+            raise ValueError(
+                "`sample_weight` does not reach the rows of `X_val`, whose unweighted mix "
+                "would undo it. Weigh classes with `class_weight`, or leave out `X_val`."
+            )
+        parts, codes = super()._parts(rows, X_val, y_val, options), rows.y.argmax(1)
+        # Keras would weigh only the training rows, and calibration would then undo that.
+        if not (given := options.pop("class_weight", None)):
+            return parts
         if isinstance(given, str) and given == "balanced":
-            return totals.mean() / np.where(totals > 0, totals, np.inf)
-        return compute_class_weight(given, classes=self.classes_, y=y)
+            # scikit-learn 1.6 would ignore the sample weights here.
+            totals = np.bincount(codes, rows.weight)
+            weights = totals.mean() / np.where(totals > 0, totals, np.inf)
+        else:
+            weights = compute_class_weight(given, classes=self.classes_, y=self.classes_[codes])
+        if not (weights >= 0).all():
+            raise ValueError(f"`class_weight` must have weights from 0 up. Got {given!r}.")
+        return [Part(X, y, y @ weights * (1 if own is None else own)) for X, y, own in parts]
 
     def _split(self, strata: np.ndarray) -> list[np.ndarray]:
         parts, sizes = super()._split(strata), np.bincount(strata)
@@ -109,46 +91,50 @@ class Classifier(ClassifierMixin, Estimator):
         takes_numbers = outputs == 1 or "sparse" in str(network.loss).lower()
         return y.argmax(1)[:, None] if takes_numbers else y
 
-    def _target_names(self) -> list[Any]:
-        classes = self.classes_.tolist()
+    def _target_names(self) -> list[object]:
         return [
             label if isinstance(label, numbers.Real) else tf.compat.as_str_any(label)
-            for label in classes
+            for label in self.classes_.tolist()
         ]
 
-    def _numbers(self, y: Any) -> np.ndarray:
+    def _numbers(self, y: ArrayLike) -> np.ndarray:
         """Each label's place in `classes_`."""
         return class_numbers(column_or_1d(y), self._target_names()).astype(int)
 
-    def _as_fitted(self, y: Any) -> np.ndarray:
+    def _as_fitted(self, y: ArrayLike) -> np.ndarray:
         one_hot = keras.utils.to_categorical(self._numbers(y), len(self.classes_))
         return one_hot.astype(keras.config.floatx())
 
-    def _encoded(self, y: Any) -> np.ndarray:
+    def _encoded(self, y: ArrayLike) -> np.ndarray:
         head = heads_of(self.model_)[0]
         multi_label = head._setup().likelihood.multi_label(head._view.outputs)
         return self._as_fitted(y) if multi_label else self.classes_[self._numbers(y)]
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Matrix) -> np.ndarray:
         """Each class's probability, `(rows, classes)`."""
         dist = self._distribution(X)
-        logits = to_numpy(dist.predictive().logits_parameter())
+        logits = np.asarray(dist.predictive().logits_parameter(), float)
         if dist._likelihood.name == "bernoulli":
             logits = special.log_expit(logits * [-1, 1] if logits.shape[1] == 1 else logits)
         return special.softmax(logits, 1)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Matrix) -> np.ndarray:
         """The likeliest label."""
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Matrix, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """The accuracy of `predict`."""
         require_plain_rows(X, y, sample_weight)
         return super().score(X, y, sample_weight)
 
     def predict_set(
-        self, X: Any, level: float = 0.9, *, groups: Any = None, by_class: bool = False
+        self,
+        X: Matrix,
+        level: float = 0.9,
+        *,
+        groups: ArrayLike | None = None,
+        by_class: bool = False,
     ) -> np.ndarray:
         """Booleans `(rows, classes)`. See `PredictiveNormal.prediction_set`."""
         dist = self._distribution(X)

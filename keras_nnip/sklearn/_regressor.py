@@ -4,13 +4,15 @@ from typing import Any
 
 import keras
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin
-from sklearn.utils import check_array
+from sklearn.utils import Tags, check_array
 
 from keras_nnip._core.names import columns_of, is_frame, order
+from keras_nnip._core.types import Array
 from keras_nnip._data import frames
 from keras_nnip._data.naming import require_plain_rows
-from keras_nnip.sklearn._estimator import Estimator, Part, checked_weights, to_numpy
+from keras_nnip.sklearn._estimator import Estimator, Matrix
 
 
 class Regressor(RegressorMixin, Estimator):
@@ -21,13 +23,13 @@ class Regressor(RegressorMixin, Estimator):
     Args:
         model: A function `(X, y, **model_kwargs)` that returns a new, compiled network. It gets the
             training rows, with `y` of shape `(rows, outputs)`.
-        model_kwargs: For `model`.
-        fit_kwargs: For the network's `fit`, which gets the validation rows too. It is silent
-            unless they set `verbose`.
-        head_kwargs: For `SparseGPHead`, such as `bounds`.
+        model_kwargs: Keyword arguments for `model`.
+        fit_kwargs: Keyword arguments for the network's `fit`, which gets the validation rows too.
+            It is silent unless they set `verbose`.
+        head_kwargs: Keyword arguments for `SparseGPHead`, such as `bounds`.
         validation_fraction: The share of the rows to hold out, unless `fit` gets `X_val`.
         shuffle: With False it holds out the last rows, as for a series in time order.
-        random_state: Seeds the choice of those rows, but not Keras.
+        random_state: Seeds the choice of the validation rows, but not Keras.
 
     Attributes:
         model_: The calibrated Keras model, for `report`, `audit`, `export` and the rest.
@@ -45,43 +47,22 @@ class Regressor(RegressorMixin, Estimator):
 
     _targets: list[str] | None = None  # the columns of y, if that was a frame
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
 
-    def fit(
-        self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
-        *,
-        X_val: Any = None,
-        y_val: Any = None,
-        **fit_kwargs: Any,
-    ) -> "Regressor":
-        """Starts afresh. Other keyword arguments join the estimator's `fit_kwargs`.
+    def _note_targets(self, given: ArrayLike, y: np.ndarray) -> None:
+        self._targets = list(map(str, columns_of(given))) if is_frame(given) else None
+        self._row_shape = y.shape[1:]
 
-        `X_val` and `y_val` are your own validation rows, such as later ones or those of other
-        groups. With them, all of `X` trains the network.
-        """
-        with self._afresh():
-            require_plain_rows(X, y, sample_weight)
-            self._targets = list(map(str, columns_of(y))) if is_frame(y) else None
-            rows, y = self._validated(X, y, multi_output=True, y_numeric=True)
-            self._row_shape = y.shape[1:]
-            whole = Part(rows, self._as_fitted(y), checked_weights(sample_weight, len(y)))
-            train, rest = self._parts(whole, np.zeros(len(y), int), X_val, y_val)
-            self._fit(X, train, rest, self._fit_options(fit_kwargs))
-        return self
-
-    def _as_fitted(self, y: Any) -> np.ndarray:
+    def _as_fitted(self, y: ArrayLike) -> np.ndarray:
         if is_frame(y) and self._targets:
             y = frames.matrix(y, order(columns_of(y), self._targets, "targets' frame"))
-        y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
-        return y.reshape(len(y), -1)
+        values = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        return values.reshape(len(values), -1)
 
-    def _target_names(self) -> list[Any] | None:
+    def _target_names(self) -> list[str] | None:
         return self._targets
 
     def _as_trained(self, network: keras.Model, y: np.ndarray, outputs: int) -> np.ndarray:
@@ -92,27 +73,27 @@ class Regressor(RegressorMixin, Estimator):
             )
         return y
 
-    def _like_y(self, values: Any) -> np.ndarray:
-        return to_numpy(values).reshape(-1, *self._row_shape)
+    def _like_y(self, values: Array) -> np.ndarray:
+        return np.asarray(values, float).reshape(-1, *self._row_shape)
 
-    def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The mean of a new target; with `return_std`, that and its sd."""
+    def predict(self, X: Matrix, return_std: bool = False) -> Any:
+        """The mean of a new target. With `return_std`, a pair of that mean and its sd."""
         predictive = self._distribution(X).predictive()
         mean = self._like_y(predictive.mean())
         return (mean, self._like_y(predictive.stddev())) if return_std else mean
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Matrix, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """The R² of `predict`."""
         require_plain_rows(X, y, sample_weight)
         return super().score(X, self._as_fitted(y), sample_weight)
 
     def predict_interval(
         self,
-        X: Any,
+        X: Matrix,
         level: float = 0.9,
         *,
         side: str = "both",
-        groups: Any = None,
+        groups: ArrayLike | None = None,
         simultaneous: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
         """`(low, high)`, each shaped like `predict`'s result. See `PredictiveNormal.interval`."""
