@@ -5,7 +5,6 @@ skip a target that is NaN.
 """
 
 import math
-from typing import Any
 
 import keras
 import numpy as np
@@ -14,6 +13,7 @@ from scipy import special
 
 from keras_nnip._backend import backend
 from keras_nnip._layer.scored import errors, mask_of
+from keras_nnip.losses import Tensor
 
 __all__ = ["CRPS", "NLL", "CalibrationError", "Coverage", "IntervalWidth"]
 
@@ -21,28 +21,27 @@ _register = keras.saving.register_keras_serializable("keras_nnip")
 _LEVELS = np.arange(0.05, 1, 0.05)
 
 
-def _half_width(level: Any) -> Any:
+def _half_width(level: float | np.ndarray) -> np.ndarray:
+    """Half the width of the standard Normal's central interval with this probability."""
     return special.ndtri((1 + level) / 2)
 
 
 class _Average(keras.metrics.Metric):
     """The weighted mean of a score of the standardised error `z` and the sd."""
 
-    _scores = 1
+    _scores = 1  # how many `_score` gives for each target
     _default_name: str
 
-    def __init__(self, name: str | None = None, dtype: Any = None) -> None:
+    def __init__(self, name: str | None = None, dtype: str | None = None) -> None:
         super().__init__(name=name or self._default_name, dtype=dtype)
-        self._total, self._count = (
-            self.add_variable(shape, "zeros", name=name)
-            for name, shape in [("total", (self._scores,)), ("count", ())]
-        )
+        self._total = self.add_variable((self._scores,), "zeros", name="total")
+        self._count = self.add_variable((), "zeros", name="count")
 
-    def _score(self, z: Any, sd: Any) -> Any:
+    def _score(self, z: Tensor, sd: Tensor) -> Tensor:
         raise NotImplementedError
 
     @backend.uncompiled
-    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+    def update_state(self, y_true: object, y_pred: object, sample_weight: object = None) -> None:
         error, sd, known = errors(y_true, y_pred, for_loss=False)
         if sd is None:
             raise TypeError(
@@ -60,10 +59,10 @@ class _Average(keras.metrics.Metric):
         self._total.assign_add(ops.sum(ops.reshape(weighted, [-1, self._scores]), 0))
         self._count.assign_add(ops.sum(weight))
 
-    def _means(self) -> Any:
+    def _means(self) -> Tensor:
         return ops.divide_no_nan(self._total, self._count)
 
-    def result(self) -> Any:
+    def result(self) -> Tensor:
         return self._means()[0]
 
 
@@ -77,7 +76,7 @@ class NLL(_Average):
 
     _default_name = "nll"
 
-    def _score(self, z: Any, sd: Any) -> Any:
+    def _score(self, z: Tensor, sd: Tensor) -> Tensor:
         return ops.log(sd) + (ops.square(z) + math.log(2 * math.pi)) / 2
 
 
@@ -91,19 +90,21 @@ class CRPS(_Average):
 
     _default_name = "crps"
 
-    def _score(self, z: Any, sd: Any) -> Any:
+    def _score(self, z: Tensor, sd: Tensor) -> Tensor:
         density = ops.exp(-ops.square(z) / 2) / math.sqrt(2 * math.pi)
         return sd * (z * ops.erf(z / math.sqrt(2)) + 2 * density - 1 / math.sqrt(math.pi))
 
 
 class _Interval(_Average):
-    def __init__(self, level: float = 0.95, name: str | None = None, dtype: Any = None) -> None:
+    def __init__(
+        self, level: float = 0.95, name: str | None = None, dtype: str | None = None
+    ) -> None:
         if not 0 < level < 1:
             raise ValueError(f"`level` must be between 0 and 1, such as 0.95. Got {level}.")
         super().__init__(name, dtype)
         self._level = float(level)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         return {**super().get_config(), "level": self._level}
 
 
@@ -117,7 +118,7 @@ class Coverage(_Interval):
 
     _default_name = "coverage"
 
-    def _score(self, z: Any, sd: Any) -> Any:
+    def _score(self, z: Tensor, sd: Tensor) -> Tensor:
         return ops.abs(z) <= float(_half_width(self._level))
 
 
@@ -131,7 +132,7 @@ class IntervalWidth(_Interval):
 
     _default_name = "interval_width"
 
-    def _score(self, z: Any, sd: Any) -> Any:
+    def _score(self, z: Tensor, sd: Tensor) -> Tensor:
         return 2 * float(_half_width(self._level)) * sd
 
 
@@ -146,8 +147,8 @@ class CalibrationError(_Average):
     _default_name = "calibration_error"
     _scores = len(_LEVELS)
 
-    def _score(self, z: Any, sd: Any) -> Any:
+    def _score(self, z: Tensor, sd: Tensor) -> Tensor:
         return ops.abs(z) <= ops.convert_to_tensor(_half_width(_LEVELS), ops.dtype(z))
 
-    def result(self) -> Any:
+    def result(self) -> Tensor:
         return ops.mean(ops.abs(self._means() - ops.convert_to_tensor(_LEVELS, self.dtype)))
