@@ -4,8 +4,8 @@ A file is migrated first, and then checked as one of today's.
 """
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, MutableMapping
+from types import UnionType
 
 import numpy as np
 
@@ -18,8 +18,8 @@ from keras_nnip._format.released import FORMAT_VERSION
 from keras_nnip._gp.problem import METHODS, Setup
 from keras_nnip._likelihoods import LIKELIHOODS
 
-# What a header holds, and what the notes of a calibrated head do.
-_HEADER = {
+# The fields that a header must have, and those that a calibrated head's notes must have.
+_HEADER: dict[str, type | UnionType] = {
     "layout": dict,
     "blocks": list,
     "notes": dict,
@@ -41,10 +41,12 @@ _NOTES = {
     "warnings": list,
     "hints": list,
 }
-_UNREADABLE = (AttributeError, LookupError, TypeError)  # what a migration makes of a damaged file
+_UNREADABLE = (AttributeError, LookupError, TypeError)  # how a damaged file fails in a migration
 
 
-def write(store: Any, layout: Layout, arrays: Arrays, described: dict[str, Any]) -> None:
+def write(
+    store: MutableMapping[str, np.ndarray], layout: Layout, arrays: Arrays, described: Header
+) -> None:
     """`described` has the notes and the head's choices."""
     blocks = sorted(blocks_in(arrays))
     header = {"format": FORMAT_VERSION, "layout": layout._asdict(), "blocks": blocks, **described}
@@ -62,22 +64,21 @@ def _damaged(how: str) -> ValueError:
     )
 
 
-def _check_fields(found: Mapping[str, Any], kinds: Mapping[str, Any]) -> None:
+def _check_fields(found: Mapping[str, object], kinds: Mapping[str, type | UnionType]) -> None:
     for name, kind in kinds.items():
         if name not in found or not isinstance(found[name], kind):
             raise _damaged(f"its header has no valid {name!r}")
 
 
-def read_header(store: Any) -> Header:
+def read_header(store: Mapping[str, np.ndarray]) -> Header:
     if not (names := list(store.keys())):
         raise ValueError(
             "This file has no SparseGPHead state. Load it into the model without the head, "
             "then call keras_nnip.attach and keras_nnip.calibrate."
         )
     try:
-        header = dict(
-            json.loads(np.asarray(store["header"] if "header" in names else []).tobytes())
-        )
+        text = np.asarray(store["header"] if "header" in names else []).tobytes()
+        header = dict(json.loads(text))
     except (TypeError, ValueError):
         raise _damaged("its header is missing or unreadable") from None
     _check_fields(header, {"format": int})
@@ -101,7 +102,7 @@ def read_header(store: Any) -> Header:
     return header
 
 
-def _check_layout(saved: Mapping[str, Any], layout: Layout) -> None:
+def _check_layout(saved: Mapping[str, object], layout: Layout) -> None:
     if any(saved[name] != getattr(layout, name) for name in saved.keys() - {"variances"}):
         raise ValueError(
             f"The file's SparseGPHead belongs to a network with {saved['inputs']} inputs and "
@@ -110,7 +111,7 @@ def _check_layout(saved: Mapping[str, Any], layout: Layout) -> None:
         )
 
 
-def _saved_setup(number: Any, setups: Mapping[str, Setup]) -> Setup:
+def _saved_setup(number: np.ndarray | int, setups: Mapping[str, Setup]) -> Setup:
     if np.ndim(number) or number not in range(1, len(LIKELIHOODS) + 1):
         raise _damaged("the array that names its likelihood is missing or invalid")
     name = list(LIKELIHOODS)[int(number) - 1]
@@ -123,7 +124,7 @@ def _saved_setup(number: Any, setups: Mapping[str, Setup]) -> Setup:
 
 
 def _check_arrays(arrays: Arrays, listed: list[str], setup: Setup) -> None:
-    """A block is saved whole or not at all. One that was read as zeros could void a guarantee."""
+    """Raises unless each block is whole or absent. Reading a part as 0 could void a guarantee."""
     blocks = {"stamp", "probe", "process", *listed, *blocks_in(arrays)}
     blocks |= {"statistics"} if np.any(arrays.get("stamp.rows", 0)) else set()
     blocks |= {"gram"} if "predictive" in blocks else set()
@@ -140,9 +141,9 @@ def _check_arrays(arrays: Arrays, listed: list[str], setup: Setup) -> None:
 
 
 def read(
-    store: Any, header: Header, setups: Mapping[str, Setup]
-) -> tuple[Setup, Arrays, dict[str, Any]]:
-    """The setup, the arrays and the notes. It raises unless the file is whole, and suits them."""
+    store: Mapping[str, np.ndarray], header: Header, setups: Mapping[str, Setup]
+) -> tuple[Setup, Arrays, Header]:
+    """The setup, the arrays and the notes. Raises if the file is damaged or suits no setup."""
     setup = next(iter(setups.values()))
     _check_layout(header["layout"], setup.layout)
     arrays = {name: np.asarray(store[name][()]) for name in set(store.keys()) - {"header"}}

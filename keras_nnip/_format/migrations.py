@@ -14,12 +14,13 @@ from keras_nnip._inference import diagnostics
 from keras_nnip._predictive.smoother import ramp_count
 
 Header = dict[str, Any]
-# By name. An array that a later format added is None, and becomes zeros, which change no answer.
+# Arrays by their names. During a migration, None stands for an array that a later format added.
+# It then becomes zeros, which change no answer.
 Arrays = dict[str, Any]
 
 # Format 1 knew only Keras' own softmax and sigmoid, and added a read-out after any other.
 ADOPT_BY_NAME = "by name"
-# Its names, by how format 2's start. The first match counts.
+# From the start of a name in format 2 to its start in format 1. The first match counts.
 _FORMAT_1_PREFIXES = {
     "stamp.rows": "summary.rows",
     "stamp.float32_error": "summary.float32_error",
@@ -40,11 +41,11 @@ _FORMAT_1_FIGURES = (
     *("explained", "usual_novelty", "misfit", "noise_sd"),
     *("nll", "baseline_nll", "coverage", "baseline_coverage"),
 )
-_FORMAT_2_PREDICTIVE_ROWS = 20  # the fewest that it fitted the block "predictive" to
+_FORMAT_2_PREDICTIVE_ROWS = 20  # the fewest rows to which format 2 fitted the block "predictive"
 
 
-def of_config(config: dict[str, Any]) -> dict[str, Any]:
-    """A layer's config, or a file's header, with all that today's has."""
+def of_config(config: Header) -> Header:
+    """Adds to a layer's config, or a file's header, the fields that later formats have added."""
     version, config = config["format"], dict(config)
     if version > FORMAT_VERSION:
         raise ValueError(
@@ -64,20 +65,20 @@ def of_config(config: dict[str, Any]) -> dict[str, Any]:
 
 def of_header(header: Header) -> Header:
     if header["format"] < 2:
-        # Its `outputs` were the GP's, and the read-out's own weights check the network's.
+        # Its `outputs` counted the GP's, not the network's, which the read-out's weights check.
         layout = {name: size for name, size in header["layout"].items() if name != "outputs"}
         header = header | {"layout": layout, "notes": {}}
     return of_config({"blocks": []} | header if header["format"] < 3 else header)
 
 
-def likelihood_number(arrays: Arrays, header: Header) -> Any:
-    """None for a head that was not calibrated, of which only format 1 wrote arrays."""
+def likelihood_number(arrays: Arrays, header: Header) -> np.ndarray | int | None:
+    """-1 if missing. None for an uncalibrated head, which has arrays only in format 1."""
     if header["format"] < 2:
         return number if np.any(number := arrays.get("likelihood", -1)) else None
     return arrays.get("stamp.likelihood", -1) if arrays or header["notes"] else None
 
 
-def _format_1_notes(old: dict[str, Any], setup: Setup) -> dict[str, Any]:
+def _format_1_notes(old: dict[str, float], setup: Setup) -> Header:
     kept = ["explained", "usual_novelty", "misfit", "unchecked_parameters"]
     if setup.likelihood.name == "gaussian":  # its only kind of regression
         kept += ["noise_sd", *bool(old["validation_rows"]) * ["coverage", "baseline_coverage"]]
@@ -103,7 +104,7 @@ def _to_format_2(arrays: Arrays, header: Header, setup: Setup) -> None:
 def _to_format_3(arrays: Arrays, header: Header, setup: Setup) -> None:
     notes, outputs = header["notes"], setup.layout.outputs
     if not header["blocks"]:
-        arrays.setdefault("stamp.lookups", None)  # Its earliest files have none.
+        arrays.setdefault("stamp.lookups", None)  # The earliest files of format 2 lack it.
         # A regression's guarantee is on the scale of `predictive()`, so that must not be missing.
         fitted = setup.layout.full and "noise_sd" in notes and np.any(arrays["stamp.ordered"])
         if fitted and notes["distinct_rows"] >= _FORMAT_2_PREDICTIVE_ROWS:
@@ -113,7 +114,7 @@ def _to_format_3(arrays: Arrays, header: Header, setup: Setup) -> None:
         ramps = ramp_count(setup.layout), 0
         arrays["predictive.weights"] = np.pad(arrays["predictive.weights"], [ramps, (0, 0)])
         arrays["gram.smoother"] = np.pad(arrays.pop("predictive.gram"), ramps)
-    # Thresholds that no cell reaches, and a factor of 1 for the sum.
+    # Format 3 has room for more thresholds, and a tracked factor, here 1, for the outputs' sum.
     slots = 1 + max(outputs, 2) if setup.likelihood.takes_logits else 3 * (outputs + 1)
     room = 36864 + 32 * slots  # format 2's
     more = saved_entries(setup)["conformal.thresholds.keys"].size - room
@@ -137,7 +138,7 @@ def _to_format_4(arrays: Arrays, header: Header, setup: Setup) -> None:
         for name in arrays_of(3):
             if name.startswith("predictive.new_ids."):
                 arrays.setdefault(name, None)
-        # The last rows from `update` waited beside the sums.
+        # Format 3 kept the last rows from `update` apart, not yet added to the sums.
         if (recent := arrays.pop("predictive.recent")) is not None:
             arrays["gram.smoother"] = arrays["gram.smoother"] + recent.T @ recent
     # The units' features now come before the points'.
@@ -147,7 +148,7 @@ def _to_format_4(arrays: Arrays, header: Header, setup: Setup) -> None:
 
 
 def of_arrays(arrays: Arrays, header: Header, setup: Setup) -> tuple[Arrays, Header]:
-    """What a damaged file lacks stays missing, or raises if a step needs it."""
+    """Runs the steps. An array that a damaged file lacks stays missing, or makes a step raise."""
     arrays, header, entries = dict(arrays), dict(header), saved_entries(setup)
     steps = {2: _to_format_2, 3: _to_format_3, 4: _to_format_4}
     for version in range(header["format"] + 1, FORMAT_VERSION + 1):

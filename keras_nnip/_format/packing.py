@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from keras_nnip._core.devices import is_on_host
 from keras_nnip._core.layout import Entry, Layout
+from keras_nnip._core.types import Array
 from keras_nnip._format.blocks import BLOCKS, entries_of
 from keras_nnip._gp.problem import Setup
 from keras_nnip._likelihoods.protocol import Likelihood
@@ -23,7 +24,8 @@ _COPIED = 2**17  # Up to this many numbers, a copy is quicker than a slice.
 class Packing:
     """Where a block's arrays lie in its vector."""
 
-    def __init__(self, structure: Any) -> None:
+    def __init__(self, structure: object) -> None:
+        """`structure` is the block with an `Entry`, or None, in place of each array."""
         self._structure = structure
         self.starts: dict[Entry, int] = {}
         self.size = 0
@@ -31,7 +33,7 @@ class Packing:
             self.starts[entry] = self.size
             self.size += -(-entry.size // _ALIGNMENT) * _ALIGNMENT
 
-    def _filled(self, fill: Callable[[Entry], Any]) -> Any:
+    def _filled(self, fill: Callable[[Entry], Array]) -> Any:
         return tf.nest.map_structure(lambda entry: entry and fill(entry), self._structure)
 
     def view(self, vector: np.ndarray, entry: Entry) -> np.ndarray:
@@ -62,25 +64,24 @@ class Packing:
             return self.unpack(vector)
 
     def _split(self, vector: tf.Tensor, dtype: tf.DType) -> Any:
-        """One cast and one split: a small network's prediction is mostly the ops' overhead."""
+        """Unpacks with one cast and one split, since each op's overhead slows a small network."""
         sizes = [size for e in self.starts for size in (e.size, -e.size % _ALIGNMENT)]
-        parts = dict(
-            zip(self.starts, tf.split(tf.cast(vector[: self.size], dtype), sizes)[::2], strict=True)
-        )
+        pieces = tf.split(tf.cast(vector[: self.size], dtype), sizes)
+        parts = dict(zip(self.starts, pieces[::2], strict=True))  # The others are padding.
         return self._filled(lambda entry: tf.reshape(parts[entry], entry.shape))
 
     def _sliced(self, vector: tf.Tensor, entry: Entry, dtype: tf.DType) -> tf.Tensor:
         part = tf.slice(vector, [self.starts[entry]], [entry.size])
         return tf.reshape(tf.cast(part, dtype), entry.shape)
 
-    def named(self, block: Any) -> dict[str, Any]:
+    def named(self, block: object) -> dict[str, Array]:
         """The block's arrays, by their names in a file."""
         if block is None:
             return {}
         pairs = zip(tf.nest.flatten(self._structure), tf.nest.flatten(block), strict=True)
         return {entry.name: value for entry, value in pairs if entry}
 
-    def pack(self, named: Mapping[str, Any], size: int) -> np.ndarray:
+    def pack(self, named: Mapping[str, Array], size: int) -> np.ndarray:
         """A vector of `size`, with zeros for the arrays that `named` lacks."""
         vector = np.zeros(size)
         for entry in (entry for entry in self.starts if entry.name in named):
@@ -110,6 +111,6 @@ def blocks_in(names: Iterable[str]) -> set[str]:
 
 
 def bytes_needed(layout: Layout, likelihood: Likelihood, rows: int = 0) -> int:
-    """At the peak of calibration: about four copies of the state, and more of the rows' outputs."""
+    """Calibration's peak memory: about four copies of the state, and some of the rows' outputs."""
     state = sum(packing(block, layout, likelihood).size for block in BLOCKS)
     return 8 * (4 * state + task_of(likelihood).copies_held * rows * layout.outputs)

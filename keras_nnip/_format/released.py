@@ -4,7 +4,8 @@ FORMAT_VERSION = 4
 
 _SCALE = "knots shifts log_scales slopes least most offset tail skew"
 _KEYS, _SKETCH = "keys count natural_rate reach", "quantiles slack least most rows"
-# What each format added, by how the names start. Format 1's stand here under their later names.
+# The arrays that each format added, as the start of their names and the ends that follow it.
+# Format 1's arrays are listed under the names that format 2 gave them.
 _ADDED = {
     1: {
         "stamp": "likelihood checksum float32_error rows",
