@@ -7,14 +7,17 @@ import itertools
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import narwhals.stable.v2 as nw
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _HASH_MARK = "\0"
 
 
-def is_frame(value: Any) -> bool:
+def is_frame(value: object) -> bool:
     """Whether it is a table of pandas, polars, Arrow or the like."""
     return hasattr(value, "columns") and hasattr(value, "shape")
 
@@ -24,27 +27,25 @@ def columns_of(frame: Any) -> list[Any]:
     return list(frame.schema.names if hasattr(type(frame), "column_names") else frame.columns)
 
 
-def _plain(name: Any) -> str:
-    return " ".join(str(name).split()).casefold()
-
-
-def _hashed(name: Any) -> str:
+def _hashed(name: object) -> str:
+    """A hash that ignores letter case and extra spaces. A name that is a hash stays as it is."""
     if str(name).startswith(_HASH_MARK):
-        return name
-    return f"{_HASH_MARK}{zlib.crc32(ascii(_plain(name)).encode()):x}"
+        return str(name)
+    plain = " ".join(str(name).split()).casefold()
+    return f"{_HASH_MARK}{zlib.crc32(ascii(plain).encode()):x}"
 
 
-def shortened(notes: Mapping[str, Any]) -> dict[str, Any]:
-    """For names that are too long to store: hashes, by which they can still be matched."""
+def shortened(notes: Mapping[str, Any]) -> dict[str, object]:
+    """The notes' columns as hashes, for names too long to store. Hashes can still be matched."""
     return {"columns": notes.get("columns") and list(map(_hashed, notes["columns"]))}
 
 
 def readable(names: Sequence[str] | None) -> Sequence[str] | None:
-    """None if they were `shortened`."""
+    """The names, or None if they were `shortened`."""
     return None if names and names[0].startswith(_HASH_MARK) else names
 
 
-def matches(wanted: Iterable[Any], found: Sequence[Any]) -> list[list[int]]:
+def matches(wanted: Iterable[object], found: Sequence[object]) -> list[list[int]]:
     """For each wanted name, the places in `found` that it may mean."""
     exact, alike = defaultdict(list), defaultdict(list)
     for place, name in enumerate(found):
@@ -53,11 +54,11 @@ def matches(wanted: Iterable[Any], found: Sequence[Any]) -> list[list[int]]:
     return [exact[str(name)] or alike[_hashed(name)] for name in wanted]
 
 
-def _are_numbered(names: Sequence[Any]) -> bool:
+def _are_numbered(names: Sequence[object]) -> bool:
     return all(str(name) == str(place) for place, name in enumerate(names))
 
 
-def order(found: Sequence[Any], known: Sequence[str], whose: str = "frame") -> list[int]:
+def order(found: Sequence[object], known: Sequence[str], whose: str = "frame") -> list[int]:
     """The place in `found` of each known column. It raises unless they pair off one to one."""
     if list(map(str, found)) == list(known):
         return list(range(len(found)))
@@ -76,10 +77,10 @@ def order(found: Sequence[Any], known: Sequence[str], whose: str = "frame") -> l
         )
     if len(taken) > len(known) or len(set(taken)) < len(known):
         unclear = [name for name, p in zip(known, places, strict=True) if taken.count(p[0]) > 1]
-        unclear += [found[place] for each in places if len(each) > 1 for place in each]
+        twins = [found[place] for each in places if len(each) > 1 for place in each]
         raise ValueError(
-            f"The {whose}'s columns cannot be told apart by the names {unclear[:5]}. Give each the "
-            "name that it had in the training rows."
+            f"The {whose}'s columns cannot be told apart by the names {[*unclear, *twins][:5]}. "
+            "Give each the name that it had in the training rows."
         )
     if extra:
         raise ValueError(f"The training rows lacked the {whose}'s columns {extra[:5]}. Drop them.")
@@ -87,7 +88,7 @@ def order(found: Sequence[Any], known: Sequence[str], whose: str = "frame") -> l
 
 
 def orders(
-    found: Mapping[int, Sequence[Any]], known: Sequence[str], widths: Sequence[int] | None
+    found: Mapping[int, Sequence[object]], known: Sequence[str], widths: Sequence[int] | None
 ) -> dict[int, list[int]]:
     """The `order` of each frame's columns, by the number of the input that takes it.
 
@@ -103,23 +104,24 @@ def orders(
 
 
 def in_order(
-    found: Mapping[int, Sequence[Any]], known: Sequence[str], widths: Sequence[int] | None
+    found: Mapping[int, Sequence[object]], known: Sequence[str], widths: Sequence[int] | None
 ) -> bool:
+    """Whether the frames have just the known columns, in their order. See `orders`."""
     try:
         return all(places == sorted(places) for places in orders(found, known, widths).values())
     except ValueError:
         return False
 
 
-def indexes_of(values: Iterable[Any]) -> list[Any]:
-    """Those of pandas' frames and series among them."""
+def indexes_of(values: Iterable[Any]) -> "list[pd.Index]":
+    """The indexes of the values that are pandas frames or series."""
     kinds = nw.dependencies.is_pandas_dataframe, nw.dependencies.is_pandas_series
     return [value.index for value in values if any(is_kind(value) for is_kind in kinds)]
 
 
-def require_one_order(indexes: Iterable[Any]) -> None:
-    """Rows go together by position, as in Keras. An index must not pair them otherwise."""
-    different: list[Any] = []
+def require_one_order(indexes: "Iterable[pd.Index]") -> None:
+    """Raises if two indexes would pair the rows otherwise than by position, as Keras does."""
+    different: list[pd.Index] = []
     for index in indexes:
         if not any(map(index.equals, different)):
             different.append(index)

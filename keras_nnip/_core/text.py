@@ -9,18 +9,18 @@ import numpy as np
 
 
 def label_text(label: Hashable) -> str:
-    """A time at midnight is a date."""
+    """The label as text. A time at midnight is shown as a date."""
     is_date = isinstance(label, datetime.datetime) and label.time() == datetime.time()
     return str(label).partition(" ")[0] if is_date else str(label)
 
 
 def percent(share: float) -> str:
-    """With a decimal only where rounding would give none or all."""
+    """A whole percentage, but with one decimal within a point of 0% or 100%."""
     return f"{share:.{int(0 < min(share, 1 - share) < 0.01)}%}"
 
 
-def as_json(value: Any) -> Any:
-    """Lists, dicts with text keys, text and numbers. NaN and infinity become None."""
+def as_json(value: object) -> Any:
+    """The value as lists, dicts with text keys, text and numbers. NaN and infinity become None."""
     value = value.item() if isinstance(value, np.generic) else value
     value = value._asdict() if hasattr(value, "_asdict") else value
     if isinstance(value, Mapping):

@@ -1,13 +1,14 @@
 """Two-sample tests on the shares of rows that lie below fixed thresholds.
 
 They are rank tests, so they hold for any distribution, and with ties. Arrays are `[..., T]`, with
-the thresholds ascending on the last axis. The sizes `m` and `n` count independent rows.
+the thresholds ascending on the last axis. `usual` has the shares of `m` independent reference rows,
+and `found` those of `n` new ones.
 """
 
 import numpy as np
 from scipy import special
 
-# Rows by which a count is drawn towards what is expected, since counts move in steps.
+# The continuity correction: each count is moved towards its expected value by this many rows.
 _CONTINUITY = 0.25
 
 
@@ -30,12 +31,12 @@ def share_scores(usual: np.ndarray, found: np.ndarray, m: float, n: float) -> np
 
 
 def critical_score(p_value: float) -> float:
-    """Of a two-sided test."""
+    """The normal score at which a two-sided test has this p-value."""
     return -special.ndtri(p_value / 2)
 
 
 def excess_p_value(usual: np.ndarray, found: np.ndarray, m: float, n: float) -> np.ndarray:
-    """Of "the share found is no more than the usual one"."""
+    """The p-value of "the share found is no more than the usual one"."""
     return special.ndtr(-share_scores(usual, found, m, n))
 
 
@@ -74,7 +75,7 @@ def mix_test(usual: np.ndarray, found: np.ndarray, m: float, n: float) -> tuple[
     Most categories may have few rows, so the χ² has the statistic's own mean and variance. The
     distance is `Σ (usual - found)² / pooled`, less what chance gives.
     """
-    # A vocabulary has the rare categories of the first rows alone, which more new rows would show.
+    # A vocabulary has only the reference's rare categories, and a larger batch would detect that.
     n = min(n, m)
     totals, part = m * usual + n * found, n / (m + n)
     used = totals > 1e-6
@@ -83,9 +84,8 @@ def mix_test(usual: np.ndarray, found: np.ndarray, m: float, n: float) -> tuple[
     totals, spread = totals[used], part * (1 - part)
     statistic, mean = np.sum((n * found[used] - part * totals) ** 2 / totals) / spread, len(totals)
     scale = (2 * mean + max(1 / spread - 6, 0) * np.sum(1 / totals)) / (2 * mean)
-    return float(special.chdtrc(mean / scale, statistic / scale)), (statistic - mean) * (
-        1 / m + 1 / n
-    )
+    p_value = float(special.chdtrc(mean / scale, statistic / scale))
+    return p_value, (statistic - mean) * (1 / m + 1 / n)
 
 
 def simes(p_values: np.ndarray, weights: np.ndarray | None = None) -> float:
