@@ -38,11 +38,10 @@ def _prediction(state: State, arithmetic: Arithmetic, part: str) -> Program:
 
     def prediction(*rows: tf.Tensor) -> list[tf.Tensor]:
         given = setup, LazyBlocks(setup, vectors, arithmetic.dtype), arithmetic, Query(*rows)
-        normal = compute("normal", *given, {})
+        found = compute("predictive", *given, compute("gp", *given, {}))
         if part == "sd":
-            return [tf.sqrt(normal["epistemic"] + normal["noise"])]
-        predictive = compute("predictive", *given, normal)
-        return [predictive["scale"], predictive["loc"]]
+            return [tf.sqrt(found["epistemic"] + found["noise"])]
+        return [found["scale"], found["loc"]]
 
     return prediction
 
