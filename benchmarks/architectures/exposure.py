@@ -14,6 +14,7 @@ from keras_nnip import attach, calibrate, predict
 from keras_nnip._predictive.scoring import share_inside
 
 TEST_ROWS = 20_000
+SEEDS, TUNING_SEEDS = (0, 1), (10, 11)
 
 
 class Kind(NamedTuple):
@@ -121,7 +122,7 @@ def run(root: Path, cache: Path, tuning: bool) -> None:
                 cache / "architectures" / f"exposure {name} {seed}.json",
                 lambda name=name, seed=seed: _figures(root, cache, name, seed),
             )
-            for seed in ((10, 11) if tuning else (0, 1))
+            for seed in (TUNING_SEEDS if tuning else SEEDS)
         ]
         row = [name]
         for variant in found[0]:

@@ -14,6 +14,7 @@ from benchmarks.guarantees.series import series
 from keras_nnip import attach, calibrate, predict
 
 PAST = 12
+SEEDS, TUNING_SEEDS = (0, 1, 2), (10, 11)
 
 
 def _windows(values: np.ndarray) -> list[np.ndarray]:
@@ -84,7 +85,7 @@ def run(root: Path, cache: Path, tuning: bool) -> None:
                 cache / "architectures" / f"last value {name} {seed}.json",
                 lambda name=name, seed=seed: _figures(root, name, seed),
             )
-            for seed in ((10, 11) if tuning else range(3))
+            for seed in (TUNING_SEEDS if tuning else SEEDS)
         ]
         count, ours, peer, ratio = np.transpose(found)
         coverage = f"{ours.mean():.1%} ({ours.min():.1%} to {ours.max():.1%})"

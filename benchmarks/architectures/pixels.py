@@ -15,6 +15,7 @@ from keras_nnip import attach, calibrate, predict
 
 SIZE, BATCH, CLASSES, EPOCHS = 32, 32, 4, 8
 COUNTS = 1000, 200, 512
+SEEDS, TUNING_SEEDS = (0, 1), (10,)
 
 
 def _images(root: Path, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -97,7 +98,6 @@ def _row(root: Path, cache: Path, name: str, seed: int) -> list[str]:
 def run(root: Path, cache: Path, tuning: bool) -> None:
     times = ["`predict` and `probs()`", "All parts", "Compiled `probs()`", "Calibration, in epochs"]
     header = ["", *times, "NLL: network", "Temperature scaling", "`probs()`"]
-    rows = [
-        _row(root, cache, name, seed) for name in BODIES for seed in ([10] if tuning else [0, 1])
-    ]
+    seeds = TUNING_SEEDS if tuning else SEEDS
+    rows = [_row(root, cache, name, seed) for name in BODIES for seed in seeds]
     print_table(f"{SIZE} × {SIZE} images, with times over the network's", header, rows)

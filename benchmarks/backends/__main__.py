@@ -15,8 +15,9 @@ import numpy as np
 from benchmarks.backends import work
 from benchmarks.common import print_table
 
-BACKENDS = ("tensorflow", "jax", "torch")
+BACKENDS = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "PyTorch"}
 NETWORKS = ("MLP", "ids", "GRU", "CNN")
+RECALIBRATIONS = 3
 
 
 def _gap(found: np.ndarray, expected: np.ndarray) -> str:
@@ -48,7 +49,7 @@ def main() -> None:
                 on(backend, "attach", name, folder)
             times += [
                 (name, "First calibration, 4,000 rows", *ratios("calibrate", name, 1)),
-                (name, "Calibrating again", *ratios("calibrate", name, 3)),
+                (name, "Calibrating again", *ratios("calibrate", name, RECALIBRATIONS)),
                 (name, "First `predict`, 125 batches", *ratios("predict", name, 1)),
                 (name, "`predict` again", *ratios("predict", name, 5)),
             ]
@@ -60,13 +61,15 @@ def main() -> None:
                 for writer in BACKENDS
                 for reader in BACKENDS
             )
-            own = [_gap(sd[backend], sd["tensorflow"]) for backend in BACKENDS[1:]]
+            own = [_gap(sd[backend], sd["tensorflow"]) for backend in list(BACKENDS)[1:]]
             files = max(opened, key=float)
             own.append(_gap(on("tensorflow", "nudged", name), sd["tensorflow"]))
             gaps.append((name, *own, files))
-    header = ["Network", "Calibrated on JAX", "On PyTorch", "On TensorFlow, nudged", "From a file"]
+    first, *others = BACKENDS.values()
+    header = ["Network", *(f"Calibrated on {name}" for name in others)]
+    header += [f"On {first}, nudged", "From a file"]
     print_table("The sd's largest relative difference, on 1,000 new rows", header, gaps)
-    header = ["Network", "Time over TensorFlow's", "JAX", "PyTorch", "TensorFlow"]
+    header = ["Network", f"Time over {first}'s", *others, first]
     print_table("Time", header, times)
 
 

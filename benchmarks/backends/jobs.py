@@ -12,6 +12,7 @@ from benchmarks.common import seconds
 from benchmarks.speed import workloads
 
 _ROWS, _BATCH = 4000, 32
+_STEPS, _STEP_ROUNDS = 50, 25
 _MODELS: dict[str, keras.Model] = {}
 
 
@@ -84,8 +85,8 @@ class _Clock(keras.callbacks.Callback):
 
 
 def training_step(name: str, folder: Path) -> float:
-    """With a calibrated head, over none: 50 steps of `fit` at a time, on batches of 32 rows."""
-    x, y = _data(name, 50 * _BATCH)
+    """With a calibrated head, over none: some steps of `fit` at a time, on batches of 32 rows."""
+    x, y = _data(name, _STEPS * _BATCH)
     model = keras_nnip.attach(_plain(name, folder))
     model.set_weights(_MODELS[name].get_weights())
 
@@ -95,7 +96,7 @@ def training_step(name: str, folder: Path) -> float:
         return float(np.median(np.diff(clock.times)))
 
     pair = model, _plain(name, folder)
-    return float(np.median([step(pair[0]) / step(pair[1]) for _ in range(25)]))
+    return float(np.median([step(pair[0]) / step(pair[1]) for _ in range(_STEP_ROUNDS)]))
 
 
 def _sd(model: keras.Model, name: str) -> np.ndarray:

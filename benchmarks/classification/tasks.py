@@ -22,6 +22,8 @@ NAMES = (
     "mnist5-mlp",
     "mnist5-cnn",
 )
+# Where the training rows end, and the validation rows.
+CIFAR_ENDS, DIGIT_ENDS = [6000, 7500], [7000, 8000]
 _NOISE_SEED = 2718
 
 Rows = tuple[np.ndarray, np.ndarray]
@@ -110,13 +112,13 @@ def _cifar(name: str, data: Path, cache: Path) -> Task:
         x = _cached(cache / "features" / "cifar.npy", lambda: features.resnet18(images))
     else:
         x = images / 255
-    return _first_classes(name, (x, labels), [6000, 7500], 6)
+    return _first_classes(name, (x, labels), CIFAR_ENDS, 6)
 
 
 def _mnist(name: str, data: Path, cache: Path) -> Task:
     if name.startswith("mnist5"):
-        return _first_classes(name, read_digits(data), [7000, 8000], 5)
-    task = _first_classes(name, read_digits(data), [7000, 8000], 10)
+        return _first_classes(name, read_digits(data), DIGIT_ENDS, 5)
+    task = _first_classes(name, read_digits(data), DIGIT_ENDS, 10)
     letters, random = read_digits(data, "notmnist")[0], np.random.default_rng(_NOISE_SEED)
 
     def shifts(x: np.ndarray, letters: np.ndarray) -> dict[str, np.ndarray]:
@@ -128,8 +130,8 @@ def _mnist(name: str, data: Path, cache: Path) -> Task:
             "rotated 90°": np.rot90(x, axes=(1, 2)).copy(),
         }
 
-    to_report = shifts(task.test[0], letters[8000:])
-    to_choose = shifts(task.validation[0], letters[7000:8000])
+    to_report = shifts(task.test[0], letters[DIGIT_ENDS[1] :])
+    to_choose = shifts(task.validation[0], letters[slice(*DIGIT_ENDS)])
     return Task(name, task.train, task.validation, task.test, to_report, to_choose)
 
 

@@ -15,6 +15,7 @@ from benchmarks.deployed.splits import cases
 from benchmarks.regression import ours
 from benchmarks.regression.networks import as_keras, trained
 
+_TASKS = ("mnist-mlp", "cifar-resnet", "cifar-pixels", "clinc-minilm")
 _DRAWN_ROWS, _TILT = 4000, 3
 
 
@@ -49,9 +50,7 @@ def _summary(kind: str, figures: list[list[float]], relative: bool) -> list[str]
 
 def run(root: Path, cache: Path, development: bool) -> None:
     classifiers = [tables.load(name, 0, cache) for name in tables.names(development)]
-    for name in (
-        () if development else ("mnist-mlp", "cifar-resnet", "cifar-pixels", "clinc-minilm")
-    ):
+    for name in () if development else _TASKS:
         task = tasks.load(name, root, cache)
         classifiers += [
             tables.Task(networks.trained(task, cache, 0), task.train, task.validation, task.test)

@@ -17,6 +17,7 @@ from keras_nnip._likelihoods.classifier import odds_against
 
 PRECISIONS = np.array([0.3, 0.5, 0.8, 0.9, 0.95, 0.99])
 HELD_OUT, SPLITS = 5000, 200
+_TASKS = ("mnist-mlp", "cifar-resnet", "cifar-pixels")
 # A threshold in hindsight that marks nearly no rows, or all, is no test of power.
 _TELLING = 0.02, 0.98
 
@@ -52,7 +53,7 @@ def _row(task: tables.Task) -> list[str]:
 
 def run(root: Path, cache: Path, development: bool) -> None:
     rows = [[name, *_row(tables.load(name, 0, cache))] for name in tables.names(development)]
-    for name in () if development else ("mnist-mlp", "cifar-resnet", "cifar-pixels"):
+    for name in () if development else _TASKS:
         task = tasks.load(name, root, cache)
         network = networks.trained(task, cache, 0)
         rows += [[name, *_row(tables.Task(network, task.train, task.validation, task.test))]]

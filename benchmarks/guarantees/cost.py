@@ -10,6 +10,8 @@ import numpy as np
 from benchmarks.common import median_seconds, print_table
 from keras_nnip import SparseGPHead, calibrate, conformalize, predict, track
 
+OUTPUTS, TIMED_ROWS, TRACED_ROWS = (1, 24), (1, 1000, 20_000), (300_000, 1_000_000)
+
 
 def _rows(count: int, outputs: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(seed)
@@ -36,9 +38,9 @@ def _peak_megabytes(model: keras.Model, count: int) -> str:
 
 def run(root: Path, cache: Path) -> None:
     rows = []
-    for outputs in (1, 24):
+    for outputs in OUTPUTS:
         model = _model(outputs)
-        for count in (1, 1000, 20000):
+        for count in TIMED_ROWS:
             x, y = _rows(count, outputs, 2)
             row = [outputs, f"{count:,}"]
             for job in (conformalize, track):
@@ -48,5 +50,5 @@ def run(root: Path, cache: Path) -> None:
             rows += [row]
     print_table("Time over predict's", ["Outputs", "Rows", "conformalize", "track"], rows)
     small = _model(1, 16)
-    peaks = [[f"{count:,}", _peak_megabytes(small, count)] for count in (300_000, 1_000_000)]
+    peaks = [[f"{count:,}", _peak_megabytes(small, count)] for count in TRACED_ROWS]
     print_table("Peak memory of conformalize", ["Rows", "MB"], peaks)

@@ -13,12 +13,14 @@ import numpy as np
 from keras import layers
 from sklearn.feature_extraction.text import CountVectorizer
 
-from benchmarks.classification.tasks import read_digits
+from benchmarks.classification.tasks import DIGIT_ENDS, read_digits
 from benchmarks.common import cached, print_table
 from benchmarks.guarantees.splits import BOUNDS_HEADER, LEVELS, SPLITS, halves, within_bounds
 from keras_nnip import attach, calibrate, conformalize, predict
 
 HELD_OUT, JUDGED, SIZE_SPLITS = 199, 500, 10
+# Training, validation and test rows.
+MOSAICS, PIXEL_MOSAICS = (8000, 1000, 3000), (1500, 200, 600)
 Rows = tuple[np.ndarray, np.ndarray]
 
 
@@ -66,8 +68,8 @@ def _digits(root: Path, by_pixel: bool) -> list[Rows]:
     """Mosaics. The labels are the digits present, or for each pixel its digit's, of 0 to 3."""
     (images, digits), rng, parts = read_digits(root), np.random.default_rng(0), []
     small = images.reshape(-1, 14, 2, 14, 2, 1).mean((2, 4))
-    counts = (1500, 200, 600) if by_pixel else (8000, 1000, 3000)
-    for pool, count in zip(np.split(np.arange(10000), [7000, 8000]), counts, strict=True):
+    counts = PIXEL_MOSAICS if by_pixel else MOSAICS
+    for pool, count in zip(np.split(np.arange(len(digits)), DIGIT_ENDS), counts, strict=True):
         picks, used = _picks(rng, len(pool), count)
         tiles = small[pool[picks]] * used[..., None, None, None]
         tags = np.eye(10, dtype="float32")[digits[pool[picks]]] * used[..., None]

@@ -10,7 +10,8 @@ from benchmarks.common import print_table
 from benchmarks.guarantees.intervals import interval_score
 from keras_nnip import attach, calibrate, conformalize, predict, track
 
-DAYS = 600
+DAYS, SHOPS = 600, (1, 30, 300)
+JUDGED_POLICIES = 100_000
 
 
 def _calibrated(network: keras.Model, loss: str, train: Any, validation: Any) -> keras.Model:
@@ -34,7 +35,7 @@ def _shocks(rng: np.random.Generator) -> None:
     splits = ([part[:, 0] for part in days(count, 1)] for count in (2000, 1000))
     model, rows = _calibrated(keras.Sequential(body), "mse", *splits), []
     start = model.get_weights()
-    for shops in (1, 30, 300):
+    for shops in SHOPS:
         model.set_weights(start)
         (x, y), issued = days(DAYS, shops), []
         fixed = np.reshape(predict(model, x.reshape(-1, 2)).interval(), (2, *y.shape))
@@ -58,7 +59,7 @@ def _rare_counts(rng: np.random.Generator) -> None:
     body = [keras.layers.Dense(16, "relu"), keras.layers.Dense(1, "exponential")]
     network = keras.Sequential([keras.Input((4,)), *body])
     model = _calibrated(network, "poisson", policies(8000), policies(2000))
-    (x, y), rows = policies(100_000), []
+    (x, y), rows = policies(JUDGED_POLICIES), []
     risky = x[:, 0] > np.quantile(x[:, 0], 0.99)
     for name in ("Estimated", "Conformalised"):
         covered = _covered(y, np.array(predict(model, x).interval()))

@@ -27,6 +27,7 @@ _SOURCES = {
 }
 _DEVELOPMENT = ("diamonds", "BudgetUK", "NMES1988", "BudgetItaly")
 _COUNTS, _LARGE = ("NMES1988", "DoctorAUS"), ("diamonds", "star", "weather")
+_TIMED_SHAPES = ((3000, 2), (3000, 6), (3000, 12), (50_000, 3), (50_000, 12))
 
 # From uniform numbers shaped like the targets, whether each is missing.
 MASKS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -87,7 +88,7 @@ def run(root: Path, cache: Path, development: bool) -> None:
 def time_many_outputs(root: Path, cache: Path, development: bool) -> None:
     """On made-up rows, half of whose targets are missing."""
     rng, rows = np.random.default_rng(0), []
-    for count, outputs in [(3000, 2), (3000, 6), (3000, 12), (50_000, 3), (50_000, 12)]:
+    for count, outputs in _TIMED_SHAPES:
         layers = [keras.layers.Dense(32, "relu"), keras.layers.Dense(outputs)]
         network = keras.Sequential([keras.Input((8,)), *layers])
         x = rng.normal(size=(count, 8)).astype("float32")

@@ -14,6 +14,7 @@ import tensorflow as tf
 from benchmarks.regression.data import Split
 
 CHECKPOINTS = 50
+STEPS, LARGE_SET_STEPS = 8000, 12_000
 MIN_VARIANCE = 1e-6
 QUANTILES = (0.05, 0.95, 0.5)
 
@@ -73,7 +74,7 @@ def train(
     x, y = _stack([split.train for split in splits])
     x_valid, y_valid = map(tf.constant, _stack([split.validation for split in splits]))
     count, rows, features = x.shape
-    batch, steps = (32, 8000) if rows < 2000 else (128, 12000)
+    batch, steps = (32, STEPS) if rows < 2000 else (128, LARGE_SET_STEPS)
     rate, decay, beta = (
         tf.constant([getattr(r, field) for r in recipes], tf.float32)[:, None, None]
         for field in ("learning_rate", "weight_decay", "beta")

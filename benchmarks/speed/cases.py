@@ -13,6 +13,7 @@ from benchmarks.speed import workloads
 from benchmarks.speed.workloads import COLUMNS, mlp, table
 from keras_nnip._api.predict import as_ready
 
+WIDE_UNITS = 2048
 Row = tuple[str, float, float, str]
 
 
@@ -151,14 +152,14 @@ def streaming() -> list[Row]:
 
 
 def wide_layer() -> list[Row]:
-    model, (x, y) = keras_nnip.attach(mlp(2048)), table(50_000)
+    model, (x, y) = keras_nnip.attach(mlp(WIDE_UNITS)), table(50_000)
     ours, peak = seconds(lambda: keras_nnip.calibrate(model, x, y)), _peak_gb()
-    block = tf.random.normal([5000, 2048], dtype=tf.float64)
+    block = tf.random.normal([5000, WIDE_UNITS], dtype=tf.float64)
 
     def bare() -> None:
         tf.linalg.cholesky(sum(tf.matmul(block, block, transpose_a=True) for _ in range(10)))
 
-    name = "2,048 units, 50,000 rows"
+    name = f"{WIDE_UNITS:,} units, 50,000 rows"
     return [
         (f"{name} / float64 Gram product and Cholesky", ours, seconds(bare), "s"),
         (f"{name}, peak memory / 4 GB", peak, 4, "GB"),
@@ -168,8 +169,9 @@ def wide_layer() -> list[Row]:
 def many_classes() -> list[Row]:
     plain, x = mlp(512, outputs=3000), table(25_000)[0]
     plain.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    labels = plain(x[:5000]).numpy().argmax(1)
-    keras_nnip.calibrate(keras_nnip.attach(plain), x[5000:], validation_data=(x[:5000], labels))
+    held_out, x = np.split(x, [len(x) // 5])
+    labels = plain(held_out).numpy().argmax(1)
+    keras_nnip.calibrate(keras_nnip.attach(plain), x, validation_data=(held_out, labels))
     return [("3,000 classes on 512 units, peak memory / 2 GB", _peak_gb(), 2, "GB")]
 
 

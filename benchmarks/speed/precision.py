@@ -10,10 +10,12 @@ import keras_nnip
 from benchmarks import common
 from benchmarks.regression import networks
 
+SETS = ("energy", "yacht", "naval")
+
 
 def main() -> None:
     arguments, rows = common.parser(__doc__).parse_args(), []
-    for name in ("energy", "yacht", "naval"):
+    for name in SETS:
         split, network = networks.load(arguments.data, arguments.cache, name)
         model, x = keras_nnip.attach(network), split.test[0]
         keras_nnip.calibrate(model, *split.train, validation_data=split.validation)
