@@ -85,7 +85,9 @@ def truth(case: known_truth.Case, validated: bool, root: Path, folder: Path) -> 
     model, (train, validation, test) = _truth(case, folder)
     dist = _calibrated(model, train[:2], validation[:2] if validated else None)(test.x)
     error = np.ravel(dist.mean()) - test.function
-    noise, epistemic = (np.sqrt(v)[:, 0] for v in (dist.noise_variance(), dist.epistemic_variance()))
+    noise, epistemic = (
+        np.sqrt(v)[:, 0] for v in (dist.noise_variance(), dist.epistemic_variance())
+    )
     return {
         "noise sd": np.exp(known_truth.rms(np.log(noise / test.noise_sd))),
         "epistemic sd": np.exp(abs(np.log(known_truth.rms(epistemic) / known_truth.rms(error)))),

@@ -57,7 +57,7 @@ def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--tasks", nargs="+", choices=tasks.NAMES, default=tasks.NAMES)
     parser.add_argument("--no-validation", action="store_true", help="calibrate without such rows")
-    parser.add_argument("--by-set", type=Path, help="where to write the tables of each set")
+    parser.add_argument("--by-set", type=Path, help="a CSV file, for each set's scores")
     arguments = parser.parse_args()
     results = {
         name: score(name, arguments.data, arguments.cache, not arguments.no_validation)

@@ -1,12 +1,12 @@
 """The classification benchmark's tables, from each task's scores by seed and method."""
 
-from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from benchmarks.classification.scoring import Scores
-from benchmarks.common import mean_and_error, print_table
+from benchmarks.common import print_table
 
 OURS = "`novelty()`"
 DETECTORS = (
@@ -78,32 +78,15 @@ def print_summaries(results: Results) -> None:
     print_table("Test rows (%)", ["", *results], rows)
 
 
-def _print_detection(results: Results, figure: str, title: str) -> None:
-    rows = []
-    for name, row in _detections(results, figure).items():
-        lead, error = mean_and_error(row[OURS] - row[BEST])
-        means = (f"{row[method].mean():.1f}" for method in (*DETECTORS, OURS))
-        rows.append([name, *means, f"{lead:+.2f} ± {error:.2f}"])
-    print_table(title, ["Task", *DETECTORS, OURS, "Less the best peer"], rows)
-
-
-def _print_probabilities(results: Results) -> None:
-    rows, methods = [], (*PEER_PROBABILITIES, PROBS)
-    for name, runs in results.items():
-        nll, accuracy = ({m: _values(runs, m, f) for m in methods} for f in ("NLL", "Accuracy"))
-        cells = (f"{nll[m].mean():.3f} ({accuracy[m].mean():.1f})" for m in methods)
-        gap, error = mean_and_error(nll["`probs()`"] - nll["Temperature scaling"])
-        rows.append([name, *cells, f"{gap:+.4f} ± {error:.4f}"])
-    header = ["Task", *methods, "`probs()` less temperature scaling"]
-    print_table("Test NLL, and accuracy (%)", header, rows)
-
-
 def write_by_set(results: Results, path: Path) -> None:
-    with path.open("w", encoding="utf-8") as file, redirect_stdout(file):
-        print("# Classification, set by set\n")
-        print("Made by `python -m benchmarks.classification --data DIR --by-set FILE`.")
-        print("[benchmarks.md](benchmarks.md#classification) has the method.")
-        print("`±` is the paired standard error over the seeds.")
-        _print_detection(results, "AUROC", "AUROC (%) of telling unknown inputs from test rows")
-        _print_detection(results, "False alarms", "False alarms (%) at 95% recall")
-        _print_probabilities(results)
+    """Each method's figures on each task: their mean over the seeds, and its standard error."""
+    records = [
+        (task, method, figure, value)
+        for task, runs in results.items()
+        for run in runs
+        for method, figures in run.items()
+        for figure, value in figures.items()
+    ]
+    table = pd.DataFrame(records, columns=["task", "method", "figure", "value"])
+    by_figure = table.groupby(["task", "figure", "method"], sort=False)["value"]
+    by_figure.agg(["mean", "sem"]).to_csv(path, float_format="%.4g")

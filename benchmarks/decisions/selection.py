@@ -11,8 +11,7 @@ import numpy as np
 from benchmarks.classification import networks, tasks
 from benchmarks.common import print_table
 from benchmarks.decisions import tables
-from keras_nnip._conformal.fit import HeldOutClasses
-from keras_nnip._conformal.strata import Strata
+from keras_nnip._conformal.fit import HeldOutClasses, Strata
 from keras_nnip._likelihoods.classifier import odds_against
 
 PRECISIONS = np.array([0.3, 0.5, 0.8, 0.9, 0.95, 0.99])

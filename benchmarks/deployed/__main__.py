@@ -15,7 +15,7 @@ from benchmarks.regression import baselines, ours, scoring
 from benchmarks.regression.networks import MEMBERS, as_keras, trained
 
 # Words from the warning about each.
-FINDINGS = {"clusters": "come in about", "leak": "are training rows", "net": "network's own centre"}
+FINDINGS = {"clusters": "come in about", "leak": "are training rows"}
 
 
 def figures(case: Case, root: Path, cache: Path) -> dict[str, Any]:

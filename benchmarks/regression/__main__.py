@@ -82,7 +82,7 @@ def run_case(case: Case, root: Path, cache: Path) -> Iterator[dict[str, Any]]:
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--tuning", action="store_true", help="the splits to develop on")
-    parser.add_argument("--by-set", type=Path, help="where to write the tables of each set")
+    parser.add_argument("--by-set", type=Path, help="a CSV file, for each set's scores")
     arguments = parser.parse_args()
     cases = [
         Case(name, kind, arguments.tuning)
@@ -94,7 +94,7 @@ def main() -> None:
     results = pd.DataFrame(records).groupby(["kind", "method", "set"], sort=False).mean()
     tables.print_summaries(results)
     if arguments.by_set:
-        tables.write_by_set(results, arguments.by_set)
+        results.to_csv(arguments.by_set, float_format="%.4g")
 
 
 if __name__ == "__main__":

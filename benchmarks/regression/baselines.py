@@ -9,7 +9,6 @@ from benchmarks.regression.networks import Weights
 from benchmarks.regression.scoring import Forecast, of_distribution
 from benchmarks.regression.training import MIN_VARIANCE
 from keras_nnip._core.distances import distances
-from keras_nnip._core.recipe import ScaleRecipe, SmootherRecipe
 from keras_nnip._likelihoods.johnson_su import Warped
 from keras_nnip._predictive.basis import learn_relevance
 from keras_nnip._predictive.fit_scale import Intervals, fit_shape, tail_and_skew
@@ -71,7 +70,7 @@ def shaped(split: Split, on_validation: Prediction, on_test: Prediction) -> Warp
     errors = ((split.validation[1] - on_validation[0]) / np.sqrt(on_validation[1])).T.astype(float)
     blur, ones, zeros = 0.05 * np.abs(errors).mean(), np.ones((*errors.shape, 1)), np.zeros((1, 4))
     rows = Intervals(errors - blur, errors + blur, ones[0, :, 0], ones[..., :0], ones)
-    found = fit_shape(ScaleRecipe(), rows, zeros, zeros, np.full(4, 8.0))
+    found = fit_shape(rows, zeros, zeros, np.full(4, 8.0))
     scale = np.sqrt(on_test[1]) * np.exp(found[0, 0])
     values = on_test[0] + found[0, 1] * scale, scale, *tail_and_skew(found), -np.inf, np.inf
     return Warped(*(tf.constant(np.float32(v)) for v in values))
@@ -114,9 +113,8 @@ def exact_gp(split: Split) -> Prediction:
     """
     (x, y), width = (part.astype(float) for part in split.train), split.train[0].shape[1]
     start, few = 0.5 / width**0.5, min(len(x), 1000)
-    recipe = SmootherRecipe(relevance_steps=30)
     factors, noise = learn_relevance(
-        recipe, start * x[:few], y[:few], np.ones((few, 1)), np.arange(width)
+        start * x[:few], y[:few], np.ones((few, 1)), np.arange(width), steps=30
     )
     points = start * factors * x
     factor = linalg.cholesky(

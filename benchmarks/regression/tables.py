@@ -1,18 +1,14 @@
 """The regression benchmark's tables, from each set's scores by kind of split and method."""
 
 from collections.abc import Iterable
-from contextlib import redirect_stdout
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from benchmarks.common import print_table
 from benchmarks.regression.data import DEVELOPMENT, HELD_OUT, SETS
-from benchmarks.regression.ours import ABLATIONS, UNVALIDATED
+from benchmarks.regression.ours import UNVALIDATED
 
-# The sets on which parts are taken away.
-ABLATED = ("concrete", "yacht", "bike", "CPS1988", "power")
 OURS, NORMAL = "predictive()", "Normal"
 
 
@@ -36,7 +32,7 @@ def _median_and_wins(values: pd.Series, measure: str) -> str:
 
 
 def _whole_methods(results: pd.DataFrame, kind: str) -> list[str]:
-    found = [m for m in _table(results, kind, "crps") if not m.endswith((*ABLATIONS,))]
+    found = _table(results, kind, "crps")
     return sorted(found, key=lambda m: (not m.startswith(OURS), not m.startswith(NORMAL)))
 
 
@@ -86,31 +82,5 @@ def print_summaries(results: pd.DataFrame) -> None:
     _extremes("NLL less a constant variance's", nll, [NORMAL, NORMAL + UNVALIDATED], False)
     crps = _relative(results, "random", "crps", "constant")
     _extremes("CRPS over a constant variance's", crps, [NORMAL, NORMAL + UNVALIDATED], True)
-    crps = _relative(results, "random", "crps", OURS)
-    parts = [NORMAL, f"{NORMAL} + shape", *(OURS + name for name in ABLATIONS)]
-    _extremes(
-        "Parts taken away: CRPS over the whole's", crps[crps.index.isin(ABLATED)], parts, True
-    )
     _against(results, "gap", "ensemble", "Gap splits", ["95%"])
     _against(results, "overfit", "constant", "Overfitted networks", ["90%"])
-
-
-def write_by_set(results: pd.DataFrame, path: Path) -> None:
-    def show(title: str, kind: str, table: pd.DataFrame, form: str) -> None:
-        methods = [m for m in _whole_methods(results, kind) if not m.startswith(NORMAL)]
-        cells = table[methods].map(f"{{:{form}}}".format, na_action="ignore").fillna("")
-        rows = [[name + "*" * (name in HELD_OUT), *row] for name, *row in cells.itertuples()]
-        print_table(title, ["Set", *methods], rows)
-
-    with path.open("w") as file, redirect_stdout(file):
-        print("# Regression, set by set\n")
-        print("Made by `python -m benchmarks.regression --data DIR --by-set FILE`.")
-        print("[benchmarks.md](benchmarks.md) has the method. A star marks the held-out sets.")
-        for kind, level in (("random", "90%"), ("gap", "95%"), ("overfit", "90%")):
-            print(f"\n## {kind.capitalize()} splits")
-            base = "constant" if kind == "overfit" else "ensemble"
-            show(f"CRPS over the {base}'s", kind, _relative(results, kind, "crps", base), ".3f")
-            show("NLL", kind, _table(results, kind, "nll"), ".2f")
-            show(f"Rows in the {level} interval (%)", kind, _table(results, kind, level), ".1f")
-            if kind == "random":
-                show("RMSE", kind, _table(results, kind, "rmse"), ".3g")

@@ -25,7 +25,7 @@ from keras_nnip._graph.losses import decide
 from keras_nnip._inference import diagnostics, offsets, ranges, steps
 from keras_nnip._inference.diagnostics import Notes
 from keras_nnip._predictive.fit_centre import CentreSmoothing
-from keras_nnip._screening import copies, labels, leaks, outliers
+from keras_nnip._screening import copies, labels, outliers
 from keras_nnip._tasks import task_of
 
 
@@ -68,7 +68,7 @@ class _Totals(NamedTuple):
 class _Job:
     """One head's part of a calibration: before the pass that sums all the rows, in it, and after."""
 
-    def __init__(self, problem: Problem, workers: Workers, total: leaks.SumOverRows) -> None:
+    def __init__(self, problem: Problem, workers: Workers, total: copies.SumOverRows) -> None:
         """Screens the sample, and chooses both GPs' features from it."""
         self.setup = problem.setup
         self._seen, whole = problem.training.seen, problem.training.is_whole
@@ -81,7 +81,7 @@ class _Job:
         def over_rows(f: Callable[[Rows], np.ndarray]) -> np.ndarray:
             return f(problem.training.rows) if whole else total(lambda rows: f(removal.rows(rows)))
 
-        problem = leaks.without_leaks(copies.with_near_copies_merged(problem), over_rows)
+        problem = copies.without_leaks(copies.with_near_copies_merged(problem), over_rows)
         self._guess, task = ranges.around_network(problem), task_of(problem.setup.likelihood)
         self.problem = ranges.with_stand_ins(problem, self._guess)
         self._features = workers.first(steps.choose_features(self.problem))

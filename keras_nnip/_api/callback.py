@@ -14,8 +14,7 @@ from keras_nnip._data.batches import Batches
 from keras_nnip._data.models import batch_size_for, forget_traces
 from keras_nnip._data.naming import Names
 from keras_nnip._data.passes import rehearse
-from keras_nnip._data.spool import Spool
-from keras_nnip._data.streams import is_generator, is_stream
+from keras_nnip._data.streams import Spool, is_generator, is_stream
 from keras_nnip._data.workers import together
 from keras_nnip._layer.checks import check_count
 from keras_nnip._layer.report import Report

@@ -12,11 +12,10 @@ from numpy.typing import ArrayLike
 from keras_nnip._api.outcomes import Grouping, outcomes
 from keras_nnip._api.weighting import checked_weights, learnt_weights
 from keras_nnip._conformal import fit
-from keras_nnip._conformal.fit import HeldOut, Totals, Values, entries_at
+from keras_nnip._conformal.fit import HeldOut, Strata, Totals, Values, entries_at
 from keras_nnip._conformal.groups import KEY_LIMIT
 from keras_nnip._conformal.guarantees import MOST_GROUPS, in_force
 from keras_nnip._conformal.histogram import Histogram
-from keras_nnip._conformal.strata import Strata
 from keras_nnip._core.rows import row_keys
 from keras_nnip._data.models import by_head, ready_heads
 from keras_nnip._data.new_rows import new_rows

@@ -23,10 +23,9 @@ from keras_nnip._inference.offsets import followed_counts, rest_setup
 from keras_nnip._inference.steps import statistics_of
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._layer.state import Vectors
-from keras_nnip._predictive.absorb import Absorber
-from keras_nnip._predictive.follow import Arrival
-from keras_nnip._predictive.regression import LocationScale
+from keras_nnip._predictive.location_scale import LocationScale
 from keras_nnip._predictive.tails import wild_totals
+from keras_nnip._predictive.update import Absorber, Arrival
 from keras_nnip._screening import contradiction, outliers
 
 _JUDGED_ROWS = 512  # of each few thousand

@@ -19,8 +19,7 @@ from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import Features
 from keras_nnip._gp.sparse import Sums
 from keras_nnip._likelihoods.classifier import Classifier
-from keras_nnip._predictive.ridge import RidgeSearch
-from keras_nnip._predictive.smoothing import Agree, Smoothing
+from keras_nnip._predictive.smoothing import Agree, RidgeSearch, Smoothing
 
 # Under a smaller ridge, the weights grow until float32 cannot hold their sums.
 _LEAST_RIDGE = 3e-3

@@ -5,6 +5,7 @@ histograms, and `blocks` takes their quantiles.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -29,7 +30,6 @@ from keras_nnip._conformal.nonconformity import (
     side_scores,
     spread_scores,
 )
-from keras_nnip._conformal.strata import Strata
 from keras_nnip._conformal.thresholds import FEWEST_RANKS, NoRoomError, Thresholds
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.rows import require_known
@@ -44,6 +44,27 @@ _LEAST_ACCEPTED, _LEAST_SELECTED = 64, 20
 
 # What `measure` found, by name. Each is `[N, ...]`, with an entry for each position of each row.
 Values = dict[str, np.ndarray]
+
+
+class Strata(NamedTuple):
+    keys: np.ndarray  # [MOST_GROUPS], as in `Conformal`
+    sizes: np.ndarray  # [G], the rows of each group
+    groups: np.ndarray | None = None  # [R], each row's group, counted from 1
+    weights: np.ndarray | None = None  # [R]
+    largest: np.ndarray = np.ones(1)  # [1 + G], of all the weights and then of each group's
+    are_unequal: bool = False  # whether the weights differ, apart from those of 0
+    are_learnt: bool = False
+
+    def weight(self, row: np.ndarray, group: np.ndarray | int = 0) -> np.ndarray:
+        """Each row's weight over the largest in `group`, which stands for a new row's weight."""
+        if self.weights is None:
+            return np.ones(len(row))
+        return self.weights[row] / self.largest[group]
+
+    def memberships(self, row: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields the rows' groups and weights, each `[N, 1]`: in group 0, and then their own."""
+        for group in [0 * row] if self.groups is None else [0 * row, self.groups[row]]:
+            yield group[:, None], self.weight(row, group)[:, None]
 
 
 def entries_at(values: Values, index: np.ndarray) -> Values:

@@ -10,18 +10,19 @@ from scipy import special
 
 # The continuity correction: each count is moved towards its expected value by this many rows.
 _CONTINUITY = 0.25
+Size = np.ndarray | float
 
 
-def _pooled(usual: np.ndarray, found: np.ndarray, m: float, n: float) -> np.ndarray:
+def _pooled(usual: np.ndarray, found: np.ndarray, m: Size, n: Size) -> np.ndarray:
     return np.clip((m * usual + n * found) / (m + n), 0, 1)
 
 
-def share_scores(usual: np.ndarray, found: np.ndarray, m: float, n: float) -> np.ndarray:
+def share_scores(usual: np.ndarray, found: np.ndarray, m: Size, n: Size) -> np.ndarray:
     """The signed root of the likelihood ratio of two shares: near `N(0, 1)` for rare ones too."""
     pooled = _pooled(usual, found, m, n)
     excess = n * (found - pooled)
     excess = np.sign(excess) * np.maximum(np.abs(excess) - _CONTINUITY, 0)
-    deviance = 0.0
+    deviance = np.zeros(np.shape(excess))
     for size, change in ((n, excess), (m, -excess)):
         share = np.clip(pooled + change / size, 0, 1)
         deviance += size * (

@@ -17,8 +17,7 @@ from keras_nnip._data.frames import is_text
 from keras_nnip._data.models import KERAS_BATCH, batch_size_for, row_shapes
 from keras_nnip._data.naming import Names, is_plain_list
 from keras_nnip._data.rounds import Rounds, first_rows, rows_in
-from keras_nnip._data.spool import Spool, batch_bytes, batches_to_keep
-from keras_nnip._data.streams import is_generator, is_stream
+from keras_nnip._data.streams import Spool, batch_bytes, batches_to_keep, is_generator, is_stream
 from keras_nnip._graph.preprocessing import as_arrays, preprocess, preprocessor_of
 from keras_nnip._layer.checks import check_count
 from keras_nnip._private import Batch

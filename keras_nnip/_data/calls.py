@@ -12,7 +12,7 @@ from keras_nnip._backend import Function, Native, Nested, backend
 from keras_nnip._data.models import heads_of, row_shapes
 from keras_nnip._graph.reading import Signals
 from keras_nnip._graph.subgraph import model_inputs
-from keras_nnip._layer.plain import PlainCall
+from keras_nnip._layer.scored import PlainCall
 
 # What crosses to TensorFlow: the outputs, and each plain one's signals by (output, head) number.
 _Crossing = tuple[Nested[Native], dict[tuple[int, int], Signals]]

@@ -24,18 +24,15 @@ from keras_nnip._conformal.thresholds import Thresholds
 from keras_nnip._core.layout import MAX_AXES, Blocks, Entry, Layout
 from keras_nnip._core.sample import SAMPLE_SIZE
 from keras_nnip._format.stamp import PROBE_ROWS, PROBE_SIZE, Stamp
-from keras_nnip._gp.categories import Categories
-from keras_nnip._gp.extrapolation import Extrapolation, landmark_count
+from keras_nnip._gp.categories import GROUPS, Categories, OneHot, one_hot_columns
+from keras_nnip._gp.extrapolation import STEPS, Extrapolation, Widening, landmark_count
 from keras_nnip._gp.inducing import Inducing
 from keras_nnip._gp.known_inputs import CELLS, PLACES, KnownInputs
 from keras_nnip._gp.metric import Metric
-from keras_nnip._gp.noise import NoiseShape
-from keras_nnip._gp.one_hot import GROUPS, OneHot, one_hot_columns
-from keras_nnip._gp.other_columns import KEPT, LEVELS, OtherColumns
+from keras_nnip._gp.noise import KEPT, LEVELS, NoiseShape, OtherColumns
 from keras_nnip._gp.posterior import Hyperparameters, Posterior
 from keras_nnip._gp.process import Features, GaussianProcess, Scaling
 from keras_nnip._gp.sparse import Sums
-from keras_nnip._gp.widening import STEPS, Widening
 from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._novelty import fit as novelty
 from keras_nnip._novelty import score
@@ -45,7 +42,7 @@ from keras_nnip._offsets.counts import Counts
 from keras_nnip._offsets.exposure import Exposure
 from keras_nnip._predictive.correlation import RANK, Correlation
 from keras_nnip._predictive.edges import Edges
-from keras_nnip._predictive.regression import LocationScale
+from keras_nnip._predictive.location_scale import LocationScale
 from keras_nnip._predictive.scale_model import COVARIATES, KNOTS, ScaleModel
 from keras_nnip._predictive.smoother import Ramps, Smoother, point_count, ramp_count
 from keras_nnip._predictive.split import Split

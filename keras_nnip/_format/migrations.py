@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from keras_nnip._conformal.thresholds import UNUSED
-from keras_nnip._core.recipe import AdviceRecipe
 from keras_nnip._format.packing import blocks_in, saved_entries
 from keras_nnip._format.released import FORMAT_VERSION, arrays_of
 from keras_nnip._format.stamp import hash_of_bounds, probe_inputs
@@ -85,9 +84,7 @@ def _format_1_notes(old: dict[str, float], setup: Setup) -> Header:
     kept += bool(old["validation_rows"]) * ["nll", "baseline_nll"]
     figures = {name: old[name] for name in kept}
     figures |= {name: int(old[name]) for name in ("rows", "distinct_rows", "validation_rows")}
-    return diagnostics.with_advice(
-        AdviceRecipe(), setup, figures | {"all_copies": bool(old["validation_refused"])}
-    )
+    return diagnostics.with_advice(setup, figures | {"all_copies": bool(old["validation_refused"])})
 
 
 def _to_format_2(arrays: Arrays, header: Header, setup: Setup) -> None:

@@ -1,6 +1,7 @@
-"""Terms that formats 2 and 3 added to a regression's variance. A calibration now leaves them 0.
+"""Variance that grows with the distance from the data.
 
-One grows with the distance from the data. The other takes from `μ_GP - f` the GP's own error.
+`Widening` is what the error bars gain between clusters of rows. `Extrapolation` has the terms that
+formats 2 and 3 added to the first GP's variance, which a calibration now leaves at 0.
 """
 
 from typing import NamedTuple
@@ -13,7 +14,20 @@ from keras_nnip._core.distances import squared_distance_matrix
 from keras_nnip._core.graphs import if_any
 from keras_nnip._core.layout import Layout
 from keras_nnip._core.rows import Rows
-from keras_nnip._gp.widening import Widening
+
+STEPS = 3
+
+
+class Widening(NamedTuple):
+    """A further sd, piecewise linear in the distance to the nearest point. Zeros give 0."""
+
+    knots: tf.Tensor  # [STEPS + 1], ascending
+    rises: tf.Tensor  # [STEPS, K], from each to the next
+
+    def __call__(self, nearest: tf.Tensor) -> tf.Tensor:
+        widths = tf.maximum(self.knots[1:] - self.knots[:-1], 1e-9)
+        ramps = tf.clip_by_value((nearest - self.knots[:-1]) / widths, 0, 1)
+        return tf.reduce_sum(ramps[..., None] * self.rises, 1)
 
 
 def landmark_count(layout: Layout) -> int:

@@ -16,8 +16,7 @@ from keras_nnip._gp.metric import Metric, fit_metric
 from keras_nnip._gp.posterior import maximise_evidence
 from keras_nnip._gp.problem import Network, Problem
 from keras_nnip._gp.process import Features
-from keras_nnip._gp.solver import Solver
-from keras_nnip._gp.sparse import SparseGP, Sums
+from keras_nnip._gp.sparse import Solver, SparseGP, Sums
 
 
 def _unscaled(problem: Problem, variables: inducing.Inducing) -> Features:

@@ -18,8 +18,7 @@ from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.linalg import squared_norm, whitener
 from keras_nnip._core.recipe import RECIPE
 from keras_nnip._gp.inducing import POINT_JITTER
-from keras_nnip._gp.solver import Solver
-from keras_nnip._gp.sparse import Sums
+from keras_nnip._gp.sparse import Solver, Sums
 
 # The least variance of a standardised target: float32 resolves no less.
 MIN_VARIANCE = 1e-12

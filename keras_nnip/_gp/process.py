@@ -7,15 +7,13 @@ import tensorflow as tf
 from keras_nnip._core.arithmetic import Arithmetic
 from keras_nnip._core.linalg import squared_norm
 from keras_nnip._core.rows import Query, Rows
-from keras_nnip._gp.categories import Categories
+from keras_nnip._gp.categories import Categories, OneHot
 from keras_nnip._gp.extrapolation import Extrapolation
 from keras_nnip._gp.inducing import Inducing
 from keras_nnip._gp.kernels import KernelFamily
 from keras_nnip._gp.known_inputs import KnownInputs
 from keras_nnip._gp.metric import Metric
-from keras_nnip._gp.noise import NoiseShape
-from keras_nnip._gp.one_hot import OneHot
-from keras_nnip._gp.other_columns import OtherColumns
+from keras_nnip._gp.noise import NoiseShape, OtherColumns
 from keras_nnip._gp.posterior import (
     Coordinates,
     Hyperparameters,
@@ -25,8 +23,7 @@ from keras_nnip._gp.posterior import (
     shared_ridge,
     unexplained,
 )
-from keras_nnip._gp.solver import left_out
-from keras_nnip._gp.sparse import SparseGP, Sums
+from keras_nnip._gp.sparse import SparseGP, Sums, left_out
 
 
 class Features(NamedTuple):

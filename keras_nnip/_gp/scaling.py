@@ -11,13 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.linalg import cast, squared_norm, with_columns
-from keras_nnip._core.pull import robustly_weighted
 from keras_nnip._core.recipe import RECIPE
+from keras_nnip._core.robust import robustly_weighted
 from keras_nnip._core.rows import Rows, weighted_mean
 from keras_nnip._core.types import Array
 from keras_nnip._gp.known_inputs import KnownInputs
-from keras_nnip._gp.noise import fit_noise_shape
-from keras_nnip._gp.other_columns import OtherColumns
+from keras_nnip._gp.noise import OtherColumns, fit_noise_shape
 from keras_nnip._gp.posterior import (
     MIN_VARIANCE,
     Coordinates,
@@ -29,8 +28,7 @@ from keras_nnip._gp.posterior import (
 )
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess
-from keras_nnip._gp.solver import Solver, left_out
-from keras_nnip._gp.sparse import Sums
+from keras_nnip._gp.sparse import Solver, Sums, left_out
 
 
 def _trust(problem: Problem, statistics: Sums) -> float:

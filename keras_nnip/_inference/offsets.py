@@ -16,9 +16,9 @@ from keras_nnip._likelihoods.johnson_su import mean_less_median
 from keras_nnip._offsets.counts import Counts, CountTerms, fit_counts
 from keras_nnip._offsets.exposure import Exposure
 from keras_nnip._predictive.answers import Answers
-from keras_nnip._predictive.follow import Arrival, firmness
-from keras_nnip._predictive.regression import Terms
+from keras_nnip._predictive.location_scale import Terms
 from keras_nnip._predictive.scoring import validation_figures, with_wild_coverage
+from keras_nnip._predictive.update import Arrival, firmness
 from keras_nnip._tasks import task_of
 from keras_nnip._tasks.protocol import Answered
 

@@ -17,14 +17,14 @@ from scipy import stats
 
 from keras_nnip._core.layout import Blocks
 from keras_nnip._core.linalg import cast
-from keras_nnip._core.rows import Rows
 from keras_nnip._core.recipe import RECIPE
+from keras_nnip._core.rows import Rows
 from keras_nnip._core.types import Array
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features
 from keras_nnip._likelihoods.johnson_su import Warped
 from keras_nnip._predictive.fit_centre import CentreSmoothing, restacked
-from keras_nnip._predictive.regression import latent
+from keras_nnip._predictive.location_scale import latent
 from keras_nnip._predictive.scoring import drawn
 from keras_nnip._predictive.smoothing import Agree
 from keras_nnip._tasks.regression import Regression

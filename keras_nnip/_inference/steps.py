@@ -9,12 +9,11 @@ import tensorflow as tf
 
 from keras_nnip._core.graphs import quickly
 from keras_nnip._core.layout import Blocks
-from keras_nnip._core.rows import Rows
 from keras_nnip._core.recipe import RECIPE
+from keras_nnip._core.rows import Rows
 from keras_nnip._core.sample import Sample
-from keras_nnip._gp.categories import fit_categories
+from keras_nnip._gp.categories import OneHot, fit_categories
 from keras_nnip._gp.features import full_features, unit_features
-from keras_nnip._gp.one_hot import OneHot
 from keras_nnip._gp.problem import Network, Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess
 from keras_nnip._gp.scaling import unfitted
@@ -22,8 +21,8 @@ from keras_nnip._gp.sparse import Sums
 from keras_nnip._novelty import fit as novelty
 from keras_nnip._novelty import reference
 from keras_nnip._predictive.correlation import fit_correlation
-from keras_nnip._predictive.follow import Arrival, followed
 from keras_nnip._predictive.smoothing import Smoothing
+from keras_nnip._predictive.update import Arrival, followed
 from keras_nnip._sketch import columns
 from keras_nnip._tasks import task_of
 

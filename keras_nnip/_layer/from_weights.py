@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from keras_nnip import _private
 from keras_nnip._conformal import guarantees
-from keras_nnip._core.recipe import Recipe
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._inference import diagnostics, steps
 from keras_nnip._layer.state import Vectors, commit
@@ -22,11 +21,11 @@ def calibration(
 ) -> tuple[Vectors, list[str]]:
     """The state and the warnings of a calibration with no data, for `commit`."""
     freshness.traces.clear()
-    state, recipe = freshness.state, Recipe()
+    state = freshness.state
     with _private.uncast_weights():
         network = freshness.view.within(model, setup)._replace(unchecked_parameters=0)
-        sample = steps.stand_in_sample(network, recipe.prior.stand_in_rows, setup.layout.inputs)
-        problem = Problem(setup, recipe, network, sample)
+        sample = steps.stand_in_sample(network, setup.layout.inputs)
+        problem = Problem(setup, network, sample)
         blocks = steps.fit_from_weights(problem)
         notes = diagnostics.summarise(problem, blocks)
         ended = guarantees.ending(state.blocks(), "calibrate") if state.setup else []

@@ -25,7 +25,7 @@ from keras_nnip._layer.checks import check_count, require_keras3
 from keras_nnip._layer.choices import Bound, Choices
 from keras_nnip._layer.distribution import PredictiveNormal
 from keras_nnip._layer.evaluation import Evaluation
-from keras_nnip._layer.plain import PlainCall
+from keras_nnip._layer.scored import PlainCall
 from keras_nnip._layer.state import State, commit, from_file, sizes
 from keras_nnip._layer.status import Freshness, Status, require_ready
 from keras_nnip._private import Phase

@@ -1,7 +1,6 @@
 """The observation models: a module for each kind of target, and their distributions."""
 
-from keras_nnip._likelihoods.bernoulli import Bernoulli
-from keras_nnip._likelihoods.categorical import Categorical
+from keras_nnip._likelihoods.classifier import Bernoulli, Categorical
 from keras_nnip._likelihoods.gaussian import Gaussian
 from keras_nnip._likelihoods.poisson import Poisson
 from keras_nnip._likelihoods.protocol import Likelihood

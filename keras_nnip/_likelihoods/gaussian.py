@@ -4,8 +4,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.rounding import outer_bounds
-from keras_nnip._likelihoods.johnson_su import Warped
 from keras_nnip._core.types import Distribution
+from keras_nnip._likelihoods.johnson_su import Warped
 from keras_nnip._likelihoods.protocol import Bounds, Likelihood
 
 

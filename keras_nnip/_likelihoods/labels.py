@@ -12,9 +12,9 @@ class _TakesLabels(TakesArrayIndices):
     """TFP would convert an array to its own integer dtype, and so cut soft labels down to 0."""
 
     def log_prob(self, value: ArrayLike, name: str = "log_prob", **kwargs: object) -> tf.Tensor:
-        value = tf.convert_to_tensor(value)
-        value = value if value.dtype.is_floating else tf.cast(value, tf.int32)
-        return super().log_prob(value, name, **kwargs)  # type: ignore[misc]
+        labels = tf.convert_to_tensor(value)
+        labels = labels if labels.dtype.is_floating else tf.cast(labels, tf.int32)
+        return super().log_prob(labels, name, **kwargs)  # type: ignore[misc]
 
     def prob(self, value: ArrayLike, name: str = "prob", **kwargs: object) -> tf.Tensor:
         return tf.exp(self.log_prob(value, name, **kwargs))

@@ -3,9 +3,9 @@
 import numpy as np
 import tensorflow as tf
 
+from keras_nnip._core.types import Distribution
 from keras_nnip._likelihoods.gaussian import Gaussian
 from keras_nnip._likelihoods.johnson_su import WarpedCount
-from keras_nnip._core.types import Distribution
 from keras_nnip._likelihoods.protocol import Bounds
 
 

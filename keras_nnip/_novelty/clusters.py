@@ -16,8 +16,7 @@ from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.inducing import at_points
 from keras_nnip._gp.kernels import PLAIN_MATERN, matern32
-from keras_nnip._gp.solver import Solver
-from keras_nnip._gp.sparse import SparseGP, Sums
+from keras_nnip._gp.sparse import Solver, SparseGP, Sums
 
 # Added to `1 - cos`. It keeps rounding errors and the gradient small on top of a centre.
 _FLOOR = 1e-4

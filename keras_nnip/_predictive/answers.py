@@ -11,7 +11,7 @@ from keras_nnip._core.types import Distribution
 from keras_nnip._gp.problem import Setup
 from keras_nnip._gp.process import GaussianProcess, Moments
 from keras_nnip._likelihoods.johnson_su import Warped, latent_variance, mean_less_median
-from keras_nnip._predictive.regression import LocationScale, Terms, latent, normal_parameters
+from keras_nnip._predictive.location_scale import LocationScale, Terms, latent, normal_parameters
 from keras_nnip._predictive.split import Spread
 
 
@@ -40,7 +40,7 @@ class Answers:
             loc, scale = normal_parameters(rows, self.gp, self._counts)
             shape = {"loc": loc, "scale": scale, "tail": zeros, "skew": zeros}
         else:
-            rows = block.believed(rows, self.gp, self._counts)
+            rows = rows._replace(mean=block.believed_mean(rows.mean, self.gp, self._counts))
             mean = latent(rows.mean, self._counts)
             self.terms = terms or block.terms(process.features.embed(rows.inputs), mean)
             shape, self.near_share = block.shape(self.terms, rows, self.gp, self._counts)

@@ -15,8 +15,8 @@ from scipy import sparse, special
 from keras_nnip._core.distances import distances, nearest_rows, usual_distances
 from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.repeats import codes
-from keras_nnip._gp.solver import left_out, left_out_together
-from keras_nnip._gp.widening import STEPS, Widening
+from keras_nnip._gp.extrapolation import STEPS, Widening
+from keras_nnip._gp.sparse import left_out, left_out_together
 from keras_nnip._predictive.fit_centre import CentreSmoothing
 
 

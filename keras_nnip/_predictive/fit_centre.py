@@ -14,10 +14,9 @@ from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import Features
 from keras_nnip._gp.sparse import Sums
 from keras_nnip._likelihoods.johnson_su import root_to_count
-from keras_nnip._predictive.regression import LocationScale, Terms, latent
-from keras_nnip._predictive.ridge import Means, RidgeSearch
+from keras_nnip._predictive.location_scale import LocationScale, Terms, latent
 from keras_nnip._predictive.smoother import Smoother, ramp_count
-from keras_nnip._predictive.smoothing import Agree, Smoothing
+from keras_nnip._predictive.smoothing import Agree, Means, RidgeSearch, Smoothing
 
 _LEAST_ERROR = 1e-6
 

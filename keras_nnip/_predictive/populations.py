@@ -5,16 +5,16 @@ import tensorflow as tf
 
 from keras_nnip._core import two_sample
 from keras_nnip._core.linalg import cast
-from keras_nnip._core.pull import robust_weights
 from keras_nnip._core.recipe import RECIPE, rows_to_fit
+from keras_nnip._core.robust import robust_weights
 from keras_nnip._core.rows import Rows, average
-from keras_nnip._gp.ids import category_sizes, with_new_categories
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import GaussianProcess, Moments
 from keras_nnip._predictive.answers import Answers
 from keras_nnip._predictive.fit_centre import Centre, restacked
 from keras_nnip._predictive.fit_scale import fit_scale, flat_model, knots_for
-from keras_nnip._predictive.regression import LocationScale, Terms, latent
+from keras_nnip._predictive.ids import category_sizes, with_new_categories
+from keras_nnip._predictive.location_scale import LocationScale, Terms, latent
 from keras_nnip._predictive.scale_model import ScaleModel
 from keras_nnip._predictive.table import POPULATIONS, Errors, errors_of, population_of
 
@@ -93,7 +93,7 @@ class ScaleFit:
     def _errors(self, block: LocationScale, rows: Rows) -> tuple[Errors, Terms]:
         """The table of rows that the smoother has not seen, and their terms."""
         moments = self._moments(rows)
-        mean = block.believed(rows, moments, self._counts).mean
+        mean = block.believed_mean(rows.mean, moments, self._counts)
         terms = block.terms(self._embedded(rows), latent(mean, self._counts))
         return errors_of(self._problem.setup, block, rows, moments, terms), terms
 

@@ -12,7 +12,7 @@ from keras_nnip._core.rounding import is_on
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.problem import Setup
 from keras_nnip._gp.process import Moments
-from keras_nnip._predictive.regression import LocationScale, Terms, latent, normal_parameters
+from keras_nnip._predictive.location_scale import LocationScale, Terms, latent, normal_parameters
 
 # The fields of `LocationScale` for ordinary rows, for known inputs, and for new categories.
 POPULATIONS = ("scale_model", "repeated", "new_ids")

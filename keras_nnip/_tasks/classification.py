@@ -6,8 +6,8 @@ from keras_nnip._classes.fit import fit_logits, fit_process
 from keras_nnip._classes.smoothing import ClassSmoothing
 from keras_nnip._conformal.estimates import Estimates
 from keras_nnip._core.layout import Blocks
-from keras_nnip._core.rows import Query, Rows
 from keras_nnip._core.recipe import RECIPE
+from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._gp.process import Features, GaussianProcess, Moments
 from keras_nnip._likelihoods.classifier import Classifier

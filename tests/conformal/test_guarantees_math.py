@@ -14,7 +14,6 @@ from keras_nnip._conformal.groups import group_keys
 from keras_nnip._conformal.histogram import Histogram
 from keras_nnip._conformal.learn_then_test import thresholds
 from keras_nnip._conformal.thresholds import Thresholds, count_below, rows_needed
-from keras_nnip._core.recipe import CorrelationRecipe
 from keras_nnip._likelihoods.classifier import odds_against
 from keras_nnip._predictive.correlation import loadings_of
 
@@ -148,7 +147,7 @@ def test_accept_is_the_binomial_test_and_survives_an_early_mistake():
 def test_the_low_rank_correlation_gives_the_variance_of_a_sum(outputs, rows, tolerance):
     errors = np.random.default_rng(0).normal(size=(rows, outputs)).cumsum(1)
     errors /= np.sqrt(np.mean(errors**2, 0))
-    loadings = loadings_of(CorrelationRecipe(), errors, np.ones((rows, 1)))
+    loadings = loadings_of(errors, np.ones((rows, 1)))
     own = 1 - np.sum(loadings**2, 1)
     assert own.min() > 0 and loadings.shape[1] <= 32
     correlation = loadings @ loadings.T + np.diag(own)

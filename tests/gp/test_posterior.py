@@ -9,14 +9,12 @@ import tensorflow_probability as tfp
 from scipy import spatial, stats
 
 from keras_nnip import calibrate, joint, kernels, report, update
-from keras_nnip._core.recipe import PriorRecipe
 from keras_nnip._core.repeats import Repeats
 from keras_nnip._gp import inducing
 from keras_nnip._gp.inducing import pivot_rows
 from keras_nnip._gp.kernels import PLAIN_MATERN
 from keras_nnip._gp.posterior import condition, maximise_evidence, points_solver
-from keras_nnip._gp.solver import Solver, left_out, left_out_together
-from keras_nnip._gp.sparse import SparseGP, Sums
+from keras_nnip._gp.sparse import Solver, SparseGP, Sums, left_out, left_out_together
 from keras_nnip._predictive.smoother import Smoother
 from tests import support
 
@@ -184,14 +182,14 @@ def test_units_get_the_optimal_s():
 def test_the_evidence_peaks_where_scipys_density_does():
     x, y = _data(300)
     variables = inducing.at_points(FAMILY, 1.0, x[:40])
-    ((signal,), (ridge,)), _ = maximise_evidence(PriorRecipe(), *_statistics(variables, x, y))
+    ((signal,), (ridge,)), _ = maximise_evidence(*_statistics(variables, x, y))
     features = SparseGP(FAMILY, variables).design(x).numpy()
 
     def density(signal, noise):
         covariance = float(signal) * features @ features.T + float(noise) * np.eye(300)
         return stats.multivariate_normal(cov=covariance).logpdf(y[:, 0])
 
-    assert min(PriorRecipe().ridges) < ridge < max(PriorRecipe().ridges)
+    assert 1e-4 < ridge < 1e4
     for a, b in [(2, 1), (0.5, 1), (1, 1.15), (1, 0.85)]:
         assert density(signal, signal * ridge) > density(a * signal, b * signal * ridge)
 
@@ -202,7 +200,7 @@ def test_points_are_the_greedy_pivots():
     for _ in range(12):
         expected.append(pivot := np.argmax(np.diag(residual)))
         residual -= np.outer(residual[pivot], residual[pivot]) / residual[pivot, pivot]
-    np.testing.assert_array_equal(pivot_rows(PriorRecipe(), FAMILY, x, 12), expected)
+    np.testing.assert_array_equal(pivot_rows(FAMILY, x, 12), expected)
 
 
 @pytest.mark.parametrize("method", ["full", "units"])

@@ -12,7 +12,6 @@ from scipy import stats
 
 from keras_nnip import attach, audit, calibrate, conformalize, predict
 from keras_nnip._core import two_sample
-from keras_nnip._core.recipe import CopyRecipe
 from keras_nnip._core.rows import Rows
 from keras_nnip._core.sample import Sample
 from keras_nnip._monitoring.column_tests import Counts, compare
@@ -25,7 +24,7 @@ def _sketch(values, weight=None):
     weight = np.ones(len(values)) if weight is None else weight
     keys = tf.bitcast(tf.fingerprint(values), tf.int64)
     rows = Rows(*map(tf.constant, [*4 * [values], weight[:, None]]), keys)
-    return Sketch.of(*_arrays(CopyRecipe(), Sample.of(rows)), 32)
+    return Sketch.of(*_arrays(Sample.of(rows)), 32)
 
 
 def _p_values(sketch, values):

@@ -8,7 +8,6 @@ from keras import layers
 from matplotlib.figure import Figure
 
 from keras_nnip import attach, audit, calibrate, explain, plots
-from keras_nnip._core.recipe import DriftRecipe
 from keras_nnip._sketch.pca import PCA
 from tests import released, support
 from tests.monitoring import monitored
@@ -26,7 +25,7 @@ def _assert_shares(shares, x):
 def test_surprise_is_the_squared_residual_of_a_regression_on_the_other_columns():
     rng = np.random.default_rng(0)
     rows = rng.normal(size=(300, 40)) @ rng.normal(size=(40, 40))
-    usual = PCA.of(DriftRecipe(), rows, 0)
+    usual = PCA.of(rows, 0)
     *along, rest = usual.variances
     covariance = usual.axes * (np.array(along) - rest) @ usual.axes.T + rest * np.eye(40)
     z, slopes = (

@@ -81,7 +81,7 @@ def _reports(model):
 def as_released(version, monkeypatch):
     """Up to format 3, `update` kept far rows as points. With those, its answers are the same."""
     if version < 4:
-        for module in (blends, absorb):
+        for module in (blends, updating):
             monkeypatch.setattr(module, "blends", lambda rows, at, chosen, *_: at[chosen])
         monkeypatch.setattr(clusters, "BLENDED_ROWS", 0)
 

@@ -21,9 +21,8 @@ from keras_nnip import (
     report,
     update,
 )
-from keras_nnip._core.recipe import WildRecipe
 from keras_nnip._core.rows import Rows
-from keras_nnip._data.spool import Spool
+from keras_nnip._data.streams import Spool
 from keras_nnip._screening.outliers import Limits
 from tests import support
 
@@ -118,7 +117,7 @@ def test_heavy_tails_and_many_zeros_are_not_wild(seed):
         tails, rng.standard_t(2, 2000), rare, rare * (500 + 100 * tails), rng.poisson(0.2, 2000)
     ]
     rows = Rows(columns, None, 0 * columns + columns.mean(0), columns, None, None)
-    assert not any(map(np.any, Limits.of(WildRecipe(), rows, 0, True).wild(rows)))
+    assert not any(map(np.any, Limits.of(rows, 0, True).wild(rows)))
 
 
 @pytest.mark.parametrize("kind", ["repeat", "generator"])

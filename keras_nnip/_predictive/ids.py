@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from keras_nnip._core.rows import Rows
 from keras_nnip._core.recipe import RECIPE
+from keras_nnip._core.rows import Rows
 from keras_nnip._gp.categories import Categories, Slot
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import Features

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_nnip._core.graphs import if_any
-from keras_nnip._core.rows import AnyRows, Query, Rows
+from keras_nnip._core.rows import Query, Rows
+from keras_nnip._gp.extrapolation import Widening
 from keras_nnip._gp.posterior import MIN_VARIANCE
 from keras_nnip._gp.process import Moments
-from keras_nnip._gp.widening import Widening
 from keras_nnip._likelihoods.johnson_su import count_to_root, latent_variance
 from keras_nnip._predictive.edges import Edges
 from keras_nnip._predictive.scale_model import ScaleModel, Shape
@@ -97,14 +97,14 @@ class LocationScale(NamedTuple):
         terms = self.smoother.rounding() * self.weights[:, : len(self.target_sd)]
         return self.target_sd * tf.norm(terms, axis=0)
 
-    def believed(self, rows: AnyRows, moments: Moments, counts: bool) -> AnyRows:
-        """The rows, with the targets' mean in place of an absurd prediction for a new category.
+    def believed_mean(self, mean: tf.Tensor, moments: Moments, counts: bool) -> tf.Tensor:
+        """The network's prediction, or the targets' mean where that is absurd for a new category.
 
         Keras' `Normalization` divides a column that was never set by 1e-7.
         """
-        absurd = tf.abs(self.standardise(latent(rows.mean, counts))) > _ABSURD_SDS
+        absurd = tf.abs(self.standardise(latent(mean, counts))) > _ABSURD_SDS
         usual = tf.square(self.target_mean) if counts else self.target_mean
-        return rows._replace(mean=tf.where(absurd & (moments.unknown > 0), usual, rows.mean))
+        return tf.where(absurd & (moments.unknown > 0), usual, mean)
 
     def terms(self, embedded: tf.Tensor, mean: tf.Tensor) -> Terms:
         """Runs the smoother at some rows, where the network predicts `mean`."""
@@ -140,7 +140,7 @@ class LocationScale(NamedTuple):
     def _by_population(
         self, terms: Terms, covariates: tf.Tensor, moments: Moments, is_new: tf.Tensor
     ) -> tuple[Shape, Shape]:
-        """Each row's shape under its own population's model: if its category were known, and as is."""
+        """Each row's shape by its population's model: were its category known, and as it is."""
 
         def with_own(shape: Shape, model: ScaleModel, member: tf.Tensor) -> Shape:
             def chosen() -> Shape:
@@ -156,7 +156,7 @@ class LocationScale(NamedTuple):
         return known, with_own(known, self.new_ids, is_new)
 
     def _remote_variance(self, terms: Terms, sd: tf.Tensor, gp: Moments) -> tf.Tensor:
-        """The standardised variance where the first GP is unsure: in gaps, and at new categories."""
+        """The standardised variance where the first GP is unsure: in gaps and new categories."""
         # This turns a part of the GP's variance into standardised units, also for counts.
         standard = tf.square(sd * self._inverse_sd) / (gp.variance + _TINY)
         remote = standard * gp.excess * tf.square(self.far[1])
