@@ -66,7 +66,7 @@ class _Totals(NamedTuple):
 
 
 class _Job:
-    """One head's part of a calibration: before the pass that sums all the rows, in it, and after."""
+    """One head's part of a calibration: before, in and after the pass that sums all the rows."""
 
     def __init__(self, problem: Problem, workers: Workers, total: copies.SumOverRows) -> None:
         """Screens the sample, and chooses both GPs' features from it."""

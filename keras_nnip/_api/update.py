@@ -167,10 +167,9 @@ def update(
             setup = rest_setup(head._setup())
             rows = ranges.filled(rows, ranges.from_fit(setup, old[head]))
             new[head].add(rows)
-            jumps = wild_totals(jumps, setup.likelihood.counts) + np.zeros(
-                (2, 2, setup.layout.variances)
-            )
-            return statistics_of(setup, process.features, rows), judged, jumps, missing
+            tails = np.zeros((2, 2, setup.layout.variances))
+            tails += wild_totals(jumps, setup.likelihood.counts)
+            return statistics_of(setup, process.features, rows), judged, tails, missing
 
         totals, results = passes.sums(reader, batches, workers, summand), {}
         more = "If they show a real change, calibrate again, or call `track`."

@@ -137,7 +137,7 @@ AnyRows = TypeVar("AnyRows", Query, Rows)
 
 
 def each_column(function: Callable[..., tf.Tensor], *rows: AnyRows) -> AnyRows:
-    """Applies `function` to the rows' inputs, then to their units, and so on. None stays None."""
+    """Applies `function` to the rows' inputs, then to their units, and so on. None stays."""
     kinds = zip(*rows, strict=True)
     return type(rows[0])(*(None if kind[0] is None else function(*kind) for kind in kinds))
 
@@ -148,7 +148,7 @@ def without_offsets(rows: AnyRows) -> AnyRows:
 
 
 def require_known(known: np.ndarray, among: str, least: int = 1) -> None:
-    """Raises unless each output has enough exact targets. `among` names the rows that were counted."""
+    """Raises unless each output has enough exact targets. `among` names the rows counted."""
     for output in np.flatnonzero(known < max(least, 1))[:1]:
         count = f"only {known[output]} known targets" if known[output] else "no known target"
         raise ValueError(

@@ -127,7 +127,7 @@ class OneHot(NamedTuple):
     def of(
         cls, inputs: np.ndarray, ids: int, output: Callable[[tf.Tensor], tf.Tensor]
     ) -> "OneHot | None":
-        """Finds the groups, and how much each matters to the network's `output`. None if no group."""
+        """Finds the groups, if any, and how much each matters to the network's `output`."""
         low, high = inputs.min(0), inputs.max(0)
         two_valued = np.all((inputs == low) | (inputs == high), 0) & (np.arange(len(low)) >= ids)
         is_set = (inputs > low) & two_valued

@@ -36,7 +36,7 @@ def _target_moments(rows: Rows) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def _gradients(network: Network, rows: Rows, output_scale: tf.Tensor) -> list[tf.Tensor]:
-    """Each row's gradient of a randomly signed sum of the outputs, and of such a sum of the units."""
+    """Each row's gradient of a randomly signed sum of the outputs, and of one of the units."""
     most = RECIPE.rows.judged
     inputs, keys = rows.inputs[:most], rows.key[:most]
     with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:

@@ -38,7 +38,7 @@ class KnownInputs(NamedTuple):
         return empty.of_only(inputs)
 
     def of_only(self, inputs: np.ndarray) -> "KnownInputs":
-        """The table of just these different `inputs`. Those that find their cell full are left out."""
+        """The table of these different `inputs`. Those that find their cell full are left out."""
         checks, taken = np.zeros((CELLS, PLACES)), np.zeros(CELLS, int)
         for place, check in (inputs - np.asarray(self.centre)) @ np.asarray(self.directions):
             # Rounding may take a row over a cell's edge.
@@ -49,7 +49,7 @@ class KnownInputs(NamedTuple):
         return self._replace(checks=tf.constant(checks))
 
     def for_files(self, inputs: np.ndarray) -> "KnownInputs":
-        """Drops the rare `inputs` if a search could find them from their hashes. They count as new."""
+        """Drops the rare `inputs` if a search could undo their hashes. They then count as new."""
         values = 1 + np.count_nonzero(np.diff(np.sort(inputs, 0), axis=0), 0)
         if np.where(values > _FEW_VALUES, _BITS_OF_A_NUMBER, np.log2(values)).sum() >= _SAFE_BITS:
             return self

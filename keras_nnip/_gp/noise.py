@@ -140,7 +140,7 @@ class OtherColumns(NamedTuple):
     @classmethod
     @on_cpu
     def of(cls, rows: Rows, squares: tf.Tensor, weight: tf.Tensor) -> "OtherColumns":
-        """Fits it to the training rows' squared errors. Its exponential has a mean of 1 on those."""
+        """Fits it to the training rows' squared errors, where its exponential has a mean of 1."""
         others, mean, errors = (
             np.asarray(v)[-RECIPE.rows.judged :] for v in (rows.others, rows.mean, squares)
         )

@@ -47,7 +47,7 @@ def _least_ridge(problem: Problem, features: Features) -> float:
 def best_factor(
     squares: Array, scaled: Array, fixed: Array, weight: Array, prior_rows: np.ndarray | float
 ) -> np.ndarray:
-    """The `s` `[K]` under which a Normal of variance `s scaled + fixed` best explains the `squares`.
+    """The `s` `[K]` under which a Normal of variance `s scaled + fixed` best fits the `squares`.
 
     `prior_rows` made-up rows say that it is 1. It iterates on the likelihood's fixed point.
     """

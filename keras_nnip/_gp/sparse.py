@@ -88,7 +88,7 @@ class SparseGP(NamedTuple):
         return self.family.operator(length, x, points).to_dense()
 
     def for_many_rows(self) -> "SparseGP":
-        """The same GP, set to whiten its sums and not each row if that is safe. It halves the work."""
+        """The same GP, set to whiten its sums and not each row if that is safe. It is quicker."""
         trace = tf.reduce_sum(tf.square(self.inducing.whitening))
         return self._replace(whitens_last=bool(trace < _WELL_CONDITIONED))
 

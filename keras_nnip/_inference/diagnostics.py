@@ -133,7 +133,7 @@ def _warnings(setup: Setup, figures: Notes) -> list[str]:
     # The other methods count the last two layers too, whose fit the leverage partly corrects.
     safe = rows / (RECIPE.rows.per_parameter if full else 1)
     unchecked = figures.get("unchecked_parameters", 0)
-    checked = figures.get("fewest_validation_targets", validation_rows)
+    checked = figures.get("fewest_validation_targets", int(validation_rows))
     if unchecked > safe > 0 and checked < RECIPE.rows.fair:
         found += [
             f"The error bars may be too narrow: {int(unchecked):,} weights "

@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -100,7 +100,7 @@ def statistics_of(setup: Setup, features: Features, rows: Rows) -> Sums:
     return quickly(Features.statistics, features, setup.likelihood.regressed(rows), setup.family)
 
 
-def _made(step: Step, found: object) -> dict[str, object]:
+def _made(step: Step, found: object) -> Blocks:
     return found if isinstance(found, dict) else {step.block: found}
 
 
@@ -111,7 +111,7 @@ def fit(
     smoothing: Smoothing | None,
     sums: list[Sums] | None,
 ) -> Blocks:
-    """Runs the `STEPS`, and returns all that they made. `sums` are the smoother's, if it has any."""
+    """Runs the `STEPS`, and returns all that they made. `sums` are the smoother's, if any."""
     blocks: dict[str, object] = {"features": features, "statistics": statistics}
     blocks |= {"smoothing": smoothing, "smoothed": smoothing and smoothing.fit(sums)}
     for step in STEPS:
@@ -120,10 +120,10 @@ def fit(
     return blocks
 
 
-def update(setup: Setup, blocks: Blocks, added: Sums, arrival: Arrival) -> dict[str, object]:
+def update(setup: Setup, blocks: Blocks, added: Sums, arrival: Arrival) -> dict[str, Any]:
     """Runs the steps' updates, and returns all that they made. `added` sums the new rows."""
     sample = arrival.sample
-    new: dict[str, object] = {"statistics": blocks["statistics"].plus(added)}
+    new = {"statistics": blocks["statistics"].plus(added)}
     now = ChainMap(new, {"old": blocks, "arrival": arrival}, blocks)  # type: ignore[arg-type]
     for step in STEPS:
         if step.update and (block := step.update(setup, now, sample.rows)) is not None:

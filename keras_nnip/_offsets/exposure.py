@@ -37,7 +37,7 @@ class Exposure(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows, known_noise: bool, rectified: bool) -> "Exposure":
-        """Fits the power by maximum likelihood. If the rows cannot tell, it is a count's: a half."""
+        """Fits the power by maximum likelihood. If the rows cannot tell, it is a count's ½."""
         size, squares = np.abs(rows.query.factor), np.square(rows.closest(rows.mean) - rows.mean)
         known = rows.relative_weight() * rows.exact
         weight = known * ~_idle(rows, rectified)

@@ -45,7 +45,7 @@ class Edges(NamedTuple):
         return cls(np.where(found, ends, found[::-1] * ends[::-1]), found * shares, 0 * ends)
 
     def following(self, target: np.ndarray, new: float, old: float) -> "Edges":
-        """Drops the edges that too many rows have passed. `target` is a sample of the `new` rows."""
+        """Drops the edges that too many rows have passed. `target` samples the `new` rows."""
         values, shares, target = np.asarray(self.values), np.asarray(self.shares), target[:, None]
         on_edge = is_on(target, values)
         past = (np.c_[[-1, 1]] * (target - values) > 0) & ~on_edge
@@ -62,7 +62,7 @@ class Edges(NamedTuple):
         return np.where(np.asarray(self.shares) > 0, self.values, bounds)
 
     def arguments(self, dist: Warped, knees: tf.Tensor) -> dict[str, tf.Tensor]:
-        """The arguments that give `dist` these edges. A gap ends at a tail's knee, if it has one."""
+        """The arguments that give `dist` these edges. A gap ends at its tail's knee, if any."""
         (lower, upper), present = tf.unstack(self.values), tf.sign(self.shares)
         ends = tf.where(knees > 0, tf.minimum(knees, _GAP_SCORE), _GAP_SCORE)
         gaps = lower - dist._latent(-ends[0]), dist._latent(ends[1]) - upper

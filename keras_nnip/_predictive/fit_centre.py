@@ -111,18 +111,14 @@ class CentreSmoothing(Smoothing[Centre]):
         """Means of one `kind` of `targets`. An output that is seldom known has its own search."""
         power, first = 2 if kind == 2 else self._power, kind * targets.shape[1]
 
-        def fit(
-            search: RidgeSearch,
-            cross: tf.Tensor | None,
-            rows: np.ndarray | slice,
-            outputs: np.ndarray,
-        ) -> Means:
+        def fit(search: RidgeSearch, cross: tf.Tensor | None, outputs: np.ndarray) -> Means:
             cross = None if cross is None else tf.gather(cross, first + outputs, axis=1)
-            return search.fit(targets[rows][:, outputs], cross, power)
+            own = targets if search.among is None else targets[search.among]
+            return search.fit(own[:, outputs], cross, power)
 
-        means = shared or fit(*searches[0], slice(None), np.arange(targets.shape[1]))
+        means = shared or fit(*searches[0], np.arange(targets.shape[1]))
         for (search, cross), outputs in zip(searches[1:], self.problem.seldom_known, strict=True):
-            own = fit(search, cross, search.among, outputs)
+            own = fit(search, cross, outputs)
             for name in ("without_row", "without_input"):
                 at_all_rows = getattr(means, name)[:, outputs]
                 at_all_rows[search.among] = getattr(own, name)
@@ -134,7 +130,7 @@ class CentreSmoothing(Smoothing[Centre]):
         return (latent(values, self.counts) - self.target_mean) / self.target_sd
 
     def _drop_ramps_that_mislead(self, agree: Agree) -> None:
-        """Drops the ramps if the kernel alone errs less, as on a smooth target with little noise."""
+        """Drops the ramps if the kernel alone errs less, as on a smooth, quiet target."""
         both, basis = self.on_sample, self.on_sample.basis.without_ramps()
         if not (count := len(both.basis.places) - len(basis.places)):
             return

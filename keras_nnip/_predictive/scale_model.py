@@ -40,7 +40,7 @@ class ScaleModel(NamedTuple):
         return self._replace(log_scales=self.log_scales + np.asarray(logs)[:, None])
 
     def stretch(self, move: np.ndarray) -> tf.Tensor:
-        """The factor `[K]` on the scale that keeps the steep side of a skew covered after a move."""
+        """The factor `[K]` on the scale that keeps a skew's steep side covered after a move."""
         along = move * self.skew
         return tf.maximum(1 + tf.maximum(along * self.tail, along), 0.5)
 
@@ -62,7 +62,7 @@ class ScaleModel(NamedTuple):
         return tf.concat([edge + 1, ramps], 2) - tf.concat([ramps, edge], 2)
 
     def __call__(self, centre: tf.Tensor, covariates: tf.Tensor) -> Shape:
-        """`log scale = spline(c) + slopes · covariates`, and `median = c + shift(c) + offset scale`."""
+        """`log scale = spline(c) + slopes·covariates`; `median = c + shift(c) + offset scale`."""
         spline_basis = self.spline_basis(centre)
         covariates = tf.minimum(tf.maximum(covariates, self.least), self.most)
         spline = tf.reduce_sum(spline_basis * self.log_scales, 2)

@@ -149,7 +149,7 @@ class Smoothing(ABC, Generic[Fitted]):
 
     @abstractmethod
     def fit(self, sums: list[Sums] | None) -> Fitted:
-        """Fits the means, to the total of `sums` over all rows, or with None to the sample alone."""
+        """Fits the means to the total of `sums` over all the rows, or else to the sample."""
 
     def subsets(self, rows: Rows) -> list[np.ndarray]:
         """For each fit that takes only some of the rows, the places of those."""

@@ -1,7 +1,7 @@
 """New rows move the centre by recursive least squares, and then their errors refit the scale."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -266,12 +266,13 @@ def followed(setup: Setup, old: Blocks, new: Blocks, arrival: Arrival) -> dict[s
             later_rows,
         ),
     }
+    fitted: dict[str, Any] = {}
     for field, (model, member, seen) in populations.items():
         errors = table.errors.weighted(member)
         if (size := errors.targets.weight.sum()) > _LEAST_ROWS and np.all(model.present):
             firm, too_small = firmness(seen, judged), table.too_small(member, growth)
-            block = block._replace(**{field: _refitted(model, errors, firm, too_small)})
+            fitted[field] = _refitted(model, errors, firm, too_small)
             later_rows += (field == "later") * size / judged
-    block = block._replace(later_rows=tf.constant(later_rows, tf.float64))
+    block = block._replace(**fitted, later_rows=tf.constant(later_rows, tf.float64))
     known = table.rows._replace(weight=table.rows.weight * (1 - is_later))
     return {"predictive": block, "gram": gram, "left_out": (known, table.terms)}

@@ -1,4 +1,4 @@
-"""Finds copies of training rows, though rounded or jittered: among those, and among validation rows.
+"""Finds copies of training rows, though rounded or jittered, among those and validation rows.
 
 A row's copies are its neighbours below a gap in the distances to them: in `D` dimensions, chance
 leaves a gap of ratio `g` above the `j` nearest with probability `g^(-jD)`.
@@ -96,7 +96,7 @@ def augmented_groups(rows: Rows, regression: bool) -> np.ndarray | None:
 
 
 def with_near_copies_merged(problem: Problem) -> Problem:
-    """Merges jittered copies into heavier rows. Apart, they would seem to prove there is no noise."""
+    """Merges jittered copies into heavier rows. Apart, they would seem to show no noise."""
     sample = problem.training.merged()
     # Equal real targets can betray a copy, where equal labels cannot.
     regression = problem.setup.likelihood.regressed(sample.rows).target.shape[1] > 0
@@ -150,7 +150,7 @@ def _radius_of_near_copies(
 
 
 def without_leaks(problem: Problem, total: SumOverRows) -> Problem:
-    """Drops leaked validation rows. As many repeats stay as the training rows' own rate explains."""
+    """Drops leaked validation rows, but for as many repeats as the training rows' rate explains."""
     training, validation = problem.training, problem.validation
     if validation is None:
         return problem

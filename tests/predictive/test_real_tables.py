@@ -179,10 +179,12 @@ def test_a_centre_that_misleads_goes_back_to_the_networks(bounds):
     x = rng.normal(size=(300, 3)).astype("float32")
     faulty, drawn = x[:, 0] + np.sin(2 * x[:, 1]), rng.integers(300, size=1500)
     model, y = _first_column(bounds=bounds), x[:, 0] + 0.1 * rng.normal(size=300)
-    summary = calibrate(model, x[drawn], faulty[drawn], validation_data=(x, y))
-    assert "keeps the network's own centre" in str(summary)
-    predictive = model(x).predictive()
-    np.testing.assert_allclose(predictive.mean(), x[:, :1], atol=0.01)
+    calibrate(model, x[drawn], faulty[drawn], validation_data=(x, y))
+    for rows in (x, rng.normal(size=(1000, 3)).astype("float32")):
+        dist, truth = model(rows), rows[:, :1] + 0.1 * rng.normal(size=(len(rows), 1))
+        (low, high), predictive = dist.interval(0.9), dist.predictive()
+        assert np.std(predictive.quantile(0.5) - rows[:, :1]) < 0.05
+        assert np.mean((low <= truth) & (truth <= high)) > 0.85
     assert np.all(predictive.low == (bounds[0] if bounds else -np.inf))
 
 
@@ -192,8 +194,10 @@ def test_a_bias_of_a_hundredth_of_the_targets_sd_does_not_cost_the_centre():
     x = rng.normal(size=(7000, 3)).astype("float32")
     spikes = 0.3 * (rng.random(7000) < 0.04) - 0.012
     y = x[:, 0] + 0.05 * np.sin(2 * x[:, 1]) + spikes + 0.005 * rng.normal(size=7000)
-    summary = calibrate(_first_column(), x[:4000], y[:4000], validation_data=(x[4000:], y[4000:]))
-    assert "own centre" not in str(summary)
+    model = _first_column()
+    calibrate(model, x[:4000], y[:4000], validation_data=(x[4000:], y[4000:]))
+    wave = model(x).predictive().quantile(0.5) - x[:, :1]
+    assert np.std(wave - 0.05 * np.sin(2 * x[:, 1:2])) < 0.015
 
 
 @pytest.mark.parametrize("copies", [0, 300])

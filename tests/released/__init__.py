@@ -20,7 +20,7 @@ from keras_nnip import SparseGPHead, attach, calibrate, conformalize, report, up
 from keras_nnip._core import blends
 from keras_nnip._format.released import FORMAT_VERSION
 from keras_nnip._novelty import clusters
-from keras_nnip._predictive import absorb
+from keras_nnip._predictive import update as updating
 from tests import support
 
 FOLDER = Path(__file__).parent
