@@ -21,6 +21,7 @@ import benchmarks
 from keras_nnip._api import calibration
 from keras_nnip._core import graphs as shared_graphs
 from keras_nnip._core.recipe import PredictiveRecipe, Recipe
+from keras_nnip._data import models
 from keras_nnip._layer import choices, evaluation
 from tests.benchmarks import support, toy_data
 
@@ -160,6 +161,7 @@ def _short_training(monkeypatch):
 @pytest.fixture(autouse=True)
 def _small(_modules, shrink, monkeypatch):
     monkeypatch.setattr(choices, "_MOST_DEFAULT_POINTS", 3 * (support.POINTS,))
+    monkeypatch.setattr(models, "_BATCH", 2048)
     median_seconds = _modules["common"].median_seconds
     shrink("common", median_seconds=lambda jobs, repeats: median_seconds(jobs, 1))
     shrink("regression.data", MOST_KNOWN_ROWS=300, SMALL_SET_ROWS=0)

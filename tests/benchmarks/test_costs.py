@@ -12,6 +12,7 @@ from unittest import mock
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import keras_nnip
 from benchmarks import backends
@@ -29,7 +30,10 @@ from tests.benchmarks.support import (
 from tests.support import ROOT
 
 pytestmark = MARKS
-_FIT = keras.Model.fit  # The real one, for what times its steps.
+# The fixtures replace these.
+_FIT, _FUNCTION = keras.Model.fit, tf.function
+_SPEED_ROWS = {"training_step": 2, "cnn_prediction": 2, "mlp_prediction": 8}
+_SPEED_ROWS |= {"one_row": 2, "streaming": 2, "wide_layer": 2}
 
 
 @pytest.fixture
@@ -63,7 +67,8 @@ def test_speed(shrink, run, small_workloads, normal_only, monkeypatch, case):
     processes = SimpleNamespace(check_output=check_output)
     shrink("speed.__main__", ProcessPoolExecutor=InThisProcess, subprocess=processes)
     (table,) = run("speed", "--cases", case, folders=False)
-    assert len(table) > 1 and table.index.is_unique and "import" in table.index[-1]
+    *rows, imports = table.index
+    assert len(set(rows)) == _SPEED_ROWS.get(case, 1) and "import keras_nnip" in imports
     assert_timed(table)
 
 
@@ -85,7 +90,9 @@ def test_served(shrink, run, graphs, normal_only, monkeypatch):
     assert (sizes == ["0.01", "0.02"]).all(axis=None)
 
 
-def test_precision(shrink, run, graphs, normal_only):
+def test_precision(shrink, run, normal_only, monkeypatch):
+    with_graphs = mock.patch.object(tf, "function", _FUNCTION)
+    monkeypatch.setattr(keras_nnip, "export", with_graphs(keras_nnip.export))
     shrink("speed.precision", SETS=["concrete"])
     (table,) = run("speed.precision")
     assert_within(table.loc["concrete"], 0.98, 1.05)

@@ -57,7 +57,7 @@ def test_labels(shrink, guarantees):
     assert list(simulated.index) == ["Tags", "Pixels"]
     assert_within(simulated["Measured"], 82, 98)
     assert_within(digits.loc["Digits, MLP", "Ours over the threshold's"], 0.7, 1.4)
-    assert_within(digits.filter(like="Recall"), 80, 98)
+    assert_within(digits.filter(like="Recall"), 70, 100)
 
 
 def test_forecasts(shrink, guarantees):

@@ -17,7 +17,7 @@ def test_regression(shrink, run, tmp_path):
             try:
                 return peer(*arguments)
             except ModuleNotFoundError as error:
-                if error.name not in ("catboost", "mapie", "ngboost"):
+                if error.name.partition(".")[0] not in ("catboost", "mapie", "ngboost"):
                     raise
                 return PEERS["constant"](*arguments)
 
