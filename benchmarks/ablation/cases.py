@@ -20,7 +20,7 @@ from benchmarks.classification import tasks
 from benchmarks.decisions import known_probability, tables
 from benchmarks.deployed import splits as deployed
 from benchmarks.regression import networks, scoring
-from benchmarks.regression.data import DEVELOPMENT, Split
+from benchmarks.regression.data import Split
 
 Figures = dict[str, float]
 Case = Callable[[Path, Path], Figures]  # from the folders of the data and of the cache
@@ -95,7 +95,7 @@ def truth(case: known_truth.Case, validated: bool, root: Path, folder: Path) -> 
     }
 
 
-def _class_figures(dist: object, labels: np.ndarray) -> Figures:
+def _class_figures(dist: keras_nnip.PredictiveNormal, labels: np.ndarray) -> Figures:
     probs = np.asarray(dist.probs(), float)
     probs = np.c_[1 - probs, probs] if probs.shape[1] == 1 else probs
     return {
@@ -143,7 +143,7 @@ def _tables(kind: str, names: tuple[str, ...], validated: bool = True) -> dict[s
 
 
 _SMALL = ("boston", "concrete", "energy", "yacht", "Sacramento")
-_WHOLE = (("countries", "groups"), ("houses", "groups"), ("countries", "later"), ("kegg", "random"))
+_WHOLE = (("countries", "groups"), ("houses", "groups"), ("countries", "random"))
 _TRUTHS = (
     (known_truth.Case(2, 2000, 0.5, True), True),
     (known_truth.Case(10, 500, 0.5), False),
@@ -158,7 +158,7 @@ _PROBABILITIES = (
 )
 
 SUITES: dict[str, dict[str, Case]] = {
-    "random": _tables("random", DEVELOPMENT),
+    "random": _tables("random", (*_SMALL, "bike")),
     "no validation rows": _tables("random", _SMALL, validated=False),
     "gap": _tables("gap", _SMALL[:4]),
     "whole": {f"{n}, {k}": partial(table, deployed.Case(n, k, True), True) for n, k in _WHOLE},

@@ -50,12 +50,12 @@ class Common(NamedTuple):
     outlying_sds: float = 6.0
     absurd_sds: float = 100.0
     margin: float = 1.5  # a safety factor, on an error that the rows cannot show
-    small_margin: float = 1.2  # and on one that they show a little too small
+    small_margin: float = 1.25  # and on one that they show a little too small
     floor: float = 0.1  # the share of the usual error that even the quietest row has
     # The candidates for a ridge, which is the noise's variance over the signal's.
     ridges: tuple[float, ...] = tuple(np.logspace(-7, 5, 49))
     usual_ridge: float = 0.01  # for where it cannot be fitted, and to start a search from
-    degrees: float = 4.0  # of freedom of a Student's t prior
+    degrees: float = 4.0  # of freedom of the Student's t priors on relevances and on biases
     most_columns: int = 16  # for a costly step; more are thinned out, or projected onto this many
     search_steps: int = 40  # of L-BFGS
     reweighting_steps: int = 12  # of iteratively reweighted least squares
@@ -100,6 +100,7 @@ class Smoother(NamedTuple):
     ramp_height: float = 0.06  # where the kernel's sd is 1
     vacant_share: float = 1 / 8  # of the places for points, kept for the rows of `update`
     blends_per_row: int = 3  # the most points that one row gives, where there is room
+    ridge_doubt: tuple[float, float] = (1e-3, 0.015)  # below this ridge, errors count `ρ^-a` times
     weight_sharpness: float = 4.0  # the network's weight falls as this power of its error
     # `update` raises the ridge once it costs more than these nats, doubled: in all, and for a row.
     evidence_margin: tuple[float, float] = (2.0, 0.02)
@@ -111,6 +112,7 @@ class Scale(NamedTuple):
     level_prior: float = 60.0  # of the log scale's intercept, and of the median's shifts
     slope_prior: float = 30.0  # of the log scale's other terms, and of a count's tail and skew
     shape_prior: float = 8.0  # of a real target's tail and skew
+    prior_degrees: float = 10.0  # of freedom of those priors
     training_prior_share: float = 0.3  # of those priors, in the first fit, to the training rows
     resolution: float = 0.05  # half the interval that a target counts as, in mean absolute errors
     even_knots: float = 0.2  # how far the knots move from quantiles towards even spacing
@@ -123,6 +125,7 @@ class Scale(NamedTuple):
     far_factors: tuple[float, float, float] = (0.7, 0.3, 0.5)  # see `LocationScale.far`
     border_share: float = 0.3  # of the exact rows, that may border on rows with no exact target
     cluster_neighbours: tuple[int, ...] = (2, 3, 5)  # that each row is joined to, in turn
+    least_cluster_rows: int = 12  # in the average cluster
     least_cluster_move: float = 0.15  # of the mean without a row's cluster, in the target's sds
 
 

@@ -36,7 +36,8 @@ def _clusters(neighbours: np.ndarray, share: float) -> np.ndarray | None:
     piece = sparse.csgraph.connected_components(graph, directed=False)[1]
     small = np.bincount(piece)[piece] <= RECIPE.shares.minor * size
     clusters = len(np.unique(piece[small]))
-    many = clusters >= RECIPE.rows.least and small.sum() >= RECIPE.rows.few * share * clusters
+    least_rows = RECIPE.scale.least_cluster_rows * share * clusters
+    many = clusters >= RECIPE.rows.least and small.sum() >= least_rows
     return np.where(small, piece, -1) if many and small.mean() >= RECIPE.shares.most else None
 
 

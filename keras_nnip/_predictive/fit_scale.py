@@ -86,21 +86,23 @@ def interval_nll(rows: Intervals, coefficients: np.ndarray) -> tuple[np.ndarray,
 def fit_shape(
     rows: Intervals, start: np.ndarray, prior: np.ndarray, precision: np.ndarray, settled: float = 1
 ) -> np.ndarray:
-    """The most probable coefficients `[K, P + Q + 3]`, under a Normal `prior` of this `precision`.
+    """The most probable coefficients `[K, P + Q + 3]`, under a `prior` of this `precision`.
 
-    It takes Newton steps, with the gradients' outer product for the curvature. `settled` scales
-    the gain below which it stops.
+    The prior is a Student's t, so that rows which plainly disagree overrule it. The fit takes
+    Newton steps, with the gradients' outer product for the curvature. `settled` scales the gain
+    below which it stops.
     """
-    root = np.sqrt(rows.weight)[:, None]
+    root, degrees = np.sqrt(rows.weight)[:, None], RECIPE.scale.prior_degrees
 
     def examine(at: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The cost, the step, and the gain that the step promises."""
         costs, gradients = interval_nll(rows.of(outputs), at)
-        away = at - prior[outputs]
-        cost = costs @ rows.weight + away**2 @ precision / 2
-        slope = rows.weight @ gradients + precision * away
+        away = precision * (at - prior[outputs]) ** 2 / degrees
+        cost = costs @ rows.weight + degrees / 2 * np.log1p(away).sum(1)
+        stiffness = precision / (1 + away)
+        slope = rows.weight @ gradients + stiffness * (at - prior[outputs])
         gradients = np.clip(gradients, -1e4, 1e4) * root
-        curvature = gradients.swapaxes(1, 2) @ gradients + np.diag(precision)
+        curvature = gradients.swapaxes(1, 2) @ gradients + stiffness[:, None] * np.eye(at.shape[1])
         step = np.linalg.solve(curvature, slope[..., None])[..., 0]
         bounded = step / np.maximum(np.abs(step).max(1, keepdims=True), 1)
         return cost, bounded, np.sum(step * slope, 1)

@@ -196,9 +196,10 @@ class ScaleFit:
                 alone = block._replace(scale_model=model, repeated=self._block.repeated)
                 model = model.moved(self._unbiasing(alone, training, rows))
             block = block._replace(**{name: model})
-        if "scale_model" in self.validation:
+        if not judges or "scale_model" in self.validation:
             return block
-        return block._replace(scale_model=block.scale_model.wider(self.unjudged_growth))
+        # Known inputs chose the centre, so the training rows' errors say little of new inputs'.
+        return block._replace(scale_model=cast(self._flat.wider(self.unjudged_growth), tf.float64))
 
     def _validated(
         self, block: LocationScale, prior: ScaleModel, rows: Rows, are_new: bool

@@ -20,6 +20,11 @@ Fitted = TypeVar("Fitted")
 Agree = Callable[[Any], Any]  # gives every worker the first one's version of some nested tensors
 
 
+def ridge_candidates() -> np.ndarray:
+    """None is huge. The ridge never falls again, so `update` could then teach the mean nothing."""
+    return np.array([r for r in RECIPE.common.ridges if r * RECIPE.common.usual_ridge < 1.001])
+
+
 class Means(NamedTuple):
     coefficients: tf.Tensor  # of the whitened features that are in use
     weights: np.ndarray  # [F, T], of the smoother's basis
@@ -74,7 +79,7 @@ class RidgeSearch:
     def _costs(self, targets: np.ndarray, cross: tf.Tensor, power: int) -> np.ndarray:
         """`[R, T]`, for each ridge: the error at inputs left out, and what float32 would add."""
         ridges, (values, vectors), count = (
-            RECIPE.common.ridges,
+            ridge_candidates(),
             self.solver.spectrum,
             targets.shape[1],
         )
@@ -90,7 +95,10 @@ class RidgeSearch:
         weight = (self.weight * self.repeats.once)[rows, 0]
         rounding = self._rounding * self.basis.gp.weights(vectors @ coefficients)
         noise = tf.norm(rounding, axis=0).numpy().reshape(-1, count)
-        return np.average(np.abs(errors) ** power, 0, weight) ** (1 / power) + noise
+        costs = np.average(np.abs(errors) ** power, 0, weight) ** (1 / power) + noise
+        # A fit that nearly interpolates goes far wrong on a few rows, which a mean hardly shows.
+        small, doubt = RECIPE.smoother.ridge_doubt
+        return costs * np.minimum(ridges[:, None], small) ** -doubt
 
     def fit(
         self,
@@ -109,7 +117,7 @@ class RidgeSearch:
             cross = self.solver.rotated(cross)
         costs, (values, vectors) = self._costs(targets, cross, power), self.solver.spectrum
         costs = costs.sum(1, keepdims=True) if shared else costs
-        ridge = np.take(RECIPE.common.ridges, costs.argmin(0))
+        ridge = ridge_candidates()[costs.argmin(0)]
         shrinkage = 1 / (values + ridge)
         residual = targets - np.asarray(self.rotated @ (shrinkage * cross))
         leverage = self.weight * np.asarray(self._squares @ shrinkage)

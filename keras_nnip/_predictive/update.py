@@ -23,7 +23,7 @@ from keras_nnip._predictive.answers import Answers
 from keras_nnip._predictive.fit_scale import fit_scale
 from keras_nnip._predictive.location_scale import LocationScale, Terms, latent
 from keras_nnip._predictive.scale_model import ScaleModel
-from keras_nnip._predictive.smoothing import RidgeSearch
+from keras_nnip._predictive.smoothing import RidgeSearch, ridge_candidates
 from keras_nnip._predictive.table import Errors, errors_of, population_of
 
 _LEAST_ROWS = 0.01  # a smaller weight is not worth a fit
@@ -58,7 +58,7 @@ def _raised_ridge(
     never falls: the sums are of blends, which lack the fine detail that would then be fitted.
     """
     (residual, rows), values = evidence, solver.spectrum[0].numpy()[None]
-    ridges = np.maximum(np.c_[list(RECIPE.common.ridges)], ridge)[:, None]  # [R, 1, K]
+    ridges = np.maximum(ridge_candidates()[:, None], ridge)[:, None]  # [R, 1, K]
     explained = np.sum(np.square(solver.rotated(cross)) / (values + ridges), 1)
     residuals = np.maximum(residual + explained[0] - explained, 1e-300)
     costs = rows * np.log(residuals) + np.log1p(values / ridges).sum(1)

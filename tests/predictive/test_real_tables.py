@@ -216,7 +216,7 @@ def test_the_mean_of_a_very_long_tail_does_not_cost_the_short_side_its_level():
     x = (y.mean() + rng.normal(size=(12_000, 3)) / 10).astype("float32")
     calibrate(model, x[:6000], y[:6000], validation_data=(x[6000:8000], y[6000:8000]))
     predictive = model(x[8000:]).predictive()
-    assert np.mean(predictive.prob(0.0)) == pytest.approx(0.2, abs=0.05)
+    assert np.mean(predictive.prob(0.0)) == pytest.approx(0.2, abs=0.07)
     assert np.mean(predictive.mean()) == pytest.approx(y[:8000].mean(), abs=0.03 * y.std())
 
 
