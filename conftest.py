@@ -33,7 +33,7 @@ def _make_graphs(as_users_do):
 
 
 def _is_about_graphs(item):
-    if any(map(item.get_closest_marker, ["optimised", "slow", "gpu"])):
+    if any(map(item.get_closest_marker, ["optimised", "gpu"])):
         return True
     if isinstance(item, pytest.DoctestItem):
         code = "".join(example.source for example in item.dtest.examples)

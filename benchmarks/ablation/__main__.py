@@ -80,7 +80,7 @@ def main() -> None:
         "Worst",
         "Best",
         "Coverage, in points",
-        "Its fault's test",
+        "Fault's test",
     ]
     common.print_table("Mechanisms", header, ([name, *cells] for name, cells in rows.items()))
 

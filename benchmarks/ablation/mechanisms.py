@@ -64,7 +64,7 @@ MECHANISMS = {
     ),
     "Robust weights": Mechanism(
         {"_core.robust:robust_weights": lambda errors: np.ones((len(errors), 1))},
-        fault="predictive/test_robust_fit.py: one_validation_row",
+        fault="predictive/test_robust_fit.py: not_quite_wild",
     ),
     "Repeated inputs": Mechanism(
         {"_core.repeats:Repeats.of": _no_repeats},
@@ -72,7 +72,7 @@ MECHANISMS = {
     ),
     "Jittered copies": Mechanism(
         {"_screening.copies:augmented_groups": _nothing},
-        fault="gp/test_error_bars.py: repeated_rows_are_no_proof",
+        fault="screening/test_real_data.py: usual_novelty_flags",
     ),
     "Leaked validation rows": Mechanism(
         {"_screening.copies:without_leaks": _first},
@@ -88,9 +88,7 @@ MECHANISMS = {
         (ALONE,),
         "gp/test_other_columns.py: spread",
     ),
-    "Trust in a small network": Mechanism(
-        {"_gp.scaling:_trust": lambda *_: 1.0}, (TRUTH,), "predictive/test_predictive.py: credits"
-    ),
+    "Trust in a small network": Mechanism({"_gp.scaling:_trust": lambda *_: 1.0}, (TRUTH,)),
     "Relevances": Mechanism(
         {"_predictive.basis:learn_relevance": lambda rows, *_: (np.ones(rows.shape[1]), 0.0)},
         (RANDOM,),
@@ -100,9 +98,6 @@ MECHANISMS = {
         {"_predictive.fit_centre:CentreSmoothing._drop_ramps_that_mislead": _nothing}, (RANDOM,)
     ),
     "Several points a row": Mechanism({"smoother.blends_per_row": 1}, (ALONE,)),
-    "Doubt of tiny ridges": Mechanism(
-        {"smoother.ridge_doubt": (1.0, 0.0)}, (UPDATE,), "predictive/test_update.py: small_start"
-    ),
     "The network's first weight": Mechanism({"smoother.weight_sharpness": 0.0}, (ALONE,)),
     "Refitting that weight": Mechanism(
         {"_predictive.populations:ScaleFit._judges_of_centre": _nothing}, (RANDOM,)
@@ -117,7 +112,7 @@ MECHANISMS = {
         {"scale.kept_errors": 1e9}, fault="predictive/test_real_tables.py: spike_in_the_middle"
     ),
     "Keeping the mean": Mechanism(
-        {"scale.tolerated_bias": 1e9}, fault="predictive/test_real_tables.py: keeps_its_mean"
+        {"scale.tolerated_bias": 1e9}, fault="screening/test_repeats.py: keeps_its_mean"
     ),
     "Edges": Mechanism(
         {"_predictive.edges:Edges.arguments": lambda *_: {}},
@@ -153,8 +148,7 @@ MECHANISMS = {
     ),
     "Doubt of alike new rows": Mechanism(
         {"_predictive.update:_Table.too_small": lambda *_: np.zeros(1)},
-        (UPDATE,),
-        "predictive/test_update.py: drift or new_place",
+        fault="predictive/test_update.py: flatter",
     ),
     "A GP classifier": Mechanism(
         {"classes.factors": (0.4, 0, 0.3, 0), "classes.factor_sds": (0.4, 1, 0.4, 0)}, (CLASSES,)
@@ -169,7 +163,7 @@ MECHANISMS = {
     "Doubt that grows with the odds": Mechanism({"classes.doubt_growth": 0.0}, (CLASSES,)),
     "Even odds far away": Mechanism(
         {"_classes.logits:temper": lambda logits, *_: tf.identity(logits)},
-        fault="classes/test_probabilities.py: far_rows",
+        fault="likelihoods/test_classification.py: soften_far",
     ),
     "Novelty from variance and length": Mechanism(
         {"novelty.variance_weight": 0.0, "novelty.handicaps": (99.0, 99.0)},

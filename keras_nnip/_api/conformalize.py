@@ -114,7 +114,7 @@ def conformalize(
     batch_size: int | None = None,
     steps: int | None = None,
 ) -> Any:
-    """Makes `interval`, `prediction_set`, `accept` and `p_value` guarantees, and returns `report`.
+    """Makes intervals, sets, `accept`, `select` and `p_value` guarantees, and returns `report`.
 
     They hold at any level, for new rows that are drawn as these were, or in the other mix that
     `weights` describes. Any other shift voids them, and so does ordered data. It replaces what an

@@ -100,7 +100,6 @@ class Smoother(NamedTuple):
     ramp_height: float = 0.06  # where the kernel's sd is 1
     vacant_share: float = 1 / 8  # of the places for points, kept for the rows of `update`
     blends_per_row: int = 3  # the most points that one row gives, where there is room
-    ridge_doubt: tuple[float, float] = (1e-3, 0.015)  # below this ridge, errors count `ρ^-a` times
     weight_sharpness: float = 4.0  # the network's weight falls as this power of its error
     # `update` raises the ridge once it costs more than these nats, doubled: in all, and for a row.
     evidence_margin: tuple[float, float] = (2.0, 0.02)

@@ -44,7 +44,8 @@ class Status(IntEnum):
 
 
 _PROBLEMS = {
-    Status.UNCALIBRATED: f"The head is not calibrated, so it has no error bars yet. {_REMEDY}",
+    Status.UNCALIBRATED: "The head is not calibrated, so it has no error bars yet. That is also so "
+    f"in a file from ModelCheckpoint, which is written before calibration. {_REMEDY}",
     Status.STALE: "The error bars are stale: the network's weights, layers or vocabularies, "
     "or the head's kernel or bounds, differ from those that the head was calibrated with, which "
     f"also ends any guarantee. {_REMEDY}",

@@ -95,10 +95,7 @@ class RidgeSearch:
         weight = (self.weight * self.repeats.once)[rows, 0]
         rounding = self._rounding * self.basis.gp.weights(vectors @ coefficients)
         noise = tf.norm(rounding, axis=0).numpy().reshape(-1, count)
-        costs = np.average(np.abs(errors) ** power, 0, weight) ** (1 / power) + noise
-        # A fit that nearly interpolates goes far wrong on a few rows, which a mean hardly shows.
-        small, doubt = RECIPE.smoother.ridge_doubt
-        return costs * np.minimum(ridges[:, None], small) ** -doubt
+        return np.average(np.abs(errors) ** power, 0, weight) ** (1 / power) + noise
 
     def fit(
         self,

@@ -1,11 +1,12 @@
 """The benchmark that switches off each mechanism of calibration."""
 
+import numpy as np
 import pytest
 
 from benchmarks.ablation.mechanisms import MECHANISMS
 from keras_nnip._core import recipe
 from tests import support
-from tests.benchmarks.support import MARKS, assert_within
+from tests.benchmarks.support import MARKS, figures
 
 pytestmark = MARKS
 
@@ -27,7 +28,5 @@ def test_ablation(shrink, run):
 
     shrink("ablation.cases", SUITES={"random": {"concrete": SUITES["random"]["concrete"]}})
     (table,) = run("ablation", "--only", "A scale that varies")
-    assert_within(table.loc["A scale that varies", "Scores: median"], -30, 30)
-    assert (
-        table.loc["A scale that varies", "Best"] != "+0.0%" or "+0.0%" not in table["Worst"].iloc[0]
-    )
+    changes = figures(table.loc["A scale that varies", ["Worst", "Best"]])
+    assert np.any(changes) and np.all(np.abs(changes) < 50)

@@ -35,6 +35,15 @@ def test_one_validation_row_that_the_network_gets_absurdly_wrong(size):
     assert np.median(dist.stddev()) == pytest.approx(0.2, rel=0.2)
 
 
+def test_two_validation_rows_that_are_not_quite_wild_do_not_set_the_sd():
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(600, 3)).astype("float32")
+    y = x[:, 0] + 0.05 * rng.normal(size=600)
+    y[500:502] = x[500:502, 0] + [1.0, -1.2]
+    model, _ = _calibrated((x[:500], y[:500]), (x[500:], y[500:]), support.linear([[1], [0], [0]]))
+    assert np.median(model(x).stddev()) < 0.085
+
+
 def test_a_log_normal_target_holds_its_levels():
     def rows(count):
         x = rng.normal(size=(count, 4)).astype("float32")

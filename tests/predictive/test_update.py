@@ -55,6 +55,17 @@ def test_rows_that_come_one_at_a_time_keep_the_level(small):
     assert rmse < 1.05 * before[0] and coverage > min(before[2], 0.9) - 0.05
 
 
+def test_new_rows_that_flatter_each_other_narrow_the_intervals_no_faster_than_rows_grow():
+    """Their noise is a smooth function of an input, as it is in one stretch of time."""
+    rng, model = np.random.default_rng(0), attach(support.linear([[1], [0], [0]]), num_points=16)
+    x = rng.normal(size=(1500, 3)).astype("float32")
+    signal, noise = x[:, 0] + np.sin(2 * x[:, 2]), rng.normal(size=1500)
+    calibrate(model, x[:500], (signal + 0.3 * noise)[:500])
+    before = _scores(model, x, signal)[1]
+    update(model, x[500:], (signal + 0.4 * np.sin(4 * x[:, 2]) + 0.05 * noise)[500:])
+    assert _scores(model, x, signal)[1] > 0.85 * before / np.sqrt(3)
+
+
 def test_the_same_rows_again_do_not_narrow_the_intervals(small):
     rows, new = _rows(200, 3), _rows(2000, 2)
     update(small, *rows)

@@ -11,7 +11,7 @@ from keras import layers
 from keras_nnip import UncertaintyCallback, UncertaintyWarning, attach, calibrate, report
 from keras_nnip._core import sample as sampling
 from keras_nnip._core.rows import Rows
-from keras_nnip._data import spool
+from keras_nnip._data import streams
 from keras_nnip._data.rounds import Rounds
 from keras_nnip._gp.known_inputs import KnownInputs
 from tests import support
@@ -168,7 +168,7 @@ def test_a_stream_of_a_table_with_repeats_counts_as_one_pass(kind, steps, monkey
         data = (
             each for each in itertools.cycle(zip(np.split(x, 15), np.split(y, 15), strict=True))
         )
-        monkeypatch.setattr(spool, "_MOST_BATCHES", 20 if kind == "long generator" else 2048)
+        monkeypatch.setattr(streams, "_MOST_BATCHES", 20 if kind == "long generator" else 2048)
     model = support.mlp(support.head())
     model.compile(keras.optimizers.SGD(0.0), "mse")
     model.fit(
