@@ -46,7 +46,8 @@ def fit_process(problem: Problem, features: Features, statistics: Sums) -> Gauss
     """The first GP, with its variance in units of a cap that nearly no ordinary row exceeds."""
     recipe, process = RECIPE.classes, unfitted(problem, features, statistics)
     cap = tf.constant([np.quantile(_variances(problem, process), recipe.cap_quantile)], tf.float64)
-    factor = recipe.tempering / PROBIT / cap
+    # Each further cap then adds the margin to the square of what divides the logits.
+    factor = RECIPE.first_gp.far_margin / PROBIT / cap
     scaling = process.scaling._replace(
         within_cap=factor, beyond_cap=factor, cap=cap, unknown=factor[0]
     )

@@ -83,7 +83,6 @@ class FirstGP(NamedTuple):
     constant_stretch: float = 2.0  # one unit of a constant column, in typical distances
     column_reach: float = 8.0  # a column is scaled to lie within this many units of its mean
     classifier_length: float = 2.0
-    cap_quantile: float = 0.95  # of the training rows' variance; errors cannot vouch for more
     far_margin: float = 2.0  # on the variance above the cap, where the kernel may be wrong too
     noise_features: int = 96  # of the points, and as many of the units, for noise that varies
     noise_step_size: float = 0.5  # whole steps of Fisher scoring would overshoot
@@ -140,7 +139,6 @@ class Classes(NamedTuple):
     """A classifier's logits, and the doubt about them."""
 
     cap_quantile: float = 0.999  # of ordinary rows' variance; above it, a row is far away
-    tempering: float = 2.0  # each further cap adds this to the square of what divides the logits
     usual_margins: tuple[float, float] = (0.3, 10.0)  # of logits that need no scaling to be fitted
     curvature: float = 0.2  # a typical `p (1 - p)`: the GP classifier's ridge over the regression's
     # The priors of the factors on the network's logits, `μ`, `log μ` and `g`.

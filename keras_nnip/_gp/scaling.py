@@ -127,7 +127,7 @@ def _scaled(
         noise=noise,
         within_cap=factor,
         beyond_cap=far_margin * tf.maximum(factor, 1),
-        cap=tf.constant(np.quantile(variance, RECIPE.first_gp.cap_quantile, axis=0)),
+        cap=tf.constant(np.quantile(variance, 1 - RECIPE.shares.small, axis=0)),
         unknown=far_margin,
         disagreement=tf.constant(float(setup.layout.full), tf.float64),
     )
