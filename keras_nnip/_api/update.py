@@ -28,8 +28,6 @@ from keras_nnip._predictive.tails import wild_totals
 from keras_nnip._predictive.update import Absorber, Arrival
 from keras_nnip._screening import contradiction, outliers
 
-_JUDGED_ROWS = 512  # of each few thousand
-
 
 class _NewRows:
     """One head's new rows: a sample, and the smoother's sums once they outgrow that sample."""
@@ -62,7 +60,7 @@ class _NewRows:
 
 def _contradictions(head: SparseGPHead, blocks: Blocks, rows: Rows) -> tuple[np.ndarray, float]:
     """The sum of `contradiction.count` over some of the familiar rows, and their number."""
-    rows = rows.take(np.arange(0, rows.size, 1 + rows.size // _JUDGED_ROWS))
+    rows = rows.take(np.arange(0, rows.size, 1 + rows.size // RECIPE.rows.costly))
     dist = distribution_of(head, rows)
     familiar = np.asarray(dist.novelty())[:, 0] <= head._state.notes()["usual_novelty"]
     # A GP that has found no signal gives every row the same novelty.

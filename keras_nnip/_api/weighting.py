@@ -9,6 +9,7 @@ from keras_nnip._api.outcomes import outcomes
 from keras_nnip._backend import backend
 from keras_nnip._conformal.balance import balancing_weights, uncovered
 from keras_nnip._conformal.groups import wrong_count
+from keras_nnip._core.text import MOST_NAMED
 from keras_nnip._data.batches import Batches
 from keras_nnip._data.new_rows import require_fixed_order
 from keras_nnip._data.reader import Labelled, Reader
@@ -16,8 +17,6 @@ from keras_nnip._data.workers import Workers
 from keras_nnip._graph.origins import origins_of
 from keras_nnip._layer.head import SparseGPHead
 from keras_nnip._monitoring.names import Column, columns_of, leaves_of
-
-_COLUMNS_NAMED = 5
 
 
 def checked_weights(weights: ArrayLike, rows: int | None) -> np.ndarray:
@@ -56,7 +55,7 @@ def _tables(model: keras.Model, batches: Batches) -> dict[SparseGPHead, list[np.
 
 def _not_covered(columns: list[Column], shares: np.ndarray) -> ValueError:
     named = {c.name: shares[c.places].max() for c in columns if c.name is not None}
-    worst = sorted(filter(named.get, named), key=lambda name: -named[name])[:_COLUMNS_NAMED]
+    worst = sorted(filter(named.get, named), key=lambda name: -named[name])[:MOST_NAMED]
     where = ", ".join(f"{named[name]:.0%} in column {name!r}" for name in worst)
     return ValueError(
         "The held-out rows do not cover this population, so no weights can make them stand for it. "

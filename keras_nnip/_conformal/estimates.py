@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from keras_nnip._conformal.nonconformity import class_logits
 from keras_nnip._conformal.thresholds import Thresholds
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rounding import with_margin
 from keras_nnip._core.rows import Rows, one_hot
 from keras_nnip._core.types import Array
@@ -14,8 +15,6 @@ from keras_nnip._likelihoods.classifier import Classifier, odds_against
 
 LEVELS = np.r_[np.arange(1, 1000) / 1000, 0.9995, 0.9999]
 _MOST_SCORES = 2**20
-# The rows have also set the probabilities, so they miss less than new ones, by about so many rows.
-_OPTIMISM_ROWS = 10
 
 
 class Estimates(NamedTuple):
@@ -47,6 +46,7 @@ class Estimates(NamedTuple):
             shares = tf.concat([1 - shares, shares], 1) if outputs == 1 else shares
         scores, place, counts = np.unique(scores.ravel(), return_inverse=True, return_counts=True)
         covered = np.cumsum(np.bincount(place, np.ravel(shares * rows.weight)))
-        wanted = 1 - (1 - LEVELS) * rows.size / (rows.size + _OPTIMISM_ROWS)
+        # The rows have also set the probabilities, so they miss a little less than new ones.
+        wanted = 1 - (1 - LEVELS) * rows.size / (rows.size + RECIPE.rows.few)
         limits = with_margin(scores, counts)[np.searchsorted(covered, wanted * covered[-1])]
         return cls(rows.size, Thresholds(LEVELS, np.maximum.accumulate(limits)), classes)

@@ -32,15 +32,15 @@ from keras_nnip._conformal.nonconformity import (
 )
 from keras_nnip._conformal.thresholds import FEWEST_RANKS, NoRoomError, Thresholds
 from keras_nnip._core.layout import Blocks
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rows import require_known
 from keras_nnip._core.types import Array, Distribution
 from keras_nnip._likelihoods.classifier import odds_against, of_class
 from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._predictive.scoring import Z95
 
-_ENOUGH_ROWS = 10
-# The fewest rows that Learn then Test starts at. Fewer can hardly show an error of 5%, or of 20%.
-_LEAST_ACCEPTED, _LEAST_SELECTED = 64, 20
+# The fewest rows that Learn then Test starts at for `accept`. Fewer can hardly show 5% errors.
+_LEAST_ACCEPTED = 64
 
 # What `measure` found, by name. Each is `[N, ...]`, with an entry for each position of each row.
 Values = dict[str, np.ndarray]
@@ -220,7 +220,7 @@ class HeldOutTargets(HeldOut):
         conformal, warnings = self._conformal(thresholds), []
         # Wrong targets would get a guarantee too, so the user is told of scores this large.
         medians = conformal.at(0.5, side_slot(np.arange(self._outputs), "both"))
-        telling = (self.totals.known >= _ENOUGH_ROWS) & np.isfinite(medians)
+        telling = (self.totals.known >= RECIPE.rows.few) & np.isfinite(medians)
         if not conformal.censored and np.any(telling & (medians >= Z95)):
             warnings += [
                 "Most targets given to `conformalize` lie outside the calibration's 95% intervals. "
@@ -304,14 +304,14 @@ class HeldOutClasses(HeldOut):
         accepted = learn_then_test.thresholds(accept, np.ones(1), _LEAST_ACCEPTED, most_doubt=0)
         if not self._selects:
             return accepted, None
-        return accepted, learn_then_test.thresholds(select, self._rates, _LEAST_SELECTED)
+        return accepted, learn_then_test.thresholds(select, self._rates, RECIPE.rows.least)
 
     def _guarantee(self) -> tuple[Conformal, list[str]]:
         thresholds, warnings = self._thresholds(self._strata.are_unequal)
         group, slot = np.divmod(np.unique(self.histograms["score"].bins()[0]), self._slots)
         classes = np.bincount(group[slot > 0])  # how many occur overall, and in each group
         one_in_each_group = classes[0] > 1 and classes[1:].max(initial=0) == 1
-        if one_in_each_group and self.totals.scored >= _ENOUGH_ROWS * len(classes):
+        if one_in_each_group and self.totals.scored >= RECIPE.rows.few * len(classes):
             warnings += [LABELS_AS_GROUPS]
         return self._conformal(thresholds, *self._decisions()), warnings
 

@@ -9,12 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from keras_nnip._core.layout import MAX_AXES
 from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rows import Rows
 from keras_nnip._core.sample import Sample
 from keras_nnip._core.types import Array
-
-_JUDGED_COLUMNS = 128
 
 
 def codes(values: Array) -> np.ndarray:
@@ -28,7 +27,7 @@ def recur_by_nature(rows: Rows) -> bool:
     """Whether the inputs take so few values that different cases share them."""
     first = np.unique(rows.key, return_index=True)[1]
     inputs = np.asarray(rows.inputs, float)[first]
-    distinct, inputs = codes(inputs).max() + 1, inputs[:, :_JUDGED_COLUMNS]
+    distinct, inputs = codes(inputs).max() + 1, inputs[:, :MAX_AXES]
     nearly_all = 1 - RECIPE.shares.minor
     if distinct < max(nearly_all * len(first), RECIPE.rows.fair):
         return True

@@ -9,6 +9,8 @@ _STEPS = 2
 # The same row's score differs a little between batch sizes, and between eager and compiled code.
 # That matters most where many rows share a score, since they would all fall outside together.
 _MARGIN, _MARGIN_AT_TIES = 1e-5, 1e-3
+# It keeps a divisor, or what is under a root or a logarithm, above 0 in float32.
+TINY = 1e-30
 
 
 def _share(dtype: tf.DType) -> float:

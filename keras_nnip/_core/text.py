@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+MOST_NAMED = 5  # how many things of one kind a message names
+
 
 def label_text(label: Hashable) -> str:
     """The label as text. A time at midnight is shown as a date."""

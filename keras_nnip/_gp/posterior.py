@@ -24,7 +24,7 @@ from keras_nnip._gp.sparse import Solver, Sums
 MIN_VARIANCE = 1e-12
 _SCHUR_JITTER = 1e-12
 # About four sds of the error that float32's kernel values leave: `benchmarks.speed.precision`.
-_VARIANCE_ROUNDING, _MEAN_ROUNDING = 6e-7, 6e-7
+_ROUNDING = 6e-7
 
 
 def points_solver(sums: Sums, points: int) -> Solver:
@@ -105,7 +105,7 @@ class Posterior(NamedTuple):
         """Bounds on what float32 does to the variance and the mean, with compensated products."""
         on_basis = self.rotation @ (self.point_mean - trust * self.unit_overlap @ self.unit_mean)
         terms = tf.sqrt(tf.square(at.basis) @ tf.square(on_basis) + 1e-30)
-        return _VARIANCE_ROUNDING * at.prior, _MEAN_ROUNDING * terms
+        return _ROUNDING * at.prior, _ROUNDING * terms
 
     def mean(self, at: Coordinates, trust: tf.Tensor) -> tf.Tensor:
         """The GP's mean: without the units at a `trust` of 0, and with them at 1."""

@@ -12,6 +12,7 @@ from keras_nnip._core.layout import Blocks
 from keras_nnip._core.linalg import cast
 from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.rows import Rows
+from keras_nnip._core.text import MOST_NAMED
 from keras_nnip._gp.posterior import unexplained
 from keras_nnip._gp.problem import Problem, Setup
 from keras_nnip._predictive.answers import Answers
@@ -20,7 +21,6 @@ from keras_nnip._tasks.protocol import Answered
 
 Notes = dict[str, Any]  # saved as JSON
 
-_PLACES_SHOWN = 5
 # A centre that is off by a tenth of the scale is as bad as an sd that is off by a thousandth.
 _CENTRE_SHARE = 0.01
 _SYMPTOMS = ("misfit", "one_sided", "log_rate", "slope", "clusters")
@@ -28,8 +28,8 @@ _SYMPTOMS = ("misfit", "one_sided", "log_rate", "slope", "clusters")
 
 def wild_values(places: Mapping[str, int]) -> str:
     most = sorted(places.items(), key=lambda item: -item[1])
-    where = ", ".join(f"{count:,} in {place}" for place, count in most[:_PLACES_SHOWN])
-    more = ", and elsewhere" * (len(most) > _PLACES_SHOWN)
+    where = ", ".join(f"{count:,} in {place}" for place, count in most[:MOST_NAMED])
+    more = ", and elsewhere" * (len(most) > MOST_NAMED)
     return f"Set aside {sum(places.values()):,} wild values, with their rows: {where}{more}."
 
 

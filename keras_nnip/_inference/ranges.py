@@ -30,13 +30,12 @@ from keras_nnip._predictive.smoothing import Agree
 from keras_nnip._tasks.regression import Regression
 
 Guess = Callable[[Rows], Warped]  # at rows in float64
-_FURTHEST_SCORE = 6.0
 _MOST_SCALES = 1.3  # above the floor or the median, which is as far as a Normal's stand-in lies
 
 
 def _linearised(dist: Warped, floor: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
     """The stand-ins for targets that lie above these floors, and what each is worth."""
-    z = np.clip(dist._scores(floor)[1], -_FURTHEST_SCORE, _FURTHEST_SCORE)
+    z = np.clip(dist._scores(floor)[1], -RECIPE.common.outlying_sds, RECIPE.common.outlying_sds)
     hazard = np.exp(stats.norm.logpdf(z) - stats.norm.logsf(z))
     most = np.maximum(floor, dist._at_score(0.0)) + _MOST_SCALES * dist.scale
     values = np.clip(dist._at_score(tf.constant(1 / (hazard - z))), floor, most)

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import special
 
 from keras_nnip._core import two_sample
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._sketch.columns import Sketch
 
 # The reference's own error is the same for every batch, and a large batch would meet an unlucky
@@ -14,7 +15,6 @@ _ALWAYS_COUNTED = 500
 # A value still ties with a quantile that it misses by these shares of its size and of the column's
 # spread, or by float16's rounding.
 _OF_SIZE, _OF_SPREAD = 1.5e-4, 3e-3
-_LEAST_TIE = 0.005  # the share of the rows on one value that makes it a tie
 
 
 class Verdict(NamedTuple):
@@ -38,7 +38,7 @@ class Counts:
 
     def __init__(self, sketch: Sketch, least_spread: float = 0.0) -> None:
         """A column's spread counts as at least `least_spread`."""
-        quantiles, tied = sketch.quantiles, np.diff(sketch.most)[:, ::2] >= _LEAST_TIE
+        quantiles, tied = sketch.quantiles, np.diff(sketch.most)[:, ::2] >= RECIPE.shares.tail
         with np.errstate(over="ignore"):
             rounding = np.nan_to_num(np.abs(quantiles.astype(np.float16) - quantiles), posinf=0)
         spread = np.maximum(np.ptp(quantiles, axis=1)[:, None], least_spread)

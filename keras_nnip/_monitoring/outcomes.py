@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from keras_nnip._core import two_sample
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.text import label_text
 from keras_nnip._likelihoods.protocol import Likelihood
 from keras_nnip._monitoring.drift import IN_SAMPLE_ROWS, MOST_NAMED
@@ -19,9 +20,7 @@ from keras_nnip._monitoring.page.verdict import WARNING_LEVEL, tolerance
 _LEAST_BIAS = 0.3  # the least that gets a warning, in sd. It costs a 90% interval 1.5 points.
 # A rare count's sd is many times its mean, so its total is judged too. It may be off by this share.
 _LEAST_EXCESS = 0.1
-CURVE_BINS, _LEAST_IN_BIN = 10, 10  # of the reliability curve
-# Segments with one class each are taken for the labels if they have this many rows on average.
-_LEAST_IN_PURE_SEGMENT = 5
+CURVE_BINS = 10  # of the reliability curve
 
 
 class Sums(NamedTuple):
@@ -129,7 +128,7 @@ class OutcomeSums:
     def segments_are_classes(self) -> bool:
         """Whether a row's segment gives its label away, and so cannot be known at prediction."""
         segments, classes = ({pair[i] for pair in self._pairs} for i in (0, 1))
-        enough = self.total.scored >= _LEAST_IN_PURE_SEGMENT * len(segments)
+        enough = self.total.scored >= RECIPE.rows.handful * len(segments)
         return enough and len(classes) > 1 and len(segments) == len(self._pairs)
 
     @property
@@ -146,7 +145,7 @@ class OutcomeSums:
         return tuple(
             Point(promised / count, happened / count, min(count, rows))
             for promised, happened, count in self._bins.T.tolist()
-            if count >= _LEAST_IN_BIN
+            if count >= RECIPE.rows.few
         )
 
     def _sizes(self, sums: Sums) -> tuple[float, float]:

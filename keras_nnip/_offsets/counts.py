@@ -13,11 +13,11 @@ from scipy import optimize
 
 from keras_nnip._core.devices import on_cpu
 from keras_nnip._core.recipe import RECIPE
+from keras_nnip._core.rounding import TINY
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.process import Moments
 from keras_nnip._likelihoods.johnson_su import COUNT_OFFSET, WarpedCount, warp
 
-_TINY = 1e-30
 _NEWTON_STEPS = 6
 # The chances of at least so many are worked out one by one. Larger counts are summed on a grid.
 _SMALL_COUNTS = np.arange(1.0, 4)
@@ -99,7 +99,7 @@ class Counts(NamedTuple):
         far = normal.excess + normal.unknown
         usual = normal.epistemic - far - self.follows * taken
         variance = tf.exp(self.log_usual) * tf.nn.relu(usual) + far
-        folded = tf.sqrt(tf.square(rate) + _FOLDED**2 * variance + _TINY)
+        folded = tf.sqrt(tf.square(rate) + _FOLDED**2 * variance + TINY)
         return tf.exp(self.bias) * (rate + folded) / 2, variance
 
     def parameters(self, terms: CountTerms) -> dict[str, tf.Tensor]:

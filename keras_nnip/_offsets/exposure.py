@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nnip._core.linalg import cast
+from keras_nnip._core.rounding import TINY
 from keras_nnip._core.rows import Rows
 from keras_nnip._gp.process import Moments
 
@@ -18,7 +19,6 @@ _POWERS = np.linspace(0, 1, 21)
 # A row shows `e / s(e)` times the error in `g`, which is 1 on average. Correcting by more than
 # twice an error would do harm.
 _LEAST_SLOPE = 0.5
-_TINY = 1e-30
 
 
 def _idle(rows: Rows, rectified: bool) -> np.ndarray:
@@ -58,7 +58,7 @@ class Exposure(NamedTuple):
         power = _POWERS[np.argmin(costs, 0)] * (not known_noise)
         unit = np.sum(weight * np.exp((1 - power) * logs), 0) / count
         idle = known * (size == 0) * (not known_noise)
-        floor = np.sum(idle * squares, 0) / (idle.sum(0) + _TINY) / variance(power)
+        floor = np.sum(idle * squares, 0) / (idle.sum(0) + TINY) / variance(power)
         slope = _LEAST_SLOPE * (not known_noise)
         return cast(
             cls(power, np.log(unit), unit * floor**0.5, slope, float(rectified)), tf.float64
@@ -67,9 +67,9 @@ class Exposure(NamedTuple):
     def noise_sd(self, factor: tf.Tensor) -> tf.Tensor:
         """`s(e)`, the noise's sd at these factors over that of the rest."""
         size = tf.abs(factor)
-        grown = tf.exp(self.log_unit + self.power * tf.math.log(size + _TINY))
+        grown = tf.exp(self.log_unit + self.power * tf.math.log(size + TINY))
         grown *= 1 - tf.sign(self.power) * (1 - tf.sign(size))
-        return tf.maximum(tf.maximum(self.floor, grown), self.slope * size) + _TINY**0.5
+        return tf.maximum(tf.maximum(self.floor, grown), self.slope * size) + TINY**0.5
 
     def removed(self, rows: Rows) -> Rows:
         """The rows as the GP sees them. A target that is idle counts as missing."""

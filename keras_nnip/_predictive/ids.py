@@ -11,8 +11,6 @@ from keras_nnip._gp.categories import Categories, Slot
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import Features
 
-_NETWORK_ROWS = 2**15  # in all, over the slots
-
 
 def _with_unseen_ids(
     slots: Sequence[Slot], categories: Categories, inputs: np.ndarray, rng: np.random.Generator
@@ -81,7 +79,9 @@ def hidden_error(problem: Problem, categories: Categories | None, counts: tf.Ten
     slots, hidden = problem.network.slots, np.zeros(problem.setup.layout.variances)
     if categories is None or not problem.setup.layout.full:
         return hidden
-    rows = problem.distinct_rows.last(max(_NETWORK_ROWS // len(slots), RECIPE.rows.costly))
+    rows = problem.distinct_rows.last(
+        max(RECIPE.rows.most_targets // len(slots), RECIPE.rows.costly)
+    )
     own = np.square(rows.target - rows.mean).mean(0)
     places = np.asarray(categories.places(rows.inputs))
     for i, slot in ((i, slot) for i, slot in enumerate(slots) if slot.learnt):

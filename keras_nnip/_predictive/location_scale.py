@@ -11,6 +11,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_nnip._core.graphs import if_any
+from keras_nnip._core.rounding import TINY
 from keras_nnip._core.rows import Query, Rows
 from keras_nnip._gp.extrapolation import Widening
 from keras_nnip._gp.posterior import MIN_VARIANCE
@@ -22,7 +23,6 @@ from keras_nnip._predictive.smoother import Smoother
 from keras_nnip._predictive.split import Split
 from keras_nnip._predictive.tails import Tails
 
-_TINY = 1e-30
 # The tail far from the data. It is heavy, since the size of the error is itself unknown there.
 _FAR_TAIL = 0.9
 _ABSURD_SDS = 100.0
@@ -90,7 +90,7 @@ class LocationScale(NamedTuple):
     @property
     def _inverse_sd(self) -> tf.Tensor:
         """One over the targets' sd, or 0 where the block is absent."""
-        return tf.sign(self.target_sd) / tf.maximum(self.target_sd, _TINY)
+        return tf.sign(self.target_sd) / tf.maximum(self.target_sd, TINY)
 
     def rounding(self) -> tf.Tensor:
         """`[K]`: a bound on what float32 does to the centre, in the units of `W`."""
@@ -113,7 +113,7 @@ class LocationScale(NamedTuple):
         network = self.standardise(mean)
         centre += self.network_weight * network
         # `revisited` reaches further than the points do, most of all once their places are used up.
-        outside = tf.nn.relu(nearest / (1.5 * self.smoother.radius + _TINY) - 1)
+        outside = tf.nn.relu(nearest / (1.5 * self.smoother.radius + TINY) - 1)
         revisited *= tf.nn.relu(1 - tf.sign(self.split.factor[0]) * outside)
         return Terms(
             network, centre, apart + network, local, tf.nn.relu(unmeasured), nearest, revisited
@@ -132,10 +132,10 @@ class LocationScale(NamedTuple):
         """
         sizes = [
             sd,
-            tf.sqrt(moments.noise + _TINY),
+            tf.sqrt(moments.noise + TINY),
             tf.abs(terms.disagreement) + self.usual_error / 5,
         ]
-        return tf.stack([*(tf.math.log(size + _TINY) for size in sizes), terms.local_error], 2)
+        return tf.stack([*(tf.math.log(size + TINY) for size in sizes), terms.local_error], 2)
 
     def _by_population(
         self, terms: Terms, covariates: tf.Tensor, moments: Moments, is_new: tf.Tensor
@@ -158,7 +158,7 @@ class LocationScale(NamedTuple):
     def _remote_variance(self, terms: Terms, sd: tf.Tensor, gp: Moments) -> tf.Tensor:
         """The standardised variance where the first GP is unsure: in gaps and new categories."""
         # This turns a part of the GP's variance into standardised units, also for counts.
-        standard = tf.square(sd * self._inverse_sd) / (gp.variance + _TINY)
+        standard = tf.square(sd * self._inverse_sd) / (gp.variance + TINY)
         remote = standard * gp.excess * tf.square(self.far[1])
         remote += gp.excess_share * tf.square(self.far[2] * terms.disagreement)
         unvisited = tf.clip_by_value(1 - terms.revisited, 0, 1)
@@ -188,11 +188,11 @@ class LocationScale(NamedTuple):
         faded = tf.sign(self.later_rows) * (median - terms.network - correction)
         far += tf.square(self.far[0] * distance) + tf.square(self.far[0] * faded)
         # Where no target was exact, the network may as well be right as the centre.
-        unmeasured_share = terms.unmeasured / (terms.unmeasured + near + _TINY)
+        unmeasured_share = terms.unmeasured / (terms.unmeasured + near + TINY)
         far += tf.square(terms.unmeasured) + tf.square(unmeasured_share * correction)
         near = tf.sqrt(tf.square(near) + (1 - is_new) * tf.square(self.widening(terms.nearest)))
 
-        scale = tf.maximum(near + tf.sqrt(far + _TINY), MIN_VARIANCE**0.5)
+        scale = tf.maximum(near + tf.sqrt(far + TINY), MIN_VARIANCE**0.5)
         far_share = far / (far + tf.square(near))
         tail += far_share * (_FAR_TAIL - tf.minimum(tail, _FAR_TAIL))
         skew *= 1 - far_share

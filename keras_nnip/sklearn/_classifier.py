@@ -12,12 +12,10 @@ from sklearn.utils import column_or_1d
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
+from keras_nnip._core.recipe import RECIPE
 from keras_nnip._data.models import heads_of
 from keras_nnip._data.naming import class_numbers, require_plain_rows
 from keras_nnip.sklearn._estimator import Estimator, Matrix, Part
-
-# If a random split would lack a class with less than this chance, the rows are taken to be sorted.
-_CHANCE = 1e-3
 
 
 class Classifier(ClassifierMixin, Estimator):
@@ -73,7 +71,7 @@ class Classifier(ClassifierMixin, Estimator):
         parts, sizes = super()._split(strata), np.bincount(strata)
         for name, rows in zip(("training", "validation"), parts, strict=True):
             chance = stats.hypergeom.pmf(0, len(strata), sizes, len(rows)) * len(sizes)
-            lacking = np.setdiff1d(np.flatnonzero(chance < _CHANCE), strata[rows])
+            lacking = np.setdiff1d(np.flatnonzero(chance < RECIPE.common.p_value), strata[rows])
             if len(lacking) and len(rows):
                 raise ValueError(
                     f"The rows seem to be sorted by class: with shuffle=False, the {name} rows "
