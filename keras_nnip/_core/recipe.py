@@ -59,7 +59,7 @@ class Common(NamedTuple):
     most_columns: int = 16  # for a costly step; more are thinned out, or projected onto this many
     search_steps: int = 40  # of L-BFGS
     reweighting_steps: int = 12  # of iteratively reweighted least squares
-    rounds: int = 3  # of the costly iterations: subspace iteration, k-means, and censored targets
+    rounds: int = 3  # of subspace iteration, and of Newton steps on censored targets
 
 
 class Screening(NamedTuple):
@@ -157,6 +157,7 @@ class Novelty(NamedTuple):
     """`novelty()`, and the summary of the training rows that `audit` compares with."""
 
     lift: float = 0.1  # a constant coordinate beside a row, relative to a typical row's length
+    lloyd_steps: int = 2  # of k-means
     class_ridge: float = 0.1
     variance_weight: float = 0.25  # in the mix, where the other three signals have 1
     handicaps: tuple[float, float] = (1.5, 3.0)  # taken off the variance's and the length's scores
@@ -168,7 +169,6 @@ class Novelty(NamedTuple):
 class Advice(NamedTuple):
     """When the report warns."""
 
-    few_rows: int = 50
     useful_share: float = 0.5  # of the prior, which the units must explain
     least_coverage: float = 0.93  # of the 95% interval, less two standard errors
     nll_margin: float = 0.03  # over the baseline's, besides chance

@@ -155,7 +155,7 @@ def _warnings(setup: Setup, figures: Notes) -> list[str]:
 
 def _hints(figures: Notes) -> list[str]:
     found, validation_rows = [], figures["validation_rows"]
-    if 0 < figures["distinct_rows"] < RECIPE.advice.few_rows:
+    if 0 < figures["distinct_rows"] < RECIPE.rows.enough / 2:
         found += [f"{figures['distinct_rows']} different rows are too few to calibrate well on."]
     if copies := figures.get("near_copies"):
         found += [

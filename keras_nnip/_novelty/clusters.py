@@ -50,7 +50,7 @@ def k_means(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """At most `count` centres and their counts, by Lloyd's steps from the first of the rows."""
     rough, centres, counts = rows.astype("float32"), rows[:count], np.ones(len(rows))
     totals = counts
-    for _ in range(RECIPE.common.rounds if len(rows) > count else 0):
+    for _ in range(RECIPE.novelty.lloyd_steps if len(rows) > count else 0):
         at = centres.astype("float32")
         nearest = np.argmax(rough @ at.T - np.sum(at**2, 1) / 2, 1)
         centres, totals = _means(rows, counts, nearest)

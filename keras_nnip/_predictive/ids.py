@@ -79,9 +79,9 @@ def hidden_error(problem: Problem, categories: Categories | None, counts: tf.Ten
     slots, hidden = problem.network.slots, np.zeros(problem.setup.layout.variances)
     if categories is None or not problem.setup.layout.full:
         return hidden
-    rows = problem.distinct_rows.last(
-        max(RECIPE.rows.most_targets // len(slots), RECIPE.rows.costly)
-    )
+    # The network runs on these rows once for each slot.
+    count = max(RECIPE.rows.most_targets // len(slots), RECIPE.rows.costly)
+    rows = problem.distinct_rows.last(count)
     own = np.square(rows.target - rows.mean).mean(0)
     places = np.asarray(categories.places(rows.inputs))
     for i, slot in ((i, slot) for i, slot in enumerate(slots) if slot.learnt):

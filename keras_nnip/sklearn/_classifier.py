@@ -70,6 +70,7 @@ class Classifier(ClassifierMixin, Estimator):
     def _split(self, strata: np.ndarray) -> list[np.ndarray]:
         parts, sizes = super()._split(strata), np.bincount(strata)
         for name, rows in zip(("training", "validation"), parts, strict=True):
+            # The rows are taken to be sorted if a random split would hardly have lacked the class.
             chance = stats.hypergeom.pmf(0, len(strata), sizes, len(rows)) * len(sizes)
             lacking = np.setdiff1d(np.flatnonzero(chance < RECIPE.common.p_value), strata[rows])
             if len(lacking) and len(rows):

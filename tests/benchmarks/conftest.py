@@ -9,7 +9,6 @@ import logging
 import pkgutil
 import runpy
 import sys
-from functools import partial
 from importlib import import_module
 
 import keras
@@ -18,11 +17,10 @@ import pytest
 import tensorflow as tf
 
 import benchmarks
-from keras_nnip._api import calibration
 from keras_nnip._core import graphs as shared_graphs
-from keras_nnip._core.recipe import PredictiveRecipe, Recipe
 from keras_nnip._data import models
 from keras_nnip._layer import choices, evaluation
+from keras_nnip._tasks.regression import Regression
 from tests.benchmarks import support, toy_data
 
 STEPS, RATE = 6, 0.01
@@ -96,8 +94,7 @@ def run(_modules, data, _cache, monkeypatch, capsys):
 @pytest.fixture
 def normal_only(monkeypatch):
     """Halves the time of `calibrate`: `predictive()` keeps its type, but is the Normal."""
-    recipe = Recipe(predictive=PredictiveRecipe(least_rows=sys.maxsize))
-    monkeypatch.setattr(calibration, "run", partial(calibration.run, recipe=recipe))
+    monkeypatch.setattr(Regression, "smoothing", lambda *_: None)
 
 
 @pytest.fixture

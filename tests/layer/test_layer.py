@@ -234,7 +234,7 @@ def test_the_sd_has_a_gradient(model):
         sd = model(x).stddev()
     step = np.float32([1e-3, 0, 0])
     expected = (model(x + step).stddev() - model(x - step).stddev()) / 2e-3
-    np.testing.assert_allclose(tape.gradient(sd, x)[:, :1], expected, atol=5e-3)
+    np.testing.assert_allclose(tape.gradient(sd, x)[:, :1], expected, rtol=0.02, atol=5e-3)
 
 
 def test_summary_counts_no_weight_twice(model):

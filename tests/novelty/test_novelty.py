@@ -144,7 +144,7 @@ def test_the_class_means_are_a_gps_where_the_centres_are_the_rows():
     x, new = (_at_length_one(rng.normal(size=(n, 5))) for n in (30, 10))
     labels = np.eye(3)[rng.integers(3, size=30)]
     centres = clusters.Centres.of(np.c_[x, x, np.zeros(30)], np.ones(30), 5, 40)
-    weights = clusters.fit_class_weights(centres, x, sparse.csr_array(labels), 0.1)
+    weights = clusters.fit_class_weights(centres, x, sparse.csr_array(labels))
     gaps = centres.gaps(Directions(new, new, np.zeros((10, 1))))[0]
     kernel = tfp.math.psd_kernels.MaternThreeHalves(np.float64(1), np.float64(1))
     exact = tfp.distributions.GaussianProcessRegressionModel(kernel, new, x, labels.T, 0.1).mean()
@@ -162,7 +162,7 @@ def test_folding_keeps_the_angles_between_wide_rows():
 
 def test_centres_keep_the_rows_mean_and_a_lone_far_row():
     rows = np.r_[np.random.default_rng(0).normal(size=(200, 4)), np.full((1, 4), 50)]
-    for centres, counts in (k_means(rows, 10, 2), merged(rows, np.ones(201), 10)):
+    for centres, counts in (k_means(rows, 10), merged(rows, np.ones(201), 10)):
         assert len(centres) == 10
         np.testing.assert_allclose(counts @ centres, rows.sum(0))
     assert 50 in centres
