@@ -158,17 +158,24 @@ class ScaleFit:
     def _judges_of_centre(self) -> Rows | None:
         """The validation rows that weigh the network against the smoother.
 
-        The network may have memorised known inputs, so those count only where there are no
-        ordinary rows, and the network is plainly the better on them.
+        The network may have memorised known inputs. So those count only if there are no ordinary
+        rows, and the network is plainly the better on them but not on their training rows. The
+        training targets have then misled the smoother.
         """
         ordinary, known = (self.validation.get(name) for name in POPULATIONS[:2])
         if ordinary or not known:
             return ordinary
-        terms, y = self._errors(self._block, known)[1], self._standard_targets(known)
+        training = self._problem.training_rows.last(self._most_rows)
+        misled = self._network_is_better(known) & ~self._network_is_better(training)
+        return known if misled.any() else None
+
+    def _network_is_better(self, rows: Rows) -> np.ndarray:
+        """For each output, whether the network errs plainly less than the centre at these rows."""
+        terms, y = self._errors(self._block, rows)[1], self._standard_targets(rows)
         network, centre = (
-            average(np.abs(y - mean), known.target_weight) for mean in (terms.network, terms.centre)
+            average(np.abs(y - mean), rows.target_weight) for mean in (terms.network, terms.centre)
         )
-        return known if np.any(RECIPE.common.margin * network < centre) else None
+        return RECIPE.common.margin * network < centre
 
     @property
     def unjudged_growth(self) -> np.ndarray:
@@ -199,7 +206,8 @@ class ScaleFit:
         if not judges or "scale_model" in self.validation:
             return block
         # Known inputs chose the centre, so the training rows' errors say little of new inputs'.
-        return block._replace(scale_model=cast(self._flat.wider(self.unjudged_growth), tf.float64))
+        growth = self.unjudged_growth + np.log(RECIPE.common.small_margin)
+        return block._replace(scale_model=cast(self._flat.wider(growth), tf.float64))
 
     def _validated(
         self, block: LocationScale, prior: ScaleModel, rows: Rows, are_new: bool

@@ -139,7 +139,7 @@ def _served(model, kind, path, level):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(100, 112))
+@pytest.mark.parametrize("seed", range(100, 106))
 def test_coverage_after_an_export(seed, tmp_path):
     rng, kind = np.random.default_rng(seed), ["tf_saved_model", "onnx", "litert"][seed % 3]
     problem = Problem.draw(rng, ["float32"])

@@ -318,7 +318,7 @@ def test_totals_and_unseen_categories_hold_under_tf32_products(monkeypatch, requ
 
 
 def test_the_sd_holds_under_tf32_products(monkeypatch, request):
-    model = _model(kernel=kernels.Matern(length_scale=2.0))
+    model = _model(kernel=kernels.Matern(length_scale=1.5))
     assert model.layers[-1]._state.stamp().float32_suffices
     exact = _in(Arithmetic.FLOAT64, model, X).stddev()
     _emulate_tf32(monkeypatch, request)
