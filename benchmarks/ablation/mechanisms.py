@@ -100,7 +100,7 @@ MECHANISMS = {
     "Several points a row": Mechanism({"smoother.blends_per_row": 1}, (ALONE,)),
     "The network's first weight": Mechanism({"smoother.weight_sharpness": 0.0}, (ALONE,)),
     "Refitting that weight": Mechanism(
-        {"_predictive.populations:ScaleFit._judges_of_centre": _nothing}, (RANDOM,)
+        {"_predictive.fit_centre:restacked": lambda centre, *_: centre.block}, (RANDOM,)
     ),
     "A scale that varies": Mechanism({"scale.slope_prior": 1e9}, (RANDOM,)),
     "Skew and tails": Mechanism({"scale.shape_prior": 1e9}, (RANDOM,)),

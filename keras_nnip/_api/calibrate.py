@@ -65,8 +65,10 @@ def calibrate(
         model: A model with a `SparseGPHead`. If calibration fails, it stays as it was.
         x: The rows that the network was trained on, in any form that `fit` takes. Only
             `method="weights"` can do without.
-        y: Their targets. A classifier needs none. NaN leaves out that output of that row.
-        validation_data: Rows that it was not trained on, which set the overall scale.
+        y: Their targets. NaN leaves out that output of that row. A classifier can do without, but
+            `probs()` is then the network's own, and there is no `probability_interval`.
+        validation_data: Rows that it was not trained on. They show the true size of its errors,
+            and so refit the centre, the scale and the shape.
         sample_weight: Relative weights of the rows. Those of weight 0 are left out.
         batch_size: For arrays.
         steps: The most batches to take. Endless data needs it.

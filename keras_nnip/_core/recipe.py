@@ -123,6 +123,7 @@ class Scale(NamedTuple):
     far_factors: tuple[float, float, float] = (0.7, 0.3, 0.5)  # see `LocationScale.far`
     border_share: float = 0.3  # of the exact rows, that may border on rows with no exact target
     cluster_neighbours: tuple[int, ...] = (2, 3, 5)  # that each row is joined to, in turn
+    least_clusters: int = 16
     least_cluster_rows: int = 12  # in the average cluster
     least_cluster_move: float = 0.15  # of the mean without a row's cluster, in the target's sds
 
@@ -172,7 +173,6 @@ class Advice(NamedTuple):
     useful_share: float = 0.5  # of the prior, which the units must explain
     least_coverage: float = 0.93  # of the 95% interval, less two standard errors
     nll_margin: float = 0.03  # over the baseline's, besides chance
-    memorised: float = 0.98  # the mean top probability on the training rows
     resolved_errors: float = 4  # in rounding errors, which then widen a 90% interval by 15%
 
     # These are signs of targets that are not what the network predicts.

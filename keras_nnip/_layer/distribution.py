@@ -48,6 +48,9 @@ _NO_TEMPERATURE = 1e-15  # In a LiteRT file, a product with 0 is only tiny.
 class PredictiveNormal(tfp.distributions.Normal, backend.tensor_like):  # type: ignore[name-defined]
     """A Normal over a new target, or over a classifier's logits, of batch shape `(..., outputs)`.
 
+    `mean()` is the network's prediction. `stddev()` is the error of that prediction, so it includes
+    the gap to `predictive()`'s centre. It raises if the calibration is stale or missing.
+
     Wherever a tensor is wanted it acts as the network's own output. It is a snapshot: later calls
     on the model do not change it. `sample` and `log_prob` treat rows and outputs as independent;
     `multivariate`, `total` and `joint` do not.

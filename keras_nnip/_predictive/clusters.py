@@ -34,10 +34,11 @@ def _clusters(neighbours: np.ndarray, share: float) -> np.ndarray | None:
     pairs = np.repeat(np.arange(size), count), np.ravel(neighbours)
     graph = sparse.coo_array((np.ones(size * count), pairs), (size, size))
     piece = sparse.csgraph.connected_components(graph, directed=False)[1]
-    small = np.bincount(piece)[piece] <= RECIPE.shares.minor * size
+    least = RECIPE.scale.least_clusters
+    small = np.bincount(piece)[piece] <= 2 * size / least
     clusters = len(np.unique(piece[small]))
     least_rows = RECIPE.scale.least_cluster_rows * share * clusters
-    many = clusters >= RECIPE.rows.least and small.sum() >= least_rows
+    many = clusters >= least and small.sum() >= least_rows
     return np.where(small, piece, -1) if many and small.mean() >= RECIPE.shares.most else None
 
 
@@ -97,8 +98,9 @@ def find_clusters(smoothing: CentreSmoothing) -> Clusters | None:
     _, first, group = np.unique(codes(inputs), return_index=True, return_inverse=True)
     # Many ids name their clusters, and new ones have a scale of their own.
     ids = inputs.numpy().T[: problem.setup.layout.ids]
-    named = any(len(np.unique(column)) >= RECIPE.rows.least for column in ids)
-    if named or len(first) <= RECIPE.rows.least * max(counts):
+    least = RECIPE.scale.least_clusters
+    named = any(len(np.unique(column)) >= least for column in ids)
+    if named or len(first) <= least * max(counts):
         return None
     embedded, transform = smoothing.features.embed(inputs).numpy(), smoother.transform.numpy()
     rows, found = embedded @ transform, []

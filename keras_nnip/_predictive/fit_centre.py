@@ -226,14 +226,20 @@ def with_unmeasured(smoothing: CentreSmoothing, centre: Centre) -> LocationScale
     return centre.block._replace(weights=weights)
 
 
-def restacked(centre: Centre, embedded: np.ndarray, rows: Rows, counts: bool) -> LocationScale:
-    """Refits β and `b` in `c = μ_y + β (f + μ_r - μ_y) + b μ_r`, to some validation rows."""
+def restacked(
+    centre: Centre,
+    embedded: np.ndarray,
+    rows: Rows,
+    counts: bool,
+    outputs: np.ndarray | bool = True,
+) -> LocationScale:
+    """Refits β and `b` in `c = μ_y + β (f + μ_r - μ_y) + b μ_r`, for the `outputs` that are True."""
     block = cast(centre.block, tf.float64)
     terms = block.terms(embedded, latent(rows.mean, counts))
     residual, _ = block.smoother(embedded, centre.residual_weights)
     errors = (block.standardise(latent(rows.target, counts)) - terms.centre).numpy()
     columns = np.stack([terms.disagreement, residual], 2)
-    found = _huber_regression(columns, errors, rows.target_weight)
+    found = _huber_regression(columns, errors, rows.target_weight) * np.c_[outputs]
     own, apart, rest = np.split(block.weights, [len(found), 2 * len(found)], 1)
     weights = np.c_[own + found[:, 0] * apart + found[:, 1] * centre.residual_weights, apart, rest]
     return block._replace(network_weight=block.network_weight + found[:, 0], weights=weights)

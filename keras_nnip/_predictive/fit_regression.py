@@ -66,7 +66,7 @@ def fit_split(problem: Problem, fit: ScaleFit, block: LocationScale) -> Split:
     else:
         # Left out, a known input is a new one.
         alone = block._replace(repeated=problem.setup.blank("predictive").repeated)
-        rows, growth = fit.left_out[0], np.exp(2 * (fit.optimism + fit.unjudged_growth))
+        rows, growth = fit.left_out[0], np.exp(2 * (fit.optimism + fit.growth))
         answers, memorised = fit.answers(alone, *fit.left_out), 1 - float(fit.process.scaling.trust)
     rows = with_draws(rows, answers.predictive)
     spread, weight = answers.spread, rows.target_weight

@@ -29,7 +29,7 @@ _ABSURD_SDS = 100.0
 
 
 def latent(values: tf.Tensor, counts: bool) -> tf.Tensor:
-    """Targets or predictions on the scale of `W`."""
+    """Targets or predictions on the scale of `Warped`'s latent `W`: for counts, their roots."""
     return count_to_root(tf.nn.relu(values)) if counts else values
 
 
@@ -140,7 +140,7 @@ class LocationScale(NamedTuple):
     def _by_population(
         self, terms: Terms, covariates: tf.Tensor, moments: Moments, is_new: tf.Tensor
     ) -> tuple[Shape, Shape]:
-        """Each row's shape by its population's model: were its category known, and as it is."""
+        """Two shapes for each row: one as if its category were known, and the real one."""
 
         def with_own(shape: Shape, model: ScaleModel, member: tf.Tensor) -> Shape:
             def chosen() -> Shape:
@@ -172,8 +172,8 @@ class LocationScale(NamedTuple):
             loc   = f + (median - f) / (1 + distance²)
             scale = near + √far
 
-        `median` and `near` are those of ordinary rows. `distance` is how far a row lies beyond
-        those, and `far` is the variance that no left-out error has tested.
+        `median` and `near` are those of ordinary rows. `distance` is how much farther a row
+        lies from the data than they do, and `far` is the variance that no error has tested.
         """
         mean, sd = normal_parameters(rows, moments, counts)
         is_new = self.new_ids.present * tf.sign(moments.unknown)

@@ -28,6 +28,12 @@ def _mean_and_error(values: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray,
     return mean, np.linalg.norm(share * (values - mean), axis=0)
 
 
+def _least_mean(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """The least true mean from which chance could have given these rows' mean."""
+    mean, error = _mean_and_error(values, weight)
+    return mean - two_sample.critical_score(RECIPE.common.p_value) * error
+
+
 def _optimism(parameters: float, rows: np.ndarray) -> np.ndarray:
     """By about how much a fit of so many parameters lowers the log scale of its own errors."""
     return np.minimum(parameters / rows, RECIPE.scale.most_optimism)
@@ -79,7 +85,8 @@ class ScaleFit:
             self._first["repeated"] = self._first_fit(errors, known_optimism), copies
         if stand_ins := with_new_categories(problem, process.features):
             self._fit_new_categories(stand_ins.last(self._most_rows))
-        self._judges = self._judges_of_centre()
+        # What `block()` adds to new inputs' log scale, where validation overrules training.
+        self.growth = np.zeros(problem.setup.layout.outputs)
 
     def answers(self, block: LocationScale, rows: Rows, terms: Terms | None = None) -> Answers:
         return Answers(self._problem.setup, self.process, block, rows, terms=terms)
@@ -155,45 +162,50 @@ class ScaleFit:
             if len(own) >= min(least, validation.size)
         }
 
-    def _judges_of_centre(self) -> Rows | None:
-        """The validation rows that weigh the network against the smoother.
-
-        The network may have memorised known inputs. So those count only if there are no ordinary
-        rows, and the network is plainly the better on them but not on their training rows. The
-        training targets have then misled the smoother.
-        """
-        ordinary, known = (self.validation.get(name) for name in POPULATIONS[:2])
-        if ordinary or not known:
-            return ordinary
-        training = self._problem.training_rows.last(self._most_rows)
-        misled = self._network_is_better(known) & ~self._network_is_better(training)
-        return known if misled.any() else None
+    def _absolute_errors(self, block: LocationScale, rows: Rows) -> list[np.ndarray]:
+        """Those of the centre and of the network, at rows that need not be left out."""
+        terms, y = self._errors(block, rows)[1], self._standard_targets(rows)
+        return [np.abs(y - mean) for mean in (terms.centre, terms.network)]
 
     def _network_is_better(self, rows: Rows) -> np.ndarray:
-        """For each output, whether the network errs plainly less than the centre at these rows."""
-        terms, y = self._errors(self._block, rows)[1], self._standard_targets(rows)
-        network, centre = (
-            average(np.abs(y - mean), rows.target_weight) for mean in (terms.network, terms.centre)
-        )
-        return RECIPE.common.margin * network < centre
+        """For each output, whether the network errs less than the centre, beyond chance."""
+        centre, network = self._absolute_errors(self._block, rows)
+        return _least_mean(centre - network, rows.target_weight) > 0
 
-    @property
-    def unjudged_growth(self) -> np.ndarray:
-        """How much `[K]` the log scale of new inputs grows where known ones chose the centre.
+    def _restacked(self, rows: Rows, outputs: np.ndarray | bool = True) -> LocationScale:
+        centre = self._centre._replace(block=self._block)
+        found = restacked(centre, self._embedded(rows), rows, self._counts, outputs)
+        return cast(found, tf.float64)
 
-        The left-out errors are the smoother's, and that centre may be the network's.
+    def _judged_by_known_inputs(self, known: Rows) -> LocationScale:
+        """The centre, where the only validation rows repeat the inputs of training rows.
+
+        The network may have memorised those inputs, so as a rule such rows leave the centre alone.
+        But they can show that the training targets are at fault, in either of two ways:
+
+        - The network is the better on them, though not on the training rows. They then refit the
+          centre.
+        - Their errors are far larger than the training rows' left-out ones.
+
+        Those left-out errors then say nothing of new inputs, whose scale grows by `self.growth`.
         """
-        terms, chose = self.left_out[1], self._judges is not None
-        return self._log_growth(chose * np.mean((terms.network - terms.centre) ** 2, 0))
+        training, terms = self._problem.training_rows.last(self._most_rows), self.left_out[1]
+        misled = self._network_is_better(known) & ~self._network_is_better(training)
+        block = self._restacked(known, misled) if misled.any() else self._block
+        ratios = self._absolute_errors(block, known)[0] / np.exp(self._flat.log_scales[:, 0])
+        overruled = misled | (_least_mean(ratios, known.target_weight) > RECIPE.common.margin)
+        moved = self._log_growth(misled * np.mean((terms.network - terms.centre) ** 2, 0))
+        growth = np.maximum(moved, np.log(average(ratios, known.target_weight) + 1e-300))
+        self.growth = overruled * (growth + np.log(RECIPE.common.small_margin))
+        return block
 
     def block(self) -> LocationScale:
         """The block, with the centre and each population's scale refitted to validation rows."""
         block = self._block
-        if judges := self._judges:
-            centre = self._centre._replace(block=block)
-            block = cast(
-                restacked(centre, self._embedded(judges), judges, self._counts), tf.float64
-            )
+        if ordinary := self.validation.get("scale_model"):
+            block = self._restacked(ordinary)
+        elif known := self.validation.get("repeated"):
+            block = self._judged_by_known_inputs(known)
         for name, (model, training) in self._first.items():
             if rows := self.validation.get(name):
                 model = self._validated(block, model, rows, name == "new_ids")
@@ -203,11 +215,10 @@ class ScaleFit:
                 alone = block._replace(scale_model=model, repeated=self._block.repeated)
                 model = model.moved(self._unbiasing(alone, training, rows))
             block = block._replace(**{name: model})
-        if not judges or "scale_model" in self.validation:
-            return block
-        # Known inputs chose the centre, so the training rows' errors say little of new inputs'.
-        growth = self.unjudged_growth + np.log(RECIPE.common.small_margin)
-        return block._replace(scale_model=cast(self._flat.wider(growth), tf.float64))
+        # An output whose training rows were overruled gets one scale for all new inputs.
+        pairs = zip(self._flat.wider(self.growth), block.scale_model, strict=True)
+        chosen = (np.where(self.growth > 0, flat.T, np.transpose(own)).T for flat, own in pairs)
+        return block._replace(scale_model=cast(ScaleModel._make(chosen), tf.float64))
 
     def _validated(
         self, block: LocationScale, prior: ScaleModel, rows: Rows, are_new: bool

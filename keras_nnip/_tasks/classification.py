@@ -62,7 +62,7 @@ class Classification(Task):
             return ()
         probs = np.asarray(self._likelihood.probs(problem.training_rows.mean[: RECIPE.rows.judged]))
         sure = probs.max(1) if self._likelihood.exclusive else np.maximum(probs, 1 - probs)
-        if sure.mean() < RECIPE.advice.memorised:
+        if sure.mean() < RECIPE.shares.ordinary:
             return ()
         return (
             "usual_novelty and p_value may flag too many ordinary rows: the network is so sure of "

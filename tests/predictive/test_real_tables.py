@@ -1,4 +1,4 @@
-"""`predictive()` on large tables, and with edges, ids and clusters; and its safety net."""
+"""`predictive()` on large tables, and with edges, ids and clusters."""
 
 import keras
 import numpy as np
@@ -186,6 +186,27 @@ def test_a_centre_that_misleads_goes_back_to_the_networks(bounds):
         assert np.std(predictive.quantile(0.5) - rows[:, :1]) < 0.05
         assert np.mean((low <= truth) & (truth <= high)) > 0.85
     assert np.all(predictive.low == (bounds[0] if bounds else -np.inf))
+
+
+def test_a_fault_in_the_training_targets_widens_new_inputs_of_its_own_output_alone():
+    """The first output's were a little off, the second's too clean, and the third's are right."""
+    rng = np.random.default_rng(0)
+    x, new = (rng.normal(size=(rows, 3)).astype("float32") for rows in (300, 2000))
+    noise, drawn = 0.1 * rng.normal(size=(3, 2000, 3)), rng.integers(300, size=1500)
+    y = x[drawn] + noise[0, :1500] * [1, 0, 1] + np.sin(2 * x[drawn, 1:2]) * [0.13, 0, 0]
+    model = attach(support.linear(np.eye(3)), num_points=16)
+    calibrate(model, x[drawn], y, validation_data=(x, x + noise[1, :300]))
+    low, high = model(new).interval(0.9)
+    assert np.all(np.mean((low <= new + noise[2]) & (new + noise[2] <= high), 0) > 0.85)
+    assert np.median((high - low)[:, 2]) < 0.4
+
+
+def test_eighteen_clusters_are_found():
+    rng = np.random.default_rng(2)
+    cluster, places = np.repeat(np.arange(18), 14), rng.normal(size=(18, 3))
+    x = (places[cluster] + 0.02 * rng.normal(size=(252, 3))).astype("float32")
+    y = x[:, 0] + rng.normal(size=18)[cluster] + 0.1 * rng.normal(size=252)
+    assert "about 18 clusters" in str(calibrate(_first_column(), x, y))
 
 
 def test_a_bias_of_a_hundredth_of_the_targets_sd_does_not_cost_the_centre():
