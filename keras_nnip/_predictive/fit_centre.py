@@ -233,7 +233,7 @@ def restacked(
     counts: bool,
     outputs: np.ndarray | bool = True,
 ) -> LocationScale:
-    """Refits β and `b` in `c = μ_y + β (f + μ_r - μ_y) + b μ_r`, for the `outputs` that are True."""
+    """Refits β and `b` in `c = μ_y + β (f + μ_r - μ_y) + b μ_r`, for the chosen `outputs`."""
     block = cast(centre.block, tf.float64)
     terms = block.terms(embedded, latent(rows.mean, counts))
     residual, _ = block.smoother(embedded, centre.residual_weights)

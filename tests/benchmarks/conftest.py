@@ -153,7 +153,7 @@ def _short_training(monkeypatch):
 @pytest.fixture(autouse=True)
 def _small(_modules, shrink, monkeypatch):
     monkeypatch.setattr(choices, "_MOST_DEFAULT_POINTS", 3 * (support.POINTS,))
-    monkeypatch.setattr(models, "_BATCH", 2048)
+    monkeypatch.setattr(models, "KERAS_BATCH", 2048)
     median_seconds = _modules["common"].median_seconds
     shrink("common", median_seconds=lambda jobs, repeats: median_seconds(jobs, 1))
     shrink("regression.data", MOST_KNOWN_ROWS=300, SMALL_SET_ROWS=0)
