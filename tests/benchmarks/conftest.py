@@ -20,6 +20,7 @@ import benchmarks
 from keras_nnip._core import graphs as shared_graphs
 from keras_nnip._data import models
 from keras_nnip._layer import choices, evaluation
+from keras_nnip._tasks.classification import Classification
 from keras_nnip._tasks.regression import Regression
 from tests.benchmarks import support, toy_data
 
@@ -94,7 +95,8 @@ def run(_modules, data, _cache, monkeypatch, capsys):
 @pytest.fixture
 def normal_only(monkeypatch):
     """Halves the time of `calibrate`: `predictive()` keeps its type, but is the Normal."""
-    monkeypatch.setattr(Regression, "smoothing", lambda *_: None)
+    for task in (Classification, Regression):
+        monkeypatch.setattr(task, "smoothing", lambda *_: None)
 
 
 @pytest.fixture
