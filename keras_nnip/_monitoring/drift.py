@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_nnip._core import two_sample
 from keras_nnip._core.layout import Blocks
-from keras_nnip._core.text import percent
+from keras_nnip._core.text import MOST_NAMED, percent
 from keras_nnip._gp.categories import Slot
 from keras_nnip._monitoring import bars
 from keras_nnip._monitoring.column_tests import Counts, Verdict, compare, counted
@@ -22,7 +22,7 @@ _NOVELTY_LEVELS = (0.5, 0.8, 0.95, 0.99)
 # Rows that the model was fitted to differ a little from new ones, so they count as only this many.
 IN_SAMPLE_ROWS = 100
 _SUMMARY_SPREAD = 4.0  # the usual spread of a summary of whole rows, which is in sds
-MOST_NAMED, _MOST_DRAWN = 5, 8  # how many findings of one kind get a warning, and a picture
+_MOST_DRAWN = 8  # how many findings of one kind get a picture
 # Two shares differ by enough to matter at 5 points, or from 2 points if the rarer side doubles.
 # New categories matter as soon as they double.
 _LEAST_GAP, _AMPLE_GAP = 0.02, 0.05

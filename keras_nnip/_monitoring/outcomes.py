@@ -10,9 +10,9 @@ from scipy import special
 
 from keras_nnip._core import two_sample
 from keras_nnip._core.recipe import RECIPE
-from keras_nnip._core.text import label_text
+from keras_nnip._core.text import MOST_NAMED, label_text
 from keras_nnip._likelihoods.protocol import Likelihood
-from keras_nnip._monitoring.drift import IN_SAMPLE_ROWS, MOST_NAMED
+from keras_nnip._monitoring.drift import IN_SAMPLE_ROWS
 from keras_nnip._monitoring.evidence import FLAG_LEVEL, Point, Promise, Segment, Trial
 from keras_nnip._monitoring.judging import Asked, Entries, judge_intervals, judge_sets, share
 from keras_nnip._monitoring.page.verdict import WARNING_LEVEL, tolerance

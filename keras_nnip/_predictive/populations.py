@@ -59,9 +59,8 @@ class ScaleFit:
 
         sample, repeats = problem.training_rows, problem.repeats
         known = sample.presence.mean(0)
-        last = np.arange(sample.size)[
-            -min(self._most_rows, round(RECIPE.rows.fitted / known.min())) :
-        ]
+        count = min(self._most_rows, round(RECIPE.rows.fitted / known.min()))
+        last = np.arange(sample.size)[-count:]
         self.left_out = rows, terms = self._left_out(centre.without_input, last, repeats.once[last])
         ordinary = self._training_errors(rows, terms)
         knots = knots_for(terms.centre + centre.block.network_weight * terms.disagreement)
@@ -267,10 +266,8 @@ class ScaleFit:
         found, chance = biases(move), two_sample.critical_score(RECIPE.common.p_value)
         sizes = np.outer([self._problem.independent_rows, *(r.size for r in parts[1:])], move + 1)
         sizes[0] *= np.abs(found[0, 0] - found[-1, 0]) <= chance * found[-1, 1]
-        bias, limit = (
-            np.average(found[:, 0], 0, sizes),
-            RECIPE.scale.tolerated_bias * np.array(unit),
-        )
+        bias = np.average(found[:, 0], 0, sizes)
+        limit = RECIPE.scale.tolerated_bias * np.array(unit)
         goal = np.clip(bias, -limit, limit)
         for _ in range(_MATCHING_STEPS if np.any(goal != bias) else 0):
             now, nudged = (np.average(biases(move + d)[:, 0], 0, sizes) for d in (0, _NUDGE))

@@ -78,11 +78,8 @@ class RidgeSearch:
 
     def _costs(self, targets: np.ndarray, cross: tf.Tensor, power: int) -> np.ndarray:
         """`[R, T]`, for each ridge: the error at inputs left out, and what float32 would add."""
-        ridges, (values, vectors), count = (
-            ridge_candidates(),
-            self.solver.spectrum,
-            targets.shape[1],
-        )
+        ridges, count = ridge_candidates(), targets.shape[1]
+        values, vectors = self.solver.spectrum
         rows = slice(-rows_to_fit(count), None)
         shrinkage = 1 / (values + ridges)  # [F, R]
         coefficients = tf.reshape(shrinkage[..., None] * cross[:, None], [len(values), -1])
