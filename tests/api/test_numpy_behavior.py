@@ -36,6 +36,8 @@ def answers(folder):
     return [np.asarray(each) for each in found]
 
 
+# The other process optimises its graphs. So must this one, since a last bit can move a p-value.
+@pytest.mark.optimised
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::keras_nnip.UncertaintyWarning")
 def test_the_answers_are_the_same(tmp_path):
