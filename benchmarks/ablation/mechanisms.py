@@ -127,6 +127,10 @@ MECHANISMS = {
     "Narrowing after clusters": Mechanism(
         {"_predictive.fit_regression:_narrowed": lambda _, block, rows: block}, (WHOLE,)
     ),
+    "Validation rows that err together": Mechanism(
+        {"_predictive.clusters:design_effect": lambda *_: 1.0},
+        fault="predictive/test_real_tables.py: few_other_groups",
+    ),
     "New categories": Mechanism(
         {"_predictive.ids:with_new_categories": _nothing},
         fault="predictive/test_real_tables.py: known_and_new_ids",

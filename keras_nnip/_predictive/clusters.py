@@ -4,15 +4,17 @@ Left-out rows, and random validation rows, then have their cluster-mates to lean
 new cluster does not. Leaving out a block `B` of rows gives the errors `(I - H_BB)⁻¹ r_B`, with `H`
 the smoother's hat matrix. The blocks are the pieces into which the rows fall when each is joined to
 its few nearest neighbours: ordinary rows stay in one.
+
+Validation rows from other clusters do show the errors of a new one, but they err together.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from scipy import sparse, special
+from scipy import sparse, special, stats
 
-from keras_nnip._core.distances import distances, nearest_rows, usual_distances
+from keras_nnip._core.distances import distances, nearest_rows, squared_distances, usual_distances
 from keras_nnip._core.recipe import RECIPE
 from keras_nnip._core.repeats import codes
 from keras_nnip._gp.extrapolation import STEPS, Widening
@@ -89,6 +91,28 @@ class Clusters(NamedTuple):
         cluster, moves, errors = self.found[-1]
         growth = np.abs(moves + errors).mean() / (np.abs(errors).mean() + 1e-12)
         return {"count": len(np.unique(cluster[cluster >= 0])), "growth": float(growth)}
+
+
+def design_effect(
+    training: np.ndarray, held_out: np.ndarray, errors: np.ndarray, chance: float, share: float
+) -> float:
+    """How many validation rows tell as much as one independent row: Kish's `1 + mates ρ`.
+
+    A row's mates are the other validation rows that lie nearer to it than any training row, and `ρ`
+    is the rank correlation of their errors. A random split gives it `chance` mates, which do not
+    count. The rows `held_out` are this `share` of the validation rows; unknown `errors` are NaN.
+    """
+    apart = squared_distances(held_out, held_out)
+    np.fill_diagonal(apart, np.inf)
+    are_mates = apart < squared_distances(held_out, training).min(1, keepdims=True)
+    found = are_mates.sum(1).mean()
+    mates = found / share - RECIPE.common.gap * chance
+    if mates <= 0:
+        return 1.0
+    middle = (np.isfinite(errors).sum(0) + 1) / 2
+    ranks = np.nan_to_num(stats.rankdata(errors, axis=0, nan_policy="omit") - middle)
+    correlation = np.sum(ranks * (are_mates @ ranks)) / (found * np.sum(ranks**2) + 1e-12)
+    return float(1 + mates * np.clip(correlation, 0, 1))
 
 
 def find_clusters(smoothing: CentreSmoothing) -> Clusters | None:

@@ -139,7 +139,7 @@ def fit_location_scale(problem: Problem, blocks: Blocks) -> dict[str, object]:
     known = np.flatnonzero(~np.any(process.moments(setup.family, validation).unknown, 1))
     if not len(known):
         return result
-    weight = validation.weight * tf.reduce_mean(problem.training_rows.weight)
+    weight = fit.centre_weight * validation.weight * tf.reduce_mean(problem.training_rows.weight)
     rows = validation._replace(weight=weight).take(known)
     absorbed = absorber._replace(block=block).absorbed(
         centre.gram, rows, seldom=centre.seldom_known

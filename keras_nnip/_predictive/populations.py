@@ -11,6 +11,7 @@ from keras_nnip._core.rows import Rows, average
 from keras_nnip._gp.problem import Problem
 from keras_nnip._gp.process import GaussianProcess, Moments
 from keras_nnip._predictive.answers import Answers
+from keras_nnip._predictive.clusters import design_effect
 from keras_nnip._predictive.fit_centre import Centre, restacked
 from keras_nnip._predictive.fit_scale import fit_scale, flat_model, knots_for
 from keras_nnip._predictive.ids import category_sizes, with_new_categories
@@ -84,8 +85,15 @@ class ScaleFit:
             self._first["repeated"] = self._first_fit(errors, known_optimism), copies
         if stand_ins := with_new_categories(problem, process.features):
             self._fit_new_categories(stand_ins.last(self._most_rows))
-        # What `block()` adds to new inputs' log scale, where validation overrules training.
-        self.growth = np.zeros(problem.setup.layout.outputs)
+        # Validation rows refit the centre. `growth` is what they add to new inputs' log scale, and
+        # `centre_weight` what each counts for when the centre learns from it at the end.
+        self.growth, self.centre_weight = np.zeros(problem.setup.layout.outputs), 1.0
+        if fresh := self.validation.get("scale_model"):
+            scale_weight, self.centre_weight = self._worth(fresh)
+            self.validation["scale_model"] = fresh._replace(weight=scale_weight * fresh.weight)
+            self._block = self._restacked(self.validation["scale_model"])
+        elif seen := self.validation.get("repeated"):
+            self._block, self.growth = self._judged_by_known_inputs(seen)
 
     def answers(self, block: LocationScale, rows: Rows, terms: Terms | None = None) -> Answers:
         return Answers(self._problem.setup, self.process, block, rows, terms=terms)
@@ -96,11 +104,14 @@ class ScaleFit:
     def _embedded(self, rows: Rows) -> np.ndarray:
         return self.process.features.embed(rows.inputs).numpy()
 
+    def _terms(self, block: LocationScale, rows: Rows, moments: Moments) -> Terms:
+        mean = block.believed_mean(rows.mean, moments, self._counts)
+        return block.terms(self._embedded(rows), latent(mean, self._counts))
+
     def _errors(self, block: LocationScale, rows: Rows) -> tuple[Errors, Terms]:
         """The table of rows that the smoother has not seen, and their terms."""
         moments = self._moments(rows)
-        mean = block.believed_mean(rows.mean, moments, self._counts)
-        terms = block.terms(self._embedded(rows), latent(mean, self._counts))
+        terms = self._terms(block, rows, moments)
         return errors_of(self._problem.setup, block, rows, moments, terms), terms
 
     def _standard_targets(self, rows: Rows) -> tf.Tensor:
@@ -161,14 +172,34 @@ class ScaleFit:
             if len(own) >= min(least, validation.size)
         }
 
-    def _absolute_errors(self, block: LocationScale, rows: Rows) -> list[np.ndarray]:
-        """Those of the centre and of the network, at rows that need not be left out."""
-        terms, y = self._errors(block, rows)[1], self._standard_targets(rows)
-        return [np.abs(y - mean) for mean in (terms.centre, terms.network)]
+    def _signed_errors(self, block: LocationScale, rows: Rows) -> np.ndarray:
+        """`[2, N, K]`: the centre's and the network's, at rows that need not be left out."""
+        terms = self._terms(block, rows, self._moments(rows))
+        return np.asarray(self._standard_targets(rows)) - [terms.centre, terms.network]
+
+    def _worth(self, rows: Rows) -> tuple[float, float]:
+        """What each validation row counts for: in the fit of the scale, and in that of the centre.
+
+        Both are 1 after a random split. Rows of other groups or times err together, with a design
+        effect `D`, so the scale counts each as `1 / D`. The centre must not take a group's own
+        error for a trend. Like a fit with random effects, it counts each as `1 / (1 + (D - 1) r²)`,
+        where their errors are `r` times as large as the training rows'.
+        """
+        problem, judged = self._problem, rows.part(0, RECIPE.rows.judged)
+        errors = self._signed_errors(self._block, judged)[0]
+        transform = np.asarray(self._block.smoother.transform)
+        places = (self._embedded(each) @ transform for each in (problem.training_rows, judged))
+        chance = sum(each.size for each in self.validation.values()) / problem.training_rows.size
+        known = np.where(judged.exact, errors, np.nan)
+        effect = design_effect(*places, known, chance, judged.size / rows.size)
+        ratio = np.mean(average(np.abs(errors), judged.target_weight) / self._block.usual_error)
+        # However few the groups are, they must be able to overrule the training rows' scale.
+        least = min(RECIPE.rows.few / rows.size, 1)
+        return max(1 / effect, least), 1 / (1 + (effect - 1) * ratio**2)
 
     def _network_is_better(self, rows: Rows) -> np.ndarray:
         """For each output, whether the network errs less than the centre, beyond chance."""
-        centre, network = self._absolute_errors(self._block, rows)
+        centre, network = np.abs(self._signed_errors(self._block, rows))
         return _least_mean(centre - network, rows.target_weight) > 0
 
     def _restacked(self, rows: Rows, outputs: np.ndarray | bool = True) -> LocationScale:
@@ -176,8 +207,8 @@ class ScaleFit:
         found = restacked(centre, self._embedded(rows), rows, self._counts, outputs)
         return cast(found, tf.float64)
 
-    def _judged_by_known_inputs(self, known: Rows) -> LocationScale:
-        """The centre, where the only validation rows repeat the inputs of training rows.
+    def _judged_by_known_inputs(self, known: Rows) -> tuple[LocationScale, np.ndarray]:
+        """The centre and `growth`, where all the validation rows repeat training rows' inputs.
 
         The network may have memorised those inputs, so as a rule such rows leave the centre alone.
         But they can show that the training targets are at fault, in either of two ways:
@@ -186,25 +217,20 @@ class ScaleFit:
           centre.
         - Their errors are far larger than the training rows' left-out ones.
 
-        Those left-out errors then say nothing of new inputs, whose scale grows by `self.growth`.
+        Those left-out errors then say nothing of new inputs, whose scale must grow.
         """
         training, terms = self._problem.training_rows.last(self._most_rows), self.left_out[1]
         misled = self._network_is_better(known) & ~self._network_is_better(training)
         block = self._restacked(known, misled) if misled.any() else self._block
-        ratios = self._absolute_errors(block, known)[0] / np.exp(self._flat.log_scales[:, 0])
+        ratios = np.abs(self._signed_errors(block, known)[0]) / np.exp(self._flat.log_scales[:, 0])
         overruled = misled | (_least_mean(ratios, known.target_weight) > RECIPE.common.margin)
         moved = self._log_growth(misled * np.mean((terms.network - terms.centre) ** 2, 0))
         growth = np.maximum(moved, np.log(average(ratios, known.target_weight) + 1e-300))
-        self.growth = overruled * (growth + np.log(RECIPE.common.small_margin))
-        return block
+        return block, overruled * (growth + np.log(RECIPE.common.small_margin))
 
     def block(self) -> LocationScale:
-        """The block, with the centre and each population's scale refitted to validation rows."""
+        """The block, with each population's scale refitted to its validation rows."""
         block = self._block
-        if ordinary := self.validation.get("scale_model"):
-            block = self._restacked(ordinary)
-        elif known := self.validation.get("repeated"):
-            block = self._judged_by_known_inputs(known)
         for name, (model, training) in self._first.items():
             if rows := self.validation.get(name):
                 model = self._validated(block, model, rows, name == "new_ids")

@@ -9,6 +9,7 @@ from scipy import integrate, stats
 
 from keras_nnip import UncertaintyWarning, attach, calibrate, conformalize, track, update
 from keras_nnip._likelihoods.johnson_su import Warped
+from keras_nnip._predictive.clusters import design_effect
 from tests import support
 
 pytestmark = pytest.mark.slow
@@ -165,6 +166,32 @@ def test_new_clusters_get_wider_intervals_and_the_user_is_told():
         calibrate(model, *training, validation_data=known)
     assert _coverage(model, *new) > 0.85 and 0.85 < _coverage(model, *known) < 0.97
     assert "clusters" not in str(calibrate(model, *training, validation_data=new))
+
+
+def test_validation_rows_from_a_few_other_groups_give_new_groups_their_level():
+    """Taken as 250 independent rows, five groups gave new ones about 75%."""
+    model, found = _first_column(num_points=32), []
+
+    def groups(rng, count, size):
+        group = np.repeat(np.arange(count), size)
+        x = rng.normal(size=(count, 3))[group] + 0.1 * rng.normal(size=(count * size, 3))
+        effect = 0.5 * rng.normal(size=count)[group]
+        return x.astype("float32"), x[:, 0] + effect + 0.1 * rng.normal(size=count * size)
+
+    for rng in map(np.random.default_rng, range(10, 14)):
+        calibrate(model, *groups(rng, 30, 50), validation_data=groups(rng, 5, 50))
+        found += [_coverage(model, *groups(rng, 400, 3))]
+    assert 0.84 < np.mean(found) < 0.97
+
+
+@pytest.mark.parametrize("size, shared", [(1, 0.0), (10, 0.0), (10, 0.5), (25, 0.9)])
+def test_the_design_effect_is_that_of_groups_with_a_known_correlation(size, shared):
+    rng, group = np.random.default_rng(0), np.repeat(np.arange(1000 // size), size)
+    held_out = rng.normal(size=(1000, 3))[group] + 1e-3 * rng.normal(size=(1000, 3))
+    own, common = rng.normal(size=(2, 1000, 1))
+    errors = np.sqrt(shared) * common[group] + np.sqrt(1 - shared) * own
+    found = design_effect(rng.normal(size=(4000, 3)), held_out, errors, chance=0.25, share=1)
+    assert found == pytest.approx(1 + (size - 1) * shared, rel=0.2)
 
 
 def test_clusters_that_share_nothing_but_their_place_get_no_warning():
