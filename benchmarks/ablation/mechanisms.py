@@ -131,6 +131,10 @@ MECHANISMS = {
         {"_predictive.clusters:design_effect": lambda *_: 1.0},
         fault="predictive/test_real_tables.py: few_other_groups",
     ),
+    "The centre's intercept": Mechanism(
+        {"_predictive.populations:ScaleFit._shared_error": lambda fit, *_: fit._block.intercept},
+        fault="predictive/test_real_tables.py: counts_once",
+    ),
     "New categories": Mechanism(
         {"_predictive.ids:with_new_categories": _nothing},
         fault="predictive/test_real_tables.py: known_and_new_ids",

@@ -159,6 +159,7 @@ def _regression(layout: Layout, counts: bool) -> dict[str, Any]:
         target_sd=Entry("unit", k),
         usual_error=[k],
         network_weight=Entry("lean", k),
+        intercept=[k],
         weights=[f, 4 * k + 1],
         scale_model=_scale_model("spread.", k),
         far=[3],

@@ -57,7 +57,7 @@ _ADDED = {
         "stamp": "glance",
         "probe": "inputs",
         "process.one_hot": "unset steps members complete shares",
-        "predictive": "edges.beyond evidence later_rows votes.latent",
+        "predictive": "edges.beyond evidence intercept later_rows votes.latent",
         "predictive.doubt": "level growth middle usual",
         "estimates": "rows thresholds.keys thresholds.scores rates",
         "conformal": "selection.keys selection.scores effective_rows learnt censored",

@@ -5,7 +5,8 @@ new cluster does not. Leaving out a block `B` of rows gives the errors `(I - H_B
 the smoother's hat matrix. The blocks are the pieces into which the rows fall when each is joined to
 its few nearest neighbours: ordinary rows stay in one.
 
-Validation rows from other clusters do show the errors of a new one, but they err together.
+Validation rows from other clusters do show the errors of a new one. But they err together, so
+`design_effect` says how many they are worth.
 """
 
 from typing import NamedTuple
@@ -98,9 +99,11 @@ def design_effect(
 ) -> float:
     """How many validation rows tell as much as one independent row: Kish's `1 + mates ρ`.
 
-    A row's mates are the other validation rows that lie nearer to it than any training row, and `ρ`
-    is the rank correlation of their errors. A random split gives it `chance` mates, which do not
-    count. The rows `held_out` are this `share` of the validation rows; unknown `errors` are NaN.
+    A row's mates are the other validation rows that lie nearer to it than any training row. A
+    random split gives it about `chance` of them, so only those beyond a few times that count. `ρ`
+    is the correlation of mates' errors, taken about 0, so that an error which all share counts too.
+
+    `held_out` is a sample, of this `share` of the validation rows. Unknown `errors` are NaN.
     """
     apart = squared_distances(held_out, held_out)
     np.fill_diagonal(apart, np.inf)
@@ -109,8 +112,8 @@ def design_effect(
     mates = found / share - RECIPE.common.gap * chance
     if mates <= 0:
         return 1.0
-    middle = (np.isfinite(errors).sum(0) + 1) / 2
-    ranks = np.nan_to_num(stats.rankdata(errors, axis=0, nan_policy="omit") - middle)
+    sizes = stats.rankdata(np.abs(errors), axis=0, nan_policy="omit")
+    ranks = np.nan_to_num(np.sign(errors) * sizes)
     correlation = np.sum(ranks * (are_mates @ ranks)) / (found * np.sum(ranks**2) + 1e-12)
     return float(1 + mates * np.clip(correlation, 0, 1))
 

@@ -1,9 +1,9 @@
 """The centre, scale and shape of a real or counted target's `predictive()`, row by row.
 
 With `f` the network's output, and `μ_y` and `μ_r` the smoother's means of the targets and of the
-network's residuals, the centre is `c = μ_y + β (f + μ_r - μ_y) + b μ_r`. Ordinary rows, rows whose
-input was seen, new categories and places that `update` added each have their own scale and shape.
-Beyond the data the scale grows, the tails grow heavier, and the centre returns to `f`.
+network's residuals, the centre is `c = a + μ_y + β (f + μ_r - μ_y) + b μ_r`. Ordinary rows, rows
+whose input was seen, new categories and places that `update` added each have their own scale and
+shape. Beyond the data the scale grows, the tails grow heavier, and the centre returns to `f`.
 """
 
 from typing import NamedTuple
@@ -69,7 +69,8 @@ class LocationScale(NamedTuple):
     target_sd: tf.Tensor  # [K]
     usual_error: tf.Tensor  # [K], μ_y's mean absolute one
     network_weight: tf.Tensor  # [K], β
-    weights: tf.Tensor  # [F, 4K + 1]: of c - βf, μ_r - μ_y, local_error, unmeasured, revisited
+    intercept: tf.Tensor  # [K], a; 0 unless the validation rows have another level
+    weights: tf.Tensor  # [F, 4K + 1]: of c - a - βf, μ_r - μ_y, local_error, unmeasured, revisited
     scale_model: ScaleModel
     far: tf.Tensor  # [3], the far scale's factors: on the distance, excess sd and disagreement
     ridge: tf.Tensor  # [K], μ_y's
@@ -111,7 +112,7 @@ class LocationScale(NamedTuple):
         means, nearest = self.smoother(embedded, self.weights)
         centre, apart, local, unmeasured, revisited = tf.split(means, [*4 * [mean.shape[1]], 1], 1)
         network = self.standardise(mean)
-        centre += self.network_weight * network
+        centre += self.network_weight * network + self.intercept
         # `revisited` reaches further than the points do, most of all once their places are used up.
         outside = tf.nn.relu(nearest / (1.5 * self.smoother.radius + TINY) - 1)
         revisited *= tf.nn.relu(1 - tf.sign(self.split.factor[0]) * outside)

@@ -85,15 +85,20 @@ class ScaleFit:
             self._first["repeated"] = self._first_fit(errors, known_optimism), copies
         if stand_ins := with_new_categories(problem, process.features):
             self._fit_new_categories(stand_ins.last(self._most_rows))
-        # Validation rows refit the centre. `growth` is what they add to new inputs' log scale, and
-        # `centre_weight` what each counts for when the centre learns from it at the end.
-        self.growth, self.centre_weight = np.zeros(problem.setup.layout.outputs), 1.0
+        # What is added to new inputs' log scale, where validation overrules training.
+        self.growth = np.zeros(problem.setup.layout.outputs)
+        # What a validation row counts for when the centre learns from it, after this fit.
+        effect, self.centre_weight = 1.0, 1.0
         if fresh := self.validation.get("scale_model"):
-            scale_weight, self.centre_weight = self._worth(fresh)
-            self.validation["scale_model"] = fresh._replace(weight=scale_weight * fresh.weight)
+            effect, self.centre_weight = self._dependence(fresh)
+            # Every later fit reads these weights. Even two groups must be able to move the scale.
+            worth = max(1 / effect, min(RECIPE.rows.few / fresh.size, 1))
+            self.validation["scale_model"] = fresh._replace(weight=worth * fresh.weight)
             self._block = self._restacked(self.validation["scale_model"])
         elif seen := self.validation.get("repeated"):
             self._block, self.growth = self._judged_by_known_inputs(seen)
+        if validation and self.validation.keys() - {"new_ids"}:
+            self._block = self._block._replace(intercept=self._shared_error(validation, effect))
 
     def answers(self, block: LocationScale, rows: Rows, terms: Terms | None = None) -> Answers:
         return Answers(self._problem.setup, self.process, block, rows, terms=terms)
@@ -177,25 +182,39 @@ class ScaleFit:
         terms = self._terms(block, rows, self._moments(rows))
         return np.asarray(self._standard_targets(rows)) - [terms.centre, terms.network]
 
-    def _worth(self, rows: Rows) -> tuple[float, float]:
-        """What each validation row counts for: in the fit of the scale, and in that of the centre.
+    def _dependence(self, rows: Rows) -> tuple[float, float]:
+        """The design effect `D` of validation rows, and the weight that the centre gives each.
 
-        Both are 1 after a random split. Rows of other groups or times err together, with a design
-        effect `D`, so the scale counts each as `1 / D`. The centre must not take a group's own
-        error for a trend. Like a fit with random effects, it counts each as `1 / (1 + (D - 1) r²)`,
-        where their errors are `r` times as large as the training rows'.
+        Both are 1 for independent rows. The centre must not take a group's own error for a trend.
+        So, like a fit with random effects, it weighs a row by `1 / (1 + (D - 1) r²)`, where `r` is
+        the size of these rows' errors over that of the smoother's on the training rows.
         """
         problem, judged = self._problem, rows.part(0, RECIPE.rows.judged)
         errors = self._signed_errors(self._block, judged)[0]
         transform = np.asarray(self._block.smoother.transform)
-        places = (self._embedded(each) @ transform for each in (problem.training_rows, judged))
+        training, held_out = (
+            self._embedded(r) @ transform for r in (problem.training_rows, judged)
+        )
         chance = sum(each.size for each in self.validation.values()) / problem.training_rows.size
         known = np.where(judged.exact, errors, np.nan)
-        effect = design_effect(*places, known, chance, judged.size / rows.size)
+        effect = design_effect(training, held_out, known, chance, judged.size / rows.size)
         ratio = np.mean(average(np.abs(errors), judged.target_weight) / self._block.usual_error)
-        # However few the groups are, they must be able to overrule the training rows' scale.
-        least = min(RECIPE.rows.few / rows.size, 1)
-        return max(1 / effect, least), 1 / (1 + (effect - 1) * ratio**2)
+        return effect, 1 / (1 + (effect - 1) * ratio**2)
+
+    def _shared_error(self, rows: Rows, effect: float) -> tf.Tensor:
+        """`[K]`: the centre's mean error on rows with this design `effect`, or 0 if within chance.
+
+        It becomes the centre's intercept. Left to the shape's offset, it would count twice once
+        the centre has learnt from these rows, or from an `update`'s.
+        """
+        judged = rows.part(0, RECIPE.rows.judged)
+        # New categories have errors of their own.
+        weight = judged.target_weight * ~np.any(self._moments(judged).unknown, 1, keepdims=True)
+        parts = self._signed_errors(self._block, judged)[0] * weight / (weight.sum(0) + 1e-300)
+        # The standard error is taken about 0, since a few rows can agree with each other by chance.
+        error = np.linalg.norm(parts, axis=0) * np.sqrt(1 + (effect - 1) * judged.size / rows.size)
+        mean, limit = parts.sum(0), two_sample.critical_score(RECIPE.common.p_value)
+        return tf.constant(mean * (np.abs(mean) > limit * error))
 
     def _network_is_better(self, rows: Rows) -> np.ndarray:
         """For each output, whether the network errs less than the centre, beyond chance."""

@@ -184,6 +184,33 @@ def test_validation_rows_from_a_few_other_groups_give_new_groups_their_level():
     assert 0.84 < np.mean(found) < 0.97
 
 
+@pytest.mark.parametrize("shift", [0.3, 3.0])
+def test_a_new_level_in_the_validation_rows_counts_once_and_lasts_through_updates(shift):
+    """The shape and the centre once each moved by it, and intervals then held almost no row."""
+    rng, model = np.random.default_rng(0), _first_column()
+
+    def rows(count, level):
+        x = rng.normal(size=(count, 3)).astype("float32")
+        return x, x[:, 0] + level + 0.2 * rng.normal(size=count)
+
+    calibrate(model, *rows(1200, 0), validation_data=rows(400, shift))
+    x, y = rows(2000, shift)
+    for count in (0, 500, 3000):
+        if count:
+            update(model, *rows(count, shift))
+        assert abs(np.mean(np.ravel(model(x).predictive().mean()) - y)) < 0.05
+        assert 0.86 < _coverage(model, x, y) < 0.96
+
+
+@pytest.mark.parametrize("rows", [2, 40])
+def test_one_validation_group_does_not_set_the_level_of_all(rows):
+    model, (training, _, new) = _first_column(4, num_points=32), _countries(0.7)
+    rng = np.random.default_rng(1)
+    x = (0.3 + 0.05 * rng.normal(size=(rows, 4))).astype("float32")
+    calibrate(model, *training, validation_data=(x, x[:, 0] + 1 + 0.15 * rng.normal(size=rows)))
+    assert _coverage(model, *new) > 0.8
+
+
 @pytest.mark.parametrize("size, shared", [(1, 0.0), (10, 0.0), (10, 0.5), (25, 0.9)])
 def test_the_design_effect_is_that_of_groups_with_a_known_correlation(size, shared):
     rng, group = np.random.default_rng(0), np.repeat(np.arange(1000 // size), size)

@@ -195,6 +195,13 @@ CASES = {
         ("conformalize",),
         since=4,
     ),
+    "new_level": Case(
+        lambda: _network(layers.Dense(1)),
+        "mse",
+        lambda x, rng: _skewed(x, rng) + (np.arange(len(x))[:, None] >= VALIDATION.start),
+        (),
+        since=4,
+    ),
     "one_hot_and_jumps": Case(
         lambda: _network(layers.Dense(1), columns=5),
         "mae",
